@@ -1,0 +1,43 @@
+# Each target sets up what it needs in .venv. Only Python and make have to be there.
+PYTHON ?= python3
+BIN := .venv/bin
+# pip installs PyTorch, since it honours a machine's local wheels; uv is several times quicker for the rest.
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+# Nothing is compiled at install time, so without this every process would compile its frameworks again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint docs benchmarks setup
+
+demo: .venv/demo.ok
+	$(BIN)/anybatch demo
+
+test: setup
+	$(BIN)/python -m tests
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: setup
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
+
+benchmarks: setup
+	$(BIN)/python -m benchmarks
+
+setup: .venv/dev.ok
+
+.venv/torch.ok: requirements/torch.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements/torch.txt uv
+	touch $@
+
+.venv/demo.ok: .venv/torch.ok pyproject.toml
+	$(INSTALL) -e ".[demo]"
+	touch $@
+
+.venv/dev.ok: .venv/demo.ok requirements/dev.txt requirements/no-deps.txt
+	$(INSTALL) -r requirements/dev.txt
+	$(INSTALL) --no-deps -r requirements/no-deps.txt
+	touch $@

@@ -1,0 +1,67 @@
+"""Batch samples of any shape in PyTorch, Paddle, TensorFlow and JAX."""
+
+from typing import TYPE_CHECKING
+
+from anybatch._errors import BatchError, BatchWarning
+from anybatch._lazy import lazy_exports
+from anybatch._static import Filler
+
+if TYPE_CHECKING:
+    from anybatch import masked
+    from anybatch._collate import (
+        Collate,
+        Drop,
+        Fields,
+        Keep,
+        Nested,
+        Pack,
+        Pad,
+        Stack,
+        collate,
+        mask,
+        uncollate,
+    )
+    from anybatch._doctor import doctor
+    from anybatch._leaks import check_padding
+    from anybatch._loading._sizes import find_sizes
+    from anybatch._plan import BatchSampler, bucket, load_sizes, save_sizes
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchError",
+    "BatchSampler",
+    "BatchWarning",
+    "Collate",
+    "Drop",
+    "Fields",
+    "Filler",
+    "Keep",
+    "Nested",
+    "Pack",
+    "Pad",
+    "Stack",
+    "bucket",
+    "check_padding",
+    "collate",
+    "doctor",
+    "find_sizes",
+    "load_sizes",
+    "mask",
+    "masked",
+    "save_sizes",
+    "uncollate",
+]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "_collate": "Collate Drop Fields Keep Nested Pack Pad Stack collate mask uncollate",
+            "_plan": "BatchSampler bucket load_sizes save_sizes",
+            "_loading._sizes": "find_sizes",
+            "_doctor": "doctor",
+            "_leaks": "check_padding",
+        },
+        submodules="masked geometry torch paddle tensorflow jax",
+    )

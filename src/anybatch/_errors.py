@@ -1,0 +1,58 @@
+"""The one error and the one warning that anybatch raises about data."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+
+
+class BatchError(ValueError):
+    """Samples cannot be batched as asked. The message names the field, the samples and a fix."""
+
+    # All state is in the message: a worker process passes on only the class and one string.
+    __module__ = "anybatch"
+
+    def __init__(self, message: str = "") -> None:
+        # PyTorch builds the error again around the worker's whole traceback. The message is taken back
+        # out, so that it reads the same with and without workers.
+        trace, found, original = message.rpartition("\nanybatch.BatchError: ")
+        if found and message.startswith("Caught BatchError "):
+            message, self.__cause__ = original.rstrip("\n"), _InWorker(trace)
+        super().__init__(message)
+
+
+class _InWorker(Exception):
+    """The traceback of an error that a worker process raised."""
+
+
+class BatchWarning(UserWarning):
+    """Batching goes on, but probably not as the caller intends."""
+
+    __module__ = "anybatch"
+
+
+def some(items: Sequence[object], limit: int = 5) -> str:
+    """List the first few items and count the rest."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Import an optional dependency, or name the extra that installs it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise ModuleNotFoundError(
+            f"This needs {error.name}, which is not installed. Install it with:\n"
+            f'  pip install "anybatch[{extra}]"',
+            name=error.name,
+        ) from error
+
+
+def newer_format(what: str, version: object, newest: int) -> ValueError:
+    """The error for stored data that a later release wrote."""
+    return ValueError(
+        f"{what} has format version {version}, and this anybatch reads up to {newest}. "
+        "Upgrade it:\n  pip install --upgrade anybatch"
+    )

@@ -1,0 +1,87 @@
+"""Calling a model of any framework on samples: what its arguments are, and which mode it runs in."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from anybatch._paths import Spelling, parse
+from anybatch._tree import get
+
+Select = Spelling | Callable[[Any], Any] | None
+"""The part of a sample that the model gets: a path, a function of the sample, or None for all of it."""
+
+
+def read_inputs(samples: Any, inputs: Select) -> Iterator[Any]:
+    """The model's input from each sample of a dataset or an iterable."""
+    if isinstance(samples, (Mapping, str)) or not (
+        isinstance(samples, Iterable) or hasattr(samples, "__len__")
+    ):
+        raise TypeError(
+            f"samples must be a dataset, a list or an iterable of samples; got {type(samples).__name__}."
+        )
+    # Paddle's datasets have an `__iter__` only if they are streams, and need not raise IndexError at the end.
+    stream = samples if isinstance(samples, Iterable) else map(samples.__getitem__, range(len(samples)))
+    if inputs is None or callable(inputs):
+        return iter(stream) if inputs is None else map(inputs, stream)
+    path = parse(inputs)
+    return (get(sample, path) for sample in stream)
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside the wrapper of `torch.compile`, or else the model itself.
+
+    The attribute is private in PyTorch 2.14. Without it the wrapper is used, as any other model is:
+    test_a_compiled_model_is_unwrapped.
+    """
+    return getattr(model, "_orig_mod", model)
+
+
+def caller(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]]:
+    """A function from an input to the model's arguments.
+
+    A tuple becomes positional arguments and a dict keyword arguments, if the model's signature takes them so.
+    """
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"Expected a model, or a function of a batch; got {model!r:.80}.")
+    model = uncompiled(model)
+    try:
+        signature = inspect.signature(getattr(model, "forward", None) or getattr(model, "call", model))
+    except (TypeError, ValueError):
+        signature = inspect.signature(lambda *args, **kwargs: None)
+
+    def arguments(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = (), {}
+        if isinstance(value, Mapping):
+            kwargs = dict(value)
+        elif isinstance(value, (tuple, list)):
+            args = tuple(value)
+        else:
+            return (value,), {}
+        try:
+            # A Keras model takes all of its inputs as one argument, and `training` after it.
+            fits = "training" not in signature.bind(*args, **kwargs).arguments
+        except TypeError:
+            fits = False
+        return (args, kwargs) if fits else ((value,), {})
+
+    return arguments
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Put a PyTorch or Paddle model, or the owner of a method, in evaluation mode, and then back as it was."""
+    model = getattr(model, "__self__", model)
+    parts = list(model.modules()) if hasattr(model, "modules") and hasattr(model, "eval") else []
+    modes = [part.training for part in parts]
+    if not any(modes):
+        yield
+        return
+    model.eval()
+    try:
+        yield
+    finally:
+        if modes[0]:
+            model.train()
+        for part, mode in zip(parts, modes):
+            part.training = mode

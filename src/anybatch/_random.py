@@ -1,0 +1,23 @@
+"""Reading samples without moving the global random generators."""
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+
+
+@contextmanager
+def preserved_random_state() -> Iterator[None]:
+    """Put back the global generators of Python, NumPy and, where loaded, PyTorch and Paddle."""
+    with ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        if torch := sys.modules.get("torch"):
+            restore.callback(torch.set_rng_state, torch.get_rng_state())
+            if torch.cuda.is_initialized():
+                restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        if paddle := sys.modules.get("paddle"):
+            restore.callback(paddle.set_rng_state, paddle.get_rng_state("cpu"), "cpu")
+        yield
