@@ -1,0 +1,94 @@
+"""Paddle tensors."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import paddle
+
+from anybatch._backends._base import Backend, Shape
+from anybatch._dtypes import Array, is_raw, name_of, storage
+
+_name = cache(name_of)
+_INTEGERS = {"bool", "uint8", "int8", "int16", "int32", "int64"}
+_FLOATS = {"float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"}
+_DTYPES = frozenset({*_INTEGERS, *_FLOATS, "complex64", "complex128"})
+
+
+def check_dtype(name: str) -> None:
+    """Raise ValueError for a dtype that Paddle cannot compute with, or would misread."""
+    if name not in _DTYPES:
+        misread = ", and would read its bits as bfloat16" if name == "uint16" else ""
+        raise ValueError(f"paddle has no {name}{misread}")
+
+
+class PaddleBackend(Backend):
+    name = "paddle"
+    module = paddle
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, paddle.Tensor)
+
+    def dtype_name(self, array: Any) -> str:
+        return _name(array.dtype)
+
+    def to_numpy(self, array: Any) -> Array:
+        name = _name(array.dtype)
+        if is_raw(name):
+            return array.numpy().view(storage(name))  # type: ignore[no-any-return]
+        if array.place.is_cpu_place() and array.size:
+            return np.from_dlpack(array if array.stop_gradient else array.detach())
+        return array.numpy()  # type: ignore[no-any-return]
+
+    def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
+        name = dtype or array.dtype.name
+        check_dtype(name)
+        if not array.size:
+            return paddle.Tensor(np.zeros(array.shape, "float32"), place=paddle.CPUPlace()).astype(name)
+        if not (array.flags.carray and array.dtype.isnative):
+            # Paddle 3.3 takes strides in, but its loader and some kernels then ignore them.
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        if is_raw(name):
+            bits = paddle.from_dlpack(array.view(f"i{array.itemsize}").reshape(-1))
+            return bits.view(name).reshape(array.shape)
+        return paddle.from_dlpack(array)
+
+    def check(self, arrays: Sequence[Any]) -> tuple[str, list[str]] | None:
+        if not all(array.is_dense() for array in arrays):
+            return "only dense tensors can be batched", ["" if a.is_dense() else "not dense" for a in arrays]
+        if not all(array.place.is_cpu_place() for array in arrays):
+            places = [str(array.place) for array in arrays]
+            if len(set(places)) > 1:
+                return "its tensors are on different devices", places
+        return None
+
+    def is_native(self, arrays: Sequence[Any]) -> bool:
+        return not arrays[0].place.is_cpu_place() or not all(array.stop_gradient for array in arrays)
+
+    def native_empty(self, shape: Shape, dtype: str, like: Any) -> Any:
+        return paddle.empty(shape, dtype, device=like.place)
+
+    def beside(self, value: Any, like: Any) -> Any:
+        if isinstance(value, paddle.Tensor) and value.place == like.place:
+            return value
+        return paddle.to_tensor(value if self.owns(value) else np.array(value), place=like.place)
+
+    def arange(self, length: Any, like: Any) -> Any:
+        return paddle.arange(length, dtype="int64", device=like.place)
+
+    def where(self, condition: Any, array: Any, other: float) -> Any:
+        return paddle.where(condition, array, array.new_full([], other))
+
+    def exp(self, array: Any) -> Any:
+        # On the CPU, Paddle 3.3 gives 3e-39 for exp(-inf).
+        return self.where(array != -np.inf, paddle.exp(array), 0)
+
+    def sum(self, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+        return paddle.sum(array, axis=axes, keepdim=keepdims)
+
+    def max(self, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+        return paddle.amax(array, axis=axes, keepdim=keepdims)
+
+
+backend = PaddleBackend()

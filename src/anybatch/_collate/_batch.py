@@ -1,0 +1,223 @@
+"""One batch, from reading its fields to handing it over. Every check comes before the first allocation."""
+
+import warnings
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from anybatch._backends import Backend, backend_of, get_backend
+from anybatch._collate._column import Column, not_numbers, read
+from anybatch._collate._field import MISSING, Field, Origin
+from anybatch._collate._fill import Filling, suggest_fill
+from anybatch._collate._kinds import describe
+from anybatch._collate._layouts import Drop, Keep, Nested, Pack, Pad, Stack
+from anybatch._collate._names import named
+from anybatch._collate._numbers import NotNumbers
+from anybatch._collate._output import Output, check_memory, ready
+from anybatch._collate._pack import plan_pack, prepare
+from anybatch._collate._pad import plan_pad
+from anybatch._collate._rules import Rules
+from anybatch._collate._target import choose_entry
+from anybatch._collate._walk import Branch, Walk
+from anybatch._dtypes import storage
+from anybatch._errors import BatchError, BatchWarning
+from anybatch._hosts import Host, Unsendable
+from anybatch._paths import Path, spell
+from anybatch._static import Filler
+from anybatch._tree import rebuild
+
+
+class Batch:
+    """The fields of some samples, read and checked."""
+
+    def __init__(self, samples: list[Any], rules: Rules, origin: Origin) -> None:
+        self.count = self.rows = len(samples)
+        self.origin = origin
+        self.walk = Walk(samples, rules, origin)
+        self.columns: list[Column] = []
+        self.kept: list[Field] = []
+        self._outputs: dict[Path, list[Output]] = {}
+        for field in self.walk.fields:
+            if not isinstance(field.layout, (Keep, Drop)):
+                try:
+                    self.columns.append(read(field))
+                except NotNumbers:
+                    if rules.layout(field.path):
+                        raise not_numbers(field) from None
+                    field.layout = Keep()
+            if isinstance(field.layout, Keep):
+                self.kept.append(field)
+
+    def plan(self, fill: Any, *, real: bool, with_sizes: bool, limit_memory: bool = True) -> None:
+        """Decide the shape and dtype of every output."""
+        ruled = bool(self.walk.rules.layouts)
+        entry, self.rows = choose_entry(self.columns, self.rows) if ruled else (None, self.rows)
+        placed = prepare(self.columns) if ruled else []
+        filling = Filling(fill, self.rows, real, self.columns)
+        for column in self.columns:
+            packed = isinstance(column.field.layout, (Pack, Nested))
+            outputs = plan_pack(column, filling, placed) if packed else plan_pad(column, filling, entry)
+            self._outputs[column.field.path] = outputs
+        if ruled:
+            self._check_sides()
+        if limit_memory:
+            check_memory([output for outputs in self._outputs.values() for output in outputs])
+        marked = with_sizes or any(column.field.layout._siblings for column in self.columns)
+        if not real and (any(self._repeats()) or (self.rows > self.count and not marked)):
+            message = (
+                'This batch has filler rows, and nothing marks them. Pass real="real" to get a flag a row.'
+            )
+            warnings.warn(message, BatchWarning, stacklevel=4)
+
+    def write(
+        self,
+        host: Host,
+        framework: str | None,
+        extras: Mapping[str, Any],
+        *,
+        real: str | None,
+        with_sizes: bool,
+    ) -> Any:
+        """Allocate and write the batch. `extras` are small NumPy arrays to store at its root."""
+        backend = get_backend(host.framework or framework or self._framework())
+        if real:
+            extras = {
+                real: np.array([not r for r in self._repeats()] + [False] * (self.rows - self.count)),
+                **extras,
+            }
+        added = {name: ready(None, array) for name, array in extras.items()}
+        sizes = self._sizes() if with_sizes else {}
+        outputs = [o for group in self._outputs.values() for o in group] + [*added.values(), *sizes.values()]
+        lists = {field.path: self._kept(field, host) for field in self.kept}
+        buffers = iter(host.allocate([(o.shape, storage(o.dtype)) for o in outputs if not o.native]))
+        arrays = {id(output): _finish(output, buffers, backend, host) for output in outputs}
+        values: dict[Path, list[Any]] = {path: [kept] for path, kept in lists.items()}
+        for column in self.columns:
+            group = [arrays[id(output)] for output in self._outputs[column.field.path]]
+            values[column.field.path] = _beside(column, group, backend)
+        batch = assemble(self.walk.root, values, {name: arrays[id(o)] for name, o in added.items()})
+        return (batch, {path: arrays[id(output)] for path, output in sizes.items()}) if with_sizes else batch
+
+    def _check_sides(self) -> None:
+        """Warn of a tokeniser's mask that is padded on the right, by default, beside ids padded on the left."""
+        for left in self.columns:
+            if getattr(left.field.layout, "side", None) != "left" or len(set(left.shapes)) < 2:
+                continue
+            for column in self.columns:
+                path = column.field.path
+                follows = named(path) == "label" or str(spell(path)).endswith("_ids")
+                if follows and column.shapes == left.shapes and self.walk.rules.layout(path) is None:
+                    both = left.field.fix(also={path: Pad(fill=suggest_fill(column)[0], side="left")})
+                    message = (
+                        f"{spell(path)!r} has the sizes of {spell(left.field.path)!r}, but is padded on the other "
+                        f"side, so the two do not line up. Give it a layout, for example:\n{both}"
+                    )
+                    warnings.warn(message, BatchWarning, stacklevel=5)
+
+    def _repeats(self) -> list[bool]:
+        indices = self.origin.indices
+        return [type(index) is Filler for index in indices] if indices else [False] * self.count
+
+    def _framework(self) -> str:
+        """The one library besides NumPy that the samples use."""
+        used = {column.framework: column.field for column in self.columns}
+        for field in self.kept:
+            if backend := backend_of(field.values[0]):
+                used.setdefault(backend.name, field)
+        names = [name for name in used if name not in (None, "numpy")]
+        if len(names) > 1:
+            listed = " and ".join(f"{spell(used[name].path)!r} is from {name}" for name in names)
+            raise BatchError(
+                f'The samples mix libraries: {listed}. Choose one:\n  Collate(framework="{names[0]}")'
+            )
+        return str(names[0]) if names else "numpy"
+
+    def _sizes(self) -> dict[Any, Output]:
+        sizes = {}
+        for column in self.columns:
+            field = column.field
+            if not isinstance(field.layout, Stack) and not (
+                column.numbers and not self.walk.rules.layout(field.path)
+            ):
+                table = np.zeros((self.rows, len(column.shapes[0])), np.int64)
+                table[: self.count] = column.shapes
+                sizes[spell(field.path)] = ready(None, table)
+        return sizes
+
+    def _kept(self, field: Field, host: Host) -> list[Any]:
+        values = [None if value is MISSING else value for value in field.values]
+        try:
+            return host.keep(values + [None] * (self.rows - self.count))
+        except Unsendable as error:
+            seen = [
+                f"{describe(value)}: {error.reasons[at]}" if at in error.reasons else ""
+                for at, value in enumerate(values)
+            ]
+            advice = f"Store plain data in it, or leave it out:\n{field.fix(Drop())}"
+            raise field.fault("it cannot be pickled, so it cannot leave the worker", seen, advice) from error
+
+
+def _finish(output: Output, buffers: Any, backend: Backend, host: Host) -> Any:
+    column = output.column
+    if output.native:
+        assert column is not None
+        if column.backend is not backend:
+            problem = f"converting it to {backend.name} would lose its device or its gradient"
+            raise column.field.fault(problem, advice="Detach it and move it to the CPU in the dataset.")
+        array = output.write(None)
+        if not host.carries_gradients and getattr(array, "requires_grad", False):
+            advice = "Return tensor.detach() from the dataset, or load with num_workers=0."
+            raise column.field.fault("its gradient cannot leave a worker process", advice=advice)
+        return array
+    buffer = next(buffers)
+    output.write(buffer)
+    try:
+        return host.export(buffer, output.dtype, backend)
+    except BatchError:
+        raise
+    except ValueError as error:
+        if column is None:
+            raise
+        advice = f"Give it a dtype that {backend.name} has, for example:\n{column.field.fix(dtype='float32')}"
+        raise column.field.fault(str(error), column.seen(), advice) from error
+
+
+def _beside(column: Column, group: list[Any], backend: Backend) -> list[Any]:
+    """A field's value and then its siblings, all on one device."""
+    if column.native:
+        group[1:] = [backend.beside(sibling, group[0]) for sibling in group[1:]]
+    layout = column.field.layout
+    if not isinstance(layout, Nested):
+        return group
+    axis = layout.axis % len(column.shapes[0])
+    try:
+        return [backend.nested(group[0], group[1], axis, [shape[axis] for shape in column.shapes])]
+    except ValueError as error:
+        advice = (
+            f'Ask for framework="torch", or pack it:\n{column.field.fix(Pack(axis=axis, offsets="offsets"))}'
+        )
+        raise column.field.fault(str(error), advice=advice) from error
+
+
+def assemble(node: Branch | Field, values: dict[Path, list[Any]], extras: dict[str, Any]) -> Any:
+    """The structure of the samples around the batched fields. Siblings follow the fields of their container."""
+    if isinstance(node, Field):
+        whole = [*values.get(node.path, [None]), *extras.values()]
+        return tuple(whole) if len(whole) > 1 else whole[0]
+    items: dict[Hashable, Any] = {}
+    siblings: list[tuple[str, Any]] = []
+    for key, child in node.children.items():
+        if isinstance(child, Branch):
+            items[key] = assemble(child, values, {})
+        elif child.path in values:
+            items[key], *others = values[child.path]
+            siblings += zip(child.layout._siblings, others)
+    for name, value in (*siblings, *extras.items()):
+        if name in items:
+            message = f"The name {name!r} is already a key of the batch. Choose another for what is added."
+            if isinstance(own := node.children.get(name), Field):
+                message += f"\nOr replace the samples' own, by adding this layout:\n{own.fix(Drop())}"
+            raise BatchError(message)
+        items[name] = value
+    return rebuild(node.like, items)

@@ -1,0 +1,239 @@
+"""The ways to batch a field."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from anybatch._collate import _options as options
+from anybatch._paths import Spelling, parse
+
+
+def source(value: object) -> str:
+    """A value as Python source, for a fix to paste."""
+    text = repr(value)
+    if isinstance(value, float) and text.lstrip("-") in ("inf", "nan"):
+        return f'float("{text}")'
+    return text if '"' in text or "\\" in text else text.replace("'", '"')
+
+
+@dataclass(frozen=True, repr=False)
+class Layout:
+    """How one field is batched."""
+
+    def __repr__(self) -> str:
+        given = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
+        return f"{type(self).__name__}({', '.join(f'{n}={source(getattr(self, n))}' for n in given)})"
+
+    @property
+    def _siblings(self) -> tuple[str, ...]:
+        """The keys that this layout adds beside its field, in order."""
+        return ()
+
+    def _settle(self, **checks: Callable[[Any], Any]) -> None:
+        for name, check in checks.items():
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check(getattr(self, name)))
+        if len(set(self._siblings)) < len(self._siblings):
+            raise ValueError(f"{self!r} uses one name twice.")
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Pad(Layout):
+    """Pad every sample to one shape: `[B, ...]`.
+
+    Args:
+        fill: A number, one number per channel, or `"edge"` to repeat the nearest real value.
+            Floats, booleans and typed images default to 0; other integers have no default.
+        axes: The axes of a sample that may vary. By default any may, except one that looks like channels.
+        multiple_of: Round the padded `axes` up to a multiple, one for all or one for each.
+        shapes: Pad `axes` to the smallest of these shapes that fits. A sampler's `shapes` also
+            fix the batch size, with filler rows.
+        side: `"left"` puts the padding before the data.
+        mask: The key for a boolean `[B, *axes]` beside the field, True where data is real. For
+            nested lists, a tuple of keys gives one mask per level, outermost first.
+        dtype: Convert to this dtype. Floats may round; any other change of value raises.
+        empty: The shape, such as `(0, 4)`, that stands in for a missing key, `None` or `[]`.
+
+    Examples:
+        >>> import anybatch as ab
+        >>> collate = ab.Collate({"ids": ab.Pad(fill=0, side="left", mask="real")})
+        >>> batch = collate([{"ids": [5]}, {"ids": [6, 7]}])
+        >>> batch["ids"].tolist(), batch["real"].tolist()
+        ([[0, 5], [6, 7]], [[False, True], [True, True]])
+    """
+
+    fill: float | Sequence[float] | str | None = None
+    axes: int | Sequence[int] | None = None
+    multiple_of: int | Sequence[int] | None = None
+    shapes: Sequence[int | Sequence[int]] | Mapping[Any, Sequence[Sequence[int]]] | None = None
+    side: str = "right"
+    mask: str | Sequence[str] | None = None
+    dtype: Any = None
+    empty: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        self._settle(
+            fill=options.fill,
+            axes=partial(options.integers, "axes"),
+            multiple_of=partial(options.integers, "multiple_of", least=1),
+            shapes=options.shapes,
+            mask=_mask_names,
+            dtype=options.dtype,
+            empty=options.empty,
+        )
+        options.side(self.side)
+        if self.axes is None and (self.multiple_of is not None or self.shapes is not None):
+            raise ValueError(
+                "multiple_of and shapes need the axes that they apply to, for example:\n"
+                "  Pad(axes=(-2, -1), multiple_of=32)"
+            )
+        if isinstance(self.multiple_of, tuple) and isinstance(self.axes, tuple):
+            if len(self.multiple_of) not in (1, len(self.axes)):
+                raise ValueError(f"multiple_of needs one number, or one for each of the axes {self.axes}.")
+            if len(self.multiple_of) == 1:
+                object.__setattr__(self, "multiple_of", self.multiple_of[0])
+
+    @property
+    def _siblings(self) -> tuple[str, ...]:
+        return (self.mask,) if isinstance(self.mask, str) else tuple(self.mask or ())
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Pack(Layout):
+    """Concatenate the samples along one axis, with no padding.
+
+    Args:
+        axis: The axis of a sample that varies.
+        offsets: The key for an int32 `[B + 1]`: where each sample starts, then the total.
+        positions: The key for an int64 `[total]` that counts from 0 within each sample.
+        segments: The key for an int64 `[total]`: each element's batch position, and -1 in padding.
+        dtype: Convert to this dtype. Floats may round; any other change of value raises.
+        empty: The shape, such as `(0, 4)`, that stands in for a missing key, `None` or `[]`.
+        shift_by: The path of the field that this one indexes, as edges index nodes. Each sample's
+            values grow by its offset there. That field is packed too, or is each sample's count.
+        length: Pad the total to this length, or to the smallest of several that fits.
+        fill: The number written into that padding.
+        max_samples: Pad `offsets` to `max_samples + 1` entries, by repeating the total.
+        rows: Give `[rows, length]`. A new row starts when the next sample does not fit.
+        truncate: Cut a sample that is longer than `length`, rather than raise.
+
+    Examples:
+        >>> import anybatch as ab
+        >>> collate = ab.Collate({"ids": ab.Pack(offsets="offsets", positions="positions")})
+        >>> {key: value.tolist() for key, value in collate([{"ids": [5]}, {"ids": [6, 7]}]).items()}
+        {'ids': [5, 6, 7], 'offsets': [0, 1, 3], 'positions': [0, 0, 1]}
+    """
+
+    axis: int = 0
+    offsets: str | None = None
+    positions: str | None = None
+    segments: str | None = None
+    dtype: Any = None
+    empty: Sequence[int] | None = None
+    shift_by: Spelling | None = None
+    length: int | Sequence[int] | None = None
+    fill: float | None = None
+    max_samples: int | None = None
+    rows: int | None = None
+    truncate: bool = False
+
+    def __post_init__(self) -> None:
+        options.integer("axis", self.axis)
+        self._settle(
+            **{name: partial(options.sibling, name) for name in ("offsets", "positions", "segments")},
+            dtype=options.dtype,
+            empty=options.empty,
+            length=_lengths,
+            fill=options.fill,
+            max_samples=partial(options.integer, "max_samples", least=1),
+            rows=partial(options.integer, "rows", least=1),
+        )
+        if self.shift_by is not None:
+            parse(self.shift_by)
+        if isinstance(self.fill, (str, tuple)):
+            raise ValueError(f"Pack's fill must be one number; got {self.fill!r}.")
+        if (self.rows or self.truncate) and not isinstance(self.length, int):
+            raise ValueError("rows and truncate need one length, for example Pack(length=2048, rows=4).")
+        if self.rows and (self.offsets or self.shift_by is not None):
+            raise ValueError("Rows end in padding, which offsets and shift_by cannot express. Use segments.")
+
+    @property
+    def _siblings(self) -> tuple[str, ...]:
+        return tuple(name for name in (self.offsets, self.positions, self.segments) if name)
+
+    @property
+    def _lengths(self) -> tuple[int, ...]:
+        """The totals to choose from, shortest first."""
+        return (self.length,) if isinstance(self.length, int) else tuple(self.length or ())
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Nested(Layout):
+    """The framework's own ragged type: a jagged `torch.nested` tensor or a `tf.RaggedTensor`.
+
+    Args:
+        axis: The axis of a sample that varies. By default the first; it is never guessed from sizes.
+        dtype: Convert to this dtype. Floats may round; any other change of value raises.
+        empty: The shape, such as `(0, 4)`, that stands in for a missing key, `None` or `[]`.
+    """
+
+    axis: int = 0
+    dtype: Any = None
+    empty: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        options.integer("axis", self.axis)
+        self._settle(dtype=options.dtype, empty=options.empty)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Stack(Layout):
+    """Stack samples whose shapes must be equal: `[B, ...]`.
+
+    Args:
+        dtype: Convert to this dtype. Floats may round; any other change of value raises.
+    """
+
+    dtype: Any = None
+
+    def __post_init__(self) -> None:
+        self._settle(dtype=options.dtype)
+
+
+@dataclass(frozen=True, repr=False)
+class Keep(Layout):
+    """A list of B entries, each as its sample had it, and None where a sample lacks the key."""
+
+
+@dataclass(frozen=True, repr=False)
+class Drop(Layout):
+    """Leave the field out of the batch."""
+
+
+@dataclass(frozen=True, repr=False)
+class Fields(Layout):
+    """Treat a list as structure. A list of dicts becomes a dict of columns, each with its own layout.
+
+    Examples:
+        >>> import anybatch as ab
+        >>> collate = ab.Collate({"": ab.Fields(), "bbox": ab.Pad(empty=(0, 4))})
+        >>> collate([[{"bbox": [1.0, 2.0, 3.0, 4.0]}], []])["bbox"].shape
+        (2, 1, 4)
+    """
+
+
+ArrayLayout = Pad | Pack | Nested | Stack
+
+
+def _mask_names(value: Any) -> str | tuple[str, ...]:
+    if isinstance(value, (list, tuple)):
+        return tuple(options.sibling("mask", name) for name in value)
+    return options.sibling("mask", value)
+
+
+def _lengths(value: Any) -> int | tuple[int, ...]:
+    lengths = tuple(sorted(set(options.integers("length", value, 1))))
+    if not lengths:
+        raise ValueError("length must be a number, or list at least one.")
+    return lengths[0] if len(lengths) == 1 else lengths

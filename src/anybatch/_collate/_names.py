@@ -1,0 +1,20 @@
+"""What a field's key says about it. That may shape a suggestion, and never a batch."""
+
+import re
+from functools import lru_cache
+
+from anybatch._paths import Path
+
+_WORDS = {
+    "boxes": re.compile(r"(^|[^a-z])b?box(es)?$"),
+    "label": re.compile(r"label|mask|seg|target|annot|class|categor|^gt|^y$"),
+    "image": re.compile(r"image|img|pixel_values|photo|frames|video|rgb"),
+}
+
+
+@lru_cache(maxsize=4096)
+def named(path: Path) -> str:
+    """ "boxes", "label" or "image" if the field's key says so, "position" if it has none, and else nothing."""
+    if not path or not isinstance(path[-1], str):
+        return "position"
+    return next((word for word, pattern in _WORDS.items() if pattern.search(path[-1].lower())), "")

@@ -1,0 +1,205 @@
+"""Walking the samples side by side, down to their fields."""
+
+import warnings
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from itertools import chain
+from typing import Any
+
+from anybatch._backends import backend_of
+from anybatch._collate._field import MISSING, Field, Origin
+from anybatch._collate._kinds import STRUCTURES, describe, kind_of, kinds_of
+from anybatch._collate._layouts import Drop, Fields, Keep, Layout, Pad
+from anybatch._collate._rules import Rules
+from anybatch._dtypes import kind
+from anybatch._errors import BatchError, BatchWarning
+from anybatch._paths import ANY, Path, matches, spell
+from anybatch._tree import check_depth, children, no_such_path
+
+_KEEP, _PAD = Keep(), Pad()
+
+
+@dataclass(slots=True)
+class Branch:
+    """A structure that all samples share. `like` is one sample's, and gives its kind."""
+
+    like: Any
+    children: dict[Hashable, "Branch | Field"]
+
+
+class Walk:
+    """The shared structure of some samples in `root`, and its `fields`, each with its layout."""
+
+    def __init__(self, samples: list[Any], rules: Rules, origin: Origin) -> None:
+        self.rules = rules
+        self.origin = origin
+        self.fields: list[Field] = []
+        self._paths: list[Path] = []
+        self.root = self._visit(samples, ())
+        for pattern, layout in rules.layouts.items():
+            if not any(matches(pattern, path) for path in self._paths):
+                raise self._unmatched(pattern, layout)
+
+    def _visit(self, values: list[Any], path: Path) -> Branch | Field:
+        check_depth(path)
+        self._paths.append(path)
+        layout = self.rules.layout(path) if self.rules.layouts else None
+        field = Field(path, values, layout, self.origin, self.rules.hints.get(path))
+        if layout is None or isinstance(layout, Fields):
+            kinds = kinds_of(values)
+            if branch := self._structure(field, kinds - {"absent"}, "absent" in kinds):
+                return branch
+            field.layout = _default_layout(field, kinds - {"absent"})
+        self.fields.append(field)
+        return field
+
+    def _structure(self, field: Field, kinds: set[str], gaps: bool) -> Branch | None:
+        values, opted = field.values, isinstance(field.layout, Fields)
+        if not kinds:
+            return (
+                self._mapping(field, values, opted) if opted or self.rules.optional_keys(field.path) else None
+            )
+        if "list" in kinds and kinds <= {"list", "tuple"}:
+            if opted:
+                inner = kinds_of(list(chain.from_iterable(v for v in values if kind_of(v) != "absent")))
+                if inner <= {"mapping"}:
+                    return self._mapping(field, [_columns(value) for value in values], True)
+            elif field.path or not _root_is_structure(values):
+                return None
+            return self._sequence(field)
+        if not kinds & STRUCTURES:
+            if opted:
+                raise field.fault("Fields() is for lists", list(map(describe, values)))
+            return None
+        present = [value for value in values if kind_of(value) != "absent"] if gaps else values
+        if len(kinds) > 1 or (kinds == {"record"} and len(set(map(type, present))) > 1):
+            raise _differs(field, "its type differs between samples")
+        if kinds == {"tuple"}:
+            return self._sequence(field)
+        if kinds == {"record"}:
+            return Branch(present[0], self._mapping(field, list(map(children, values)), False).children)
+        return self._mapping(field, values, False)
+
+    def _mapping(self, field: Field, values: list[Any], columns: bool) -> Branch:
+        """The union of the keys. Under `columns`, a sample with no entries has `[]` for each."""
+        values = [{} if value is None or value is MISSING else value for value in values]
+        keys = dict.fromkeys(chain.from_iterable(values))
+        if self.rules.layouts or self.rules.hints:
+            keys.update(dict.fromkeys(self._absent_keys(field.path, list(keys), columns)))
+        inside = {}
+        for key in keys:
+            # `in` comes first, because a defaultdict would invent a value.
+            column: list[Any] = [v[key] if key in v else [] if columns and not v else MISSING for v in values]
+            inside[key] = self._visit(column, (*field.path, key))
+        return Branch({}, inside)
+
+    def _absent_keys(self, path: Path, present: list[Hashable], columns: bool) -> list[Hashable]:
+        wanted = self.rules.optional_keys(path)
+        if columns and not present:
+            known = [p[len(path)] for p in self.rules.hints if p[: len(path)] == path != p]
+            wanted = [*known, *self.rules.named_keys(path)]
+        absent = [key for key in wanted if not any(matches((key,), (other,)) for other in present)]
+        for key in absent:
+            unruled = [str(other) for other in present if not self.rules.matching((*path, other))]
+            if (*path, key) not in self.rules.hints and (
+                near := get_close_matches(str(key), unruled, 1, 0.8)
+            ):
+                message = f"No sample has {spell((*path, key))!r}, so it is empty. Did you mean {near[0]!r}?"
+                warnings.warn(message, BatchWarning, stacklevel=2)
+        return absent
+
+    def _sequence(self, field: Field) -> Branch:
+        present = [value for value in field.values if kind_of(value) != "absent"]
+        if len(set(map(len, present))) > 1:
+            raise _differs(field, "its length differs between samples, so its positions do not line up")
+        rows = [
+            value if kind_of(value) != "absent" else [MISSING] * len(present[0]) for value in field.values
+        ]
+        columns = enumerate(zip(*rows))
+        return Branch(
+            present[0], {at: self._visit(list(column), (*field.path, at)) for at, column in columns}
+        )
+
+    def _unmatched(self, pattern: Path, layout: Layout) -> BatchError:
+        for field in self.fields:
+            depth = len(field.path)
+            if depth < len(pattern) and ANY not in pattern[:depth] and matches(pattern[:depth], field.path):
+                if not isinstance(field.layout, (Keep, Drop)) or kinds_of(field.values) != {"list"}:
+                    break
+                both = field.fix(Fields(), also={pattern: layout})
+                problem = f"the layout for {spell(pattern)!r} is inside this list, which is one field"
+                return field.fault(problem, advice=f"Make the list structure:\n{both}")
+        return no_such_path(pattern, [path for path in self._paths if path] or [()])
+
+
+def _columns(entries: Any) -> dict[Hashable, list[Any]]:
+    """A list of dicts as a dict of lists."""
+    entries = entries if kind_of(entries) != "absent" else []
+    keys = dict.fromkeys(chain.from_iterable(entries))
+    return {key: [entry[key] if key in entry else None for entry in entries] for key in keys}
+
+
+def _root_is_structure(values: list[Any]) -> bool:
+    # One list settles it: reading the numbers finds anything else in the others, and then keeps them.
+    return not _all_numbers(max(values, key=len))
+
+
+def _all_numbers(value: Any) -> bool:
+    return kind_of(value[0]) == "number" and kinds_of(value) == {"number"} if value else True
+
+
+def _default_layout(field: Field, kinds: set[str]) -> Layout:
+    """Pad for anything numeric, Keep for the rest. A number's shape is `()`, so Pad serves it too."""
+    known_array = field.hint is not None and field.hint.dtype is not None
+    if kinds == {"other"}:
+        return _KEEP
+    if kinds == {"number"}:
+        return _PAD
+    if "array" in kinds:
+        first = next(value for value in field.values if kind_of(value) == "array")
+        backend = backend_of(first)
+        assert backend is not None
+        return _PAD if kind(backend.dtype_name(first)) in "biufc" else _KEEP
+    if kinds & {"number", "picture"}:
+        return _PAD
+    lists = [value for value in field.values if isinstance(value, list) and value]
+    if not lists:
+        return _PAD if known_array else _KEEP
+    if kinds != {"list"} or (field.hint and not known_array):
+        return _KEEP
+    # Only the heads are looked at here. Reading the numbers finds any other entry, and then keeps the lists.
+    return _PAD if kinds_of([value[0] for value in lists]) == {"number"} else _KEEP
+
+
+def _differs(field: Field, problem: str) -> BatchError:
+    advice = f"Keep each sample's value as it is:\n{field.fix(_KEEP)}"
+    if all(kind_of(value) == "tuple" and _all_numbers(value) for value in field.values):
+        advice = f"Pad it as one array:\n{field.fix(Pad(fill=-1))}"
+    seen, kinds = list(map(describe, field.values)), list(map(kind_of, field.values))
+    return field.fault(problem, seen, advice, odd=True, by=kinds)
+
+
+def as_samples(columns: Mapping[Any, Any]) -> list[dict[Any, Any]]:
+    """A dict of columns, as Hugging Face datasets give a slice, as one dict a sample."""
+    lists = {}
+    for key, column in columns.items():
+        if isinstance(column, Mapping):
+            column = as_samples(column)
+        if (
+            isinstance(column, (str, bytes))
+            or not hasattr(column, "__len__")
+            or getattr(column, "ndim", 1) == 0
+        ):
+            raise BatchError(
+                f"Expected a list of samples or a dict of columns, but {key!r} holds {describe(column)}.\n"
+                "One sample goes in a list: collate([sample])"
+            )
+        lists[key] = list(column)
+    if len(set(map(len, lists.values()))) > 1:
+        lengths = ", ".join(f"{key!r} has {len(column)}" for key, column in lists.items())
+        raise BatchError(
+            f"A dict of columns needs one entry a sample in each, but {lengths}.\n"
+            "One sample goes in a list: collate([sample])"
+        )
+    return [dict(zip(lists, row)) for row in zip(*lists.values())]
