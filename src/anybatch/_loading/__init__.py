@@ -1,0 +1,1 @@
+"""What every framework's loader does before the first batch."""
