@@ -1,0 +1,31 @@
+"""anybatch for PyTorch: the loader, exact batches, and training within a memory limit."""
+
+from typing import TYPE_CHECKING
+
+from anybatch._errors import require
+from anybatch._lazy import lazy_exports
+
+require("torch", extra="torch")
+
+if TYPE_CHECKING:
+    from anybatch.torch._check_padding import check_padding
+    from anybatch.torch._exact import exact, register_rule
+    from anybatch.torch._loader import DataLoader
+    from anybatch.torch._predict import predict
+    from anybatch.torch._training._accumulate import accumulate
+    from anybatch.torch._training._fit_budget import fit_budget
+
+__all__ = ["DataLoader", "accumulate", "check_padding", "exact", "fit_budget", "predict", "register_rule"]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "_loader": "DataLoader",
+            "_exact": "exact register_rule",
+            "_predict": "predict",
+            "_check_padding": "check_padding",
+            "_training._accumulate": "accumulate",
+            "_training._fit_budget": "fit_budget",
+        },
+    )
