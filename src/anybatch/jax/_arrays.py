@@ -1,0 +1,46 @@
+"""A collated batch as arrays that `jit` accepts, with no value changed on the way."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from anybatch._backends._jax import narrow
+from anybatch._collate import Collate, Keep
+from anybatch._collate._kinds import describe
+from anybatch._collate._layouts import source
+from anybatch._errors import BatchError
+from anybatch._paths import Path, spell
+from anybatch._tree import map_leaves
+
+
+def to_jax(result: Any, collator: Collate) -> Any:
+    """Run in the main process: a worker must not start a JAX backend, and does not inherit the x64 flag."""
+
+    def place(path: Path, value: Any) -> Any:
+        name = source(spell(path))
+        if isinstance(value, np.ndarray):
+            try:
+                return jax.device_put(narrow(np.asarray(value), repr(spell(path))))
+            except ValueError as error:
+                raise BatchError(
+                    f"Cannot batch {spell(path)!r}: {error}.\n"
+                    f"Turn that on, or keep the field out of JAX:\n  layouts={{{name}: Keep()}}"
+                ) from error
+        if not isinstance(collator._rules.layout(path), Keep):
+            example = (
+                next((item for item in value if item is not None), None) if type(value) is list else value
+            )
+            raise BatchError(
+                f"Cannot batch {spell(path)!r} for jit, which takes only arrays: it holds {describe(example)}.\n"
+                f"Leave it out:\n  layouts={{{name}: Drop()}}\n"
+                f"Or keep it as a list, and take it out of the batch before jit:\n  layouts={{{name}: Keep()}}"
+            )
+        return value
+
+    if result is None or isinstance(collator._rules.layout(()), Keep):
+        return result
+    if not collator.with_sizes:
+        return map_leaves(place, result)
+    batch, sizes = result
+    return map_leaves(place, batch), {name: place((name,), table) for name, table in sizes.items()}

@@ -1,0 +1,144 @@
+"""A collator for each static shape, so that every array of a batch, on every process, follows that one shape."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from anybatch._collate import Collate, Pack, Pad
+from anybatch._collate._batch import Batch
+from anybatch._dtypes import Array
+from anybatch._errors import BatchError
+from anybatch._loading._layouts import with_layouts
+from anybatch._loading._measure import Survey
+from anybatch._loading._sizes import Reader, SizesChange
+from anybatch._loading._steps import Steps
+from anybatch._paths import Path, parse
+from anybatch._plan import BatchSampler
+from anybatch._plan._shapes import first_fit
+from anybatch._plan._steps import Plan
+from anybatch._static import Shapes
+
+
+@dataclass(frozen=True)
+class Static:
+    """`choose(plan, step)` is the position in `collators` of that step's, which is the same on all ranks."""
+
+    collators: Sequence[Collate]
+    choose: Callable[[Plan, int], int]
+
+
+def plan_static(
+    dataset: Any, collator: Collate, options: Mapping[str, Any], make: Callable[..., Steps], workers: int
+) -> tuple[Steps, Static]:
+    """The steps that `make(options)` plans for `max_shapes`, and their collators."""
+    options, reader = dict(options), Reader(dataset, collator)
+    survey, packed = reader.probed, {}
+    if any(isinstance(survey.layout(path), Pack) for path in survey.tables):
+        survey = _scan(reader, workers)
+        packed = survey.sizes(survey.choose(minor=True, only=Pack))
+        padded = survey.choose(minor=True, only=Pad)
+        if not any(np.ptp(survey.tables[path], axis=0).any() for path in padded):
+            most, given = options.pop("max_shapes"), options["sizes"]
+            steps = make(options | {"sizes": packed if given is None else given})
+            return steps, _by_totals(steps, survey, packed, most)
+        options["sizes"] = survey.sizes(padded) if options["sizes"] is None else options["sizes"]
+    steps = make(options)
+    assert steps.sampler is not None
+    planner = steps.sampler._planner
+    assert planner.static is not None
+    entries = first_fit(planner.padded, planner.static)
+    if steps.world_size > 1:
+        # One program runs on all processes, so each step must have one shape.
+        groups = entries if planner.groups is None else planner.groups * planner.static.shape[1] + entries
+        sizes = {f.name: planner.real[f.axes.start if f.flat else f.axes].T for f in planner.schema.fields}
+        steps = make(options | {"sizes": sizes if planner.schema.named else sizes[None], "groups": groups})
+    collators = []
+    for entry, rows in enumerate(planner.static_rows(planner.static).tolist()):
+        own = {
+            parse(name): replace(layout, shapes=Shapes([layout.shapes[entry]], [rows]))
+            for name, layout in (steps.collator.layouts or {}).items()
+            if isinstance(layout, Pad) and isinstance(layout.shapes, Shapes)
+        }
+        totals = {
+            name: _most(table[entries == entry], rows, planner.weights) for name, table in packed.items()
+        }
+        collators.append(with_layouts(steps.collator, own | _lengths(survey, totals)))
+    return steps, Static(collators, lambda plan, step: int(entries[plan.batches[plan.slots[step].max()][0]]))
+
+
+def _scan(reader: Reader, workers: int) -> Survey:
+    try:
+        return reader.find(workers, minor=True, context="spawn")[0]
+    except SizesChange as change:
+        raise BatchError(
+            f"{change}, so max_shapes cannot choose lengths for the packed fields. Give them one, and leave "
+            "max_shapes out:\n  Pack(length=4096, max_samples=64)"
+        ) from None
+
+
+def _most(lengths: Array, rows: int, weights: Array | None) -> int:
+    """The largest total that `rows` of these samples can have. Drawn by weight, one may come again."""
+    longest = np.sort(lengths.ravel())[-rows:]
+    return int(longest.sum() if weights is None else longest.max(initial=0) * rows)
+
+
+def _lengths(survey: Survey, totals: Mapping[Any, int]) -> dict[Path, Any]:
+    """Each packed field's layout with one length: the total, or the least of its own lengths that holds it."""
+    layouts = {}
+    for name, total in totals.items():
+        layout = survey.layout(parse(name))
+        lengths = layout._lengths or (max(total, 1),)
+        layouts[parse(name)] = replace(layout, length=next((n for n in lengths if n >= total), lengths[-1]))
+    return layouts
+
+
+def _by_totals(steps: Steps, survey: Survey, packed: Mapping[Any, Array], most: int) -> Static:
+    """Where only packed fields vary, a static shape is a number of rows and a total for each of them.
+
+    They suit the first epoch's batches, and the largest holds any batch of any epoch.
+    """
+    assert steps.sampler is not None
+    planner, columns = steps.sampler._planner, np.hstack(list(packed.values())).T
+    rows = int(planner.static_rows(planner.padded).max(initial=1))
+    worst = [_most(column, rows, planner.weights) for column in columns]
+    options = planner.options
+    by_these = [field.name for field in planner.schema.fields] == list(packed)
+    if options.budget is not None and options.cost is None and by_these and options.oversize != "alone":
+        worst = [min(total, int(options.budget)) for total in worst]
+    batches = steps.plan(0).batches
+    seen = np.array([batches.counts, *map(batches.sums, columns)], np.int64).T
+    table = np.vstack((seen, [rows, *worst]))
+    by_axis = {str(at): column for at, column in enumerate(table.T)}
+    chosen: Any = BatchSampler(by_axis, batch_size=1, max_shapes=most, rank=0, world_size=1).shapes
+    shapes = np.hstack(list(chosen.values()))
+
+    def choose(plan: Plan, step: int) -> int:
+        members = [plan.batches[slot] for slot in plan.slots[step] if slot >= 0]
+        needed = np.max([(len(own), *columns[:, own].sum(axis=1)) for own in members], axis=0)
+        fits = (needed <= shapes).all(axis=1)
+        return int(fits.argmax()) if fits.any() else len(shapes) - 1
+
+    collators = []
+    for count, *totals in shapes.tolist():
+        fitted = with_layouts(steps.collator, _lengths(survey, dict(zip(packed, totals))))
+        given = {
+            field.name: getattr(fitted, field.name) for field in dataclasses.fields(Collate) if field.init
+        }
+        collators.append(_WithRows(**given, _rows=count))
+    return Static(collators, choose)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class _WithRows(Collate):
+    """Adds filler rows where no padded field has static shapes to ask for them."""
+
+    _rows: int = dataclasses.field(default=0, kw_only=True)
+
+    def _read(self, samples: list[Any], indices: Sequence[Hashable] | None) -> Batch | None:
+        batch = super()._read(samples, indices)
+        if batch is not None:
+            batch.rows = max(batch.rows, self._rows)
+        return batch

@@ -1,0 +1,191 @@
+"""Paddle's DataLoader, for samples of any shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+from anybatch._collate import Collate, Layout
+from anybatch._loading._arguments import any_may_meet, is_configured, warn_of_stock_order
+from anybatch._loading._planning import Planning, plan_loading, wants_plan
+from anybatch._loading._probe import PROBED
+from anybatch._loading._probe import probe as probe_dataset
+from anybatch._loading._progress import Progress
+from anybatch._loading._regroup import Regroup
+from anybatch._plan import BatchSampler
+from anybatch.paddle._fetch import Fetch, Turn
+from anybatch.paddle._pass import Engine, Pass
+
+if TYPE_CHECKING:
+    from anybatch._plan._table import Sizes
+
+_NOT_GIVEN: Any = ...
+"""In place of the stock batch size of 1, which must not cap the batches of a budget."""
+
+_passes = count()
+
+
+class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
+    """`paddle.io.DataLoader` with every stock argument, for samples of any shape.
+
+    An error in the dataset, the sampler or `collate_fn` is raised by the loop, in its turn, with or without
+    workers. Batches with empty arrays, or none at all, arrive like any other.
+
+    Args:
+        layouts: As in `Collate`, and so are `fill`, `with_sizes`, `real` and `skip_none`. Batches hold tensors.
+        probe: How many samples to read at once, to learn dtypes and empty shapes and to raise early.
+            0 leaves the dataset untouched until iteration.
+        bucket: Group samples of similar size. `budget`, `sizes`, `max_shapes` and `pack` imply it. Each
+            pass then has the next epoch's plan, and each rank of `paddle.distributed` gets its own share.
+        budget: The most padded elements in a batch, counted over the axes that vary.
+        sizes: The samples' sizes, or a file from `save_sizes`. By default they are found.
+        **kwargs: The other stock arguments; the other options of `BatchSampler`; and `buffer_size`,
+            the samples held for grouping when the dataset is iterable or its sizes change.
+
+    Examples:
+        >>> import numpy as np
+        >>> from anybatch.paddle import DataLoader
+        >>> samples = [{"boxes": np.ones((count, 4), "float32")} for count in (1, 3, 0, 0)]
+        >>> [list(batch["boxes"].shape) for batch in DataLoader(samples, batch_size=2)]
+        [[2, 3, 4], [2, 0, 4]]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        feed_list: Sequence[Any] | None = None,
+        places: Any = None,
+        return_list: bool = True,
+        batch_sampler: Iterable[Any] | None = None,
+        batch_size: int | None = _NOT_GIVEN,
+        shuffle: bool = False,
+        drop_last: bool = False,
+        collate_fn: Callable[[Any], Any] | None = None,
+        num_workers: int = 0,
+        *args: Any,
+        layouts: Mapping[Any, Layout] | None = None,
+        fill: float | Sequence[float] | str | None = None,
+        with_sizes: bool = False,
+        real: str | None = None,
+        skip_none: bool | str = False,
+        probe: int = PROBED,
+        bucket: bool = False,
+        budget: float | None = None,
+        sizes: Sizes | None = None,
+        **kwargs: Any,
+    ) -> None:
+        options = {name: kwargs.pop(name) for name in Planning.__annotations__ if name in kwargs}
+        options |= {"bucket": bucket, "budget": budget, "sizes": sizes}
+        planned, stream = wants_plan(options), isinstance(dataset, paddle.io.IterableDataset)
+        if planned and batch_sampler is not None:
+            raise ValueError(
+                "bucket, budget and sizes choose the batches, so they cannot go with batch_sampler. Leave that "
+                "out: each rank gets its share without a DistributedBatchSampler, and weights=... draws by weight."
+            )
+        size = 1 if batch_size is _NOT_GIVEN else batch_size
+        batching = planned or size is not None or batch_sampler is not None
+        own = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
+        asked = is_configured(own, collate_fn)
+        if collate_fn is None and batching:
+            collate_fn = own
+        elif collate_fn is None and asked:
+            raise ValueError("With batch_size=None nothing is collated, so layouts and fill have no effect.")
+        if isinstance(collate_fn, Collate) and batching and not stream:
+            mixed = any_may_meet(options, batch_size=size, shuffle=shuffle)
+            collate_fn = probe_dataset(dataset, collate_fn, count=probe, mixed=mixed)
+
+        self._regroup: Regroup | None = None
+        if planned:
+            loading = plan_loading(
+                dataset,
+                collate_fn if isinstance(collate_fn, Collate) else Collate(),
+                options if stream else _with_ranks(options),
+                batch_size=None if batch_size is _NOT_GIVEN else batch_size,
+                shuffle=shuffle,
+                drop_last=drop_last,
+                stream=stream,
+                probe=probe > 0,
+                num_workers=num_workers,
+            )
+            collate_fn = loading.collator if isinstance(collate_fn, Collate) else collate_fn
+            self._regroup, batch_sampler = loading.regroup, loading.sampler
+            size, shuffle, drop_last = 1, False, False
+        self._progress = Progress(batch_sampler if isinstance(batch_sampler, BatchSampler) else None)
+        if self._planned and paddle.distributed.auto_parallel.auto_dp_utils.in_auto_dp_mode():
+            raise ValueError(
+                "Automatic data parallelism replaces the batch sampler, so batches cannot be planned. Leave out "
+                "bucket, budget and sizes, or train with paddle.DataParallel, where each rank gets its share."
+            )
+        self._engine: Engine | None = None
+        stock = feed_list, places, return_list, batch_sampler, size, shuffle, drop_last, collate_fn
+        super().__init__(dataset, *stock, num_workers, *args, **kwargs)
+        if len(self.places) > 1:
+            raise ValueError("A loader feeds one device: places=places[0]. Start a process for each other.")
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._progress.track(self._start, self.__len__) if self._planned else self._start()
+
+    def __len__(self) -> int:
+        if self._regroup is not None:
+            return self._regroup.length(self.dataset)
+        if isinstance(self.dataset, paddle.io.IterableDataset):
+            # Paddle's ValueError would stop `list(loader)`, which asks for a length first.
+            raise TypeError("The dataset is a stream, so the number of batches is not known beforehand.")
+        return int(super().__len__())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next planned pass, or of a `DistributedBatchSampler`."""
+        self._progress.set_epoch(epoch)
+        if hasattr(self.batch_sampler, "set_epoch"):
+            self.batch_sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch and the batches that the loop has received, as JSON values. The same on all ranks."""
+        return self._progress.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from a saved position. Only planned batches have one."""
+        self._progress.load_state_dict(state)
+        if not self._planned:
+            warn_of_stock_order()
+
+    @property
+    def _planned(self) -> bool:
+        return self._progress.sampler is not None or self._regroup is not None
+
+    def _start(self) -> Pass:
+        dynamic = paddle.in_dynamic_mode()
+        engine = self._engine
+        if engine is None or not engine.reusable():
+            fetch = Fetch(
+                self.dataset,
+                self.collate_fn,
+                batched=self.auto_collate_batch,
+                stream_batches=(self.batch_size, self.drop_last),
+                regroup=self._regroup,
+                worker_init_fn=self.worker_init_fn,
+                queued=not (dynamic and self.places[0].is_cpu_place()),
+                shared_memory=self.use_shared_memory,
+            )
+            engine = Engine(vars(self) | {"_engine": None}, fetch)
+            self._engine = engine if engine.persistent else None
+        source: Iterable[Any] | Turn
+        if self._regroup is not None or isinstance(self.dataset, paddle.io.IterableDataset):
+            ranks = (0, 1) if self._regroup is None else self._regroup.ranks()
+            source = Turn(next(_passes), self._progress.epoch, ranks)
+        else:
+            source = self.batch_sampler if self.auto_collate_batch else range(len(self.dataset))
+        named = not (dynamic or self.return_list)
+        return Pass(engine, source, self.__len__, [each.name for each in self.feed_list] if named else None)
+
+
+def _with_ranks(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, completed from `paddle.distributed`, which knows the ranks from the start of the process."""
+    found = paddle.distributed.ParallelEnv()
+    if found.world_size == 1 or options.get("world_size") not in (None, found.world_size):
+        return options
+    rank = found.rank if options.get("rank") is None else options["rank"]
+    return options | {"rank": rank, "world_size": found.world_size}

@@ -1,0 +1,99 @@
+"""Padding for a loader that somebody else builds, and gives no `collate_fn`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from anybatch._collate import Collate, Layout, Pad, Stack
+from anybatch._hosts import Fetched
+from anybatch._loading._probe import PROBED, read_spread
+from anybatch._paths import Path, parse, spell
+from anybatch._tree import get, map_leaves
+
+
+class Padded(paddle.io.Dataset):  # type: ignore[misc]
+    """A dataset whose arrays pad themselves when a batch of them is stacked.
+
+    PaddleSeg's `train` and PaddleDetection's readers build their own loaders, which call `np.stack`.
+    Given this dataset, each batch is padded to its own largest sample. Other attributes are the dataset's.
+
+    Args:
+        dataset: Anything with `len` and indexing.
+        layouts: `Pad` or `Stack` for some fields, by path. As in `Collate`, and so is `fill`.
+
+    Examples:
+        >>> import numpy as np, paddle, anybatch as ab
+        >>> samples = [{"label": np.zeros((size, size), "uint8")} for size in (1, 2)]
+        >>> dataset = ab.paddle.Padded(samples, {"label": ab.Pad(fill=255)})
+        >>> next(iter(paddle.io.DataLoader(dataset, batch_size=2)))["label"][0].tolist()
+        [[0, 255], [255, 255]]
+    """
+
+    _dataset: Any
+    _collate: Collate
+
+    def __init__(
+        self,
+        dataset: Any,
+        layouts: Mapping[Any, Layout] | None = None,
+        *,
+        fill: float | Sequence[float] | str | None = None,
+    ) -> None:
+        collate = Collate(layouts, fill=fill, framework="numpy")
+        for path, layout in (layouts or {}).items():
+            if not isinstance(layout, (Pad, Stack)) or layout._siblings:
+                raise ValueError(
+                    f"Stacking gives one array a field, so {spell(parse(path))!r} cannot be {layout!r}. "
+                    "Use Pad without a mask, or build the loader:\n  anybatch.paddle.DataLoader(dataset, layouts=...)"
+                )
+        # Raises now for a mistyped path or a missing fill. A worker would only print it.
+        if found := read_spread(dataset, PROBED):
+            collate(Fetched(found.values(), list(found)))
+        self.__dict__.update(_dataset=dataset, _collate=collate)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        def mark(path: Path, value: Any) -> Any:
+            if type(value) is not np.ndarray:
+                return value
+            marked = value.view(_Paddable)
+            marked.origin = self._collate, path, index
+            return marked
+
+        return map_leaves(mark, self._dataset[index])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_dataset" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+
+class _Paddable(np.ndarray[Any, Any]):
+    """An array as the dataset gave it. Whatever is computed from it is stacked as usual."""
+
+    origin: tuple[Collate, Path, Any] | None = None
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function is np.stack and len(args) == 1 and kwargs in ({}, {"axis": 0}):
+            origins = [getattr(array, "origin", None) for array in args[0]]
+            if all(origins) and len({origin[1] for origin in origins if origin}) == 1:
+                return _pad(args[0], origins)
+        return super().__array_function__(function, types, args, kwargs)
+
+
+def _pad(arrays: Sequence[Any], origins: list[Any]) -> Any:
+    collate, path, _ = origins[0]
+    samples: list[Any] = list(map(np.asarray, arrays))
+    for key in reversed(path):
+        samples = [{key: sample} for sample in samples]
+    own = Collate({path: collate._rules.layout(path) or Pad()}, fill=collate.fill, framework="numpy")
+    return get(own(Fetched(samples, [origin[2] for origin in origins])), path)

@@ -1,0 +1,181 @@
+"""The fields of a `tf.data` element as the graph knows them, and how their faults are raised."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from importlib import import_module
+from inspect import signature
+from typing import Any
+
+import tensorflow as tf
+
+from anybatch._collate import Collate, Drop, Keep, Layout, Nested, Pack, Pad
+from anybatch._collate._column import Column
+from anybatch._collate._field import MISSING, Field, Origin
+from anybatch._collate._target import absolute_axes
+from anybatch._collate._walk import Walk
+from anybatch._errors import BatchError
+from anybatch._tree import get
+
+Known = tuple[int | None, ...]
+"""A shape with None for each length that is known only at run time."""
+
+
+class GraphField(Field):
+    """A field of every sample. `values` holds one traced example, good only for its type and shape."""
+
+    @property
+    def example(self) -> Any:
+        return self.values[0]
+
+    @property
+    def shape(self) -> Known:
+        return tuple(self.example.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return tf.as_dtype(getattr(self.layout, "dtype", None) or self.example.dtype)
+
+    @property
+    def column(self) -> Column:
+        """The field as the collator's own checks take it."""
+        return Column(self, [self.shape], self.dtype.name)  # type: ignore[list-item]
+
+    @property
+    def unknown(self) -> tuple[int, ...]:
+        return tuple(axis for axis, length in enumerate(self.shape) if length is None)
+
+    @property
+    def declared(self) -> tuple[int, ...] | None:
+        """The axes that its layout lets vary, or None if it does not say."""
+        if isinstance(self.layout, (Pack, Nested)):
+            return absolute_axes(self.column, [self.layout.axis])
+        axes = self.layout.axes if isinstance(self.layout, Pad) else ()
+        return None if axes is None else absolute_axes(self.column, axes)  # type: ignore[arg-type]
+
+    def fix(self, layout: Layout | None = None, **options: Any) -> str:
+        return as_option(super().fix(layout, **options))
+
+    def _offenders(self, seen: Sequence[str], by: Sequence[Hashable]) -> list[str]:
+        return [f"  signature: {text}" for text in seen]
+
+    def require(self, condition: Any, fault: BatchError, shown: Any, label: str = "samples' shapes") -> Any:
+        """An operation that stops the pipeline with the text of `fault`, unless all of `condition` holds."""
+        holds = tf.reduce_all(condition)
+        template = f"\nanybatch.BatchError: {fault}\nThe {label}:\n\0\n"
+        text = tf.strings.format(template, [shown], placeholder="\0", summarize=16)
+        # TensorFlow 2.22's Assert escapes quotes and line breaks, which ruins a fix to paste. Parsing the text
+        # as a number fails first and quotes it whole: test_the_fix_in_an_error_works.
+        quoted = tf.strings.to_number(tf.where(holds, "0", text))
+        return tf.raw_ops.Assert(condition=holds, data=[quoted])
+
+
+def as_option(fix: str) -> str:
+    """A collator's fix as the argument of `batch`."""
+    return f"  layouts={fix.strip().removeprefix('Collate(').removesuffix(')')}"
+
+
+def traced(function: Callable[..., Any]) -> Any:
+    """Without AutoGraph, which is slow to start and would wrap our errors in its own."""
+    return tf.autograph.experimental.do_not_convert(lambda *args: function(*args))
+
+
+def map_elements(dataset: Any, function: Callable[[Any], Any]) -> Any:
+    """`dataset.map`, but a tuple arrives as one argument like any other element."""
+    spread = type(dataset.element_spec) is tuple
+    operations: set[str] = set()
+
+    def whole(*args: Any) -> Any:
+        result = function(args if spread else args[0])
+        operations.update(operation.type for operation in tf.compat.v1.get_default_graph().get_operations())
+        return result
+
+    if inline := _inline_map():
+        mapped = inline(dataset, traced(whole))
+        # The inline executor has no control flow: test_samples_of_rank_six_and_up.
+        if not any(name.endswith(("While", "If", "Case")) for name in operations):
+            return mapped
+    return dataset.map(traced(whole))
+
+
+def _inline_map() -> Callable[..., Any] | None:
+    """A map that runs its few operations on the calling thread, in about half the time of the public one.
+
+    It is private in TensorFlow 2.22: test_the_private_map_is_found_and_the_public_one_gives_the_same.
+    """
+    options = {"use_inter_op_parallelism": False, "preserve_cardinality": True, "force_synchronous": True}
+    try:
+        private = import_module("tensorflow.python.data.ops.map_op")._MapDataset
+        signature(private).bind_partial(**options)
+    except (ImportError, AttributeError, TypeError):
+        return None
+    return partial(private, **options)
+
+
+def read_fields(dataset: Any, collator: Collate) -> tuple[Walk, list[GraphField]]:
+    """The structure of the dataset's elements, and the fields that hold tensors and are not dropped."""
+    examples: list[Any] = []
+    map_elements(dataset, lambda sample: examples.append(sample) or 0)  # type: ignore[func-returns-value]
+    walk = Walk(examples[:1], collator._rules, Origin([0], None))
+    fields = []
+    for found in walk.fields:
+        field = GraphField(found.path, found.values, found.layout, found.origin)
+        if isinstance(field.example, tf.RaggedTensor) and not collator._rules.layout(field.path):
+            found.layout = field.layout = Keep()
+        if not isinstance(field.layout, Drop) and field.example is not None:
+            _check(field)
+            fields.append(field)
+    return walk, fields
+
+
+def parts_of(field: GraphField, sample: Any) -> list[Any]:
+    """The dense tensors that carry a field: itself, or a ragged tensor's values and row lengths."""
+    value = get(sample, field.path)
+    if isinstance(value, tf.RaggedTensor):
+        return [_convert(field, value.flat_values), *value.nested_row_lengths()]
+    return [_convert(field, value)]
+
+
+def _check(field: GraphField) -> None:
+    example = field.example
+    if example is MISSING:
+        raise field.fault("the dataset's elements have no such field")
+    if not isinstance(example, (tf.Tensor, tf.RaggedTensor)):
+        advice = "Map the dataset to tensors first; for a sparse one, with tf.sparse.to_dense(value)."
+        problem = f"it is a {type(example).__name__}, not a tensor"
+        raise field.fault(problem, advice=f"{advice} Or leave it out:\n{field.fix(Drop())}")
+    if example.shape.rank is None:
+        advice = (
+            "Decode images with tf.io.decode_image(data, channels=3, expand_animations=False), "
+            "or declare the rank, for example:\n  tf.ensure_shape(value, [None, None, 3])"
+        )
+        raise field.fault("its rank is unknown to the graph", advice=advice)
+    if isinstance(example, tf.RaggedTensor) and not isinstance(field.layout, (Keep, Nested)):
+        advice = f"Map it to value.to_tensor(fill) first, or batch it as it is:\n{field.fix(Nested())}"
+        raise field.fault("it is a ragged tensor already", advice=advice)
+    if isinstance(field.layout, Pack) and field.layout.rows:
+        advice = "Pass the samples as a Python dataset, with pack=..., or pack one row a batch:\n"
+        raise field.fault("rows are filled by the planner", advice=advice + field.fix(rows=None), verb="pack")
+    if example.dtype == tf.string and field.dtype != tf.string:
+        raise field.fault("it holds strings", advice="Map it through tf.strings.to_number first.")
+
+
+def _convert(field: GraphField, value: Any) -> Any:
+    """The value in its layout's dtype. Floats may round; any other change stops the pipeline."""
+    old, new = value.dtype, field.dtype
+    if old == new:
+        return value
+    if old.is_complex and not new.is_complex:
+        raise field.fault(f"complex numbers do not fit {new.name}")
+    result = tf.cast(value, new)
+    wider = old.is_bool or new.is_complex or (not new.is_bool and new.min <= old.min and old.max <= new.max)
+    if wider and not (old.is_floating and new.is_integer):
+        return result
+    if new.is_floating:
+        kept = ~tf.math.is_inf(result) | (tf.math.is_inf(value) if old.is_floating else False)
+    else:
+        same_sign = tf.equal(tf.cast(value, tf.float32) < 0, tf.cast(result, tf.float32) < 0)
+        kept = tf.equal(tf.cast(result, old), value) & same_sign
+    fault = field.fault(f"a value does not fit {new.name}", advice="Mend it, or choose a wider dtype.")
+    extremes = tf.stack([tf.reduce_min(value), tf.reduce_max(value)])
+    with tf.control_dependencies([field.require(kept, fault, extremes, "sample's least and largest value")]):
+        return tf.identity(result)

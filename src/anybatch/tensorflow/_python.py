@@ -1,0 +1,241 @@
+"""A `tf.data.Dataset` of batches that the collator makes from a Python dataset, with its signature inferred."""
+
+import os
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from anybatch._collate import Collate, Drop, Fields, Nested, Pack, Pad, Stack
+from anybatch._collate._batch import Batch
+from anybatch._collate._column import Column
+from anybatch._collate._field import Field, Origin
+from anybatch._collate._kinds import describe
+from anybatch._collate._target import absolute_axes, extents
+from anybatch._errors import BatchError, BatchWarning
+from anybatch._hosts import Fetched
+from anybatch._loading._sizes import Reader, SizesChange
+from anybatch._loading._steps import Steps, is_stream
+from anybatch._paths import Path, Spelling, matches, parse, spell
+from anybatch._tree import leaves, map_leaves, no_such_path
+from anybatch.tensorflow._fields import Known, as_option, traced
+from anybatch.tensorflow._signature import only, output_shapes, planned_rows
+
+_MOST_CHANNELS = 4
+
+
+def from_python(steps: Steps, num_workers: int) -> Any:
+    batches = _Batches(steps)
+    specs = tf.nest.flatten(batches.signature, expand_composites=True)
+
+    def restore(*arrays: Any) -> Any:
+        shaped = [tf.ensure_shape(array, spec.shape) for array, spec in zip(arrays, specs)]
+        return tf.nest.pack_sequence_as(batches.signature, shaped, expand_composites=True)
+
+    def load(epoch: Any, step: Any) -> Any:
+        # Declared stateless, or the iterator could not be saved.
+        dtypes = [spec.dtype for spec in specs]
+        return restore(*tf.numpy_function(batches.load, [epoch, step], dtypes, stateful=False))
+
+    def one_pass(epoch: Any) -> Any:
+        if not steps.indexed:
+            flat = tuple(tf.TensorSpec(spec.shape, spec.dtype) for spec in specs)
+            made = tf.data.Dataset.from_generator(batches.generate, args=[epoch], output_signature=flat)
+            return made.map(traced(restore))
+        # Reading ahead stays inside the pass: once `_epoch` is exhausted, its state is no longer saved.
+        # The count is explicit, or tf.data would call a dataset that is not thread-safe from several threads.
+        steps_of_pass = tf.data.Dataset.range(len(steps))
+        return steps_of_pass.map(
+            traced(lambda step: load(epoch, step)), num_parallel_calls=max(num_workers, 1)
+        )
+
+    dataset = _epoch(steps.order.seed).flat_map(traced(one_pass))
+    if not steps.stream:
+        with suppress(TypeError):
+            dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(steps)))
+    return dataset
+
+
+def sizes_of(dataset: Any, collator: Collate, spellings: Sequence[Spelling]) -> dict[Any, Any] | None:
+    """The sizes of the fields to bucket by, or None where samples must be grouped after loading."""
+    if is_stream(dataset):
+        return None
+    reader = Reader(dataset, collator)
+    for spelling in spellings:
+        if not any(matches(parse(spelling), path) for path in reader.probed.tables):
+            raise no_such_path(parse(spelling), list(reader.probed.tables))
+    try:
+        survey, _ = reader.find(0, minor=True)
+    except SizesChange:
+        return None
+    paths = [path for path in survey.tables if any(matches(parse(name), path) for name in spellings)]
+    return survey.sizes({path: survey.padded_axes(path) or survey.main_axes(path) for path in paths})
+
+
+def _epoch(seed: int) -> Any:
+    """One number, which is new in each pass and part of the iterator's checkpoint.
+
+    `Dataset.random` would mix in `tf.random.set_seed`, which ranks often set differently.
+    """
+    draws = tf.raw_ops.RandomDatasetV2(
+        seed=seed % 2**63,
+        seed2=1,
+        seed_generator=tf.raw_ops.DummySeedGenerator(),
+        output_types=[tf.int64],
+        output_shapes=[()],
+        rerandomize_each_iteration=True,
+    )
+    return tf.data.experimental.from_variant(draws, tf.TensorSpec((), tf.int64)).take(1)
+
+
+class _Batches:
+    """Each batch as the flat arrays of `signature`, checked here because TensorFlow would cast them silently."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps = steps
+        nested = any(isinstance(layout, Nested) for layout in (steps.collator.layouts or {}).values())
+        self.collator = replace(steps.collator, framework="tensorflow" if nested else "numpy")
+        first = steps.example()
+        present: dict[Any, Any] = {at: sample for at, sample in steps.examples.items() if sample is not None}
+        present |= zip(first.indices or (), first)
+        read = Batch(list(present.values()), self.collator._rules, Origin(range(len(present)), list(present)))
+        self.depths = {field.path: _depth(field) for field in read.kept}
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", BatchWarning)
+            example = self._collate(first)
+        self.signature = self._infer(read, example)
+        self.specs = dict(self._leaves(self.signature))
+
+    def load(self, epoch: Any, step: Any) -> list[Any]:
+        return self._flatten(self.steps.fetch(int(epoch), int(step)))
+
+    def generate(self, epoch: Any) -> Iterator[tuple[Any, ...]]:
+        return (tuple(self._flatten(samples)) for samples in self.steps.groups(int(epoch)))
+
+    def _collate(self, samples: Fetched) -> Any:
+        result = self.collator(samples)
+        if result is None:
+            raise BatchError(
+                f"Dataset indices {list(samples.indices or ())} are all None, which leaves no batch."
+            )
+        batch, sizes = result if self.collator.with_sizes else (result, None)
+        if () in self.depths:
+            batch = _strings((), batch, self.depths[()])
+        else:
+            batch = tuple(batch) if isinstance(batch, list) else batch
+            batch = map_leaves(
+                lambda p, v: _strings(p, v, self.depths.get(p, 0)) if type(v) is list else v, batch
+            )
+        return batch if sizes is None else (batch, sizes)
+
+    def _leaves(self, result: Any) -> Iterator[tuple[Hashable, Any]]:
+        batch, sizes = result if self.collator.with_sizes else (result, {})
+        yield from ((spell(path), value) for path, value in leaves(batch))
+        yield from ((f"the sizes of {name}", table) for name, table in sizes.items())
+
+    def _flatten(self, samples: Fetched) -> list[Any]:
+        batch = self._collate(samples)
+        values = dict(self._leaves(batch))
+        who = Origin(range(len(samples)), samples.indices).name(range(len(samples)))
+        for name in values.keys() ^ self.specs.keys():
+            raise BatchError(
+                f"Cannot batch {name!r}: only some samples have it, and tf.data needs one structure.\n  {who}\n"
+                f"Give the shape that stands in for it, for example:\n  layouts={{{name!r}: Pad(empty=(0,))}}"
+            )
+        for name, value in values.items():
+            spec = self.specs[name]
+            if tf.as_dtype(value.dtype) != spec.dtype or not spec.shape.is_compatible_with(value.shape):
+                wider = np.result_type(tf.as_dtype(value.dtype).as_numpy_dtype, spec.dtype.as_numpy_dtype)
+                layout = Pad(axes=range(len(value.shape) - 1), dtype=wider if wider.kind != "O" else None)
+                raise BatchError(
+                    f"Cannot batch {name!r}: the first samples read gave it the signature {spec.dtype.name} "
+                    f"{spec.shape}.\n  {who}: {describe(value)}\nMend those samples, or say what may vary, "
+                    f"for example:\n  layouts={{{name!r}: {layout!r}}}"
+                )
+        return [np.asarray(part) for part in tf.nest.flatten(batch, expand_composites=True)]
+
+    def _infer(self, read: Batch, example: Any) -> Any:
+        """The example's structure, with only the lengths that no later batch may change."""
+        planned = next(filter(None, map(planned_rows, read.columns)), None)
+        order = self.steps.order
+        full = order.drop_last and not self.collator.skip_none
+        rows = only(planned) if planned else order.batch_size if full else None
+        batch, sizes = example if self.collator.with_sizes else (example, None)
+        arrays = [column for column in read.columns if not isinstance(column.field.layout, Nested)]
+        known: dict[Path, Known] = {}
+        for column in arrays:
+            path, names = column.field.path, column.field.layout._siblings
+            own, *siblings = output_shapes(column, _sample_shape(column), rows)
+            known |= {path: own} | {(*path[:-1], name): shape for name, shape in zip(names, siblings)}
+        if () in known and isinstance(batch, tuple):
+            known[(0,)] = known[()]
+
+        def spec(path: Path, value: Any) -> Any:
+            if isinstance(value, tf.RaggedTensor):
+                shape = (None, *value.shape[1:])
+                return tf.RaggedTensorSpec(shape, value.dtype, value.ragged_rank, value.row_splits.dtype)
+            by_row = len(value.shape) == 1 and (path in self.depths or path == (self.collator.real,))
+            return tf.TensorSpec(
+                known.get(path, [rows] if by_row else [None] * len(value.shape)), value.dtype
+            )
+
+        signature = map_leaves(spec, batch)
+        if sizes is None:
+            return signature
+        return signature, {
+            name: tf.TensorSpec((rows, table.shape[1]), tf.int64) for name, table in sizes.items()
+        }
+
+
+def _sample_shape(column: Column) -> Known:
+    """What the layout fixes. Lengths that merely agree in a few samples stay unknown, except channels."""
+    layout, (largest, ragged) = column.field.layout, extents(column)
+    if isinstance(layout, Stack):
+        return largest
+    axes = [layout.axis] if isinstance(layout, Pack) else layout.axes
+    if axes is not None:
+        free = {*absolute_axes(column, axes), *ragged}
+        return tuple(None if axis in free or not length else length for axis, length in enumerate(largest))
+    last = len(largest) - 1
+    channels = last > 0 and last not in ragged and 0 < largest[last] <= _MOST_CHANNELS
+    return (*[None] * last, largest[last]) if channels else (None,) * len(largest)
+
+
+def _depth(field: Field) -> int:
+    """0 for a kept field of strings and 1 for lists of them. Nothing else can be kept in `tf.data`."""
+    listed = any(isinstance(value, list) for value in field.values)
+    items = [
+        item for value in field.values for item in ((value or ()) if isinstance(value, list) else [value])
+    ]
+    if not all(item is None or isinstance(item, (str, bytes, os.PathLike)) for item in items):
+        other = Fields() if any(isinstance(item, Mapping) for item in items) else Pad(fill=0)
+        advice = (
+            f"Leave it out:\n{as_option(field.fix(Drop()))}\n"
+            f"Or, if it holds numbers, batch them:\n{as_option(field.fix(other))}"
+        )
+        raise field.fault(
+            "tf.data carries only tensors and strings", list(map(describe, field.values)), advice
+        )
+    return int(listed)
+
+
+def _strings(path: Path, kept: list[Any], depth: int) -> Any:
+    """Kept text as a string array, or a ragged one. Filler rows and absent values are empty."""
+    items = [item for value in kept for item in value or ()] if depth else kept
+    try:
+        array = np.array(
+            [b"" if item is None else tf.compat.as_bytes(os.fspath(item)) for item in items], object
+        )
+    except TypeError as error:
+        raise BatchError(
+            f"Cannot batch {spell(path)!r}: tf.data carries only tensors and strings."
+        ) from error
+    if not depth:
+        return array
+    return tf.RaggedTensor.from_row_lengths(
+        tf.constant(array, tf.string), [len(value or ()) for value in kept]
+    )

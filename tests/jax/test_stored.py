@@ -1,0 +1,46 @@
+"""Saved iterator states. `states_v1.json` is never rewritten: every later version must open it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anybatch as ab
+from tests.support import need
+
+need("jax")
+need("grain")
+
+STORED = Path(__file__).with_name("states_v1.json")
+SAMPLES = [{"id": np.int32(at), "wave": np.ones(at * 37 % 101 + 1, np.float32)} for at in range(14)]
+CASES = {
+    "in order": (SAMPLES, {"batch_size": 4}),
+    "shuffled": (SAMPLES, {"batch_size": 4, "shuffle": True, "seed": 7}),
+    "budget": (SAMPLES, {"budget": 250, "shuffle": True, "rank": 1, "world_size": 2}),
+    "static": (SAMPLES, {"batch_size": 4, "max_shapes": 2, "shuffle": True, "real": "real"}),
+    "stream": (SAMPLES.__iter__, {"batch_size": 4, "bucket": True, "shuffle": True}),
+}
+
+
+def iterator(name):
+    dataset, options = CASES[name]
+    return iter(ab.jax.batch(dataset, epochs=3, **options))
+
+
+def ids(batches):
+    return [
+        np.asarray(batch["id"])[np.asarray(batch.get("real", True))].ravel().tolist() for batch in batches
+    ]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_version_1_state_resumes_with_the_batches_that_followed_it(name):
+    saved, resumed = json.loads(STORED.read_text())[name], iterator(name)
+    resumed.set_state(saved["state"])
+    assert ids(resumed) == saved["next"]
+
+
+def test_a_newer_state_asks_for_a_newer_anybatch():
+    with pytest.raises(ValueError, match=r"(?s)version 2.*pip install --upgrade"):
+        iterator("in order").set_state({"version": 2})
