@@ -1,0 +1,44 @@
+"""The `anybatch` command. Each module gives one subcommand its `add_arguments`, `run` and help line."""
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from anybatch import __version__
+from anybatch._errors import BatchError
+
+COMMANDS = ("doctor", "plan", "demo")
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code."""
+    parser = argparse.ArgumentParser(prog="anybatch", description="Batch samples of any shape.")
+    parser.add_argument("--version", action="version", version=f"anybatch {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = import_module(f"{__name__}._{name}")
+        about = (module.__doc__ or "").strip()
+        command = commands.add_parser(
+            name,
+            help=about.partition("\n")[0],
+            description=about,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file's name may hold characters that the console's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        return int(options.run(options))
+    except (BatchError, ModuleNotFoundError, OSError) as error:
+        print(f"anybatch {options.command}: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED

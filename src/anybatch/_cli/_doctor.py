@@ -1,0 +1,91 @@
+"""Say which field, which files and which transform break a dataset's batches.
+
+examples:
+  anybatch doctor train.py:make_dataset
+  anybatch doctor my_package.data:dataset --num-workers 8 --html report.html
+  anybatch doctor photos/
+  anybatch doctor images/ labels/
+  anybatch doctor instances.json --images val2017/
+
+exit codes: 0 no fault, 1 errors or warnings, 2 bad input, 130 interrupted
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+
+from anybatch._cli import INTERRUPTED
+from anybatch._cli._arguments import at_least
+from anybatch._cli._target import load_target
+from anybatch._doctor._finding import KINDS
+from anybatch._errors import BatchError, require
+
+FAULTS = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("target", help="module:name or file.py:name of a dataset or its factory; a folder; a COCO file")
+    add("labels", nargs="?", help="after a folder of images, the folder of their label files")
+    add("--images", metavar="FOLDER", help="the images of a COCO file, if they are not beside it")
+    add("--decode", action="store_true", help="decode image files instead of reading their headers")
+    add("--limit", type=at_least(1), metavar="N", help="read only the first N samples")
+    add("--num-workers", type=at_least(0), default=0, metavar="N", help="processes that read samples")
+    add(
+        "--batch-size",
+        type=at_least(1),
+        default=16,
+        metavar="N",
+        help="for the costs and the loader call (16)",
+    )
+    add("--ignore-index", type=int, metavar="N", help="the class your loss ignores (the dataset's, or 255)")
+    add("--framework", choices=("torch", "paddle", "tensorflow", "jax", "numpy"), help="for the loader call")
+    add(
+        "--allow",
+        action="append",
+        default=[],
+        choices=KINDS,
+        metavar="KIND",
+        help="count findings of this kind as notes; may be repeated",
+    )
+    add("--json", action="store_true", help="print JSON instead of text")
+    add("--html", type=Path, metavar="FILE", help="also write the report as one page")
+
+
+def run(options: argparse.Namespace) -> int:
+    from anybatch._doctor import doctor
+
+    if options.html:
+        # Said now, not after a long scan.
+        require("jinja2", extra="report")
+        require("PIL", extra="report")
+        if options.html.is_dir() or not options.html.parent.is_dir():
+            raise BatchError(f"Cannot write {options.html}: --html takes a file in a folder that exists.")
+    is_code = ":" in os.path.splitdrive(options.target)[1] and not os.path.exists(options.target)
+    if not is_code and options.target.endswith(".py"):
+        raise BatchError(
+            f"Name the dataset in that file, or a function that returns it: {options.target}:dataset"
+        )
+    # What the dataset prints must not end up in the report.
+    with redirect_stdout(sys.stderr):
+        dataset = load_target(options.target) if is_code else options.target
+        names = ("labels", "images", "decode", "limit", "batch_size", "ignore_index", "framework")
+        try:
+            report = doctor(
+                dataset, num_workers=options.num_workers, **{name: getattr(options, name) for name in names}
+            )
+        except TypeError as error:
+            raise BatchError(str(error)) from error
+    findings = [replace(f, severity="note") if f.kind in options.allow else f for f in report.findings]
+    findings.sort(key=lambda finding: finding.severity == "note")
+    report = replace(report, findings=tuple(findings), name=options.target if is_code else report.name)
+    print(report.to_json() if options.json else report, flush=True)
+    if options.html:
+        with redirect_stdout(sys.stderr):
+            options.html.write_text(report.to_html(), "utf-8")
+    return INTERRUPTED if report.stopped == "interrupted" else 0 if report.ok else FAULTS

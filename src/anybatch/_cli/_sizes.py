@@ -1,0 +1,60 @@
+"""Tables of sizes from the files and folders that `anybatch plan` takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anybatch._cli._csv import read_csv
+from anybatch._collate import Collate
+from anybatch._doctor._inspect import Inspector
+from anybatch._doctor._scan import scan
+from anybatch._doctor._sources import Folder, read_coco
+from anybatch._errors import BatchError, require, some
+from anybatch._plan import load_sizes
+from anybatch._plan._table import Array, read_table
+
+
+def read_sizes(path: str, columns: Sequence[str] | None) -> tuple[dict[Any, Array], list[str]]:
+    """Each field's sizes as `[N, axes]`, and remarks on what was left out."""
+    if not os.path.exists(path):
+        raise BatchError(f"There is no file or folder {path}.")
+    suffix = os.path.splitext(path)[1].lower()
+    remarks: list[str] = []
+    sizes: Any
+    if not os.path.isdir(path) and suffix not in (".npy", ".npz", ".json"):
+        sizes, remarks = read_csv(path, columns)
+    elif columns:
+        raise BatchError("--columns goes with a CSV file.")
+    elif os.path.isdir(path):
+        sizes, remarks = _from_folder(path)
+    elif suffix == ".json":
+        sizes = {
+            "height x width": [(image["height"], image["width"]) for image in read_coco(path)[0].values()]
+        }
+    else:
+        try:
+            sizes = load_sizes(path) if suffix == ".npz" else np.lib.format.open_memmap(path, "r")
+        except ValueError as error:
+            raise BatchError(f"Cannot read {path} as a table of sizes: {error}") from error
+    schema, table = read_table(sizes)
+    return {field.name or "sizes": table[field.axes].T for field in schema.fields}, remarks
+
+
+def _from_folder(path: str) -> tuple[dict[str, Array], list[str]]:
+    require("PIL.Image", extra="images")
+    folder = Folder(path, None, decode=False)
+    found = scan(folder, Inspector(Collate()), limit=None, workers=0, progress=True)
+    if found.stopped:
+        raise KeyboardInterrupt
+    sizes = np.zeros((len(folder), 2), np.int64)
+    for group in found.ledger.groups().get(("image",), ()):
+        sizes[group.rows] = group.shapes[:, :2]
+    broken = [folder.files(row)[0] for row in np.flatnonzero(sizes[:, 0] == 0).tolist()]
+    if len(broken) == len(sizes):
+        raise BatchError(f"None of the images under {path} can be read. `anybatch doctor` says why.")
+    remarks = [f"Left out, as they cannot be read: {some(broken, 3)}"] if broken else []
+    return {"height x width": sizes[sizes[:, 0] > 0]}, remarks

@@ -1,0 +1,186 @@
+"""Fields that belong together: an image and its label, boxes and their classes."""
+
+from __future__ import annotations
+
+from itertools import combinations
+
+import numpy as np
+
+from anybatch._collate._names import named
+from anybatch._doctor import _mends as mends
+from anybatch._doctor._case import Case, Descriptions
+from anybatch._doctor._names import inherited
+from anybatch._doctor._roles import plane
+from anybatch._doctor._track import Track
+from anybatch._dtypes import Array
+from anybatch._paths import Path
+
+_MOST_AXES = 48
+_NEARLY_ALL = 0.9
+_GLANCE = 512
+_TURN = (
+    "Pillow ignores the EXIF rotation of a photograph, while OpenCV and annotation tools apply it. "
+    "Turn each image as it is opened:"
+)
+
+
+def sides_of(track: Track) -> Array:
+    """Heights and widths as `[count, 2]`."""
+    axes = (0, 1) if track.usual.kind == "picture" else plane(track.table.max(axis=0).tolist())
+    return track.table[:, axes]
+
+
+def check_labels(case: Case) -> None:
+    """Each mask against the image's height and width."""
+    if (image := case.image) is None:
+        return
+    sizes = sides_of(image)
+    for track in case.arrays:
+        both = image.known & track.known & ~case.faulty
+        if track.role != "mask" or not both.any():
+            continue
+        pairs = (track.table[:, axis : axis + 2] for axis in range(track.usual.rank - 1))
+        own = max([sides_of(track), *pairs], key=lambda pair: (pair == sizes).all(axis=1).sum())
+        both &= own.min(axis=1) > 0
+        differ = both & (own != sizes).any(axis=1)
+        swapped = differ & (own[:, ::-1] == sizes).all(axis=1)
+        differ &= ~swapped
+
+        def seen(row: int, own: Array = own) -> str:
+            return "label {} x {}, image {} x {}".format(*own[row], *sizes[row])
+
+        if len(rows := np.flatnonzero(swapped)):
+            message = f"{track.name} and {image.name} have height and width swapped in {case.share(rows)}."
+            _swapped(case, track, rows, message, seen)
+        rows = np.flatnonzero(differ)
+        if len(rows) and not (2 * len(rows) > both.sum() and _by_design(case, own[both], sizes[both])):
+            message = (
+                f"{track.name} does not have the height and width of {image.name} in {case.share(rows)}."
+            )
+            advice = "Export these labels again at their images' size, or resize both together."
+            case.report(
+                "mismatch", "warning", track.path, rows, message, advice=advice, seen=seen, leave_out=True
+            )
+
+
+def _by_design(case: Case, labels: Array, images: Array) -> bool:
+    """Labels at a fixed stride or size, or left at full size for evaluation as PaddleSeg does."""
+    scale = np.median(labels / images.clip(min=1))
+    strided = (np.abs(labels - images * scale) <= 1).all() and abs(np.log2(scale)) > 0.9
+    fixed = len(labels) > 2 and (labels == labels[0]).all() and case.source is None
+    return bool(strided or fixed) or inherited(case.dataset, "mode") == "val"
+
+
+def _swapped(case: Case, track: Track, rows: Array, message: str, seen: Descriptions) -> None:
+    image = case.image or track
+    headers = [case.header(case.file(row, image.path)) for row in rows[:20].tolist()]
+    turned = [header for header in headers if header and header.upright != (header.height, header.width)]
+    cause = "The image files have an EXIF rotation." if turned else "An EXIF rotation is the usual cause."
+    case.report(
+        "exif",
+        "warning",
+        track.path,
+        rows,
+        f"{message} {cause}",
+        advice=_TURN,
+        fix=mends.upright(),
+        seen=seen,
+        file=lambda row: case.file(row, image.path),
+        leave_out=True,
+    )
+
+
+def check_rotation(case: Case) -> None:
+    for path, _, rows, examples in case.ledger.marked("swapped"):
+        if track := case.all_tracks.get(path):
+            message = f"{track.name} was annotated with height and width swapped in {case.share(rows)}."
+            _swapped(case, track, rows, message, examples)
+    for path, _, rows, examples in case.ledger.marked("turned"):
+        told = [index for finding in case.findings if finding.kind == "exif" for index in finding.indices]
+        if len(rows := np.setdiff1d(rows, told)):
+            message = (
+                f"{case.share(rows)} have an EXIF rotation: their height and width depend on who opens them."
+            )
+            advice = _TURN
+            if annotated := len(case.arrays) > 1 or any(track.role == "boxes" for track in case.tracks):
+                advice = "Their annotations fit the image as stored, so do not turn it. With OpenCV:"
+            fix = mends.as_stored()
+            case.report(
+                "exif",
+                "note",
+                path,
+                rows,
+                message,
+                advice=advice,
+                fix=fix if annotated else mends.upright(),
+                seen=examples,
+            )
+
+
+def check_counts(case: Case) -> None:
+    """Find the axes that vary together, and the samples in which such a pair disagrees."""
+    sound, axes = ~case.faulty, []
+    for track in case.tracks:
+        if track.path not in case.kept and (track.is_array or track.usual.kind == "entries"):
+            extent = track.extent(sound)
+            counted = track.role == "boxes" or _is_classes(track)
+            axes += [
+                (track, at, low < high)
+                for at, (low, high) in enumerate(extent)
+                if low < high or (counted and not at)
+            ]
+    told: set[bytes] = set()
+    for (first, a, varies), (second, b, too) in combinations(axes[:_MOST_AXES], 2):
+        if first is second:
+            continue
+        one, other = first.table[:, a], second.table[:, b]
+        both = np.flatnonzero((one >= 0) & (other >= 0) & sound)
+        glance = both[:: len(both) // _GLANCE + 1]
+        if not len(both) or (one[glance] == other[glance]).mean() < 0.4:
+            continue
+        rows = both[one[both] != other[both]]
+        agree = 1 - len(rows) / len(both)
+        boxes = a == b == 0 and first.path[:-1] == second.path[:-1] and _are_objects(first, second)
+        by_chance = np.unique(one[glance], return_counts=True)[1].max() / len(glance)
+        if len(rows) and not (agree >= 0.5 if boxes else agree >= _NEARLY_ALL and by_chance <= 0.5):
+            continue
+        if varies and too:
+            _link(case, (first.path, a), (second.path, b))
+        # A label against its image has been judged already.
+        if len(rows) and not {first.role, second.role} >= {"image", "mask"} and rows.tobytes() not in told:
+            told.add(rows.tobytes())
+            _disagree(case, (first, a), (second, b), rows)
+
+
+def _is_classes(track: Track) -> bool:
+    single = track.usual.rank == 1 or (track.usual.rank == 2 and track.table[:, 1].max() == 1)
+    return single and named(track.path) in ("label", "position")
+
+
+def _are_objects(first: Track, second: Track) -> bool:
+    return any(
+        boxes.role == "boxes" and _is_classes(other) for boxes, other in ((first, second), (second, first))
+    )
+
+
+def _link(case: Case, one: tuple[Path, int], other: tuple[Path, int]) -> None:
+    linked = next((group for group in case.links if one in group or other in group), None)
+    if linked is None:
+        case.links.append([one, other])
+    else:
+        linked += [axis for axis in (one, other) if all(axis[0] != path for path, _ in linked)]
+
+
+def _disagree(case: Case, first: tuple[Track, int], second: tuple[Track, int], rows: Array) -> None:
+    (one, a), (other, b) = first, second
+    what = "numbers of entries" if a == b == 0 else f"lengths on axes {a} and {b}"
+    case.report(
+        "mismatch",
+        "warning",
+        other.path,
+        rows,
+        f"{one.name} and {other.name} have different {what} in {case.share(rows)}, and agree in the rest.",
+        advice="Whatever filters or cuts one of them must do the same to the other.",
+        seen=lambda row: f"{one.name} has {one.table[row, a]}, {other.name} has {other.table[row, b]}",
+        leave_out=True,
+    )

@@ -1,0 +1,273 @@
+"""The layouts and the loader call that suit a dataset, as source code to paste."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+import numpy as np
+
+from anybatch._collate import Collate, Keep, Layout, Pad
+from anybatch._collate._column import _COLOUR_MODES, _empty_like
+from anybatch._collate._layouts import source
+from anybatch._collate._learn import learn, rehearse
+from anybatch._collate._names import named
+from anybatch._doctor._case import Case
+from anybatch._doctor._check_sizes import partners
+from anybatch._doctor._finding import Finding
+from anybatch._doctor._roles import plane
+from anybatch._doctor._track import Track
+from anybatch._dtypes import kind
+from anybatch._errors import BatchError
+from anybatch._paths import Path, spell
+
+_IGNORED_CLASS = -100
+_REHEARSED = 12
+_LISTED = 20
+_BY_PACKAGE = {"torch": "torch", "paddle": "paddle", "tensorflow": "tensorflow", "grain": "jax"}
+_SUBSETS = {"torch": "torch.utils.data", "paddle": "paddle.io"}
+
+
+def choose_layouts(case: Case) -> dict[Path, Layout]:
+    """The user's own layouts, and one for each field that needs more than the default."""
+    layouts = dict(case.collator._rules.layouts)
+    layouts |= {track.path: Keep() for track in case.tracks if track.path in case.kept}
+    marked: set[Path] = set()
+    for track in case.leaders_first:
+        if track.path in case.kept or not (track.is_array or track.path in case.changes):
+            continue
+        given = case.declared(track.path)
+        layout = _complete(case, track, replace(given or Pad(), **case.changes.get(track.path, {})), marked)
+        if layout != (given or Pad()):
+            layouts[track.path] = layout
+    return layouts
+
+
+def _complete(case: Case, track: Track, layout: Layout, marked: set[Path]) -> Layout:
+    extent, optional = track.extent(~case.faulty), track.path in case.optional
+    axes = [axis for axis, (low, high) in enumerate(extent) if low < high]
+    if optional and hasattr(layout, "empty"):
+        fixed = _empty_like(tuple(high for _, high in extent))
+        layout = replace(layout, empty=tuple(0 if axis in axes else n for axis, n in enumerate(fixed)))  # type: ignore[call-arg]
+    if not isinstance(layout, Pad) or not (axes or optional):
+        return layout
+    usual, refill = track.usual, "fill" in case.changes.get(track.path, {})
+    dtype = layout.dtype or usual.dtype or "float32"
+    typed = usual.typed == "image" or usual.mode in _COLOUR_MODES
+    if refill or (layout.fill is None and case.collator.fill is None and kind(dtype) in "iu" and not typed):
+        fill = _fill(case, track)
+        fits = np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
+        layout = replace(layout, fill=fill, dtype=layout.dtype if fits else "int64")
+    if layout.axes is None and len(extent) > 2 and extent[0][1] <= 4 and 0 in axes and not optional:
+        # A batch in which such an axis happens to hold only 1 and 3 must not be taken for grey and colour.
+        layout = replace(layout, axes=tuple(axes))
+    if usual.kind == "numbers" and layout == Pad():
+        layout = replace(layout, fill=0)
+    parent = case.all_tracks.get(track.path[:-1]) if track.path else None
+    if (
+        case.declared(track.path) is None
+        and parent
+        and parent.usual.kind == "mapping"
+        and track.path not in marked
+    ):
+        together = [track.path, *partners(case, track.path)]
+        name = f"{track.path[-1]}_mask"
+        has_one = (
+            any(str(path[-1]).endswith("_mask") for path in together)
+            or (*parent.path, name) in case.all_tracks
+        )
+        # The fill marks such labels already, and `model(**batch)` would reject another key.
+        has_one = has_one or (layout.fill == _IGNORED_CLASS and len(together) == 1)
+        marked.update(together if track.role != "mask" else ())
+        if not has_one and track.role != "mask":
+            sides = plane([high for _, high in extent]) if track.role == "image" and len(extent) <= 3 else ()
+            layout = replace(layout, axes=tuple(sorted({*axes, *sides, *[0] * optional})), mask=name)
+    return layout
+
+
+def _fill(case: Case, track: Track) -> int:
+    """What a loss ignores for classes, and 0 for anything else."""
+    name, key = named(track.path), str(track.path[-1:])
+    if (
+        track.role == "mask"
+        and track.usual.rank > 2
+        and (0 in track.extent(~case.faulty)[0] or "masks" in key)
+    ):
+        return 0
+    if track.role == "mask" and case.image is not None:
+        return case.ignore_index
+    later = name == "position" and track.path[-1:] not in ((), (0,)) and track.usual.rank == 1
+    return _IGNORED_CLASS if later or (name == "label" and "mask" not in key and "ids" not in key) else 0
+
+
+def check_layouts(case: Case, layouts: Mapping[Path, Layout]) -> None:
+    """Have the collator itself judge some samples of every form, for faults that no other check knows."""
+    if case.source or choose_framework(case) == "tensorflow":
+        return  # Files are not loaded, and a graph also batches what the collator refuses, such as ragged tensors.
+    rows: dict[int, None] = {}
+    for track in case.tracks:
+        for group in track.groups:
+            sound = ~case.faulty[group.rows]
+            if sound.any() and (not case.stream or track.path == ()):
+                elements = group.shapes[sound].prod(axis=1, dtype=np.float64)
+                rows.update(dict.fromkeys(group.rows[sound][[elements.argmin(), elements.argmax()]].tolist()))
+    rows.update(
+        dict.fromkeys(row for row in case.scan.witnesses if row < case.count and not case.faulty[row])
+    )
+    read = {row: case.sample(row) for row in sorted([*rows][:_REHEARSED])}
+    samples = {row: sample for row, sample in read.items() if sample is not None}
+    if not samples:
+        return
+    collator = Collate({spell(path): layout for path, layout in layouts.items()}, fill=case.collator.fill)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            rehearse(learn(collator, [*samples.values()]), [*samples.values()], [*samples])
+    except BatchError as error:
+        message, *details = str(error).splitlines()
+        blamed = [track.path for track in case.tracks if track.path and f" {track.name}: " in message]
+        if not blamed and case.collator.layouts:
+            raise
+        case.kept.add(path := blamed[0] if blamed else ())
+        details = [line for line in details if line.startswith("  dataset")]
+        indices = [
+            row
+            for row in samples
+            if any(f" {row}{end}" in line.partition(":")[0] + "," for line in details for end in " ,")
+        ]
+        case.report(
+            "unbatchable",
+            "error",
+            path,
+            indices,
+            message,
+            advice="Mend it, or keep it as a list.",
+            details=details,
+        )
+
+
+def choose_framework(case: Case, wanted: str | None = None) -> str:
+    """The one wanted if its loader takes this dataset, or else the dataset's own, its arrays', or one at hand."""
+    packages = (str(base.__module__).partition(".")[0] for base in type(case.dataset).__mro__)
+    own = next((_BY_PACKAGE[package] for package in packages if package in _BY_PACKAGE), None)
+    if case.stream and case.faulty.any() and own != "tensorflow":
+        return "numpy"  # Leaving samples out makes it a plain generator.
+    if wanted == "numpy" or (
+        wanted and not case.stream and (wanted != "tensorflow" or not case.faulty.any())
+    ):
+        return wanted
+    if own or case.stream:
+        return own or "numpy"
+    used = {track.usual.framework for track in case.arrays}
+    if used & {"tensorflow", "jax"}:
+        return "numpy"
+    present = [name for name in _SUBSETS if name in used] + [
+        name for name in _SUBSETS if sys.modules.get(name)
+    ]
+    return next(iter(present), "torch" if find_spec("torch") else "numpy")
+
+
+def loader_call(
+    case: Case,
+    layouts: Mapping[Path, Layout],
+    *,
+    framework: str,
+    batch_size: int,
+    bucket_by: Path | None,
+    again: str,
+) -> str:
+    """`again` is the source of a call that examines the dataset as this one did."""
+    entries = [f"{source(spell(path))}: ab.{layout!r}" for path, layout in layouts.items()]
+    table = "{\n" + "".join(f"    {entry},\n" for entry in entries) + "}"
+    fill = [f"fill={source(case.collator.fill)}"] * (case.collator.fill is not None)
+    options = ["layouts=layouts"] * bool(entries) + fill
+    imports, lines = ["import anybatch as ab"], _leave_out(case, framework, again)
+    if case.source:
+        keys = ", ".join(f"{source(track.path[0])}: ..." for track in case.tracks if len(track.path) == 1)
+        lines = [f"# For a dataset that returns {{{keys}}}{', once the files are mended' * bool(lines)}."]
+    lines += [f"layouts = {table}"] * bool(entries)
+    size = f"batch_size={batch_size}"
+    if framework in _SUBSETS:
+        imports += [f"from anybatch.{framework} import DataLoader"]
+        if any("Subset(" in line for line in lines):
+            imports += [f"from {_SUBSETS[framework]} import Subset"]
+        order = ["shuffle=True"] * (not case.stream) + ["bucket=True"] * (bucket_by is not None)
+        lines += [f"loader = DataLoader({', '.join(['dataset', size, *order, *options])})"]
+    elif framework in ("tensorflow", "jax"):
+        order = ["bucket=True"] * (bucket_by is not None)
+        if bucket_by and framework == "tensorflow":
+            order = [f"bucket_by={source(spell(bucket_by))}"]
+        lines += [f"loader = ab.{framework}.batch({', '.join(['dataset', size, *order, *options])})"]
+    else:
+        lines += [f"collate = ab.Collate({', '.join(['layouts'] * bool(entries) + fill)})"]
+        key = "1" if bucket_by is None else f"np.shape({_accessor(case, bucket_by)})"
+        imports = ["import numpy as np"] * (bucket_by is not None) + imports
+        samples = "dataset" if case.stream or any("__getitem__" in line for line in lines) else "samples"
+        lines += ["samples = map(dataset.__getitem__, range(len(dataset)))"] * (samples == "samples")
+        lines += [f"loader = map(collate, ab.bucket({samples}, key=lambda sample: {key}, {size}))"]
+    used = [
+        line for line in imports if line != "import anybatch as ab" or any("ab." in code for code in lines)
+    ]
+    return "\n".join([*used, "", *lines])
+
+
+def _accessor(case: Case, path: Path) -> str:
+    parents = (case.all_tracks[path[:depth]].usual.kind for depth in range(len(path)))
+    return "sample" + "".join(
+        f".{key}" if parent == "record" else f"[{source(key)}]" for parent, key in zip(parents, path)
+    )
+
+
+def _leave_out(case: Case, framework: str, again: str) -> list[str]:
+    if not (count := int(case.faulty.sum())):
+        return []
+    if case.scan.stopped == "failing" or count == case.count:
+        return ["# The errors above have to be mended first."]
+    listed = source(np.flatnonzero(case.faulty).tolist()) if count <= _LISTED else f"{again}.faulty"
+    which = "faulty sample until it is" if count == 1 else f"{count:,} faulty samples until they are"
+    lines = [f"# Leave out the {which} mended."]
+    if framework == "tensorflow":
+        kept = "dataset.enumerate().filter(lambda at, _: tf.reduce_all(at != faulty)).map(lambda _, sample: sample)"
+        return [
+            *lines,
+            "import tensorflow as tf",
+            f'faulty = tf.constant({listed}, "int64")',
+            f"dataset = {kept}",
+        ]
+    lines += [f"faulty = set({listed})" if count > _LISTED else f"faulty = {{{listed[1:-1]}}}"]
+    sound = "[index for index in range(len(dataset)) if index not in faulty]"
+    if case.stream:
+        return [*lines, "dataset = (sample for index, sample in enumerate(dataset) if index not in faulty)"]
+    if framework in _SUBSETS:
+        return [*lines, f"dataset = Subset(dataset, {sound})"]
+    if framework == "jax":
+        return [
+            *lines,
+            "import grain",
+            f"dataset = grain.MapDataset.source({sound}).map(dataset.__getitem__)",
+        ]
+    return [*lines, f"dataset = map(dataset.__getitem__, {sound})"]
+
+
+def with_fixes(case: Case, loader: str, again: str) -> Sequence[Finding]:
+    """The findings, with the loader call as the fix of each that has none of its own."""
+    findings = []
+    for finding in case.findings:
+        fix = finding.fix or loader
+        leaves_out = bool(finding.indices) and bool(case.faulty[list(finding.indices)].all())
+        if case.source and leaves_out and not finding.fix:
+            fix = f"faulty = {{{', '.join(map(source, finding.files[:_LISTED]))}}}"
+            if len(finding.files) > _LISTED:
+                fix = f"import anybatch as ab\n\nfindings = {again}.findings\n"
+                fix += f"faulty = {{file for f in findings if f.kind == {source(finding.kind)} for file in f.files}}"
+            fix += "\nfiles = [file for file in files if str(file) not in faulty]"
+            finding = replace(finding, advice=f"{finding.advice} Until then, leave their samples out:")
+        elif leaves_out and not finding.fix and not case.faulty.all():
+            finding = replace(
+                finding, advice=f"{finding.advice} Until then, the loader call leaves them out."
+            )
+        findings.append(replace(finding, fix=fix))
+    return findings

@@ -1,0 +1,63 @@
+"""The report as plain text, short enough to paste into a bug report however large the dataset is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from textwrap import wrap
+from typing import TYPE_CHECKING
+
+from anybatch._doctor._cost import cost_rows
+from anybatch._doctor._finding import Finding, printable
+
+if TYPE_CHECKING:
+    from anybatch._doctor._report import Report
+
+MOST_FINDINGS = 12
+MOST_FIELDS = 24
+_WIDTH = 100
+
+
+def as_text(report: Report) -> str:
+    parts = [[f"anybatch doctor: {report.name}", *wrap(f"{report._coverage()} {report._verdict()}.", _WIDTH)]]
+    parts += [_finding(finding, report.loader) for finding in report.findings[:MOST_FINDINGS]]
+    if (rest := len(report.findings) - MOST_FINDINGS) > 0:
+        parts.append([f"{rest:,} more findings are in report.findings and in the JSON."])
+    fields = [(str(f.path) or "(sample)", f.type, f._shape, f._partners) for f in report.fields[:MOST_FIELDS]]
+    if fields:
+        parts.append(table([("field", "type", "shape", "varies with" * any(f[3] for f in fields)), *fields]))
+    if (rest := len(report.fields) - MOST_FIELDS) > 0:
+        parts[-1].append(f"and {rest:,} more fields")
+    if report.costs:
+        parts.append(table(cost_rows(report.costs), right=(1, 2, 3, 5)))
+    parts.append(["The loader call for this dataset:", "", *report.loader.split("\n")])
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """Aligned lines. A column with nothing in it takes no room."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells)]
+    padded = (
+        [
+            (cell.rjust if at in right else cell.ljust)(width)
+            for at, (cell, width) in enumerate(zip(row, widths))
+            if width
+        ]
+        for row in cells
+    )
+    return ["  ".join(row).rstrip() for row in padded]
+
+
+def _finding(finding: Finding, loader: str) -> list[str]:
+    def paragraph(text: str) -> list[str]:
+        return wrap(printable(text), _WIDTH - 2, break_long_words=False, break_on_hyphens=False)
+
+    examples = [(f"index {index}", file, seen) for index, file, seen in finding._examples()]
+    body = [*paragraph(finding.message), *(f"  {line}" for line in table(examples))]
+    if rest := len(finding.indices) - len(examples):
+        body.append(f"  and {rest:,} more")
+    body += [*finding.details, *paragraph(f"Fix: {finding.advice}")]
+    if finding.fix != loader:
+        body += [f"  {line}" for line in finding.fix.split("\n")]
+    title = f"{finding.severity.upper()} [{finding.kind}] {finding.path}"
+    return [line.rstrip() for line in (title, *(f"  {line}" for line in body))]

@@ -1,0 +1,89 @@
+"""Small datasets, and running what a report suggests."""
+
+import warnings
+
+import numpy as np
+
+import anybatch as ab
+from anybatch._paths import parse
+from anybatch._tree import get, replace
+from tests.support import need
+
+
+def examine(dataset, **options):
+    """A report whose loader call needs no framework."""
+    return ab.doctor(dataset, **{"framework": "numpy", "batch_size": 4, **options})
+
+
+def faults(report):
+    return [(f.kind, f.path, f.indices) for f in report.findings if f.severity != "note"]
+
+
+def only(report, kind):
+    found = [finding for finding in report.findings if finding.kind == kind]
+    assert len(found) == 1, str(report)
+    return found[0]
+
+
+def run(source, **names):
+    exec(source, names)
+    return names
+
+
+def batches(source, dataset):
+    """Every batch of a suggested loader."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The sizes of .* change between reads", ab.BatchWarning)
+        return list(run(source, dataset=dataset)["loader"])
+
+
+def loaded(source, dataset, path):
+    """The number of samples that a suggested loader delivers."""
+    return sum(len(get(batch, parse(path))) for batch in batches(source, dataset))
+
+
+def mended(finding, dataset):
+    """The samples, with the suggested function applied to the finding's field."""
+    mend, path = run(finding.fix)["mend"], parse(finding.path)
+    samples = (dataset[index] for index in range(len(dataset)))
+    return [replace(sample, path, mend(get(sample, path))) for sample in samples]
+
+
+def having(count, usual, odd):
+    """`count` samples like `usual`, apart from the changes in `odd`, by index."""
+    return [{**usual, **odd.get(index, {})} for index in range(count)]
+
+
+class Made:
+    def __init__(self, count, make):
+        self.count, self.make = count, make
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        if index >= self.count:
+            raise IndexError(index)
+        return self.make(index)
+
+
+def picture(height=32, width=32, mode="RGB"):
+    noise = np.random.default_rng(height * width).integers(0, 256, (height, width, 3), np.uint8)
+    return need("PIL.Image").fromarray(noise).convert(mode)
+
+
+def classes(height=32, width=32, values=(0, 1, 2)):
+    return np.resize(np.array(values, np.uint8), (height, width))
+
+
+def save(image, file, **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    (need("PIL.Image").fromarray(image) if isinstance(image, np.ndarray) else image).save(file, **options)
+    return file
+
+
+def turned(image, file):
+    """Saved with the EXIF tag of a camera held upright."""
+    exif = image.getexif()
+    exif[0x0112] = 6
+    return save(image, file, exif=exif)
