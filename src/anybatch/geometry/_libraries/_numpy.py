@@ -1,0 +1,73 @@
+"""NumPy arrays, which Pillow interpolates."""
+
+from typing import Any
+
+import numpy as np
+
+from anybatch._backends import get_backend
+from anybatch._dtypes import Array, is_raw
+from anybatch._errors import require
+from anybatch.geometry._libraries._base import Fill, Library, Size, nearest_indices, paint, with_size
+
+# CMYK, since Pillow would take a fourth channel of RGBA for opacity and multiply the others by it.
+_MODES = {3: "RGB", 4: "CMYK"}
+
+
+class NumpyLibrary(Library):
+    def dtype_name(self, array: Any) -> str:
+        return get_backend("numpy").dtype_name(array)
+
+    def to_numpy(self, array: Any) -> Array:
+        return np.asarray(array, np.float32 if is_raw(self.dtype_name(array)) else None)
+
+    def from_numpy(self, values: Array, like: Any) -> Any:
+        return values
+
+    def resample(self, array: Any, axis: int, size: Size, method: str, antialias: bool | None) -> Any:
+        pillow = require("PIL.Image", extra="images")
+        from anybatch.geometry._libraries._pillow import library
+
+        def resized(image: Any) -> Any:
+            return library.resample(image, -2, size, method, antialias)
+
+        def plane(values: Array) -> Any:
+            if values.dtype == np.uint8:
+                return np.asarray(resized(pillow.fromarray(values)))
+            result = np.asarray(resized(pillow.fromarray(values.astype(np.float32, copy=False))))
+            if values.dtype.kind not in "iu":
+                return result
+            limits = np.iinfo(values.dtype)
+            return np.clip(np.rint(result, dtype=np.float64), limits.min, limits.max)
+
+        def colour(values: Array) -> Any:
+            mode = _MODES[values.shape[-1]]
+            return resized(
+                pillow.frombuffer(mode, values.shape[1::-1], np.ascontiguousarray(values), "raw", mode, 0, 1)
+            )
+
+        interleaved = axis == -3 and array.dtype == np.uint8 and array.shape[-1] in _MODES
+        if interleaved and array.ndim == 3:
+            return np.array(colour(array))
+        out = np.empty(with_size(array.shape, axis, size), array.dtype)
+        if interleaved:
+            for index in np.ndindex(array.shape[:-3]):
+                out[index] = np.asarray(colour(array[index]))
+            return out
+        source, target = (np.moveaxis(each, -1, 0) if axis == -3 else each for each in (array, out))
+        for index in np.ndindex(source.shape[:-2]):
+            target[index] = plane(source[index])
+        return out
+
+    def nearest(self, array: Any, axis: int, size: Size) -> Any:
+        # Rows are copied whole but columns one by one, so columns are picked where there are fewer rows.
+        steps = [(axis, size[0]), (axis + 1, size[1])]
+        for along, length in reversed(steps) if size[0] > array.shape[axis] else steps:
+            array = array.take(nearest_indices(array.shape[along], length), along, mode="clip")
+        return array
+
+    def place(self, array: Any, axis: int, corner: Size, canvas: Size, fill: Fill) -> Any:
+        out = np.empty(with_size(array.shape, axis, canvas), array.dtype)
+        return paint(out, array, axis, corner, np.asarray(fill).astype(array.dtype))
+
+
+library = NumpyLibrary()

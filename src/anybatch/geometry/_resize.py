@@ -1,0 +1,344 @@
+"""Resizing an image together with everything that is drawn on it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache, partial
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from anybatch._errors import BatchError
+from anybatch._paths import ANY, Path, Spelling, matches, parse, spell
+from anybatch._tree import is_number
+from anybatch.geometry import _coco
+from anybatch.geometry._axes import AXES, image_axis, matching_axis
+from anybatch.geometry._coordinates import (
+    Move,
+    move_boxes,
+    move_keypoints,
+    move_polygon,
+    onto_canvas,
+    rewrite,
+)
+from anybatch.geometry._fields import Spellings, add, edit, parse_all
+from anybatch.geometry._frame import BOX_FORMATS, KEYPOINT_FORMATS, VERSION, Frame, choice
+from anybatch.geometry._libraries import HOST, Library, library_of
+from anybatch.geometry._libraries._base import Fill
+from anybatch.geometry._rule import Rule, as_given
+
+_KINDS = ("image", "boxes", "masks", "keypoints", "polygons")
+_WORDS = {
+    "channels": tuple(AXES),
+    "box_format": BOX_FORMATS,
+    "keypoint_format": KEYPOINT_FORMATS,
+    "interpolation": ("bilinear", "bicubic", "nearest"),
+    "align": ("center", "corner"),
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Resize:
+    """Resize a sample's image without distorting it, and move its annotations with it.
+
+    The scale is the largest that meets every limit given. Each field stays in its library and on
+    its device; the sample passed in is never changed. It can be mapped over a `tf.data.Dataset`.
+
+    Args:
+        short, long: Limits on the shorter and the longer side.
+        canvas: A fixed `(height, width)`. The image is fitted inside, and the rest is filled.
+        pixels: A limit on height times width.
+        upscale: Whether small images are enlarged.
+        image: The path of an image or video, or a list of paths to several of one size.
+        channels: "first" for `[..., H, W]`, "last" for `[..., H, W, C]`. Needed where neither
+            the type nor the shape tells.
+        boxes: Paths of `[..., 4]` boxes.
+        box_format: "xyxy", "xywh", "cxcywh" or "yxyx". By default, what a `BoundingBoxes` says,
+            or else "xyxy".
+        masks: Paths of label maps and instance masks, `[..., H, W]` or `[..., H, W, C]`.
+        keypoints: Paths of `[..., 2]` points, or `[..., 3]` with visibility.
+        keypoint_format: "xy" or "yx".
+        polygons: Paths of COCO segmentations: polygons in lists of any depth, or run lengths.
+        normalized: Coordinates are fractions of the image, before and after.
+        optional: Samples may lack annotations, or hold None for them.
+        record: Where to add the int32 array that `restore` needs.
+        interpolation: For images: "bilinear", "bicubic" or "nearest". Masks always take the nearest.
+        antialias: By default as the library has it: on in Pillow and torchvision, off in TensorFlow.
+        align: Where the image lies on the canvas: "center", or the top left "corner".
+        fill: The canvas around images: a number, or one for each channel.
+        mask_fill: The canvas around integer masks: a number, or `{path: number}`.
+
+    Examples:
+        >>> import numpy as np
+        >>> resize = Resize(short=600, long=1024, boxes="boxes", box_format="xyxy", record="geometry")
+        >>> sample = resize({"image": np.zeros((400, 500, 3), np.uint8), "boxes": np.array([[0, 0, 100, 200]])})
+        >>> sample["image"].shape, sample["boxes"].tolist()
+        ((600, 750, 3), [[0.0, 0.0, 150.0, 300.0]])
+    """
+
+    _: KW_ONLY
+    short: int | None = None
+    long: int | None = None
+    canvas: tuple[int, int] | None = None
+    pixels: int | None = None
+    upscale: bool = True
+    image: Spellings = "image"
+    channels: str | None = None
+    boxes: Spellings = None
+    box_format: str | None = None
+    masks: Spellings = None
+    keypoints: Spellings = None
+    keypoint_format: str = "xy"
+    polygons: Spellings = None
+    normalized: bool = False
+    optional: bool = False
+    record: Spelling | None = None
+    interpolation: str = "bilinear"
+    antialias: bool | None = None
+    align: str = "center"
+    fill: Fill = 0
+    mask_fill: float | Mapping[Spelling, float] | None = None
+    _rule: Rule = field(init=False)
+    _paths: tuple[tuple[str, Path], ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        put = partial(object.__setattr__, self)
+        put("_rule", Rule(self.short, self.long, self.canvas, self.pixels, self.upscale))
+        put("_paths", tuple((kind, path) for kind in _KINDS for path in parse_all(getattr(self, kind))))
+        for name, allowed in _WORDS.items():
+            if getattr(self, name) is not None or name not in ("channels", "box_format"):
+                put(name, choice(name, getattr(self, name), allowed))
+        if not parse_all(self.image):
+            raise ValueError('image must be the path of the image, such as "image", or "" for a bare one.')
+        for index, (kind, path) in enumerate(self._paths):
+            for other, earlier in self._paths[:index]:
+                if matches(path, earlier) or matches(earlier, path):
+                    raise ValueError(f"{spell(path)!r} is named in {other} and again in {kind}.")
+        if self.record is not None and (not parse(self.record) or ANY in parse(self.record)):
+            raise ValueError(f'record must name one new field, such as "geometry"; got {self.record!r}.')
+        if np.ndim(self.fill) > 1 or not all(map(is_number, np.ravel(self.fill))):
+            raise ValueError(f"fill must be a number, or one for each channel; got {self.fill!r}.")
+        if np.ndim(self.fill):
+            put("fill", tuple(np.ravel(self.fill).tolist()))
+        fills = self.mask_fill if isinstance(self.mask_fill, Mapping) else {}
+        if not all(isinstance(fill, Real) for fill in fills.values() or [self.mask_fill or 0]):
+            raise ValueError(f"mask_fill must be a number or {{path: number}}; got {self.mask_fill!r}.")
+        for key in fills:
+            if not any(
+                matches(mask, parse(key)) or matches(parse(key), mask) for mask in parse_all(self.masks)
+            ):
+                raise ValueError(f"mask_fill names {key!r}, which is not among masks={self.masks!r}.")
+
+    def __repr__(self) -> str:
+        options = (option for option in self.__dataclass_fields__.values() if option.init)
+        changed = (option.name for option in options if np.any(getattr(self, option.name) != option.default))
+        return f"Resize({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    def output_size(self, size: Any) -> Any:
+        """The `(height, width)` that comes out, for one original size or a table `[N, 2]` of them.
+
+        This is what a sampler plans from, and no image is decoded for it.
+
+        Examples:
+            >>> Resize(short=600, long=1024).output_size([(400, 500), (500, 333)]).tolist()
+            [[600, 750], [901, 600]]
+        """
+        sizes = self._rule.table(size)
+        if self._rule.canvas:
+            sizes[...] = self._rule.canvas
+        return as_given(sizes)
+
+    def __call__(self, sample: Any, /, *more: Any) -> Any:
+        """The resized sample. Several arguments are one tuple, as torchvision and `tf.data` pass it."""
+        if more:
+            sample = (sample, *more)
+        job = _Job(self)
+        for kind, path in self._paths:
+            change = partial(job.guarded, getattr(job, kind))
+            sample = edit(sample, path, change, optional=self.optional and kind != "image")
+            if not hasattr(job, "frame"):
+                raise BatchError(f"Cannot resize {spell(path)!r}: it holds no image.")
+        return sample if self.record is None else add(sample, parse(self.record), job.record())
+
+    # Nothing here branches on a tensor, so AutoGraph, which would spend seconds rewriting it all, is
+    # told that it is done. Should TensorFlow stop reading the mark, tracing is merely slower.
+    autograph_info__ = None
+
+
+@lru_cache(maxsize=4096)
+def _new_size(rule: Rule, height: int, width: int) -> tuple[int, int]:
+    new_height, new_width = rule.apply(height, width)
+    return int(new_height), int(new_width)
+
+
+class _Job:
+    """One sample on its way through a `Resize`. The first image settles the frame for the rest."""
+
+    frame: Frame
+    library: Library
+    first: Any
+
+    def __init__(self, options: Resize) -> None:
+        self.options = options
+        self.box_format = options.box_format
+        self.math: Library = HOST
+
+    def guarded(self, change: Callable[[Path, Any], Any], path: Path, value: Any) -> Any:
+        try:
+            if value is None:
+                raise BatchError("it is None. If annotations may be absent, pass optional=True")
+            return change(path, value)
+        except BatchError as error:
+            raise BatchError(f"Cannot resize {spell(path)!r}: {error}.") from error.__cause__
+
+    def image(self, path: Path, image: Any) -> Any:
+        if isinstance(image, (list, tuple)) and not any(map(is_number, image)):
+            return type(image)(self.image(path, each) for each in image)
+        options, library = self.options, _library(image)
+        if not hasattr(self, "frame"):
+            axis = image_axis(image, library, options.channels)
+            self._settle(path, image, library, axis)
+        else:
+            axis, image = self._matched(path, image, library)
+        if options.interpolation == "nearest" or library.dtype_name(image) == "bool":
+            out = library.nearest(image, axis, self.frame.new)
+        else:
+            out = library.resample(image, axis, self.frame.new, options.interpolation, options.antialias)
+        return self._finish(out, image, library, axis, options.fill)
+
+    def masks(self, path: Path, mask: Any) -> Any:
+        if isinstance(mask, (list, tuple)) and not any(map(is_number, mask)):
+            return type(mask)(self.masks(path, each) for each in mask)
+        library = _library(mask)
+        if library.shape(mask) == (0,):
+            return mask
+        axis, mask = self._matched(path, mask, library)
+        fill = self._mask_fill(path, library.dtype_name(mask)) if self.options.canvas else 0
+        return self._finish(library.nearest(mask, axis, self.frame.new), mask, library, axis, fill)
+
+    def boxes(self, path: Path, boxes: Any) -> Any:
+        library = library_of(boxes)
+        if declared := library and library.declared_format(boxes):
+            if declared not in BOX_FORMATS:
+                raise BatchError(f"its format is {declared}, and the known ones are {', '.join(BOX_FORMATS)}")
+            if self.options.normalized:
+                raise BatchError("BoundingBoxes are in pixels. Leave out normalized=True")
+            if self.box_format not in (None, declared):
+                raise BatchError(
+                    f"it says that it is {declared}, not {self.box_format}. Leave out box_format"
+                )
+            self.box_format = declared
+        move, format = self._move(), self.box_format or "xyxy"
+        return rewrite(boxes, lambda values, math: move_boxes(values, move, format, math), self.frame.canvas)
+
+    def keypoints(self, path: Path, points: Any) -> Any:
+        move, format, flat = self._move(), self.options.keypoint_format, isinstance(points, (list, tuple))
+        return rewrite(
+            points,
+            lambda values, math: move_keypoints(values, move, format, math, flat=flat),
+            self.frame.canvas,
+        )
+
+    def polygons(self, path: Path, outline: Any) -> Any:
+        if isinstance(outline, Mapping):
+            if not {"size", "counts"} <= outline.keys():
+                raise BatchError(
+                    "it is a dict without run lengths. For a list of annotations, "
+                    f"name their field: polygons={spell((*path, ANY, 'segmentation'))!r}"
+                )
+            mask = HOST.nearest(_coco.draw(outline, self.frame.original), -2, self.frame.new)
+            return _coco.encode(HOST.place(mask, -2, self.frame.corner, self.frame.canvas, False), outline)
+        if isinstance(outline, (list, tuple)) and not any(map(is_number, outline)):
+            return type(outline)(self.polygons(path, each) for each in outline)
+        if hasattr(outline, "flat_values"):  # A ragged tensor.
+            return outline.with_flat_values(self.polygons(path, outline.flat_values))
+        move = self._move()
+        return rewrite(outline, lambda values, math: move_polygon(values, move, math), self.frame.canvas)
+
+    def record(self) -> Any:
+        frame = self.frame._replace(box_format=BOX_FORMATS.index(self.box_format or "xyxy"))
+        if self.math is not HOST:
+            return self.math.xp.stack(list(frame))
+        return self.library.from_numpy(np.array(frame, np.int32), self.first)
+
+    def _settle(self, path: Path, image: Any, library: Library, axis: int) -> None:
+        options, rule = self.options, self.options._rule
+        self.library, self.first = library, image
+        height, width = library.size(image, axis)
+        if isinstance(height, int):
+            if not height or not width:
+                raise BatchError(
+                    f"it has no pixels, in shape {library.shape(image)}. Mend it or leave it out"
+                )
+            new = _new_size(rule, height, width)
+        else:
+            self.math = library
+            message = f"Cannot resize {spell(path)!r}: it has no pixels. Its height and width:"
+            height = library.checked(height, (height > 0) & (width > 0), message, (height, width))
+            new = rule.apply(height, width, library)
+        canvas = rule.canvas or new
+        centered = rule.canvas and options.align == "center"
+        top, left = ((whole - part) // 2 if centered else 0 for whole, part in zip(canvas, new))
+        points = KEYPOINT_FORMATS.index(options.keypoint_format)
+        self.frame = Frame(
+            VERSION, height, width, *new, top, left, *canvas, 0, points, int(options.normalized)
+        )
+
+    def _matched(self, path: Path, array: Any, library: Library) -> tuple[int, Any]:
+        """Where an array has the image's size. A graph checks that when it runs."""
+        size = self.frame.original
+        axis = matching_axis(array, library, size)
+        own = library.size(array, axis)
+        if not all(isinstance(length, int) for length in (*own, *size)):
+            message = (
+                f"Cannot resize {spell(path)!r}: it does not match the image. Its size, then the image's:"
+            )
+            array = library.checked(array, (own[0] == size[0]) & (own[1] == size[1]), message, (*own, *size))
+        return axis, array
+
+    def _move(self) -> Move:
+        frame = self.frame
+        source, target = (frame.original, frame.canvas) if self.options.normalized else ((1, 1), (1, 1))
+        return onto_canvas(frame, source, target, self.math)
+
+    def _mask_fill(self, path: Path, dtype: str) -> float:
+        fill = self.options.mask_fill
+        if isinstance(fill, Mapping):
+            fill = next((value for name, value in fill.items() if matches(parse(name), path)), None)
+        elif dtype == "bool" and fill not in (0, 1):
+            fill = None  # One number is for the label maps; instance masks beside them stay empty.
+        if fill is None and "int" in dtype:
+            raise BatchError(
+                "it holds integers, and 0 on the canvas may be a real class. Give the value that your "
+                f"loss ignores, or 0 for instance masks, for example mask_fill={{{spell(path)!r}: 255}}"
+            )
+        return fill or 0
+
+    def _finish(self, out: Any, original: Any, library: Library, axis: int, fill: Fill) -> Any:
+        if self.options.canvas:
+            shape = library.shape(out)
+            channels = shape[-1 if axis == -3 else -3] if len(shape) > 2 else 1
+            _check_fill(fill, library.dtype_name(out), channels)
+            if isinstance(fill, tuple) and len(set(fill)) == 1:
+                fill = fill[0]
+            out = library.place(out, axis, self.frame.corner, self.frame.canvas, fill)
+        return library.rewrap(out, original, self.frame.canvas)
+
+
+def _library(value: Any) -> Library:
+    library = library_of(value)
+    if library is None:
+        raise BatchError(f"it is a {type(value).__name__}, not an array or a Pillow image. Decode it first")
+    return library
+
+
+@lru_cache(maxsize=64)
+def _check_fill(fill: Fill, dtype: str, channels: int | None) -> None:
+    if isinstance(fill, tuple) and channels not in (None, len(fill)):
+        raise BatchError(f"it has {channels} channels, and fill={fill} has {len(fill)} values")
+    if dtype == "bool" or "int" in dtype:
+        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not all(low <= value <= high and value == int(value) for value in np.ravel(fill).tolist()):
+            raise BatchError(
+                f"the fill {fill} does not fit its {dtype}. Give whole numbers from {low} to {high}"
+            )

@@ -1,0 +1,1 @@
+"""Training within a memory limit: `fit_budget` finds what fits, and `accumulate` survives what does not."""

@@ -1,0 +1,121 @@
+"""Letting the ranks of DistributedDataParallel work apart, and bringing them together again.
+
+A rank that retries a micro-batch, or has fewer of them, must not enter a collective that the others
+skip. So all of DDP's communication is made to happen in two empty passes through its own `forward`,
+one before the work and one after. Communication hooks and bucket views work as they always do.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+class _Touch(torch.autograd.Function):
+    """A zero that depends on every parameter. Its backward adds nothing, but runs their hooks."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.count = len(parameters)
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * int(ctx.count)
+
+
+class _StandIn(nn.Module):
+    def __init__(self, real: nn.Module) -> None:
+        super().__init__()
+        self.trained = [parameter for parameter in real.parameters() if parameter.requires_grad]
+        self.named_buffers = real.named_buffers  # type: ignore[method-assign]
+
+    def forward(self) -> Any:
+        return _Touch.apply(*self.trained)
+
+
+def _empty_pass(wrapper: DistributedDataParallel) -> Any:
+    real = wrapper.module
+    wrapper.module = _StandIn(real)
+    try:
+        with torch.enable_grad():
+            return wrapper.forward()
+    finally:
+        wrapper.module = real
+
+
+class Ranks:
+    """The DDP wrappers of a model. Without any, or when `alone`, there is one rank and nothing is sent."""
+
+    def __init__(self, model: nn.Module, caller: str, *, alone: bool = False) -> None:
+        modules = dict(model.named_modules())
+        self.wrappers = [m for m in modules.values() if isinstance(m, DistributedDataParallel) and not alone]
+        self.group = self.wrappers[0].process_group if self.wrappers else None
+        self.size = distributed.get_world_size(self.group) if self.wrappers else 1
+        self.rank = distributed.get_rank(self.group) if self.wrappers else 0
+        if any(wrapper.static_graph for wrapper in self.wrappers):
+            raise ValueError(
+                f"{caller} cannot work with static_graph=True, under which DDP communicates in the "
+                "first backward pass whatever it is told. Leave that option out."
+            )
+        for name, module in modules.items():
+            where = repr(name) if name else "the model"
+            if type(module).__module__.startswith("torch.distributed.fsdp") or hasattr(module, "unshard"):
+                raise ValueError(
+                    f"{caller} cannot work with FSDP: {where} communicates in every forward pass, so a rank "
+                    "that retries a batch would leave the others waiting. Use DistributedDataParallel."
+                )
+            if isinstance(module, nn.SyncBatchNorm) and module.training and self.size > 1:
+                raise ValueError(
+                    f"{caller} cannot train SyncBatchNorm: {where} communicates in every forward pass, so a "
+                    "rank that retries a batch would leave the others waiting. Call .eval() on those "
+                    "layers, or use BatchNorm or GroupNorm."
+                )
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """Within this, the model communicates with nobody. Every rank must enter it."""
+        with ExitStack() as stack:
+            for wrapper in self.wrappers:
+                stack.enter_context(wrapper.no_sync())
+                _empty_pass(wrapper)  # Broadcasts the buffers and rebuilds the buckets, if either is due.
+            yield
+
+    def add(self, numbers: Sequence[float], failure: Exception | None) -> list[float]:
+        """Sum numbers over the ranks. If any rank failed, all of them raise instead."""
+        if self.wrappers:
+            device = next(self.wrappers[0].parameters()).device
+            packet = torch.tensor([failure is not None, *numbers], dtype=torch.float64, device=device)
+            distributed.all_reduce(packet, group=self.group)
+            failed, *numbers = packet.tolist()
+            if failed:
+                reasons: list[str | None] = [None] * self.size
+                reason = None if failure is None else f"{type(failure).__name__}: {failure}"
+                with torch.cuda.device(device if device.type == "cuda" else -1):
+                    distributed.all_gather_object(reasons, reason, group=self.group)
+                rank = next(rank for rank, reason in enumerate(reasons) if reason)
+                failure = failure or RuntimeError(
+                    f"All ranks stop, since rank {rank} failed. {reasons[rank]}"
+                )
+        if failure is not None:
+            raise failure
+        return list(numbers)
+
+    def give_gradients(self) -> list[torch.Tensor]:
+        """Give zeros to the shared parameters that have no gradient here, and return those parameters."""
+        given: list[torch.Tensor] = []
+        for module in (module for wrapper in self.wrappers for module in wrapper.modules()):
+            sparse = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+            for parameter in module.parameters(recurse=False):
+                if parameter.requires_grad and parameter.grad is None:
+                    zeros = torch.zeros_like(parameter)
+                    parameter.grad = zeros.to_sparse(1) if sparse else zeros
+                    given.append(parameter)
+        return given
+
+    def average_gradients(self) -> None:
+        for wrapper in self.wrappers:
+            _empty_pass(wrapper).backward()

@@ -1,0 +1,102 @@
+"""Running the user's step on the batches that a loader would build."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from anybatch._collate import Collate
+from anybatch._loading._planning import Loading, plan_loading
+from anybatch._loading._probe import PROBED, probe
+from anybatch.torch._training._memory import is_out_of_memory, release
+from anybatch.torch._training._meters import CudaMeter, LiveBytes, tensors_in
+from anybatch.torch._training._snapshot import Snapshot
+
+Collator = Callable[[list[Any]], Any]
+
+
+class Collators:
+    """The collator that the loader would use under each budget, and the sampler `options` it would plan by.
+
+    The loader pads to the plan's multiples and static shapes, and plans for its layouts' multiples.
+    """
+
+    def __init__(self, dataset: Any, sizes: Any, collate: Collator, options: Mapping[str, Any]) -> None:
+        self.dataset, self.sizes, self.options = dataset, sizes, dict(options)
+        self.collate = collate
+        if isinstance(self.collate, Collate):
+            self.collate = probe(dataset, self.collate, count=PROBED, mixed=False)
+            loading = self._loading({"multiple_of": options.get("multiple_of")}, batch_size=1)
+            assert loading.sampler is not None
+            self.collate = loading.collator
+            self.options["multiple_of"] = loading.sampler._planner.options.multiple_of
+        elif options.get("max_shapes") is not None:
+            raise ValueError(
+                "The shapes of max_shapes change with the budget, so the collator must be one that can "
+                "be given them: collate_fn=anybatch.Collate({...})"
+            )
+
+    def at(self, budget: int) -> Collator:
+        if self.options.get("max_shapes") is None:
+            return self.collate
+        options = {**self.options, "budget": budget}
+        for name in ("shuffle", "drop_last"):
+            options.pop(name, None)
+        return self._loading(options, batch_size=options.pop("batch_size", None)).collator
+
+    def _loading(self, options: Mapping[str, Any], batch_size: int | None) -> Loading:
+        assert isinstance(self.collate, Collate)
+        options = {**options, "sizes": self.sizes}
+        return plan_loading(self.dataset, self.collate, options, batch_size=batch_size, shuffle=True)
+
+
+class Runner:
+    """Runs and measures the user's step."""
+
+    def __init__(
+        self,
+        step: Callable[[Any], object],
+        dataset: Any,
+        collators: Collators,
+        snapshot: Snapshot,
+        meter: CudaMeter | LiveBytes,
+    ) -> None:
+        self.step, self.dataset, self.collators = step, dataset, collators
+        self.snapshot, self.meter = snapshot, meter
+
+    def measure(self, budget: int, indices: list[int]) -> int | None:
+        fetch = getattr(self.dataset, "__getitems__", None)
+        batch = self.collators.at(budget)(
+            fetch(indices) if fetch else [self.dataset[index] for index in indices]
+        )
+        try:
+            return self.meter.peak(partial(self.step, batch), self._held(batch))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        for parameter in self.snapshot.parameters:
+            parameter.grad = None
+        release()
+        return None
+
+    def settle(self) -> int:
+        """Make sure that the optimisers have their state, and return the memory held between steps."""
+        for optimizer in self.snapshot.optimizers:
+            if not optimizer.state:  # A gradient scaler skips its first steps, and `step` may skip most.
+                trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+                missing = [parameter for parameter in trained if parameter.grad is None]
+                for parameter in trained:
+                    parameter.grad = torch.zeros_like(parameter)
+                optimizer.step()
+                for parameter in missing:
+                    parameter.grad = None
+        return self.meter.now(self._held(None))
+
+    def _held(self, batch: Any) -> Iterator[torch.Tensor]:
+        snapshot = self.snapshot
+        states = [optimizer.state for optimizer in snapshot.optimizers]
+        gradients = [parameter.grad for parameter in snapshot.parameters]
+        return tensors_in(
+            [batch, states, gradients, list(snapshot.parameters), list(snapshot.model.buffers())]
+        )

@@ -1,0 +1,3 @@
+from tests.geometry.conftest import coco
+
+__all__ = ["coco"]

@@ -1,0 +1,168 @@
+"""What each of two ranks does for test_ranks.py. One process group serves every case, as starting is slow."""
+
+import copy
+import json
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from anybatch.torch import accumulate, fit_budget
+from tests.memory.models import Tagger, assert_same, collate, full_batch, gradients, sentences, token_loss
+
+SAMPLES = sentences([3, 9, 1, 4, 4, 12, 2, 7, 5, 6])
+UNEVEN = [[SAMPLES[:1]], [SAMPLES[1:3], SAMPLES[3:9], SAMPLES[9:]]]
+
+
+def train(rank, shares=UNEVEN, *, most=None, where="backward", sparse=False, set_to_none=True, **options):
+    """Three steps, since DDP rebuilds its buckets in the second. Returns the number of syncs."""
+    model, syncs = Tagger(sparse), []
+    if most is not None and rank == 1:
+        model.neck.most, model.neck.where = most, where
+    wrapper = DistributedDataParallel(model, **options)
+    if not sparse:
+        wrapper.register_comm_hook(None, lambda _, bucket: syncs.append(1) or allreduce_hook(None, bucket))
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    for _ in range(3):
+        expected = full_batch(model, SAMPLES)
+        optimizer.zero_grad(set_to_none)
+        loss = accumulate(wrapper, map(collate, shares[rank]), token_loss(wrapper))
+        assert_same((loss, gradients(model)), expected)
+        optimizer.step()
+    assert (model.neck.failures > 0) == (most is not None and rank == 1)
+    return len(syncs)
+
+
+def uneven_batches_give_the_full_gradient_in_one_sync_a_step(rank):
+    assert train(rank) == 3
+
+
+def a_rank_may_have_no_batch(rank):
+    assert train(rank, [[], [SAMPLES]]) == 3
+
+
+def one_rank_runs_out_going_forward(rank):
+    assert train(rank, most=2, where="forward") == 3
+
+
+def one_rank_runs_out_in_the_middle_of_backward(rank):
+    assert train(rank, most=2) == 3
+
+
+def bucket_views_and_zeroed_gradients(rank):
+    for set_to_none in True, False:
+        assert train(rank, most=2, gradient_as_bucket_view=True, set_to_none=set_to_none) == 3
+
+
+def finding_unused_parameters(rank):
+    assert train(rank, most=2, find_unused_parameters=True) == 3
+
+
+def sparse_gradients(rank):
+    train(rank, most=2, sparse=True)
+    train(rank, [[], [SAMPLES]], sparse=True)
+
+
+def a_scaler_steps_alike_on_a_rank_without_batches(rank):
+    model, scaler = Tagger(), torch.amp.GradScaler("cpu")
+    wrapper, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.5)
+    expected = full_batch(model, SAMPLES)
+    loss = accumulate(wrapper, [collate(SAMPLES)] * rank, token_loss(wrapper), scaler=scaler)
+    scaler.step(optimizer)
+    assert_same((loss, gradients(model)), expected)
+
+
+def a_failure_on_one_rank_raises_on_both_and_training_can_go_on(rank):
+    model = Tagger()
+    wrapper, batches = DistributedDataParallel(model), [collate(share) for share in UNEVEN[rank]]
+    model.neck.most = 0 if rank else 99
+    with pytest.raises(RuntimeError, match="single sample" if rank else "rank 1 failed.*single sample"):
+        accumulate(wrapper, batches, token_loss(wrapper))
+    model.neck.most = 99
+    with pytest.raises((KeyError, RuntimeError), match="ids"):
+        accumulate(wrapper, batches if rank else [{}], token_loss(wrapper))
+    assert set(gradients(model).values()) == {None}
+    loss = accumulate(wrapper, batches, token_loss(wrapper))
+    assert_same((loss, gradients(model)), full_batch(model, SAMPLES))
+
+
+def plain_steps_and_evaluation_can_come_between(rank):
+    model = Tagger()
+    model.unused.requires_grad_(False)
+    wrapper = DistributedDataParallel(model)
+    for _ in range(2):
+        token_loss(wrapper)(collate(SAMPLES))[0].backward()
+        with torch.no_grad():
+            wrapper(collate(SAMPLES)["ids"])
+        model.zero_grad()
+        loss = accumulate(wrapper, map(collate, UNEVEN[rank]), token_loss(wrapper))
+        assert_same((loss, gradients(model)), full_batch(model, SAMPLES))
+
+
+def what_communicates_by_itself_is_refused(rank):
+    with pytest.raises(ValueError, match="static_graph=True"):
+        accumulate(DistributedDataParallel(Tagger(), static_graph=True), [], None)
+    wrapper = DistributedDataParallel(Tagger())
+    wrapper.module.norm = nn.SyncBatchNorm(2, affine=False)
+    with pytest.raises(ValueError, match=r"SyncBatchNorm: 'module.norm'.*\.eval\(\)"):
+        accumulate(wrapper, [], None)
+    wrapper.module.norm.eval()
+    accumulate(wrapper, [], None)
+
+
+def all_ranks_get_the_smallest_budget_or_all_raise(rank):
+    model, lengths = Tagger(), list(range(1, 120))
+    dataset, before = sentences(lengths), copy.deepcopy(model.state_dict())
+    wrapper, optimizer = DistributedDataParallel(model), torch.optim.AdamW(model.parameters())
+
+    def fit(model, limit):
+        def step(batch):
+            accumulate(model, [batch], token_loss(model))
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return fit_budget(step, dataset, lengths, model=model, collate_fn=collate, max_bytes=limit)
+
+    budgets = [None, None]
+    distributed.all_gather_object(budgets, fit(wrapper, [400_000, 200_000][rank]))
+    assert budgets[0] == budgets[1] == pytest.approx(fit(model, 200_000), rel=0.05)
+    with pytest.raises(RuntimeError, match="No budget fits"):
+        fit(wrapper, [400_000, 10_000][rank])
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    loss = accumulate(wrapper, map(collate, UNEVEN[rank]), token_loss(wrapper))
+    assert_same((loss, gradients(model)), full_batch(model, SAMPLES))
+
+
+CASES = [
+    uneven_batches_give_the_full_gradient_in_one_sync_a_step,
+    a_rank_may_have_no_batch,
+    one_rank_runs_out_going_forward,
+    one_rank_runs_out_in_the_middle_of_backward,
+    bucket_views_and_zeroed_gradients,
+    finding_unused_parameters,
+    sparse_gradients,
+    a_scaler_steps_alike_on_a_rank_without_batches,
+    a_failure_on_one_rank_raises_on_both_and_training_can_go_on,
+    plain_steps_and_evaluation_can_come_between,
+    what_communicates_by_itself_is_refused,
+    all_ranks_get_the_smallest_budget_or_all_raise,
+]
+
+if __name__ == "__main__":
+    rank, folder, outcomes = int(sys.argv[1]), Path(sys.argv[2]), {}
+    store = (folder / "store").as_uri()
+    distributed.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    for case in CASES:
+        try:
+            case(rank)
+            outcomes[case.__name__] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[case.__name__] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    distributed.destroy_process_group()
