@@ -1,0 +1,124 @@
+"""What every kernel does with padded tensors. Axes here are physical: axis 0 holds the samples."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Below this many elements a sample, one masked write beats one slice write a sample and axis.
+_SLICES_PAY_FROM = 20_000
+
+
+class Region(NamedTuple):
+    """The real elements of tensors that are ragged along `axes`."""
+
+    real: Tensor
+    axes: tuple[int, ...]
+    frame: Any
+    keys: tuple[int, ...]
+
+    def lengths(self) -> list[list[int]]:
+        """For each axis, every sample's length, on the host. Compiled code must not call this."""
+        return [self.frame.lengths(key) for key in self.keys]
+
+
+def region(like: Tensor, axes: tuple[int, ...], sizes: Sequence[Tensor], frame: Any, keys: Any) -> Region:
+    real = positions(like, axes[0], like.shape[axes[0]]) < column(sizes[0], like)
+    for axis, size in zip(axes[1:], sizes[1:]):
+        real = real & (positions(like, axis, like.shape[axis]) < column(size, like))
+    return Region(real, axes, frame, keys)
+
+
+def column(size: Any, like: Tensor) -> Any:
+    """One number a sample, shaped to broadcast against `like`. A plain number stays one."""
+    if not isinstance(size, Tensor):
+        return size
+    return size.to(like.device).view([-1] + [1] * (like.ndim - 1))
+
+
+def numbers(size: Tensor, rank: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """One number a sample, as an operand of this rank."""
+    return size.to(device, dtype).view([-1] + [1] * (rank - 1))
+
+
+def positions(like: Tensor, axis: int, length: int) -> Tensor:
+    """0, 1, 2 ... along one axis, shaped to broadcast against `like`."""
+    return torch.arange(length, device=like.device).view(
+        [length if a == axis else 1 for a in range(like.ndim)]
+    )
+
+
+def fill(x: Tensor, where: Region, value: Any, spare: bool) -> Tensor:
+    """`x` with `value` in its padding, which passes no gradient. A `spare` tensor may be overwritten."""
+    if spare and not x.requires_grad and not torch.compiler.is_compiling():
+        return overwrite(x, where, value)
+    # A product with the mask would be faster, but would keep NaN.
+    return torch.where(where.real, x, value)
+
+
+def fill_in_place(x: Tensor, where: Region, value: Any) -> Tensor:
+    return x.masked_fill_(~where.real, value)
+
+
+def slices_pay(x: Tensor) -> bool:
+    """Whether a kernel call on each sample's slice costs less than masked passes over the batch."""
+    return x.is_cpu and not torch.compiler.is_compiling() and x.numel() >= _SLICES_PAY_FROM * len(x)
+
+
+def overwrite(x: Tensor, where: Region, value: Any) -> Tensor:
+    """Write a number, or a tensor of one number a channel, into the padding. Not for autograd."""
+    if not slices_pay(x):
+        if isinstance(value, Tensor):
+            return torch.where(where.real, x, value, out=x)
+        return fill_in_place(x, where, value)
+    for axis, lengths in zip(where.axes, where.lengths()):
+        before, full = (slice(None),) * (axis - 1), x.shape[axis]
+        for row, length in enumerate(lengths):
+            if length < full:
+                x[row][(*before, slice(length, None))] = value
+    return x
+
+
+def fit(x: Tensor, axis: int, length: int, value: Any = 0) -> Tensor:
+    """Add or remove padding until an axis has this length."""
+    if x.shape[axis] >= length:
+        return x if x.shape[axis] == length else x.narrow(axis, 0, length)
+    return F.pad(x, [0, 0] * (x.ndim - 1 - axis) + [0, length - x.shape[axis]], value=value)
+
+
+def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    """Gather along one axis, with each sample's own indices. Those of the padding may be anything."""
+    shape = [index.shape[a] if a == axis else x.shape[a] for a in range(x.ndim)]
+    return x.gather(axis, index.clamp(0, x.shape[axis] - 1).expand(shape))
+
+
+def spread(x: Tensor, rows: int, lead: int) -> Tensor:
+    """A tensor that all samples share, seen once for each."""
+    return x.expand(rows, *x.shape[1 - lead :])
+
+
+def folded(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Call a function that takes one batch axis on a tensor that has two."""
+    result: Tensor = function(x.flatten(0, 1), *args, **kwargs)
+    return torch.unflatten(result, 0, (x.shape[0], x.shape[1]))
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in a type that is precise enough for statistics."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+def stack_padded(tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+    """Stack tensors of one rank, padded with zeros to `shape`."""
+    return torch.stack([pad_to(tensor, shape) for tensor in tensors])
+
+
+def pad_to(x: Tensor, shape: Sequence[int]) -> Tensor:
+    amounts = [n for have, want in zip(x.shape[::-1], shape[::-1]) for n in (0, want - have)]
+    return F.pad(x, amounts) if any(amounts) else x
+
+
+def crop(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x[tuple(slice(length) for length in shape)]

@@ -1,0 +1,182 @@
+"""The table of rules. A rule records the batched steps for one PyTorch function, and gives the result's shape."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from anybatch.torch._exact import _padding
+from anybatch.torch._exact._nested import map_nested
+from anybatch.torch._exact._symbols import Dim, Expr
+from anybatch.torch._exact._tape import Declined, Slot, Tape, Value, form, padded
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+
+
+@dataclass
+class Call:
+    """One operation of the model, which has already run on the example."""
+
+    tape: Tape
+    function: Callable[..., Any]
+    name: str
+    example: Any
+    writes: bool
+    module: nn.Module
+
+    def typed(self, slot: Slot) -> Slot:
+        """A result in the type that the function gave the example."""
+        return self.tape.emit(Tensor.to, slot, self.example.dtype)
+
+    def on_batch(self, x: Slot, lead: int, *args: Any, **kwargs: Any) -> Slot:
+        """Call the function itself, which takes a batch axis first, with arguments that samples share."""
+        args, kwargs = map_nested(self.tape.weight, (args, kwargs))
+        if lead:
+            return self.tape.emit(_padding.folded, self.function, x, *args, **kwargs)
+        return self.tape.emit(self.function, x, *args, **kwargs)
+
+
+@dataclass
+class Rule:
+    record: Callable[..., Any]
+    rehearse: Callable[..., Any] | None = None
+    """Runs on the example in place of the function, where one sample alone is no valid input."""
+
+    def __post_init__(self) -> None:
+        self.signature = inspect.signature(self.record)
+
+    def __call__(self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        bound = _bind(self.signature, (call, *args), kwargs)
+        if bound is None:
+            raise Declined
+        return self.record(call, *args, **bound)
+
+
+class Table(dict[Any, Rule]):
+    version = 0
+    """Recordings made under an older table are not used."""
+
+
+RULES = Table()
+REWRITES: dict[Any, Callable[..., Any]] = {}
+
+
+def named(names: str, *owners: Any) -> list[Any]:
+    """The functions of these names in any of the owners."""
+    return [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
+
+
+@cache
+def attribute(name: str) -> Callable[[Tensor], Any]:
+    """The function that stands for reading a property of a tensor."""
+    return lambda tensor: getattr(tensor, name)
+
+
+def rule(*functions: Any, rehearse: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
+    def register(record: Function) -> Function:
+        RULES.update(dict.fromkeys(functions, Rule(record, rehearse)))
+        RULES.version += 1
+        return record
+
+    return register
+
+
+def rewrite(*functions: Any) -> Callable[[Function], Function]:
+    """Define functions by others. A rewrite is model code: it sees one sample. It may return NotImplemented."""
+
+    def register(body: Function) -> Function:
+        signature = inspect.signature(body)
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            bound = _bind(signature, args, kwargs)
+            return NotImplemented if bound is None else body(*args, **bound)
+
+        REWRITES.update(dict.fromkeys(functions, apply))
+        return body
+
+    return register
+
+
+def _bind(signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The keywords under their usual names, or None if the call does not fit the signature."""
+    kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return None
+    return kwargs
+
+
+def listed(items: Sequence[Any]) -> list[Any]:
+    """Arguments that may come one by one or as one sequence."""
+    return list(items[0] if len(items) == 1 and isinstance(items[0], (tuple, list, range)) else items)
+
+
+def lengths(items: Iterable[Any]) -> list[Dim]:
+    found = list(items)
+    if not all(isinstance(n, int) or (isinstance(n, Expr) and not n.real) for n in found):
+        raise Declined
+    return found
+
+
+def per_axis(option: Any, count: int) -> list[Any]:
+    """An option that may be given once for all axes."""
+    items = listed([option])
+    return items * count if len(items) == 1 else items
+
+
+def constants(option: Any, count: int) -> list[int]:
+    items = per_axis(option, count)
+    if not all(isinstance(item, int) for item in items):
+        raise Declined
+    return items
+
+
+def register_rule(
+    function: Callable[..., Tensor],
+    *,
+    fill: float | None = None,
+    shape: Callable[..., Sequence[Any]] | None = None,
+) -> None:
+    """Tell `exact` that a function may run on a padded batch, rather than once for each sample.
+
+    The function takes a tensor whose first axis is the batch, then arguments that all samples share, and
+    returns a new tensor with its real values at the start of each axis.
+    The first run of each recording is compared with one sample run alone, which catches most wrong rules.
+
+    Args:
+        function: A PyTorch function or `Tensor` method, a custom operator, or a function of your own that is
+            decorated with `torch.overrides.wrap_torch_function`.
+        fill: What the padding must hold for the real results to be right. None: they never read it.
+        shape: `shape(input_shape, *args, **kwargs)` gives the result's shape, using `+`, `-`, `*` and `//`.
+            By default it is the input's.
+
+    Examples:
+        >>> import torch
+        >>> from anybatch.torch import register_rule
+        >>> register_rule(torch.nn.functional.local_response_norm)
+    """
+    if not callable(function) or not (shape is None or callable(shape)):
+        raise TypeError("register_rule takes a function, and for shape a function of the input's shape.")
+
+    def record(call: Call, x: Value, /, *args: Any, **kwargs: Any) -> Value:
+        tape = call.tape
+        tape.require(isinstance(x, Value) and x.rank > 0 and not call.writes)
+        result = x.shape if shape is None else lengths(shape(x.shape, *args, **kwargs))
+        tape.require(result[0] == x.shape[0])
+        lead = form(x)
+        source = tape.tensor(x, lead) if fill is None else tape.filled(x, lead, fill)
+        slot = call.on_batch(source, lead, *args, **kwargs)
+        for axis, length in enumerate(result):
+            if isinstance(length, Expr):
+                slot = tape.emit(_padding.fit, slot, axis + lead, padded(length))
+        return tape.zeroed(tape.value(slot, result, lead), call.example)
+
+    # A custom operator is called under two other names.
+    overload = getattr(function, "_opoverload", function)
+    REWRITES.pop(function, None)
+    rule(function, overload, getattr(overload, "overloadpacket", overload))(record)

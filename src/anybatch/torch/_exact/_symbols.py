@@ -1,0 +1,179 @@
+"""Sizes that differ between samples, as formulas over the sizes of the inputs.
+
+Integer formulas are kept as polynomials in one normal form and interned. Two ways of computing the same size,
+such as the two branches of a residual block, thus give the same object, and need no check when the model runs.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+Dim: TypeAlias = "int | Expr"
+Terms: TypeAlias = "dict[tuple[Expr, ...], int]"
+Memo: TypeAlias = "dict[Expr, Any]"
+
+_interned: "WeakValueDictionary[Hashable, Expr]" = WeakValueDictionary()
+_serials = itertools.count()
+
+
+class _BatchAxis(int):
+    """The length 1 of the axis that the model takes for its batch. Shapes carry it, so outputs can be joined there."""
+
+
+ONE: int = _BatchAxis(1)
+
+
+class Expr:
+    """A symbol, a polynomial, or a NumPy function of other formulas. Equal formulas are one object."""
+
+    def __init__(self, op: Any, args: tuple[Any, ...], real: bool, newest: int) -> None:
+        self.op, self.args, self.real, self.newest = op, args, real, newest
+        self.serial = next(_serials)
+
+    def __add__(self, other: Dim) -> Dim:
+        terms = _terms(self)
+        for factors, weight in _terms(other).items():
+            terms[factors] = terms.get(factors, 0) + weight
+        return _polynomial(terms)
+
+    def __mul__(self, other: Dim) -> Dim:
+        terms: Terms = {}
+        for (left, a), (right, b) in itertools.product(_terms(self).items(), _terms(other).items()):
+            factors = tuple(sorted(left + right, key=lambda atom: atom.serial))
+            terms[factors] = terms.get(factors, 0) + a * b
+        return _polynomial(terms)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            return _over_constant(self, other) if other > 0 else apply(np.floor_divide, self, other)
+        quotient = _quotient(self, other)
+        return apply(np.floor_divide, self, other) if quotient is None else quotient
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        quotient: Dim = apply(np.floor_divide, other, self)
+        return quotient
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self - self // other * other
+
+    def __rmod__(self, other: int) -> Dim:
+        rest: Dim = other - other // self * self
+        return rest
+
+
+def _intern(op: Any, args: tuple[Any, ...], real: bool, newest: int) -> Expr:
+    key = (op, args, tuple(map(type, args)))
+    return _interned.get(key) or _interned.setdefault(key, Expr(op, args, real, newest))
+
+
+def symbol(index: int) -> Expr:
+    return _intern("symbol", (index,), False, index)
+
+
+def apply(function: Callable[..., Any], *args: Any, real: bool = False) -> Any:
+    """`function(*args)`: a number if the arguments are, else a formula. It must work on arrays."""
+    formulas = [arg for arg in args if isinstance(arg, Expr)]
+    if not formulas:
+        return np.asarray(function(*args)).item()
+    return _intern(function, args, real, max(arg.newest for arg in formulas))
+
+
+def is_real(number: Any) -> bool:
+    return number.real if isinstance(number, Expr) else isinstance(number, float)
+
+
+def product(dims: Any) -> Dim:
+    total: Dim = math.prod(dims)
+    return total
+
+
+def round_down(value: Any) -> Any:
+    return np.floor(value).astype(np.int64)
+
+
+def evaluate(size: Any, memo: Memo) -> Any:
+    """The value of a formula, given numbers or arrays for its symbols in `memo`."""
+    if not isinstance(size, Expr):
+        return size
+    if size not in memo:
+        if size.op == "polynomial":
+            memo[size] = sum(
+                math.prod((evaluate(atom, memo) for atom in factors), start=weight)
+                for factors, weight in size.args
+            )
+        else:
+            memo[size] = size.op(*(evaluate(arg, memo) for arg in size.args))
+    return memo[size]
+
+
+def _terms(size: Dim) -> Terms:
+    if not isinstance(size, Expr):
+        return {(): int(size)}
+    return dict(size.args) if size.op == "polynomial" else {(size,): 1}
+
+
+def _order(factors: tuple[Expr, ...]) -> tuple[int, list[int]]:
+    return len(factors), [atom.serial for atom in factors]
+
+
+def _polynomial(terms: Terms) -> Dim:
+    kept = sorted(((factors, w) for factors, w in terms.items() if w), key=lambda term: _order(term[0]))
+    if not kept or not kept[-1][0]:
+        return kept[0][1] if kept else 0
+    if len(kept) == 1 and len(kept[0][0]) == 1 and kept[0][1] == 1:
+        return kept[0][0][0]
+    newest = max(atom.newest for factors, _ in kept for atom in factors)
+    return _intern("polynomial", tuple(kept), False, newest)
+
+
+def _over_constant(size: Expr, divisor: int) -> Dim:
+    terms = _terms(size)
+    whole = _polynomial({factors: weight // divisor for factors, weight in terms.items()})
+    rest = {factors: weight % divisor for factors, weight in terms.items() if weight % divisor}
+    varying = [factors for factors in rest if factors]
+    if not varying:
+        return whole
+    common = math.gcd(divisor, *(rest[factors] for factors in varying))
+    rest, divisor = {factors: weight // common for factors, weight in rest.items()}, divisor // common
+    atom, *others = varying[0]
+    if len(varying) == 1 and not others and rest[varying[0]] == 1 and atom.op is np.floor_divide:
+        inner, by = atom.args
+        if isinstance(by, int) and by > 0:
+            nested: Dim = (inner + rest.get((), 0) * by) // (by * divisor)
+            return whole + nested
+    part: Dim = apply(np.floor_divide, _polynomial(rest), divisor)
+    return whole + part
+
+
+def _quotient(size: Dim, divisor: Expr) -> "Dim | None":
+    """Polynomial long division, or None where it leaves a remainder."""
+    lead, weight = max(_terms(divisor).items(), key=lambda term: _order(term[0]))
+    quotient: Dim = 0
+    for _ in range(64):
+        if size == 0:
+            return quotient
+        factors, amount = max(_terms(size).items(), key=lambda term: _order(term[0]))
+        left = list(factors)
+        if amount % weight or any(left.count(atom) < lead.count(atom) for atom in lead):
+            return None
+        for atom in lead:
+            left.remove(atom)
+        term = _polynomial({tuple(left): amount // weight})
+        quotient, size = quotient + term, size - divisor * term
+    return None

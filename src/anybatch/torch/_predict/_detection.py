@@ -1,0 +1,95 @@
+"""torchvision's detectors, which resize and pad a list of images inside the model.
+
+Each image is resized and padded as it would be alone. The backbone then runs exactly on the batch, and the
+model's own `forward` finishes each image: anchors, proposals and suppression all depend on the padded size.
+"""
+
+import copy
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from anybatch._models import uncompiled
+from anybatch.geometry import resized_size
+from anybatch.torch._edits import version_of
+from anybatch.torch._exact import exact
+from anybatch.torch._exact._nested import map_nested
+from anybatch.torch._predict._plain import Item, Plain, as_tensor, pad
+
+
+def is_detector(model: Any) -> bool:
+    transforms = sys.modules.get("torchvision.models.detection.transform")
+    if transforms is None or not isinstance(getattr(model, "backbone", None), nn.Module):
+        return False
+    return isinstance(getattr(model, "transform", None), transforms.GeneralizedRCNNTransform)
+
+
+def as_image(sample: Any) -> Tensor:
+    image = as_tensor(sample)
+    if not isinstance(image, Tensor) or image.ndim != 3:
+        found = tuple(image.shape) if isinstance(image, Tensor) else type(sample).__name__
+        raise TypeError(
+            f"A detector takes each image as a tensor [C, H, W]; got {found}. For samples of image and target:\n"
+            "  inputs=0"
+        )
+    return image
+
+
+class Detector(Plain):
+    """Both methods give one image's detections."""
+
+    WHOLE = False
+
+    def prepare(self, position: int, sample: Any) -> Item:
+        image, transform = as_image(sample), self.model.transform
+        size = transform.fixed_size or resized_size(
+            (image.shape[1], image.shape[2]),
+            short=min(transform.min_size[-1], transform.max_size),
+            long=transform.max_size,
+        )
+        step = transform.size_divisible
+        shape = (len(image), *(-(-length // step) * step for length in size))
+        return Item(position, image, [image], [shape], image.dtype)
+
+    def alone(self, item: Item) -> Any:
+        return self.model([item.value.to(self.device)])[0]
+
+    def together(self, items: Sequence[Item]) -> list[Any]:
+        images = [item.value.to(self.device) for item in items]
+        resized = [self.model.transform([image]) for image in images]
+        if self._fast is None:
+            self._fast = exact(self.model.backbone)
+        features = self._fast.per_sample(*pad([each.tensors[0] for each, _ in resized], self.device))
+        twin, results = copy.copy(uncompiled(self.model)), []
+        for image, transformed, own in zip(images, resized, features):
+            own = map_nested(lambda x: x.contiguous() if isinstance(x, Tensor) else x, own)
+            twin._modules = {
+                **twin._modules,
+                "transform": _Answered(self.model.transform, image, transformed),
+                "backbone": _Answered(self.model.backbone, transformed[0].tensors, own),
+            }
+            results.append(twin([image])[0])
+        return results
+
+    def unbatch(self, outputs: list[Any]) -> list[Any]:
+        return outputs
+
+
+class _Answered:
+    """A module whose result for one tensor is known. A subclass's `forward` may ask for another, and gets it."""
+
+    def __init__(self, module: nn.Module, question: Tensor, answer: Any) -> None:
+        self._module, self._question, self._answer = module, question, answer
+        self._version = version_of(question)
+
+    def __call__(self, first: Any, *rest: Any, **more: Any) -> Any:
+        asked = first[0] if isinstance(first, list) and len(first) == 1 else first
+        same = asked is self._question and version_of(asked) == self._version
+        if same and not more and all(argument is None for argument in rest):
+            return self._answer
+        return self._module(first, *rest, **more)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)

@@ -1,0 +1,415 @@
+"""Each rule against the loop, on sizes that Hypothesis draws. `strict` shows that the rule itself ran."""
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.exact.loop import assert_exact, disturb, draw, exact, torch
+
+nn, F = torch.nn, torch.nn.functional
+torch.manual_seed(0)
+TABLE = torch.randn(40, 4)
+
+
+def assign(x, index, value):
+    y = x * 1
+    y[index] = value
+    return y
+
+
+def bump_view(x):
+    y = x * 1
+    y[:, 1:3, 1:] += 2
+    return y
+
+
+def attend(x, **options):
+    return F.scaled_dot_product_attention(x, x.cos(), x.sin(), **options)
+
+
+def tokens(x):
+    return x.flatten(2).transpose(1, 2)
+
+
+def codes(x, count):
+    return (x[:, 0].detach().abs() * 997).long() % count
+
+
+# Each takes [1, 4, h, w] with h and w from 5 to 14.
+IMAGES = {
+    "broadcast": lambda x: x * x[:, :1] + x[:, :, :1] - x[0, 0, 0] * TABLE[0].view(4, 1, 1),
+    "sizes as operands": lambda x: (x / x.shape[2] + x.shape[3] ** 0.5, x.shape[2] - x, x > x.shape[3] / 9),
+    "0-d promotion": lambda x: (
+        x.double().sum() * x,
+        x.long() * x.amax(),
+        x.long() + x.shape[2],
+        x.long() / x.size(2),
+    ),
+    "reflected operators": lambda x: (
+        2 / (x.abs() + 1),
+        2**x,
+        1 - x,
+        70 // (codes(x, 9) + 1),
+        70 % (codes(x, 9) + 1),
+    ),
+    "in place": lambda x: x.abs().add_(x.shape[2]).div_(x.abs() + 1).mul_(x.mean()).abs_().sqrt_() * 1,
+    "where": lambda x: (
+        torch.where(x > 0, x, -1.0),
+        x.masked_fill(x[:, :1] > 0, 3),
+        x.where(x < 0, x.mean()),
+    ),
+    "clamp to size": lambda x: (x * 9).clamp(0, x.shape[2]),
+    "convert": lambda x: (
+        x.double(),
+        x.to(torch.int32),
+        TABLE.type_as(x) * x.mean(),
+        TABLE.to(x.double()).sum() + x,
+    ),
+    "memory format": lambda x: (
+        x.contiguous(memory_format=torch.channels_last).transpose(1, 3).contiguous().clone()
+    ),
+    "detach": lambda x: x.detach() * x + x.data,
+    "dropout off": lambda x: F.dropout2d(F.dropout(x, 0.5, False), 0.5, False),
+    "prelu": nn.PReLU(4),
+    "triangles": lambda x: x.triu(1) + x.tril(-2),
+    "complex": lambda x: torch.view_as_real(
+        torch.view_as_complex(x.movedim(1, -1).unflatten(-1, (2, 2)).contiguous()) * 1j
+    ),
+    "create": lambda x: (torch.ones(x.shape[2:]), x.new_full((2, x.shape[3]), 3), torch.zeros_like(x) + x),
+    "arange": lambda x: (
+        torch.arange(x.shape[2]),
+        torch.arange(x.shape[3], 0, -2),
+        torch.arange(0, x.shape[2], 0.5),
+    ),
+    "linspace": lambda x: (
+        torch.linspace(-1, 1, x.shape[3]) * x + torch.linspace(0, x.shape[2], 4)[:, None, None]
+    ),
+    "tensor of sizes": lambda x: (torch.tensor([x.shape[2], 3, x.shape[3]]), x.new_tensor(x.shape[2:])),
+    "meshgrid": lambda x: [torch.meshgrid(x[0, 0, 0], x[0, 0, :, 0], indexing=how) for how in ("ij", "xy")],
+    "permute": lambda x: (
+        x.permute(3, 0, 2, 1),
+        x.transpose(0, 2),
+        x[0, 0].T,
+        x.mT,
+        x.movedim(1, -1),
+        x[0, 0].t(),
+    ),
+    "squeeze": lambda x: (
+        x.squeeze(),
+        x.unsqueeze(0).squeeze(1),
+        x.unsqueeze(-1),
+        x.mean(2, True).squeeze(2),
+    ),
+    "expand": lambda x: (x[:, :1].expand_as(x), TABLE[0].expand(x.shape[2], 4), x.expand(3, -1, -1, -1)),
+    "broadcast_tensors": lambda x: torch.broadcast_tensors(x[0, 0, :, :1], x[0, 0, :1]),
+    "unfold": lambda x: x.unfold(2, 3, 2).unfold(3, 2, 1),
+    "flatten": lambda x: (
+        x.flatten(2),
+        x.flatten(1, 2),
+        x.flatten(),
+        x.permute(0, 2, 3, 1).reshape(1, -1, 2),
+    ),
+    "flatten and back": lambda x: tokens(x).cumsum(1).transpose(1, 2).view(1, 4, *x.shape[2:]),
+    "reshape across": lambda x: (
+        x.reshape(x.shape[3], 2, x.shape[2], 2),
+        x.view(-1, x.shape[3]),
+        x.view_as(x.mT),
+    ),
+    "split a ragged axis": lambda x: x[..., : x.shape[3] // 2 * 2].unflatten(3, (-1, 2)),
+    "repeat": lambda x: (x.repeat(2, 1, 2, 1), x.repeat_interleave(2, 3), TABLE[:1].repeat(x.shape[2], 1)),
+    "pixel shuffle": lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x.repeat(1, 1, 2, 2), 2)),
+    "channel shuffle": nn.ChannelShuffle(2),
+    "slices": lambda x: (
+        x[..., 1:],
+        x[..., :-2],
+        x[:, 1:3, 1::2, -3:],
+        x[..., x.shape[3] // 2 :],
+        x[..., :7],
+    ),
+    "integers": lambda x: (x[0], x[:, -1], x[..., -1], x[:, None, 2, -2, None], x[..., x.shape[3] // 2]),
+    "slice a table": lambda x: TABLE[: x.shape[2]] + TABLE[x.shape[3]] + TABLE[-x.shape[2] :],
+    "narrow and select": lambda x: (x.narrow(2, 1, x.shape[2] - 3), x.select(3, -2), x.narrow(3, -2, 2)),
+    "index": lambda x: (
+        x[:, [2, 0]],
+        x[..., torch.tensor([-1, 0])],
+        TABLE[codes(x, 40)],
+        x[:, :, codes(x, 5)[0, 0]],
+    ),
+    "two indices": lambda x: x[torch.arange(1), x.mean((2, 3)).argmax(1)],
+    "gather": lambda x: (x.gather(3, codes(x, 5)[:, None]), x.index_select(2, codes(x, 5)[0, 0])),
+    "embedding": lambda x: (F.embedding(codes(x, 40), TABLE), F.one_hot(codes(x, 6), 6)),
+    "assign a number": lambda x: (
+        assign(x, (..., -1), 5),
+        assign(x, (0, 1, slice(2, -1)), 0),
+        assign(x, x > 1, 2),
+    ),
+    "assign a tensor": lambda x: (
+        assign(x, (..., slice(-1)), x[..., 1:]),
+        assign(x, (..., slice(-3, None)), x[..., :3]),
+    ),
+    "assign with steps": lambda x: assign(x, (..., slice(1, None, 2)), x[:, :1, :, 1::2] * 2),
+    "write to a view": bump_view,
+    "flip and roll": lambda x: (
+        x.flip(1, 3),
+        torch.flip(x, [2, 3]),
+        x.roll((1, -2, x.shape[3] // 2), (1, 2, 3)),
+    ),
+    "cat": lambda x: [torch.cat([x, x * 2, x], dim) for dim in range(4)],
+    "cat with fixed": lambda x: torch.cat([x[..., :2], x, TABLE[0].expand(1, 4, x.shape[2], 4)], 3),
+    "stack": lambda x: (torch.stack([x, -x]), torch.stack([x, -x], -1)),
+    "split": lambda x: (
+        x.chunk(2, 1),
+        x.split([1, 3], 1),
+        x.unbind(1),
+        x.chunk(2, 3),
+        x.split([2, x.size(2) - 2], 2),
+    ),
+    "diff": lambda x: (x.diff(), torch.diff(x, dim=2, prepend=x[:, :, -1:])),
+    "glu": nn.GLU(1),
+    "pad": lambda x: (F.pad(x, (1, 2, 0, 3), value=2), F.pad(x, (-1, 2, 1, -2, 1, 0))),
+    "pad by size": lambda x: F.pad(x, (x.shape[3] // 2, -x.shape[3] % 4, 0, x.shape[3])),
+    **{f"pad {m}": lambda x, m=m: F.pad(x, (1, 4, 3, 0), m) for m in ("reflect", "replicate", "circular")},
+    "sum": lambda x: (
+        x.sum(),
+        x.sum((1, 3), keepdim=True),
+        x.sum(axis=2),
+        (x > 0).sum(3),
+        x.prod(2),
+        x.nansum(3),
+    ),
+    "mean": lambda x: (x.mean(), x.mean((2, 3)), x.mean(1), x.mean(-1, True, dtype=torch.float64)),
+    "any and all": lambda x: ((x > 1).any(2), (x > -1).all(3), (x > 0).any(), (x > 0).count_nonzero(2)),
+    "extrema": lambda x: (x.max(), (x - 9).amax((2, 3)), *(x + 9).min(2), x.argmax(3), torch.max(x, x * 2)),
+    "variance": lambda x: (x.var(), x.std((2, 3)), x.var(1, False), *torch.var_mean(x + 50, 3, keepdim=True)),
+    "norms": lambda x: (x.norm(), x.norm(1, 2), F.normalize(x, dim=3), torch.linalg.norm(x, dim=(2, 3))),
+    "cosine": lambda x: F.cosine_similarity(x, x[:, :1].cos(), 3),
+    "softmax": lambda x: (
+        x.softmax(1),
+        F.softmax(x, 3),
+        x.log_softmax(2),
+        x.logsumexp((2, 3)),
+        x.logsumexp(3),
+    ),
+    "scans": lambda x: (x.cumsum(2), x.cumprod(3), x.logcumsumexp(3), *x.cummax(2)),
+    "sort channels": lambda x: (*x.sort(1), *x.topk(2, 1), x.argsort(dim=1, descending=True)),
+    "fft of channels": lambda x: (torch.fft.rfft(x, dim=1), torch.fft.fft(x, dim=1)),
+    "layer norm": lambda x: (
+        F.layer_norm(x, x.shape[1:]),
+        F.layer_norm(x.movedim(1, 3), [4], TABLE[0], TABLE[1]),
+    ),
+    "rms norm": lambda x: (F.rms_norm(x, x.shape[2:]), F.rms_norm(x.movedim(1, 3), [4], TABLE[0])),
+    "group norm": nn.GroupNorm(2, 4),
+    "group norm of folded rows": lambda x: F.group_norm(x[0].movedim(1, 0), 2, TABLE[0]),
+    "instance norm": nn.InstanceNorm2d(4, affine=True),
+    "instance norm, tracked": nn.InstanceNorm2d(4, track_running_stats=True).eval(),
+    "batch norm": nn.BatchNorm2d(4).eval(),
+    "batch norm, untracked": nn.BatchNorm2d(4, track_running_stats=False).eval(),
+    "local response norm": nn.LocalResponseNorm(3),
+    "power pool": lambda x: F.lp_pool2d(x, 2, 2),
+    "global pools": lambda x: (F.avg_pool2d(x, x.shape[2:]), F.max_pool2d(x, x.size()[2:])),
+    "pool to a ragged size": lambda x: F.adaptive_avg_pool2d(x, (x.shape[2] // 2, None)),
+    "resize to own size": lambda x: F.interpolate(
+        x.mean((2, 3), True) + x[..., :2, :3], x.shape[2:], mode="bilinear"
+    ),
+    "transposed to a size": lambda x: UP(x[..., ::2, ::2], output_size=x.shape[2:]),
+    "unbatched": lambda x: F.max_pool2d(F.conv2d(x[0], TABLE[:36].view(4, 4, 3, 3), padding=1), 3, 2, 1),
+    "linear": nn.Sequential(nn.AdaptiveAvgPool2d((None, 3)), nn.Linear(3, 5)),
+    "matmul": lambda x: (
+        x @ x.mT,
+        x.mT @ x[0, 0],
+        x.movedim(1, 3) @ TABLE.T,
+        x @ x[0, 0, 0],
+        x[0, 0, :, 0] @ x,
+    ),
+    "bmm": lambda x: (
+        torch.baddbmm(x[0] * 2, x[0] @ x[0].mT, x[0], beta=0.5, alpha=2),
+        x[0, 0, 0].outer(TABLE[0]),
+    ),
+    "einsum": lambda x: (torch.einsum("bchw,bdhw->bcd", x, x), torch.einsum("...chw,oc", x, TABLE)),
+    "attention": lambda x: (attend(tokens(x)), attend(tokens(x)[:, None], is_causal=True)),
+    "masked attention": lambda x: (
+        attend(y := tokens(x), attn_mask=y @ y.mT > 0) + attend(y, attn_mask=y[..., :1].mT)
+    ),
+    "cross attention": lambda x: F.scaled_dot_product_attention(
+        tokens(x), x[..., 0].mT, x[..., 1].mT, is_causal=True
+    ),
+    "vmapped": lambda x: torch.linalg.inv(x.flatten(2) @ tokens(x) + torch.eye(4)),
+}
+UP = nn.ConvTranspose2d(4, 2, 3, 2, 1)
+
+
+def shapes(count, low, high):
+    sample = st.tuples(st.just(4), *[st.integers(low, high)] * count)
+    return st.lists(sample, min_size=2, max_size=4, unique=True)
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_rule_matches_the_loop(name):
+    model = IMAGES[name]
+    model = disturb(model) if isinstance(model, nn.Module) else model
+    fast = exact(model, strict=True)
+
+    @settings(max_examples=6)
+    @given(shapes(2, 5, 14), st.integers(0, 3), st.booleans())
+    def law(sizes, extra, grad):
+        assert_exact(model, draw(sizes), fast=fast, extra=extra, grad=grad)
+
+    law()
+
+
+UNARY = """abs neg sign square floor ceil round trunc frac sin cos tan atan tanh sinh cosh asinh erf erfc sinc sigmoid
+    exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal lgamma digamma asin acos atanh erfinv logit isnan
+    isfinite nan_to_num relu relu6 leaky_relu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid hardshrink
+    softshrink softplus logsigmoid softsign tanhshrink"""
+BINARY = """add sub mul div remainder fmod pow atan2 hypot xlogy maximum minimum logaddexp copysign eq ne lt
+    le gt ge logical_and logical_or"""
+
+
+@pytest.mark.parametrize("name", [*UNARY.split(), *BINARY.split()])
+def test_pointwise_functions_make_no_nan_in_the_padding(name):
+    function = getattr(torch, name, None) or getattr(F, name)
+    before, after = nn.Conv1d(4, 4, 1, bias=False), nn.Conv1d(4, 2, 1)
+
+    class Model(nn.ModuleList):
+        def forward(self, x):
+            # Inside (0, 1) for real elements, and zero in the padding.
+            y = before(x).tanh().square() * 0.8 + x.sigmoid().sub(0.5).abs() * 0.1
+            return after((function(y, y.flip(1)) if name in BINARY.split() else function(y)).float())
+
+    assert_exact(Model([before, after]), draw([(4, 3), (4, 9), (4, 1)]), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_large_samples_whose_padding_is_written_by_slices(grad):
+    layers = (
+        nn.Conv2d(4, 4, 1),
+        nn.MaxPool2d(3, 1, 1),
+        nn.GroupNorm(2, 4),
+        nn.Conv2d(4, 4, 3, 1, 1),
+        nn.InstanceNorm2d(4),
+    )
+    # In float32, the gradient of a bias before a norm is nothing but rounding.
+    samples = draw([(4, 90, 31), (4, 45, 80)], dtype=torch.float64)
+    assert_exact(disturb(nn.Sequential(*layers)).double(), samples, extra=1, grad=grad, tolerance=1e-9)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("lengths", [(90, 3, 41), (90, 90, 90)])
+@pytest.mark.parametrize("heads", [1, 2, 4])
+def test_attention_between_two_long_ragged_inputs(heads, lengths, causal):
+    def model(queries, keys):
+        return F.scaled_dot_product_attention(
+            queries, keys, keys.sin(), is_causal=causal, enable_gqa=heads == 2
+        )
+
+    queries, keys = draw([(4, n, 64) for n in lengths]), draw([(heads, n, 64) for n in (7, 120, 60)])
+    assert_exact(model, queries, keys, extra=1)
+
+
+def per_axis(count, low, high):
+    return st.tuples(*[st.integers(low, high)] * count)
+
+
+def check_layer(data, layer, count, low=7, high=12, **options):
+    samples = draw(data.draw(shapes(count, low, high)))
+    assert_exact(disturb(layer), samples, extra=data.draw(st.integers(0, 2)), **options)
+
+
+each_rank = pytest.mark.parametrize("count", [1, 2, 3])
+few = settings(max_examples=12)
+
+
+@each_rank
+@few
+@given(st.data())
+def test_convolution(count, data):
+    kernel, stride, dilation = (data.draw(per_axis(count, 1, high)) for high in (4, 3, 2))
+    padding = data.draw(per_axis(count, 0, 2) | st.sampled_from(["same", "valid"]))
+    mode = data.draw(st.sampled_from(["zeros", "zeros", "reflect", "replicate", "circular"]))
+    options = 1 if padding == "same" else stride, padding, dilation, data.draw(st.sampled_from([1, 2, 4]))
+    check_layer(data, getattr(nn, f"Conv{count}d")(4, 4, kernel, *options, padding_mode=mode), count)
+
+
+@each_rank
+@few
+@given(st.data())
+def test_transposed_convolution(count, data):
+    kernel, stride, dilation = (data.draw(per_axis(count, 1, high)) for high in (4, 3, 2))
+    extra = [data.draw(st.integers(0, step - 1)) for step in stride]
+    options = data.draw(per_axis(count, 0, 1)), extra, data.draw(st.sampled_from([1, 2])), True, dilation
+    check_layer(data, getattr(nn, f"ConvTranspose{count}d")(4, 2, kernel, stride, *options), count, 3, 6)
+
+
+@each_rank
+@pytest.mark.parametrize("kind", ["Max", "Avg"])
+@few
+@given(st.data())
+def test_pooling(kind, count, data):
+    kernel, stride = data.draw(per_axis(count, 1, 4)), data.draw(per_axis(count, 1, 3))
+    padding = [data.draw(st.integers(0, k // 2)) for k in kernel]
+    option = {"dilation": st.integers(1, 2)} if kind == "Max" else {"count_include_pad": st.booleans()}
+    options = data.draw(st.fixed_dictionaries({"ceil_mode": st.booleans(), **option}))
+    check_layer(data, getattr(nn, f"{kind}Pool{count}d")(kernel, stride, padding, **options), count)
+
+
+@each_rank
+@pytest.mark.parametrize("kind", ["Max", "Avg"])
+@few
+@given(st.data())
+def test_adaptive_pooling(kind, count, data):
+    check_layer(
+        data, getattr(nn, f"Adaptive{kind}Pool{count}d")(data.draw(per_axis(count, 1, 7))), count, 1, 11
+    )
+
+
+MODES = [(1, "linear"), (2, "bilinear"), (2, "bicubic"), (3, "trilinear"), (2, "area"), (2, "nearest-exact")]
+
+
+@pytest.mark.parametrize(("count", "mode"), [*MODES, (1, "nearest"), (2, "nearest"), (3, "nearest")])
+@few
+@given(st.data())
+def test_interpolation(count, mode, data):
+    scaled = {
+        "scale_factor": st.sampled_from([0.5, 0.7, 1.5, 2, 3, 2.6]),
+        "recompute_scale_factor": st.booleans(),
+    }
+    options = data.draw(
+        st.fixed_dictionaries({"size": per_axis(count, 1, 15)}) | st.fixed_dictionaries(scaled)
+    )
+    corners = data.draw(st.booleans()) if "linear" in mode or mode == "bicubic" else None
+    check_layer(data, nn.Upsample(mode=mode, align_corners=corners, **options), count, 2, 11)
+
+
+@few
+@example([(4, 11, 2), (4, 3, 4)], (6, 1), "bilinear")
+@given(shapes(2, 2, 20), per_axis(2, 1, 15), st.sampled_from(["bilinear", "bicubic"]))
+def test_antialiased_interpolation(sizes, size, mode):
+    def model(x):
+        return [F.interpolate(x, *how, mode=mode, antialias=True) for how in ((size, None), (None, 0.6))]
+
+    assert_exact(model, draw(sizes), strict=size[1] > 1 and min(shape[2] for shape in sizes) > 3)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@few
+@given(st.data(), st.integers(1, 2), st.booleans(), st.booleans())
+def test_recurrent_layers(kind, data, layers, bidirectional, batch_first):
+    class Model(nn.ModuleList):
+        def forward(self, x):
+            return self[0](x.permute(0, 2, 1) if batch_first else x.permute(2, 0, 1))
+
+    check_layer(
+        data, Model([kind(4, 3, layers, bidirectional=bidirectional, batch_first=batch_first)]), 1, 1, 9
+    )
+
+
+@few
+@given(st.data(), st.booleans(), st.booleans())
+def test_multi_head_attention(data, need_weights, masked):
+    class Model(nn.ModuleList):
+        def forward(self, x):
+            x = x.permute(2, 0, 1)
+            mask = torch.ones(x.shape[0], x.shape[0], dtype=torch.bool).triu(1) if masked else None
+            return self[0](x, x, x, need_weights=need_weights, attn_mask=mask)
+
+    check_layer(data, Model([nn.MultiheadAttention(4, 2)]).eval(), 1, 1, 9)
