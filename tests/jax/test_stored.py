@@ -1,4 +1,4 @@
-"""Saved iterator states. `states_v1.json` is never rewritten: every later version must open it."""
+"""Saved iterator states. The JSON files are never rewritten: every later version must open them."""
 
 import json
 from pathlib import Path
@@ -10,9 +10,9 @@ import anybatch as ab
 from tests.support import need
 
 need("jax")
-need("grain")
+grain = need("grain")
 
-STORED = Path(__file__).with_name("states_v1.json")
+FILES = ("states_v1.json", "sources_v1.json")
 SAMPLES = [{"id": np.int32(at), "wave": np.ones(at * 37 % 101 + 1, np.float32)} for at in range(14)]
 CASES = {
     "in order": (SAMPLES, {"batch_size": 4}),
@@ -20,6 +20,11 @@ CASES = {
     "budget": (SAMPLES, {"budget": 250, "shuffle": True, "rank": 1, "world_size": 2}),
     "static": (SAMPLES, {"batch_size": 4, "max_shapes": 2, "shuffle": True, "real": "real"}),
     "stream": (SAMPLES.__iter__, {"batch_size": 4, "bucket": True, "shuffle": True}),
+    "stream with an odd buffer": (
+        (SAMPLES * 6).__iter__,
+        {"batch_size": 4, "bucket": True, "shuffle": True, "buffer_size": 7},
+    ),
+    "source that shuffles itself": (grain.MapDataset.source(SAMPLES).shuffle(seed=2), {"batch_size": 4}),
 }
 
 
@@ -36,7 +41,10 @@ def ids(batches):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_version_1_state_resumes_with_the_batches_that_followed_it(name):
-    saved, resumed = json.loads(STORED.read_text())[name], iterator(name)
+    stored = {}
+    for file in FILES:
+        stored |= json.loads(Path(__file__).with_name(file).read_text())
+    saved, resumed = stored[name], iterator(name)
     resumed.set_state(saved["state"])
     assert ids(resumed) == saved["next"]
 

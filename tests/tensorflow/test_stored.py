@@ -1,0 +1,44 @@
+"""Saved iterators. The files in stored/ are never rewritten: every later version must open them."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import anybatch as ab
+from tests.tensorflow.streams import tf
+
+STORED = Path(__file__).parent / "stored"
+SAMPLES = [{"id": at, "wave": np.ones(at * 37 % 23 + 1, np.float32)} for at in range(22)]
+
+
+def in_graph():
+    return tf.data.Dataset.range(22).map(lambda at: {"id": at, "wave": tf.ones([at * 37 % 23 + 1])})
+
+
+CASES = {
+    "in_order": (SAMPLES.copy, {"batch_size": 4}),
+    "shuffled": (SAMPLES.copy, {"batch_size": 4, "shuffle": True, "seed": 7, "num_workers": 2}),
+    "budget": (SAMPLES.copy, {"budget": 50, "shuffle": True, "rank": 1, "world_size": 2}),
+    "static": (SAMPLES.copy, {"batch_size": 4, "max_shapes": 2, "shuffle": True, "real": "real"}),
+    "graph": (in_graph, {"batch_size": 4}),
+    "graph_buckets": (lambda: in_graph().shuffle(22, seed=3), {"batch_size": 4, "bucket": True}),
+    "graph_static": (in_graph, {"batch_size": 4, "max_shapes": 2, "real": "real"}),
+}
+
+
+def iterator(name):
+    source, options = CASES[name]
+    return iter(ab.tensorflow.batch(source(), **options).repeat(3))
+
+
+def ids(batches):
+    return [batch["id"].numpy()[batch.get("real", ...)].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_version_1_checkpoint_resumes_with_the_batches_that_followed_it(name):
+    resumed = iterator(name)
+    tf.train.Checkpoint(iterator=resumed).read(str(STORED / f"{name}_v1")).assert_consumed()
+    assert ids(resumed) == json.loads((STORED / "next_v1.json").read_text())[name]
