@@ -9,7 +9,6 @@ from anybatch._static import Filler
 if TYPE_CHECKING:
     from anybatch import masked
     from anybatch._collate import (
-        Collate,
         Drop,
         Fields,
         Keep,
@@ -17,14 +16,14 @@ if TYPE_CHECKING:
         Pack,
         Pad,
         Stack,
-        collate,
         mask,
         uncollate,
     )
     from anybatch._doctor import doctor
     from anybatch._leaks import check_padding
-    from anybatch._loading._sizes import find_sizes
-    from anybatch._plan import BatchSampler, bucket, load_sizes, save_sizes
+    from anybatch._loader import BatchSampler, Collate, collate
+    from anybatch._plan import bucket
+    from anybatch._sizes import find_sizes, load_sizes, save_sizes
 
 __version__ = "0.1.0"
 
@@ -57,9 +56,10 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "_collate": "Collate Drop Fields Keep Nested Pack Pad Stack collate mask uncollate",
-            "_plan": "BatchSampler bucket load_sizes save_sizes",
-            "_loading._sizes": "find_sizes",
+            "_collate": "Drop Fields Keep Nested Pack Pad Stack mask uncollate",
+            "_loader": "BatchSampler Collate collate",
+            "_plan": "bucket",
+            "_sizes": "find_sizes load_sizes save_sizes",
             "_doctor": "doctor",
             "_leaks": "check_padding",
         },

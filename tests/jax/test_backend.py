@@ -3,7 +3,7 @@ import pytest
 
 import anybatch as ab
 from anybatch._backends import get_backend
-from anybatch._hosts._base import aligned_empty
+from anybatch._collate import aligned_empty
 from tests.support import need, run_python
 
 jax = need("jax")

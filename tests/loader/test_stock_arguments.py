@@ -150,7 +150,7 @@ def test_layouts_beside_a_collate_fn_are_refused():
 
 
 def test_many_shapes_under_cudnn_autotuning_warn_once_and_static_shapes_do_not(monkeypatch):
-    monkeypatch.setattr("anybatch._hosts._torch._shapes", set())
+    monkeypatch.setattr("anybatch._transport._torch._shapes", set())
     images = [torch.ones(1, 2, width) for width in range(1, 90)]
     list(DataLoader(images))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)

@@ -115,7 +115,7 @@ def test_a_slow_dataset_is_scanned_by_several_processes(tmp_path):
 
 
 def test_a_long_scan_shows_its_progress(capsys, monkeypatch):
-    monkeypatch.setattr("anybatch._loading._sizes.PROGRESS_DELAY", 0)
+    monkeypatch.setattr("anybatch._sizes._find.PROGRESS_DELAY", 0)
     ab.find_sizes(Pictures())
     assert "Finding sizes" in capsys.readouterr().err
 

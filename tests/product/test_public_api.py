@@ -61,9 +61,7 @@ def command_line():
 
 def public_api():
     lines = {*command_line()}
-    lines |= {
-        f"loader option {name}" for name in need("anybatch._loading._planning").Planning.__annotations__
-    }
+    lines |= {f"loader option {name}" for name in need("anybatch._loader").Planning.__annotations__}
     for module in (need(f"anybatch{suffix}") for suffix in MODULES):
         for name in module.__all__:
             lines |= {*describe(f"{module.__name__}.{name}", getattr(module, name))}

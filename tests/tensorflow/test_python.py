@@ -6,7 +6,7 @@ import pytest
 
 import anybatch as ab
 from anybatch._backends import get_backend
-from anybatch._hosts._base import aligned_empty
+from anybatch._collate import aligned_empty
 from tests.conformance import ramp
 from tests.tensorflow.streams import random_sizes, tf
 

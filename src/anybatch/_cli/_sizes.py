@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from anybatch._cli._csv import read_csv
-from anybatch._collate import Collate
 from anybatch._doctor._inspect import Inspector
 from anybatch._doctor._scan import scan
 from anybatch._doctor._sources import Folder, read_coco
 from anybatch._errors import BatchError, require, some
-from anybatch._plan import load_sizes
+from anybatch._loader import Collate
 from anybatch._plan._table import Array, read_table
+from anybatch._sizes import load_sizes
 
 
 def read_sizes(path: str, columns: Sequence[str] | None) -> tuple[dict[Any, Array], list[str]]:

@@ -1,21 +1,47 @@
-"""Turning samples into one batch, and back."""
+"""Turning samples into one batch, and back. Nothing here knows which loader is calling."""
 
-from anybatch._collate._collator import Collate, collate
+from anybatch._collate._batch import Batch
+from anybatch._collate._collator import Collator, collate_samples, options_of
+from anybatch._collate._context import (
+    ALIGNMENT,
+    PRIVATE_MEMORY,
+    Allocator,
+    Context,
+    Spec,
+    Unsendable,
+    aligned_empty,
+)
 from anybatch._collate._layouts import Drop, Fields, Keep, Layout, Nested, Pack, Pad, Stack
+from anybatch._collate._learn import learn, rehearse
 from anybatch._collate._mask import mask
+from anybatch._collate._rules import Hint
 from anybatch._collate._uncollate import uncollate
+from anybatch._collate._walk import as_samples
 
 __all__ = [
-    "Collate",
+    "ALIGNMENT",
+    "PRIVATE_MEMORY",
+    "Allocator",
+    "Batch",
+    "Collator",
+    "Context",
     "Drop",
     "Fields",
+    "Hint",
     "Keep",
     "Layout",
     "Nested",
     "Pack",
     "Pad",
+    "Spec",
     "Stack",
-    "collate",
+    "Unsendable",
+    "aligned_empty",
+    "as_samples",
+    "collate_samples",
+    "learn",
     "mask",
+    "options_of",
+    "rehearse",
     "uncollate",
 ]

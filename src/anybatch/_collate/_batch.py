@@ -8,6 +8,7 @@ import numpy as np
 
 from anybatch._backends import Backend, backend_of, get_backend
 from anybatch._collate._column import Column, not_numbers, read
+from anybatch._collate._context import Allocator, Unsendable
 from anybatch._collate._field import MISSING, Field, Origin
 from anybatch._collate._fill import Filling, suggest_fill
 from anybatch._collate._kinds import describe
@@ -22,9 +23,7 @@ from anybatch._collate._target import choose_entry
 from anybatch._collate._walk import Branch, Walk
 from anybatch._dtypes import storage
 from anybatch._errors import BatchError, BatchWarning
-from anybatch._hosts import Host, Unsendable
 from anybatch._paths import Path, spell
-from anybatch._static import Filler
 from anybatch._tree import rebuild
 
 
@@ -64,7 +63,7 @@ class Batch:
         if limit_memory:
             check_memory([output for outputs in self._outputs.values() for output in outputs])
         marked = with_sizes or any(column.field.layout._siblings for column in self.columns)
-        if not real and (any(self._repeats()) or (self.rows > self.count and not marked)):
+        if not real and (self.origin.fillers or (self.rows > self.count and not marked)):
             message = (
                 'This batch has filler rows, and nothing marks them. Pass real="real" to get a flag a row.'
             )
@@ -72,7 +71,7 @@ class Batch:
 
     def write(
         self,
-        host: Host,
+        allocator: Allocator,
         framework: str | None,
         extras: Mapping[str, Any],
         *,
@@ -80,7 +79,7 @@ class Batch:
         with_sizes: bool,
     ) -> Any:
         """Allocate and write the batch. `extras` are small NumPy arrays to store at its root."""
-        backend = get_backend(host.framework or framework or self._framework())
+        backend = get_backend(allocator.framework or framework or self._framework())
         if real:
             extras = {
                 real: np.array([not r for r in self._repeats()] + [False] * (self.rows - self.count)),
@@ -89,9 +88,9 @@ class Batch:
         added = {name: ready(None, array) for name, array in extras.items()}
         sizes = self._sizes() if with_sizes else {}
         outputs = [o for group in self._outputs.values() for o in group] + [*added.values(), *sizes.values()]
-        lists = {field.path: self._kept(field, host) for field in self.kept}
-        buffers = iter(host.allocate([(o.shape, storage(o.dtype)) for o in outputs if not o.native]))
-        arrays = {id(output): _finish(output, buffers, backend, host) for output in outputs}
+        lists = {field.path: self._kept(field, allocator) for field in self.kept}
+        buffers = iter(allocator.allocate([(o.shape, storage(o.dtype)) for o in outputs if not o.native]))
+        arrays = {id(output): _finish(output, buffers, backend, allocator) for output in outputs}
         values: dict[Path, list[Any]] = {path: [kept] for path, kept in lists.items()}
         for column in self.columns:
             group = [arrays[id(output)] for output in self._outputs[column.field.path]]
@@ -116,8 +115,7 @@ class Batch:
                     warnings.warn(message, BatchWarning, stacklevel=5)
 
     def _repeats(self) -> list[bool]:
-        indices = self.origin.indices
-        return [type(index) is Filler for index in indices] if indices else [False] * self.count
+        return [position in self.origin.fillers for position in self.origin.positions]
 
     def _framework(self) -> str:
         """The one library besides NumPy that the samples use."""
@@ -145,10 +143,10 @@ class Batch:
                 sizes[spell(field.path)] = ready(None, table)
         return sizes
 
-    def _kept(self, field: Field, host: Host) -> list[Any]:
+    def _kept(self, field: Field, allocator: Allocator) -> list[Any]:
         values = [None if value is MISSING else value for value in field.values]
         try:
-            return host.keep(values + [None] * (self.rows - self.count))
+            return allocator.keep(values + [None] * (self.rows - self.count))
         except Unsendable as error:
             seen = [
                 f"{describe(value)}: {error.reasons[at]}" if at in error.reasons else ""
@@ -158,7 +156,7 @@ class Batch:
             raise field.fault("it cannot be pickled, so it cannot leave the worker", seen, advice) from error
 
 
-def _finish(output: Output, buffers: Any, backend: Backend, host: Host) -> Any:
+def _finish(output: Output, buffers: Any, backend: Backend, allocator: Allocator) -> Any:
     column = output.column
     if output.native:
         assert column is not None
@@ -166,14 +164,14 @@ def _finish(output: Output, buffers: Any, backend: Backend, host: Host) -> Any:
             problem = f"converting it to {backend.name} would lose its device or its gradient"
             raise column.field.fault(problem, advice="Detach it and move it to the CPU in the dataset.")
         array = output.write(None)
-        if not host.carries_gradients and getattr(array, "requires_grad", False):
+        if not allocator.carries_gradients and getattr(array, "requires_grad", False):
             advice = "Return tensor.detach() from the dataset, or load with num_workers=0."
             raise column.field.fault("its gradient cannot leave a worker process", advice=advice)
         return array
     buffer = next(buffers)
     output.write(buffer)
     try:
-        return host.export(buffer, output.dtype, backend)
+        return allocator.export(buffer, output.dtype, backend)
     except BatchError:
         raise
     except ValueError as error:

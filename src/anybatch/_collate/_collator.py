@@ -1,7 +1,7 @@
-"""The public collator."""
+"""A collator's options, and the pure function from samples and a context to their batch."""
 
 import logging
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
@@ -10,15 +10,14 @@ import numpy as np
 from anybatch._backends import FRAMEWORKS
 from anybatch._collate import _options as options
 from anybatch._collate._batch import Batch
+from anybatch._collate._context import PRIVATE_MEMORY, Context
+from anybatch._collate._empty import require_dtypes
 from anybatch._collate._equal import stack_equal
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._layouts import Layout, source
 from anybatch._collate._rules import Hint, Rules
-from anybatch._collate._walk import as_samples
 from anybatch._errors import BatchError
-from anybatch._hosts import Host, current_host
 from anybatch._paths import Path
-from anybatch._static import Filler
 
 _log = logging.getLogger("anybatch")
 
@@ -36,30 +35,8 @@ class _Frozen(dict[Any, Any]):
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Collate:
-    """Batch a list of samples, or a dict of columns. Pass it to any loader as `collate_fn`.
-
-    Structure is kept. Arrays, images and flat lists of numbers are padded to `[B, ...]`, numbers become
-    `[B]`, and everything else stays a list of B entries.
-
-    Args:
-        layouts: Another layout for some fields, by path: `"target.boxes"`, `"1.*"`, `""` for the root.
-        fill: The fill for every field whose layout gives none.
-        with_sizes: Return `(batch, sizes)`. `sizes` maps the path of each padded or packed field to
-            `[B, ndim]`, every sample's own shape.
-        framework: `"numpy"`, `"torch"`, `"paddle"`, `"tensorflow"` or `"jax"`. By default that of the
-            samples' arrays, and NumPy if there are none.
-        real: The key for a boolean `[B]` at the root of the batch, False on filler rows.
-        skip_none: Leave out samples that are None, and log how many. A key stores that count in the
-            batch instead. A batch with no sample left is None.
-
-    Examples:
-        >>> import numpy as np, anybatch as ab
-        >>> samples = [{"image": np.ones((3, 4, 6)), "id": 7}, {"image": np.ones((3, 5, 2)), "id": 8}]
-        >>> batch, sizes = ab.Collate(with_sizes=True)(samples)
-        >>> batch["image"].shape, batch["id"].tolist(), sizes["image"].tolist()
-        ((2, 3, 5, 6), [7, 8], [[3, 4, 6], [3, 5, 2]])
-    """
+class Collator:
+    """How to batch. The public `Collate` describes the options, and adds the call that a loader makes."""
 
     layouts: Mapping[Any, Layout] | None = None
     _: KW_ONLY
@@ -69,6 +46,8 @@ class Collate:
     real: str | None = None
     skip_none: bool | str = False
     _hints: Mapping[Path, Hint] = field(default_factory=dict)
+    _probe_failed: bool = False
+    """Whether a loader could read no sample to learn hints from."""
     _rules: Rules = field(init=False)
     _plain: bool = field(init=False)
 
@@ -96,37 +75,12 @@ class Collate:
         ]
         return f"Collate({', '.join(parts)})"
 
-    def __call__(self, samples: Iterable[Any] | Mapping[Any, Any]) -> Any:
-        host = current_host(self, samples)
-        try:
-            return host.deliver(self._collate(samples, host))
-        except Exception as error:
-            return host.fail(error)
-
-    def _collate(self, samples: Iterable[Any] | Mapping[Any, Any], host: Host) -> Any:
-        given = as_samples(samples) if isinstance(samples, Mapping) else list(samples)
-        # A filler comes alone, and the general path warns of it.
-        if self._plain and type(host) is Host and not (host.indices and type(host.indices[0]) is Filler):
-            stacked = stack_equal(given, self.framework, self._hints)
-            if stacked is not None:
-                return stacked
-        batch = self._read(given, host.indices)
-        if batch is None:
-            return None
-        batch.plan(self.fill, real=bool(self.real), with_sizes=self.with_sizes)
-        extras = (
-            {self.skip_none: np.array(len(given) - batch.count)} if isinstance(self.skip_none, str) else {}
-        )
-        return batch.write(host, self.framework, extras, real=self.real, with_sizes=self.with_sizes)
-
-    def _read(self, samples: list[Any], indices: Sequence[Hashable] | None) -> Batch | None:
+    def _read(self, samples: list[Any], context: Context) -> Batch | None:
         if not samples and not self.skip_none:
             raise BatchError(
                 "There are no samples to batch. To get None for such a batch:\n  Collate(skip_none=True)"
             )
-        origin = Origin(
-            range(len(samples)), indices if indices is not None and len(indices) == len(samples) else None
-        )
+        origin = Origin(range(len(samples)), context.indices, context.fillers)
         gaps = type(None) in set(map(type, samples))
         absent = [at for at, sample in enumerate(samples) if sample is None] if gaps else []
         if absent and not self.skip_none:
@@ -142,9 +96,33 @@ class Collate:
                     origin.name(absent),
                 )
             present = [at for at, sample in enumerate(samples) if sample is not None]
-            origin = Origin(present, origin.indices and [origin.indices[at] for at in present])
+            origin = Origin(
+                present, origin.indices and [origin.indices[at] for at in present], origin.fillers
+            )
             samples = [samples[at] for at in present]
         return Batch(samples, self._rules, origin) if samples else None
 
 
-collate = Collate()
+def options_of(collator: Collator) -> dict[str, Any]:
+    """The arguments that build a collator of any class with the same options and hints."""
+    return {option.name: getattr(collator, option.name) for option in fields(Collator) if option.init}
+
+
+def collate_samples(collator: Collator, samples: list[Any], context: Context) -> Any:
+    """The batch of `samples`. It depends on these three arguments and on nothing else."""
+    if collator._plain and context.allocator is PRIVATE_MEMORY and not context.fillers:
+        stacked = stack_equal(samples, collator.framework, collator._hints)
+        if stacked is not None:
+            return stacked
+    batch = collator._read(samples, context)
+    if batch is None:
+        return None
+    if collator._probe_failed:
+        require_dtypes(batch.walk)
+    batch.plan(collator.fill, real=bool(collator.real), with_sizes=collator.with_sizes)
+    extras = {}
+    if isinstance(collator.skip_none, str):
+        extras[collator.skip_none] = np.array(len(samples) - batch.count)
+    return batch.write(
+        context.allocator, collator.framework, extras, real=collator.real, with_sizes=collator.with_sizes
+    )

@@ -29,6 +29,8 @@ class Origin:
 
     positions: Sequence[int]
     indices: Sequence[Hashable] | None
+    fillers: frozenset[int] = frozenset()
+    """The batch positions of samples that only keep a rank in step."""
 
     def name(self, items: Sequence[int]) -> str:
         many = len(items) > 1

@@ -3,10 +3,11 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
-from anybatch._collate._collator import Collate
+from anybatch._collate._collator import Collator
 from anybatch._collate._column import Column, read
+from anybatch._collate._context import Context
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import kind_of
 from anybatch._collate._layouts import Drop, Keep
@@ -16,8 +17,10 @@ from anybatch._collate._target import extents
 from anybatch._collate._walk import Walk
 from anybatch._errors import BatchError
 
+AnyCollator = TypeVar("AnyCollator", bound=Collator)
 
-def learn(collate: Collate, samples: Sequence[Any]) -> Collate:
+
+def learn(collate: AnyCollator, samples: Sequence[Any]) -> AnyCollator:
     """A collator that knows the dtypes, empty shapes and ragged axes that these samples show."""
     samples = [sample for sample in samples if sample is not None]
     try:
@@ -28,9 +31,9 @@ def learn(collate: Collate, samples: Sequence[Any]) -> Collate:
     return replace(collate, _hints={**hints, **collate._hints})
 
 
-def rehearse(collate: Collate, samples: Sequence[Any], indices: Sequence[Hashable]) -> None:
+def rehearse(collate: Collator, samples: Sequence[Any], indices: Sequence[Hashable]) -> None:
     """Raise what batching these samples would, without writing the batch."""
-    if batch := collate._read(list(samples), indices):
+    if batch := collate._read(list(samples), Context(indices)):
         batch.plan(collate.fill, real=bool(collate.real), with_sizes=True, limit_memory=False)
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anybatch._collate import Collate, Keep, Layout
+from anybatch._collate import Keep, Layout
 from anybatch._doctor._finding import Finding, Severity
 from anybatch._doctor._ledger import EXAMPLES
 from anybatch._doctor._names import files_in, listed_files
@@ -19,9 +19,9 @@ from anybatch._doctor._scan import Scan, guarded
 from anybatch._doctor._sources import Source
 from anybatch._doctor._track import Track
 from anybatch._dtypes import Array
-from anybatch._loading._headers import Header, is_image_path, read_header
-from anybatch._loading._measure import Seen, Survey
+from anybatch._loader import Collate
 from anybatch._paths import Path, spell
+from anybatch._sizes import Header, Seen, Survey, is_image_path, read_header
 from anybatch._tree import get
 
 Descriptions: TypeAlias = Mapping[int, str] | Callable[[int], str]

@@ -15,8 +15,8 @@ from anybatch._doctor._sources import OnDisk
 from anybatch._doctor._track import Track
 from anybatch._dtypes import Array
 from anybatch._errors import some
-from anybatch._loading._headers import is_image_path
 from anybatch._paths import Path
+from anybatch._sizes import is_image_path
 
 _FAILURES = {
     "unreadable": ("cannot be read: a file is missing, cut short or damaged", "Replace these files."),

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._plan import BatchSampler
+from anybatch._loader import BatchSampler
 from anybatch._plan._stats import measure
 from anybatch._plan._table import Array, distinct, read_table, round_up
 

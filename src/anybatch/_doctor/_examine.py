@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import FRAMEWORKS
-from anybatch._collate import Collate, Layout, Pad
+from anybatch._collate import Layout, Pad
 from anybatch._collate._layouts import source
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_forms import check_forms
@@ -35,14 +35,14 @@ from anybatch._doctor._prescribe import (
     with_fixes,
 )
 from anybatch._doctor._report import FieldSummary, Report
-from anybatch._doctor._scan import is_stream, length_of, scan
+from anybatch._doctor._scan import is_stream, length_of, scan, stand_in
 from anybatch._doctor._sources import Location, open_source
 from anybatch._doctor._track import Track
 from anybatch._errors import BatchError, require
-from anybatch._loading._measure import Axes
-from anybatch._loading._probe import stand_in
+from anybatch._loader import Collate
 from anybatch._paths import Path, spell
 from anybatch._plan._options import whole
+from anybatch._sizes import Axes
 
 _CHECKS = (
     *(check_failures, check_structure, check_gaps, check_forms, check_labels, check_rotation),

@@ -20,9 +20,9 @@ from anybatch._doctor._scan import guarded
 from anybatch._doctor._sources import OnDisk
 from anybatch._dtypes import Array, decode
 from anybatch._errors import require
-from anybatch._loading._measure import Axes
+from anybatch._loader import BatchSampler
 from anybatch._paths import Path, parse
-from anybatch._plan import BatchSampler
+from anybatch._sizes import Axes
 
 BUCKETS = 8
 _SIDE = 160

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of
-from anybatch._collate import Collate, Drop, Fields, Keep
+from anybatch._collate import Drop, Fields, Keep
 from anybatch._collate._kinds import kind_of
 from anybatch._collate._numbers import NotNumbers, to_array
 from anybatch._doctor._ledger import Form, Ledger
@@ -22,8 +22,9 @@ from anybatch._doctor._roles import plane, role_of
 from anybatch._doctor._sources import OnDisk
 from anybatch._dtypes import Array, decode, kind
 from anybatch._errors import require
-from anybatch._loading._headers import Header
+from anybatch._loader import Collate
 from anybatch._paths import Path
+from anybatch._sizes import Header
 from anybatch._tree import check_depth, children, is_number
 
 _NONE, _ENTRIES, _TUPLE, _MAPPING = (

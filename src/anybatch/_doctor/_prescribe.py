@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from anybatch._collate import Collate, Keep, Layout, Pad
+from anybatch._collate import Keep, Layout, Pad
 from anybatch._collate._column import _COLOUR_MODES, _empty_like
 from anybatch._collate._layouts import source
 from anybatch._collate._learn import learn, rehearse
@@ -22,6 +22,7 @@ from anybatch._doctor._roles import plane
 from anybatch._doctor._track import Track
 from anybatch._dtypes import kind
 from anybatch._errors import BatchError
+from anybatch._loader import Collate
 from anybatch._paths import Path, spell
 
 _IGNORED_CLASS = -100

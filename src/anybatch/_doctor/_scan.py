@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from anybatch._doctor._inspect import Inspector
 from anybatch._doctor._ledger import Ledger
-from anybatch._loading._processes import in_processes
+from anybatch._doctor._processes import in_processes
 
 STREAM_SAMPLES = 10_000
 STREAM_SECONDS = 20
@@ -148,3 +148,20 @@ def _read_chunk(dataset: Any, inspector: Inspector, chunk: range) -> Ledger:
     inspector.ledger = Ledger(multiclass=inspector.ledger.multiclass)
     with guarded():
         return _read(dataset, inspector, chunk)
+
+
+def stand_in(dataset: Any) -> Any:
+    """A shallow copy to read from, so that a file opened on first use is not inherited by the workers."""
+    kind: Any = type(dataset)
+    # A copy with a finaliser would close what the original still uses.
+    if kind.__new__ is not object.__new__ or hasattr(kind, "__del__") or not hasattr(dataset, "__dict__"):
+        return dataset
+    if any(getattr(base, "__slots__", ()) for base in kind.__mro__):
+        return dataset
+    twin = object.__new__(kind)
+    vars(twin).update(vars(dataset))
+    if "dataset" in vars(twin):
+        vars(twin)["dataset"] = stand_in(twin.dataset)
+    if isinstance(vars(twin).get("datasets"), list):
+        vars(twin)["datasets"] = [stand_in(part) for part in twin.datasets]
+    return twin

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from anybatch._errors import BatchError, require, some
-from anybatch._loading._headers import IMAGE_SUFFIXES, Header, is_image_path, read_header
+from anybatch._sizes import IMAGE_SUFFIXES, Header, is_image_path, read_header
 
 Location: TypeAlias = str | os.PathLike[str]
 

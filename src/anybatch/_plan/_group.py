@@ -40,7 +40,10 @@ def similar(columns: Array, samples: Array, limits: Limits, mixing: int | None) 
 
 
 def equal(columns: Array, samples: Array, limits: Limits) -> Batches:
-    """Batches in which every sample has the same shape, in the order given."""
+    """Batches in which every sample has the same shape, in the order given.
+
+    Rows of `columns` past the schema's axes must be equal too, and cost nothing.
+    """
     shapes, which = distinct(columns.take(samples, axis=1))
     by_shape = samples[np.argsort(which, kind="stable")]
     return Batches.chunks(by_shape, np.bincount(which), limits.capacity(shapes))

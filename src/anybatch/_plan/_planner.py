@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import math
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -54,6 +56,7 @@ class Planner:
         self.weights = check_weights(weights, self.count, shuffle=options.shuffle)
         self.groups = check_groups(groups, self.count)
 
+        self._rounded = self.padded
         self.static: Array | None = None
         if options.max_shapes is not None:
             self.require_samples()
@@ -65,7 +68,7 @@ class Planner:
 
         self._ceilings: dict[int, int] = {}
         self._first: dict[int, Batches] = {}
-        self._openings: dict[int, tuple[float, int]] = {}
+        self._openings: dict[tuple[int, int], tuple[float, int]] = {}
 
     def usable(self) -> Array:
         """The samples that are not skipped."""
@@ -80,27 +83,37 @@ class Planner:
     def steps(self, world_size: int) -> int:
         return sum(self._steps(group, world_size) for group in range(len(self.members)))
 
-    def plan(self, epoch: int, world_size: int) -> Plan:
+    def plan(self, epoch: int, world_size: int, seed: int | None = None) -> Plan:
+        """One epoch's batches. A `seed` in place of the options' own changes the order, and not `steps`."""
+        if seed is None:
+            seed = self.options.seed
         if not (self.options.worst_first and self.options.shuffle and self.capacity is None):
-            return self._plan(epoch, world_size)
+            return self._plan(seed, epoch, world_size)
         # A run that survives its first batch must meet no costlier one. So epoch 0 takes the worst of a
         # few plans, and a later epoch is drawn again in the rare case that it would go higher.
-        if world_size not in self._openings:
-            peaks = ((self._peak(self._plan(key, world_size)), key) for key in range(_OPENINGS))
-            self._openings[world_size] = max(peaks)
-        peak, opening = self._openings[world_size]
+        if (seed, world_size) not in self._openings:
+            peaks = ((self._peak(self._plan(seed, key, world_size)), key) for key in range(_OPENINGS))
+            self._openings[seed, world_size] = max(peaks)
+        peak, opening = self._openings[seed, world_size]
         for key in range(epoch * _ATTEMPTS, (epoch + 1) * _ATTEMPTS) if epoch else ():
-            if self._peak(plan := self._plan(key, world_size)) <= peak:
+            if self._peak(plan := self._plan(seed, key, world_size)) <= peak:
                 return plan
-        return self._plan(opening, world_size)
+        return self._plan(seed, opening, world_size)
+
+    def reseeded(self, seed: int) -> Planner:
+        """The planner that these sizes would have under another `seed` option."""
+        other = copy.copy(self)
+        other.options = replace(self.options, seed=seed)
+        other._ceilings, other._first, other._openings = {}, {}, {}
+        return other
 
     def _peak(self, plan: Plan) -> float:
         return float(self.costs(plan.batches).max())
 
-    def _plan(self, epoch: int, world_size: int) -> Plan:
+    def _plan(self, seed: int, epoch: int, world_size: int) -> Plan:
         options = self.options
-        rng = self._rng(epoch, _ORDERING)
-        parts = [self._exactly(group, epoch, world_size, rng) for group in range(len(self.members))]
+        rng = self._rng(seed, epoch, _ORDERING)
+        parts = [self._exactly(group, seed, epoch, world_size, rng) for group in range(len(self.members))]
         batches = Batches.join(parts)
         if not len(batches):
             raise BatchError(
@@ -159,6 +172,8 @@ class Planner:
             rows = rows.take(rng.permutation(len(rows)))
             firsts = np.arange(0, len(rows), options.batch_size or 1)
             parts = [Batches(rows.samples, np.add.reduceat(rows.counts, firsts))]
+        elif self.static is not None and options.mixing == 0:
+            parts = [_group.equal(np.vstack((self.padded, self._rounded)), samples, self.limits)]
         elif self.static is not None or options.mixing == 0:
             parts = [_group.equal(self.padded, samples, self.limits)]
         else:
@@ -167,10 +182,10 @@ class Planner:
             ]
         return Batches.join([*parts, Batches(alone, np.ones_like(alone))] if len(alone) else parts)
 
-    def _rng(self, epoch: int, *stream: int) -> np.random.Generator:
+    def _rng(self, seed: int, epoch: int, *stream: int) -> np.random.Generator:
         if not self.options.shuffle:
             return np.random.default_rng(0)
-        return np.random.default_rng(np.random.SeedSequence(self.options.seed, spawn_key=(epoch, *stream)))
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(epoch, *stream)))
 
     def _row_capacity(self) -> Array | None:
         if self.options.pack is None:
@@ -232,10 +247,10 @@ class Planner:
         shares = np.array([self.weights[group].sum() for group in members])
         return [(group, max(1, round(drawn * share))) for group, share in zip(members, shares / shares.sum())]
 
-    def _attempt(self, group: int, epoch: int, attempt: int, keep: int | None = None) -> Batches:
-        if (epoch, attempt, keep) == (0, 0, None) and group in self._first:
+    def _attempt(self, group: int, seed: int, epoch: int, attempt: int, keep: int | None = None) -> Batches:
+        if (seed, epoch, attempt, keep) == (self.options.seed, 0, 0, None) and group in self._first:
             return self._first.pop(group)
-        rng = self._rng(epoch, _BATCHING, group, attempt)
+        rng = self._rng(seed, epoch, _BATCHING, group, attempt)
         samples, drawn = self.members[group]
         if self.options.shuffle or self.capacity is not None:
             samples = draw(samples, drawn, self.weights, rng)
@@ -260,8 +275,10 @@ class Planner:
             by_shape = self.static is not None or options.mixing == 0
             steady = not options.shuffle or (by_shape and self.weights is None)
             trials = 1 if steady else min(max(_TRIAL_SAMPLES // drawn, 1), _MOST_TRIALS)
-            first = self._attempt(group, 0, 0)
-            needs = [self._need(first), *(self._need(self._attempt(group, 0, n)) for n in range(1, trials))]
+            first = self._attempt(group, options.seed, 0, 0)
+            needs = [self._need(first)]
+            for trial in range(1, trials):
+                needs.append(self._need(self._attempt(group, options.seed, 0, trial)))
             self._first[group] = first
             if options.drop_last:
                 self._ceilings[group] = min(needs)
@@ -282,13 +299,15 @@ class Planner:
         batches = -(-drawn // size) if self._by_count_alone else min(self._ceiling(group), drawn)
         return -(-batches // world_size)
 
-    def _exactly(self, group: int, epoch: int, world_size: int, rng: np.random.Generator) -> Batches:
+    def _exactly(
+        self, group: int, seed: int, epoch: int, world_size: int, rng: np.random.Generator
+    ) -> Batches:
         """One batch for each rank at each step, unless there are too few samples."""
         wanted, options = self._steps(group, world_size) * world_size, self.options
         if options.drop_last and self._by_count_alone:
-            return self._attempt(group, epoch, 0, keep=wanted * (options.batch_size or 1))
+            return self._attempt(group, seed, epoch, 0, keep=wanted * (options.batch_size or 1))
         # The last resort is the first plan of all, which the number of steps was set to allow.
-        for key in [*((epoch, attempt) for attempt in range(_ATTEMPTS)), (0, 0)]:
+        for key in [*((seed, epoch, attempt) for attempt in range(_ATTEMPTS)), (options.seed, 0, 0)]:
             batches = self._attempt(group, *key)
             if options.drop_last and self._need(batches) >= wanted:
                 return batches.take(

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from anybatch._backends._jax import narrow
-from anybatch._collate import Collate, Keep
+from anybatch._collate import Collator, Keep
 from anybatch._collate._kinds import describe
 from anybatch._collate._layouts import source
 from anybatch._errors import BatchError
@@ -14,7 +14,7 @@ from anybatch._paths import Path, spell
 from anybatch._tree import map_leaves
 
 
-def to_jax(result: Any, collator: Collate) -> Any:
+def to_jax(result: Any, collator: Collator) -> Any:
     """Run in the main process: a worker must not start a JAX backend, and does not inherit the x64 flag."""
 
     def place(path: Path, value: Any) -> Any:

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grain
-import jax
 
-from anybatch._collate import Collate, Layout
+from anybatch._collate import Collator, Layout
 from anybatch._errors import BatchWarning
-from anybatch._loading._measure import shapes_in
-from anybatch._loading._steps import Steps, is_stream
-from anybatch._plan._options import whole
+from anybatch._loader import Collate, Request, Steps, is_stream
+from anybatch._plan import whole
+from anybatch._sizes import CannotCopy, DatasetCopy, load_sample, shapes_in
 from anybatch.jax._arrays import to_jax
 from anybatch.jax._dataset import BatchDataset, Load
+from anybatch.jax._job import jax_job
+from anybatch.jax._splits import with_fixed_splits
 from anybatch.jax._static import plan_static
 
 if TYPE_CHECKING:
-    from anybatch._plan._table import Sizes
+    from anybatch._plan import Sizes
 
 
 def batch(
@@ -79,64 +78,66 @@ def batch(
     )
     options = planning | {"bucket": bucket, "budget": budget, "max_shapes": max_shapes, "sizes": sizes}
     stream = is_stream(dataset)
-    if not stream:
-        if len(dataset) == sys.maxsize:
-            raise ValueError("The dataset repeats for ever. Leave repeat() out, and pass:\n  epochs=None")
-        if options.get("rank") is None and options.get("world_size") is None:
-            options |= {"rank": jax.process_index(), "world_size": jax.process_count()}
-    scanners = num_workers if num_workers > 1 and _pickles(dataset) else 0
-    order: dict[str, Any] = {
-        "batch_size": batch_size,
-        "shuffle": shuffle,
-        "drop_last": drop_last,
-        "num_workers": scanners,
-    }
-
-    def make(options: Mapping[str, Any]) -> Steps:
-        return Steps(dataset, collator, options, **order)
-
-    if max_shapes is None or stream:
-        steps, static = make(options), None
-    else:
-        steps, static = plan_static(dataset, collator, options, make, scanners)
+    if not stream and len(dataset) == sys.maxsize:
+        raise ValueError("The dataset repeats for ever. Leave repeat() out, and pass:\n  epochs=None")
+    if isinstance(dataset, grain.MapDataset):
+        dataset = with_fixed_splits(dataset)
+    request = Request(
+        options=options,
+        batch_size=batch_size,
+        shuffle=shuffle,
+        drop_last=drop_last,
+        stream=stream,
+        num_workers=num_workers,
+        find_job=jax_job,
+    )
+    with DatasetCopy(dataset) as copy:
+        if max_shapes is None or stream:
+            steps, static = Steps(copy, collator, request), None
+        else:
+            steps, static = plan_static(copy, collator, request)
+        later_epochs = _has_later_epochs(copy, steps)
     if num_workers and not steps.indexed:
         raise ValueError(
             "num_workers needs a dataset with indices and steady sizes. Load in Grain's workers before batching:\n"
             f"  dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers={num_workers}))"
         )
     _rehearse(steps)
-    return BatchDataset(Load(steps, static, _stride(steps)), epochs, num_workers)
+    return BatchDataset(Load(steps, static, later_epochs), epochs, num_workers)
 
 
 def _rehearse(steps: Steps) -> None:
     """Refuse now, and not at the first step, a field that `jit` cannot take."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", BatchWarning)
-        to_jax(steps.collator(steps.example()), steps.collator)
+    if steps.example is not None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", BatchWarning)
+            to_jax(steps.example.collate(steps.collator), steps.collator)
 
 
-def _pickles(dataset: Any) -> bool:
-    """Whether plain processes can scan for sizes. Grain's own workers can take lambdas too."""
-    try:
-        pickle.dumps(dataset)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return False
-    return True
-
-
-def _stride(steps: Steps) -> int:
+def _has_later_epochs(copy: DatasetCopy, steps: Steps) -> bool:
     """A `MapDataset` gives later epochs at the indices past its length, with new draws for `random_map`."""
-    dataset = steps.dataset
-    if not isinstance(dataset, grain.MapDataset) or not steps.indexed:
-        return 0
-    shapes = partial(shapes_in, steps.collator)
-    later = ((index, sample, dataset[index + len(dataset)]) for index, sample in steps.examples.items())
-    if steps.sampler is not None and any(shapes(now, at) != shapes(then, at) for at, now, then in later):
+    if not isinstance(steps.dataset, grain.MapDataset) or not steps.indexed:
+        return False
+    if steps.sampler is None:
+        return True
+    try:
+        steady = copy.call(_keeps_its_sizes, list(steps.examples), Collator(steps.collator.layouts))
+    except CannotCopy:
+        return True
+    if not steady:
         message = (
             "The dataset has other sizes in its next epoch, which the plan cannot follow, so every epoch gets the "
             "first one's samples. Pass shuffle=True in place of dataset.shuffle(); for a random resize, batch "
             "dataset.repeat().to_iter_dataset() with Pad(shapes=...)."
         )
         warnings.warn(message, BatchWarning, stacklevel=3)
-        return 0
-    return len(dataset)
+    return steady
+
+
+def _keeps_its_sizes(dataset: Any, indices: Sequence[int], collator: Collator) -> bool:
+    for index in indices:
+        now = load_sample(dataset, index, seed=index)
+        later = load_sample(dataset, index + len(dataset), seed=index)
+        if shapes_in(collator, now, index) != shapes_in(collator, later, index):
+            return False
+    return True

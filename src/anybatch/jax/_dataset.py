@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from itertools import count, islice
+from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import grain
 
-from anybatch._errors import newer_format
-from anybatch._loading._steps import Steps
-from anybatch._plan._options import whole
+from anybatch._errors import BatchError, newer_format
+from anybatch._loader import Pass, Steps
+from anybatch._plan import whole
 from anybatch.jax._arrays import to_jax
 from anybatch.jax._static import Static
 
@@ -25,12 +25,12 @@ _READ_AHEAD = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
 class Load:
     """From a position, counted over all epochs, to that batch in NumPy. It runs in Grain's workers.
 
-    `stride` is added to the dataset's indices for each epoch.
+    With `later_epochs`, each epoch is read at indices one length further on.
     """
 
     steps: Steps
     static: Static | None
-    stride: int
+    later_epochs: bool
 
     def __call__(self, position: int) -> tuple[int, int, Any]:
         steps = self.steps
@@ -38,7 +38,8 @@ class Load:
         collate = steps.collator
         if self.static is not None:
             collate = self.static.collators[self.static.choose(steps.plan(epoch), step)]
-        return epoch, step, collate(steps.fetch(epoch, step, epoch * self.stride))
+        offset = epoch * steps.count if self.later_epochs else 0
+        return epoch, step, steps.fetch(epoch, step, offset).collate(collate)
 
 
 class BatchDataset(grain.IterDataset):  # type: ignore[misc]
@@ -47,15 +48,16 @@ class BatchDataset(grain.IterDataset):  # type: ignore[misc]
     def __init__(self, load: Load, epochs: int | None, num_workers: int) -> None:
         super().__init__()
         self._load, self._epochs, self._num_workers, self._first = load, epochs, num_workers, 0
+        self._named = False
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the first epoch of the next pass."""
-        self._first = whole("epoch", epoch, 0)
+        """Choose the first epoch of the next pass. From then on, a stream's own `set_epoch` is told each epoch."""
+        self._first, self._named = whole("epoch", epoch, 0), True
 
     def __len__(self) -> int:
         if self._epochs is None:
             raise TypeError("With epochs=None the batches never end, so they have no length.")
-        return self._epochs * len(self._load.steps)
+        return self._epochs * len(self._load.steps.with_current_length())
 
     def __bool__(self) -> bool:
         return True
@@ -72,7 +74,10 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def __init__(self, dataset: BatchDataset) -> None:
         super().__init__()
-        self._dataset, self._steps = dataset, dataset._load.steps
+        self._dataset, self._steps = dataset, dataset._load.steps.with_current_length()
+        self._named, self._full_batches = dataset._named, True
+        self._pass: Pass | None = None
+        self._taken = 0
         self._first, self._epoch, self._step = dataset._first, dataset._first, 0
         self._batches: Any = None
         self._shut = False
@@ -84,23 +89,28 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
             self._batches = self._start()
         try:
             epoch, step, batch = next(self._batches)
+            self._check_ranks(epoch, step)
             batch = to_jax(batch, self._steps.collator)
         except StopIteration:
             self._stop()
             self._batches = iter(())
             self._epoch, self._step = self._first + (self._dataset._epochs or 0), 0
             self._dataset._first = self._epoch
+            if self._pass is not None:
+                self._pass.at_end(self._taken)
             raise
         except Exception:
             # The next call tries this batch again, rather than end the pass or leave samples out.
             self._stop()
             raise
         self._epoch, self._step = epoch, step + 1
+        self._taken += 1
         return batch
 
     def get_state(self) -> dict[str, Any]:
         position = {"first_epoch": self._first, "epoch": self._epoch, "step": self._step}
-        return {"version": _VERSION, **position, "plan": self._checksum(self._epoch)}
+        reading = {"named": self._named, "full_batches": self._full_batches}
+        return {"version": _VERSION, **position, **reading, **self._identity(self._epoch)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         if isinstance(state.get("version"), int) and state["version"] > _VERSION:
@@ -108,13 +118,16 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         if state.get("version") != _VERSION:
             raise ValueError(f"Cannot resume: this is not a version {_VERSION} state of anybatch.jax.batch.")
         epoch, step = int(state["epoch"]), int(state["step"])
-        if step and state["plan"] != self._checksum(epoch):
+        # The first states held only the checksum of the plan.
+        if step and any(state.get(key, value) != value for key, value in self._identity(epoch).items()):
             raise ValueError(
                 f"Cannot resume in the middle of epoch {epoch}: the state was saved with other samples, options "
                 f"or number of processes. To start that epoch over:\n  batches.set_epoch({epoch})"
             )
         self._stop()
         self._first, self._epoch, self._step = int(state["first_epoch"]), epoch, step
+        self._named, self._full_batches = state.get("named", False), state.get("full_batches", False)
+        self._pass = None
 
     def start_prefetch(self) -> None:
         if self._batches is None and self._steps.indexed:
@@ -131,27 +144,44 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         if hasattr(batches, "close"):
             batches.close()
 
-    def _checksum(self, epoch: int) -> int:
-        return self._steps.plan(epoch).checksum if self._steps.indexed else 0
+    def _identity(self, epoch: int) -> dict[str, int]:
+        steps = self._steps
+        if steps.indexed:
+            return {"plan": steps.plan(epoch).checksum, "world_size": steps.world_size}
+        return {"plan": 0, "world_size": steps.world_size, "options": steps.fingerprint()}
+
+    def _check_ranks(self, epoch: int, step: int) -> None:
+        if self._pass is None or (self._steps.stream is None and self._pass.share.epoch != epoch):
+            self._pass, self._taken = self._steps.begin_pass(epoch, step), 0
+        self._pass.before_batch(self._taken)
 
     def _start(self) -> Any:
         dataset, steps = self._dataset, self._steps
         end = None if dataset._epochs is None else self._first + dataset._epochs
         if not steps.indexed:
-            return _replay(steps, self._epoch, self._step, end)
+            return self._replay(self._epoch, self._step, end)
         start, stop = self._epoch * len(steps) + self._step, sys.maxsize if end is None else end * len(steps)
         positions = grain.MapDataset.range(min(start, stop), stop)
-        batches = positions.map(dataset._load).to_iter_dataset(_READ_AHEAD)
+        batches = positions.map(replace(dataset._load, steps=steps)).to_iter_dataset(_READ_AHEAD)
         if dataset._num_workers and start < stop:
             batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=dataset._num_workers))
         return iter(batches)
 
-
-def _replay(steps: Steps, first: int, done: int, end: int | None) -> Iterator[tuple[int, int, Any]]:
-    """Batches that exist only in turn. Those already delivered are grouped again, but not collated."""
-    for epoch in count(first) if end is None else range(first, end):
-        step, skipped = None, done if epoch == first else 0
-        for step, samples in islice(enumerate(steps.groups(epoch)), skipped, None):
-            yield epoch, step, steps.collator(samples)
-        if step is None and not skipped:
-            return
+    def _replay(self, first: int, done: int, end: int | None) -> Iterator[tuple[int, int, Any]]:
+        """Batches that exist only in turn. Those already delivered are grouped again, but not collated."""
+        steps = self._steps
+        for epoch in count(first) if end is None else range(first, end):
+            if self._named and steps.stream is not None and hasattr(steps.dataset, "set_epoch"):
+                steps.dataset.set_epoch(epoch)
+            skipped, found = done if epoch == first else 0, 0
+            for found, group in enumerate(steps.groups(epoch, full=self._full_batches), 1):
+                if found > skipped:
+                    yield epoch, found - 1, group.collate(steps.collator)
+            if found < skipped or (not found and epoch > first):
+                raise BatchError(
+                    f"The stream gave {found:,} batches when it was read again for epoch {epoch}, fewer than "
+                    "before. For several epochs, for resuming and for going on after an error, give a stream "
+                    "that starts over each time."
+                )
+            if not found:
+                return

@@ -1,24 +1,19 @@
 """A collator for each static shape, so that every array of a batch, on every process, follows that one shape."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from anybatch._collate import Collate, Pack, Pad
-from anybatch._collate._batch import Batch
+from anybatch._collate import Batch, Context, Pack, Pad, options_of
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
-from anybatch._loading._layouts import with_layouts
-from anybatch._loading._measure import Survey
-from anybatch._loading._sizes import Reader, SizesChange
-from anybatch._loading._steps import Steps
+from anybatch._loader import BatchSampler, Collate, Request, Steps, with_layouts
 from anybatch._paths import Path, parse
-from anybatch._plan import BatchSampler
-from anybatch._plan._shapes import first_fit
-from anybatch._plan._steps import Plan
+from anybatch._plan import Plan, first_fit
+from anybatch._sizes import DatasetCopy, Reader, SizesChange, Survey
 from anybatch._static import Shapes
 
 
@@ -30,14 +25,16 @@ class Static:
     choose: Callable[[Plan, int], int]
 
 
-def plan_static(
-    dataset: Any, collator: Collate, options: Mapping[str, Any], make: Callable[..., Steps], workers: int
-) -> tuple[Steps, Static]:
-    """The steps that `make(options)` plans for `max_shapes`, and their collators."""
-    options, reader = dict(options), Reader(dataset, collator)
+def plan_static(copy: DatasetCopy, collator: Collate, request: Request) -> tuple[Steps, Static]:
+    """The steps for `max_shapes`, and their collators."""
+
+    def make(options: Mapping[str, Any]) -> Steps:
+        return Steps(copy, collator, replace(request, options=options))
+
+    options, reader = dict(request.options), Reader(copy, collator)
     survey, packed = reader.probed, {}
     if any(isinstance(survey.layout(path), Pack) for path in survey.tables):
-        survey = _scan(reader, workers)
+        survey = _scan(reader, request.num_workers)
         packed = survey.sizes(survey.choose(minor=True, only=Pack))
         padded = survey.choose(minor=True, only=Pad)
         if not any(np.ptp(survey.tables[path], axis=0).any() for path in padded):
@@ -71,7 +68,7 @@ def plan_static(
 
 def _scan(reader: Reader, workers: int) -> Survey:
     try:
-        return reader.find(workers, minor=True, context="spawn")[0]
+        return reader.find(workers, minor=True)[0]
     except SizesChange as change:
         raise BatchError(
             f"{change}, so max_shapes cannot choose lengths for the packed fields. Give them one, and leave "
@@ -124,10 +121,7 @@ def _by_totals(steps: Steps, survey: Survey, packed: Mapping[Any, Array], most: 
     collators = []
     for count, *totals in shapes.tolist():
         fitted = with_layouts(steps.collator, _lengths(survey, dict(zip(packed, totals))))
-        given = {
-            field.name: getattr(fitted, field.name) for field in dataclasses.fields(Collate) if field.init
-        }
-        collators.append(_WithRows(**given, _rows=count))
+        collators.append(_WithRows(**options_of(fitted), _rows=count))
     return Static(collators, choose)
 
 
@@ -137,8 +131,8 @@ class _WithRows(Collate):
 
     _rows: int = dataclasses.field(default=0, kw_only=True)
 
-    def _read(self, samples: list[Any], indices: Sequence[Hashable] | None) -> Batch | None:
-        batch = super()._read(samples, indices)
+    def _read(self, samples: list[Any], context: Context) -> Batch | None:
+        batch = super()._read(samples, context)
         if batch is not None:
             batch.rows = max(batch.rows, self._rows)
         return batch

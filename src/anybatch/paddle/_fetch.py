@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import pickle
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,22 +15,30 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from anybatch._collate import Collate
+from anybatch._collate import Spec
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError, some
-from anybatch._hosts._base import Spec
-from anybatch._hosts._paddle import TOKEN, Failure, Hosted, QueueHost, for_queue, in_worker, map_nested
-from anybatch._hosts._shipment import Shipment, unpack
-from anybatch._loading._regroup import Regroup
+from anybatch._loader import Collate, Fetched, Regroup, Share, call_collate_fn, private_memory
 from anybatch._paths import Path
+from anybatch._transport import (
+    TOKEN,
+    Failure,
+    QueueAllocator,
+    Shipment,
+    for_queue,
+    in_paddle_worker,
+    map_nested,
+    unpack,
+)
 
 
 class Turn(NamedTuple):
     """Asks a worker for the next batch of its stream. Persistent workers learn the epoch from it."""
 
     this_pass: int
-    epoch: int
-    ranks: tuple[int, int]
+    share: Share
+    stream_epoch: int | None
+    """The epoch that the caller's own copy of the dataset was last told."""
 
 
 class End:
@@ -69,9 +78,11 @@ class Fetch:
     queued: bool
     """Whether arrays go through Paddle's queue, which copies them, and moves them to the device."""
     shared_memory: bool
+    stream_epoch: int | None
+    """The epoch that this copy of the dataset was last told."""
 
     _broken: Failure | None = None
-    _stream: tuple[Turn, Iterator[tuple[Any, Any]]] | None = None
+    _stream: tuple[Turn, Iterator[Fetched]] | None = None
 
     def start_worker(self, worker: int) -> None:
         vars(paddle.io.get_worker_info())["dataset"] = self.dataset
@@ -87,9 +98,9 @@ class Fetch:
             if self._broken is not None:
                 self._broken.throw()
             found = None if isinstance(request, End) else self._read(request)
-            return [End(), TOKEN] if found is None else self._send(*found)
+            return [End(), TOKEN] if found is None else self._send(found)
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and in_worker():
+            if isinstance(error, KeyboardInterrupt) and in_paddle_worker():
                 raise
             if isinstance(error, StopIteration):
                 cause = error
@@ -99,15 +110,15 @@ class Fetch:
                 error.__cause__ = cause
             return [Failure(error), TOKEN]
 
-    def _read(self, request: Any) -> tuple[Sequence[Hashable] | None, Any] | None:
+    def _read(self, request: Any) -> Fetched | None:
         if isinstance(request, Turn):
             if self._stream is None or self._stream[0] != request:
                 self._stream = request, self._open(request)
             return next(self._stream[1], None)
         if not self.batched:
-            return None, self._sample(request)
+            return Fetched(self._sample(request), None)
         indices = request.tolist() if hasattr(request, "tolist") else request
-        return indices, [self._sample(index) for index in indices]
+        return Fetched([self._sample(index) for index in indices], indices)
 
     def _sample(self, index: Any) -> Any:
         try:
@@ -116,28 +127,35 @@ class Fetch:
             _note(error, f"Raised while reading dataset index {index}.")
             raise
 
-    def _open(self, turn: Turn) -> Iterator[tuple[Any, Any]]:
-        if self.regroup is not None and self.regroup.sampler is not None:
+    def _open(self, turn: Turn) -> Iterator[Fetched]:
+        if turn.stream_epoch != self.stream_epoch:
+            self.stream_epoch = turn.stream_epoch
+            self.dataset.set_epoch(turn.stream_epoch)
+        if self.regroup is not None and self.regroup.planner is not None:
             info = paddle.io.get_worker_info()
             worker = (0, 1) if info is None else (info.id, info.num_workers)
-            yield from self.regroup.from_dataset(self.dataset, turn.epoch, ranks=turn.ranks, worker=worker)
+            yield from self.regroup.from_dataset(self.dataset, turn.share, worker=worker)
         elif self.regroup is not None:
-            yield from ((None, samples) for _, samples in self.regroup.from_stream(self.dataset, turn.epoch))
+            for group in self.regroup.from_stream(self.dataset, turn.share):
+                yield Fetched(group.samples, None)
         elif not self.batched:
-            yield from ((None, sample) for sample in self.dataset)
+            yield from (Fetched(sample, None) for sample in self.dataset)
         else:
             stream, (size, drop_last) = iter(self.dataset), self.stream_batches
             while len(samples := list(islice(stream, size))) >= (size if drop_last else 1):
-                yield None, samples
+                yield Fetched(samples, None)
 
-    def _send(self, indices: Sequence[Hashable] | None, samples: Any) -> list[Any]:
-        host = _Host(indices, shares=self.shared_memory and in_worker() and not self.queued)
-        who = "a batch" if indices is None else f"dataset indices {some(indices, 16)}"
-        if isinstance(self.collate, Collate) and isinstance(samples, list):
-            batch = self.collate(Hosted(samples, host))
+    def _send(self, fetched: Fetched) -> list[Any]:
+        allocator = _Allocator(shares=self.shared_memory and in_paddle_worker() and not self.queued)
+        who = "a batch" if fetched.indices is None else f"dataset indices {some(fetched.indices, 16)}"
+        if self.collate is None:
+            batch = fetched.samples
+        elif isinstance(self.collate, Collate) and isinstance(fetched.samples, list):
+            batch = call_collate_fn(self.collate, fetched, lambda: allocator)
         else:
             try:
-                batch = samples if self.collate is None else self.collate(samples)
+                # A function of the user's must get real arrays from the collator, not the queue's own form.
+                batch = call_collate_fn(self.collate, fetched, private_memory)
             except Exception as error:
                 _note(error, f"Raised while collating {who}.")
                 raise
@@ -145,7 +163,7 @@ class Fetch:
         parcel = Parcel(None, [])
 
         def take(_: Path, leaf: Any) -> Any:
-            array = host.claim(leaf, copy=not (self.queued or in_worker()))
+            array = allocator.claim(leaf, copy=not (self.queued or in_paddle_worker()))
             if array is None:
                 return leaf
             # Paddle's shared memory fails on an array with no elements.
@@ -154,10 +172,13 @@ class Fetch:
             return Slot(len(arrays) - 1, arrays is queue)
 
         parcel.skeleton = map_nested(take, batch)
-        if not in_worker():
+        if not in_paddle_worker():
             return [parcel, *(queue or [TOKEN])]
         try:
-            return [_Sealed(pickle.dumps((parcel.skeleton, host.pack(parcel.arrays)))), *(queue or [TOKEN])]
+            return [
+                _Sealed(pickle.dumps((parcel.skeleton, allocator.pack(parcel.arrays)))),
+                *(queue or [TOKEN]),
+            ]
         except Exception as error:
             raise BatchError(
                 f"What collate_fn returned for {who} cannot be pickled, so it cannot leave the worker: {error}"
@@ -166,7 +187,9 @@ class Fetch:
 
 def _follow(parent: int) -> None:
     """End this worker once its caller is killed. Paddle 3.3 would leave it waiting for ever."""
-    while os.getppid() == parent:
+    # Under forkserver the caller is not the parent, and the server outlives it for as long as workers do.
+    caller = multiprocessing.parent_process()
+    while os.getppid() == parent and (caller is None or caller.is_alive()):
         time.sleep(1)
     os._exit(1)
 
@@ -176,11 +199,11 @@ def _note(error: Exception, text: str) -> None:
         error.add_note(text)
 
 
-class _Host(QueueHost):
+class _Allocator(QueueAllocator):
     """With `shares`, writes the batch straight into the memory that the caller's tensors will view."""
 
-    def __init__(self, indices: Sequence[Hashable] | None, *, shares: bool) -> None:
-        super().__init__(indices)
+    def __init__(self, *, shares: bool) -> None:
+        super().__init__()
         self._shares, self._shipment = shares, Shipment()
 
     def allocate(self, specs: list[Spec]) -> list[Array]:
@@ -191,7 +214,7 @@ class _Host(QueueHost):
         if id(leaf) in self.written:
             return leaf  # type: ignore[no-any-return]
         if isinstance(leaf, paddle.Tensor):
-            if not in_worker() and not (leaf.place.is_cpu_place() and leaf.stop_gradient):
+            if not in_paddle_worker() and not (leaf.place.is_cpu_place() and leaf.stop_gradient):
                 return None
         elif not isinstance(leaf, np.ndarray):
             return None

@@ -8,19 +8,28 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from anybatch._collate import Collate, Layout
-from anybatch._loading._arguments import any_may_meet, is_configured, warn_of_stock_order
-from anybatch._loading._planning import Planning, plan_loading, wants_plan
-from anybatch._loading._probe import PROBED
-from anybatch._loading._probe import probe as probe_dataset
-from anybatch._loading._progress import Progress
-from anybatch._loading._regroup import Regroup
-from anybatch._plan import BatchSampler
+from anybatch._collate import Layout
+from anybatch._loader import (
+    BatchSampler,
+    Collate,
+    Planning,
+    Progress,
+    Request,
+    Share,
+    count_batches,
+    is_configured,
+    prepare_loading,
+    wants_plan,
+    warn_of_stock_order,
+)
+from anybatch._loader import Pass as PlannedPass
+from anybatch._sizes import PROBED, DatasetCopy
 from anybatch.paddle._fetch import Fetch, Turn
+from anybatch.paddle._job import NumpyGenerator, paddle_job
 from anybatch.paddle._pass import Engine, Pass
 
 if TYPE_CHECKING:
-    from anybatch._plan._table import Sizes
+    from anybatch._plan import Sizes
 
 _NOT_GIVEN: Any = ...
 """In place of the stock batch size of 1, which must not cap the batches of a budget."""
@@ -36,10 +45,11 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
 
     Args:
         layouts: As in `Collate`, and so are `fill`, `with_sizes`, `real` and `skip_none`. Batches hold tensors.
-        probe: How many samples to read at once, to learn dtypes and empty shapes and to raise early.
-            0 leaves the dataset untouched until iteration.
+        probe: How many samples to read from a copy of the dataset, to learn dtypes and empty shapes and to
+            raise early.
         bucket: Group samples of similar size. `budget`, `sizes`, `max_shapes` and `pack` imply it. Each
             pass then has the next epoch's plan, and each rank of `paddle.distributed` gets its own share.
+            With `shuffle` the order follows `np.random.seed`, as Paddle's own does, unless `seed` is given.
         budget: The most padded elements in a batch, counted over the axes that vary.
         sizes: The samples' sizes, or a file from `save_sizes`. By default they are found.
         **kwargs: The other stock arguments; the other options of `BatchSampler`; and `buffer_size`,
@@ -93,27 +103,26 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
             collate_fn = own
         elif collate_fn is None and asked:
             raise ValueError("With batch_size=None nothing is collated, so layouts and fill have no effect.")
-        if isinstance(collate_fn, Collate) and batching and not stream:
-            mixed = any_may_meet(options, batch_size=size, shuffle=shuffle)
-            collate_fn = probe_dataset(dataset, collate_fn, count=probe, mixed=mixed)
-
-        self._regroup: Regroup | None = None
+        request = Request(
+            options=options,
+            batch_size=None if batch_size is _NOT_GIVEN else batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            stream=stream,
+            probe=probe if batching else 0,
+            num_workers=num_workers,
+            find_job=paddle_job,
+            generator=NumpyGenerator(),
+        )
+        with DatasetCopy(dataset) as copy:
+            loading = prepare_loading(copy, collate_fn, request)
+        collate_fn, self._regroup = loading.collator, loading.regroup
         if planned:
-            loading = plan_loading(
-                dataset,
-                collate_fn if isinstance(collate_fn, Collate) else Collate(),
-                options if stream else _with_ranks(options),
-                batch_size=None if batch_size is _NOT_GIVEN else batch_size,
-                shuffle=shuffle,
-                drop_last=drop_last,
-                stream=stream,
-                probe=probe > 0,
-                num_workers=num_workers,
-            )
-            collate_fn = loading.collator if isinstance(collate_fn, Collate) else collate_fn
-            self._regroup, batch_sampler = loading.regroup, loading.sampler
-            size, shuffle, drop_last = 1, False, False
-        self._progress = Progress(batch_sampler if isinstance(batch_sampler, BatchSampler) else None)
+            batch_sampler, size, shuffle, drop_last = loading.sampler, 1, False, False
+        if isinstance(batch_sampler, BatchSampler):
+            self._progress = Progress(batch_sampler._schedule, batch_sampler._schedule)
+        else:
+            self._progress = Progress(loading.schedule, None, dataset if stream else None)
         if self._planned and paddle.distributed.auto_parallel.auto_dp_utils.in_auto_dp_mode():
             raise ValueError(
                 "Automatic data parallelism replaces the batch sampler, so batches cannot be planned. Leave out "
@@ -129,17 +138,19 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
         return self._progress.track(self._start, self.__len__) if self._planned else self._start()
 
     def __len__(self) -> int:
+        # For a stream, Paddle's ValueError would stop `list(loader)`, which asks for a length first.
         if self._regroup is not None:
-            return self._regroup.length(self.dataset)
+            world_size = self._progress.schedule.ranks.find().world_size
+            return self._regroup.length(self.dataset, world_size=world_size, workers=self.num_workers)
         if isinstance(self.dataset, paddle.io.IterableDataset):
-            # Paddle's ValueError would stop `list(loader)`, which asks for a length first.
-            raise TypeError("The dataset is a stream, so the number of batches is not known beforehand.")
+            size = self.batch_size if self.auto_collate_batch else 1
+            return count_batches(self.dataset, size, drop_last=self.drop_last, workers=self.num_workers)
         return int(super().__len__())
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next planned pass, or of a `DistributedBatchSampler`."""
+        """Choose the epoch of the next planned pass, of a `DistributedBatchSampler`, or of a streaming dataset."""
         self._progress.set_epoch(epoch)
-        if hasattr(self.batch_sampler, "set_epoch"):
+        if not self._planned and hasattr(self.batch_sampler, "set_epoch"):
             self.batch_sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -154,9 +165,9 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
 
     @property
     def _planned(self) -> bool:
-        return self._progress.sampler is not None or self._regroup is not None
+        return self._progress.planned is not None or self._regroup is not None
 
-    def _start(self) -> Pass:
+    def _start(self, planned: PlannedPass | None = None) -> Pass:
         dynamic = paddle.in_dynamic_mode()
         engine = self._engine
         if engine is None or not engine.reusable():
@@ -169,23 +180,17 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
                 worker_init_fn=self.worker_init_fn,
                 queued=not (dynamic and self.places[0].is_cpu_place()),
                 shared_memory=self.use_shared_memory,
+                stream_epoch=self._progress.stream_epoch,
             )
             engine = Engine(vars(self) | {"_engine": None}, fetch)
             self._engine = engine if engine.persistent else None
         source: Iterable[Any] | Turn
         if self._regroup is not None or isinstance(self.dataset, paddle.io.IterableDataset):
-            ranks = (0, 1) if self._regroup is None else self._regroup.ranks()
-            source = Turn(next(_passes), self._progress.epoch, ranks)
+            share = Share() if planned is None else planned.share
+            source = Turn(next(_passes), share, self._progress.stream_epoch)
+        elif planned is not None and self._progress.planned is not None:
+            source = self._progress.planned.draw_batches(planned)
         else:
             source = self.batch_sampler if self.auto_collate_batch else range(len(self.dataset))
         named = not (dynamic or self.return_list)
         return Pass(engine, source, self.__len__, [each.name for each in self.feed_list] if named else None)
-
-
-def _with_ranks(options: dict[str, Any]) -> dict[str, Any]:
-    """The options, completed from `paddle.distributed`, which knows the ranks from the start of the process."""
-    found = paddle.distributed.ParallelEnv()
-    if found.world_size == 1 or options.get("world_size") not in (None, found.world_size):
-        return options
-    rank = found.rank if options.get("rank") is None else options["rank"]
-    return options | {"rank": rank, "world_size": found.world_size}

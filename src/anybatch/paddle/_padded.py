@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from anybatch._collate import Collate, Layout, Pad, Stack
-from anybatch._hosts import Fetched
-from anybatch._loading._probe import PROBED, read_spread
+from anybatch._collate import Layout, Pad, Stack
+from anybatch._loader import Collate, Fetched
 from anybatch._paths import Path, parse, spell
+from anybatch._sizes import DatasetCopy, probe
 from anybatch._tree import get, map_leaves
 
 
@@ -51,8 +51,8 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
                     "Use Pad without a mask, or build the loader:\n  anybatch.paddle.DataLoader(dataset, layouts=...)"
                 )
         # Raises now for a mistyped path or a missing fill. A worker would only print it.
-        if found := read_spread(dataset, PROBED):
-            collate(Fetched(found.values(), list(found)))
+        with DatasetCopy(dataset) as copy:
+            probe(copy, collate, mixed=True)
         self.__dict__.update(_dataset=dataset, _collate=collate)
 
     def __len__(self) -> int:
@@ -96,4 +96,4 @@ def _pad(arrays: Sequence[Any], origins: list[Any]) -> Any:
     for key in reversed(path):
         samples = [{key: sample} for sample in samples]
     own = Collate({path: collate._rules.layout(path) or Pad()}, fill=collate.fill, framework="numpy")
-    return get(own(Fetched(samples, [origin[2] for origin in origins])), path)
+    return get(Fetched(samples, [origin[2] for origin in origins]).collate(own), path)

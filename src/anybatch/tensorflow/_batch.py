@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from anybatch._collate import Collate, Layout
-from anybatch._loading._planning import wants_plan
-from anybatch._loading._steps import Steps
+from anybatch._collate import Layout
+from anybatch._loader import Collate, Request, given_options, is_stream, wants_plan
 from anybatch._paths import Spelling
-from anybatch._plan._options import Options, whole
+from anybatch._plan import Options, whole
 from anybatch.tensorflow._graph import GraphBatcher
-from anybatch.tensorflow._python import from_python, sizes_of
+from anybatch.tensorflow._python import from_python
 
 if TYPE_CHECKING:
-    from anybatch._plan._table import Sizes
+    from anybatch._plan import Sizes
 
 _IN_GRAPH = ("budget", "max_shapes", "multiple_of", "oversize")
 _UPSTREAM = {
@@ -78,14 +77,17 @@ def batch(
     planning |= {"bucket": bucket or bucket_by is not None, "budget": budget, "sizes": sizes}
     names = [] if bucket_by is None else bucket_by if isinstance(bucket_by, list) else [bucket_by]
     if not isinstance(dataset, tf.data.Dataset):
-        if names and sizes is None and planning.get("max_shapes") is None:
-            planning["sizes"] = sizes_of(dataset, collator, names)
-        steps = Steps(
-            dataset, collator, planning, batch_size=batch_size, shuffle=shuffle, drop_last=drop_last
+        request = Request(
+            options=planning,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            stream=is_stream(dataset),
+            bucket_by=names,
         )
-        return from_python(steps, whole("num_workers", num_workers, 0))
+        return from_python(dataset, collator, request, whole("num_workers", num_workers, 0))
 
-    given = {name: value for name, value in planning.items() if value is not None and value is not False}
+    given = given_options(planning)
     used = {"shuffle": shuffle, "num_workers": num_workers, "skip_none": skip_none}
     for name in [*(name for name in _UPSTREAM if name in given or used.get(name))][:1]:
         raise ValueError(f"{name} applies to a Python dataset. In tf.data, batch this:\n  {_UPSTREAM[name]}")

@@ -13,13 +13,12 @@ from tqdm.auto import tqdm
 from anybatch._collate import Nested, Pack, Pad
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError, BatchWarning
-from anybatch._loading._measure import Axes, Seen, Survey
-from anybatch._loading._stored import PROGRESS_DELAY
+from anybatch._loader import BatchSampler
 from anybatch._paths import Path, matches, parse, spell
-from anybatch._plan import BatchSampler, load_sizes
 from anybatch._plan._limits import make_limits
 from anybatch._plan._options import Options
 from anybatch._plan._table import read_table
+from anybatch._sizes import PROGRESS_DELAY, Axes, Seen, Survey, load_sizes
 from anybatch._tree import no_such_path
 from anybatch.tensorflow._carry import Carrier
 from anybatch.tensorflow._fields import GraphField, traced

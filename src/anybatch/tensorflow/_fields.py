@@ -8,12 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._collate import Collate, Drop, Keep, Layout, Nested, Pack, Pad
+from anybatch._collate import Drop, Keep, Layout, Nested, Pack, Pad
 from anybatch._collate._column import Column
 from anybatch._collate._field import MISSING, Field, Origin
 from anybatch._collate._target import absolute_axes
 from anybatch._collate._walk import Walk
 from anybatch._errors import BatchError
+from anybatch._loader import Collate
 from anybatch._tree import get
 
 Known = tuple[int | None, ...]

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import Collate, Keep, Nested, Pack, Pad, Stack
+from anybatch._collate import Keep, Nested, Pack, Pad, Stack
 from anybatch._collate._batch import assemble
 from anybatch._errors import BatchError, BatchWarning
+from anybatch._loader import Collate
 from anybatch._paths import Path, spell
 from anybatch._plan._options import Options
 from anybatch.tensorflow._buckets import Buckets, choose_buckets

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -10,25 +11,30 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import Collate, Drop, Fields, Nested, Pack, Pad, Stack
-from anybatch._collate._batch import Batch
+from anybatch._collate import Batch, Drop, Fields, Nested, Pack, Pad, Stack
 from anybatch._collate._column import Column
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import describe
 from anybatch._collate._target import absolute_axes, extents
 from anybatch._errors import BatchError, BatchWarning
-from anybatch._hosts import Fetched
-from anybatch._loading._sizes import Reader, SizesChange
-from anybatch._loading._steps import Steps, is_stream
-from anybatch._paths import Path, Spelling, matches, parse, spell
-from anybatch._tree import leaves, map_leaves, no_such_path
+from anybatch._loader import Collate, Fetched, Request, Steps
+from anybatch._paths import Path, spell
+from anybatch._tree import leaves, map_leaves
 from anybatch.tensorflow._fields import Known, as_option, traced
+from anybatch.tensorflow._python_steps import plan_steps
 from anybatch.tensorflow._signature import only, output_shapes, planned_rows
 
 _MOST_CHANNELS = 4
+_STEP_BITS = 32
 
 
-def from_python(steps: Steps, num_workers: int) -> Any:
+def from_python(dataset: Any, collator: Collate, request: Request, num_workers: int) -> Any:
+    steps = plan_steps(dataset, collator, request)
+    if num_workers and not steps.indexed:
+        raise ValueError(
+            "num_workers needs a dataset with indices and steady sizes. Any other is read by one thread, so "
+            "leave it out."
+        )
     batches = _Batches(steps)
     specs = tf.nest.flatten(batches.signature, expand_composites=True)
 
@@ -36,10 +42,10 @@ def from_python(steps: Steps, num_workers: int) -> Any:
         shaped = [tf.ensure_shape(array, spec.shape) for array, spec in zip(arrays, specs)]
         return tf.nest.pack_sequence_as(batches.signature, shaped, expand_composites=True)
 
-    def load(epoch: Any, step: Any) -> Any:
+    def load(epoch: Any, position: Any) -> Any:
         # Declared stateless, or the iterator could not be saved.
         dtypes = [spec.dtype for spec in specs]
-        return restore(*tf.numpy_function(batches.load, [epoch, step], dtypes, stateful=False))
+        return restore(*tf.numpy_function(batches.load, [epoch, position], dtypes, stateful=False))
 
     def one_pass(epoch: Any) -> Any:
         if not steps.indexed:
@@ -48,32 +54,27 @@ def from_python(steps: Steps, num_workers: int) -> Any:
             return made.map(traced(restore))
         # Reading ahead stays inside the pass: once `_epoch` is exhausted, its state is no longer saved.
         # The count is explicit, or tf.data would call a dataset that is not thread-safe from several threads.
-        steps_of_pass = tf.data.Dataset.range(len(steps))
-        return steps_of_pass.map(
-            traced(lambda step: load(epoch, step)), num_parallel_calls=max(num_workers, 1)
-        )
+        positions = tf.data.Dataset.range(batches.first_position, np.iinfo(np.int64).max)
+        return _map_until_stopped(positions, lambda position: load(epoch, position), max(num_workers, 1))
 
-    dataset = _epoch(steps.order.seed).flat_map(traced(one_pass))
-    if not steps.stream:
+    dataset = _epoch(steps.chunks.seed).flat_map(traced(one_pass))
+    if steps.stream is None:
         with suppress(TypeError):
             dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(steps)))
     return dataset
 
 
-def sizes_of(dataset: Any, collator: Collate, spellings: Sequence[Spelling]) -> dict[Any, Any] | None:
-    """The sizes of the fields to bucket by, or None where samples must be grouped after loading."""
-    if is_stream(dataset):
-        return None
-    reader = Reader(dataset, collator)
-    for spelling in spellings:
-        if not any(matches(parse(spelling), path) for path in reader.probed.tables):
-            raise no_such_path(parse(spelling), list(reader.probed.tables))
-    try:
-        survey, _ = reader.find(0, minor=True)
-    except SizesChange:
-        return None
-    paths = [path for path in survey.tables if any(matches(parse(name), path) for name in spellings)]
-    return survey.sizes({path: survey.padded_axes(path) or survey.main_axes(path) for path in paths})
+def _map_until_stopped(dataset: Any, function: Callable[[Any], Any], threads: int) -> Any:
+    """`dataset.map`, which ends where the function raises StopIteration.
+
+    Only the first API keeps that behaviour public, so this builds the private class behind both
+    (TensorFlow 2.22; tests/tensorflow/test_stored.py).
+    """
+    from tensorflow.python.data.ops.map_op import _ParallelMapDataset
+
+    return _ParallelMapDataset(
+        dataset, traced(function), threads, deterministic=None, preserve_cardinality=False
+    )
 
 
 def _epoch(seed: int) -> Any:
@@ -93,15 +94,24 @@ def _epoch(seed: int) -> Any:
 
 
 class _Batches:
-    """Each batch as the flat arrays of `signature`, checked here because TensorFlow would cast them silently."""
+    """Each batch as the flat arrays of `signature`, checked here because TensorFlow would cast them silently.
+
+    A checkpoint of the iterator can hold nothing of ours but the position in a range. So that position has the
+    plan's fingerprint in its high bits, and the step in its low ones. Version 1 checkpoints that were saved
+    with no fingerprint have 0 there.
+    """
 
     def __init__(self, steps: Steps) -> None:
         self.steps = steps
         nested = any(isinstance(layout, Nested) for layout in (steps.collator.layouts or {}).values())
         self.collator = replace(steps.collator, framework="tensorflow" if nested else "numpy")
-        first = steps.example()
+        fingerprint = zlib.crc32(f"{steps.fingerprint()} {steps.rank}".encode())
+        self.first_position = (fingerprint % 2**30 + 1) << _STEP_BITS
+        first = steps.example
+        if first is None:
+            raise BatchError("The samples that were read to learn their structure are all None.")
         present: dict[Any, Any] = {at: sample for at, sample in steps.examples.items() if sample is not None}
-        present |= zip(first.indices or (), first)
+        present |= zip(first.indices or (), first.samples)
         read = Batch(list(present.values()), self.collator._rules, Origin(range(len(present)), list(present)))
         self.depths = {field.path: _depth(field) for field in read.kept}
         with warnings.catch_warnings():
@@ -110,14 +120,22 @@ class _Batches:
         self.signature = self._infer(read, example)
         self.specs = dict(self._leaves(self.signature))
 
-    def load(self, epoch: Any, step: Any) -> list[Any]:
-        return self._flatten(self.steps.fetch(int(epoch), int(step)))
+    def load(self, epoch: Any, position: Any) -> list[Any]:
+        fingerprint, step = divmod(int(position), 1 << _STEP_BITS)
+        if fingerprint not in (0, self.first_position >> _STEP_BITS):
+            raise BatchError(
+                "Cannot resume: the iterator's checkpoint was saved with other samples, options, rank or "
+                "world size. To start the epoch over, leave the iterator out when restoring."
+            )
+        if step >= len(self.steps):
+            raise StopIteration
+        return self._flatten(self.steps.fetch(int(epoch), step))
 
     def generate(self, epoch: Any) -> Iterator[tuple[Any, ...]]:
         return (tuple(self._flatten(samples)) for samples in self.steps.groups(int(epoch)))
 
     def _collate(self, samples: Fetched) -> Any:
-        result = self.collator(samples)
+        result = samples.collate(self.collator)
         if result is None:
             raise BatchError(
                 f"Dataset indices {list(samples.indices or ())} are all None, which leaves no batch."
@@ -139,8 +157,8 @@ class _Batches:
 
     def _flatten(self, samples: Fetched) -> list[Any]:
         batch = self._collate(samples)
-        values = dict(self._leaves(batch))
-        who = Origin(range(len(samples)), samples.indices).name(range(len(samples)))
+        values, count = dict(self._leaves(batch)), len(samples.samples)
+        who = Origin(range(count), samples.indices).name(range(count))
         for name in values.keys() ^ self.specs.keys():
             raise BatchError(
                 f"Cannot batch {name!r}: only some samples have it, and tf.data needs one structure.\n  {who}\n"
@@ -161,7 +179,7 @@ class _Batches:
     def _infer(self, read: Batch, example: Any) -> Any:
         """The example's structure, with only the lengths that no later batch may change."""
         planned = next(filter(None, map(planned_rows, read.columns)), None)
-        order = self.steps.order
+        order = self.steps.chunks
         full = order.drop_last and not self.collator.skip_none
         rows = only(planned) if planned else order.batch_size if full else None
         batch, sizes = example if self.collator.with_sizes else (example, None)

@@ -4,24 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
 import torch.utils.data as stock
 
-from anybatch._collate import Collate, Layout
-from anybatch._loading._arguments import any_may_meet, is_configured, warn_of_stock_order
-from anybatch._loading._planning import Planning, plan_loading, wants_plan
-from anybatch._loading._probe import PROBED
-from anybatch._loading._probe import probe as probe_dataset
-from anybatch._loading._progress import Progress
-from anybatch._plan import BatchSampler
-from anybatch._plan._sampler import find_ranks
+from anybatch._collate import Layout
+from anybatch._loader import (
+    BatchSampler,
+    Collate,
+    Pass,
+    Planning,
+    Progress,
+    RankSource,
+    Request,
+    count_batches,
+    is_configured,
+    prepare_loading,
+    refuse_gathered_evaluation,
+    wants_plan,
+    warn_of_stock_order,
+)
+from anybatch._sizes import PROBED, DatasetCopy
 from anybatch.torch._loader_collate import LoaderCollate
-from anybatch.torch._loader_sampler import NoIndices, PlannedIndices
+from anybatch.torch._loader_fetch import StreamEpoch, with_stand_ins
+from anybatch.torch._loader_sampler import CurrentBatches, NoIndices, PlannedIndices
+from anybatch.torch._loader_seed import TorchGenerator
 from anybatch.torch._loader_stream import Regrouped
 
 if TYPE_CHECKING:
-    from anybatch._plan._table import Sizes
+    from anybatch._plan import Sizes
 
 _Sample = TypeVar("_Sample", covariant=True)
 
@@ -42,10 +55,11 @@ class DataLoader(stock.DataLoader[_Sample]):
 
     Args:
         layouts: As in `Collate`, and so are `fill`, `with_sizes`, `real` and `skip_none`. Batches hold tensors.
-        probe: How many samples to read at once, to learn dtypes and empty shapes and to raise early.
-            0 leaves the dataset untouched until iteration.
+        probe: How many samples to read from a copy of the dataset, to learn dtypes and empty shapes and to
+            raise early.
         bucket: Group samples of similar size. `budget`, `sizes`, `max_shapes` and `pack` imply it.
-            Each pass then has the next epoch's plan, and each rank gets its own share.
+            Each pass then has the next epoch's plan, and each rank gets its own share. With `shuffle`
+            the order follows `torch.manual_seed`, unless `seed` is given.
         budget: The most padded elements in a batch, counted over the axes that vary.
         sizes: The samples' sizes, or a file from `save_sizes`. By default they are found.
         **kwargs: The other stock arguments; the other options of `BatchSampler`; and `buffer_size`,
@@ -88,7 +102,8 @@ class DataLoader(stock.DataLoader[_Sample]):
         options |= {"bucket": bucket, "budget": budget, "sizes": sizes}
         planned = wants_plan(options)
         if planned and not isinstance(batch_sampler, BatchSampler) and hasattr(batch_sampler, _FITTED):
-            planned, collate_fn = False, getattr(batch_sampler, _FITTED)
+            planned, options = False, {}
+            collate_fn = LoaderCollate(getattr(batch_sampler, _FITTED))
         if planned and (sampler is not None or batch_sampler is not None):
             raise ValueError(
                 "bucket, budget and sizes choose the batches, so they cannot go with sampler or batch_sampler. "
@@ -99,38 +114,41 @@ class DataLoader(stock.DataLoader[_Sample]):
             )
         batching = planned or batch_size is not None or batch_sampler is not None
         stream = isinstance(dataset, stock.IterableDataset)
-        if isinstance(collate_fn, LoaderCollate):
-            collate_fn = collate_fn.collate
-        elif collate_fn is None and (batching or asked):
+        if collate_fn is None and (batching or asked):
             collate_fn = replace(own, framework="torch")
-        if isinstance(collate_fn, Collate) and batching and not stream:
-            mixed = any_may_meet(options, batch_size=batch_size, shuffle=shuffle)
-            collate_fn = probe_dataset(dataset, collate_fn, count=probe, mixed=mixed)
+        generator = kwargs.get("generator")
+        request = Request(
+            options=options,
+            batch_size=None if isinstance(batch_size, _NotGiven) else batch_size,
+            shuffle=bool(shuffle),
+            drop_last=drop_last,
+            stream=stream,
+            probe=probe if batching else 0,
+            num_workers=num_workers,
+            generator=TorchGenerator(generator),
+            counting_seed=_counting_seed(generator, options),
+        )
+        if isinstance(collate_fn, LoaderCollate):
+            # It comes from a loader that is being rebuilt, and has seen the dataset already.
+            collate_fn = collate_fn.collate
+            request = replace(request, probe=0)
+        with DatasetCopy(dataset) as copy:
+            loading = prepare_loading(copy, collate_fn, request)
+
         if planned:
-            if options.get("seed") is None and kwargs.get("generator") is not None:
-                # Ranks need one seed, and often give their generators different ones.
-                alone = find_ranks(options.get("rank"), options.get("world_size"))[1] == 1
-                options["seed"] = kwargs["generator"].initial_seed() if alone else 0
-            loading = plan_loading(
-                dataset,
-                collate_fn if isinstance(collate_fn, Collate) else Collate(),
-                options,
-                batch_size=None if isinstance(batch_size, _NotGiven) else batch_size,
-                shuffle=bool(shuffle),
-                drop_last=drop_last,
-                stream=stream,
-                probe=probe > 0,
-                num_workers=num_workers,
-                context=kwargs.get("multiprocessing_context"),
-            )
-            collate_fn = loading.collator if isinstance(collate_fn, Collate) else collate_fn
             batch_size, shuffle, drop_last, batch_sampler = 1, None, False, loading.sampler
-            if loading.regroup is None:
-                setattr(batch_sampler, _FITTED, collate_fn)
-            else:
-                dataset, batch_size = Regrouped(dataset, loading.regroup), None
-        self._progress = Progress(batch_sampler if isinstance(batch_sampler, BatchSampler) else None)
-        wrapped = collate_fn and LoaderCollate(collate_fn, pin=pin_memory and num_workers == 0)
+        if isinstance(batch_sampler, BatchSampler):
+            self._progress = Progress(batch_sampler._schedule, batch_sampler._schedule)
+        elif isinstance(dataset, Regrouped):
+            self._progress = dataset._progress
+        else:
+            self._progress = Progress(loading.schedule, None, dataset if stream else None)
+        if loading.sampler is not None:
+            setattr(loading.sampler, _FITTED, loading.collator)
+        elif loading.regroup is not None:
+            dataset, batch_size = Regrouped(dataset, loading.regroup, self._progress, num_workers), None
+        self._current_batches = CurrentBatches()
+        self._stream_epoch: StreamEpoch | None = None
         super().__init__(
             dataset,
             1 if isinstance(batch_size, _NotGiven) else batch_size,
@@ -138,7 +156,7 @@ class DataLoader(stock.DataLoader[_Sample]):
             sampler,
             batch_sampler,
             num_workers,
-            wrapped,
+            loading.collator and LoaderCollate(loading.collator),
             pin_memory,
             drop_last,
             *args,
@@ -148,26 +166,38 @@ class DataLoader(stock.DataLoader[_Sample]):
             vars(self)["sampler"] = PlannedIndices(batch_sampler)
         elif isinstance(dataset, Regrouped):
             vars(self)["sampler"] = NoIndices(self._progress)
+        if self.persistent_workers and self._progress.stream is not None:
+            self._stream_epoch = StreamEpoch(self._progress.stream)
 
     def __iter__(self) -> Any:
-        return self._progress.track(self._start, self.__len__) if self._planned else super().__iter__()
+        if self._planned:
+            return self._progress.track(self._start, self.__len__)
+        return self._iterate()
 
     def __len__(self) -> int:
         if isinstance(self.dataset, Regrouped):
-            return self.dataset._regroup.length(self.dataset)
+            return self.dataset._steps(self.num_workers)
+        if self._progress.planned is not None:
+            return self._progress.planned.steps()
+        if isinstance(self.dataset, stock.IterableDataset):
+            size = self.batch_size or 1
+            return count_batches(self.dataset, size, drop_last=self.drop_last, workers=self.num_workers)
         return super().__len__()
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next planned pass. Without this, each pass takes the next one."""
+        """Choose the epoch of the next planned pass. Without this, each pass takes the next one.
+
+        A sampler or a streaming dataset that has a `set_epoch` of its own is told too.
+        """
         self._progress.set_epoch(epoch)
-        for part in (self.sampler, self.batch_sampler):
+        for part in () if self._planned else (self.sampler, self.batch_sampler):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)  # type: ignore[union-attr]
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the batches that the loop has received, as JSON values. The same on all ranks."""
         state = self._progress.state_dict()
-        part_way = self._progress.sampler is not None and 0 < state["position"] < len(self)
+        part_way = self._progress.planned is not None and 0 < state["position"] < len(self)
         if part_way and not self.in_order and self.num_workers > 1:
             raise ValueError("With in_order=False a count does not say which batches were received.")
         return state
@@ -180,9 +210,31 @@ class DataLoader(stock.DataLoader[_Sample]):
 
     @property
     def _planned(self) -> bool:
-        return self._progress.sampler is not None or isinstance(self.dataset, Regrouped)
+        return self._progress.planned is not None or isinstance(self.dataset, Regrouped)
 
-    def _start(self) -> Iterator[Any]:
+    def _start(self, this_pass: Pass) -> Iterator[Any]:
         if isinstance(self.dataset, Regrouped):
-            self.dataset._begin(self._progress.epoch)
+            self.dataset._begin(this_pass.share)
+        elif self._progress.planned is not None:
+            if this_pass.share.world_size > 1:
+                refuse_gathered_evaluation()
+            self._current_batches.draw = partial(self._progress.planned.draw_batches, this_pass)
+        return self._iterate()
+
+    def _iterate(self) -> Iterator[Any]:
+        if self._stream_epoch is not None:
+            self._stream_epoch.publish(self._progress.stream_epoch)
         return super().__iter__()
+
+    def _get_iterator(self) -> Any:
+        """PyTorch's hook for making an iterator, private in 2.14: tests/loader/test_context.py."""
+        batches = None if self._progress.planned is None else self._current_batches
+        return stock.DataLoader._get_iterator(with_stand_ins(self, batches, self._stream_epoch))
+
+
+def _counting_seed(generator: torch.Generator | None, options: Mapping[str, Any]) -> int:
+    """In one process, a generator's seed plans just as `seed=` would. Ranks often give theirs different ones."""
+    if generator is None or not wants_plan(options):
+        return 0
+    alone = RankSource(options.get("rank"), options.get("world_size")).find().world_size == 1
+    return generator.initial_seed() if alone else 0

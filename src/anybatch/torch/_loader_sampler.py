@@ -1,12 +1,11 @@
 """What `loader.sampler` is when batches are planned. Lightning and training scripts call its `set_epoch`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import repeat
 
 from torch.utils.data import DistributedSampler, Sampler
 
-from anybatch._loading._progress import Progress
-from anybatch._plan import BatchSampler
+from anybatch._loader import BatchSampler, Progress
 
 
 class PlannedIndices(DistributedSampler[int]):
@@ -31,13 +30,24 @@ class PlannedIndices(DistributedSampler[int]):
         return self._batches.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        self._batches.set_epoch(epoch)
+        self._batches._schedule.name_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._batches._plan().share(self.rank))
 
     def __len__(self) -> int:
         return len(self._batches._plan().share(self.rank))
+
+
+class CurrentBatches:
+    """The batch sampler that our own iterator reads: whatever the loader has put here for this pass."""
+
+    def __init__(self) -> None:
+        self.draw: Callable[[], Iterator[list[int]]] | None = None
+
+    def __iter__(self) -> Iterator[list[int]]:
+        assert self.draw is not None
+        return self.draw()
 
 
 class NoIndices(Sampler[None]):

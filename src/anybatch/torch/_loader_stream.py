@@ -1,50 +1,85 @@
 """A dataset of ready-grouped samples, for a loader that cannot know sizes before it loads."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from anybatch._hosts import Fetched
-from anybatch._loading._regroup import Regroup
-from anybatch._plan._sampler import find_ranks
-from anybatch._plan._trainers import refuse_prepared_stream
+from anybatch._loader import (
+    EpochCounter,
+    Fetched,
+    Progress,
+    Regroup,
+    Share,
+    cannot_share_stream,
+    find_prepared,
+)
 
 
-class Regrouped(IterableDataset[Any]):
-    """Yields lists of samples. Other attributes are the dataset's, as a `worker_init_fn` expects."""
+class Regrouped(IterableDataset[Fetched]):
+    """Yields the samples of one batch at a time. Other attributes are the dataset's, as a `worker_init_fn` expects."""
 
     _dataset: Any
     _regroup: Regroup
-    _pass: torch.Tensor
+    _progress: Progress
+    _workers: int
+    _share: torch.Tensor
+    _prepared_epochs: EpochCounter
 
-    def __init__(self, dataset: Any, regroup: Regroup) -> None:
-        # Shared, because persistent workers keep their copy of this object from one epoch to the next.
-        epoch_and_ranks = torch.tensor([0, *regroup.ranks()]).share_memory_()
-        vars(self).update(_dataset=dataset, _regroup=regroup, _pass=epoch_and_ranks)
+    def __init__(self, dataset: Any, regroup: Regroup, progress: Progress, workers: int) -> None:
+        ranks = progress.schedule.ranks.find()
+        first = Share(0, regroup.options.seed % 2**63, ranks.rank, ranks.world_size)
+        vars(self).update(
+            _dataset=dataset,
+            _regroup=regroup,
+            _progress=progress,
+            _workers=workers,
+            # Shared, because persistent workers keep their copy of this object from one epoch to the next.
+            _share=torch.tensor(first).share_memory_(),
+            _prepared_epochs=EpochCounter(),
+        )
 
     def set_epoch(self, epoch: int) -> None:
-        """Accelerate builds a loader of its own around this object, and names each epoch here."""
-        if find_ranks(None, None)[1] > 1:
-            refuse_prepared_stream()
-        self._begin(epoch)
-        if hasattr(self._dataset, "set_epoch"):
-            self._dataset.set_epoch(epoch)
+        """Accelerate builds a loader of its own around this object, and announces each pass here."""
+        progress, prepared = self._progress, find_prepared()
+        if prepared is not None and progress.schedule.ranks.find().processes > 1:
+            raise cannot_share_stream()
+        if prepared is None or prepared.epoch is None:
+            progress.schedule.name_epoch(epoch)
+        else:
+            self._prepared_epochs.expect_pass()
+            self._prepared_epochs.choose_epoch(progress.schedule, prepared)
+            self._begin(progress.schedule.begin_pass(repeatable=True).share)
+        if progress.stream is not None:
+            progress.tell_stream()
+        elif hasattr(self._dataset, "set_epoch"):
+            self._dataset.set_epoch(progress.schedule.epoch)
 
-    def _begin(self, epoch: int) -> None:
-        self._pass[:] = torch.tensor([epoch, *self._regroup.ranks()])
+    def _begin(self, share: Share) -> None:
+        self._regroup.check_ranks(share.world_size)
+        self._share[:] = torch.tensor(share._replace(seed=share.seed % 2**63))
 
-    def __iter__(self) -> Iterator[Any]:
-        epoch, rank, world_size = self._pass.tolist()
+    def _steps(self, workers: int) -> int:
+        world_size = self._progress.schedule.ranks.find().world_size
+        return self._regroup.length(self._dataset, world_size=world_size, workers=workers)
+
+    def __iter__(self) -> Iterator[Fetched]:
+        share = Share(*self._share.tolist())
         if isinstance(self._dataset, IterableDataset):
-            return (samples for _, samples in self._regroup.from_stream(self._dataset, epoch))
+            groups = self._regroup.from_stream(self._dataset, share)
+            return (Fetched(group.samples, None) for group in groups)
         info = get_worker_info()
         worker = (0, 1) if info is None else (info.id, info.num_workers)
-        batches = self._regroup.from_dataset(self._dataset, epoch, ranks=(rank, world_size), worker=worker)
-        return (Fetched(samples, indices) for indices, samples in batches)
+        return self._regroup.from_dataset(self._dataset, share, worker=worker)
 
     def __len__(self) -> int:
+        prepared = find_prepared()
+        if prepared is not None and prepared.measuring:
+            # Accelerate's loader takes this length for its number of steps.
+            return self._steps(self._workers)
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from anybatch._backends import backend_of, get_backend
-from anybatch._collate import Collate, Pad
+from anybatch._collate import Pad
+from anybatch._loader import Collate
 from anybatch._models import caller
 from anybatch._paths import Path
 from anybatch._tree import is_number, map_leaves

@@ -14,10 +14,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from anybatch._errors import BatchWarning
-from anybatch._loading._stored import PROGRESS_DELAY
+from anybatch._loader import BatchSampler
 from anybatch._models import Select, evaluating, read_inputs
-from anybatch._plan import BatchSampler
 from anybatch._plan._options import whole
+from anybatch._sizes import PROGRESS_DELAY
 from anybatch.torch._exact._nested import flatten, map_nested
 from anybatch.torch._predict._detection import Detector, is_detector
 from anybatch.torch._predict._plain import Item, Plain, device_of

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from anybatch._collate import Collate, Layout
+from anybatch._collate import Layout
 from anybatch._errors import BatchError, BatchWarning, some
-from anybatch._loading._arguments import is_configured
+from anybatch._loader import Collate, is_configured
 from anybatch._plan._options import whole
 from anybatch._plan._table import Sizes, read_table
 from anybatch.torch._training._budget_plans import Planning

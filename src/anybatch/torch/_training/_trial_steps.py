@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
-from anybatch._collate import Collate
-from anybatch._loading._planning import Loading, plan_loading
-from anybatch._loading._probe import PROBED, probe
+from anybatch._loader import Collate, Loading, Request, plan_loading
+from anybatch._sizes import DatasetCopy, probe
 from anybatch.torch._training._memory import is_out_of_memory, release
 from anybatch.torch._training._meters import CudaMeter, LiveBytes, tensors_in
 from anybatch.torch._training._snapshot import Snapshot
@@ -26,7 +25,8 @@ class Collators:
         self.dataset, self.sizes, self.options = dataset, sizes, dict(options)
         self.collate = collate
         if isinstance(self.collate, Collate):
-            self.collate = probe(dataset, self.collate, count=PROBED, mixed=False)
+            with DatasetCopy(dataset) as copy:
+                self.collate = probe(copy, self.collate)
             loading = self._loading({"multiple_of": options.get("multiple_of")}, batch_size=1)
             assert loading.sampler is not None
             self.collate = loading.collator
@@ -43,12 +43,14 @@ class Collators:
         options = {**self.options, "budget": budget}
         for name in ("shuffle", "drop_last"):
             options.pop(name, None)
-        return self._loading(options, batch_size=options.pop("batch_size", None)).collator
+        collator: Collator = self._loading(options, batch_size=options.pop("batch_size", None)).collator
+        return collator
 
     def _loading(self, options: Mapping[str, Any], batch_size: int | None) -> Loading:
         assert isinstance(self.collate, Collate)
-        options = {**options, "sizes": self.sizes}
-        return plan_loading(self.dataset, self.collate, options, batch_size=batch_size, shuffle=True)
+        request = Request(options={**options, "sizes": self.sizes}, batch_size=batch_size, shuffle=True)
+        with DatasetCopy(self.dataset) as copy:
+            return plan_loading(copy, self.collate, request)
 
 
 class Runner:

@@ -1,0 +1,76 @@
+"""The public collator: it finds out who is calling, and hands that to the pure `collate_samples`."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+from anybatch._collate import Collator, Context, as_samples, collate_samples
+from anybatch._loader._caller import Caller, announced_caller
+
+# The module that each stock loader lives in, and ours that knows that loader.
+_STOCK_LOADERS = {
+    "paddle.io": "anybatch._loader._foreign._paddle",
+    "torch.utils.data": "anybatch._loader._foreign._torch",
+}
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Collate(Collator):
+    """Batch a list of samples, or a dict of columns. Pass it to any loader as `collate_fn`.
+
+    Structure is kept. Arrays, images and flat lists of numbers are padded to `[B, ...]`, numbers become
+    `[B]`, and everything else stays a list of B entries.
+
+    Args:
+        layouts: Another layout for some fields, by path: `"target.boxes"`, `"1.*"`, `""` for the root.
+        fill: The fill for every field whose layout gives none.
+        with_sizes: Return `(batch, sizes)`. `sizes` maps the path of each padded or packed field to
+            `[B, ndim]`, every sample's own shape.
+        framework: `"numpy"`, `"torch"`, `"paddle"`, `"tensorflow"` or `"jax"`. By default that of the
+            samples' arrays, and NumPy if there are none.
+        real: The key for a boolean `[B]` at the root of the batch, False on filler rows.
+        skip_none: Leave out samples that are None, and log how many. A key stores that count in the
+            batch instead. A batch with no sample left is None.
+
+    Examples:
+        >>> import numpy as np, anybatch as ab
+        >>> samples = [{"image": np.ones((3, 4, 6)), "id": 7}, {"image": np.ones((3, 5, 2)), "id": 8}]
+        >>> batch, sizes = ab.Collate(with_sizes=True)(samples)
+        >>> batch["image"].shape, batch["id"].tolist(), sizes["image"].tolist()
+        ((2, 3, 5, 6), [7, 8], [[3, 4, 6], [3, 5, 2]])
+    """
+
+    def __call__(self, samples: Iterable[Any] | Mapping[Any, Any]) -> Any:
+        caller = announced_caller() or _stock_caller(self)
+        if caller is None:
+            return collate_samples(self, _listed(samples), Context())
+        try:
+            given = _listed(samples)
+            context = caller.context(given, needs_fillers=self.real is not None)
+            return caller.deliver(collate_samples(self, given, context))
+        except Exception as error:
+            return caller.fail(error)
+
+
+def _listed(samples: Iterable[Any] | Mapping[Any, Any]) -> list[Any]:
+    if isinstance(samples, Mapping):
+        return as_samples(samples)
+    return list(samples)
+
+
+def _stock_caller(collator: Collate) -> Caller | None:
+    """A framework's own loader, if one is calling. It announces nothing, so the call stack is asked."""
+    for theirs, ours in _STOCK_LOADERS.items():
+        if theirs in sys.modules:
+            module = sys.modules.get(ours) or import_module(ours)
+            caller: Caller | None = module.find_caller(collator)
+            if caller is not None:
+                return caller
+    return None
+
+
+collate = Collate()

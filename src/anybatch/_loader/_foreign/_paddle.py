@@ -1,0 +1,246 @@
+"""Paddle's own loader: who is calling the collator, and how a batch or an error gets through its queue.
+
+The loader collates in a thread or a worker, takes the arrays out of the batch, and sends them through a
+C++ queue. The caller's thread puts them back. An error on the way kills the thread, and the caller waits
+for ever. Paddle 3.3 has no hook for any of this, so the workarounds here lean on `paddle.io.dataloader`;
+tests/paddle/test_stock_loader.py covers each. Where its frames are not found, the collator is a plain call.
+"""
+
+import sys
+import threading
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from functools import cache
+from multiprocessing.reduction import ForkingPickler
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import paddle
+
+from anybatch._backends import get_backend
+from anybatch._collate import Spec
+from anybatch._dtypes import Array
+from anybatch._errors import BatchError
+from anybatch._loader._caller import Caller, Indices, as_indices
+from anybatch._paths import Path, spell
+from anybatch._transport import (
+    PLAIN_TYPES,
+    TOKEN,
+    Failure,
+    QueueAllocator,
+    Shipment,
+    for_queue,
+    in_paddle_worker,
+)
+from anybatch._tree import check_depth, children, is_dataclass
+
+_PADDLE = get_backend("paddle")
+_PLACEHOLDER = "_paddle_field_"
+_WORTH_LENDING = 1 << 17
+
+
+def find_caller(collator: object) -> Caller | None:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "fetch" and frame.f_globals["__name__"] == "paddle.io.dataloader.fetcher":
+            return _caller_under(frame, collator)
+        frame = frame.f_back
+    return None
+
+
+def _caller_under(fetch: FrameType, collator: object) -> Caller:
+    if in_paddle_worker():
+        _mend_empty_arrays()
+    names = fetch.f_locals
+    fetcher, around = names["self"], fetch.f_back.f_locals if fetch.f_back else {}
+    collating = "data" in names
+    indices = None
+    if collating and fetcher.auto_collate_batch and not hasattr(fetcher, "dataset_iter"):
+        indices = as_indices(names["batch_indices"])
+    if fetcher.collate_fn is not collator or not collating or _nested_call(fetch):
+        return _WrappedCaller(indices, around.get("self"))
+    return _StockCaller(indices, shared=bool(around.get("use_shared_memory")))
+
+
+def _nested_call(fetch: FrameType) -> bool:
+    """Whether the collator was called by something between it and the fetcher, such as the dataset."""
+    frame: Any = sys._getframe(1)
+    while frame is not fetch and frame.f_globals["__name__"].startswith("anybatch."):
+        frame = frame.f_back
+    return frame is not fetch
+
+
+class _StockAllocator(QueueAllocator):
+    def __init__(self) -> None:
+        super().__init__()
+        self.kept: set[int] = set()
+
+    def keep(self, values: list[Any]) -> list[Any]:
+        self.kept.add(id(values))
+        return super().keep(values)
+
+    def allocate(self, specs: list[Spec]) -> list[Array]:
+        # Paddle copies the batch and drops it. Segments are used again, which spares the faults of fresh pages.
+        return Shipment().allocate(specs, [])
+
+
+class _StockCaller(Caller):
+    """`paddle.io.DataLoader` is calling, and takes what the collator returns."""
+
+    def __init__(self, indices: Indices | None, *, shared: bool) -> None:
+        self._allocator = allocator = _StockAllocator()
+        super().__init__(indices, lambda: allocator, in_order=True)
+        self._shared = shared
+        self._arrays = 0
+
+    def deliver(self, batch: Any) -> Any:
+        batch = self._prepare(batch, (), kept=False)
+        if self._arrays:
+            return batch
+        if not batch:
+            raise BatchError(
+                f"This batch is {batch!r}, which Paddle's loader takes for the end of the epoch. Use:\n"
+                "  anybatch.paddle.DataLoader(dataset, ...)"
+            )
+        key = next(iter(batch)) if isinstance(batch, dict) else 0
+        batch[key] = [_PutsBack.of(key, batch[key]), TOKEN]
+        return batch
+
+    def fail(self, error: Exception) -> Any:
+        return [_Raises.of(error), TOKEN]
+
+    def _prepare(self, node: Any, path: Path, *, kept: bool) -> Any:
+        """Dicts and lists, as Paddle would make them, around values that it carries unharmed."""
+        if isinstance(node, str):
+            return _Text(node) if node.startswith(_PLACEHOLDER) else node
+        if type(node) in PLAIN_TYPES:
+            return node
+        if isinstance(node, (np.ndarray, paddle.Tensor)):
+            self._arrays += 1
+            return self._array(node, path)
+        check_depth(path)
+        kept = kept or id(node) in self._allocator.kept
+        # Paddle does not look inside a dataclass, so its arrays would stay NumPy.
+        if isinstance(node, Mapping) or (is_dataclass(node) and not kept):
+            inside = children(node) or {}
+            return {key: self._prepare(value, (*path, key), kept=kept) for key, value in inside.items()}
+        if isinstance(node, (list, tuple)):
+            return [self._prepare(value, (*path, at), kept=kept) for at, value in enumerate(node)]
+        return node
+
+    def _array(self, array: Any, path: Path) -> Any:
+        if id(array) in self._allocator.written:
+            return _Uncopied.of(array) if self._shared and array.nbytes >= _WORTH_LENDING else array
+        if _PADDLE.owns(array) and not array.place.is_cpu_place():
+            return array
+        try:
+            return for_queue(array)
+        except ValueError as error:
+            raise BatchError(
+                f"Cannot batch {spell(path)!r}: Paddle's loader makes a tensor of every array, and {error}.\n"
+                "Convert it in the dataset, or use a loader that leaves it as it is:\n"
+                "  anybatch.paddle.DataLoader(dataset, ...)"
+            ) from error
+
+
+class _Uncopied(paddle.Tensor):  # type: ignore[misc]
+    """A worker copies an array twice on its way to shared memory, but asks a tensor for what to put there."""
+
+    array: Array
+
+    @classmethod
+    def of(cls, array: Array) -> "_Uncopied":
+        tensor = cls()
+        tensor.array = array
+        return tensor
+
+    def get_tensor(self) -> Any:
+        return _dense(self.array, copy=False)
+
+
+# While it puts the arrays back, Paddle asks each string in the batch whether it is a placeholder.
+# That call is the only one that a batch gets in the caller's thread.
+
+
+class _Text(str):
+    """A user's string that only looks like a placeholder."""
+
+    def startswith(self, prefix: Any, *bounds: Any) -> bool:
+        return prefix != _PLACEHOLDER and super().startswith(prefix, *bounds)
+
+
+class _Raises(str):
+    failure: Failure
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Raises":
+        hook = cls(error)
+        hook.failure = Failure(error)
+        return hook
+
+    def startswith(self, *args: Any) -> bool:
+        # With workers, Paddle counts a batch only after this step, and would wait for it again at the end.
+        iterator = sys._getframe(3).f_locals.get("self")
+        getattr(iterator, "_on_output_batch", tuple)()
+        self.failure.throw()
+
+
+class _PutsBack(str):
+    """Replaces the list that holds it and the token with the field that belongs there."""
+
+    item: tuple[Hashable, Any]
+
+    @classmethod
+    def of(cls, key: Hashable, value: Any) -> "_PutsBack":
+        hook = cls()
+        hook.item = key, value
+        return hook
+
+    def startswith(self, *args: Any) -> bool:
+        sys._getframe(2).f_locals["structure"][self.item[0]] = self.item[1]
+        return False
+
+
+class _WrappedCaller(Caller):
+    """The user's code stands between Paddle and the collator, so errors are raised as anywhere else."""
+
+    def __init__(self, indices: Indices | None, iterator: Any) -> None:
+        super().__init__(indices)
+        self._iterator = iterator
+
+    def fail(self, error: Exception) -> Any:
+        # A worker reports its own errors. Without workers, one that nobody catches ends this thread.
+        if hasattr(self._iterator, "_thread_done_event"):
+            watched = hasattr(self._iterator, "_anybatch_error")
+            self._iterator._anybatch_error = error
+            if not watched:
+                arguments = threading.current_thread(), self._iterator
+                threading.Thread(target=_report_death, args=arguments, daemon=True).start()
+        raise error
+
+
+def _report_death(thread: threading.Thread, iterator: Any) -> None:
+    thread.join()
+    if iterator._thread_done_event.is_set():
+        return
+    with suppress(Exception):  # The caller may leave at any moment, and close the queue.
+        arrays = paddle.base.core.DenseTensorArray()
+        arrays.append(_dense(TOKEN))
+        iterator._structure_infos.append([_Raises.of(iterator._anybatch_error)])
+        iterator._blocking_queue.push(arrays)
+    iterator._exit_thread_expectedly()
+
+
+def _dense(array: Array, copy: bool = True) -> Any:
+    tensor = paddle.base.core.DenseTensor()
+    tensor.set(array, paddle.CPUPlace(), not copy)
+    return tensor
+
+
+@cache
+def _mend_empty_arrays() -> None:
+    """In this worker, send an array with no elements by value: shared memory drops its shape, and fails."""
+    kind = paddle.base.core.DenseTensor
+    if shared := getattr(ForkingPickler, "_extra_reducers", {}).get(kind):
+        ForkingPickler.register(kind, lambda t: (_dense, (np.array(t),)) if 0 in t.shape() else shared(t))

@@ -1,1 +1,0 @@
-"""What every framework's loader does before the first batch."""

@@ -1,0 +1,52 @@
+"""Measuring the sizes of a dataset's samples, without its program noticing, and storing them."""
+
+from typing import TYPE_CHECKING
+
+from anybatch._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from anybatch._sizes._copy import CannotCopy, DatasetCopy, load_sample
+    from anybatch._sizes._find import PROGRESS_DELAY, Reader, SizesChange, find_sizes
+    from anybatch._sizes._headers import IMAGE_SUFFIXES, Header, is_image_path, read_header
+    from anybatch._sizes._measure import Axes, Seen, Survey, elements, look, shapes_in, size_of
+    from anybatch._sizes._probe import PROBED, probe, read_spread
+    from anybatch._sizes._store import load_sizes, save_sizes
+
+__all__ = [
+    "IMAGE_SUFFIXES",
+    "PROBED",
+    "PROGRESS_DELAY",
+    "Axes",
+    "CannotCopy",
+    "DatasetCopy",
+    "Header",
+    "Reader",
+    "Seen",
+    "SizesChange",
+    "Survey",
+    "elements",
+    "find_sizes",
+    "is_image_path",
+    "load_sample",
+    "load_sizes",
+    "look",
+    "probe",
+    "read_header",
+    "read_spread",
+    "save_sizes",
+    "shapes_in",
+    "size_of",
+]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "_copy": "CannotCopy DatasetCopy load_sample",
+            "_find": "PROGRESS_DELAY Reader SizesChange find_sizes",
+            "_headers": "IMAGE_SUFFIXES Header is_image_path read_header",
+            "_measure": "Axes Seen Survey elements look shapes_in size_of",
+            "_probe": "PROBED probe read_spread",
+            "_store": "load_sizes save_sizes",
+        },
+    )

@@ -1,0 +1,86 @@
+"""What the queue of Paddle's loader can carry, for the stock loader and for ours."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import paddle
+
+from anybatch._backends import Backend
+from anybatch._backends._paddle import backend as _PADDLE
+from anybatch._backends._paddle import check_dtype
+from anybatch._collate import Allocator, Unsendable
+from anybatch._dtypes import Array, storage
+from anybatch._paths import Path
+from anybatch._tree import check_depth, children, rebuild
+
+TOKEN = np.zeros(1, np.float32)
+"""Something for the queue to carry: to Paddle, a batch with no array is the end of the epoch."""
+
+PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+def in_paddle_worker() -> bool:
+    return paddle.io.get_worker_info() is not None
+
+
+def map_nested(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
+    """`node` with `function(path, leaf)` for each leaf, inside lists too. Unchanged parts are not copied."""
+    inside = None if isinstance(node, np.ndarray) else children(node, lists=True)
+    if inside is None:
+        return function(path, node)
+    check_depth(path)
+    items = {key: map_nested(function, value, (*path, key)) for key, value in inside.items()}
+    return node if all(items[key] is value for key, value in inside.items()) else rebuild(node, items)
+
+
+class QueueAllocator(Allocator):
+    """Leaves the batch in NumPy, for Paddle's queue. There, uint16 stands for bfloat16."""
+
+    framework = "paddle"
+
+    def __init__(self) -> None:
+        self.carries_gradients = not in_paddle_worker()
+        self.written: set[int] = set()
+
+    def keep(self, values: list[Any]) -> list[Any]:
+        if in_paddle_worker() and not PLAIN_TYPES.issuperset(map(type, values)):
+            # Left to the queue's own thread, this error would only be printed, and the caller would hang.
+            reasons = {at: reason for at, value in enumerate(values) if (reason := _why_unsendable(value))}
+            if reasons:
+                raise Unsendable(reasons)
+        return values
+
+    def export(self, buffer: Array, dtype: str, backend: Backend) -> Any:
+        _check_queueable(dtype)
+        self.written.add(id(buffer))
+        return buffer
+
+
+def _check_queueable(dtype: str) -> None:
+    check_dtype(dtype)
+    if dtype.startswith("float8"):
+        raise ValueError(f"Paddle's loader cannot carry {dtype}")
+
+
+def _why_unsendable(value: Any) -> str:
+    try:
+        if type(value) is not np.ndarray or value.dtype.hasobject:
+            pickle.dumps(value)
+    except Exception as error:
+        return str(error) or type(error).__name__
+    return ""
+
+
+def for_queue(array: Any) -> Array:
+    """An array or a tensor as Paddle's queue takes it. Raises ValueError if it would not arrive as it is.
+
+    From a worker, Paddle 3.3 sends a tensor after freeing it, and ignores its strides.
+    """
+    name = _PADDLE.dtype_name(array) if _PADDLE.owns(array) else array.dtype.name
+    _check_queueable(name)
+    if hasattr(type(array), "recordmask"):
+        raise ValueError("the mask of a masked array would be lost")
+    array = _PADDLE.to_numpy(array) if _PADDLE.owns(array) else array
+    return np.asarray(array.view(storage(name)) if name == "bfloat16" else array, storage(name), order="C")
