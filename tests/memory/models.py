@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -9,6 +10,7 @@ from torch.nn.functional import cross_entropy
 import anybatch as ab
 
 collate = ab.Collate({"ids": ab.Pad(fill=0), "labels": ab.Pad(fill=-100)}, framework="torch")
+cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 def sentences(lengths, seed=0):

@@ -12,6 +12,7 @@ from tests.memory.models import (
     Tagger,
     assert_same,
     collate,
+    cuda,
     exhaust_memory,
     full_batch,
     gradients,
@@ -21,7 +22,6 @@ from tests.memory.models import (
 
 SAMPLES = sentences([3, 9, 1, 4, 4, 12, 2, 7, 5, 6])
 BATCHES = [collate(SAMPLES[:2]), collate(SAMPLES[2:9]), collate(SAMPLES[9:])]
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @given(

@@ -20,6 +20,7 @@ from anybatch._errors import BatchError, some
 from anybatch._paths import spell
 from anybatch.torch._training._cut import Cutter, walk
 from anybatch.torch._training._gradients import Buffers, Gradients, Saved
+from anybatch.torch._training._graph import backward
 from anybatch.torch._training._memory import is_out_of_memory, measuring, release
 from anybatch.torch._training._ranks import Ranks
 
@@ -41,7 +42,8 @@ def accumulate(
 ) -> torch.Tensor:
     """Add the gradient of the mean loss over all micro-batches, on all ranks, to the parameters.
 
-    It stands for `loss.backward()`: zero the gradients before, and step the optimiser after.
+    It stands for `loss.backward()`: zero the gradients before, and step the optimiser after. Every leaf tensor
+    that the loss depends on gets its gradient, whether or not it belongs to the model.
     A micro-batch that runs out of memory is split and tried again, which may call `loss_fn` a second
     time on earlier ones. If a rank fails, every rank raises, and the gradients are as they were.
 
@@ -93,7 +95,7 @@ def accumulate(
     gradients.finish(ranks.size / (count or 1))
     ranks.average_gradients()
     for parameter, count_of_users in zip(trained, users):
-        if not count_of_users and gradients.earlier[parameter] is None:
+        if not count_of_users and not gradients.had_gradient(parameter):
             parameter.grad = None  # So that the optimiser skips it, as it would on one rank.
     like = next(iter(gradients.totals.losses or trained), torch.zeros(()))
     mean = torch.tensor(
@@ -192,10 +194,18 @@ class _Step:
         part = self.gradients.prepare(loss, count)
         if count and not part.requires_grad:
             raise ValueError(f"The loss of {piece} has no gradient. Return it without detach() or item().")
-        if part.requires_grad:
-            # The caller may have put this whole step under autocast, which is for forward passes only.
-            with torch.autocast(part.device.type, enabled=False):
-                (part if self.scaler is None else self.scaler.scale(part)).backward()
+        if not part.requires_grad:
+            return
+        computed = _computed_tensors(piece.batch)
+        for tensor in computed:
+            if tensor.retains_grad:
+                self.gradients.adopt(tensor)
+        # The caller may have put this whole step under autocast, which is for forward passes only.
+        with torch.autocast(part.device.type, enabled=False):
+            if self.scaler is not None:
+                part = self.scaler.scale(part)
+            backward(part, computed, self.gradients.adopt)
+        self.gradients.separate()
 
     def _smaller(self, piece: _Piece, error: Exception) -> list[_Piece]:
         if self.split is not None:
@@ -224,6 +234,15 @@ class _Step:
             "Shrink, crop or leave out samples of this size, for example with "
             'BatchSampler(sizes, budget=..., oversize="skip").'
         ) from error
+
+
+def _computed_tensors(batch: Any) -> list[torch.Tensor]:
+    """The tensors in a batch that came with a graph, such as the output of an encoder."""
+    computed = []
+    for _, value in walk(batch):
+        if isinstance(value, torch.Tensor) and value.grad_fn is not None:
+            computed.append(value)
+    return computed
 
 
 def _amount(batch: Any) -> int:

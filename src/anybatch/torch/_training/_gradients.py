@@ -1,5 +1,6 @@
 """The gradient of one optimiser step while it is being summed, and going back to an earlier sum."""
 
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -26,18 +27,49 @@ class Saved:
     gradients: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class _Before:
+    """What a tensor's `.grad` was when the step first reached it. At most one of the two is set."""
+
+    tensor: weakref.ref[torch.Tensor]
+    aside: torch.Tensor | None = None
+    zeros: torch.Tensor | None = None
+
+
 class Gradients:
-    """Owns `.grad` of the parameters that a step reaches. What they held before is set aside."""
+    """Owns `.grad` of every tensor that a step reaches. What it held before is set aside.
+
+    A tensor must be adopted before a backward pass adds to it, or its gradient would miss the rescaling.
+    """
 
     def __init__(self, parameters: Iterable[torch.Tensor]) -> None:
         self.totals = Totals()
-        self.earlier: dict[torch.Tensor, torch.Tensor | None] = {}
-        self._zeros: dict[torch.Tensor, torch.Tensor] = {}
-        self._adopt(parameters)
+        self._before: dict[int, _Before] = {}
+        for parameter in parameters:
+            self.adopt(parameter)
+
+    def adopt(self, tensor: torch.Tensor) -> None:
+        known = self._before.get(id(tensor))
+        if known is not None and known.tensor() is tensor:
+            return
+        # Held weakly, since checkpointing makes leaves of activations, which must be freed as usual.
+        before = _Before(weakref.ref(tensor))
+        gradient = tensor.grad
+        if gradient is not None:
+            if gradient.layout is torch.strided and not gradient.any():
+                # Zeros are summed into where they lie, or `set_to_none=False` would double their memory.
+                before = replace(before, zeros=gradient)
+            else:
+                before = replace(before, aside=gradient)
+                tensor.grad = None
+        self._before[id(tensor)] = before
+
+    def had_gradient(self, parameter: torch.Tensor) -> bool:
+        """Whether it came to the step with a gradient other than zeros."""
+        return self._before[id(parameter)].aside is not None
 
     def prepare(self, loss: torch.Tensor, count: float) -> torch.Tensor:
         """Count a summed loss in, and return what to differentiate."""
-        self._adopt(_parameters_of(loss))
         totals = self.totals
         totals.count += count
         totals.losses += (loss.detach(),)
@@ -48,61 +80,80 @@ class Gradients:
         totals.divisor = divisor
         return loss / divisor
 
+    def separate(self) -> None:
+        """Copy the gradients that share memory with another, which would be scaled and added to twice.
+
+        PyTorch 2.14 gives `a` and `b` in `a.view(2, 2) + b.view(2, 2)` two views of one gradient:
+        test_leaves_that_autograd_gives_one_gradient_are_kept_apart.
+        """
+        spans = []
+        for tensor, _ in self._adopted():
+            gradient = tensor.grad
+            if type(gradient) is torch.Tensor and gradient.layout is torch.strided and gradient.data_ptr():
+                spans.append((gradient.data_ptr(), gradient.nbytes, tensor))
+        spans.sort(key=lambda span: span[0])
+        taken_until = 0
+        for start, size, tensor in spans:
+            if start >= taken_until:
+                taken_until = start + size
+            elif tensor.grad is not None:
+                tensor.grad = tensor.grad.clone()
+
     def save(self) -> Saved:
         """A copy on the host, where it takes none of the memory that ran out."""
-        copies = {p: p.grad.to("cpu", copy=True) for p in self.earlier if p.grad is not None}
-        return Saved(replace(self.totals), copies)
+        saved = Saved(replace(self.totals))
+        for tensor, _ in self._adopted():
+            if tensor.grad is not None:
+                saved.gradients[tensor] = tensor.grad.to("cpu", copy=True)
+        return saved
 
     def load(self, saved: Saved) -> None:
         self.totals = replace(saved.totals)
-        for parameter in self.earlier:
-            parameter.grad = self._zeros[parameter].zero_() if parameter in self._zeros else None
-        for parameter, gradient in saved.gradients.items():
-            if parameter.grad is None:
-                parameter.grad = gradient.to(parameter.device, copy=True)
+        self._clear()
+        for tensor, gradient in saved.gradients.items():
+            if tensor.grad is None:
+                tensor.grad = gradient.to(tensor.device, copy=True)
             else:
-                parameter.grad.copy_(gradient)
+                tensor.grad.copy_(gradient)
 
     def finish(self, factor: float) -> None:
         """Leave `factor` times the sum, on top of what the gradients held before."""
         self._scale(factor * self.totals.divisor)
-        for parameter, earlier in self.earlier.items():
-            if earlier is not None:
-                parameter.grad = earlier if parameter.grad is None else earlier.add_(parameter.grad)
+        for tensor, before in self._adopted():
+            if before.aside is None:
+                continue
+            if tensor.grad is None:
+                tensor.grad = before.aside
+            elif before.aside.is_sparse and not tensor.grad.is_sparse:
+                tensor.grad.add_(before.aside)  # A sparse tensor cannot take a dense one in place.
+            else:
+                tensor.grad = before.aside.add_(tensor.grad)
 
     def abandon(self) -> None:
-        for parameter, earlier in self.earlier.items():
-            parameter.grad = self._zeros[parameter].zero_() if parameter in self._zeros else earlier
+        self._clear()
+        for tensor, before in self._adopted():
+            if before.aside is not None:
+                tensor.grad = before.aside
 
-    def _adopt(self, parameters: Iterable[torch.Tensor]) -> None:
-        for parameter in parameters:
-            if parameter not in self.earlier:
-                gradient = parameter.grad
-                # Zeros are summed into where they lie, or `set_to_none=False` would double their memory.
-                aside = gradient is not None and (gradient.is_sparse or bool(gradient.any()))
-                self.earlier[parameter] = gradient if aside else None
-                if aside:
-                    parameter.grad = None
-                elif gradient is not None:
-                    self._zeros[parameter] = gradient
+    def _adopted(self) -> Iterator[tuple[torch.Tensor, _Before]]:
+        for key, before in list(self._before.items()):
+            tensor = before.tensor()
+            if tensor is None:
+                del self._before[key]
+            else:
+                yield tensor, before
+
+    def _clear(self) -> None:
+        for tensor, before in self._adopted():
+            if before.zeros is not None:
+                before.zeros.zero_()
+            tensor.grad = before.zeros
 
     def _scale(self, factor: float) -> None:
         if factor != 1:
-            for parameter in self.earlier:
-                if parameter.grad is not None:
-                    parameter.grad.mul_(factor)
-
-
-def _parameters_of(loss: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The parameters that a loss depends on, among them those of a criterion outside the model."""
-    pending, seen = [loss.grad_fn], {None, loss.grad_fn}
-    while pending and (node := pending.pop()) is not None:
-        if isinstance(variable := getattr(node, "variable", None), nn.Parameter):
-            yield variable
-        for following, _ in node.next_functions:
-            if following not in seen:
-                seen.add(following)
-                pending.append(following)
+            for tensor, _ in self._adopted():
+                if tensor.grad is not None:
+                    tensor.grad.mul_(factor)
 
 
 class Buffers:
