@@ -68,14 +68,15 @@ class Exact(nn.Module):
     def __init__(self, model: nn.Module, strict: bool, with_sizes: bool) -> None:
         super().__init__()
         tables = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
+        plain = uncompiled(model)
         inner = (
-            Exact(model.module, strict, with_sizes) if isinstance(model, DistributedDataParallel) else None
+            Exact(plain.module, strict, with_sizes) if isinstance(plain, DistributedDataParallel) else None
         )
         vars(self).update(
             {name: vars(model)[name] for name in tables if name in vars(model)}, _outer=model, _inner=inner
         )
         # A compiled model is recorded in its original form, and the replay is compiled in its place.
-        self._runner: Runner = inner._runner if inner else Runner(uncompiled(model), strict)
+        self._runner: Runner = inner._runner if inner else Runner(plain, strict)
         self._with_sizes = with_sizes
 
     @property
