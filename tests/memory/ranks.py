@@ -13,7 +13,8 @@ from torch import distributed, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from anybatch.torch import accumulate, fit_budget
+import anybatch as ab
+from anybatch.torch import accumulate, exact, fit_budget
 from tests.memory.models import Tagger, assert_same, collate, full_batch, gradients, sentences, token_loss
 
 SAMPLES = sentences([3, 9, 1, 4, 4, 12, 2, 7, 5, 6])
@@ -108,6 +109,8 @@ def plain_steps_and_evaluation_can_come_between(rank):
 def what_communicates_by_itself_is_refused(rank):
     with pytest.raises(ValueError, match="static_graph=True"):
         accumulate(DistributedDataParallel(Tagger(), static_graph=True), [], None)
+    with pytest.raises(ValueError, match="static_graph=True"):
+        accumulate(exact(DistributedDataParallel(Tagger(), static_graph=True)), [], None)
     wrapper = DistributedDataParallel(Tagger())
     wrapper.module.norm = nn.SyncBatchNorm(2, affine=False)
     with pytest.raises(ValueError, match=r"SyncBatchNorm: 'module.norm'.*\.eval\(\)"):
@@ -139,6 +142,101 @@ def all_ranks_get_the_smallest_budget_or_all_raise(rank):
     assert_same((loss, gradients(model)), full_batch(model, SAMPLES))
 
 
+def compiled(model):
+    return torch.compile(model, backend="eager")
+
+
+WRAPPINGS = {
+    "DDP(exact)": lambda model: DistributedDataParallel(exact(model)),
+    "exact(DDP)": lambda model: exact(DistributedDataParallel(model)),
+    "compile(exact(DDP))": lambda model: compiled(exact(DistributedDataParallel(model))),
+    "exact(compile(DDP))": lambda model: exact(compiled(DistributedDataParallel(model))),
+}
+WAVES = [torch.linspace(0, length, length)[None] for length in range(5, 15)]
+
+
+def pooling():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Conv1d(1, 2, 3, padding=1), nn.AdaptiveAvgPool1d(1))
+
+
+def padded(waves):
+    return ab.collate(waves), [tuple(wave.shape) for wave in waves]
+
+
+def wave_loss(model):
+    return lambda batch: (model(*batch).square().sum(), len(batch[0]))
+
+
+def one_wave_at_a_time():
+    model = pooling()
+    loss = sum(model(wave[None]).square().sum() for wave in WAVES) / len(WAVES)
+    loss.backward()
+    return loss.detach(), gradients(model)
+
+
+def ddp_is_found_under_exact_and_compile(rank):
+    shares = [[WAVES[:2]], [WAVES[2:6], WAVES[6:]]][rank]
+    for name, wrap in WRAPPINGS.items():
+        model = pooling()
+        wrapped = wrap(model)
+        loss = accumulate(wrapped, map(padded, shares), wave_loss(wrapped))
+        torch.testing.assert_close((loss, gradients(model)), one_wave_at_a_time(), msg=name)
+
+
+def a_plain_step_under_exact_of_compiled_ddp_is_averaged(rank):
+    model = pooling()
+    wrapped = WRAPPINGS["exact(compile(DDP))"](model)
+    loss, count = wave_loss(wrapped)(padded(WAVES[rank::2]))
+    (loss / count).backward()
+    torch.testing.assert_close(gradients(model), one_wave_at_a_time()[1])
+
+
+def ranks_agree_on_a_budget_under_exact_of_ddp(rank):
+    wrapper = DistributedDataParallel(pooling()).eval()
+    wrapped, dataset = exact(wrapper), WAVES * 30
+
+    def step(batch):
+        wrapped.train()
+        wave_loss(wrapped)(batch)[0].backward()
+
+    sizes, limit = [wave.shape[1] for wave in dataset], [40_000, 10_000][rank]
+    budget = fit_budget(
+        step, dataset, sizes, model=wrapped, collate_fn=padded, max_bytes=limit, epochs=1, max_trials=4 + rank
+    )
+    budgets = [None, None]
+    distributed.all_gather_object(budgets, budget)
+    assert budgets[0] == budgets[1]
+    assert budget.peak <= 10_000
+    assert not wrapper.training
+
+
+def leaves_outside_the_wrapper_get_what_plain_ddp_gives_them(rank):
+    def run(step):
+        model, temperature = Tagger(), torch.tensor(2.0, requires_grad=True)
+        model.unused.requires_grad_(False)
+        wrapper = DistributedDataParallel(model)
+        step(wrapper, token_loss(lambda ids: wrapper(ids) / temperature))
+        return gradients(model), temperature.grad
+
+    def plain(wrapper, loss_fn):
+        total = sum(len(sample["ids"]) for sample in SAMPLES)
+        summed, _ = loss_fn(collate([sample for share in UNEVEN[rank] for sample in share]))
+        (summed * distributed.get_world_size() / total).backward()
+
+    def accumulated(wrapper, loss_fn):
+        wrapper.module.neck.most = 2
+        accumulate(wrapper, map(collate, UNEVEN[rank]), loss_fn)
+
+    found = run(accumulated)
+    assert_same(found, run(plain))
+    temperature, model = torch.tensor(2.0, requires_grad=True), Tagger()
+    summed, count = token_loss(lambda ids: model(ids) / temperature)(collate(SAMPLES))
+    (summed / count).backward()
+    distributed.all_reduce(found[1])
+    assert_same(found[1] / 2, temperature.grad)
+
+
 CASES = [
     uneven_batches_give_the_full_gradient_in_one_sync_a_step,
     a_rank_may_have_no_batch,
@@ -152,6 +250,10 @@ CASES = [
     plain_steps_and_evaluation_can_come_between,
     what_communicates_by_itself_is_refused,
     all_ranks_get_the_smallest_budget_or_all_raise,
+    ddp_is_found_under_exact_and_compile,
+    a_plain_step_under_exact_of_compiled_ddp_is_averaged,
+    ranks_agree_on_a_budget_under_exact_of_ddp,
+    leaves_outside_the_wrapper_get_what_plain_ddp_gives_them,
 ]
 
 if __name__ == "__main__":

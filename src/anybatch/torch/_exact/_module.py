@@ -84,6 +84,11 @@ class Exact(nn.Module):
         """What did not run on the whole batch in the last call, and why."""
         return self._runner.fallbacks
 
+    @property
+    def _anybatch_wrapped(self) -> nn.Module:
+        """The model, which `modules()` does not list. `accumulate` and `fit_budget` look for DDP here."""
+        return self._outer
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's usual output for the batch."""
         if self._inner is not None:

@@ -13,6 +13,8 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from anybatch.torch._training._modules import all_modules
+
 
 class _Touch(torch.autograd.Function):
     """A zero that depends on every parameter. Its backward adds nothing, but runs their hooks."""
@@ -51,8 +53,11 @@ class Ranks:
     """The DDP wrappers of a model. Without any, or when `alone`, there is one rank and nothing is sent."""
 
     def __init__(self, model: nn.Module, caller: str, *, alone: bool = False) -> None:
-        modules = dict(model.named_modules())
-        self.wrappers = [m for m in modules.values() if isinstance(m, DistributedDataParallel) and not alone]
+        modules = list(all_modules(model))
+        self.wrappers: list[DistributedDataParallel] = []
+        for _, module in modules:
+            if isinstance(module, DistributedDataParallel) and not alone and module not in self.wrappers:
+                self.wrappers.append(module)
         self.group = self.wrappers[0].process_group if self.wrappers else None
         self.size = distributed.get_world_size(self.group) if self.wrappers else 1
         self.rank = distributed.get_rank(self.group) if self.wrappers else 0
@@ -61,7 +66,7 @@ class Ranks:
                 f"{caller} cannot work with static_graph=True, under which DDP communicates in the "
                 "first backward pass whatever it is told. Leave that option out."
             )
-        for name, module in modules.items():
+        for name, module in modules:
             where = repr(name) if name else "the model"
             if type(module).__module__.startswith("torch.distributed.fsdp") or hasattr(module, "unshard"):
                 raise ValueError(

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from anybatch._random import preserved_random_state
 from anybatch.torch._training._gradients import Buffers
 from anybatch.torch._training._meters import uncounted
+from anybatch.torch._training._modules import all_modules
 
 
 class _Copy:
@@ -60,7 +61,7 @@ class Snapshot:
     def restored(self, optimizers: Iterable[Optimizer], others: Iterable[Any]) -> Iterator[None]:
         with preserved_random_state(), self._undo as undo:
             undo.callback(Buffers(self.model, "cpu").restore)
-            for module in self.model.modules():
+            for _, module in all_modules(self.model):
                 undo.callback(setattr, module, "training", module.training)
             self._save_parameters(self.model.parameters())
             for optimizer in optimizers:
