@@ -18,6 +18,7 @@ from anybatch.torch import accumulate, exact, fit_budget
 from tests.memory.models import Tagger, assert_same, collate, full_batch, gradients, sentences, token_loss
 
 SAMPLES = sentences([3, 9, 1, 4, 4, 12, 2, 7, 5, 6])
+CPU = torch.device("cpu")
 UNEVEN = [[SAMPLES[:1]], [SAMPLES[1:3], SAMPLES[3:9], SAMPLES[9:]]]
 
 
@@ -237,6 +238,58 @@ def leaves_outside_the_wrapper_get_what_plain_ddp_gives_them(rank):
     assert_same(found[1] / 2, temperature.grad)
 
 
+def with_device_ids(model, device, **options):
+    """DDP as GPU users make it. On the CPU only its constructor refuses `device_ids`; `forward` honours it."""
+    if device.type == "cuda":
+        return DistributedDataParallel(model.to(device), device_ids=[device.index], **options)
+    wrapper = DistributedDataParallel(model, **options)
+    wrapper.device_ids = [0]
+    return wrapper
+
+
+def device_ids_are_honoured(rank, device=CPU, group=None):
+    """The batches stay on the host, for the wrapper to move."""
+    model, lengths = Tagger(), list(range(1, 40))
+    expected = full_batch(model, SAMPLES)
+    wrapper = with_device_ids(model, device, process_group=group)
+    loss_fn = token_loss(lambda ids: wrapper(ids).cpu())
+    budget = fit_budget(
+        lambda batch: accumulate(wrapper, [batch], loss_fn),
+        sentences(lengths),
+        lengths,
+        model=wrapper,
+        collate_fn=collate,
+        max_bytes=2**30,
+        epochs=1,
+        max_trials=3,
+    )
+    assert budget > max(lengths)
+    model.neck.most = 2
+    for shares in UNEVEN, [[], [SAMPLES]]:
+        model.zero_grad()
+        loss = accumulate(wrapper, map(collate, shares[rank]), loss_fn)
+        torch.testing.assert_close((loss, gradients(model)), expected, check_device=False)
+
+    model = pooling()
+    wrapped = exact(with_device_ids(model, device, process_group=group))
+    shares = [[WAVES[:2]], [WAVES[2:6], WAVES[6:]]][rank]
+    loss = accumulate(wrapped, map(padded, shares), wave_loss(wrapped))
+    # A GPU may convolve in TF32.
+    torch.testing.assert_close(
+        (loss, gradients(model)), one_wave_at_a_time(), check_device=False, rtol=5e-3, atol=1e-4
+    )
+
+
+def device_ids_are_honoured_on_cuda(rank):
+    """Over NCCL where each rank has a GPU, and over gloo where they share one."""
+    device = torch.device("cuda", rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    group = None
+    if torch.cuda.device_count() > 1 and distributed.is_nccl_available():
+        group = distributed.new_group(backend="nccl", timeout=timedelta(seconds=60))
+    device_ids_are_honoured(rank, device, group)
+
+
 CASES = [
     uneven_batches_give_the_full_gradient_in_one_sync_a_step,
     a_rank_may_have_no_batch,
@@ -254,13 +307,18 @@ CASES = [
     a_plain_step_under_exact_of_compiled_ddp_is_averaged,
     ranks_agree_on_a_budget_under_exact_of_ddp,
     leaves_outside_the_wrapper_get_what_plain_ddp_gives_them,
+    device_ids_are_honoured,
 ]
+CUDA_CASES = [device_ids_are_honoured_on_cuda]
 
 if __name__ == "__main__":
     rank, folder, outcomes = int(sys.argv[1]), Path(sys.argv[2]), {}
     store = (folder / "store").as_uri()
     distributed.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
-    for case in CASES:
+    cases = list(CASES)
+    if torch.cuda.is_available():
+        cases += CUDA_CASES
+    for case in cases:
         try:
             case(rank)
             outcomes[case.__name__] = "passed"

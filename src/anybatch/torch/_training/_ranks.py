@@ -35,7 +35,7 @@ class _StandIn(nn.Module):
         self.trained = [parameter for parameter in real.parameters() if parameter.requires_grad]
         self.named_buffers = real.named_buffers  # type: ignore[method-assign]
 
-    def forward(self) -> Any:
+    def forward(self, _: None) -> Any:
         return _Touch.apply(*self.trained)
 
 
@@ -44,7 +44,9 @@ def _empty_pass(wrapper: DistributedDataParallel) -> Any:
     wrapper.module = _StandIn(real)
     try:
         with torch.enable_grad():
-            return wrapper.forward()
+            # With `device_ids`, PyTorch 2.14 raises IndexError on a call without arguments:
+            # device_ids_are_honoured in tests/memory/ranks.py.
+            return wrapper.forward(None)
     finally:
         wrapper.module = real
 
