@@ -21,7 +21,7 @@ from anybatch._paths import spell
 from anybatch.torch._training._cut import Cutter, walk
 from anybatch.torch._training._gradients import Buffers, Gradients, Saved
 from anybatch.torch._training._graph import backward
-from anybatch.torch._training._memory import is_out_of_memory, measuring, release
+from anybatch.torch._training._memory import is_out_of_memory, measuring, other_cause, release
 from anybatch.torch._training._ranks import Ranks
 
 _log = logging.getLogger("anybatch")
@@ -220,7 +220,8 @@ class _Step:
                 try:
                     cutter = Cutter(piece.batch, self.layouts)
                 except BatchError as refusal:
-                    raise torch.OutOfMemoryError(f"Out of memory in {piece}.\n{refusal}") from error
+                    message = f"Out of memory in {piece}.\n{refusal}{other_cause(error)}"
+                    raise torch.OutOfMemoryError(message) from error
                 piece = replace(piece, cutter=cutter, stop=cutter.count)
             assert piece.cutter is not None
             if piece.stop - piece.start > 1:
@@ -232,7 +233,7 @@ class _Step:
         raise torch.OutOfMemoryError(
             f"Out of memory on a single sample: {piece}.\n"
             "Shrink, crop or leave out samples of this size, for example with "
-            'BatchSampler(sizes, budget=..., oversize="skip").'
+            f'BatchSampler(sizes, budget=..., oversize="skip").{other_cause(error)}'
         ) from error
 
 

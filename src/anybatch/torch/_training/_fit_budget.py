@@ -177,9 +177,12 @@ def _find(runner: Runner, planning: Planning, max_bytes: int, headroom: float, m
     last = trials[-1]
     schema, real = plans.planner.schema, plans.planner.real
     samples = some([f"{index} of size {schema.as_given(real[:, index].tolist())}" for index in last.indices])
-    outcome = "runs out of memory" if last.peak is None else f"takes {in_units(last.peak)}"
+    if last.peak is None:
+        outcome, other_cause = "runs out of memory", runner.other_cause
+    else:
+        outcome, other_cause = f"takes {in_units(last.peak)}", ""
     raise torch.OutOfMemoryError(
         f"No budget fits {in_units(max_bytes)} with {headroom:.0%} headroom. At a budget of {last.budget:,}, the "
         f"step {outcome} on dataset {'index' if len(last.indices) == 1 else 'indices'} {samples}.\n"
-        'Shrink the largest samples, or leave them out: pass oversize="skip" here and to the sampler.'
+        f'Shrink the largest samples, or leave them out: pass oversize="skip" here and to the sampler.{other_cause}'
     )

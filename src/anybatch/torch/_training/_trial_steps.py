@@ -8,7 +8,7 @@ import torch
 
 from anybatch._loader import Collate, Loading, Request, plan_loading
 from anybatch._sizes import DatasetCopy, probe
-from anybatch.torch._training._memory import is_out_of_memory, release
+from anybatch.torch._training._memory import is_out_of_memory, other_cause, release
 from anybatch.torch._training._meters import CudaMeter, LiveBytes, tensors_in
 from anybatch.torch._training._snapshot import Snapshot
 
@@ -66,6 +66,7 @@ class Runner:
     ) -> None:
         self.step, self.dataset, self.collators = step, dataset, collators
         self.snapshot, self.meter = snapshot, meter
+        self.other_cause = ""  # Of the last step that ran out. The error itself would hold its activations.
 
     def measure(self, budget: int, indices: list[int]) -> int | None:
         fetch = getattr(self.dataset, "__getitems__", None)
@@ -77,6 +78,7 @@ class Runner:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+            self.other_cause = other_cause(error)
         for parameter in self.snapshot.parameters:
             parameter.grad = None
         release()
