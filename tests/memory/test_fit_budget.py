@@ -11,8 +11,9 @@ from torch import nn
 import anybatch as ab
 from anybatch.torch import DataLoader, accumulate, fit_budget
 from anybatch.torch._edits import version_of
-from anybatch.torch._training import _meters
+from anybatch.torch._training import _meters, _trial_steps
 from benchmarks._training import BoxHead, Cnn, Transformer, allocator_peak, training_step
+from tests.memory.models import cuda
 
 MIB = 2**20
 RANDOM = np.random.default_rng(0)
@@ -238,7 +239,49 @@ def test_bad_options_are_explained(options, message):
         fit(Mlp(), **options)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_memory_taken_only_on_first_seeing_a_shape_is_not_the_batchs(monkeypatch):
+    model, shapes = Mlp(), []
+
+    def step(batch):
+        # As multi-scale training does, the step draws a size.
+        frames = batch["frames"].repeat(1, 1, random.randint(1, 2))
+        if frames.shape not in shapes:
+            torch.empty(MIB // 2, dtype=torch.uint8)
+        shapes.append(frames.shape)
+        model({"frames": batch.pop("frames")}).backward()
+
+    monkeypatch.setattr(_trial_steps, "autotunes", lambda device: True)
+    budget = fit_budget(step, CLIPS, LENGTHS, model=model, max_bytes=MIB, epochs=1, max_trials=4)
+    assert shapes[::2] == shapes[1::2]
+    assert len(shapes) == 2 * len(budget.trials)
+    assert budget.trials[0].peak < MIB // 2
+
+
+def test_cudnn_autotunes_on_cuda_alone_and_only_when_asked(monkeypatch):
+    assert not _meters.autotunes(torch.device("cuda"))
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    assert _meters.autotunes(torch.device("cuda"))
+    assert not _meters.autotunes(torch.device("cpu"))
+
+
+@cuda
+def test_the_peak_under_cudnn_benchmark_is_that_of_a_tuned_step(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model = nn.Sequential(nn.Conv2d(3, 64, 5), nn.ReLU(), nn.Conv2d(64, 64, 5)).cuda()
+    images = [torch.ones(3, 97, 101)] * 256
+
+    def step(batch):
+        model.zero_grad()
+        model(batch.cuda()).sum().backward()
+
+    budget = fit_budget(step, images, [(97, 101)] * 256, model=model, max_bytes=2**30, epochs=1, max_trials=5)
+    for trial in budget.trials:
+        torch.cuda.reset_peak_memory_stats()
+        step(ab.collate([images[index] for index in trial.indices]))
+        assert trial.peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.05)
+
+
+@cuda
 def test_an_epoch_fits_under_a_real_cap_on_cuda():
     model, lengths = Transformer(128, 4).cuda(), np.tile(LENGTHS * 4, 10)
     train, clips = (

@@ -78,7 +78,7 @@ def fit_budget(
         preserve: Whatever else `step` changes: a scheduler, a scaler, an averaged model, a generator.
         epochs: How many epochs' plans are searched for the worst batches. By default 1 to 20,
             the more the smaller the dataset.
-        max_trials: The most times that `step` is called.
+        max_trials: The most batches that are measured. Under `cudnn.benchmark`, `step` runs twice on each.
         **sampler_options: The other options of the `BatchSampler`, such as `multiple_of` or `cost`.
 
     Returns:

@@ -46,6 +46,11 @@ def in_units(size: float) -> str:
     return f"{size / (unit or 2**10):.1f} {name}"
 
 
+def autotunes(device: torch.device) -> bool:
+    """Whether cuDNN times its algorithms on each new shape, in a workspace as large as it can get."""
+    return device.type == "cuda" and torch.backends.cudnn.enabled and torch.backends.cudnn.benchmark
+
+
 class CudaMeter:
     """The bytes that PyTorch's allocator has handed out on one GPU."""
 
@@ -108,7 +113,7 @@ class LiveBytes:
     """
 
     def __init__(self, device: torch.device, limit: float, unseen: int = 0) -> None:
-        self.device_type, self.limit = device.type, limit
+        self.device, self.device_type, self.limit = device, device.type, limit
         self._bytes = self._most = unseen
         self._storages: dict[int, tuple[weakref.ref[Any], int]] = {}
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from anybatch._loader import Collate, Loading, Request, plan_loading
+from anybatch._random import preserved_random_state
 from anybatch._sizes import DatasetCopy, probe
 from anybatch.torch._training._memory import is_out_of_memory, other_cause, release
-from anybatch.torch._training._meters import CudaMeter, LiveBytes, tensors_in
+from anybatch.torch._training._meters import CudaMeter, LiveBytes, autotunes, tensors_in
 from anybatch.torch._training._snapshot import Snapshot
 
 Collator = Callable[[list[Any]], Any]
@@ -69,6 +70,17 @@ class Runner:
         self.other_cause = ""  # Of the last step that ran out. The error itself would hold its activations.
 
     def measure(self, budget: int, indices: list[int]) -> int | None:
+        """The peak of a step on these samples, or None if it runs out of memory."""
+        if autotunes(self.meter.device):
+            # The workspace of autotuning shrinks to what is free, so it is no part of the batch's need. A first
+            # run gets it over with, and draws the same random numbers, so that the second has the same shapes.
+            # Switching autotuning off would measure other algorithms, which PyTorch would keep for training.
+            with preserved_random_state():
+                if self._run(budget, indices) is None:
+                    return None
+        return self._run(budget, indices)
+
+    def _run(self, budget: int, indices: list[int]) -> int | None:
         fetch = getattr(self.dataset, "__getitems__", None)
         batch = self.collators.at(budget)(
             fetch(indices) if fetch else [self.dataset[index] for index in indices]
