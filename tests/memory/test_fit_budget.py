@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import anybatch as ab
 from anybatch.torch import DataLoader, accumulate, fit_budget
@@ -143,6 +144,50 @@ def test_everything_is_left_as_it_was(trained, fails):
     calls.clear()
     step(PACKING(IMAGES[:2]))
     assert state() != before
+
+
+@pytest.mark.parametrize("earlier", [None, 3.0])
+@pytest.mark.parametrize("update", ["never", "optimiser", "named optimiser", "by hand"])
+@pytest.mark.parametrize("accumulated", [False, True])
+def test_a_leaf_outside_the_model_is_left_as_it_was(accumulated, update, earlier):
+    model, temperature = Mlp(), torch.tensor(2.0, requires_grad=True)
+    optimizer, options = torch.optim.SGD([temperature], 1e-6), {}
+    if earlier is not None:
+        temperature.grad = torch.tensor(earlier)
+    if update == "named optimiser":
+        options["optimizer"] = optimizer
+    if update == "by hand":
+        options["preserve"] = [temperature]
+
+    def loss_fn(batch):
+        return checkpoint(lambda total: total / temperature, model(batch), use_reentrant=True), 1
+
+    def step(batch):
+        if "optimiser" in update:
+            optimizer.zero_grad()
+        if accumulated:
+            accumulate(model, [batch], loss_fn)
+        else:
+            loss_fn(batch)[0].backward()
+        if "optimiser" in update:
+            optimizer.step()
+        if update == "by hand":
+            temperature.data += 1
+
+    fit_budget(step, CLIPS[:4], LENGTHS[:4], model=model, max_bytes=MIB, epochs=1, max_trials=3, **options)
+    assert temperature == 2
+    assert temperature.grad == earlier
+
+
+def test_tensors_that_the_step_does_not_reach_are_not_touched():
+    bystander, lazy, meta = nn.Linear(1, 1), nn.LazyLinear(1), nn.Linear(1, 1, device="meta")
+    bystander(torch.ones(1)).backward()
+    meta(torch.ones(1, device="meta")).backward()
+    before = [bystander.weight.grad, meta.weight.grad]
+    fit(Mlp(), max_trials=3)
+    assert bystander.weight.grad is before[0]
+    assert meta.weight.grad is before[1]
+    assert lazy.has_uninitialized_params()
 
 
 def repr_exactly(value):

@@ -14,6 +14,7 @@ from anybatch._random import preserved_random_state
 from anybatch.torch._training._gradients import Buffers
 from anybatch.torch._training._meters import uncounted
 from anybatch.torch._training._modules import all_modules
+from anybatch.torch._training._stray_gradients import preserved_gradients
 
 
 class _Copy:
@@ -60,6 +61,9 @@ class Snapshot:
     @contextmanager
     def restored(self, optimizers: Iterable[Optimizer], others: Iterable[Any]) -> Iterator[None]:
         with preserved_random_state(), self._undo as undo:
+            # First, so that it is undone last: an optimiser that was not named shows its parameters only when
+            # it steps, and by then they hold a trial's gradient.
+            undo.enter_context(preserved_gradients(skip=set(self.model.parameters())))
             undo.callback(Buffers(self.model, "cpu").restore)
             for _, module in all_modules(self.model):
                 undo.callback(setattr, module, "training", module.training)
@@ -69,6 +73,8 @@ class Snapshot:
             for other in others:
                 if isinstance(other, torch.Generator):
                     undo.callback(other.set_state, other.get_state())
+                elif isinstance(other, torch.Tensor):
+                    self._save_parameters([other])
                 else:
                     undo.callback(_load, other, _Copy(other.state_dict()))
             undo.enter_context(
