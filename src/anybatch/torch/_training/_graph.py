@@ -103,10 +103,10 @@ class _NestedPasses(TorchFunctionMode):
         self.on_leaf = on_leaf
 
     def start(self, *_: object) -> None:
-        self.__enter__()
+        self.__enter__()  # type: ignore[no-untyped-call]
 
     def stop(self, *_: object) -> None:
-        self.__exit__(None, None, None)
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self,
