@@ -14,6 +14,8 @@ LIMITS = {
     "budget": {"budget": 25_000_000},
     "budget, 1,024 ranks": {"budget": 25_000_000, "rank": 0, "world_size": 1024},
     "8 static shapes": {"batch_size": BATCH, "max_shapes": 8, "multiple_of": 32},
+    # Unrounded, or COCO would have fewer sizes than shapes and nothing to search for.
+    "256 static shapes": {"batch_size": BATCH, "max_shapes": 256},
 }
 
 
