@@ -1,17 +1,14 @@
 """An array of the batch that is planned but not yet allocated."""
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from math import prod
-from pathlib import Path
 from typing import Any
 
 from anybatch._backends._base import Shape
 from anybatch._collate._column import Column
 from anybatch._collate._layouts import Keep, Pack
+from anybatch._collate._memory_limit import memory_limit
 from anybatch._dtypes import Array, storage
 
 
@@ -39,7 +36,7 @@ def ready(column: Column | None, array: Array) -> Output:
 def check_memory(outputs: list[Output]) -> None:
     """Refuse a batch that cannot fit, since the kernel would grant it and then kill the process."""
     total = sum([output.nbytes for output in outputs])
-    if total < 1 << 28 or total <= _memory():
+    if total < 1 << 28 or total <= memory_limit():
         return
     largest = max(outputs, key=lambda output: output.nbytes)
     column = largest.column
@@ -49,7 +46,7 @@ def check_memory(outputs: list[Output]) -> None:
     blamed = {axis.index(max(axis)) for axis in lengths} or {0}
     problem = (
         f"the batch {tuple(largest.shape)} would take {total / 1e9:,.1f} GB, "
-        f"and there are {_memory() / 1e9:,.1f} GB of memory; these samples set its size"
+        f"and there are {memory_limit() / 1e9:,.1f} GB of memory; these samples set its size"
     )
     ragged = [at for at, axis in enumerate(zip(*shapes)) if min(axis) < max(axis)]
     layout = Pack(axis=ragged[0], offsets="offsets") if len(ragged) == 1 else Keep()
@@ -57,14 +54,3 @@ def check_memory(outputs: list[Output]) -> None:
     raise column.field.fault(
         problem, [t if at in blamed else "" for at, t in enumerate(seen)], advice, odd=True
     )
-
-
-@cache
-def _memory() -> float:
-    """Bytes of memory in this machine or container."""
-    limits = [float("inf")]
-    with suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, ValueError):
-        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(limits)
