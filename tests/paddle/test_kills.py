@@ -1,18 +1,22 @@
-"""A worker dies at each of the moments that matter. The loader answers with its own error, or goes on."""
+"""A worker dies, a pass is abandoned or the program ends, at each of the moments that matter."""
 
 import gc
+import json
 import multiprocessing.connection
 import os
 import signal
 import struct
 import threading
+import time
 import traceback
+import weakref
 
 import numpy as np
 import pytest
 
-from anybatch.paddle import DataLoader
-from tests.paddle.datasets import Rows, ids
+from anybatch.paddle import DataLoader, _workers
+from tests.paddle.datasets import Rows, Stream, ids
+from tests.support import run_python
 
 DIED = r"has died \(signal 9"
 
@@ -138,3 +142,163 @@ def test_a_persistent_worker_killed_while_a_pass_begins_is_an_error():
     timer.join()
     # On a machine that stalls for the whole second, the death comes first and the workers are replaced.
     assert "has died (signal 9" in outcome or outcome == [[0, 1], [2, 3], [4, 5]]
+
+
+class Slow(Rows):
+    """Logs where each read begins and ends. From sample 8 on, a read takes a while."""
+
+    def __init__(self):
+        super().__init__(100)
+        self.log = []
+        self.slowed = threading.Event()
+
+    def __getitem__(self, index):
+        self.log.append(("begin", index))
+        if index >= 8:
+            self.slowed.set()
+            time.sleep(0.2)
+        self.log.append(("end", index))
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream", "bucketed stream"])
+def test_a_break_without_workers_lets_one_sample_finish_and_reads_no_more(kind):
+    rows = dataset = Slow()
+    if kind != "indexed":
+        dataset = Stream()
+        dataset.rows = rows
+    options = {"budget": 1000, "buffer_size": 8} if kind == "bucketed stream" else {}
+    before = set(threading.enumerate())
+    batches = iter(DataLoader(dataset, batch_size=8, probe=0, **options))
+    next(batches)
+    assert rows.slowed.wait(20)
+    del batches
+    assert not set(threading.enumerate()) - before
+    event, index = rows.log[-1]
+    assert event == "end"
+    assert index < 15, "it finished the batch"
+
+
+def test_an_abandoned_pass_is_freed_without_the_garbage_collector():
+    rows = Slow()
+    alive = weakref.ref(rows)
+    gc.disable()
+    try:
+        batches = iter(DataLoader(rows, batch_size=8, probe=0))
+        assert rows.slowed.wait(20)
+        del batches, rows
+        # Paddle keeps the latest iterator.
+        list(DataLoader(Rows(1)))
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_a_read_that_blocks_holds_up_neither_the_break_nor_the_next_pass(monkeypatch):
+    monkeypatch.setattr(_workers, "_SAMPLE_PATIENCE", 0.1)
+    blocked, released = threading.Event(), threading.Event()
+
+    class BlocksOnce(Rows):
+        def __getitem__(self, index):
+            if index == 1 and not blocked.is_set():
+                blocked.set()
+                released.wait()
+            return super().__getitem__(index)
+
+    loader = DataLoader(BlocksOnce(3), probe=0)
+    for _ in loader:
+        assert blocked.wait(20)
+        break
+    try:
+        assert ids(loader) == [[0], [1], [2]]
+    finally:
+        released.set()
+
+
+# Importing Paddle takes seconds, so one process forks a child for each ending. Each child exits in full.
+# An abort is a race, but its cause is not: the child fails if a thread of the loader outlives the exit functions.
+ENDINGS = """
+import atexit, json, multiprocessing, os, signal, sys, threading, time
+
+def check_threads():
+    if reads != "blocked" and any("_thread_loop" in thread.name for thread in threading.enumerate()):
+        os._exit(70)
+
+atexit.register(check_threads)
+
+import numpy as np
+import paddle
+from anybatch.paddle import DataLoader, _workers
+
+_workers._SAMPLE_PATIENCE = 0.3
+
+class Indexed(paddle.io.Dataset):
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        if index >= 2:
+            reading.set()
+            if reads == "slow":
+                time.sleep(0.1)
+            while reads == "blocked":
+                time.sleep(60)
+            while reads == "endless":
+                paddle.ones([64, 64]) + 1
+        return np.ones(index % 3 + 1, "float32")
+
+class Stream(paddle.io.IterableDataset):
+    def __iter__(self):
+        return map(Indexed().__getitem__, range(1000))
+
+held = []
+
+def train(dataset, workers, ending):
+    options = {"num_workers": int(workers != "none"), "persistent_workers": workers == "persistent"}
+    loader = DataLoader(Stream() if dataset == "stream" else Indexed(), batch_size=2, probe=0, **options)
+    held.append(loader)
+    if ending == "held":
+        held.append(iter(loader))
+        next(held[-1])
+        reading.wait()
+        # Paddle sees to its latest iterator only.
+        list(DataLoader([1]))
+        return
+    for _ in loader:
+        reading.wait()
+        if ending == "raise":
+            raise KeyError("in the loop")
+        if ending == "exit":
+            sys.exit(3)
+        break
+
+statuses = {}
+for case in json.loads(sys.argv[1]):
+    child = os.fork()
+    if child == 0:
+        signal.alarm(30)
+        reading = multiprocessing.Event()
+        reads, *arguments = case.split()
+        # Only a thread that is blocked uses up this time.
+        _workers._THREAD_PATIENCE = 0.1 if reads == "blocked" else 10
+        train(*arguments)
+        sys.exit()
+    statuses[case] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+print(json.dumps(statuses), flush=True)
+os._exit(0)
+"""
+
+
+def test_a_program_that_ends_during_a_pass_exits_with_its_own_status():
+    expected = {
+        "slow indexed none break": 0,
+        "slow stream none raise": 1,
+        "slow indexed none held": 0,
+        "endless indexed none exit": 3,
+        "blocked stream none break": 0,
+        "blocked indexed none held": 0,
+        "slow stream workers held": 0,
+        "endless indexed persistent break": 0,
+    }
+    done = run_python(["-c", ENDINGS, json.dumps(list(expected))], timeout=90)
+    assert json.loads(done.stdout.splitlines()[-1]) == expected, done.stderr

@@ -2,15 +2,23 @@
 
 All use of that iterator's private parts is here, tested in tests/paddle/test_kills.py and test_loader.py.
 On a Paddle without them the stock iterator runs, and reports a dead worker in its own way.
+
+The thread must have ended before the interpreter does. It is a daemon, and Python ends a daemon by unwinding
+its stack when it next asks for the GIL. Paddle 3.3 asks from a C++ destructor, after each push to its queue
+and each tensor operation, and unwinding there aborts the process.
 """
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import gc
 import os
 import signal
 import threading
 import time
+import weakref
+from collections.abc import Iterator
 from functools import cache
 from multiprocessing.connection import wait
 from typing import Any
@@ -20,6 +28,83 @@ from paddle.io.dataloader import dataloader_iter
 
 _Stock: Any = getattr(dataloader_iter, "_DataLoaderIterMultiProcess", object)
 _NEEDED = ("_init_workers", "_init_thread", "_reset", "_exit_thread_unexpectedly", "_shutdown_on_exit")
+_StockInProcess: Any = getattr(dataloader_iter, "_DataLoaderIterSingleProcess", object)
+_NEEDED_IN_PROCESS = ("_init_thread", "_try_shutdown_all", "_shutdown_thread")
+
+_SAMPLE_PATIENCE = 5.0
+"""Seconds to wait for the sample that is being read when a pass is abandoned. It may never come."""
+_THREAD_PATIENCE = 1.0
+"""Seconds to wait at exit for a thread that has nothing left to do."""
+
+
+class _Abandoned(BaseException):
+    """Ends a batch that nobody will receive."""
+
+
+class _Stoppable:
+    """Stands between `Fetch` and the dataset. Paddle stops between batches, and one may fill a whole buffer."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self.abandoned: _Abandoned | None = None
+
+    def __getitem__(self, index: Any) -> Any:
+        self._check()
+        return self._dataset[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check()
+        for sample in self._dataset:
+            yield sample
+            self._check()
+
+    def _check(self) -> None:
+        if self.abandoned is not None:
+            raise self.abandoned
+
+
+class _InProcess(_StockInProcess):  # type: ignore[misc]
+    """Paddle's iterator without workers, whose thread has left the dataset by the time it is shut down.
+
+    Paddle 3.3 would finish the batch, wait for that a whole second at a time, and never give up.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        fetch = loader.dataset
+        self._samples = fetch.dataset = _Stoppable(fetch.dataset)
+        self._deadline = 0.0
+        super().__init__(loader)
+
+    def _init_thread(self) -> None:
+        super()._init_thread()
+        _started[self] = os.getpid()
+
+    def stop(self) -> None:
+        """Tell the thread to end after the sample that it is reading."""
+        if self._samples.abandoned is None:
+            self._deadline = time.monotonic() + _SAMPLE_PATIENCE
+            self._samples.abandoned = _Abandoned()
+            self._exit_thread_expectedly()
+
+    def _try_shutdown_all(self) -> None:
+        self.stop()
+        super()._try_shutdown_all()
+
+    def _shutdown_thread(self) -> None:
+        # The garbage collector may run this in any thread, the reading one too.
+        if self._thread is None or self._thread is threading.current_thread():
+            return
+        _join(self._thread, self._deadline)
+        if self._samples.abandoned is not None:
+            # Its frames would keep this iterator and its batches until the next full collection.
+            self._samples.abandoned.__traceback__ = None
+
+    def interrupt(self) -> None:
+        """For exit only. The thread is about to be ended anywhere, and an exception ends it in Python code."""
+        self._try_shutdown_all()
+        if self._thread.is_alive():
+            ident = ctypes.c_ulong(self._thread.ident)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, ctypes.py_object(SystemExit))
 
 
 class _Watched(_Stock):  # type: ignore[misc]
@@ -35,6 +120,7 @@ class _Watched(_Stock):  # type: ignore[misc]
 
     def _init_thread(self) -> None:
         super()._init_thread()
+        _started[self] = os.getpid()
         threading.Thread(target=self._watch, name="anybatch-watch", daemon=True).start()
 
     def _watch(self) -> None:
@@ -66,6 +152,39 @@ class _Watched(_Stock):  # type: ignore[misc]
             for worker in self._workers:
                 worker.kill()
 
+    def stop(self) -> None:
+        """Tell the thread to end. It may not notice until the workers have gone."""
+        self._exit_thread_expectedly()
+        self._clear_and_remove_data_queue()
+
+    def interrupt(self) -> None:
+        """For exit only. `multiprocessing` is about to terminate the workers, which is too late for the thread."""
+        self._shutdown = True
+        for worker in self._workers:
+            worker.terminate()
+
+
+_started: weakref.WeakKeyDictionary[_InProcess | _Watched, int] = weakref.WeakKeyDictionary()
+"""Each iterator, with the process that its thread runs in. A running thread keeps its iterator here."""
+
+
+@atexit.register
+def _end_threads() -> None:
+    """Registered after Paddle's and `multiprocessing`'s own exit functions, so it runs before them."""
+    iterators = [batches for batches, owner in list(_started.items()) if owner == os.getpid()]
+    # Each step is taken for all of them, so that their waits overlap.
+    for batches in iterators:
+        batches.stop()
+    for batches in iterators:
+        batches.interrupt()
+    deadline = time.monotonic() + _THREAD_PATIENCE
+    for batches in iterators:
+        _join(batches._thread, deadline)
+
+
+def _join(thread: threading.Thread, deadline: float) -> None:
+    thread.join(max(deadline - time.monotonic(), 0))
+
 
 @cache
 def _protect_children() -> None:
@@ -94,8 +213,11 @@ def begin(loader: Any, batches: Any) -> Any:
     if isinstance(batches, _Watched):
         batches._reset()
         return batches
-    watched = loader.num_workers > 0 and all(hasattr(_Stock, name) for name in _NEEDED)
-    return _Watched(loader) if watched else iter(loader)
+    if loader.num_workers > 0 and all(hasattr(_Stock, name) for name in _NEEDED):
+        return _Watched(loader)
+    if loader.num_workers == 0 and all(hasattr(_StockInProcess, name) for name in _NEEDED_IN_PROCESS):
+        return _InProcess(loader)
+    return iter(loader)
 
 
 def death(batches: Any, patience: float = 0) -> str | None:
@@ -110,6 +232,4 @@ def death(batches: Any, patience: float = 0) -> str | None:
 def shut_down(batches: Any, owner: int) -> None:
     """Paddle 3.3 keeps the thread and the workers of an unfinished pass alive until the program ends."""
     if os.getpid() == owner and hasattr(batches, "_try_shutdown_all"):
-        batches._thread_done_event.set()
-        batches._thread = None  # It ends by itself. Paddle would wait for it, a whole second at a time.
         getattr(batches, "_shutdown_on_exit", batches._try_shutdown_all)()
