@@ -176,3 +176,28 @@ def test_only_workers_read_at_once_and_a_pass_can_be_left_while_they_do(workers)
     assert len(ids(dataset)) == 20
     assert max(most) <= max(workers, 1)
     assert ids(next(iter(dataset)) for _ in range(3)) == [[0, 1]] * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"bucket": True}])
+def test_a_stream_is_opened_once_a_pass_and_keeps_its_head(options):
+    samples, opened = iter(photos(30)), []
+    batches = batch(lambda: opened.append(True) or samples, 4, **options)
+    assert sorted(index for one in ids(batches) for index in one) == list(range(30))
+    assert len(opened) == 1
+
+
+def test_an_indexed_dataset_is_read_once_a_pass():
+    class Doubling:
+        def __init__(self):
+            self.waves = [np.ones(length, np.float32) for length in range(5, 25)]
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            self.waves[index] *= 2
+            return self.waves[index]
+
+    dataset = Doubling()
+    assert {float(tf.reduce_max(one)) for one in batch(dataset, 4, bucket=True)} == {2}
+    assert {float(wave.max()) for wave in dataset.waves} == {2}

@@ -42,3 +42,16 @@ def test_a_version_1_checkpoint_resumes_with_the_batches_that_followed_it(name):
     resumed = iterator(name)
     tf.train.Checkpoint(iterator=resumed).read(str(STORED / f"{name}_v1")).assert_consumed()
     assert ids(resumed) == json.loads((STORED / "next_v1.json").read_text())[name]
+
+
+@pytest.mark.parametrize(
+    "change", [{"budget": 60}, {"seed": 1}, {"rank": 0}, {"world_size": 3}, {"shuffle": False}], ids=str
+)
+def test_a_checkpoint_of_another_plan_is_refused(tmp_path, change):
+    options = CASES["budget"][1]
+    saved = iter(ab.tensorflow.batch(SAMPLES, **options))
+    next(saved)
+    path = tf.train.Checkpoint(iterator=saved).write(str(tmp_path / "state"))
+    other = iter(ab.tensorflow.batch(SAMPLES, **options | change))
+    with pytest.raises(tf.errors.OpError, match="Cannot resume"):
+        tf.train.Checkpoint(iterator=other).read(path) and list(other)

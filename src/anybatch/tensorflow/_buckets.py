@@ -8,25 +8,22 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tqdm.auto import tqdm
 
 from anybatch._collate import Nested, Pack, Pad
 from anybatch._dtypes import Array
-from anybatch._errors import BatchError, BatchWarning
+from anybatch._errors import BatchWarning
 from anybatch._loader import BatchSampler
 from anybatch._paths import Path, matches, parse, spell
 from anybatch._plan._limits import make_limits
 from anybatch._plan._options import Options
 from anybatch._plan._table import read_table
-from anybatch._sizes import PROGRESS_DELAY, Axes, Seen, Survey, load_sizes
+from anybatch._sizes import Axes, Seen, Survey, load_sizes
 from anybatch._tree import no_such_path
 from anybatch.tensorflow._carry import Carrier
-from anybatch.tensorflow._fields import GraphField, traced
+from anybatch.tensorflow._fields import GraphField
+from anybatch.tensorflow._scan import scan_shapes
 from anybatch.tensorflow._signature import planned_rows, round_up, static_shapes
 
-_HEAD = 512
-"""Samples read to choose buckets whose batches are padded only to their largest sample."""
-_LONGEST_SCAN = 10_000_000
 _MOST_BUCKETS = 16
 _BATCHES_A_BUCKET = 4
 _RUNGS = 1.2 ** np.arange(1, 65)
@@ -61,19 +58,31 @@ def choose_buckets(
     named = [field for field in named if field.unknown]
     shaped = [field for field in named or varying if getattr(field.layout, "shapes", None)]
     if shaped and options.max_shapes is None:
+        if sizes is not None:
+            raise ValueError(
+                "A layout's own shapes are the buckets, so sizes would not be used. Leave it out."
+            )
         return _from_layouts(shaped, options)
     if not varying:
         if options.budget is not None:
             raise ValueError(
                 "A budget counts the axes that vary, and this dataset has none. Give batch_size."
             )
+        if options.multiple_of != 1:
+            raise ValueError(
+                "multiple_of rounds up the axes that vary, and this dataset has none. Name the axes in a "
+                "layout, for example:\n  layouts={...: Pad(axes=(0, 1), multiple_of=32)}"
+            )
         return None
     if sizes is None:
-        tables = _scan(carrier, varying, whole=options.max_shapes is not None)
-        if tables is None:
+        vectors, complete = scan_shapes(carrier, whole=options.max_shapes is not None)
+        if vectors is None:
             return None
+        tables = {f.path: vectors[:, carrier.columns(f, range(len(f.shape)))] for f in varying}
     else:
-        tables = _given(sizes, fields, named or varying)
+        tables, complete = _given(sizes, fields, named or varying), True
+        if missing := [spell(field.path) for field in named if field.path not in tables]:
+            raise ValueError(f"bucket_by names {missing}, but sizes has nothing of that name.")
     known = [field for field in varying if field.path in tables]
     survey = Survey(tables, {f.path: Seen(f.shape, f.layout, ()) for f in known})  # type: ignore[arg-type]
     static = options.max_shapes is not None
@@ -85,7 +94,7 @@ def choose_buckets(
     table = {spell(field.path): _rounded(field, table[spell(field.path)]) for field, _ in planned}
     if not static:
         count = len(tables[planned[0][0].path])
-        return _loose(planned, table, options, count if sizes is not None or count < _HEAD else None)
+        return _loose(planned, table, options, count if complete else None)
     buckets = _static(planned, table, options)
     _fix_the_rest([f for f in varying if f not in leading or not isinstance(f.layout, Pad)], tables, buckets)
     return buckets
@@ -96,33 +105,6 @@ def _find(fields: Sequence[GraphField], spelling: Any) -> GraphField:
         if matches(parse(spelling), field.path):
             return field
     raise no_such_path(parse(spelling), [field.path for field in fields])
-
-
-def _scan(carrier: Carrier, fields: Sequence[GraphField], *, whole: bool) -> dict[Path, Array] | None:
-    """The shapes of the first samples, or of all."""
-    count = int(carrier.dataset.cardinality())
-    endless = BatchError(
-        f"max_shapes reads the size of every sample, and this dataset repeats or has over {_LONGEST_SCAN:,}. "
-        "Batch before repeat(), or give the sizes:\n  sizes=..."
-    )
-    if whole and (count == tf.data.INFINITE_CARDINALITY or count > _LONGEST_SCAN):
-        raise endless
-    vectors = carrier.dataset.map(traced(lambda vector, *_: vector)).take(
-        _LONGEST_SCAN + 1 if whole else _HEAD
-    )
-    chunks = []
-    with tqdm(
-        total=count if whole and count > 0 else None, desc="Finding sizes", delay=PROGRESS_DELAY, leave=False
-    ) as bar:
-        for chunk in vectors.batch(_HEAD // 4).as_numpy_iterator():
-            chunks.append(chunk)
-            bar.update(len(chunk))
-    if sum(map(len, chunks)) > _LONGEST_SCAN:
-        raise endless
-    if not chunks:
-        return None
-    table = np.concatenate(chunks)
-    return {field.path: table[:, carrier.columns(field, range(len(field.shape)))] for field in fields}
 
 
 def _given(sizes: Any, fields: Sequence[GraphField], candidates: Sequence[GraphField]) -> dict[Path, Array]:

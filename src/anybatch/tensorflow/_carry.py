@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from anybatch._paths import Path
-from anybatch.tensorflow._fields import GraphField, map_elements, parts_of
+from anybatch.tensorflow._fields import GraphField, map_elements, parts_of, traced
 from anybatch.tensorflow._tensors import PADDED_BATCH_RANK, shape_of, unflatten
 
 
@@ -23,8 +23,14 @@ class Carrier:
         self._parts: list[tuple[Path, Any, slice | None]] = []
         self.dataset = map_elements(dataset, self._flatten)
 
+    def replace(self, dataset: Any) -> None:
+        """Take the flat samples from another dataset."""
+        self._source, self.dataset = None, dataset
+
     def keyed(self, key: Callable[[Any], Any]) -> Any:
         """`dataset` with `key(vector)` last. A key function that only picks an element is never called."""
+        if self._source is None:
+            return self.dataset.map(traced(lambda *flat: (*flat, key(flat[0]))))
 
         def flatten(sample: Any) -> tuple[Any, ...]:
             flat = self._flatten(sample)

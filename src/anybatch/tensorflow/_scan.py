@@ -1,0 +1,156 @@
+"""Reading the shapes of a `tf.data` pipeline's samples, within a bound and without losing any.
+
+Most pipelines start anew for each iterator, so they are simply read. A Python generator may not: it can be
+an open reader, or count its own epochs. Its samples are therefore kept, and the pass that was begun for
+their shapes becomes the first pass of the result:
+
+    scan          s0 s1 ... s511                   from one iterator, which stays open
+    first pass    s0 s1 ... s511 s512 ... end      the kept samples, then the rest of that iterator
+    later ones    the pipeline as it was given
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tqdm.auto import tqdm
+
+from anybatch._dtypes import Array
+from anybatch._errors import BatchError
+from anybatch._random import preserved_random_state
+from anybatch._sizes import PROGRESS_DELAY
+from anybatch.tensorflow._carry import Carrier
+from anybatch.tensorflow._fields import traced
+from anybatch.tensorflow._source import Ending, find_ending, reads_generator
+
+HEAD = 512
+"""Samples read to choose buckets whose batches are padded only to their largest sample."""
+_LONGEST_SCAN = 10_000_000
+_SECONDS_TO_END = 15.0
+"""How long a pipeline is read if it may have no end."""
+_MOST_KEPT_BYTES = 1_000_000_000
+
+
+def scan_shapes(carrier: Carrier, *, whole: bool) -> tuple[Array | None, bool]:
+    """The shape vectors of the first samples or of all, and whether those were all. None if there are none."""
+    count = int(carrier.dataset.cardinality())
+    ending = find_ending(carrier.dataset) if whole else Ending.SURELY
+    if whole and (ending is Ending.NEVER or count > _LONGEST_SCAN):
+        raise _too_long()
+
+    most = _LONGEST_SCAN + 1 if whole else HEAD
+    kept = _KeptPass(carrier.dataset) if reads_generator(carrier.dataset) else None
+    chunks = _read_anew(carrier.dataset, most) if kept is None else kept.read(most)
+    deadline = time.monotonic() + _SECONDS_TO_END
+    found = []
+    total = count if whole and count > 0 else None
+    with tqdm(total=total, desc="Finding sizes", delay=PROGRESS_DELAY, leave=False) as bar:
+        for chunk in chunks:
+            found.append(chunk)
+            bar.update(len(chunk))
+            if ending is Ending.PERHAPS and time.monotonic() > deadline:
+                raise _no_end_in_sight(sum(map(len, found)))
+
+    read = sum(map(len, found))
+    complete = read < most if kept is None else kept.ended
+    if whole and not complete:
+        raise _too_long() if read == most else _too_large_to_keep()
+    if kept is not None:
+        carrier.replace(kept.dataset())
+    return (np.concatenate(found) if found else None), complete
+
+
+def _read_anew(dataset: Any, most: int) -> Iterator[Array]:
+    vectors = dataset.map(traced(lambda vector, *_: vector)).take(most)
+    # The pipeline may call Python functions that draw random numbers.
+    with preserved_random_state():
+        yield from vectors.batch(HEAD // 4).as_numpy_iterator()
+
+
+class _KeptPass:
+    """A pass whose first samples are read early, and still given in their turn."""
+
+    def __init__(self, source: Any) -> None:
+        self.ended = False
+        self._source = source
+        self._iterator = iter(source)
+        self._samples: deque[tuple[Any, ...]] = deque()
+        self._unclaimed = [True]
+
+    def read(self, most: int) -> Iterator[Array]:
+        """The shape vector of each sample, until there are enough or they take too much memory."""
+        size = 0
+        while len(self._samples) < most and size <= _MOST_KEPT_BYTES:
+            sample = next(self._iterator, None)
+            if sample is None:
+                self.ended = True
+                return
+            self._samples.append(sample)
+            size += sum(map(_bytes_of, sample))
+            yield sample[0].numpy()[None]
+
+    def dataset(self) -> Any:
+        source = self._source
+        first_pass = tf.data.Dataset.from_generator(self._give_kept, output_signature=source.element_spec)
+        if not self.ended:
+            rest = tf.data.Dataset.counter().map(traced(lambda _: self._iterator.get_next_as_optional()))
+            rest = rest.take_while(traced(lambda sample: sample.has_value()))
+            first_pass = first_pass.concatenate(rest.map(traced(lambda sample: sample.get_value())))
+
+        def choose_pass(_: Any) -> Any:
+            is_first = tf.ensure_shape(tf.numpy_function(self._claim, [], tf.bool), ())
+            return tf.cond(is_first, lambda: first_pass, lambda: source)
+
+        dataset = tf.data.Dataset.range(1).flat_map(traced(choose_pass)).with_options(source.options())
+        count = int(source.cardinality())
+        if count == tf.data.UNKNOWN_CARDINALITY:
+            return dataset
+        return dataset.apply(tf.data.experimental.assert_cardinality(count))
+
+    def _claim(self) -> bool:
+        """True for one caller, in whichever thread."""
+        try:
+            return self._unclaimed.pop()
+        except IndexError:
+            return False
+
+    def _give_kept(self) -> Iterator[tuple[Any, ...]]:
+        # Taken out, so that they are freed if the pass is abandoned.
+        samples, self._samples = self._samples, deque()
+        while samples:
+            yield samples.popleft()
+
+
+def _bytes_of(tensor: Any) -> int:
+    if tensor.dtype == tf.string:
+        return int(tf.reduce_sum(tf.strings.length(tensor)))
+    return int(tensor.shape.num_elements() * tensor.dtype.size)
+
+
+_GIVE_SIZES = "  sizes=...  # by field, the shapes of all samples or of the largest ones"
+
+
+def _too_long() -> BatchError:
+    return BatchError(
+        f"max_shapes reads the size of every sample, and this dataset repeats or has over {_LONGEST_SCAN:,}. "
+        f"Batch before repeat(), or give the sizes:\n{_GIVE_SIZES}"
+    )
+
+
+def _no_end_in_sight(read: int) -> BatchError:
+    return BatchError(
+        f"max_shapes reads the size of every sample, and this dataset may be endless: it has given {read:,} "
+        f"in {_SECONDS_TO_END:g} s. Give the sizes, or say how many samples there are:\n{_GIVE_SIZES}\n"
+        "  dataset.apply(tf.data.experimental.assert_cardinality(count))"
+    )
+
+
+def _too_large_to_keep() -> BatchError:
+    return BatchError(
+        "max_shapes reads the size of every sample. A generator may give its samples only once, so they are "
+        f"kept until the first pass, and these take over {_MOST_KEPT_BYTES / 1e9:g} GB. Give the sizes:\n"
+        f"{_GIVE_SIZES}"
+    )

@@ -1,0 +1,71 @@
+"""What a `tf.data` pipeline is made of, as far as that says whether reading it is safe.
+
+`cardinality()` forgets a `repeat()` as soon as a `filter` follows it, and says nothing of Python generators.
+So this walks the pipeline, through `_inputs` and `_functions`. Both are private in TensorFlow 2.22, and
+tested in tests/tensorflow/test_scan.py.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import IntEnum
+from typing import Any
+
+import tensorflow as tf
+
+_GENERATOR = "GeneratorDataset"
+_MAY_NOT_END = {_GENERATOR, "RepeatDataset", "ShuffleAndRepeatDataset", "RandomDataset", "RandomDatasetV2"}
+_IGNORE_EXTERNAL_STATE = 1
+
+
+class Ending(IntEnum):
+    SURELY = 0
+    PERHAPS = 1
+    NEVER = 2
+
+
+def find_ending(dataset: Any) -> Ending:
+    """Whether a pass over the dataset comes to an end."""
+    count = int(dataset.cardinality())
+    kind = type(dataset).__name__.lstrip("_")
+    if count == tf.data.INFINITE_CARDINALITY:
+        return Ending.NEVER
+    if count >= 0 or (kind == "TakeDataset" and dataset._count >= 0):
+        return Ending.SURELY
+
+    endings = [find_ending(source) for source in dataset._inputs()]
+    if kind == "ZipDataset":
+        return min(endings)
+    if _MAY_NOT_END & set(_inner_operations(dataset)):
+        endings.append(Ending.PERHAPS)
+    ending = max(endings, default=Ending.SURELY)
+    if kind in ("TakeWhileDataset", "DirectedInterleaveDataset"):
+        return min(ending, Ending.PERHAPS)
+    return ending
+
+
+def reads_generator(dataset: Any) -> bool:
+    """Whether samples come from `from_generator`, whose Python may be able to give them only once."""
+    if _GENERATOR in _inner_operations(dataset):
+        return True
+    return any(reads_generator(source) for source in dataset._inputs())
+
+
+def _inner_operations(dataset: Any) -> Iterator[str]:
+    """The operations in one step's functions, and in the datasets that it holds as values."""
+    graphs, held = [], []
+    for wrapper in dataset._functions():
+        graphs.append(wrapper.function.graph.as_graph_def())
+        held += [tensor for tensor in wrapper.function.captured_inputs if tensor.dtype == tf.variant]
+    if any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(dataset.element_spec)):
+        held.append(tf.data.experimental.to_variant(dataset))
+    for variant in held:
+        # Other values than datasets are variants too.
+        with suppress(tf.errors.OpError):
+            text = tf.raw_ops.DatasetToGraphV2(
+                input_dataset=variant, external_state_policy=_IGNORE_EXTERNAL_STATE
+            )
+            graphs.append(tf.compat.v1.GraphDef.FromString(text.numpy()))
+    for graph in graphs:
+        yield from (node.op for node in graph.node)
+        for function in graph.library.function:
+            yield from (node.op for node in function.node_def)
