@@ -13,7 +13,7 @@ if TYPE_CHECKING:
         warn_of_stock_order,
     )
     from anybatch._loader._caller import Fetched, Indices, as_indices, call_collate_fn, private_memory
-    from anybatch._loader._collate_fn import Collate, collate
+    from anybatch._loader._collate_fn import Collate, collate, collate_under_stock_loader
     from anybatch._loader._foreign._accelerate import EpochCounter, cannot_share_stream, find_prepared
     from anybatch._loader._foreign._torch import find_fetch
     from anybatch._loader._foreign._transformers import refuse_gathered_evaluation
@@ -47,6 +47,7 @@ __all__ = [
     "call_collate_fn",
     "cannot_share_stream",
     "collate",
+    "collate_under_stock_loader",
     "count_batches",
     "find_fetch",
     "find_prepared",
@@ -68,7 +69,7 @@ if not TYPE_CHECKING:
         {
             "_arguments": "Planning given_options is_configured wants_plan warn_of_stock_order",
             "_caller": "Fetched Indices as_indices call_collate_fn private_memory",
-            "_collate_fn": "Collate collate",
+            "_collate_fn": "Collate collate collate_under_stock_loader",
             "_foreign._accelerate": "EpochCounter cannot_share_stream find_prepared",
             "_foreign._torch": "find_fetch",
             "_foreign._transformers": "refuse_gathered_evaluation",

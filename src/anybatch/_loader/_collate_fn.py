@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from anybatch._collate import Collator, Context, as_samples, collate_samples
-from anybatch._loader._caller import Caller, announced_caller
+from anybatch._loader._caller import Caller, Fetched, announced_caller
 
 # The module that each stock loader lives in, and ours that knows that loader.
 _STOCK_LOADERS = {
@@ -54,6 +54,15 @@ class Collate(Collator):
             return caller.deliver(collate_samples(self, given, context))
         except Exception as error:
             return caller.fail(error)
+
+
+def collate_under_stock_loader(collator: Collate, fetched: Fetched) -> Any:
+    """For code that knows the indices, but runs inside a stock loader that would hang on an error."""
+    caller = _stock_caller(collator) or Caller(None)
+    try:
+        return fetched.collate(collator)
+    except Exception as error:
+        return caller.fail(error)
 
 
 def _listed(samples: Iterable[Any] | Mapping[Any, Any]) -> list[Any]:

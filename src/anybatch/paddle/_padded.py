@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from anybatch._collate import Layout, Pad, Stack
-from anybatch._loader import Collate, Fetched
+from anybatch._loader import Collate, Fetched, collate_under_stock_loader
 from anybatch._paths import Path, parse, spell
 from anybatch._sizes import DatasetCopy, probe
 from anybatch._tree import get, map_leaves
@@ -96,4 +96,5 @@ def _pad(arrays: Sequence[Any], origins: list[Any]) -> Any:
     for key in reversed(path):
         samples = [{key: sample} for sample in samples]
     own = Collate({path: collate._rules.layout(path) or Pad()}, fill=collate.fill, framework="numpy")
-    return get(Fetched(samples, [origin[2] for origin in origins]).collate(own), path)
+    fetched = Fetched(samples, [origin[2] for origin in origins])
+    return get(collate_under_stock_loader(own, fetched), path)

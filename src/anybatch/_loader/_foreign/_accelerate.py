@@ -77,11 +77,12 @@ class EpochCounter:
 
     def choose_epoch(self, schedule: Schedule, prepared: Prepared) -> None:
         """Move the schedule to the epoch of the pass that Accelerate is beginning."""
+        # Its announcement does not get past a wrapper of the user's, but its count of passes still moves.
+        finished = prepared.epoch != self._last_epoch
         if prepared.epoch is not None and prepared.skips:
             # After skip_first_batches, the user's set_epoch may reach no further than Accelerate's loader.
             schedule.name_epoch(prepared.epoch)
-        elif prepared.epoch is not None and self._expected:
-            finished = prepared.epoch != self._last_epoch
+        elif prepared.epoch is not None and (self._expected or finished):
             looked = not finished and self.drawn <= 1 + prepared.read_ahead
             schedule.advance(looked=looked, at_least=prepared.epoch)
         self._last_epoch, self._expected = prepared.epoch, False

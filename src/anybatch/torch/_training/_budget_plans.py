@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from anybatch._plan._batches import Batches
 from anybatch._plan._options import Options
 from anybatch._plan._planner import Planner
 from anybatch._plan._table import read_table
+from anybatch.torch._loader_seed import TorchGenerator
 
 _MOST_MEASURES = 20
 
@@ -34,6 +35,14 @@ class Plans:
         return int((self.measures @ (1 / np.maximum(self.measures.max(0), 1e-30))).argmax())
 
 
+def _orders(options: Mapping[str, Any], epochs: int) -> list[tuple[int, int]]:
+    """The seeds and epochs to plan. Without a seed, a sampler takes 0 and a loader takes PyTorch's."""
+    if not options.get("shuffle", True):
+        return [(0, 0)]
+    seeds = {options["seed"]} if "seed" in options else {0, TorchGenerator(None).seed(repeatable=True)}
+    return list(product(sorted(seeds), range(epochs)))
+
+
 class Planning:
     """What the sampler would do under any budget."""
 
@@ -43,7 +52,7 @@ class Planning:
         # More ranks and `drop_last` only make batches smaller or fewer.
         options = {**options, "drop_last": False}
         self._planner, self._options = partial(Planner, sizes, **extra), options
-        self._epochs = epochs if options.get("shuffle", True) else 1
+        self._orders = _orders(options, epochs)
         self.at = lru_cache(maxsize=4)(self._plan)
         singly: dict[str, Any] = {**options, "max_shapes": None, "batch_size": 1}
         free = Planner(sizes, Options(**singly))
@@ -59,7 +68,7 @@ class Planning:
 
     def _plan(self, budget: int) -> Plans:
         planner = self._planner(options=Options(**self._options, budget=budget))
-        batches = Batches.join([planner.plan(epoch, 1).batches for epoch in range(self._epochs)])
+        batches = Batches.join([planner.plan(epoch, 1, seed).batches for seed, epoch in self._orders])
         rows = planner.rows(batches).astype(np.float64)
         tables = [(planner.schema, planner.padded, planner.real)]
         if self._watched is not None:
