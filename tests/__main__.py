@@ -11,7 +11,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 # The longest start first, so that the last ones to finish are short.
-SLOWEST = ("exact_models", "exact", "trainers", "product", "plan", "tensorflow", "paddle", "loader")
+SLOWEST = ("exact_models", "exact", "trainers", "product", "plan", "tensorflow", "paddle", "loader", "ranks")
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "NO_ALBUMENTATIONS_UPDATE": "1"}
 
 

@@ -2,6 +2,8 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support import need, run_python
 
 need("jax")
@@ -23,11 +25,16 @@ steps = []
 for batch in ab.jax.batch(samples, budget=60, max_shapes=3, shuffle=True, real="real"):
     whole = jax.make_array_from_process_local_data(sharding, batch["wave"])
     steps.append([whole.shape, np.asarray(batch["id"])[np.asarray(batch["real"])].tolist()])
-print(json.dumps(steps))
+try:
+    refusal = len(list(ab.jax.batch(samples, budget=60, shuffle=True, seed=rank)))
+except ValueError as error:
+    refusal = str(error)
+print(json.dumps({"steps": steps, "refusal": refusal}))
 """
 
 
-def test_two_processes_find_their_shares_and_agree_on_global_shapes():
+@pytest.fixture(scope="module")
+def two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
 
@@ -36,6 +43,14 @@ def test_two_processes_find_their_shares_and_agree_on_global_shapes():
         return json.loads(done.stdout.splitlines()[-1])
 
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(process, range(2))
+        return list(pool.map(process, range(2)))
+
+
+def test_processes_on_different_plans_are_stopped(two_processes):
+    assert all("different plans" in process["refusal"] for process in two_processes)
+
+
+def test_two_processes_find_their_shares_and_agree_on_global_shapes(two_processes):
+    first, second = (process["steps"] for process in two_processes)
     assert [shape for shape, _ in first] == [shape for shape, _ in second]
     assert sorted(index for _, ids in first + second for index in ids) == list(range(21))

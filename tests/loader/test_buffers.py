@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 import threading
+import time
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from torch.utils import data
 
 import anybatch as ab
+from anybatch._transport import _segments
 from anybatch.torch import DataLoader
 from tests.loader.datasets import Images, as_tuples, check
 from tests.loader.resources import segments
@@ -141,3 +143,47 @@ def test_abandoned_iterators_leave_nothing_behind():
             assert not thread.is_alive()
         states.append((segments(), process.num_fds(), len(process.children())))
     assert states[-1] == states[1]
+
+
+def send_on(batch, queue):
+    queue.put(batch)
+    return queue.get(timeout=30)
+
+
+@LOADERS
+def test_a_batch_and_its_numpy_view_outlive_a_queue(loader):
+    queue, kept = multiprocessing.get_context("fork").Queue(), []
+    for batch in loader(Images(40), batch_size=2, num_workers=1):
+        view = batch["image"].numpy()
+        assert check(send_on(batch, queue)) == check(batch)
+        kept.append((view, view.copy()))
+    del batch
+    gc.collect()
+    assert all(np.array_equal(view, saved) for view, saved in kept)
+    queue.close()
+    queue.join_thread()
+
+
+def test_forking_in_the_loop_strands_no_buffer():
+    loader = DataLoader(Images(80), 2, num_workers=1, persistent_workers=True)
+    most = 0
+    for batch in loader:
+        child = multiprocessing.get_context("fork").Process(target=check, args=(batch,))
+        child.start()
+        child.join(30)
+        assert child.exitcode == 0
+        most = max(most, len(segments(loader._iterator._workers[0].pid)))
+    assert 0 < most <= 8
+
+
+def test_an_idle_worker_gives_back_the_buffers_of_batches_that_were_held(monkeypatch):
+    monkeypatch.setattr(_segments, "_IDLE_SECONDS", 0.2)
+    loader = DataLoader(Images(40), 2, num_workers=1, persistent_workers=True)
+    held = list(loader)
+    worker = loader._iterator._workers[0].pid
+    assert len(segments(worker)) >= 20
+    del held
+    deadline = time.monotonic() + 20
+    while len(segments(worker)) > 3 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(segments(worker)) <= 3

@@ -23,13 +23,23 @@ def flat(batches):
 
 @workers
 def test_each_pass_has_the_samplers_next_plan(workers):
-    loader = DataLoader(Rows(40), budget=12, shuffle=True, num_workers=workers)
+    loader = DataLoader(Rows(40), budget=12, shuffle=True, seed=0, num_workers=workers)
     sampler = ab.BatchSampler([index % 5 + 1 for index in range(40)], budget=12)
     for epoch in range(2):
         sampler.set_epoch(epoch)
         batches = list(loader)
         assert ids(batches) == list(sampler)
         assert max(batch["x"].shape[0] * batch["x"].shape[1] for batch in batches) <= 12
+
+
+def test_the_order_follows_numpys_seed_as_paddles_own_does():
+    def two_loaders(seed):
+        np.random.seed(seed)
+        return [ids(DataLoader(Rows(40), budget=12, shuffle=True)) for _ in range(2)]
+
+    first, second = two_loaders(1)
+    assert first != second
+    assert two_loaders(1) == [first, second] != two_loaders(2)
 
 
 @workers
@@ -132,11 +142,13 @@ def test_probing_leaves_paddles_generator_alone():
 
 
 TRAIN = """
-import json, paddle, anybatch as ab
+import json, numpy, paddle, anybatch as ab
 from tests.paddle.datasets import Rows
 
 loader = ab.paddle.DataLoader(Rows(41), budget=12, shuffle=True, real="real")
 paddle.distributed.init_parallel_env()
+rank = paddle.distributed.get_rank()
+numpy.random.seed(rank)
 epochs = []
 for _ in range(2):
     seen, total = [], 0
@@ -146,11 +158,17 @@ for _ in range(2):
         paddle.distributed.all_reduce(count)
         total += int(count.item())
     epochs.append((seen, total))
-print(json.dumps(epochs))
+try:
+    refusal = len(list(ab.paddle.DataLoader(Rows(41 + 9 * rank), budget=12)))
+except ValueError as error:
+    refusal = str(error)
+paddle.distributed.all_reduce(count)
+print(json.dumps({"epochs": epochs, "refusal": refusal}))
 """
 
 
-def test_two_processes_step_together_and_see_each_sample_once():
+@pytest.fixture(scope="module")
+def two_processes():
     with socket.socket() as one, socket.socket() as other:
         one.bind(("127.0.0.1", 0))
         other.bind(("127.0.0.1", 0))
@@ -168,7 +186,15 @@ def test_two_processes_step_together_and_see_each_sample_once():
         return json.loads(run_python(["-c", TRAIN], env=env, timeout=70).stdout.splitlines()[-1])
 
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(run, range(2))
+        return list(pool.map(run, range(2)))
+
+
+def test_ranks_that_disagree_are_stopped(two_processes):
+    assert all("different plans" in process["refusal"] for process in two_processes)
+
+
+def test_two_processes_step_together_and_see_each_sample_once(two_processes):
+    first, second = (process["epochs"] for process in two_processes)
     for (own, total), (others, _) in zip(first, second):
         assert (sorted(own + others), total) == (list(range(41)), 41)
     assert first[0] != first[1]

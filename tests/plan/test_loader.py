@@ -332,7 +332,7 @@ def test_an_iterable_dataset_can_be_packed():
 
 
 def test_what_goes_to_a_spawned_worker_pickles():
-    loader = load(budget=30_000, max_shapes=2, real="real")
+    loader = load(budget=30_000, max_shapes=2, real="real", seed=0)
     collate, sampler = pickle.loads(pickle.dumps((loader.collate_fn, loader.batch_sampler)))
     batch = collate([Pictures()[index] for index in next(iter(sampler))])
     assert torch.equal(batch["image"], next(iter(loader))["image"])

@@ -27,8 +27,8 @@ def expected(epoch, rank=0, world_size=1, **options):
     return list(sampler)
 
 
-def three_epochs(rank=0, world_size=1):
-    return [batch for epoch in range(3) for batch in expected(epoch, rank, world_size)]
+def three_epochs(rank=0, world_size=1, **options):
+    return [batch for epoch in range(3) for batch in expected(epoch, rank, world_size, **options)]
 
 
 def error_of(call):

@@ -45,7 +45,7 @@ def test_ways_of_sharing_that_would_lose_samples_are_refused_on_every_rank(ranks
 @pytest.mark.parametrize("way", ["prepared", "unprepared"])
 def test_the_trainer_follows_the_plan_evaluates_every_epoch_and_resumes(ranks, way):
     for rank, results in enumerate(ranks[way]):
-        assert results["whole"] == three_epochs(rank, 2)
+        assert results["whole"] == three_epochs(rank, 2, seed=42)  # The Trainer seeds PyTorch.
         assert results["evaluations"] == [list(range(41))] * 3
         assert results["resumed"] == results["whole"][results["step"] :]
         assert results["weights"][0] == results["weights"][1] != 0

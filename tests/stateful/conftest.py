@@ -1,0 +1,3 @@
+from tests.support import need
+
+need("torch")
