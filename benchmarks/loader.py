@@ -60,11 +60,9 @@ def consume(loader):
             flat[:: 4096 // flat.itemsize].sum()
 
 
-def speed_row(kind, dtype, batches, goal):
-    dataset, options = (
-        kind(BATCH * batches, dtype),
-        {"batch_size": BATCH, "num_workers": 1, "persistent_workers": True},
-    )
+def speed_row(kind, dtype, batches, persistent, goal):
+    dataset = kind(BATCH * batches, dtype)
+    options = {"batch_size": BATCH, "num_workers": 1, "persistent_workers": persistent}
     loaders = {
         "ours": DataLoader(dataset, fill=0, **options),
         "stock": data.DataLoader(dataset, collate_fn=ab.Collate(fill=0), **options),
@@ -75,22 +73,27 @@ def speed_row(kind, dtype, batches, goal):
         {name: lambda loader=loader: consume(loader) for name, loader in loaders.items()}, rounds=5
     )
     work = f"{str(dtype)[6:]}, {'with JPEG decoding' if kind is Jpegs else 'no decoding'}"
+    worker = "persistent" if persistent else "new each epoch"
     speedup = min(times["tuples"], times["hand"]) / times["ours"]
-    return [work, *(f"{seconds / batches * 1e3:.1f}" for seconds in times.values()), f"{speedup:.1f}", goal]
+    milliseconds = [f"{seconds / batches * 1e3:.1f}" for seconds in times.values()]
+    return [work, worker, *milliseconds, f"{speedup:.1f}", goal]
 
 
 def run(scale: int = 1) -> str:
     torch.set_num_threads(1)
     np.random.seed(0)
     work = [
-        (Decoded, torch.float32, 24, 2),
-        (Decoded, torch.uint8, 96, 4),
-        (Jpegs, torch.float32, 6, ""),
-        (Jpegs, torch.uint8, 6, ""),
+        (Decoded, torch.float32, 24, True, 2),
+        (Decoded, torch.uint8, 96, True, 4),
+        (Decoded, torch.float32, 24, False, ""),
+        (Decoded, torch.uint8, 96, False, ""),
+        (Jpegs, torch.float32, 6, True, ""),
+        (Jpegs, torch.uint8, 6, True, ""),
     ]
-    speeds = [speed_row(kind, dtype, batches * scale, goal) for kind, dtype, batches, goal in work]
+    speeds = [speed_row(kind, dtype, batches * scale, *rest) for kind, dtype, batches, *rest in work]
     header = [
         "Work",
+        "Worker",
         "anybatch loader",
         "Stock loader with `Collate`",
         "`tuple(zip(*batch))`",
@@ -98,9 +101,10 @@ def run(scale: int = 1) -> str:
     ]
     return f"""## The PyTorch loader
 
-One persistent worker; batches of {BATCH} COCO-sized images, each with five small target tensors; the caller reads
-every page. Figures are milliseconds a batch, the median of interleaved epochs. The speed-up is over the faster of
-the two peers.
+One worker; batches of {BATCH} COCO-sized images, each with five small target tensors; the caller reads every page.
+Figures are milliseconds a batch, the median of interleaved epochs. The speed-up is over the faster of the two peers.
+By default a worker is new each epoch, and must first fill its buffers: here in an epoch of {24 * scale} batches in
+float32, or {96 * scale} in uint8.
 
 {table([*header, "Speed-up", "Target"], speeds)}
 """
