@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 
 import pytest
@@ -17,6 +18,7 @@ import numpy as np
 import anybatch as ab
 
 multiprocessing.set_start_method("fork")
+PARENT = os.getpid()
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 class Large:
@@ -27,7 +29,7 @@ class Large:
         return 3_000_000
 
     def __getitem__(self, index):
-        if index == 300 and multiprocessing.parent_process():
+        if index == 300 and os.getpid() != PARENT:
             self.event()
         time.sleep(1e-4)
         return np.ones(1 + index % 3)
@@ -37,11 +39,13 @@ def read(event):
 """
 
 CRASHES = """
+import psutil
+
 for _ in range(3):
     try:
         read(lambda: os._exit(1))
     except ab.BatchError as error:
-        print(len(multiprocessing.active_children()), "left.", error)
+        print(len(psutil.Process().children()), "left.", error)
 """
 
 
@@ -66,10 +70,15 @@ def test_a_worker_that_dies_with_much_left_to_read_takes_the_others_along(reader
 
 
 @readers
-def test_workers_end_with_a_killed_parent(reader):
-    with started(reader, "read(lambda: print('reading', flush=True))") as job:
-        assert job.stdout.readline() == "reading\n"
+def test_workers_end_with_a_killed_parent(reader, tmp_path):
+    psutil, reading = pytest.importorskip("psutil"), tmp_path / "reading"
+    with started(reader, f"read(lambda: open({str(reading)!r}, 'w').close())") as job:
+        while not reading.exists() and job.poll() is None:
+            time.sleep(0.05)
+        workers = psutil.Process(job.pid).children()
+        assert len(workers) >= 2
         job.kill()
-        # The pipes close only once the workers have gone too.
         job.communicate(timeout=30)
+        _, left = psutil.wait_procs(workers, timeout=5)
+        assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in left)
     assert job.returncode == -signal.SIGKILL

@@ -1,5 +1,8 @@
 """A source is read as it would be without us: its head, its split and its length."""
 
+import os
+import threading
+
 import numpy as np
 import pytest
 
@@ -24,6 +27,7 @@ SPLITS = {
     "mapped": lambda shuffled: shuffled.map(dict).seed(1)[5:].map(dict),
     "shuffled again": lambda shuffled: shuffled[:15].shuffle(seed=1),
     "mixed": lambda shuffled: grain.MapDataset.mix([shuffled[:5], shuffled[5:15]])[:8],
+    "repeated": lambda shuffled: shuffled.repeat(2)[10:30],
     "concatenated": lambda shuffled: grain.MapDataset.concatenate([shuffled[:5], shuffled[15:]]),
 }
 
@@ -37,11 +41,20 @@ def test_a_split_of_a_shuffled_source_holds_in_every_epoch(split, options):
     assert [ids(batches) for _ in range(3)] == [own] * 3
 
 
-def test_random_map_below_a_split_still_draws_anew():
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda noisy: noisy.shuffle(seed=0),
+        lambda noisy: noisy.repeat(2),
+        lambda noisy: grain.MapDataset.mix([noisy[:3].shuffle(seed=0), noisy[3:]]),
+    ],
+    ids=["shuffle", "repeat", "mix"],
+)
+def test_random_map_below_a_split_still_draws_anew(between):
     noisy = grain.MapDataset.source(clips(8)).random_map(
         lambda sample, rng: {**sample, "noise": np.float32(rng.random())}, seed=0
     )
-    batches = ab.jax.batch(noisy.shuffle(seed=0)[:4], 4)
+    batches = ab.jax.batch(between(noisy)[:4], 4)
     (first,), (second,) = batches, batches
     assert first["id"].tolist() == second["id"].tolist()
     assert not np.isin(first["noise"], second["noise"]).any()
@@ -91,3 +104,22 @@ def test_a_state_of_another_world_size_or_other_options_is_refused(source, saved
     next(batches)
     with pytest.raises(ValueError, match="Cannot resume"):
         iter(ab.jax.batch(source, **{"batch_size": 4} | now)).set_state(batches.get_state())
+
+
+def test_a_dataset_that_cannot_be_copied_takes_the_fix_that_is_printed():
+    class Connected:
+        def __init__(self):
+            self.lock, self.pid = threading.Lock(), os.getpid()
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            assert os.getpid() == self.pid
+            return {"id": np.int32(index), "wave": np.ones(index + 5, np.float32)}
+
+    dataset, options = Connected(), {"max_shapes": 2, "real": "real"}
+    with pytest.raises(ab.BatchError, match=r"find_sizes\(dataset, num_workers=0\)"):
+        ab.jax.batch(dataset, 4, **options)
+    batches = ab.jax.batch(dataset, 4, sizes=ab.find_sizes(dataset, num_workers=0), **options)
+    assert sum(int(batch["real"].sum()) for batch in batches) == 12

@@ -52,3 +52,14 @@ def test_a_version_1_state_resumes_with_the_batches_that_followed_it(name):
 def test_a_newer_state_asks_for_a_newer_anybatch():
     with pytest.raises(ValueError, match=r"(?s)version 2.*pip install --upgrade"):
         iterator("in order").set_state({"version": 2})
+
+
+def test_a_version_1_state_of_a_split_finishes_its_epoch_and_then_keeps_to_the_split():
+    saved = json.loads(Path(__file__).with_name("splits_v1.json").read_text())
+    split = grain.MapDataset.source(SAMPLES).shuffle(seed=2)[:12]
+    resumed = iter(ab.jax.batch(split, 4, epochs=3))
+    resumed.set_state(saved["state"])
+    resumed.set_state(resumed.get_state())
+    batches = ids(resumed)
+    assert batches[:2] == saved["rest of the epoch"]
+    assert [index for batch in batches[2:] for index in batch] == [sample["id"] for sample in split]

@@ -151,9 +151,10 @@ def send_on(batch, queue):
 
 
 @LOADERS
-def test_a_batch_and_its_numpy_view_outlive_a_queue(loader):
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_a_batch_and_its_numpy_view_outlive_a_queue(loader, num_workers):
     queue, kept = multiprocessing.get_context("fork").Queue(), []
-    for batch in loader(Images(40), batch_size=2, num_workers=1):
+    for batch in loader(Images(40), batch_size=2, num_workers=num_workers):
         view = batch["image"].numpy()
         assert check(send_on(batch, queue)) == check(batch)
         kept.append((view, view.copy()))

@@ -343,3 +343,26 @@ def test_an_epoch_fits_under_a_real_cap_on_cuda():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert budget.peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.1)
+
+
+def test_the_trials_leave_the_dataset_alone():
+    class Counting:
+        reads = 0
+
+        def __len__(self):
+            return 60
+
+        def __getitem__(self, index):
+            self.reads += 1
+            return torch.ones(index + 1, 16)
+
+    model, dataset = torch.nn.Linear(16, 256), Counting()
+    budget = fit_budget(
+        lambda batch: model(batch).tanh().sum().backward(),
+        dataset,
+        range(1, 61),
+        model=model,
+        max_bytes=2**21,
+    )
+    assert len(budget.trials) > 1
+    assert dataset.reads == 0

@@ -35,13 +35,13 @@ def marks(loader):
     return [batch["marks"].tolist() for _ in range(2) for batch in loader]
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
 @pytest.mark.parametrize("bucket", [False, True])
 def test_samples_and_dataset_come_out_as_under_the_stock_loader(workers, bucket):
     ours, stock = Changing(), Changing()
-    seen = marks(DataLoader(ours, batch_size=3, bucket=bucket, num_workers=workers))
-    batches = [[row[0] for row in batch] for batch in seen[:4]]
-    assert seen == marks(paddle.io.DataLoader(stock, batch_sampler=batches, num_workers=workers))
+    seen = marks(DataLoader(ours, batch_size=4, bucket=bucket, **workers))
+    batches = [[row[0] for row in batch] for batch in seen[:3]]
+    assert seen == marks(paddle.io.DataLoader(stock, batch_sampler=batches, **workers))
     assert (ours.reads, ours.stored.tolist()) == (stock.reads, stock.stored.tolist())
 
 

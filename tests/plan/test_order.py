@@ -23,8 +23,8 @@ def indices(batches):
     return [batch["index"].tolist() for batch in batches]
 
 
-def run(seed, **options):
-    torch.manual_seed(seed)
+def run(global_seed, **options):
+    torch.manual_seed(global_seed)
     loader = planned(**options)
     return [indices(loader) for _ in range(3)]
 
@@ -66,6 +66,53 @@ def test_a_named_epoch_is_the_same_however_much_has_been_drawn():
     loader = planned()
     loader.set_epoch(2)
     assert indices(loader) == whole[2]
+
+
+def seed_each_epoch(epoch):
+    torch.manual_seed(7 + epoch)
+
+
+def seed_for_validation(epoch):
+    if epoch:
+        torch.manual_seed(0)
+        torch.rand(100)
+
+
+@pytest.mark.parametrize("restore", [False, True], ids=["seeded anew", "generator restored"])
+@pytest.mark.parametrize("before_epoch", [seed_each_epoch, seed_for_validation])
+def test_a_program_that_seeds_while_it_trains_resumes_with_the_same_plan(before_epoch, restore):
+    def train(first, state=None):
+        torch.manual_seed(7)
+        loader = planned()
+        torch.rand(100)
+        if state is not None:
+            torch.set_rng_state(state)
+        for epoch in range(first, 3):
+            if epoch > first or before_epoch is seed_each_epoch:
+                before_epoch(epoch)
+            loader.set_epoch(epoch)
+            batches = indices(loader)
+        return batches, torch.get_rng_state()
+
+    batches, state = train(0)
+    assert train(2, state if restore else None)[0] == batches
+
+
+def test_a_loader_that_is_seeded_after_it_was_built_follows_that_seed():
+    loader, orders = planned(), []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        for epoch in range(2):
+            loader.set_epoch(epoch)
+            orders.append(indices(loader))
+    assert orders[:2] == orders[4:]
+    assert len(set(map(str, orders))) == 4
+
+
+def test_the_loaders_sampler_lists_the_coming_pass():
+    torch.manual_seed(8)
+    for loader in (planned(), planned()):
+        assert list(loader.sampler) == [index for batch in indices(loader) for index in batch]
 
 
 def test_a_state_holds_its_order_whatever_the_generator_is_at():
@@ -117,6 +164,7 @@ def test_mixing_zero_holds_beside_static_shapes():
         ({"max_shapes": 2, "layouts": {"": ab.Keep()}}, "keep every array"),
         ({"bucket": True, "buffer_size": 8, "fill": 0}, "buffer_size is for a stream"),
         ({"probe": 3, "collate_fn": list}, "probe teaches"),
+        ({"bucket": True, "oversize": "skip"}, "oversize is for"),
         ({"seed": 3}, "seed"),
         ({"world_size": 2, "rank": 0}, "rank"),
     ],

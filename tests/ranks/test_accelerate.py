@@ -53,3 +53,20 @@ def test_an_epoch_that_is_cut_short_is_followed_by_a_new_order(count):
     answers = run_ranks(count, train)
     assert len({str(epoch) for epoch in answers[0][0]}) == 3
     assert flat(*(whole for _, whole in answers)) == list(range(41))
+
+
+def test_a_stateful_loader_whose_first_epoch_is_a_later_one_has_that_epochs_plan():
+    need("torchdata.stateful_dataloader")
+
+    def first_pass(stateful):
+        def load(rank):
+            config = accelerate.DataLoaderConfiguration(use_stateful_dataloader=stateful)
+            loader = accelerate.Accelerator(cpu=True, dataloader_config=config).prepare(
+                planned(num_workers=1, seed=3)
+            )
+            loader.set_epoch(1)
+            return indices(loader)
+
+        return run_ranks(2, load)
+
+    assert first_pass(True) == first_pass(False)

@@ -1,6 +1,8 @@
 """Ranks hold one plan, or say that they do not."""
 
+import copy
 import itertools
+import pickle
 import time
 
 import pytest
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 import anybatch as ab
+from anybatch._loader import _agreement
 from anybatch.torch import DataLoader
 from tests.ranks.job import Refused, attempt, clips, flat, indices, lengths, planned, run_ranks
 
@@ -102,6 +105,101 @@ def test_one_rank_may_look_at_a_batch_be_late_or_run_a_loader_of_its_own():
         return indices(loader), indices(loader)
 
     assert [flat(*shares) for shares in zip(*run_ranks(2, load))] == [EVERY] * 2
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: planned(shuffle=False), lambda: stock(clips())], ids=["ours", "stock"]
+)
+def test_a_pass_that_all_ranks_left_early_does_not_cover_for_a_later_one_alone(build):
+    def load(rank):
+        list(itertools.islice(build(), 2))
+        dist.barrier()
+        return indices(build()) if rank == 0 else None
+
+    assert "world_size=1" in run_ranks(2, load, patience=0.3)[0].message
+
+
+def test_a_rank_with_fewer_steps_names_the_difference_while_the_other_waits_in_a_collective(monkeypatch):
+    monkeypatch.setattr(_agreement, "_SECONDS_OF_A_LOOK", 0.5)
+
+    def train(rank):
+        for step, _ in enumerate(planned(clips(400 if rank == 0 else 41))):
+            if step == 2:
+                time.sleep(2 * (rank == 0))
+                if rank == 0:
+                    break
+
+    assert "samples: 41 on rank 1, 400 on rank 0" in run_ranks(2, train)[1].message
+
+
+def test_epochs_that_are_cut_short_add_up_until_different_plans_are_found(monkeypatch):
+    monkeypatch.setattr(_agreement, "_SECONDS_OF_A_LOOK", 0.3)
+
+    def train(rank):
+        loader = planned(clips(seed=rank))
+        started = time.monotonic()
+        while time.monotonic() - started < 3:
+            for _ in itertools.islice(loader, 5):
+                time.sleep(0.02)
+
+    assert any(isinstance(answer, Refused) for answer in run_ranks(2, train))
+
+
+LOOKS = {
+    "two batches": lambda loader: list(itertools.islice(loader, 2)),
+    "a loader built for it": lambda _: next(iter(planned())),
+    "a loader of one step": lambda _: next(iter(planned(budget=5000))),
+    "the sampler": lambda loader: list(loader.sampler),
+    "a stream": lambda _: list(planned(Shard(0), budget=None, batch_size=4, bucket=True)),
+}
+
+
+@pytest.mark.parametrize("look", LOOKS)
+def test_training_goes_on_after_the_first_rank_has_looked_at(look):
+    def load(rank):
+        torch.manual_seed(rank)
+        loader = planned()
+        if rank == 0:
+            LOOKS[look](loader)
+        dist.barrier()
+        return [indices(at_epoch(loader, epoch)) for epoch in range(2)]
+
+    assert [flat(*shares) for shares in zip(*run_ranks(2, load))] == [EVERY] * 2
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+def test_ranks_that_take_a_first_batch_at_every_step_get_on(rebuilt):
+    def load(rank):
+        loader = planned()
+        return indices(next(iter(planned() if rebuilt else loader)) for _ in range(30))
+
+    assert len(set(flat(*run_ranks(2, load)))) > 30
+
+
+def test_two_loaders_side_by_side_and_rebuilt_loaders_of_one_rank_have_orders_of_their_own():
+    def load(rank):
+        pairs = [indices(pair) for pair in zip(planned(), planned())]
+        return *zip(*pairs), indices(planned(world_size=1)), indices(planned(world_size=1))
+
+    first, second, whole, again = zip(*run_ranks(2, load))
+    assert first != second
+    assert flat(*first) == flat(*second) == EVERY
+    assert whole[0] == whole[1] != again[0] == again[1]
+
+
+def test_ranks_that_are_seeded_apart_list_one_plan_and_can_copy_their_loader():
+    def load(rank):
+        torch.manual_seed(rank)
+        loader = planned()
+        listed = list(loader.sampler)
+        batches = iter(loader)
+        next(batches)
+        copy.deepcopy(loader)
+        return listed, len(pickle.loads(pickle.dumps(loader.batch_sampler))) == len(loader)
+
+    (first, copied), (second, _) = run_ranks(2, load)
+    assert copied
+    assert sorted(first + second) == EVERY
 
 
 def test_loading_issues_no_collective():

@@ -1,11 +1,13 @@
 """Dtypes and sizes come from a copy of the dataset. Where there can be none, the loader asks for them."""
 
+import mmap
 import multiprocessing
 import os
 import queue
 import socket
 import sqlite3
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -43,18 +45,20 @@ def test_shared_memory_logs_and_databases_show_no_read(tmp_path, capfd):
     class Recording(Labelled):
         def touch(self, index):
             counter.value += 1
-            table[index] = 1
+            table[index] = nameless[index] = 1
             print("read", index, file=log, flush=True)
             print("read", index, flush=True)
             assert database.execute("select count(*) from rows").fetchone() == (0,)
 
     counter = multiprocessing.Value("i", 0)
     table = np.memmap(tmp_path / "table", np.uint8, "w+", shape=12)
+    nameless = np.frombuffer(mmap.mmap(-1, 12), np.uint8)
     database = sqlite3.connect(tmp_path / "database")
     database.execute("create table rows (value)")
     with open(tmp_path / "log", "w") as log:
         loader = DataLoader(Recording(), 2, fill=-1, bucket=True)
         assert (counter.value, table.sum(), (tmp_path / "log").read_text()) == (0, 0, "")
+        assert not nameless.any()
         assert capfd.readouterr().out == ""
         assert {batch["labels"].dtype for batch in loader} == {torch.int64}
     assert counter.value == 12
@@ -140,7 +144,7 @@ def test_a_decoder_that_crashes_is_named_and_leaves_no_process():
 
     children = pytest.importorskip("psutil").Process().children
     before = children()
-    with pytest.raises(ab.BatchError, match="the process that read it died"):
+    with pytest.raises(ab.BatchError, match="died"):
         DataLoader(Crashing(), 2, bucket=True, fill=-1)
     assert children() == before
 
@@ -152,3 +156,30 @@ def test_a_dataset_that_grows_is_seen_whole_or_refused():
     assert sum(len(batch["wave"]) for batch in plain) == 7
     with pytest.raises(ab.BatchError, match="has 7 samples, but had 6"):
         list(planned)
+
+
+@forks
+def test_a_copy_that_is_given_up_leaves_the_datasets_lock_free(monkeypatch):
+    class Locking(Labelled):
+        def touch(self, index):
+            with self.lock:
+                time.sleep(60)
+
+    monkeypatch.setattr(_copy, "_PATIENCE", 0.2)
+    dataset = Locking()
+    dataset.lock = multiprocessing.get_context("fork").Lock()
+    DataLoader(dataset, 2)
+    assert dataset.lock.acquire(block=False)
+
+
+def test_samples_grouped_after_loading_are_read_as_the_stock_loader_reads_them():
+    class InBulk(Labelled):
+        def __getitem__(self, index):
+            return np.ones(np.random.randint(5, 99), np.float32)
+
+        def __getitems__(self, indices):
+            return [2 * self[index] for index in indices]
+
+    with pytest.warns(ab.BatchWarning, match="change between reads"):
+        loader = DataLoader(InBulk(), 4, bucket=True)
+    assert {float(batch.max()) for batch in loader} == {2}

@@ -49,3 +49,11 @@ def test_a_length_is_the_number_of_steps_or_is_absent():
         assert length == sum(1 for _ in loader) == (4 if drop_last else 5)
         known += 1
     assert known == 6
+
+
+@pytest.mark.filterwarnings("ignore:::torch")
+def test_a_data_pipe_is_shuffled_alike_and_sharded_among_the_workers():
+    samples = [{"index": index, "wave": np.ones(index % 5 + 5, np.float32)} for index in range(24)]
+    pipe = data.datapipes.iter.IterableWrapper(samples).shuffle().sharding_filter()
+    loader = DataLoader(pipe, 4, bucket=True, num_workers=2)
+    assert sorted(index for batch in loader for index in batch["index"].tolist()) == list(range(24))

@@ -201,3 +201,21 @@ def test_an_indexed_dataset_is_read_once_a_pass():
     dataset = Doubling()
     assert {float(tf.reduce_max(one)) for one in batch(dataset, 4, bucket=True)} == {2}
     assert {float(wave.max()) for wave in dataset.waves} == {2}
+
+
+def test_a_stream_with_set_epoch_keeps_its_head_unless_it_is_told_another_epoch():
+    class Epochs:
+        def __init__(self, once):
+            self.epoch, self.samples = 0, iter(photos(20)) if once else photos(20)
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            shift = 100 * self.epoch
+            return ({**sample, "id": sample["id"] + shift} for sample in self.samples)
+
+    assert ids(batch(Epochs(once=True), 20)) == [list(range(20))]
+    batches = batch(stream := Epochs(once=False), 20)
+    stream.set_epoch(1)
+    assert ids(batches) == [list(range(100, 120))]

@@ -7,6 +7,7 @@ import pytest
 
 import anybatch as ab
 from anybatch.tensorflow import _scan
+from tests.support import run_python
 from tests.tensorflow.streams import images, random_sizes, tf
 
 batch = ab.tensorflow.batch
@@ -127,3 +128,50 @@ def test_an_option_that_would_have_no_effect_is_refused():
         batch(source, 2, bucket_by="boxes", sizes={"image": [(9, 9)]})
     with pytest.raises(ValueError, match="multiple_of rounds up the axes that vary"):
         batch(tf.data.Dataset.from_tensor_slices(np.ones((4, 5, 5))), 2, bucket=True, multiple_of=4)
+
+
+class Reader:
+    """Starts over for each pass, but has one position for all of them."""
+
+    def __call__(self):
+        self.position = 0
+        while self.position < 100:
+            self.position += 1
+            yield from clips([self.position - 1])
+
+
+@pytest.mark.parametrize("wrap", [generated, lambda reader: reader], ids=["graph", "python"])
+def test_a_generator_that_starts_over_may_be_read_by_others_before_the_first_pass(wrap):
+    source = wrap(Reader())
+    batches = batch(source, 4, bucket=True)
+    assert sum(1 for _ in (source() if callable(source) else source)) == 100
+    assert ids(batches) == list(range(100))
+    first, second = batch(source, 4, bucket=True), batch(source, 5, bucket=True)
+    next(iter(second))
+    assert ids(first) == ids(second) == list(range(100))
+
+
+def test_a_first_pass_that_is_left_frees_a_cache_file_and_one_that_is_open_stays_whole(tmp_path):
+    cached = generated(lambda: clips(range(200))).cache(str(tmp_path / "cache"))
+    batch(cached, 4, bucket=True)
+    batches = batch(cached, 4, bucket=True)
+    next(iter(batches))
+    assert ids(batches) == list(range(200))
+
+    batches = batch(generated(lambda: clips(range(200))), 4, bucket=True)
+    first_pass = iter(batches)
+    head = next(first_pass)
+    assert ids(batches) == ids([head, *first_pass]) == list(range(200))
+
+
+NEVER_READ = """
+import itertools, time
+from tests.tensorflow.test_scan import batch, clips, generated
+
+slow = (time.sleep(0.02 * (index > 512)) or index for index in itertools.count())
+batches = batch(generated(lambda: clips(slow)).prefetch(200), 4, bucket=True)
+"""
+
+
+def test_a_program_ends_though_the_kept_pass_is_reading_ahead():
+    assert run_python(["-c", NEVER_READ], timeout=90, check=False).returncode == 0

@@ -11,17 +11,23 @@ The key is the plan itself, not a serial number, so one rank may look at a first
 own in between. A rank that is merely late must not be taken for a missing one, so nobody waits before the
 last batch. By then ranks that train together have met long ago.
 
-Ranks on different plans would each wait for the other. A rank that is well into its pass therefore posts
-what its plan is made of, and the first to see two such posts raises, for both, with their differences.
+One plan may be run many times, as a validation loader's is. A pass therefore has two numbers, and the ranks
+have met if they all reach either: its place among the passes begun, which a look by one rank upsets, and
+among those not left early, which ranks that leave at different times upset.
+
+Ranks on different plans would each wait for the other. A rank that has not been met therefore posts what its
+plan is made of, and the first to see that neither is just looking raises, for both, with their differences.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import time
+import weakref
 import zlib
-from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from anybatch._loader._messages import Messages, polls, run_alone
@@ -31,9 +37,44 @@ from anybatch._loader._state import list_differences
 _SECONDS_OF_A_LOOK = 5.0
 """A pass that is shorter than this after its second batch may be one rank's look at the data."""
 
-# This process's passes, by key and member.
-_begun: Counter[tuple[str, int]] = Counter()
-_finished: Counter[tuple[str, int]] = Counter()
+# Summed over passes, so that epochs which are cut short add up to more than a look.
+_seconds_unmet = 0.0
+
+
+class _Signature:
+    """One process's mark in the two lists of a pass, and its post. It can outlive the check that made it."""
+
+    def __init__(self, ranks: Ranks, key: str, *, every_pass: bool) -> None:
+        self.messages, self._member = Messages(ranks), ranks.member
+        self._finished = f"{key}/finished_by/{ranks.process}/{ranks.member}"
+        begun = self.messages.add(f"{key}/begun_by/{ranks.process}/{ranks.member}")
+        self.this_pass = f"{key}/begun/{begun}"
+        self._kept = f"{key}/kept/{self.messages.count(self._finished) + 1}"
+        self.lists = [self.this_pass, self._kept] if every_pass else [f"{key}/begun/1"]
+        self.posted: dict[str, Any] | None = None
+        self._pid = os.getpid()
+        self._sign(self.this_pass, 1)
+        self._sign(self._kept, 1)
+
+    def post(self, value: dict[str, Any] | None) -> None:
+        if value != self.posted:
+            self.messages.post(f"unmet/{self._member}", value)
+            self.posted = value
+
+    def finish(self) -> None:
+        self.messages.add(self._finished)
+
+    def leave(self) -> None:
+        """The loop has left the pass early. The job may have ended, or this may be a forked worker."""
+        if os.getpid() == self._pid:
+            with suppress(Exception):
+                self._sign(self._kept, -1)
+                self.post(None)
+
+    def _sign(self, name: str, amount: int) -> None:
+        # With `rank` given, several processes may be the same member. It counts once.
+        if self.messages.add(f"{name}/{self._member}", amount) == max(amount, 0):
+            self.messages.add(name, amount)
 
 
 class PlanCheck:
@@ -42,8 +83,8 @@ class PlanCheck:
     Args:
         plan: The checksum of the batches of all ranks.
         description: What the plan is made of, as JSON values. Only its "position" must be equal.
-        own_loader: Whether a loader of ours runs the pass. A bare sampler may also be listed just to look
-            at it, so there it is enough that the other ranks have begun this plan at some time.
+        loaded: Whether a loader runs the pass. A sampler may also be listed just to look at it, and there it
+            is enough that the other ranks have begun this plan at some time.
         optional: Whether to go on if another rank never begins.
     """
 
@@ -53,35 +94,40 @@ class PlanCheck:
         plan: int,
         description: Mapping[str, Any],
         *,
-        own_loader: bool = True,
+        loaded: bool = True,
         optional: bool = False,
     ) -> None:
         self._ranks, self._description, self._optional = ranks, description, optional
-        self._messages = Messages(ranks)
-        self._key = f"plan/{plan}/{ranks.world_size}/{ranks.members}/{description['position']}"
-        self._own = self._key, ranks.member
-        _begun[self._own] += 1
-        self._this_pass = f"{self._key}/{_begun[self._own]}"
-        self._needed = f"{self._key}/{_finished[self._own] + 1 if own_loader else 1}"
-        # With `rank` given, several processes may be the same member.
-        if self._messages.add(f"{self._this_pass}/{ranks.member}") == 1:
-            self._messages.add(self._this_pass)
-        self._agreed = self._posted = self._ended = False
-        self._second_batch_at: float | None = None
+        key = f"plan/{plan}/{ranks.world_size}/{ranks.members}/{description['position']}"
+        self._signature = _Signature(ranks, key, every_pass=loaded)
+        self._messages = self._signature.messages
+        self._on_leaving = weakref.finalize(self, self._signature.leave)
+        self._on_leaving.atexit = False
+        self._met = self._finished = False
+        self._last_look: float | None = None
         self._first_absent = 0
+        self._first_seen: dict[str, float] = {}
 
-    def before_batch(self, taken: int, *, last: bool) -> None:
-        """Call this before each batch, with the number that the pass has given so far."""
-        if self._ended:
+    def look(self) -> None:
+        """Call this before each batch but the first and the last. It does not wait."""
+        global _seconds_unmet
+        if self._all_have_begun():
             return
-        if last:
+        now = time.monotonic()
+        _seconds_unmet += now - (self._last_look or now)
+        self._last_look = now
+        if _seconds_unmet > _SECONDS_OF_A_LOOK:
+            self._raise_if_plans_differ()
+        else:
+            self._post(in_earnest=False)
+
+    def finish(self) -> None:
+        """Call this before the last batch."""
+        if not self._finished:
             self._wait_for_all()
-            self._ended = True
-            _finished[self._own] += 1
-        elif taken and not self._all_have_begun():
-            self._second_batch_at = self._second_batch_at or time.monotonic()
-            if time.monotonic() - self._second_batch_at > _SECONDS_OF_A_LOOK:
-                self._raise_if_plans_differ()
+            self._finished = True
+            self._on_leaving.detach()
+            self._signature.finish()
 
     def _wait_for_all(self) -> None:
         started = time.monotonic()
@@ -91,7 +137,7 @@ class PlanCheck:
             self._raise_if_plans_differ()
             if self._optional and time.monotonic() - started > _SECONDS_OF_A_LOOK:
                 break
-        self._withdraw()
+        self._signature.post(None)
         if not self._optional:
             consequence = (
                 f"or to begin it with the same {_WHAT_MUST_AGREE}. Its own batches are only "
@@ -100,36 +146,50 @@ class PlanCheck:
             raise run_alone(self._ranks, self._absent_member(), consequence)
 
     def _all_have_begun(self) -> bool:
-        if not self._agreed and self._messages.count(self._needed) >= self._ranks.members:
-            self._agreed = True
-            self._withdraw()
-        return self._agreed
+        global _seconds_unmet
+        if not self._met and max(map(self._messages.count, self._signature.lists)) >= self._ranks.members:
+            self._met, _seconds_unmet = True, 0.0
+            self._signature.post(None)
+        return self._met
+
+    def _has_signed(self, member: int, lists: list[str]) -> bool:
+        return any(self._messages.count(f"{name}/{member}") for name in lists)
 
     def _absent_member(self) -> int:
         last = self._ranks.members - 1
-        while self._first_absent < last and self._messages.count(f"{self._needed}/{self._first_absent}"):
+        while self._first_absent < last and self._has_signed(self._first_absent, self._signature.lists):
             self._first_absent += 1
         return self._first_absent
 
+    def _post(self, *, in_earnest: bool) -> None:
+        signature = self._signature
+        own = {"lists": signature.lists, "pass": signature.this_pass, "description": self._description}
+        signature.post(own | {"in_earnest": in_earnest})
+
     def _raise_if_plans_differ(self) -> None:
-        if not self._posted:
-            own = {"needed": self._needed, "pass": self._this_pass, "description": self._description}
-            self._messages.post(f"waiting/{self._ranks.member}", own)
-            self._posted = True
-        refusal = self._messages.read(f"refusal/{self._this_pass}") or self._compare_with_absent_member()
+        self._post(in_earnest=True)
+        this_pass = self._signature.this_pass
+        refusal = self._messages.read(f"refusal/{this_pass}") or self._compare_with_absent_member()
         if refusal is not None:
-            self._withdraw()
+            self._signature.post(None)
             raise ValueError(refusal)
 
     def _compare_with_absent_member(self) -> str | None:
         other = self._absent_member()
-        theirs = self._messages.read(f"waiting/{other}")
+        theirs = self._messages.read(f"unmet/{other}")
         if theirs is None or self._messages.read(f"refusal/{theirs['pass']}") is not None:
             return None
-        # Either of the two may have moved on since it was last looked at.
-        in_theirs = self._messages.count(f"{theirs['needed']}/{self._ranks.member}")
-        if in_theirs or self._messages.count(f"{self._needed}/{other}"):
+        # A rank that waits in a collective cannot say that its look has lasted.
+        now = time.monotonic()
+        lasted = now - self._first_seen.setdefault(theirs["pass"], now)
+        if not theirs["in_earnest"] and lasted < _SECONDS_OF_A_LOOK:
             return None
+        # Either of the two may have moved on since it was last looked at.
+        if self._has_signed(self._ranks.member, theirs["lists"]):
+            return None
+        if self._has_signed(other, self._signature.lists):
+            return None
+
         own = json.loads(json.dumps(self._description))
         differences = list_differences(
             own, theirs["description"], f"on rank {self._ranks.member}", f"on rank {other}"
@@ -142,14 +202,9 @@ class PlanCheck:
             '  ab.save_sizes(ab.find_sizes(dataset), "sizes.npz")\n'
             "If a rank has a dataset of its own, or runs this loader alone:\n  world_size=1"
         )
-        for this_pass in (self._this_pass, theirs["pass"]):
+        for this_pass in (self._signature.this_pass, theirs["pass"]):
             self._messages.post(f"refusal/{this_pass}", refusal)
         return refusal
-
-    def _withdraw(self) -> None:
-        if self._posted:
-            self._messages.post(f"waiting/{self._ranks.member}", None)
-            self._posted = False
 
 
 _WHAT_MUST_AGREE = "sizes, options, seed, epoch and state"
@@ -166,14 +221,14 @@ class StepCheck:
         self._ranks = ranks
         self._messages = Messages(ranks)
         key = f"stream/{zlib.crc32(json.dumps(description).encode())}"
-        self._own = key, ranks.member
-        self._key = f"{key}/{_finished[self._own]}"
+        self._finished = f"{key}/finished_by/{ranks.process}/{ranks.member}"
+        self._key = f"{key}/{self._messages.count(self._finished)}"
         if self._messages.add(f"{self._key}/begun/{ranks.member}") == 1:
             self._messages.add(f"{self._key}/begun")
 
     def at_end(self, steps: int) -> None:
         messages, members = self._messages, self._ranks.members
-        _finished[self._own] += 1
+        messages.add(self._finished)
         messages.add(f"{self._key}/ended_at/{steps}")
         messages.add(f"{self._key}/ended")
         if messages.count(f"{self._key}/begun") == 1:

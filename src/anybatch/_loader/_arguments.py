@@ -46,6 +46,8 @@ def wants_plan(options: Mapping[str, Any]) -> bool:
     if not isinstance(options.get("bucket") or False, (bool, np.bool_)):
         raise TypeError(f"bucket is True or False; got {options['bucket']!r}.")
     given = given_options(options)
+    if given.get("oversize", "raise") != "raise" and not given.keys() & {"budget", "pack"}:
+        raise ValueError("oversize is for samples over a budget or a row of pack. Give one, or leave it out.")
     if any(name in given for name in _SWITCHES):
         return True
     if given:

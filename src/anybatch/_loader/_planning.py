@@ -21,7 +21,7 @@ from anybatch._loader._seeds import Generator
 from anybatch._loader._streams import has_length
 from anybatch._paths import Spelling, spell
 from anybatch._plan import read_table, whole
-from anybatch._sizes import PROBED, DatasetCopy, Reader, SizesChange, load_sizes, probe
+from anybatch._sizes import PROBED, READ_IT_HERE, DatasetCopy, Reader, SizesChange, load_sizes, probe
 
 CollateFn = Callable[[Any], Any]
 
@@ -210,8 +210,8 @@ class _Planning:
             raise BatchError(
                 f"{fitted[0]} is fitted to a few samples, which could not be read from a copy of the dataset. "
                 f"{str(error).splitlines()[0]}\n"
-                "Open connections and start threads on first use, not in the dataset's constructor. Or put "
-                "the shapes in the layouts yourself, and pass:\n  batch_sampler=ab.BatchSampler(sizes, ...)"
+                "Open connections and start threads on first use, not in the dataset's constructor. Or have "
+                f"the dataset itself read:\n  {READ_IT_HERE}"
             ) from error
 
     def _sampler(self, ranks: RankSource) -> BatchSampler:

@@ -91,8 +91,7 @@ class Progress:
     def _begin(self) -> tuple[Pass, _Count]:
         last = self._count
         if last is not None:
-            whole_epoch = last.ended or (self.planned is not None and self.planned.steps() <= 1)
-            self.schedule.advance(looked=last.received <= 1 and not whole_epoch)
+            self.schedule.advance(looked=last.received <= 1 and not last.ended)
         this_pass = self.schedule.begin_pass()
         self._count = _Count(self.schedule.epoch)
         return this_pass, self._count
@@ -117,7 +116,7 @@ class _CountedPass(Iterator[Any]):
     def __next__(self) -> Any:
         if self._batches is None:
             self._pass, self._count = self._progress._begin()
-            self._batches = self._start(self._pass)
+            self._batches = self._start(self._pass.without_checks())
         taken = self._count.received + self._failed
         self._pass.before_batch(taken)
         try:

@@ -19,7 +19,7 @@ from anybatch._loader._passes import Share
 from anybatch._loader._streams import count_batches
 from anybatch._paths import Path, Spelling, parse, spell
 from anybatch._plan import Buckets, Options, Planner, stack_sizes, whole
-from anybatch._sizes import Axes, Seen, Survey, elements, look, size_of
+from anybatch._sizes import Axes, Seen, Survey, elements, look, read_batch, size_of
 
 _BUFFER_SAMPLES = 1024
 _BUFFER_ELEMENTS = 1 << 28
@@ -119,7 +119,7 @@ class Regroup:
         assert self.planner is not None
         plan = self.planner.plan(share.epoch, share.world_size, share.seed)
         requests = (plan.indices(step, share.rank) for step in range(worker[0], len(plan.slots), worker[1]))
-        batches = ([self._loaded(index, dataset[index]) for index in batch] for batch in requests)
+        batches = (self._read(dataset, indices) for indices in requests)
         if not self.counted:
             yield from self._bucket(chain.from_iterable(batches), share, 1)
             return
@@ -132,6 +132,13 @@ class Regroup:
             if pool and (not batch or self._is_full(len(pool), held)):
                 yield from self._regroup(pool, wanted, rng)
                 pool, wanted, held = [], 0, 0
+
+    def _read(self, dataset: Any, indices: list[int]) -> list[Loaded]:
+        samples = read_batch(dataset, indices)
+        if not isinstance(samples, list) or len(samples) != len(indices):
+            # Its `__getitems__` gives a finished batch, which cannot be taken apart.
+            samples = [dataset[index] for index in indices]
+        return list(map(self._loaded, indices, samples))
 
     def _loaded(self, index: Hashable, sample: Any) -> Loaded:
         seen = look(self.collator, sample, index)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from anybatch._loader._foreign import _accelerate, _lightning, _transformers
+from anybatch._loader._foreign._stack import running_methods
 from anybatch._loader._ranks import RankSource
 from anybatch._loader._schedule import PlannedSchedule
 from anybatch._plan import Cost, Multiples, Options, Oversize, Plan, Planner, Sizes, Stats, measure
@@ -134,8 +135,10 @@ class BatchSampler:
             _accelerate.refuse_dispatch(prepared)
         if prepared is not None and prepared.epoch is not None:
             self._prepared_epochs.expect_pass()
-        else:
-            self._schedule.name_epoch(epoch)
+            return
+        if prepared is not None and epoch != self.epoch:
+            _accelerate.discard_early_pass(prepared)
+        self._schedule.name_epoch(epoch)
 
     def __len__(self) -> int:
         if self._is_sharded_again(_accelerate.find_prepared()):
@@ -153,7 +156,8 @@ class BatchSampler:
         if self.world_size > 1:
             _transformers.refuse_gathered_evaluation()
 
-        this_pass = schedule.begin_pass(own_loader=False, repeatable=prepared is not None)
+        loaded = any(running_methods("torch.utils.data.dataloader"))
+        this_pass = schedule.begin_pass(loaded=loaded, repeatable=prepared is not None)
         plan, share = this_pass.plan, this_pass.share
         assert plan is not None
         # Whoever shards again gets the batches of all ranks in turn, and so keeps just this rank's.
@@ -163,6 +167,7 @@ class BatchSampler:
             self._prepared_epochs.drawn = taken + 1
             for rank in ranks:
                 yield plan.indices(step, rank)
+        this_pass.at_end(len(this_pass.steps))
 
     def stats(self) -> Stats:
         """Measure this epoch's plan over all ranks. Print the result, or read its attributes."""

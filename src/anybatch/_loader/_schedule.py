@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
@@ -30,7 +31,6 @@ class Schedule:
         *,
         seed: int = 0,
         generator: Generator | None = None,
-        samples: int = 0,
         uneven: Mapping[str, Any] | None = None,
         finite: bool = False,
     ) -> None:
@@ -39,7 +39,8 @@ class Schedule:
         self.chosen = True
         """Whether the epoch has been chosen since the last pass began."""
         self._seed = seed
-        self._seeds = None if generator is None else Seeds(generator, samples)
+        self._seeds = None if generator is None else Seeds(generator, type(self).__name__)
+        self._stayed = False
         self._uneven, self._finite = uneven, finite
 
     def name_epoch(self, epoch: int) -> None:
@@ -55,16 +56,21 @@ class Schedule:
     def advance(self, *, looked: bool, at_least: int = 0) -> None:
         """Go on to the next epoch, unless one has been chosen. `looked` says that the last pass gave one batch.
 
-        One rank alone may look at a first batch. That must not put it an epoch ahead of the others.
+        One rank alone may look at a first batch. That must not put it an epoch ahead of the others. But a loop
+        that takes `next(iter(loader))` at every step must get on, so only the first look in a row stays.
         """
-        stays = self.chosen or (looked and self.ranks.find().members > 1)
+        self._stayed = looked and self._stayed
+        stays = self.chosen
+        if looked and not stays and not self._stayed and self.ranks.find().members > 1:
+            stays = self._stayed = True
         self.move_to(max(self.epoch if stays else self.epoch + 1, at_least))
 
-    def begin_pass(self, *, own_loader: bool = True, repeatable: bool = False) -> Pass:
+    def begin_pass(self, *, loaded: bool = True, repeatable: bool = False) -> Pass:
+        """`loaded` says that a loader runs the pass, and `repeatable` that a trainer may resume it by skipping."""
         ranks = self.ranks.find()
         step_check = self.check_steps(ranks)
         share = self._begin(ranks, repeatable)
-        return Pass(share, seeds=self._seeds, step_check=step_check)
+        return Pass(share, seeds=self._seeds, ranks=ranks, step_check=step_check)
 
     def check_steps(self, ranks: Ranks) -> StepCheck | None:
         if self._uneven is None or ranks.store is None or ranks.world_size == 1:
@@ -86,9 +92,12 @@ class Schedule:
 
     def _begin(self, ranks: Ranks, repeatable: bool) -> Share:
         if self._seeds is not None:
-            self._seeds.begin(self.epoch, ranks, repeatable=repeatable)
+            self._seeds.begin(self.epoch, ranks, self._describe(), repeatable=repeatable)
         order, self.chosen = self._order(ranks), False
         return Share(order.plan_epoch(self.epoch), order.seed, ranks.rank, ranks.world_size)
+
+    def _describe(self) -> str:
+        return "a stream"
 
     def _order(self, ranks: Ranks) -> Order:
         return Order(self._seed) if self._seeds is None else self._seeds.expected(ranks)
@@ -116,12 +125,13 @@ class PlannedSchedule(Schedule):
         generator: Generator | None = None,
         dataset: Sized | None = None,
     ) -> None:
-        super().__init__(ranks, seed=planner.options.seed, generator=generator, samples=planner.count)
+        super().__init__(ranks, seed=planner.options.seed, generator=generator)
         self.planner = planner
         self.began_at = self.position = 0
         self.resuming = False
         """Whether the next pass goes on from `position`."""
-        self.current: Pass | None = None
+        self._current: Share | None = None
+        """That of the pass which `position` follows. Each pass has an object of its own."""
         self._dataset = dataset
         self._just_loaded = self._ever_loaded = False
         self._identity: dict[str, Any] | None = None
@@ -154,36 +164,36 @@ class PlannedSchedule(Schedule):
             self._go_to(epoch, 0)
         self.chosen = True
 
-    def begin_pass(self, *, own_loader: bool = True, repeatable: bool = False) -> Pass:
+    def choose_order(self) -> None:
+        """Settle the order of the first pass now, for a caller that lists its samples."""
+        if self._seeds is not None and self._seeds.order is None:
+            self._seeds.begin(self.epoch, self._find_ranks(), self._describe())
+
+    def begin_pass(self, *, loaded: bool = True, repeatable: bool = False) -> Pass:
         if self._dataset is not None:
             require_length(self._dataset, self.planner.count)
         ranks = self._find_ranks()
         self._go_to(self.epoch, self.position if self.resuming else 0)
-        share = self._begin(ranks, repeatable)
+        self._current = share = self._begin(ranks, repeatable)
         self.resuming = False
         plan = self._plan_of(share.seed, share.epoch, share.world_size)
-        self.current = Pass(share, plan, range(self.position, len(plan.slots)), self._seeds)
+        this_pass = Pass(share, plan, range(self.position, len(plan.slots)), self._seeds, ranks)
         if ranks.store is not None and ranks.members > 1:
-            description = {
-                **self.identity(),
-                "seed": share.seed,
-                "epoch": self.epoch,
-                "position": self.position,
-            }
+            place = {"seed": share.seed, "epoch": self.epoch, "position": self.position}
             # A sampler that is given its share may be one of several that a process is inspecting.
-            optional = self.ranks.given and not own_loader
-            self.current.plan_check = PlanCheck(
-                ranks, plan.checksum, description, own_loader=own_loader, optional=optional
+            optional = self.ranks.given and not loaded
+            this_pass.plan_check = PlanCheck(
+                ranks, plan.checksum, self.identity() | place, loaded=loaded, optional=optional
             )
-        return self.current
+        return this_pass
 
     def draw_steps(self, this_pass: Pass) -> Iterator[int]:
         """The steps of a pass. `position` follows them, until the schedule is sent elsewhere."""
         for step in this_pass.steps:
-            if self.current is this_pass:
+            if self._current is this_pass.share:
                 self.position = step + 1
             yield step
-        if self.current is this_pass:
+        if self._current is this_pass.share:
             self.position = 0
 
     def draw_batches(self, this_pass: Pass) -> Iterator[list[int]]:
@@ -230,6 +240,9 @@ class PlannedSchedule(Schedule):
         self._go_to(epoch, position)
         self._just_loaded = self._ever_loaded = True
 
+    def _describe(self) -> str:
+        return json.dumps(self.identity())
+
     def _find_ranks(self) -> Ranks:
         ranks = self.ranks.find()
         if self._seeds is not None and self.planner.options.seed and not (ranks.alone or self._ever_loaded):
@@ -239,7 +252,7 @@ class PlannedSchedule(Schedule):
 
     def _go_to(self, epoch: int, position: int) -> None:
         self.epoch, self.began_at, self.position = epoch, position, position
-        self.resuming, self.chosen, self._just_loaded, self.current = True, True, False, None
+        self.resuming, self.chosen, self._just_loaded, self._current = True, True, False, None
 
     def _plan_of(self, seed: int, epoch: int, world_size: int) -> Plan:
         key = (seed, epoch, world_size) if self.planner.options.shuffle else (0, 0, world_size)

@@ -78,6 +78,8 @@ def check_options(state: Mapping[str, Any], expected: Mapping[str, Any], steps: 
     if "order" not in state and saved["mixing"] == 0 and saved["max_shapes"] is not None:
         # States without an order were planned as if `mixing` had not been given beside `max_shapes`.
         saved = {**saved, "mixing": None}
+    if saved["budget"] is None and saved["pack"] is None:
+        saved = {**saved, "oversize": expected["oversize"]}  # It had no effect.
     if differences := list_differences(saved, expected, "when saved", "now"):
         raise other_plan(f"for other data or options:\n{differences}", state["epoch"])
     if state["position"] > steps:

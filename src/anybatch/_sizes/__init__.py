@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from anybatch._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from anybatch._sizes._copy import CannotCopy, DatasetCopy, load_sample
+    from anybatch._sizes._copy import READ_IT_HERE, CannotCopy, DatasetCopy, load_sample, read_batch
     from anybatch._sizes._find import PROGRESS_DELAY, Reader, SizesChange, find_sizes
     from anybatch._sizes._headers import IMAGE_SUFFIXES, Header, is_image_path, read_header
     from anybatch._sizes._measure import Axes, Seen, Survey, elements, look, shapes_in, size_of
@@ -16,6 +16,7 @@ __all__ = [
     "IMAGE_SUFFIXES",
     "PROBED",
     "PROGRESS_DELAY",
+    "READ_IT_HERE",
     "Axes",
     "CannotCopy",
     "DatasetCopy",
@@ -31,6 +32,7 @@ __all__ = [
     "load_sizes",
     "look",
     "probe",
+    "read_batch",
     "read_header",
     "read_spread",
     "save_sizes",
@@ -42,7 +44,7 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "_copy": "CannotCopy DatasetCopy load_sample",
+            "_copy": "READ_IT_HERE CannotCopy DatasetCopy load_sample read_batch",
             "_find": "PROGRESS_DELAY Reader SizesChange find_sizes",
             "_headers": "IMAGE_SUFFIXES Header is_image_path read_header",
             "_measure": "Axes Seen Survey elements look shapes_in size_of",

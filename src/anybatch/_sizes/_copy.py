@@ -15,7 +15,9 @@ from __future__ import annotations
 
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,6 +37,9 @@ _PATIENCE, _SCAN_PATIENCE = 5.0, 60.0
 
 READ_IT_HERE = "sizes=ab.find_sizes(dataset, num_workers=0)"
 
+# Datasets that the user has had read in this process, by id. A loader may then read its few samples there too.
+_read_here: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
 
 class CannotCopy(BatchError):
     """The dataset cannot be read without its program noticing."""
@@ -49,7 +54,10 @@ class DatasetCopy:
 
     def __init__(self, dataset: Any, *, here: bool = False) -> None:
         self.dataset = dataset
-        self._here = here
+        if here:
+            with suppress(TypeError):
+                _read_here[id(dataset)] = dataset
+        self._here = here = here or id(dataset) in _read_here
         self._forks = _fork.AVAILABLE and not here and type(dataset) not in _PLAIN_CONTAINERS
         self._processes: list[_fork.ForkedDataset] = []
         self._unanswered = 0
@@ -145,6 +153,17 @@ def load_sample(dataset: Any, index: int, seed: int) -> Any:
     sample = dataset[index]
     _fork.report_progress()
     return sample
+
+
+def read_batch(dataset: Any, indices: Sequence[int]) -> Any:
+    """The samples of one batch, as PyTorch's loader reads them."""
+    if read_many := getattr(dataset, "__getitems__", None):
+        return read_many(indices)
+    samples = []
+    for index in indices:
+        samples.append(dataset[index])
+        _fork.report_progress()
+    return samples
 
 
 def _cannot_copy(reason: str) -> CannotCopy:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from anybatch._dtypes import Array
 from anybatch._errors import BatchError
 from anybatch._paths import Path, spell
 from anybatch._plan import whole
-from anybatch._sizes._copy import READ_IT_HERE, DatasetCopy, load_sample
+from anybatch._sizes._copy import READ_IT_HERE, CannotCopy, DatasetCopy, load_sample
+from anybatch._sizes._fork import Died
 from anybatch._sizes._measure import Axes, Seen, Survey, look, ranks_differ, shapes_in, tabulate
 from anybatch._sizes._probe import PROBED
 from anybatch._sizes._records import stored_sizes
@@ -184,7 +185,9 @@ class Reader:
         if self._seconds_each * self.count < _WORTH_PROCESSES:
             workers = 1
         with tqdm(total=self.count, desc="Finding sizes", delay=PROGRESS_DELAY, leave=False) as bar:
-            for chunk, found in zip(chunks, self._copy.scan(_read_shapes, tasks, workers)):
+            results = self._copy.scan(_read_shapes, tasks, workers)
+            for chunk in chunks:
+                found = _next_chunk(results, chunk)
                 for path, shapes in found.items():
                     if path not in tables:
                         tables[path] = np.full((self.count, shapes.shape[1]), -1)
@@ -195,6 +198,18 @@ class Reader:
                     tables[path][chunk.start : chunk.stop] = shapes
                 bar.update(len(chunk))
         return tables
+
+
+def _next_chunk(results: Iterator[dict[Path, Array]], chunk: range) -> dict[Path, Array]:
+    try:
+        return next(results)
+    except CannotCopy as error:
+        if not isinstance(error.__cause__, Died):
+            raise
+        raise BatchError(
+            f"A worker process died at or soon after dataset index {chunk.start}: a decoder crashed, or "
+            "memory ran out. To see where, read without workers under `python -X faulthandler`."
+        ) from error
 
 
 def _explain(survey: Survey, sizes: Array, minor: bool, only: type | None) -> dict[Path, Axes] | None:

@@ -35,7 +35,11 @@ class Stuck(Exception):
 
 
 class NoAnswer(Exception):
-    """The process has died, or its answer could not be sent. The message says which."""
+    """The process could not give its answer. The message says why."""
+
+
+class Died(NoAnswer):
+    """The process has died."""
 
 
 class ForkedDataset:
@@ -71,7 +75,7 @@ class ForkedDataset:
                 self._wait(patience)
                 message = self._connection.recv_bytes()
         except (EOFError, OSError) as error:
-            raise NoAnswer("the process that read it died: a decoder crashed, or memory ran out") from error
+            raise Died("the process that read it died: a decoder crashed, or memory ran out") from error
         result, error_raised, trace = pickle.loads(message)
         if error_raised is not None:
             raise error_raised from _InWorker(f"\n{trace}")

@@ -6,7 +6,7 @@ both. After `isolate`:
 
     open files             can be read from the same position, which is now the child's own
     pipes, sockets, logs   swallow what is written, and fail when they are read
-    shared memory          is copied on write
+    shared memory          is copied on write; if it has no file, as a lock has not, it is copied at once
 """
 
 import ctypes
@@ -21,7 +21,11 @@ from contextlib import suppress
 from pathlib import Path
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_MREMAP_TO_ADDRESS = 1 | 2
 _PR_SET_PDEATHSIG = 1
+_MOST_COPIED_BYTES = 1 << 28
+_PLAIN_MEMORY = ("/dev/shm/", "/dev/zero", "/SYSV")
 _STANDARD_STREAMS = (0, 1, 2)
 
 
@@ -80,17 +84,32 @@ def _copy_shared_memory_on_write(libc: ctypes.CDLL, targets: Mapping[int, str]) 
     for descriptor, target in targets.items():
         open_files[target, os.fstat(descriptor).st_ino] = f"/proc/self/fd/{descriptor}"
 
+    without_file = []
     for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():
         if " rw-s " not in line:
             continue
         span, _, offset, _, inode, *name = line.split(maxsplit=5)
+        start, stop = (int(address, 16) for address in span.split("-"))
         path = "".join(name)
         path = open_files.get((path, int(inode)), path)
-        # The private copy of a lock that another process holds would never be released.
-        if path.startswith("/dev/shm/sem.") or not os.path.isfile(path):
-            continue
-        start, stop = (int(address, 16) for address in span.split("-"))
-        with suppress(OSError), open(path, "rb") as file:
-            flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
-            protection = mmap.PROT_READ | mmap.PROT_WRITE
-            libc.mmap(start, stop - start, protection, flags, file.fileno(), int(offset, 16))
+        if os.path.isfile(path):
+            with suppress(OSError), open(path, "rb") as file:
+                flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+                libc.mmap(start, stop - start, _READ_WRITE, flags, file.fileno(), int(offset, 16))
+        elif path.startswith(_PLAIN_MEMORY):
+            without_file.append((stop - start, start))
+
+    # Locks come first, being smallest. This process may be killed while it holds one.
+    room = _MOST_COPIED_BYTES
+    for size, start in sorted(without_file):
+        room -= size
+        if room >= 0:
+            _replace_with_copy(libc, start, size)
+
+
+def _replace_with_copy(libc: ctypes.CDLL, start: int, size: int) -> None:
+    copy = libc.mmap(None, size, _READ_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if copy != ctypes.c_void_p(-1).value:
+        ctypes.memmove(copy, start, size)
+        length = ctypes.c_size_t(size)
+        libc.mremap(ctypes.c_void_p(copy), length, length, _MREMAP_TO_ADDRESS, ctypes.c_void_p(start))

@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from anybatch._backends import Backend
-from anybatch._collate import PRIVATE_MEMORY, Allocator, Spec, Unsendable
+from anybatch._collate import Allocator, Spec, Unsendable
 from anybatch._dtypes import Array
 from anybatch._errors import BatchWarning
 from anybatch._transport._shipment import Shipment
-from anybatch._transport._torch_pickling import OutboundList, outbound, survey
+from anybatch._transport._torch_pickling import OutboundList, outbound, survey, tie_memory
 
 _MANY_SHAPES = 64
 _shapes: set[tuple[int, ...]] = set()
@@ -26,7 +26,7 @@ def torch_allocator(*, pin: bool = False) -> Allocator:
         return PinningAllocator()
     if torch.backends.cudnn.benchmark:
         return WatchingAllocator()
-    return PRIVATE_MEMORY
+    return _IN_PROCESS
 
 
 def _watch(specs: list[Spec]) -> None:
@@ -44,7 +44,20 @@ def _watch(specs: list[Spec]) -> None:
         warnings.warn(message, BatchWarning, stacklevel=2)
 
 
-class WatchingAllocator(Allocator):
+class InProcessAllocator(Allocator):
+    """The caller's own process."""
+
+    def export(self, buffer: Array, dtype: str, backend: Backend) -> Any:
+        array = backend.from_numpy(buffer, dtype)
+        if backend.module is torch:
+            tie_memory(array, buffer)
+        return array
+
+
+_IN_PROCESS = InProcessAllocator()
+
+
+class WatchingAllocator(InProcessAllocator):
     """The caller's own process, while cuDNN's autotuning is on."""
 
     def allocate(self, specs: list[Spec]) -> list[Array]:

@@ -142,10 +142,17 @@ def _same(value: Any) -> Any:
 def _tensor(dtype: str, packed: tuple[Any, ...]) -> Any:
     array = unpack(*packed)
     tensor = _TORCH.from_numpy(array, dtype)
-    # Putting a tensor on a queue moves its storage into PyTorch's shared memory, in another thread, and frees
-    # the old bytes under any running kernel or NumPy view. Held by the storage itself, they last as long.
-    tensor.untyped_storage()._anybatch_memory = array
+    tie_memory(tensor, array)
     return tensor
+
+
+def tie_memory(tensor: Any, array: Any) -> None:
+    """Make the bytes that a tensor was made from last as long as its storage.
+
+    Putting a tensor on a queue moves its storage into PyTorch's shared memory, in another thread, and would
+    free the old bytes under any running kernel or NumPy view.
+    """
+    tensor.untyped_storage()._anybatch_memory = array
 
 
 def _tensor_subclass(dtype: str, packed: tuple[Any, ...], kind: type, attributes: dict[str, Any]) -> Any:

@@ -80,6 +80,7 @@ def batch(
     stream = is_stream(dataset)
     if not stream and len(dataset) == sys.maxsize:
         raise ValueError("The dataset repeats for ever. Leave repeat() out, and pass:\n  epochs=None")
+    given = dataset
     if isinstance(dataset, grain.MapDataset):
         dataset = with_fixed_splits(dataset)
     request = Request(
@@ -103,7 +104,7 @@ def batch(
             f"  dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers={num_workers}))"
         )
     _rehearse(steps)
-    return BatchDataset(Load(steps, static, later_epochs), epochs, num_workers)
+    return BatchDataset(Load(steps, static, later_epochs, given), epochs, num_workers)
 
 
 def _rehearse(steps: Steps) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -25,16 +26,22 @@ _READ_AHEAD = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
 class Load:
     """From a position, counted over all epochs, to that batch in NumPy. It runs in Grain's workers.
 
-    With `later_epochs`, each epoch is read at indices one length further on.
+    With `later_epochs`, each epoch is read at indices one length further on. `given` is the dataset
+    before its splits were fixed, which the first states read. Such a state finishes its `given_epoch` there.
     """
 
     steps: Steps
     static: Static | None
     later_epochs: bool
+    given: Any
+    given_epoch: int | None = None
 
     def __call__(self, position: int) -> tuple[int, int, Any]:
         steps = self.steps
         epoch, step = divmod(position, len(steps))
+        if epoch == self.given_epoch:
+            steps = copy.copy(steps)
+            steps.dataset = self.given
         collate = steps.collator
         if self.static is not None:
             collate = self.static.collators[self.static.choose(steps.plan(epoch), step)]
@@ -76,6 +83,7 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         super().__init__()
         self._dataset, self._steps = dataset, dataset._load.steps.with_current_length()
         self._named, self._full_batches = dataset._named, True
+        self._given_epoch: int | None = None
         self._pass: Pass | None = None
         self._taken = 0
         self._first, self._epoch, self._step = dataset._first, dataset._first, 0
@@ -109,7 +117,7 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def get_state(self) -> dict[str, Any]:
         position = {"first_epoch": self._first, "epoch": self._epoch, "step": self._step}
-        reading = {"named": self._named, "full_batches": self._full_batches}
+        reading = {"named": self._named, "full_batches": self._full_batches, "given_epoch": self._given_epoch}
         return {"version": _VERSION, **position, **reading, **self._identity(self._epoch)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -127,6 +135,7 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         self._stop()
         self._first, self._epoch, self._step = int(state["first_epoch"]), epoch, step
         self._named, self._full_batches = state.get("named", False), state.get("full_batches", False)
+        self._given_epoch = state.get("given_epoch", epoch if step else None)
         self._pass = None
 
     def start_prefetch(self) -> None:
@@ -152,6 +161,8 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def _check_ranks(self, epoch: int, step: int) -> None:
         if self._pass is None or (self._steps.stream is None and self._pass.share.epoch != epoch):
+            if self._pass is not None:
+                self._pass.at_end(self._taken)
             self._pass, self._taken = self._steps.begin_pass(epoch, step), 0
         self._pass.before_batch(self._taken)
 
@@ -162,7 +173,8 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
             return self._replay(self._epoch, self._step, end)
         start, stop = self._epoch * len(steps) + self._step, sys.maxsize if end is None else end * len(steps)
         positions = grain.MapDataset.range(min(start, stop), stop)
-        batches = positions.map(replace(dataset._load, steps=steps)).to_iter_dataset(_READ_AHEAD)
+        load = replace(dataset._load, steps=steps, given_epoch=self._given_epoch)
+        batches = positions.map(load).to_iter_dataset(_READ_AHEAD)
         if dataset._num_workers and start < stop:
             batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=dataset._num_workers))
         return iter(batches)

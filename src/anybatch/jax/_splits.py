@@ -13,6 +13,7 @@ of Grain 0.2.19: test_a_split_of_a_shuffled_source_holds_in_every_epoch.
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any
 
 import grain
@@ -36,13 +37,17 @@ _SAME_IN_EACH_EPOCH = _SUBSETS | {
 def with_fixed_splits(dataset: Any, *, sliced: bool = False) -> Any:
     """A dataset whose first epoch is that of `dataset`, and whose slices hold the same samples in all."""
     kind = type(dataset).__name__
-    if sliced and kind != "ShuffleMapDataset" and kind not in _SAME_IN_EACH_EPOCH:
-        return _FirstEpoch(dataset)
     before = tuple(getattr(dataset, "_parents", ()))
     parents = tuple(with_fixed_splits(parent, sliced=sliced or kind in _SUBSETS) for parent in before)
+    unchanged = all(new is old for new, old in zip(parents, before))
     if sliced and kind == "ShuffleMapDataset":
         return _FirstOrder(parents[0], dataset)
-    if all(new is old for new, old in zip(parents, before)):
+    if sliced and kind == "MixedMapDataset" and sys.maxsize not in map(len, before):
+        return _FirstMix(parents, dataset)
+    repeats_alike = kind == "RepeatMapDataset" and unchanged and len(dataset) < sys.maxsize
+    if sliced and kind not in _SAME_IN_EACH_EPOCH and not repeats_alike:
+        return _FirstEpoch(dataset)
+    if unchanged:
         return dataset
     rebuilt = copy.copy(dataset)
     rebuilt._parents = parents
@@ -74,3 +79,24 @@ class _FirstOrder(_FirstEpoch):
     def _parents_index(self, index: int) -> int:
         epoch, position = divmod(index, len(self))
         return int(self._shuffle._shuffled_index(position)) + epoch * len(self)
+
+
+class _FirstMix(grain.MapDataset):  # type: ignore[misc]
+    """Stands in for a mix: each epoch of its parents, always at the places that the first one took."""
+
+    def __init__(self, parents: tuple[Any, ...], mix: Any) -> None:
+        super().__init__(parents)
+        self._mix = mix
+
+    def __len__(self) -> int:
+        return len(self._mix)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return self.slice(index)
+        epoch, position = divmod(index, len(self))
+        which, place = self._mix._selection_map[position]
+        parent = self.parents[which]
+        if place >= len(parent):
+            return self._mix[position]
+        return parent[place + epoch * len(parent)]

@@ -22,5 +22,11 @@ class NumpyGenerator:
     def draw(self) -> int:
         return int(np.random.randint(2**63 - 1, dtype=np.int64))
 
-    def seed(self, *, repeatable: bool) -> None:
+    def seed(self) -> None:
         """NumPy does not keep its seed."""
+
+    def was_seeded(self) -> bool:
+        return False
+
+    def is_among_first(self, draw: int) -> bool:
+        return False

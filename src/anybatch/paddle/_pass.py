@@ -34,17 +34,17 @@ class Requests:
         self.failure: Failure | None = None
 
     def __iter__(self) -> Iterator[list[Any]]:
-        sent = 0
+        sent, streamed = 0, False
         try:
             for request in self.source():
                 if self.stopped:
                     break
-                sent += 1
+                sent, streamed = sent + 1, isinstance(request, Turn)
                 yield [request]
         except Exception as error:
             self.failure = Failure(error)
-        # Whole rounds, so that each pass of persistent workers begins with the first of them.
-        yield from [[End()]] * (self.workers - sent % self.workers)
+        # Persistent workers go on in their turns, as the stock loader's do. A stream starts with the first again.
+        yield from [[End()]] * (self.workers - sent % self.workers if streamed else self.workers)
 
 
 class Engine:

@@ -107,6 +107,8 @@ class _Batches:
         self.collator = replace(steps.collator, framework="tensorflow" if nested else "numpy")
         fingerprint = zlib.crc32(f"{steps.fingerprint()} {steps.rank}".encode())
         self.first_position = (fingerprint % 2**30 + 1) << _STEP_BITS
+        identity = steps.identity()
+        self._planned_otherwise = identity.get("mixing") == 0 and identity.get("max_shapes") is not None
         first = steps.example
         if first is None:
             raise BatchError("The samples that were read to learn their structure are all None.")
@@ -126,6 +128,11 @@ class _Batches:
             raise BatchError(
                 "Cannot resume: the iterator's checkpoint was saved with other samples, options, rank or "
                 "world size. To start the epoch over, leave the iterator out when restoring."
+            )
+        if not fingerprint and self._planned_otherwise:
+            raise BatchError(
+                "Cannot resume: the iterator's checkpoint was saved when max_shapes overrode mixing=0. "
+                "Leave mixing out."
             )
         if step >= len(self.steps):
             raise StopIteration

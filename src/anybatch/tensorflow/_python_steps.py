@@ -17,9 +17,6 @@ def plan_steps(dataset: Any, collator: Collate, request: Request) -> Steps:
         steps = Steps(copy, collator, request)
     if steps.stream is not None:
         steps.learn_from_head()
-        if hasattr(dataset, "set_epoch"):
-            # Such a stream starts over each time, and may yet be told another epoch for its first pass.
-            steps.stream.rewind()
     elif steps.example is None:
         steps.read_one_early()
     return steps

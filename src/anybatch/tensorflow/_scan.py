@@ -7,9 +7,14 @@ their shapes becomes the first pass of the result:
     scan          s0 s1 ... s511                   from one iterator, which stays open
     first pass    s0 s1 ... s511 s512 ... end      the kept samples, then the rest of that iterator
     later ones    the pipeline as it was given
+
+If anything else reads the generator in between, it must be one that starts over, and it may have a single
+position for all of its readers. The kept pass is then given up.
 """
 
+import atexit
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +29,7 @@ from anybatch._random import preserved_random_state
 from anybatch._sizes import PROGRESS_DELAY
 from anybatch.tensorflow._carry import Carrier
 from anybatch.tensorflow._fields import traced
-from anybatch.tensorflow._source import Ending, find_ending, reads_generator
+from anybatch.tensorflow._source import Ending, end_iterator, find_ending, generator_passes, reads_generator
 
 HEAD = 512
 """Samples read to choose buckets whose batches are padded only to their largest sample."""
@@ -74,11 +79,20 @@ class _KeptPass:
     """A pass whose first samples are read early, and still given in their turn."""
 
     def __init__(self, source: Any) -> None:
-        self.ended = False
+        self._passes_before = generator_passes(source)
+        for other in list(_kept_passes):
+            if (
+                self._passes_before.keys() & other._passes_before.keys()
+                and not other.ended
+                and other._claim()
+            ):
+                other.close()
+        self.ended: bool = False
         self._source = source
         self._iterator = iter(source)
         self._samples: deque[tuple[Any, ...]] = deque()
         self._unclaimed = [True]
+        _kept_passes.add(self)
 
     def read(self, most: int) -> Iterator[Array]:
         """The shape vector of each sample, until there are enough or they take too much memory."""
@@ -100,15 +114,38 @@ class _KeptPass:
             rest = rest.take_while(traced(lambda sample: sample.has_value()))
             first_pass = first_pass.concatenate(rest.map(traced(lambda sample: sample.get_value())))
 
-        def choose_pass(_: Any) -> Any:
-            is_first = tf.ensure_shape(tf.numpy_function(self._claim, [], tf.bool), ())
+        def choose_pass(is_first: Any) -> Any:
             return tf.cond(is_first, lambda: first_pass, lambda: source)
 
-        dataset = tf.data.Dataset.range(1).flat_map(traced(choose_pass)).with_options(source.options())
+        passes = tf.data.Dataset.from_generator(self._one_pass, output_signature=tf.TensorSpec((), tf.bool))
+        dataset = passes.flat_map(traced(choose_pass)).with_options(source.options())
         count = int(source.cardinality())
         if count == tf.data.UNKNOWN_CARDINALITY:
             return dataset
         return dataset.apply(tf.data.experimental.assert_cardinality(count))
+
+    def close(self) -> None:
+        self._samples.clear()
+        if self in _kept_passes:
+            _kept_passes.discard(self)
+            end_iterator(self._iterator, self._source)
+
+    def _one_pass(self) -> Iterator[bool]:
+        """Yields whether this is the kept pass. It is resumed or closed when the pass ends or is left."""
+        if not self._claim():
+            yield False
+        elif not self.ended and self._has_started_over():
+            self.close()
+            yield False
+        else:
+            try:
+                yield True
+            finally:
+                self.close()
+
+    def _has_started_over(self) -> bool:
+        now = generator_passes(self._source)
+        return any(now[generator] > before + 1 for generator, before in self._passes_before.items())
 
     def _claim(self) -> bool:
         """True for one caller, in whichever thread."""
@@ -118,10 +155,18 @@ class _KeptPass:
             return False
 
     def _give_kept(self) -> Iterator[tuple[Any, ...]]:
-        # Taken out, so that they are freed if the pass is abandoned.
-        samples, self._samples = self._samples, deque()
-        while samples:
-            yield samples.popleft()
+        while self._samples:
+            yield self._samples.popleft()
+
+
+_kept_passes: weakref.WeakSet[_KeptPass] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_kept_passes() -> None:
+    """A thread of theirs that is still in Python when the interpreter ends would keep it from ending."""
+    for kept in list(_kept_passes):
+        kept.close()
 
 
 def _bytes_of(tensor: Any) -> int:

@@ -1,10 +1,11 @@
 """What a `tf.data` pipeline is made of, as far as that says whether reading it is safe.
 
 `cardinality()` forgets a `repeat()` as soon as a `filter` follows it, and says nothing of Python generators.
-So this walks the pipeline, through `_inputs` and `_functions`. Both are private in TensorFlow 2.22, and
-tested in tests/tensorflow/test_scan.py.
+So this walks the pipeline, through `_inputs` and `_functions`, down to a generator's count of its passes. All
+are private in TensorFlow 2.22, and tested in tests/tensorflow/test_scan.py.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import IntEnum
@@ -48,6 +49,25 @@ def reads_generator(dataset: Any) -> bool:
     if _GENERATOR in _inner_operations(dataset):
         return True
     return any(reads_generator(source) for source in dataset._inputs())
+
+
+def generator_passes(dataset: Any) -> dict[int, int]:
+    """How many passes have begun over each generator that the pipeline shows, by an id of that generator."""
+    passes = {}
+    for wrapper in dataset._functions():
+        if getattr(wrapper._func, "__qualname__", "") == "_from_generator.<locals>.flat_map_fn":
+            new_id = inspect.getclosurevars(wrapper._func).nonlocals["get_iterator_id_fn"]
+            state = inspect.getclosurevars(new_id).nonlocals["generator_state"]
+            passes[id(state)] = state._next_id
+    for source in dataset._inputs():
+        passes |= generator_passes(source)
+    return passes
+
+
+def end_iterator(iterator: Any, dataset: Any) -> None:
+    """Stop an iterator's threads and free its files, though a graph still holds it."""
+    nothing = tf.data.experimental.to_variant(dataset.take(0))
+    tf.raw_ops.MakeIterator(dataset=nothing, iterator=iterator._iterator_resource)
 
 
 def _inner_operations(dataset: Any) -> Iterator[str]:

@@ -16,6 +16,7 @@ import torch.utils.data as stock
 
 from anybatch._errors import BatchError, some
 from anybatch._loader import Fetched, as_indices
+from anybatch._sizes import read_batch
 from anybatch.torch._loader_collate import LoaderCollate
 from anybatch.torch._loader_pinning import will_pin
 
@@ -62,9 +63,7 @@ class _Indexed:
     def __getitems__(self, request: Any) -> Fetched:
         dataset, indices = self.dataset, as_indices(request)
         try:
-            if read_many := getattr(dataset, "__getitems__", None):
-                return Fetched(read_many(request), indices)
-            return Fetched([dataset[index] for index in request], indices)
+            return Fetched(read_batch(dataset, request), indices)
         except StopIteration as error:
             raise BatchError(
                 f"The dataset raised StopIteration on one of the indices {some(indices or (), 16)}, "

@@ -33,6 +33,7 @@ class PlannedIndices(DistributedSampler[int]):
         self._batches._schedule.name_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
+        self._batches._schedule.choose_order()
         return iter(self._batches._plan().share(self.rank))
 
     def __len__(self) -> int:

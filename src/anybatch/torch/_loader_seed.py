@@ -8,6 +8,8 @@ import torch
 
 _SEEDS_OF_PEOPLE = 2**48
 """A process that is never seeded gets 64 random bits, which fall below this once in 65,536 runs."""
+_FIRST_DRAWS = 3
+"""The stock loader draws its workers' seed before it asks a sampler for anything."""
 
 
 @dataclass(frozen=True)
@@ -20,14 +22,16 @@ class TorchGenerator:
         device = "cpu" if self.generator is None else self.generator.device
         return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=self.generator))
 
-    def seed(self, *, repeatable: bool) -> int:
-        if self.generator is not None:
-            return self.generator.initial_seed()
-        seed = torch.initial_seed()
-        if repeatable and seed >= _SEEDS_OF_PEOPLE and not _was_seeded():
-            # A run that resumes this one by skipping batches could never find this seed again.
-            return 0
-        return seed
+    def seed(self) -> int:
+        return torch.initial_seed() if self.generator is None else self.generator.initial_seed()
+
+    def was_seeded(self) -> bool:
+        return self.generator is not None or self.seed() < _SEEDS_OF_PEOPLE or _was_seeded()
+
+    def is_among_first(self, draw: int) -> bool:
+        device = "cpu" if self.generator is None else self.generator.device
+        fresh = TorchGenerator(torch.Generator(device).manual_seed(self.seed()))
+        return any(fresh.draw() == draw for _ in range(_FIRST_DRAWS))
 
 
 def _was_seeded() -> bool:

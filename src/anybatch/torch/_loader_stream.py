@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, IterDataPipe, get_worker_info, graph_settings
 
 from anybatch._loader import (
     EpochCounter,
@@ -68,12 +68,14 @@ class Regrouped(IterableDataset[Fetched]):
 
     def __iter__(self) -> Iterator[Fetched]:
         share = Share(*self._share.tolist())
-        if isinstance(self._dataset, IterableDataset):
-            groups = self._regroup.from_stream(self._dataset, share)
-            return (Fetched(group.samples, None) for group in groups)
         info = get_worker_info()
         worker = (0, 1) if info is None else (info.id, info.num_workers)
-        return self._regroup.from_dataset(self._dataset, share, worker=worker)
+        if not isinstance(self._dataset, IterableDataset):
+            return self._regroup.from_dataset(self._dataset, share, worker=worker)
+        if isinstance(self._dataset, IterDataPipe):
+            _prepare_pipe(self._dataset, share, *worker)
+        groups = self._regroup.from_stream(self._dataset, share)
+        return (Fetched(group.samples, None) for group in groups)
 
     def __len__(self) -> int:
         prepared = find_prepared()
@@ -92,3 +94,9 @@ class Regrouped(IterableDataset[Fetched]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._dataset, name, value)
+
+
+def _prepare_pipe(pipe: IterDataPipe[Any], share: Share, worker: int, workers: int) -> None:
+    """What the stock loader does for a DataPipe that it can see: one shuffle for all, and a shard for each."""
+    graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(hash((share.seed, share.epoch))))
+    graph_settings.apply_sharding(pipe, workers * share.world_size, worker * share.world_size + share.rank)

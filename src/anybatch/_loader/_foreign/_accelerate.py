@@ -36,6 +36,7 @@ class Prepared:
     """The loader's own epoch, if it is beginning a pass."""
     read_ahead: int = 0
     """How many more batches that loader draws than its loop has received."""
+    loader: Any = None
     skips: bool = False
     dispatches: bool = False
     measuring: bool = False
@@ -54,6 +55,7 @@ def find_prepared() -> Prepared | None:
         elif "SkipBatchSampler" in kinds:
             prepared.skips = True
         elif "DataLoaderAdapter" in kinds:
+            prepared.loader = owner
             prepared.dispatches |= "DataLoaderDispatcher" in kinds
             prepared.measuring |= name == "__len__"
             if name == "__iter__":
@@ -86,6 +88,16 @@ class EpochCounter:
             looked = not finished and self.drawn <= 1 + prepared.read_ahead
             schedule.advance(looked=looked, at_least=prepared.epoch)
         self._last_epoch, self._expected = prepared.epoch, False
+
+
+def discard_early_pass(prepared: Prepared) -> None:
+    """With `use_stateful_dataloader`, `prepare` has begun a pass in epoch 0, to have a first state.
+
+    torchdata 0.11 would use it for the first epoch, whichever that is (tests/ranks/test_accelerate.py).
+    """
+    inner = getattr(prepared.loader, "base_dataloader", None)
+    if inner is not None and getattr(inner, "_initial_iter_for_state_dict", False):
+        inner._initial_iter_for_state_dict = False
 
 
 def processes_per_share() -> int:

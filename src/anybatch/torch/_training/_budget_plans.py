@@ -39,7 +39,9 @@ def _orders(options: Mapping[str, Any], epochs: int) -> list[tuple[int, int]]:
     """The seeds and epochs to plan. Without a seed, a sampler takes 0 and a loader takes PyTorch's."""
     if not options.get("shuffle", True):
         return [(0, 0)]
-    seeds = {options["seed"]} if "seed" in options else {0, TorchGenerator(None).seed(repeatable=True)}
+    seeds, generator = {options.get("seed", 0)}, TorchGenerator(None)
+    if "seed" not in options and generator.was_seeded():
+        seeds.add(generator.seed())
     return list(product(sorted(seeds), range(epochs)))
 
 

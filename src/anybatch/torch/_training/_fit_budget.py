@@ -15,6 +15,7 @@ from anybatch._errors import BatchError, BatchWarning, some
 from anybatch._loader import Collate, is_configured
 from anybatch._plan._options import whole
 from anybatch._plan._table import Sizes, read_table
+from anybatch._sizes import DatasetCopy
 from anybatch.torch._training._budget_plans import Planning
 from anybatch.torch._training._budget_search import UNEXPLAINED, Search, Trial
 from anybatch.torch._training._memory import measuring, release
@@ -130,10 +131,10 @@ def fit_budget(
         shared = (p for wrapper in ranks.wrappers for p in wrapper.parameters() if p.requires_grad)
         meter = LiveBytes(device, max_bytes, unseen=sum(p.nbytes for p in shared))  # DDP's buckets.
     snapshot = Snapshot(model)
-    runner = Runner(step, dataset, collators, snapshot, meter)
     optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
     failure, found = None, Budget(0)
-    with snapshot.restored(optimizers, preserve), ranks.apart():
+    with snapshot.restored(optimizers, preserve), ranks.apart(), DatasetCopy(dataset) as copy:
+        runner = Runner(step, copy, collators, snapshot, meter)
         token = measuring.set(True)
         try:
             found = _find(runner, planning, int(max_bytes), headroom, max_trials)

@@ -1,14 +1,16 @@
 """Running the user's step on the batches that a loader would build."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import torch
 
+from anybatch._errors import BatchError
 from anybatch._loader import Collate, Loading, Request, plan_loading
 from anybatch._random import preserved_random_state
-from anybatch._sizes import DatasetCopy, probe
+from anybatch._sizes import DatasetCopy, probe, read_batch
 from anybatch.torch._training._memory import is_out_of_memory, other_cause, release
 from anybatch.torch._training._meters import CudaMeter, LiveBytes, autotunes, tensors_in
 from anybatch.torch._training._snapshot import Snapshot
@@ -60,31 +62,36 @@ class Runner:
     def __init__(
         self,
         step: Callable[[Any], object],
-        dataset: Any,
+        copy: DatasetCopy,
         collators: Collators,
         snapshot: Snapshot,
         meter: CudaMeter | LiveBytes,
     ) -> None:
-        self.step, self.dataset, self.collators = step, dataset, collators
+        self.step, self.copy, self.collators = step, copy, collators
         self.snapshot, self.meter = snapshot, meter
         self.other_cause = ""  # Of the last step that ran out. The error itself would hold its activations.
 
     def measure(self, budget: int, indices: list[int]) -> int | None:
         """The peak of a step on these samples, or None if it runs out of memory."""
+        samples = self._read(indices)
         if autotunes(self.meter.device):
             # The workspace of autotuning shrinks to what is free, so it is no part of the batch's need. A first
             # run gets it over with, and draws the same random numbers, so that the second has the same shapes.
             # Switching autotuning off would measure other algorithms, which PyTorch would keep for training.
             with preserved_random_state():
-                if self._run(budget, indices) is None:
+                if self._run(budget, deepcopy(samples)) is None:
                     return None
-        return self._run(budget, indices)
+        return self._run(budget, samples)
 
-    def _run(self, budget: int, indices: list[int]) -> int | None:
-        fetch = getattr(self.dataset, "__getitems__", None)
-        batch = self.collators.at(budget)(
-            fetch(indices) if fetch else [self.dataset[index] for index in indices]
-        )
+    def _read(self, indices: list[int]) -> Any:
+        try:
+            return self.copy.call(read_batch, indices)
+        except BatchError:
+            # The user has asked for steps on these samples, and only the dataset itself can give them.
+            return read_batch(self.copy.dataset, indices)
+
+    def _run(self, budget: int, samples: Any) -> int | None:
+        batch = self.collators.at(budget)(samples)
         try:
             return self.meter.peak(partial(self.step, batch), self._held(batch))
         except Exception as error:
