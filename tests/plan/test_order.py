@@ -115,6 +115,13 @@ def test_the_loaders_sampler_lists_the_coming_pass():
         assert list(loader.sampler) == [index for batch in indices(loader) for index in batch]
 
 
+def test_the_batch_sampler_may_be_listed_beside_a_named_pass():
+    loader = planned()
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        assert list(loader.batch_sampler) == indices(loader)
+
+
 def test_a_state_holds_its_order_whatever_the_generator_is_at():
     torch.manual_seed(5)
     indices(planned())

@@ -153,10 +153,10 @@ def test_a_generator_that_starts_over_may_be_read_by_others_before_the_first_pas
 
 def test_a_first_pass_that_is_left_frees_a_cache_file_and_one_that_is_open_stays_whole(tmp_path):
     cached = generated(lambda: clips(range(200))).cache(str(tmp_path / "cache"))
-    batch(cached, 4, bucket=True)
     batches = batch(cached, 4, bucket=True)
     next(iter(batches))
-    assert ids(batches) == list(range(200))
+    first, second = batch(cached, 4, bucket=True), batch(cached, 4, bucket=True)
+    assert ids(first) == ids(second) == ids(batches) == list(range(200))
 
     batches = batch(generated(lambda: clips(range(200))), 4, bucket=True)
     first_pass = iter(batches)

@@ -173,9 +173,11 @@ class PlannedSchedule(Schedule):
         if self._dataset is not None:
             require_length(self._dataset, self.planner.count)
         ranks = self._find_ranks()
+        # Listing a loader's sampler must not use up the epoch that was named for the loader.
+        stays_chosen = self.chosen and not loaded
         self._go_to(self.epoch, self.position if self.resuming else 0)
         self._current = share = self._begin(ranks, repeatable)
-        self.resuming = False
+        self.resuming, self.chosen = False, stays_chosen
         plan = self._plan_of(share.seed, share.epoch, share.world_size)
         this_pass = Pass(share, plan, range(self.position, len(plan.slots)), self._seeds, ranks)
         if ranks.store is not None and ranks.members > 1:

@@ -35,7 +35,7 @@ _SAME_IN_EACH_EPOCH = _SUBSETS | {
 
 
 def with_fixed_splits(dataset: Any, *, sliced: bool = False) -> Any:
-    """A dataset whose first epoch is that of `dataset`, and whose slices hold the same samples in all."""
+    """A dataset like `dataset`, whose slices hold the samples of their first epoch in every later one."""
     kind = type(dataset).__name__
     before = tuple(getattr(dataset, "_parents", ()))
     parents = tuple(with_fixed_splits(parent, sliced=sliced or kind in _SUBSETS) for parent in before)

@@ -80,13 +80,7 @@ class _KeptPass:
 
     def __init__(self, source: Any) -> None:
         self._passes_before = generator_passes(source)
-        for other in list(_kept_passes):
-            if (
-                self._passes_before.keys() & other._passes_before.keys()
-                and not other.ended
-                and other._claim()
-            ):
-                other.close()
+        self._displace_others()
         self.ended: bool = False
         self._source = source
         self._iterator = iter(source)
@@ -132,16 +126,24 @@ class _KeptPass:
 
     def _one_pass(self) -> Iterator[bool]:
         """Yields whether this is the kept pass. It is resumed or closed when the pass ends or is left."""
-        if not self._claim():
-            yield False
-        elif not self.ended and self._has_started_over():
+        is_kept = self._claim()
+        if is_kept and not self.ended and self._has_started_over():
             self.close()
-            yield False
-        else:
-            try:
-                yield True
-            finally:
+            is_kept = False
+        if not is_kept:
+            self._displace_others()
+        try:
+            yield is_kept
+        finally:
+            if is_kept:
                 self.close()
+
+    def _displace_others(self) -> None:
+        """This is about to start its generators over, so passes that others have kept of them are void."""
+        for other in list(_kept_passes):
+            shares_generator = self._passes_before.keys() & other._passes_before.keys()
+            if shares_generator and not other.ended and other._claim():
+                other.close()
 
     def _has_started_over(self) -> bool:
         now = generator_passes(self._source)
