@@ -188,3 +188,18 @@ def test_an_idle_worker_gives_back_the_buffers_of_batches_that_were_held(monkeyp
     while len(segments(worker)) > 3 and time.monotonic() < deadline:
         time.sleep(0.05)
     assert len(segments(worker)) <= 3
+
+
+@LOADERS
+def test_equal_shapes_take_the_shortcut_and_their_views_outlive_a_queue(loader, monkeypatch):
+    monkeypatch.delattr(ab.Collate.__base__, "_read")
+    samples = [(torch.full((3, 64, 64), float(index)), index) for index in range(40)]
+    queue, kept = multiprocessing.get_context("fork").Queue(), []
+    for batch in loader(samples, batch_size=2):
+        views = [tensor.numpy() for tensor in batch]
+        send_on(batch, queue)
+        kept.append(views)
+    assert [labels.tolist() for _, labels in kept] == [[index, index + 1] for index in range(0, 40, 2)]
+    assert all((images == labels[:, None, None, None]).all() for images, labels in kept)
+    queue.close()
+    queue.join_thread()

@@ -10,7 +10,7 @@ import numpy as np
 from anybatch._backends import FRAMEWORKS
 from anybatch._collate import _options as options
 from anybatch._collate._batch import Batch
-from anybatch._collate._context import PRIVATE_MEMORY, Context
+from anybatch._collate._context import Context
 from anybatch._collate._empty import require_dtypes
 from anybatch._collate._equal import stack_equal
 from anybatch._collate._field import Field, Origin
@@ -110,8 +110,8 @@ def options_of(collator: Collator) -> dict[str, Any]:
 
 def collate_samples(collator: Collator, samples: list[Any], context: Context) -> Any:
     """The batch of `samples`. It depends on these three arguments and on nothing else."""
-    if collator._plain and context.allocator is PRIVATE_MEMORY and not context.fillers:
-        stacked = stack_equal(samples, collator.framework, collator._hints)
+    if collator._plain and context.allocator.adopts and not context.fillers:
+        stacked = stack_equal(samples, collator.framework, collator._hints, context.allocator)
         if stacked is not None:
             return stacked
     batch = collator._read(samples, context)

@@ -34,6 +34,8 @@ class Allocator:
     framework: str | None = None
     """The only framework that the loader can carry, if it has one."""
     carries_gradients = True
+    adopts = False
+    """Whether it takes arrays that were made without it, as the shortcut for equal shapes makes them."""
 
     def keep(self, values: list[Any]) -> list[Any]:
         """The list for a kept field. Called before `allocate`."""
@@ -47,8 +49,16 @@ class Allocator:
         """A written buffer as the array that goes into the batch."""
         return backend.from_numpy(buffer, dtype)
 
+    def adopt(self, array: Any, backend: Backend) -> Any:
+        """Such an array as the one that goes into the batch."""
+        return array
 
-PRIVATE_MEMORY = Allocator()
+
+class _PrivateMemory(Allocator):
+    adopts = True
+
+
+PRIVATE_MEMORY: Allocator = _PrivateMemory()
 
 
 @dataclass(slots=True)

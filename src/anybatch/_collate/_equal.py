@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from anybatch._backends import Backend, backend_of, get_backend
+from anybatch._collate._context import Allocator
 from anybatch._collate._numbers import to_array
 from anybatch._collate._rules import Hint
 from anybatch._paths import Path
@@ -20,7 +21,9 @@ class _NotPlain(Exception):
     pass
 
 
-def stack_equal(samples: list[Any], framework: str | None, hints: Mapping[Path, Hint]) -> Any | None:
+def stack_equal(
+    samples: list[Any], framework: str | None, hints: Mapping[Path, Hint], allocator: Allocator
+) -> Any | None:
     """The batch that a collator without layouts would give, or None."""
     first = samples[0] if samples else None
     for _ in range(_DEPTH):
@@ -31,7 +34,7 @@ def stack_equal(samples: list[Any], framework: str | None, hints: Mapping[Path, 
         return None
     paths: list[Path] = []
     try:
-        batch = _stack(samples, backend, (), paths)
+        batch = _stack(samples, backend, allocator, (), paths)
     except (_NotPlain, KeyError, ValueError):
         return None
     # A probe may know of keys that these samples lack, or of floats where they have whole numbers.
@@ -40,22 +43,27 @@ def stack_equal(samples: list[Any], framework: str | None, hints: Mapping[Path, 
     return batch
 
 
-def _stack(values: Any, backend: Backend, path: Path, paths: list[Path]) -> Any:
+def _stack(values: Any, backend: Backend, allocator: Allocator, path: Path, paths: list[Path]) -> Any:
     first = values[0]
     kind = type(first)
     if list(map(type, values)).count(kind) < len(values) or len(path) > _DEPTH:
         raise _NotPlain
     if kind is tuple:
         return tuple(
-            [_stack(c, backend, (*path, at), paths) for at, c in enumerate(zip(*values, strict=True))]
+            [
+                _stack(c, backend, allocator, (*path, at), paths)
+                for at, c in enumerate(zip(*values, strict=True))
+            ]
         )
     if kind is dict and len(set(map(len, values))) == 1:
-        return {key: _stack([v[key] for v in values], backend, (*path, key), paths) for key in first}
+        return {
+            key: _stack([v[key] for v in values], backend, allocator, (*path, key), paths) for key in first
+        }
     paths.append(path)
     if kind is int or kind is float or kind is bool:
-        return backend.from_numpy(to_array(values))
+        return allocator.adopt(backend.from_numpy(to_array(values)), backend)
     if kind is str:
         return list(values)
     if (stacked := backend.stack_plain(values, _LIMIT)) is None:
         raise _NotPlain
-    return stacked
+    return allocator.adopt(stacked, backend)

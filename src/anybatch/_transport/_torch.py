@@ -47,6 +47,20 @@ def _watch(specs: list[Spec]) -> None:
 class InProcessAllocator(Allocator):
     """The caller's own process."""
 
+    adopts = True
+
+    def adopt(self, array: Any, backend: Backend) -> Any:
+        if backend.module is not torch:
+            return array
+        try:
+            buffer = array.numpy()
+        except (TypeError, RuntimeError):
+            return array  # Its device, dtype or gradient allows no NumPy view.
+        # A second storage over the same bytes. A queue then moves that one, and the first keeps the bytes.
+        tensor = torch.from_numpy(buffer)
+        tie_memory(tensor, buffer)
+        return tensor
+
     def export(self, buffer: Array, dtype: str, backend: Backend) -> Any:
         array = backend.from_numpy(buffer, dtype)
         if backend.module is torch:
@@ -59,6 +73,8 @@ _IN_PROCESS = InProcessAllocator()
 
 class WatchingAllocator(InProcessAllocator):
     """The caller's own process, while cuDNN's autotuning is on."""
+
+    adopts = False
 
     def allocate(self, specs: list[Spec]) -> list[Array]:
         _watch(specs)
