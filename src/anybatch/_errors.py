@@ -56,3 +56,11 @@ def newer_format(what: str, version: object, newest: int) -> ValueError:
         f"{what} has format version {version}, and this anybatch reads up to {newest}. "
         "Upgrade it:\n  pip install --upgrade anybatch"
     )
+
+
+def worker_died(index: int) -> BatchError:
+    """The error for a process that ended while it was reading a dataset, from `index` on."""
+    return BatchError(
+        f"A worker process died at or soon after dataset index {index}: a decoder crashed, or "
+        "memory ran out. To see where, read without workers under `python -X faulthandler`."
+    )

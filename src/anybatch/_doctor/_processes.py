@@ -14,7 +14,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
 
-from anybatch._errors import BatchError
+from anybatch._errors import worker_died
 
 Result = TypeVar("Result")
 
@@ -38,10 +38,7 @@ def in_processes(read: Callable[[range], Result], chunks: Sequence[range], worke
             reached = chunk.stop
             waiting.extend(islice(submitted, 1))
     except BrokenExecutor as error:
-        raise BatchError(
-            f"A worker process died at or soon after dataset index {reached}: a decoder crashed, or "
-            "memory ran out. To see where, read without workers under `python -X faulthandler`."
-        ) from error
+        raise worker_died(reached) from error
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anybatch._collate import PRIVATE_MEMORY, Allocator, Collator, Context, collate_samples
-from anybatch._errors import BatchError
+from anybatch._errors import BatchError, some
 from anybatch._static import Filler
 
 Indices = Sequence[Hashable]
@@ -31,6 +31,10 @@ class Fetched:
 
     samples: Any
     indices: Indices | None
+
+    def describe(self) -> str:
+        """What an error calls these samples."""
+        return "a batch" if self.indices is None else f"dataset indices {some(self.indices, 16)}"
 
     def collate(self, collator: Collator) -> Any:
         """The batch in private memory, for a loader that takes no `collate_fn`."""

@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from anybatch._collate import Collator, Layout, options_of
 from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._errors import BatchError, worker_died
 from anybatch._paths import Path, spell
 from anybatch._plan import whole
 from anybatch._sizes._copy import READ_IT_HERE, CannotCopy, DatasetCopy, load_sample
@@ -206,10 +206,7 @@ def _next_chunk(results: Iterator[dict[Path, Array]], chunk: range) -> dict[Path
     except CannotCopy as error:
         if not isinstance(error.__cause__, Died):
             raise
-        raise BatchError(
-            f"A worker process died at or soon after dataset index {chunk.start}: a decoder crashed, or "
-            "memory ran out. To see where, read without workers under `python -X faulthandler`."
-        ) from error
+        raise worker_died(chunk.start) from error
 
 
 def _explain(survey: Survey, sizes: Array, minor: bool, only: type | None) -> dict[Path, Axes] | None:

@@ -17,7 +17,7 @@ import paddle
 
 from anybatch._collate import Spec
 from anybatch._dtypes import Array
-from anybatch._errors import BatchError, some
+from anybatch._errors import BatchError
 from anybatch._loader import Collate, Fetched, Regroup, Share, call_collate_fn, private_memory
 from anybatch._paths import Path
 from anybatch._transport import (
@@ -147,7 +147,7 @@ class Fetch:
 
     def _send(self, fetched: Fetched) -> list[Any]:
         allocator = _Allocator(shares=self.shared_memory and in_paddle_worker() and not self.queued)
-        who = "a batch" if fetched.indices is None else f"dataset indices {some(fetched.indices, 16)}"
+        who = fetched.describe()
         if self.collate is None:
             batch = fetched.samples
         elif isinstance(self.collate, Collate) and isinstance(fetched.samples, list):

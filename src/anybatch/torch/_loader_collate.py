@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from anybatch._errors import BatchError, some
+from anybatch._errors import BatchError
 from anybatch._loader import Collate, Fetched, call_collate_fn, find_fetch
 from anybatch._transport import Parcel, torch_allocator
 from anybatch.torch._loader_pinning import ToPin
@@ -45,11 +45,11 @@ class LoaderCollate:
             batch = call_collate_fn(self.collate, fetched, new_allocator)
         except StopIteration as error:
             raise BatchError(
-                f"collate_fn raised StopIteration on {_name(fetched)}, which would end the epoch."
+                f"collate_fn raised StopIteration on {fetched.describe()}, which would end the epoch."
             ) from error
         except Exception as error:
             if fetched.indices is not None and hasattr(error, "add_note"):
-                error.add_note(f"The batch held {_name(fetched)}, in that order.")
+                error.add_note(f"The batch held {fetched.describe()}, in that order.")
             raise
         if get_worker_info() is None:
             return batch
@@ -57,10 +57,6 @@ class LoaderCollate:
             return Parcel(batch)
         except Exception as error:
             raise BatchError(
-                f"What collate_fn returned for {_name(fetched)} cannot be pickled, so it cannot leave the "
+                f"What collate_fn returned for {fetched.describe()} cannot be pickled, so it cannot leave the "
                 f"worker: {error}"
             ) from error
-
-
-def _name(fetched: Fetched) -> str:
-    return "a batch" if fetched.indices is None else f"dataset indices {some(fetched.indices, 16)}"

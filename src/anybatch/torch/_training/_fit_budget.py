@@ -116,32 +116,33 @@ def fit_budget(
     if epochs is None:
         # Few batches make the worst one a matter of luck; among very many, one epoch holds every kind.
         epochs = min(max(20_000 // count, 3), 20) if count <= 100_000 else 1
-    collators = Collators(dataset, sizes, collate_fn or replace(own, framework="torch"), sampler_options)
-    planning = Planning(sizes, watch, whole("epochs", epochs, 1), collators.options)
-    ranks, device = Ranks(model, "fit_budget"), parameters[0].device
-    meter: CudaMeter | LiveBytes
-    if device.type == "cuda":
-        meter = CudaMeter(device)
-        max_bytes = min(max_bytes or float("inf"), meter.available())
-    elif max_bytes is None:
-        raise ValueError(
-            f"On {device.type}, say how many bytes tensors may take, for example max_bytes=8 * 2**30."
-        )
-    else:
-        shared = (p for wrapper in ranks.wrappers for p in wrapper.parameters() if p.requires_grad)
-        meter = LiveBytes(device, max_bytes, unseen=sum(p.nbytes for p in shared))  # DDP's buckets.
-    snapshot = Snapshot(model)
-    optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
-    failure, found = None, Budget(0)
-    with snapshot.restored(optimizers, preserve), ranks.apart(), DatasetCopy(dataset) as copy:
-        runner = Runner(step, copy, collators, snapshot, meter)
-        token = measuring.set(True)
-        try:
-            found = _find(runner, planning, int(max_bytes), headroom, max_trials)
-        except Exception as error:
-            failure = error
-        finally:
-            measuring.reset(token)
+    with DatasetCopy(dataset) as copy:
+        collators = Collators(copy, sizes, collate_fn or replace(own, framework="torch"), sampler_options)
+        planning = Planning(sizes, watch, whole("epochs", epochs, 1), collators.options)
+        ranks, device = Ranks(model, "fit_budget"), parameters[0].device
+        meter: CudaMeter | LiveBytes
+        if device.type == "cuda":
+            meter = CudaMeter(device)
+            max_bytes = min(max_bytes or float("inf"), meter.available())
+        elif max_bytes is None:
+            raise ValueError(
+                f"On {device.type}, say how many bytes tensors may take, for example max_bytes=8 * 2**30."
+            )
+        else:
+            shared = (p for wrapper in ranks.wrappers for p in wrapper.parameters() if p.requires_grad)
+            meter = LiveBytes(device, max_bytes, unseen=sum(p.nbytes for p in shared))  # DDP's buckets.
+        snapshot = Snapshot(model)
+        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
+        failure, found = None, Budget(0)
+        with snapshot.restored(optimizers, preserve), ranks.apart():
+            runner = Runner(step, copy, collators, snapshot, meter)
+            token = measuring.set(True)
+            try:
+                found = _find(runner, planning, int(max_bytes), headroom, max_trials)
+            except Exception as error:
+                failure = error
+            finally:
+                measuring.reset(token)
     release()
     mine = [
         (rank == ranks.rank) * n for rank in range(ranks.size) for n in (found, getattr(found, "peak", 0))

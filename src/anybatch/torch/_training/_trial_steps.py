@@ -24,12 +24,11 @@ class Collators:
     The loader pads to the plan's multiples and static shapes, and plans for its layouts' multiples.
     """
 
-    def __init__(self, dataset: Any, sizes: Any, collate: Collator, options: Mapping[str, Any]) -> None:
-        self.dataset, self.sizes, self.options = dataset, sizes, dict(options)
+    def __init__(self, copy: DatasetCopy, sizes: Any, collate: Collator, options: Mapping[str, Any]) -> None:
+        self.copy, self.sizes, self.options = copy, sizes, dict(options)
         self.collate = collate
         if isinstance(self.collate, Collate):
-            with DatasetCopy(dataset) as copy:
-                self.collate = probe(copy, self.collate)
+            self.collate = probe(copy, self.collate)
             loading = self._loading({"multiple_of": options.get("multiple_of")}, batch_size=1)
             assert loading.sampler is not None
             self.collate = loading.collator
@@ -52,8 +51,7 @@ class Collators:
     def _loading(self, options: Mapping[str, Any], batch_size: int | None) -> Loading:
         assert isinstance(self.collate, Collate)
         request = Request(options={**options, "sizes": self.sizes}, batch_size=batch_size, shuffle=True)
-        with DatasetCopy(self.dataset) as copy:
-            return plan_loading(copy, self.collate, request)
+        return plan_loading(self.copy, self.collate, request)
 
 
 class Runner:
