@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from anybatch._collate import (
         Drop,
         Fields,
+        Flatten,
         Keep,
         Nested,
         Pack,
@@ -35,6 +36,7 @@ __all__ = [
     "Drop",
     "Fields",
     "Filler",
+    "Flatten",
     "Keep",
     "Nested",
     "Pack",
@@ -56,7 +58,7 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "_collate": "Drop Fields Keep Nested Pack Pad Stack mask uncollate",
+            "_collate": "Drop Fields Flatten Keep Nested Pack Pad Stack mask uncollate",
             "_loader": "BatchSampler Collate collate",
             "_plan": "bucket",
             "_sizes": "find_sizes load_sizes save_sizes",

@@ -58,11 +58,28 @@ def encode(array: Array, name: str) -> Array:
         result = _to_bfloat16(array) if name == "bfloat16" else array.astype(name)
         if kind(name) in "fc":
             lost = np.isinf(decode(result, name)) & ~np.isinf(array)
+            if array.dtype.kind in "iu" and not holds_every(name, array.dtype.name):
+                # Compared as floats, an integer equals what it was rounded to.
+                floats = decode(result, name).real
+                lost |= (floats.astype(array.dtype) != array) | (
+                    floats.astype(np.float64) >= _end(array.dtype)
+                )
         else:
             lost = (result != array) | (result.astype(array.dtype) != array)
     if lost.any():
         raise ValueError(f"{array[lost].flat[0]} does not fit {name}")
     return result
+
+
+def holds_every(floats: str, integers: str) -> bool:
+    """Whether a float dtype has enough digits for every value of an integer dtype."""
+    digits = 8 if floats == "bfloat16" else np.finfo(floats).nmant + 1
+    return bool(np.iinfo(integers).bits <= digits)
+
+
+def _end(integers: np.dtype[Any]) -> float:
+    """The first number past an integer dtype."""
+    return float(np.iinfo(integers).max + 1)
 
 
 def _to_bfloat16(array: Array) -> Array:

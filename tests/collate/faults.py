@@ -11,17 +11,27 @@ def fault(samples, collate=ab.collate, *, match):
     return str(caught.value)
 
 
-def fixes(message):
-    """Every collator that an error offers for pasting."""
-    lines = [line.strip() for line in message.splitlines() if line.startswith("  Collate(")]
-    assert lines, message
-    return [eval(line, {name: getattr(ab, name) for name in ("Collate", *LAYOUTS)}) for line in lines]
+def fixes(message, **blanks):
+    """Every collator that an error offers for pasting, with the blanks that are given filled in.
+
+    One with any other blank is left out, once the message is seen to say what goes there.
+    """
+    names = {name: getattr(ab, name) for name in ("Collate", *LAYOUTS)} | blanks
+    pasted = []
+    for line in message.splitlines():
+        if line.startswith("  Collate("):
+            try:
+                pasted.append(eval(line.strip(), names))
+            except NameError as error:
+                assert f"For {error.name}, put " in message
+    assert pasted, message
+    return pasted
 
 
-def mended(samples, collate=ab.collate, *, match):
+def mended(samples, collate=ab.collate, *, match, **blanks):
     """The batch that the first fix gives. The others must run too."""
-    batches = [fix(samples) for fix in fixes(fault(samples, collate, match=match))]
+    batches = [fix(samples) for fix in fixes(fault(samples, collate, match=match), **blanks)]
     return batches[0]
 
 
-LAYOUTS = ("Drop", "Fields", "Keep", "Nested", "Pack", "Pad", "Stack")
+LAYOUTS = ("Drop", "Fields", "Flatten", "Keep", "Nested", "Pack", "Pad", "Stack")

@@ -15,18 +15,21 @@ def under(values):
 def test_the_wording_of_an_error():
     labels = [{"label": np.ones((n, n), "int64")} for n in (512, 384)]
     assert fault(labels, match="label") == (
-        "Cannot pad 'label': it holds integers, and 0 may be a real class.\n"
+        "Cannot pad 'label': it holds integers, and 0 may be a real class, token or index.\n"
         "  batch item 0: int64 (512, 512)\n"
         "  batch item 1: int64 (384, 384)\n"
-        "Give the value your loss ignores, for example:\n"
-        '  Collate({"label": Pad(fill=255)})'
+        "Give a fill:\n"
+        '  Collate({"label": Pad(fill=IGNORE_INDEX)})\n'
+        "Or keep each sample's own:\n"
+        '  Collate({"label": Keep()})\n'
+        "For IGNORE_INDEX, put the class that your loss ignores, its ignore_index."
     )
-    assert mended(labels, match="label")["label"][1, -1, -1] == 255
+    assert mended(labels, match="label", IGNORE_INDEX=255)["label"][1, -1, -1] == 255
 
 
 def test_a_large_batch_shows_a_few_offenders_and_counts_the_rest():
     message = fault([np.ones(n, "int32") for n in range(500)], match="and 496 more")
-    assert len(message.splitlines()) < 10
+    assert len(message.splitlines()) < 12
 
 
 @pytest.mark.parametrize(
@@ -79,7 +82,9 @@ def test_values_that_would_change_are_refused_and_can_be_kept(values, words):
 @pytest.mark.parametrize(("dtype", "fill"), [("uint8", -1), ("uint8", 127.5), ("float16", 1e6), ("bool", 2)])
 def test_a_fill_must_fit_the_dtype(dtype, fill):
     samples = under([np.ones(1, dtype), np.ones(2, dtype)])
-    assert mended(samples, ab.Collate(fill=fill), match="does not fit")["x"].dtype == dtype
+    assert mended(samples, ab.Collate(fill=fill), match="does not fit", X_FILL=0)["x"].dtype == dtype
+    widened = mended(samples, ab.Collate({"x": ab.Pad(fill=fill)}), match="does not fit")
+    assert widened["x"].tolist() == [[1, fill], [1, 1]]
 
 
 @pytest.mark.parametrize(("value", "dtype"), [([300], "uint8"), ([1.5], "int64"), ([1e6], "float16")])
@@ -95,7 +100,9 @@ def test_absent_boxes_ask_for_their_empty_shape(absent):
 
 
 def test_tuples_of_different_lengths_are_not_cut_to_the_shortest():
-    assert mended(under([(1, 2), (3,)]), match="length differs")["x"].tolist() == [[1, 2], [3, -1]]
+    samples = under([(1, 2), (3,)])
+    kept, padded = (fix(samples)["x"] for fix in fixes(fault(samples, match="length differs"), X_FILL=-1))
+    assert kept == [(1, 2), (3,)] and padded.tolist() == [[1, 2], [3, -1]]
 
 
 def test_images_of_different_modes_are_named():
@@ -157,19 +164,6 @@ def test_the_odd_sample_is_named_first_though_every_size_differs(odd):
 def test_a_number_under_a_wildcard_with_axes_is_told_its_layout():
     collate = ab.Collate({"*": ab.Pad(fill=0, axes=0, multiple_of=8)})
     assert mended([{"label": 1}, {"label": 2}], collate, match="Stack")["label"].tolist() == [1, 2]
-
-
-def test_one_fix_gives_each_field_of_a_tokeniser_a_fill_that_a_model_takes():
-    samples = [{"input_ids": [5] * n, "attention_mask": [1] * n, "labels": [5] * n, "id": n} for n in (1, 2)]
-    batch = mended(samples, match="padding id")
-    assert [batch[key][0, 1] for key in ("input_ids", "attention_mask", "labels")] == [0, 0, -100]
-
-
-@pytest.mark.parametrize("keys", [("image", "mask"), (0, 1)])
-def test_the_fix_pads_photos_with_black_and_their_labels_with_255(keys):
-    pairs = [(np.ones((n, n, 3), "uint8"), np.ones((n, n), "uint8")) for n in (8, 9)]
-    batch = mended([dict(zip(keys, pair)) for pair in pairs], match="colour")
-    assert (batch[keys[0]][0, -1, -1, 0], batch[keys[1]][0, -1, -1]) == (0, 255)
 
 
 def test_metadata_whose_arrays_differ_by_source_is_offered_to_be_kept():

@@ -62,7 +62,7 @@ class Backend(ABC):
         return None
 
     def role(self, array: Any) -> str | None:
-        """What the array's type says it is: "image" (channels on axis -3), "mask", or nothing."""
+        """What the array's type says it is: "image" (channels on axis -3), "mask", "boxes", or nothing."""
         return None
 
     def is_native(self, arrays: Sequence[Any]) -> bool:

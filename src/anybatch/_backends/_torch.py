@@ -13,7 +13,7 @@ from anybatch._dtypes import Array, is_raw, name_of, storage
 
 _name = cache(name_of)
 _is_cpu, _shape = attrgetter("is_cpu"), attrgetter("shape")
-_ROLES = {"Image": "image", "Video": "image", "Mask": "mask"}
+_ROLES = {"Image": "image", "Video": "image", "Mask": "mask", "BoundingBoxes": "boxes"}
 
 
 @cache

@@ -11,12 +11,12 @@ from anybatch._collate._context import (
     Unsendable,
     aligned_empty,
 )
-from anybatch._collate._layouts import Drop, Fields, Keep, Layout, Nested, Pack, Pad, Stack
+from anybatch._collate._items import as_samples, refuse_table
+from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Nested, Pack, Pad, Stack
 from anybatch._collate._learn import learn, rehearse
 from anybatch._collate._mask import mask
 from anybatch._collate._rules import Hint
 from anybatch._collate._uncollate import uncollate
-from anybatch._collate._walk import as_samples
 
 __all__ = [
     "ALIGNMENT",
@@ -27,6 +27,7 @@ __all__ = [
     "Context",
     "Drop",
     "Fields",
+    "Flatten",
     "Hint",
     "Keep",
     "Layout",
@@ -42,6 +43,7 @@ __all__ = [
     "learn",
     "mask",
     "options_of",
+    "refuse_table",
     "rehearse",
     "uncollate",
 ]

@@ -7,21 +7,24 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import Backend, backend_of, get_backend
-from anybatch._collate._column import Column, not_numbers, read
+from anybatch._collate._advice import pad_fix
+from anybatch._collate._column import Column
 from anybatch._collate._context import Allocator, Unsendable
 from anybatch._collate._field import MISSING, Field, Origin
-from anybatch._collate._fill import Filling, suggest_fill
+from anybatch._collate._fill import Filling
 from anybatch._collate._kinds import describe
 from anybatch._collate._layouts import Drop, Keep, Nested, Pack, Pad, Stack
-from anybatch._collate._names import named
 from anybatch._collate._numbers import NotNumbers
 from anybatch._collate._output import Output, check_memory, ready
 from anybatch._collate._pack import plan_pack, prepare
 from anybatch._collate._pad import plan_pad
+from anybatch._collate._read import read
+from anybatch._collate._read_faults import not_numbers
 from anybatch._collate._rules import Rules
+from anybatch._collate._shape_checks import run_checks
 from anybatch._collate._target import choose_entry
 from anybatch._collate._walk import Branch, Walk
-from anybatch._dtypes import storage
+from anybatch._dtypes import kind, storage
 from anybatch._errors import BatchError, BatchWarning
 from anybatch._paths import Path, spell
 from anybatch._tree import rebuild
@@ -36,15 +39,18 @@ class Batch:
         self.walk = Walk(samples, rules, origin)
         self.columns: list[Column] = []
         self.kept: list[Field] = []
+        self.only: Path | None = None
+        """The one field to batch, if the others are there just to judge it by."""
         self._outputs: dict[Path, list[Output]] = {}
         for field in self.walk.fields:
             if not isinstance(field.layout, (Keep, Drop)):
+                given = field.values
                 try:
                     self.columns.append(read(field))
                 except NotNumbers:
                     if rules.layout(field.path):
                         raise not_numbers(field) from None
-                    field.layout = Keep()
+                    field.layout, field.values = Keep(), given
             if isinstance(field.layout, Keep):
                 self.kept.append(field)
 
@@ -53,13 +59,15 @@ class Batch:
         ruled = bool(self.walk.rules.layouts)
         entry, self.rows = choose_entry(self.columns, self.rows) if ruled else (None, self.rows)
         placed = prepare(self.columns) if ruled else []
+        self._check_shapes()
         filling = Filling(fill, self.rows, real, self.columns)
+        if self.only is not None:
+            self.columns = [column for column in self.columns if column.field.path == self.only]
+            self.kept = []
         for column in self.columns:
             packed = isinstance(column.field.layout, (Pack, Nested))
             outputs = plan_pack(column, filling, placed) if packed else plan_pad(column, filling, entry)
             self._outputs[column.field.path] = outputs
-        if ruled:
-            self._check_sides()
         if limit_memory:
             check_memory([output for outputs in self._outputs.values() for output in outputs])
         marked = with_sizes or any(column.field.layout._siblings for column in self.columns)
@@ -95,24 +103,18 @@ class Batch:
         for column in self.columns:
             group = [arrays[id(output)] for output in self._outputs[column.field.path]]
             values[column.field.path] = _beside(column, group, backend)
+        if self.only is not None:
+            return values[self.only][0]
         batch = assemble(self.walk.root, values, {name: arrays[id(o)] for name, o in added.items()})
         return (batch, {path: arrays[id(output)] for path, output in sizes.items()}) if with_sizes else batch
 
-    def _check_sides(self) -> None:
-        """Warn of a tokeniser's mask that is padded on the right, by default, beside ids padded on the left."""
-        for left in self.columns:
-            if getattr(left.field.layout, "side", None) != "left" or len(set(left.shapes)) < 2:
-                continue
-            for column in self.columns:
-                path = column.field.path
-                follows = named(path) == "label" or str(spell(path)).endswith("_ids")
-                if follows and column.shapes == left.shapes and self.walk.rules.layout(path) is None:
-                    both = left.field.fix(also={path: Pad(fill=suggest_fill(column)[0], side="left")})
-                    message = (
-                        f"{spell(path)!r} has the sizes of {spell(left.field.path)!r}, but is padded on the other "
-                        f"side, so the two do not line up. Give it a layout, for example:\n{both}"
-                    )
-                    warnings.warn(message, BatchWarning, stacklevel=5)
+    def _check_shapes(self) -> None:
+        """Refuse faulty samples. Where nothing at all is padded, nothing would hide them."""
+        padded = [column for column in self.columns if isinstance(column.field.layout, (Pad, Stack))]
+        if any(map(_gets_padding, padded)):
+            for column in padded:
+                if column.rank and self.only in (None, column.field.path):
+                    run_checks(column, self.columns)
 
     def _repeats(self) -> list[bool]:
         return [position in self.origin.fillers for position in self.origin.positions]
@@ -156,6 +158,13 @@ class Batch:
             raise field.fault("it cannot be pickled, so it cannot leave the worker", seen, advice) from error
 
 
+def _gets_padding(column: Column) -> bool:
+    layout, shapes = column.field.layout, column.shapes
+    if shapes[0] != shapes[-1] or shapes.count(shapes[0]) < len(shapes) or column.levels:
+        return True
+    return isinstance(layout, Pad) and (layout.multiple_of is not None or layout.shapes is not None)
+
+
 def _finish(output: Output, buffers: Any, backend: Backend, allocator: Allocator) -> Any:
     column = output.column
     if output.native:
@@ -177,8 +186,15 @@ def _finish(output: Output, buffers: Any, backend: Backend, allocator: Allocator
     except ValueError as error:
         if column is None:
             raise
-        advice = f"Give it a dtype that {backend.name} has, for example:\n{column.field.fix(dtype='float32')}"
-        raise column.field.fault(str(error), column.seen(), advice) from error
+        raise column.field.fault(str(error), column.seen(), _other_dtype(column, backend)) from error
+
+
+def _other_dtype(column: Column, backend: Backend) -> str:
+    """Advice for a field whose values the framework cannot hold. Integers never become floats."""
+    dtype = {"u": "int64", "f": "float32", "c": "complex64"}.get(kind(column.dtype))
+    if dtype is None or dtype == column.dtype:
+        return f"Or keep the field as it is:\n{column.field.fix(Keep())}"
+    return f"Give it a dtype that {backend.name} has:\n{pad_fix(column, dtype=dtype)}"
 
 
 def _beside(column: Column, group: list[Any], backend: Backend) -> list[Any]:

@@ -14,8 +14,9 @@ from anybatch._collate._context import Context
 from anybatch._collate._empty import require_dtypes
 from anybatch._collate._equal import stack_equal
 from anybatch._collate._field import Field, Origin
+from anybatch._collate._items import flatten
 from anybatch._collate._layouts import Layout, source
-from anybatch._collate._rules import Hint, Rules
+from anybatch._collate._rules import Given, Hint, Rules
 from anybatch._errors import BatchError
 from anybatch._paths import Path
 
@@ -48,6 +49,10 @@ class Collator:
     _hints: Mapping[Path, Hint] = field(default_factory=dict)
     _probe_failed: bool = False
     """Whether a loader could read no sample to learn hints from."""
+    _written: Mapping[Any, Layout] | None = None
+    """The user's own layouts, once a loader has fitted `layouts` to its plan."""
+    _loader: str | None = None
+    """See `Given.loader`."""
     _rules: Rules = field(init=False)
     _plain: bool = field(init=False)
 
@@ -63,17 +68,25 @@ class Collator:
             options.sibling("real", self.real)
         object.__setattr__(self, "layouts", _Frozen(self.layouts or {}))
         object.__setattr__(self, "fill", None if self.fill is None else options.fill(self.fill))
-        object.__setattr__(self, "_rules", Rules(self.layouts or {}, self._hints))
+        given = Given(self._written, self._options(), self._loader)
+        object.__setattr__(self, "_rules", Rules(self.layouts or {}, self._hints, given))
         adds = self.layouts or self.with_sizes or self.real or self.skip_none
         object.__setattr__(self, "_plain", not adds)
 
     def __repr__(self) -> str:
-        given = [f for f in fields(self)[1:] if f.name[0] != "_" and getattr(self, f.name) is not f.default]
-        layouts = ", ".join(f"{source(path)}: {layout!r}" for path, layout in (self.layouts or {}).items())
-        parts = [f"{{{layouts}}}"] * bool(layouts) + [
-            f"{f.name}={source(getattr(self, f.name))}" for f in given
-        ]
+        parts = [f"{name}={source(value)}" for name, value in self._options().items()]
+        if self.layouts:
+            entries = ", ".join(f"{source(path)}: {layout!r}" for path, layout in self.layouts.items())
+            parts.insert(0, f"{{{entries}}}")
         return f"Collate({', '.join(parts)})"
+
+    def _options(self) -> dict[str, Any]:
+        """The public options, apart from the layouts, that are not at their defaults."""
+        changed = {}
+        for option in fields(Collator)[1:]:
+            if not option.name.startswith("_") and getattr(self, option.name) is not option.default:
+                changed[option.name] = getattr(self, option.name)
+        return changed
 
     def _read(self, samples: list[Any], context: Context) -> Batch | None:
         if not samples and not self.skip_none:
@@ -85,7 +98,8 @@ class Collator:
         absent = [at for at, sample in enumerate(samples) if sample is None] if gaps else []
         if absent and not self.skip_none:
             seen = ["None" if sample is None else "" for sample in samples]
-            advice = "Leave such samples out:\n  Collate(skip_none=True)"
+            fix = "skip_none=True" if self._loader else repr(self._as_written(skip_none=True))
+            advice = f"Leave such samples out:\n  {fix}"
             raise Field((), samples, None, origin).fault("some are None", seen, advice, odd=True)
         if absent:
             if self.skip_none is True or len(absent) == len(samples):
@@ -96,11 +110,17 @@ class Collator:
                     origin.name(absent),
                 )
             present = [at for at, sample in enumerate(samples) if sample is not None]
-            origin = Origin(
-                present, origin.indices and [origin.indices[at] for at in present], origin.fillers
-            )
-            samples = [samples[at] for at in present]
+            samples, origin = [samples[at] for at in present], origin.select(present)
+        if self._rules.flattens and samples:
+            samples, origin = flatten(samples, origin)
+            if not samples and not self.skip_none:
+                raise BatchError(
+                    "Every list of samples in this batch is empty. To get None for it: skip_none=True"
+                )
         return Batch(samples, self._rules, origin) if samples else None
+
+    def _as_written(self, **changes: Any) -> "Collator":
+        return Collator(self._rules.spelt, **{**self._options(), **changes})
 
 
 def options_of(collator: Collator) -> dict[str, Any]:
@@ -122,7 +142,7 @@ def collate_samples(collator: Collator, samples: list[Any], context: Context) ->
     batch.plan(collator.fill, real=bool(collator.real), with_sizes=collator.with_sizes)
     extras = {}
     if isinstance(collator.skip_none, str):
-        extras[collator.skip_none] = np.array(len(samples) - batch.count)
+        extras[collator.skip_none] = np.array(sum(sample is None for sample in samples))
     return batch.write(
         context.allocator, collator.framework, extras, real=collator.real, with_sizes=collator.with_sizes
     )

@@ -4,8 +4,10 @@ from typing import Any
 
 from anybatch._collate._field import Field
 from anybatch._collate._kinds import describe, kind_of
-from anybatch._collate._layouts import Drop, Keep, Pad
+from anybatch._collate._layouts import Blank, Drop, Keep, Pad
 from anybatch._collate._walk import Walk
+
+_DTYPE = Blank("DTYPE", 'the dtype that it has in other batches, such as "int64" or "float32"')
 
 
 def require_dtypes(walk: Walk) -> None:
@@ -28,7 +30,7 @@ def _shows_nothing(value: object) -> bool:
 def _unknown_dtype(field: Field, layout: Any) -> Exception:
     problem = "it is empty in this whole batch, and no other sample could be read to learn its dtype"
     advice = (
-        f"Name the dtype that it has in other batches, for example:\n{field.fix(layout, dtype='int64')}\n"
+        f"Name its dtype:\n{field.fix(layout, dtype=_DTYPE)}\n{_DTYPE.explained()}\n"
         f"Or keep it as a list:\n{field.fix(Keep())}"
     )
     return field.fault(problem, list(map(describe, field.values)), advice)

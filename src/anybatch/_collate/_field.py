@@ -1,14 +1,14 @@
 """One field across the samples of a batch, and how its faults are worded."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anybatch._collate._layouts import Layout, source
-from anybatch._collate._rules import Hint
+from anybatch._collate._layouts import Drop, Keep, Layout, Pad, source
+from anybatch._collate._rules import Hint, Rules
 from anybatch._errors import BatchError, some
-from anybatch._paths import Path, spell
+from anybatch._paths import Path, parse, spell
 
 
 class _Missing:
@@ -21,6 +21,7 @@ MISSING: Any = _Missing()
 
 _DOCTOR = "To find every such sample and its cause: print(anybatch.doctor(dataset))"
 _SHOWN = 4
+_NO_RULES = Rules({}, {})
 
 
 @dataclass(slots=True)
@@ -33,10 +34,17 @@ class Origin:
     """The batch positions of samples that only keep a rank in step."""
 
     def name(self, items: Sequence[int]) -> str:
+        # The crops of one item share its position.
+        items = list({self.positions[item]: item for item in items}.values())
         many = len(items) > 1
         if self.indices is None:
             return f"batch item{'s' if many else ''} {some([self.positions[item] for item in items])}"
         return f"dataset {'indices' if many else 'index'} {some([self.indices[item] for item in items])}"
+
+    def select(self, items: Sequence[int]) -> "Origin":
+        """The origin of some of these samples, which may repeat."""
+        indices = self.indices and [self.indices[item] for item in items]
+        return Origin([self.positions[item] for item in items], indices, self.fillers)
 
     def name_one(self, item: int) -> str:
         position = "" if self.indices is None else f" (batch item {self.positions[item]})"
@@ -50,23 +58,61 @@ class Field:
     layout: Any
     origin: Origin
     hint: Hint | None = None
+    rules: Rules = _NO_RULES
+    walk: Callable[[], Any] | None = None
+    """A weak reference to what holds all fields. A cycle would keep the samples alive after their batch."""
+    no_objects: tuple[int, ...] | None = None
+    """The field's shape in a sample that has no objects, if types say that it has an entry for each."""
 
-    def fix(
-        self,
-        layout: Layout | None = None,
-        *,
-        path: Path | None = None,
-        also: Mapping[Path, Layout] | None = None,
-        **changes: Any,
-    ) -> str:
-        """A collator to paste, with another layout for this field or with changes to its own.
+    @property
+    def written(self) -> Any:
+        """The layout that the user wrote for this field, or None."""
+        return self.rules.written(self.path)
 
-        `also` holds layouts for other paths.
-        """
-        layouts = {self.path if path is None else path: replace(layout or self.layout, **changes)}
-        layouts.update(also or {})
-        entries = ", ".join(f"{source(spell(where))}: {how!r}" for where, how in layouts.items())
-        return f"  Collate({{{entries}}})"
+    @property
+    def own_layout(self) -> Any:
+        """The layout without what a loader has added to it for its plan. A fix starts from this."""
+        if isinstance(self.written, type(self.layout)):
+            return self.written
+        return Pad() if isinstance(self.layout, Pad) else self.layout
+
+    @property
+    def options(self) -> Mapping[str, Any]:
+        return self.rules.given.options
+
+    @property
+    def empty(self) -> tuple[int, ...] | None:
+        """The shape that stands in for a missing value, if one may be missing."""
+        return getattr(self.layout, "empty", None) or self.no_objects
+
+    @property
+    def can_keep(self) -> bool:
+        """Whether the loader can hand over arrays of different shapes."""
+        return self.rules.given.loader != "tensorflow"
+
+    def neighbours(self) -> Sequence["Field"]:
+        """All fields of the samples, with this one."""
+        walk = self.walk and self.walk()
+        return walk.fields if walk else [self]
+
+    def fix(self, layout: Layout | None = None, **changes: Any) -> str:
+        """A collator to paste, with another layout for this field or with changes to its own."""
+        return self.fix_all({self.path: replace(layout or self.own_layout, **changes)})
+
+    def fix_all(self, changed: Mapping[Path, Layout]) -> str:
+        """The user's collator, with its other layouts and its options, and these layouts."""
+        layouts = {}
+        for spelling, layout in self.rules.spelt.items():
+            path = parse(spelling)
+            closed = [outer for outer, how in changed.items() if isinstance(how, (Keep, Drop))]
+            if not any(outer != path and path[: len(outer)] == outer for outer in closed):
+                layouts[path] = layout
+        layouts.update(changed)
+        entries = ", ".join(f"{source(spell(path))}: {layout!r}" for path, layout in layouts.items())
+        if self.rules.given.loader:
+            return f"  layouts={{{entries}}}"
+        options = "".join(f", {name}={source(value)}" for name, value in self.options.items())
+        return f"  Collate({{{entries}}}{options})"
 
     def fault(
         self,

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from anybatch._collate._advice import fill_fix, no_fill
 from anybatch._collate._column import Column
-from anybatch._collate._layouts import Nested, Pad, Stack
-from anybatch._collate._names import named
+from anybatch._collate._defaults import has_default, needs_fill
+from anybatch._collate._layouts import Pack, Pad
 from anybatch._collate._numbers import to_array
-from anybatch._dtypes import Array, encode, kind
-from anybatch._paths import spell
+from anybatch._dtypes import Array, encode, holds_every, kind, storage
+from anybatch._errors import BatchError
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,9 @@ class Filling:
     flagged: bool
     """Whether the batch marks its filler rows, so that their values do not matter."""
     columns: Sequence[Column] = ()
-    """All fields of the batch, for an error to mention."""
+    """All fields of the batch. The largest may have a default fill, and an error mentions the others."""
+    in_graph: bool = False
+    """If so, sizes are not known yet, and the graph finds the largest field by itself."""
 
 
 def resolve_fill(column: Column, filling: Filling, *, padded: bool, axes: tuple[int, ...] = ()) -> Any:
@@ -41,25 +44,27 @@ def resolve_fill(column: Column, filling: Filling, *, padded: bool, axes: tuple[
     if own is None and not padded and filling.flagged:
         fill = 0
     if fill is None:
-        if _has_no_default(column):
-            raise _no_fill(column, filling, padded)
+        asks = padded and not filling.in_graph and not has_default(column, filling.columns)
+        if asks or needs_fill(column):
+            raise no_fill(column, filling.columns, for_filler_rows=not padded)
         fill = 0
     if isinstance(fill, str):
         return fill
     try:
         value = _encoded(fill, column.dtype)
     except ValueError as error:
-        advice = f"Give this field a fill that fits, for example:\n{_with_fills(column)}"
-        problem = f"the fill {fill!r} does not fit {column.dtype}"
-        raise column.field.fault(problem, column.seen(), advice, verb="pad") from error
+        raise _does_not_fit(column, fill, is_own=own is not None) from error
     return _per_channel(column, value, axes) if value.ndim else value
 
 
 @lru_cache(maxsize=256, typed=True)
 def _encoded(fill: Any, dtype: str) -> Array:
-    if isinstance(fill, tuple):
-        return encode(to_array(list(fill)), dtype)
-    return encode(np.array([fill]) if dtype == "uint64" else to_array([fill]), dtype).reshape(())
+    numbers = list(fill) if isinstance(fill, tuple) else [fill]
+    if kind(dtype) == "f":
+        # In floats, -10000 means what -10000.0 does, and may round as that would.
+        numbers = [float(number) if isinstance(number, int) else number for number in numbers]
+    value = encode(np.array(numbers) if dtype == "uint64" else to_array(numbers), dtype)
+    return value if isinstance(fill, tuple) else value.reshape(())
 
 
 def _per_channel(column: Column, value: Array, axes: tuple[int, ...]) -> Array:
@@ -74,47 +79,34 @@ def _per_channel(column: Column, value: Array, axes: tuple[int, ...]) -> Array:
     return value.reshape([-1 if axis == fitting[0] else 1 for axis in range(rank)])
 
 
-def suggest_fill(column: Column) -> tuple[int, str]:
-    """A likely fill, and what kind of value it is."""
-    path, rank, unsigned = column.field.path, len(column.shapes[0]), kind(column.dtype) == "u"
-    name, key = named(path), str(path[-1]).lower() if path else ""
-    if kind(column.dtype) not in "iu" or ("mask" in key and rank == 1) or (key == "masks" and rank == 3):
-        return 0, "the value that marks padding"
-    if name == "image" or (name != "label" and unsigned and rank > 2 and path != (1,)):
-        return 0, "the colour of the padding"
-    if name != "label" and key.endswith(("ids", "tokens")):
-        return 0, "your padding id"
-    return 255 if unsigned or (rank > 1 and column.dtype != "int8") else -100, "the value your loss ignores"
+def _does_not_fit(column: Column, fill: Any, *, is_own: bool) -> BatchError:
+    """A field's own fill is what the user wants, so its dtype gives way first. A collator's may be meant for others."""
+    field = column.field
+    layout = field.own_layout if isinstance(field.layout, (Pad, Pack)) else Pad()
+    choices = [("give this field a fill that fits", fill_fix(column, layout))]
+    if dtype := _dtype_for(fill, column.dtype):
+        widened = ("convert it to a dtype that holds this fill", field.fix(replace(layout, dtype=dtype)))
+        choices.insert(0 if is_own else 1, widened)
+    lines = [f"{words[0].upper()}{words[1:]}:\n{fix}" for words, fix in choices[:1]]
+    lines += [f"Or {words}:\n{fix}" for words, fix in choices[1:]]
+    problem = f"the fill {fill!r} does not fit {column.dtype}"
+    return field.fault(problem, column.seen(), "\n".join(lines), verb="pad")
 
 
-def _with_fills(*columns: Column) -> str:
-    layouts = {}
-    for column in columns:
-        own = column.field.layout
-        layout = Pad() if isinstance(own, (Stack, Nested)) else own
-        layouts[column.field.path] = replace(layout, fill=suggest_fill(column)[0])
-    first = columns[0].field
-    return first.fix(layouts.pop(first.path), also=layouts)
-
-
-def _has_no_default(column: Column) -> bool:
-    return kind(column.dtype) in "iu" and column.role != "image"
-
-
-def _no_fill(column: Column, filling: Filling, padded: bool) -> Exception:
-    """The fix covers every field that is about to raise this too, so that one paste mends the batch."""
-    others = [
-        other
-        for other in filling.columns
-        if other is not column and isinstance(other.field.layout, Pad) and other.field.layout.fill is None
-        if _has_no_default(other) and len(set(other.shapes)) > 1
-    ]
-    problem = "it holds integers, and 0 may be a real class"
-    advice = f"Give {suggest_fill(column)[1]}, for example:\n{_with_fills(column, *others)}"
-    if others:
-        needs = "; ".join(f"{spell(other.field.path)!r}, {suggest_fill(other)[1]}" for other in others)
-        advice = f"Other fields need a fill too: {needs}.\n{advice}"
-    if not padded:
-        problem = f"the static batch size adds filler rows, but {problem}"
-        advice += '\nOr have the filler rows marked, with Collate(..., real="real").'
-    return column.field.fault(problem, column.seen(), advice, verb="pad")
+def _dtype_for(fill: Any, dtype: str) -> str | None:
+    """A usual dtype that holds this fill and every value of `dtype`, if there is one."""
+    for wider in ("int64", "float32", "float64"):
+        if kind(dtype) == "f":
+            holds = kind(wider) == "f" and storage(wider).itemsize > storage(dtype).itemsize
+        elif kind(dtype) in "iu" and kind(wider) == "f":
+            holds = holds_every(wider, dtype)
+        else:
+            holds = np.can_cast(dtype, wider)
+        if not holds:
+            continue
+        try:
+            _encoded(fill, wider)
+        except ValueError:
+            continue
+        return wider
+    return None

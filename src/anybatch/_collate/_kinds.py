@@ -46,6 +46,8 @@ def _classify(value: Any) -> str:
         return "other" if isinstance(value, np.timedelta64) else "number"
     if backend_of(value):
         return "array"
+    if type(value).__name__ in ("NAType", "NaTType") and type(value).__module__.startswith("pandas"):
+        return "absent"
     if any(base.__module__ == "PIL.Image" and base.__name__ == "Image" for base in type(value).__mro__):
         return "picture"
     if isinstance(value, Mapping):

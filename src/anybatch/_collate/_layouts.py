@@ -18,6 +18,20 @@ def source(value: object) -> str:
 
 
 @dataclass(frozen=True, repr=False)
+class Blank:
+    """In a fix, a name that stands for an option's value, which only the user knows."""
+
+    name: str
+    meaning: str
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def explained(self) -> str:
+        return f"For {self.name}, put {self.meaning}."
+
+
+@dataclass(frozen=True, repr=False)
 class Layout:
     """How one field is batched."""
 
@@ -32,7 +46,7 @@ class Layout:
 
     def _settle(self, **checks: Callable[[Any], Any]) -> None:
         for name, check in checks.items():
-            if getattr(self, name) is not None:
+            if getattr(self, name) is not None and not isinstance(getattr(self, name), Blank):
                 object.__setattr__(self, name, check(getattr(self, name)))
         if len(set(self._siblings)) < len(self._siblings):
             raise ValueError(f"{self!r} uses one name twice.")
@@ -44,8 +58,9 @@ class Pad(Layout):
 
     Args:
         fill: A number, one number per channel, or `"edge"` to repeat the nearest real value.
-            Floats, booleans and typed images default to 0; other integers have no default.
-        axes: The axes of a sample that may vary. By default any may, except one that looks like channels.
+            With this layout, floats, booleans and typed images default to 0. Other integers have no default.
+        axes: The axes of a sample that may vary. By default any may, unless the samples look as if they
+            differ in their channels or in the order of their axes.
         multiple_of: Round the padded `axes` up to a multiple, one for all or one for each.
         shapes: Pad `axes` to the smallest of these shapes that fits. A sampler's `shapes` also
             fix the batch size, with filler rows.
@@ -54,6 +69,7 @@ class Pad(Layout):
             nested lists, a tuple of keys gives one mask per level, outermost first.
         dtype: Convert to this dtype. Floats may round; any other change of value raises.
         empty: The shape, such as `(0, 4)`, that stands in for a missing key, `None` or `[]`.
+        own_size: The field is a map that need not have the height and width of its sample's image.
 
     Examples:
         >>> import anybatch as ab
@@ -71,6 +87,7 @@ class Pad(Layout):
     mask: str | Sequence[str] | None = None
     dtype: Any = None
     empty: Sequence[int] | None = None
+    own_size: bool = False
 
     def __post_init__(self) -> None:
         self._settle(
@@ -208,7 +225,7 @@ class Keep(Layout):
 
 @dataclass(frozen=True, repr=False)
 class Drop(Layout):
-    """Leave the field out of the batch."""
+    """Leave the field out of the batch, whether or not the samples have it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -220,6 +237,19 @@ class Fields(Layout):
         >>> collate = ab.Collate({"": ab.Fields(), "bbox": ab.Pad(empty=(0, 4))})
         >>> collate([[{"bbox": [1.0, 2.0, 3.0, 4.0]}], []])["bbox"].shape
         (2, 1, 4)
+    """
+
+
+@dataclass(frozen=True, repr=False)
+class Flatten(Layout):
+    """For the path `""`: each item of the dataset is a list of samples, such as crops. They all join one batch.
+
+    Other paths address the fields of those samples. A table is a list of its rows.
+
+    Examples:
+        >>> import anybatch as ab
+        >>> ab.Collate({"": ab.Flatten()})([[{"x": 1}, {"x": 2}], [{"x": 3}]])["x"].tolist()
+        [1, 2, 3]
     """
 
 

@@ -1,4 +1,4 @@
-"""What a field's key says about it. That may shape a suggestion, and never a batch."""
+"""What a field's key says about it. That may raise an error or word a fix, and never changes a batch."""
 
 import re
 from functools import lru_cache
@@ -18,3 +18,11 @@ def named(path: Path) -> str:
     if not path or not isinstance(path[-1], str):
         return "position"
     return next((word for word, pattern in _WORDS.items() if pattern.search(path[-1].lower())), "")
+
+
+@lru_cache(maxsize=4096)
+def key_has(path: Path, pattern: str) -> bool:
+    """Whether the field's own key matches a regular expression, in any letter case."""
+    if not path or not isinstance(path[-1], str):
+        return False
+    return re.search(pattern, path[-1].lower()) is not None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import Backend, backend_of
+from anybatch._collate._containers import holds_objects
 from anybatch._collate._kinds import kind_of, kinds_of
-from anybatch._dtypes import Array, encode, name_of
+from anybatch._dtypes import Array, decode, encode, is_raw, kind, name_of
 from anybatch._tree import MAX_DEPTH
 
 _EXACT_IN_FLOAT64 = 2**53
@@ -30,15 +31,17 @@ def to_array(numbers: list[Any]) -> Array:
         return integers
     if types != {float} and kinds_of(numbers) - {"number"}:
         raise NotNumbers
-    dtypes = {np.dtype(kind) for kind in types if issubclass(kind, np.generic)}
+    dtypes = {np.dtype(sort) for sort in types if issubclass(sort, np.generic)}
     if len(dtypes) > 1:
         raise ValueError(f"it mixes {' and '.join(sorted(dtype.name for dtype in dtypes))}")
     if dtypes:
         dtype = dtypes.pop()
         if python := [number for number in numbers if not isinstance(number, np.generic)]:
-            encode(to_array(python), dtype.name)
+            flat = to_array(python)
+            refuse_rounding([python], flat, dtype.name)
+            encode(flat, dtype.name)
         return np.array(numbers, dtype)
-    if any(issubclass(kind, (float, complex)) for kind in types):
+    if any(issubclass(sort, (float, complex)) for sort in types):
         if types != {float}:
             for number in numbers:
                 if isinstance(number, int) and abs(number) > _EXACT_IN_FLOAT64:
@@ -48,6 +51,22 @@ def to_array(numbers: list[Any]) -> Array:
         return np.array(numbers, np.bool_ if types == {bool} else np.int64)
     except OverflowError:
         raise ValueError(f"{max(numbers, key=abs)} does not fit int64") from None
+
+
+def refuse_rounding(lists: Sequence[Any], flat: Array, dtype: str) -> None:
+    """Raise ValueError if `dtype` would round an integer that `flat`, the lists' numbers, holds as a float."""
+    if flat.dtype.kind not in "fc" or kind(dtype) not in "fc":
+        return
+    rounded = flat[decode(encode(flat, dtype), dtype) != flat]
+    if not (np.trunc(rounded.real) == rounded.real).any():
+        return
+    nodes = list(lists)
+    while nodes:
+        node = nodes.pop()
+        if isinstance(node, (list, tuple)):
+            nodes += node
+        elif isinstance(node, (int, np.integer)):
+            encode(np.array([node]), dtype)
 
 
 def flatten(lists: Sequence[Any]) -> tuple[Array, list[list[int]], Backend | None]:
@@ -60,7 +79,7 @@ def flatten(lists: Sequence[Any]) -> tuple[Array, list[list[int]], Backend | Non
         head = next((node for node in nodes if len(node)), None)
         if head is None:
             return np.zeros(0, np.float32), levels, backend
-        if isinstance(head, np.ndarray) and head.ndim == 1:
+        if isinstance(head, np.ndarray) and head.ndim == 1 and not holds_objects(head):
             return _join_arrays(nodes), levels, backend
         if type(head[0]) is int and (integers := pack_integers(nodes)) is not None:
             return integers, levels, backend
@@ -100,6 +119,8 @@ def _packer(count: int) -> Callable[..., bytes]:
 def _join_arrays(nodes: list[Any]) -> Array:
     nodes = [node for node in nodes if len(node)]
     if not all(isinstance(node, np.ndarray) and node.ndim == 1 for node in nodes):
+        raise NotNumbers
+    if any(node.dtype.kind not in "biufc" and not is_raw(node.dtype.name) for node in nodes):
         raise NotNumbers
     if len(dtypes := {name_of(dtype) for dtype in {node.dtype for node in nodes}}) > 1:
         raise ValueError(f"it mixes {' and '.join(sorted(dtypes))}")

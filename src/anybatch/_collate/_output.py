@@ -9,7 +9,7 @@ from anybatch._backends._base import Shape
 from anybatch._collate._column import Column
 from anybatch._collate._layouts import Keep, Pack
 from anybatch._collate._memory_limit import memory_limit
-from anybatch._dtypes import Array, storage
+from anybatch._dtypes import Array, kind, storage
 
 
 @dataclass(slots=True)
@@ -49,7 +49,10 @@ def check_memory(outputs: list[Output]) -> None:
         f"and there are {memory_limit() / 1e9:,.1f} GB of memory; these samples set its size"
     )
     ragged = [at for at, axis in enumerate(zip(*shapes)) if min(axis) < max(axis)]
-    layout = Pack(axis=ragged[0], offsets="offsets") if len(ragged) == 1 else Keep()
+    # Integers may be indices, which packing would leave pointing into another sample.
+    layout = (
+        Pack(axis=ragged[0], offsets="offsets") if len(ragged) == 1 and kind(column.dtype) == "f" else Keep()
+    )
     advice = f"Resize or leave out such samples, plan batches with a budget, or do not pad:\n{column.field.fix(layout)}"
     raise column.field.fault(
         problem, [t if at in blamed else "" for at, t in enumerate(seen)], advice, odd=True

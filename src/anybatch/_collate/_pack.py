@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import get_backend
+from anybatch._collate._advice import fill_fix, masked_fix
 from anybatch._collate._column import Column
 from anybatch._collate._fill import Filling, resolve_fill
-from anybatch._collate._layouts import Nested, Pack, Pad
+from anybatch._collate._layouts import Nested, Pack
 from anybatch._collate._output import Output, ready
-from anybatch._collate._target import absolute_axes, extents
+from anybatch._collate._target import extents
 from anybatch._dtypes import Array, kind
 from anybatch._paths import matches, parse, spell
 from anybatch._tree import no_such_path
@@ -60,9 +61,13 @@ def plan_pack(column: Column, filling: Filling, rows: list[int]) -> list[Output]
     lead = (layout.rows,) if layout.rows else ()
     shape = (*lead, *largest[:axis], length, *largest[axis + 1 :])
     padded = total < length * (layout.rows or 1)
-    fill = resolve_fill(column, Filling(filling.fill, 0, False), padded=padded) if layout.length else None
+    fill = (
+        resolve_fill(column, Filling(filling.fill, 0, False, filling.columns), padded=padded)
+        if layout.length
+        else None
+    )
     if fill is not None and (isinstance(fill, str) or fill.ndim):
-        raise field.fault("Pack needs one number as its fill", advice=field.fix(fill=0))
+        raise field.fault("Pack needs one number as its fill", advice=f"Give one:\n{fill_fix(column)}")
     write = partial(_pack, column, shape, axis, rows, starts, fill if padded else None)
     outputs = [Output(column, shape, column.dtype, write, column.native)]
     if layout.offsets or layout is not field.layout:
@@ -80,7 +85,7 @@ def plan_pack(column: Column, filling: Filling, rows: list[int]) -> list[Output]
 
 
 def _axis(column: Column) -> int:
-    return absolute_axes(column, [column.field.layout.axis])[0]
+    return column.absolute_axes([column.field.layout.axis])[0]
 
 
 def _lengths(column: Column) -> list[int]:
@@ -95,7 +100,7 @@ def _check_other_axes(column: Column, axis: int) -> tuple[int, ...]:
     if len(others) > 1 or column.levels:
         one = len(ragged) == 1 and not column.levels
         advice = f"Name the axis that varies:\n{field.fix(axis=ragged[0])}" if one else ""
-        advice = advice or f"Pad it instead:\n{field.fix(Pad(fill=0))}"
+        advice = advice or f"Pad it instead:\n{masked_fix(column)}"
         raise field.fault(
             f"its samples differ along other axes than {axis}", column.seen(), advice, verb="pack"
         )

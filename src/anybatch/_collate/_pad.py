@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends._base import Shape
+from anybatch._collate._advice import fill_fix
 from anybatch._collate._column import Column
 from anybatch._collate._copy import fill_whole, length_mask, level_masks, region, write_sample, write_samples
 from anybatch._collate._fill import Filling, resolve_fill
 from anybatch._collate._layouts import Pad, Stack
 from anybatch._collate._output import Output
-from anybatch._collate._target import absolute_axes, check_axes, extents, target_shape
+from anybatch._collate._target import extents, target_shape
 from anybatch._dtypes import Array, storage
 
 # Below this many elements a row, one masked assignment beats a Python loop over the samples.
@@ -24,18 +25,15 @@ def plan_pad(column: Column, filling: Filling, entry: int | None) -> list[Output
     field = column.field
     layout: Any = _NO_AXES if isinstance(field.layout, Stack) else field.layout
     largest, ragged = extents(column)
-    declared = None if layout.axes is None else absolute_axes(column, layout.axes)
+    declared = None if layout.axes is None else column.absolute_axes(layout.axes)
     if column.levels:
-        ragged = tuple(sorted({*ragged, *(a for a, n in enumerate(column.levels) if min(n) < max(n))}))
-    if ragged:
-        check_axes(column, ragged, declared)
+        ragged = column.ragged_axes()
     target = target_shape(column, largest, declared, entry) if declared else largest
     padded = bool(ragged) or target != largest
     fill = resolve_fill(column, filling, padded=padded, axes=declared or ragged)
     if isinstance(fill, str) and column.levels:
-        raise field.fault(
-            '"edge" has no meaning for lists of uneven length', advice=field.fix(fill=0), verb="pad"
-        )
+        advice = f"Give a number:\n{fill_fix(column)}"
+        raise field.fault('"edge" has no meaning for lists of uneven length', advice=advice, verb="pad")
     left = layout.side == "left"
     shape = (filling.rows, *target)
     if column.native:

@@ -1,27 +1,13 @@
-"""The shape that a field is padded to: which axes may vary, multiples, and static shapes."""
+"""The shape that a field is padded to: multiples and static shapes."""
 
 from collections.abc import Mapping, Sequence
 from math import prod
 
 from anybatch._backends._base import Shape
 from anybatch._collate._column import Column
-from anybatch._collate._layouts import Pad, Stack
+from anybatch._collate._layouts import Pad
 from anybatch._paths import matches, parse
 from anybatch._static import Shapes
-
-IMAGE_CHANNELS, SMALLEST_IMAGE = frozenset({1, 3, 4}), 8
-SOUND_CHANNELS, SHORTEST_SOUND = frozenset({1, 2}), 1000
-
-
-def absolute_axes(column: Column, axes: Sequence[int]) -> tuple[int, ...]:
-    rank = len(column.shapes[0])
-    if not all(-rank <= axis < rank for axis in axes) or len({axis % rank for axis in axes}) < len(axes):
-        problem = (
-            f"{tuple(axes)} are not distinct axes of a sample with {rank} (the batch axis is not counted)"
-        )
-        advice = "" if rank else f"It is one number a sample, so stack it:\n{column.field.fix(Stack())}"
-        raise column.field.fault(problem, column.seen(), advice)
-    return tuple(axis % rank for axis in axes)
 
 
 def extents(column: Column) -> tuple[Shape, tuple[int, ...]]:
@@ -32,45 +18,6 @@ def extents(column: Column) -> tuple[Shape, tuple[int, ...]]:
     lengths = list(zip(*shapes))
     largest = tuple(map(max, lengths))
     return largest, tuple(axis for axis, most in enumerate(largest) if min(lengths[axis]) < most)
-
-
-def check_axes(column: Column, ragged: tuple[int, ...], allowed: tuple[int, ...] | None) -> None:
-    """Raise if the samples differ on an axis where that is a fault. `allowed` is None if undeclared."""
-    field = column.field
-    for axis in ragged:
-        if not (_is_channel_axis(column, axis) if allowed is None else axis not in allowed):
-            continue
-        lengths = [shape[axis] for shape in column.shapes]
-        if allowed is None:
-            others = tuple(other for other in range(len(column.shapes[0])) if other != axis)
-            advice = (
-                'Convert the odd samples in the dataset: image.convert("RGB") for grey or RGBA files, a mean\n'
-                "over channels for stereo sound. If the axis counts something else, declare it ragged:\n"
-                + field.fix(axes=tuple(sorted((axis, *others))))
-            )
-            problem = f"axis {axis} differs as channels do, and padding would invent some"
-            raise field.fault(problem, column.seen(), advice, verb="pad", odd=True, by=lengths)
-        layout = field.layout if isinstance(field.layout, Pad) else Pad()
-        widened = tuple(sorted({*allowed, *ragged}))
-        fix = field.fix(layout, axes=widened, multiple_of=None, shapes=None)
-        problem = f"its samples differ along axis {axis}, which {field.layout!r} does not allow"
-        advice = f"Mend the odd samples in the dataset, or pad that axis too:\n{fix}"
-        raise field.fault(problem, column.seen(), advice, odd=True, by=lengths)
-
-
-def _is_channel_axis(column: Column, axis: int) -> bool:
-    rank, hint = len(column.shapes[0]), column.field.hint
-    if column.channel_axis is not None:
-        return axis == column.channel_axis % rank
-    if rank < 2 or column.role == "mask" or column.dtype == "bool" or (hint and axis in hint.ragged):
-        return False
-    lengths = list(zip(*column.shapes))
-    counts = set(lengths.pop(axis))
-    if rank == 2:
-        return counts <= SOUND_CHANNELS and min(lengths[0]) >= SHORTEST_SOUND
-    if rank == 3 and counts <= SOUND_CHANNELS and max(map(min, lengths)) >= SHORTEST_SOUND:
-        return bool(min(map(max, lengths)) == 1)
-    return counts <= IMAGE_CHANNELS and sum(min(other) >= SMALLEST_IMAGE for other in lengths) >= 2
 
 
 def target_shape(column: Column, largest: Shape, axes: tuple[int, ...], entry: int | None) -> Shape:
@@ -139,7 +86,7 @@ def _static_shapes(column: Column, axes: tuple[int, ...]) -> Sequence[Shape]:
 
 
 def _fitting(column: Column) -> list[int]:
-    axes = absolute_axes(column, column.field.layout.axes)
+    axes = column.absolute_axes(column.field.layout.axes)
     shapes = _static_shapes(column, axes)
 
     def holding(sample: Shape) -> list[int]:
@@ -150,5 +97,5 @@ def _fitting(column: Column) -> list[int]:
     seen = ["" if holding(shape) else text for shape, text in zip(column.shapes, column.seen())]
     problem = "a sample is larger than every static shape" if any(seen) else "no static shape holds them all"
     needed = tuple(extents(column)[0][axis] for axis in axes)
-    advice = f"Resize such samples, or add a shape:\n{column.field.fix(shapes=(*shapes, needed))}"
+    advice = f"Resize such samples, or add a shape:\n{column.field.fix(column.field.layout, shapes=(*shapes, needed))}"
     raise column.field.fault(problem, seen if any(seen) else column.seen(), advice, verb="pad")

@@ -1,17 +1,23 @@
 """Walking the samples side by side, down to their fields."""
 
 import warnings
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Hashable
 from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import chain
 from typing import Any
 
 from anybatch._backends import backend_of
+from anybatch._collate._advice import pad_fix
+from anybatch._collate._column import outline
+from anybatch._collate._containers import holds_objects, is_nan
 from anybatch._collate._field import MISSING, Field, Origin
 from anybatch._collate._kinds import STRUCTURES, describe, kind_of, kinds_of
-from anybatch._collate._layouts import Drop, Fields, Keep, Layout, Pad
+from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Pad
+from anybatch._collate._objects import mark_objects
 from anybatch._collate._rules import Rules
+from anybatch._collate._unwrap import refuse_crops, unwrap
 from anybatch._dtypes import kind
 from anybatch._errors import BatchError, BatchWarning
 from anybatch._paths import ANY, Path, matches, spell
@@ -36,18 +42,23 @@ class Walk:
         self.origin = origin
         self.fields: list[Field] = []
         self._paths: list[Path] = []
+        self._itself = weakref.ref(self)
         self.root = self._visit(samples, ())
         for pattern, layout in rules.layouts.items():
-            if not any(matches(pattern, path) for path in self._paths):
+            if not any(matches(pattern, path) for path in self._paths) and not _is_optional(pattern, layout):
                 raise self._unmatched(pattern, layout)
 
     def _visit(self, values: list[Any], path: Path) -> Branch | Field:
         check_depth(path)
         self._paths.append(path)
         layout = self.rules.layout(path) if self.rules.layouts else None
-        field = Field(path, values, layout, self.origin, self.rules.hints.get(path))
-        if layout is None or isinstance(layout, Fields):
+        field = Field(path, values, layout, self.origin, self.rules.hints.get(path), self.rules, self._itself)
+        if not isinstance(layout, (Keep, Drop)):
             kinds = kinds_of(values)
+            if "other" in kinds or isinstance(layout, Fields):
+                unwrap(field)
+                kinds = kinds_of(field.values)
+        if layout is None or isinstance(layout, Fields):
             if branch := self._structure(field, kinds - {"absent"}, "absent" in kinds):
                 return branch
             field.layout = _default_layout(field, kinds - {"absent"})
@@ -67,6 +78,8 @@ class Walk:
                     return self._mapping(field, [_columns(value) for value in values], True)
             elif field.path or not _root_is_structure(values):
                 return None
+            elif not any(isinstance(pattern[0], int) or pattern[0] == ANY for pattern in self.rules.layouts):
+                refuse_crops(field)
             return self._sequence(field)
         if not kinds & STRUCTURES:
             if opted:
@@ -78,20 +91,23 @@ class Walk:
         if kinds == {"tuple"}:
             return self._sequence(field)
         if kinds == {"record"}:
-            return Branch(present[0], self._mapping(field, list(map(children, values)), False).children)
+            fields = self._mapping(field, list(map(children, values)), False, fixed_keys=True)
+            return Branch(present[0], fields.children)
         return self._mapping(field, values, False)
 
-    def _mapping(self, field: Field, values: list[Any], columns: bool) -> Branch:
+    def _mapping(self, field: Field, values: list[Any], columns: bool, *, fixed_keys: bool = False) -> Branch:
         """The union of the keys. Under `columns`, a sample with no entries has `[]` for each."""
-        values = [{} if value is None or value is MISSING else value for value in values]
+        values = [value if type(value) is dict or kind_of(value) != "absent" else {} for value in values]
         keys = dict.fromkeys(chain.from_iterable(values))
-        if self.rules.layouts or self.rules.hints:
+        if (self.rules.layouts or self.rules.hints) and not (fixed_keys and keys):
             keys.update(dict.fromkeys(self._absent_keys(field.path, list(keys), columns)))
         inside = {}
         for key in keys:
             # `in` comes first, because a defaultdict would invent a value.
             column: list[Any] = [v[key] if key in v else [] if columns and not v else MISSING for v in values]
             inside[key] = self._visit(column, (*field.path, key))
+        if min(map(len, values)) < len(keys):
+            mark_objects([child for child in inside.values() if isinstance(child, Field)])
         return Branch({}, inside)
 
     def _absent_keys(self, path: Path, present: list[Hashable], columns: bool) -> list[Hashable]:
@@ -105,7 +121,7 @@ class Walk:
             if (*path, key) not in self.rules.hints and (
                 near := get_close_matches(str(key), unruled, 1, 0.8)
             ):
-                message = f"No sample has {spell((*path, key))!r}, so it is empty. Did you mean {near[0]!r}?"
+                message = f"No sample of this batch has {spell((*path, key))!r}. Did you mean {near[0]!r}?"
                 warnings.warn(message, BatchWarning, stacklevel=2)
         return absent
 
@@ -122,15 +138,27 @@ class Walk:
         )
 
     def _unmatched(self, pattern: Path, layout: Layout) -> BatchError:
+        in_a_list = isinstance(self.root, Branch) and isinstance(self.root.like, list)
+        if in_a_list and any(matches((0, *pattern), path) for path in self._paths):
+            root = Field((), [], None, self.origin, rules=self.rules)
+            problem = f"each is a list, and {spell(pattern)!r} is a field of its entries"
+            return root.fault(
+                problem, advice=f"Batch the entries of all lists as samples:\n{root.fix(Flatten())}"
+            )
         for field in self.fields:
             depth = len(field.path)
             if depth < len(pattern) and ANY not in pattern[:depth] and matches(pattern[:depth], field.path):
                 if not isinstance(field.layout, (Keep, Drop)) or kinds_of(field.values) != {"list"}:
                     break
-                both = field.fix(Fields(), also={pattern: layout})
+                both = field.fix_all({field.path: Fields(), pattern: layout})
                 problem = f"the layout for {spell(pattern)!r} is inside this list, which is one field"
                 return field.fault(problem, advice=f"Make the list structure:\n{both}")
         return no_such_path(pattern, [path for path in self._paths if path] or [()])
+
+
+def _is_optional(pattern: Path, layout: Layout) -> bool:
+    """Whether a layout may match nothing: a wildcard over keys that only some samples have."""
+    return isinstance(layout, (Keep, Drop)) and len(pattern) > 1 and pattern[-1] == ANY
 
 
 def _columns(entries: Any) -> dict[Hashable, list[Any]]:
@@ -151,55 +179,50 @@ def _all_numbers(value: Any) -> bool:
 
 def _default_layout(field: Field, kinds: set[str]) -> Layout:
     """Pad for anything numeric, Keep for the rest. A number's shape is `()`, so Pad serves it too."""
-    known_array = field.hint is not None and field.hint.dtype is not None
+    hint, values = field.hint, field.values
+    known_array = hint is not None and hint.dtype is not None
     if kinds == {"other"}:
         return _KEEP
+    if "number" in kinds and (len(kinds) > 1 or (hint and not known_array)):
+        # pandas writes NaN for a missing string or list.
+        values = [value for value in values if not is_nan(value)]
+        kinds = kinds_of(values) - {"absent"}
+        if kinds <= {"other"}:
+            return _KEEP
     if kinds == {"number"}:
         return _PAD
     if "array" in kinds:
-        first = next(value for value in field.values if kind_of(value) == "array")
-        backend = backend_of(first)
-        assert backend is not None
-        return _PAD if kind(backend.dtype_name(first)) in "biufc" else _KEEP
+        first = next((v for v in values if kind_of(v) == "array" and not holds_objects(v)), None)
+        if backend := backend_of(first):
+            is_numeric = kind(backend.dtype_name(first)) in "biufc"
+            return _PAD if is_numeric and not _is_empty_among_kept(field) else _KEEP
+        values = [list(value) if holds_objects(value) else value for value in values]
+        kinds = kinds_of(values) - {"absent"}
     if kinds & {"number", "picture"}:
         return _PAD
-    lists = [value for value in field.values if isinstance(value, list) and value]
+    lists = [value for value in values if isinstance(value, list) and value]
     if not lists:
         return _PAD if known_array else _KEEP
-    if kinds != {"list"} or (field.hint and not known_array):
+    if kinds != {"list"} or (hint and not known_array):
         return _KEEP
     # Only the heads are looked at here. Reading the numbers finds any other entry, and then keeps the lists.
-    return _PAD if kinds_of([value[0] for value in lists]) == {"number"} else _KEEP
+    heads = kinds_of([value[0] for value in lists])
+    return _PAD if heads == {"number"} or (known_array and heads == {"array"}) else _KEEP
+
+
+def _is_empty_among_kept(field: Field) -> bool:
+    """Whether the only numeric arrays are `np.array([])`, in a field that holds something else in other samples."""
+    if field.hint is None or field.hint.dtype is not None:
+        return False
+    return all(kind_of(v) != "array" or holds_objects(v) or tuple(v.shape) == (0,) for v in field.values)
 
 
 def _differs(field: Field, problem: str) -> BatchError:
-    advice = f"Keep each sample's value as it is:\n{field.fix(_KEEP)}"
+    keep = f"each sample's value as it is:\n{field.fix(_KEEP)}"
+    advice = f"Keep {keep}"
     if all(kind_of(value) == "tuple" and _all_numbers(value) for value in field.values):
-        advice = f"Pad it as one array:\n{field.fix(Pad(fill=-1))}"
+        advice += f"\nOr pad it as one array:\n{pad_fix(outline(field), Pad())}"
+    elif not field.path and kinds_of(field.values) == {"list"}:
+        advice = f"If each item is a list of samples, batch them all:\n{field.fix(Flatten())}\nOr keep {keep}"
     seen, kinds = list(map(describe, field.values)), list(map(kind_of, field.values))
     return field.fault(problem, seen, advice, odd=True, by=kinds)
-
-
-def as_samples(columns: Mapping[Any, Any]) -> list[dict[Any, Any]]:
-    """A dict of columns, as Hugging Face datasets give a slice, as one dict a sample."""
-    lists = {}
-    for key, column in columns.items():
-        if isinstance(column, Mapping):
-            column = as_samples(column)
-        if (
-            isinstance(column, (str, bytes))
-            or not hasattr(column, "__len__")
-            or getattr(column, "ndim", 1) == 0
-        ):
-            raise BatchError(
-                f"Expected a list of samples or a dict of columns, but {key!r} holds {describe(column)}.\n"
-                "One sample goes in a list: collate([sample])"
-            )
-        lists[key] = list(column)
-    if len(set(map(len, lists.values()))) > 1:
-        lengths = ", ".join(f"{key!r} has {len(column)}" for key, column in lists.items())
-        raise BatchError(
-            f"A dict of columns needs one entry a sample in each, but {lengths}.\n"
-            "One sample goes in a list: collate([sample])"
-        )
-    return [dict(zip(lists, row)) for row in zip(*lists.values())]

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of
+from anybatch._collate._arithmetic import NUMPY
 from anybatch._collate._column import Column
 from anybatch._collate._field import Field, Origin
-from anybatch._collate._target import _is_channel_axis
+from anybatch._collate._shape_checks import channel_check
 from anybatch._doctor import _mends as mends
 from anybatch._doctor._case import Case
 from anybatch._doctor._roles import MOST_CHANNELS, plane
@@ -53,13 +54,12 @@ def _channel_axis(case: Case, track: Track) -> int | None:
         return None
     table = track.table[track.known]
     least, most = table.min(axis=0), table.max(axis=0)
+    bounds = list(zip(least.tolist(), most.tolist()))
+    column = Column(Field(track.path, [], layout, Origin((), None)), [], usual.dtype or "float32")
+    column.role, column.channel_axis = usual.typed, -3 if usual.typed == "image" else None
     for axis in np.flatnonzero((least < most) & (most <= MOST_CHANNELS)).tolist():
-        shapes = [
-            (*edge[:axis], n, *edge[axis + 1 :]) for n in np.unique(table[:, axis]) for edge in (least, most)
-        ]
-        column = Column(Field(track.path, [], layout, Origin((), None)), shapes, usual.dtype or "float32")
-        column.role, column.channel_axis = usual.typed, -3 if usual.typed == "image" else None
-        if _is_channel_axis(column, axis):
+        check = channel_check(column, bounds, axis)
+        if check is not None and check.find(NUMPY, lambda _: table).any():
             return int(axis)
     return None
 

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from anybatch._collate import Keep, Layout, Pad
-from anybatch._collate._column import _COLOUR_MODES, _empty_like
+from anybatch._collate._column import COLOUR_MODES, empty_like
 from anybatch._collate._layouts import source
 from anybatch._collate._learn import learn, rehearse
 from anybatch._collate._names import named
@@ -51,13 +51,13 @@ def _complete(case: Case, track: Track, layout: Layout, marked: set[Path]) -> La
     extent, optional = track.extent(~case.faulty), track.path in case.optional
     axes = [axis for axis, (low, high) in enumerate(extent) if low < high]
     if optional and hasattr(layout, "empty"):
-        fixed = _empty_like(tuple(high for _, high in extent))
+        fixed = empty_like(tuple(high for _, high in extent))
         layout = replace(layout, empty=tuple(0 if axis in axes else n for axis, n in enumerate(fixed)))  # type: ignore[call-arg]
     if not isinstance(layout, Pad) or not (axes or optional):
         return layout
     usual, refill = track.usual, "fill" in case.changes.get(track.path, {})
     dtype = layout.dtype or usual.dtype or "float32"
-    typed = usual.typed == "image" or usual.mode in _COLOUR_MODES
+    typed = usual.typed == "image" or usual.mode in COLOUR_MODES
     if refill or (layout.fill is None and case.collator.fill is None and kind(dtype) in "iu" and not typed):
         fill = _fill(case, track)
         fits = np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max

@@ -47,9 +47,9 @@ class Collate(Collator):
     def __call__(self, samples: Iterable[Any] | Mapping[Any, Any]) -> Any:
         caller = announced_caller() or _stock_caller(self)
         if caller is None:
-            return collate_samples(self, _listed(samples), Context())
+            return collate_samples(self, as_samples(samples), Context())
         try:
-            given = _listed(samples)
+            given = as_samples(samples)
             context = caller.context(given, needs_fillers=self.real is not None)
             return caller.deliver(collate_samples(self, given, context))
         except Exception as error:
@@ -63,12 +63,6 @@ def collate_under_stock_loader(collator: Collate, fetched: Fetched) -> Any:
         return fetched.collate(collator)
     except Exception as error:
         return caller.fail(error)
-
-
-def _listed(samples: Iterable[Any] | Mapping[Any, Any]) -> list[Any]:
-    if isinstance(samples, Mapping):
-        return as_samples(samples)
-    return list(samples)
 
 
 def _stock_caller(collator: Collate) -> Caller | None:

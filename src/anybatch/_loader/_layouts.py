@@ -73,7 +73,8 @@ def with_layouts(collator: Collate, changes: Mapping[Path, Layout | None]) -> Co
     kept = {
         given: layout for given, layout in (collator.layouts or {}).items() if parse(given) not in changed
     }
-    return replace(collator, layouts=kept | {spell(path): layout for path, layout in changed.items()})
+    fitted = kept | {spell(path): layout for path, layout in changed.items()}
+    return replace(collator, layouts=fitted, _written=collator._rules.spelt)
 
 
 @dataclass(frozen=True)

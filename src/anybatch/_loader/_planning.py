@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from anybatch._collate import Pack, Pad
+from anybatch._collate import Pack, Pad, refuse_table
 from anybatch._errors import BatchError, BatchWarning
 from anybatch._loader._arguments import any_may_meet, given_options, wants_plan
 from anybatch._loader._collate_fn import Collate
@@ -63,6 +63,7 @@ class Loading:
 def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Request) -> Loading:
     """Probe the dataset for a collator of ours, and plan if the options ask for that."""
     whole("probe", request.probe, 0)
+    refuse_table(copy.dataset)
     if isinstance(collate_fn, Collate) and not request.stream:
         mixed = any_may_meet(request.options, batch_size=request.batch_size, shuffle=request.shuffle)
         collate_fn = probe(copy, collate_fn, count=request.probe, mixed=mixed)
@@ -85,6 +86,11 @@ def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Re
 
 def plan_loading(copy: DatasetCopy, collator: Collate, request: Request) -> Loading:
     """Find the sizes, plan, and fit the collator's layouts to the plan."""
+    counted = [name for name in ("budget", "max_shapes", "pack") if request.options.get(name) is not None]
+    if collator._rules.flattens and counted:
+        raise ValueError(
+            f"{counted[0]} counts the dataset's items, and under Flatten() each is several samples. Use batch_size."
+        )
     planning = _Planning(copy, collator, request)
     if request.stream:
         return planning.for_stream()

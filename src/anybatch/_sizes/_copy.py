@@ -157,7 +157,8 @@ def load_sample(dataset: Any, index: int, seed: int) -> Any:
 
 def read_batch(dataset: Any, indices: Sequence[int]) -> Any:
     """The samples of one batch, as PyTorch's loader reads them."""
-    if read_many := getattr(dataset, "__getitems__", None):
+    read_many = getattr(dataset, "__getitems__", None)
+    if read_many and not _gives_arrow_tables(dataset):
         return read_many(indices)
     samples = []
     for index in indices:
@@ -171,3 +172,9 @@ def _cannot_copy(reason: str) -> CannotCopy:
         f"Sizes are read from a copy of the dataset, so that reading cannot change it, but {reason}.\n"
         f"Give the sizes, or have them read from the dataset itself:\n  {READ_IT_HERE}"
     )
+
+
+def _gives_arrow_tables(dataset: Any) -> bool:
+    """In these formats, `__getitems__` of Datasets 5.2 raises: test_a_hugging_face_dataset_in_every_format."""
+    format = getattr(dataset, "format", None) if type(dataset).__module__.startswith("datasets.") else None
+    return isinstance(format, dict) and format.get("type") in ("arrow", "polars")

@@ -70,7 +70,13 @@ def batch(
         [((2, 7), [True, False]), ((2, 7), [True, True]), ((2, 31), [True, True])]
     """
     collator = Collate(
-        layouts, fill=fill, with_sizes=with_sizes, framework="numpy", real=real, skip_none=skip_none
+        layouts,
+        fill=fill,
+        with_sizes=with_sizes,
+        framework="numpy",
+        real=real,
+        skip_none=skip_none,
+        _loader="jax",
     )
     num_workers, epochs = (
         whole("num_workers", num_workers, 0),

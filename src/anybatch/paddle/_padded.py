@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 
-from anybatch._collate import Layout, Pad, Stack
+from anybatch._collate import Batch, Context, Layout, Pad, Stack, options_of
 from anybatch._loader import Collate, Fetched, collate_under_stock_loader
 from anybatch._paths import Path, parse, spell
 from anybatch._sizes import DatasetCopy, probe
-from anybatch._tree import get, map_leaves
+from anybatch._tree import map_leaves
 
 
 class Padded(paddle.io.Dataset):  # type: ignore[misc]
@@ -59,14 +60,16 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
+        sample = self._dataset[index]
+
         def mark(path: Path, value: Any) -> Any:
-            if type(value) is not np.ndarray:
+            if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
                 return value
             marked = value.view(_Paddable)
-            marked.origin = self._collate, path, index
+            marked.origin = _Origin(self._collate, path, index, sample)
             return marked
 
-        return map_leaves(mark, self._dataset[index])
+        return map_leaves(mark, sample)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_dataset" not in vars(self):
@@ -77,24 +80,42 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
         setattr(self._dataset, name, value)
 
 
+class _Origin(NamedTuple):
+    """Where an array came from. Its sample's other fields decide its default fill, and whether it is faulty."""
+
+    collate: Collate
+    path: Path
+    position: Any
+    sample: Any
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class _OneField(Collate):
+    """Gives the array of one field, in place of the whole batch."""
+
+    _path: Path = field(default=(), kw_only=True)
+
+    def _read(self, samples: list[Any], context: Context) -> Batch | None:
+        batch = super()._read(samples, context)
+        if batch is not None:
+            batch.only = self._path
+        return batch
+
+
 class _Paddable(np.ndarray[Any, Any]):
     """An array as the dataset gave it. Whatever is computed from it is stacked as usual."""
 
-    origin: tuple[Collate, Path, Any] | None = None
+    origin: _Origin | None = None
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function is np.stack and len(args) == 1 and kwargs in ({}, {"axis": 0}):
             origins = [getattr(array, "origin", None) for array in args[0]]
-            if all(origins) and len({origin[1] for origin in origins if origin}) == 1:
-                return _pad(args[0], origins)
+            if all(origins) and len({origin.path for origin in origins if origin}) == 1:
+                return _pad(origins)
         return super().__array_function__(function, types, args, kwargs)
 
 
-def _pad(arrays: Sequence[Any], origins: list[Any]) -> Any:
-    collate, path, _ = origins[0]
-    samples: list[Any] = list(map(np.asarray, arrays))
-    for key in reversed(path):
-        samples = [{key: sample} for sample in samples]
-    own = Collate({path: collate._rules.layout(path) or Pad()}, fill=collate.fill, framework="numpy")
-    fetched = Fetched(samples, [origin[2] for origin in origins])
-    return get(collate_under_stock_loader(own, fetched), path)
+def _pad(origins: list[Any]) -> Any:
+    first = origins[0]
+    fetched = Fetched([origin.sample for origin in origins], [origin.position for origin in origins])
+    return collate_under_stock_loader(_OneField(**options_of(first.collate), _path=first.path), fetched)

@@ -73,7 +73,10 @@ def batch(
         >>> tuple(first["image"].shape), tuple(first["mask"].shape)
         ((2, 3, 6, 3), (2, 3, 6))
     """
-    collator = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
+    route = "graph" if isinstance(dataset, tf.data.Dataset) else "tensorflow"
+    collator = Collate(
+        layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none, _loader=route
+    )
     planning |= {"bucket": bucket or bucket_by is not None, "budget": budget, "sizes": sizes}
     names = [] if bucket_by is None else bucket_by if isinstance(bucket_by, list) else [bucket_by]
     if not isinstance(dataset, tf.data.Dataset):

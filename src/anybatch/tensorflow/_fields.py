@@ -8,14 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._collate import Drop, Keep, Layout, Nested, Pack, Pad
+from anybatch._collate import Drop, Keep, Nested, Pack
 from anybatch._collate._column import Column
 from anybatch._collate._field import MISSING, Field, Origin
-from anybatch._collate._target import absolute_axes
 from anybatch._collate._walk import Walk
+from anybatch._dtypes import holds_every
 from anybatch._errors import BatchError
 from anybatch._loader import Collate
-from anybatch._tree import get
+from anybatch._tree import get, no_such_path
 
 Known = tuple[int | None, ...]
 """A shape with None for each length that is known only at run time."""
@@ -48,13 +48,11 @@ class GraphField(Field):
     @property
     def declared(self) -> tuple[int, ...] | None:
         """The axes that its layout lets vary, or None if it does not say."""
-        if isinstance(self.layout, (Pack, Nested)):
-            return absolute_axes(self.column, [self.layout.axis])
-        axes = self.layout.axes if isinstance(self.layout, Pad) else ()
-        return None if axes is None else absolute_axes(self.column, axes)  # type: ignore[arg-type]
+        return self.column.declared_axes()
 
-    def fix(self, layout: Layout | None = None, **options: Any) -> str:
-        return as_option(super().fix(layout, **options))
+    @property
+    def is_dense(self) -> bool:
+        return isinstance(self.example, tf.Tensor)
 
     def _offenders(self, seen: Sequence[str], by: Sequence[Hashable]) -> list[str]:
         return [f"  signature: {text}" for text in seen]
@@ -68,11 +66,6 @@ class GraphField(Field):
         # as a number fails first and quotes it whole: test_the_fix_in_an_error_works.
         quoted = tf.strings.to_number(tf.where(holds, "0", text))
         return tf.raw_ops.Assert(condition=holds, data=[quoted])
-
-
-def as_option(fix: str) -> str:
-    """A collator's fix as the argument of `batch`."""
-    return f"  layouts={fix.strip().removeprefix('Collate(').removesuffix(')')}"
 
 
 def traced(function: Callable[..., Any]) -> Any:
@@ -116,10 +109,20 @@ def read_fields(dataset: Any, collator: Collate) -> tuple[Walk, list[GraphField]
     """The structure of the dataset's elements, and the fields that hold tensors and are not dropped."""
     examples: list[Any] = []
     map_elements(dataset, lambda sample: examples.append(sample) or 0)  # type: ignore[func-returns-value]
+    if collator._rules.flattens:
+        raise ValueError(
+            "Flatten() applies to a Python dataset. In tf.data, batch this:\n  dataset.unbatch()"
+        )
     walk = Walk(examples[:1], collator._rules, Origin([0], None))
     fields = []
     for found in walk.fields:
-        field = GraphField(found.path, found.values, found.layout, found.origin)
+        field = GraphField(
+            found.path, found.values, found.layout, found.origin, None, found.rules, found.walk
+        )
+        if field.example is MISSING:
+            raise no_such_path(
+                field.path, [other.path for other in walk.fields if other.values[0] is not MISSING]
+            )
         if isinstance(field.example, tf.RaggedTensor) and not collator._rules.layout(field.path):
             found.layout = field.layout = Keep()
         if not isinstance(field.layout, Drop) and field.example is not None:
@@ -129,8 +132,15 @@ def read_fields(dataset: Any, collator: Collate) -> tuple[Walk, list[GraphField]
 
 
 def parts_of(field: GraphField, sample: Any) -> list[Any]:
-    """The dense tensors that carry a field: itself, or a ragged tensor's values and row lengths."""
+    """The dense tensors that carry a field: itself, or the values and then the rest of a ragged or sparse one."""
     value = get(sample, field.path)
+    if isinstance(value, tf.SparseTensor):
+        rank = len(field.shape)
+        return [
+            value.values,
+            tf.ensure_shape(value.indices, [None, rank]),
+            tf.ensure_shape(value.dense_shape, [rank]),
+        ]
     if isinstance(value, tf.RaggedTensor):
         return [_convert(field, value.flat_values), *value.nested_row_lengths()]
     return [_convert(field, value)]
@@ -138,12 +148,14 @@ def parts_of(field: GraphField, sample: Any) -> list[Any]:
 
 def _check(field: GraphField) -> None:
     example = field.example
-    if example is MISSING:
-        raise field.fault("the dataset's elements have no such field")
-    if not isinstance(example, (tf.Tensor, tf.RaggedTensor)):
-        advice = "Map the dataset to tensors first; for a sparse one, with tf.sparse.to_dense(value)."
+    if not isinstance(example, (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)):
         problem = f"it is a {type(example).__name__}, not a tensor"
-        raise field.fault(problem, advice=f"{advice} Or leave it out:\n{field.fix(Drop())}")
+        raise field.fault(
+            problem, advice=f"Map the dataset to tensors first, or leave it out:\n{field.fix(Drop())}"
+        )
+    if isinstance(example, tf.SparseTensor) and not isinstance(field.layout, Keep):
+        advice = f"Map it to tf.sparse.to_dense(value) first, or batch it as it is:\n{field.fix(Keep())}"
+        raise field.fault("it is a sparse tensor", advice=advice)
     if example.shape.rank is None:
         advice = (
             "Decode images with tf.io.decode_image(data, channels=3, expand_animations=False), "
@@ -169,10 +181,20 @@ def _convert(field: GraphField, value: Any) -> Any:
         raise field.fault(f"complex numbers do not fit {new.name}")
     result = tf.cast(value, new)
     wider = old.is_bool or new.is_complex or (not new.is_bool and new.min <= old.min and old.max <= new.max)
+    if old.is_integer and (new.is_floating or new.is_complex):
+        wider = holds_every(new.name, old.name)
     if wider and not (old.is_floating and new.is_integer):
         return result
-    if new.is_floating:
-        kept = ~tf.math.is_inf(result) | (tf.math.is_inf(value) if old.is_floating else False)
+    if new.is_floating and old.is_floating:
+        kept = ~tf.math.is_inf(result) | tf.math.is_inf(value)
+    elif new.is_floating or new.is_complex:
+        # The largest integers round up to a float past their range, which a cast back would clip.
+        floats = tf.cast(tf.math.real(result), tf.float64)
+        kept = (
+            tf.equal(tf.cast(floats, old), value)
+            & (floats < float(int(old.max) + 1))
+            & (floats >= float(old.min))
+        )
     else:
         same_sign = tf.equal(tf.cast(value, tf.float32) < 0, tf.cast(result, tf.float32) < 0)
         kept = tf.equal(tf.cast(result, old), value) & same_sign

@@ -15,8 +15,9 @@ from anybatch._paths import Path, spell
 from anybatch._plan._options import Options
 from anybatch.tensorflow._buckets import Buckets, choose_buckets
 from anybatch.tensorflow._carry import Carrier
+from anybatch.tensorflow._checks import check_shapes, columns_of, is_largest_field
 from anybatch.tensorflow._fields import GraphField, map_elements, read_fields, traced
-from anybatch.tensorflow._pack import finish_pack, finish_ragged, indexed_field, packed_lengths
+from anybatch.tensorflow._pack import finish_pack, finish_ragged, finish_sparse, indexed_field, packed_lengths
 from anybatch.tensorflow._pad import find_fill, finish_pad, fitting, too_large
 from anybatch.tensorflow._signature import only, output_shapes, planned_rows, round_up
 from anybatch.tensorflow._tensors import pad_to, shape_of
@@ -43,8 +44,9 @@ class GraphBatcher:
         elif options.max_shapes is not None and not self.planned:
             self.static_rows = [options.batch_size or 1]
         fillers = self.static_rows is not None and not options.drop_last
+        columns = columns_of(self.fields)
         self.fills = {
-            field.path: find_fill(field, collator.fill, fillers=fillers, flagged=bool(collator.real))
+            field.path: find_fill(field, collator.fill, columns, fillers=fillers, flagged=bool(collator.real))
             for field in self.fields
         }
         self.numbers = {path: fill.number for path, fill in self.fills.items()}
@@ -98,6 +100,9 @@ class GraphBatcher:
         sizes = {path: own[0][1] for path, own in parts.items()}
         count = shape_of(batch[0])[0]
         entry, checks = self._entry(batch[-1], sizes, count)
+        for field in self.fields:
+            if isinstance(field.layout, (Pad, Stack)) and field.shape:
+                checks += check_shapes(field, self.fields, sizes)
         with tf.control_dependencies(checks + self._check_budget(sizes, count)):
             rows = (
                 None if self.static_rows is None else tf.gather(np.array(self.static_rows, np.int64), entry)
@@ -164,6 +169,8 @@ class GraphBatcher:
     def _outputs(
         self, field: GraphField, parts: Mapping[Path, list[Any]], entry: Any, rows: Any
     ) -> list[Any]:
+        if isinstance(field.example, tf.SparseTensor):
+            return [finish_sparse(field, parts[field.path], rows)]
         if isinstance(field.layout, (Keep, Nested)):
             ragged = finish_ragged(field, parts[field.path], rows)
             dense = isinstance(ragged, tf.Tensor)
@@ -177,7 +184,9 @@ class GraphBatcher:
                 counts = packed_lengths(other, table) if other.shape else tf.cast(numbers, tf.int64)
             outputs = finish_pack(field, fill, padded, sizes, rows, counts)
         else:
-            outputs = finish_pad(field, fill, padded, sizes, entry, rows)
+            tables = {path: own[0][1] for path, own in parts.items()}
+            spared = fill.unless_largest and is_largest_field(field, self.fields, tables)
+            outputs = finish_pad(field, fill, padded, sizes, entry, rows, spared=spared)
         shapes = output_shapes(field.column, field.shape, self._known_rows())
         return [tf.ensure_shape(output, shape) for output, shape in zip(outputs, shapes)]
 

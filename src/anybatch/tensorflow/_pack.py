@@ -7,7 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from anybatch._backends._tensorflow import ragged_batch
-from anybatch._collate import Nested, Pack, Pad
+from anybatch._collate import Nested, Pack
+from anybatch._collate._advice import masked_fix
 from anybatch._paths import matches, parse, spell
 from anybatch._tree import no_such_path
 from anybatch.tensorflow._fields import GraphField
@@ -95,6 +96,18 @@ def finish_ragged(field: GraphField, parts: Sequence[tuple[Any, Any]], rows: Any
     return ragged_batch(values, sizes[:, : last + 1], (*field.shape[:last], None))
 
 
+def finish_sparse(field: GraphField, parts: Sequence[tuple[Any, Any]], rows: Any) -> Any:
+    """One `tf.SparseTensor` with a batch axis, as `Dataset.batch` gives. Filler rows have no entries."""
+    (values, counts), (indices, _), (shapes, _) = parts
+    count = shape_of(counts)[0]
+    owners = tf.repeat(tf.range(count), counts[:, 0])
+    indices = tf.concat([owners[:, None], real_entries(indices, counts, 1)], 1)
+    shape = tf.concat([[count if rows is None else rows], tf.reduce_max(shapes, 0)], 0)
+    return tf.SparseTensor(
+        indices, real_entries(values, counts, 1), tf.ensure_shape(shape, [1 + len(field.shape)])
+    )
+
+
 def _with_empty_rows(sizes: Any, rows: Any, shape: Any, field: GraphField) -> Any:
     """Sizes for filler rows: nothing along the ragged axes, and full length along the others."""
     known = [0] * sizes.shape[1] if shape is None else [length or 0 for length in shape]
@@ -108,7 +121,7 @@ def _check_even(field: GraphField, sizes: Any, axes: Sequence[int], lengths: Any
         return []
     others = tf.gather(sizes, axes, axis=1)
     even = tf.equal(others, tf.reduce_max(others, 0)) | (lengths[:, None] == 0)
-    advice = f"Pad it instead:\n{field.fix(Pad(fill=0))}"
+    advice = f"Pad it instead:\n{masked_fix(field.column)}"
     if isinstance(field.layout, Nested):
         advice = f"Name the last axis that varies:\n{field.fix(axis=max(axes))}"
     problem = f"its samples differ along other axes than {getattr(field.layout, 'axis', 0)}"

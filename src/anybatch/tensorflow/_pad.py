@@ -1,6 +1,6 @@
 """`Pad` and `Stack` in the graph, from a batch that is padded at the end of each axis."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,16 +9,14 @@ import tensorflow as tf
 
 from anybatch._backends import get_backend
 from anybatch._collate import Keep, Nested, Pack, Pad, Stack
+from anybatch._collate._advice import fill_fix, no_fill
+from anybatch._collate._column import Column
+from anybatch._collate._defaults import must_be_largest
 from anybatch._collate._fill import Filling, resolve_fill
-from anybatch._collate._target import IMAGE_CHANNELS, SHORTEST_SOUND, SMALLEST_IMAGE, SOUND_CHANNELS
 from anybatch._errors import BatchError
 from anybatch.tensorflow._fields import GraphField
 from anybatch.tensorflow._signature import planned_rows, round_up, static_shapes
 from anybatch.tensorflow._tensors import pad_to, real_mask, shape_of
-
-# The lengths that channels have, and how long how many of the other axes are beside them.
-_SOUND = SOUND_CHANNELS, SHORTEST_SOUND, 1
-_IMAGE = IMAGE_CHANNELS, SMALLEST_IMAGE, 2
 
 
 @dataclass(frozen=True)
@@ -27,24 +25,28 @@ class Fill:
 
     `number` is written first. `then` is "edge" or one number a channel, to write over it. `refusal` is
     raised by the first batch that needs padding: lengths unknown to the graph may yet all be equal.
+    Under `unless_largest`, a batch is spared in which the field is the largest of every sample.
     """
 
     number: Any
     then: Any = None
     refusal: BatchError | None = None
+    unless_largest: bool = False
 
 
-def find_fill(field: GraphField, fill: Any, *, fillers: bool, flagged: bool) -> Fill:
+def find_fill(
+    field: GraphField, fill: Any, columns: Sequence[Column], *, fillers: bool, flagged: bool
+) -> Fill:
     layout, zero = field.layout, np.zeros((), field.dtype.as_numpy_dtype)
     if field.dtype == tf.string:
         return Fill(np.array(b"", object))
     if isinstance(layout, (Keep, Nested)) or (isinstance(layout, Pack) and not layout.length):
         return Fill(zero)
     if isinstance(layout, Pack):
-        padded, filling = True, Filling(fill, 0, False)
+        padded, filling = True, Filling(fill, 0, False, columns, in_graph=True)
     else:
         padded = isinstance(layout, Pad) and bool(field.unknown or layout.shapes or layout.multiple_of)
-        filling = Filling(fill, 1 + fillers, flagged)
+        filling = Filling(fill, 1 + fillers, flagged, columns, in_graph=True)
     try:
         value = resolve_fill(field.column, filling, padded=padded, axes=field.declared or ())
     except BatchError as error:
@@ -53,9 +55,13 @@ def find_fill(field: GraphField, fill: Any, *, fillers: bool, flagged: bool) -> 
         return Fill(zero, refusal=error)
     if value is None:
         return Fill(zero)
+    if padded and fill is None and must_be_largest(field.column):
+        return Fill(zero, refusal=no_fill(field.column, columns), unless_largest=True)
     if isinstance(value, str) or value.ndim:
         if isinstance(layout, Pack):
-            raise field.fault("Pack needs one number as its fill", advice=field.fix(fill=0))
+            raise field.fault(
+                "Pack needs one number as its fill", advice=f"Give one:\n{fill_fix(field.column)}"
+            )
         then = value if isinstance(value, str) else get_backend("numpy").from_numpy(value, field.dtype.name)
         return Fill(zero, then)
     return Fill(get_backend("numpy").from_numpy(value, field.dtype.name))
@@ -75,11 +81,16 @@ def too_large(field: GraphField, shapes: Any = None, others: str = "") -> BatchE
     return field.fault(problem, advice=advice, verb="pad")
 
 
-def finish_pad(field: GraphField, fill: Fill, batch: Any, sizes: Any, entry: Any, rows: Any) -> list[Any]:
-    """The padded field, then its masks. `entry` is the sampler's static shape, if there is one."""
+def finish_pad(
+    field: GraphField, fill: Fill, batch: Any, sizes: Any, entry: Any, rows: Any, *, spared: Any
+) -> list[Any]:
+    """The padded field, then its masks.
+
+    `entry` is the sampler's static shape, if there is one, and `spared` whether the fill's refusal is waived.
+    """
     layout = Pad(axes=()) if isinstance(field.layout, Stack) else field.layout
     largest, count = tf.reduce_max(sizes, 0), shape_of(sizes)[0]
-    checks, target, left = list(_check_axes(field, sizes, largest)), largest, layout.side == "left"
+    checks, target, left = [], largest, layout.side == "left"
     if declared := field.declared:
         lengths = tf.gather(largest, declared)
         if layout.shapes is not None:
@@ -89,7 +100,7 @@ def finish_pad(field: GraphField, fill: Fill, batch: Any, sizes: Any, entry: Any
             lengths = tf.gather(static_shapes(field.column), chosen)
         target = tf.tensor_scatter_nd_update(largest, [[a] for a in declared], round_up(lengths, layout))
     if fill.refusal is not None:
-        checks.append(field.require(tf.equal(sizes, target), fill.refusal, sizes))
+        checks.append(field.require(tf.equal(sizes, target) | spared, fill.refusal, sizes))
     with tf.control_dependencies(checks):
         shape = tf.concat([[count if rows is None else rows], target], 0)
         if rows is not None or layout.shapes is not None or layout.multiple_of is not None:
@@ -122,31 +133,3 @@ def _rearrange(batch: Any, sizes: Any, target: Any, axes: list[int], *, left: bo
         source = tf.maximum(tf.minimum(source, lengths - 1), 0) if edge else source % tf.maximum(full, 1)
         batch = tf.gather(batch, source, axis=axis + 1, batch_dims=1)
     return batch
-
-
-def _check_axes(field: GraphField, sizes: Any, largest: Any) -> Iterator[Any]:
-    """Stop a batch whose samples differ along an axis where that is a fault."""
-    rank, declared = len(field.shape), field.declared
-    if not field.unknown:
-        return
-    least = tf.reduce_min(sizes, 0)
-    for axis in field.unknown:
-        if declared is not None and axis not in declared:
-            layout = field.layout if isinstance(field.layout, Pad) else Pad()
-            fix = field.fix(layout, axes=sorted({*declared, axis}), multiple_of=None, shapes=None)
-            problem = f"its samples differ along axis {axis}, which {field.layout!r} does not allow"
-            fault = field.fault(problem, advice=f"Mend the odd samples, or pad that axis too:\n{fix}")
-            yield field.require(least[axis] == largest[axis], fault, sizes)
-        elif declared is None and rank > 1 and field.dtype != tf.bool:
-            counts, shortest, needed = _SOUND if rank == 2 else _IMAGE
-            if sum(n is None or n >= shortest for a, n in enumerate(field.shape) if a != axis) < needed:
-                continue
-            like_channels = tf.reduce_all(tf.reduce_any(sizes[:, axis, None] == sorted(counts), 1))
-            beside_data = tf.math.count_nonzero(least >= shortest) >= needed
-            advice = (
-                "Convert the odd samples: decode with channels=3, or take a mean over stereo channels.\n"
-                f"If the axis counts something else, declare it ragged:\n{field.fix(axes=range(rank))}"
-            )
-            problem = f"axis {axis} differs as channels do, and padding would invent some"
-            sound = (least[axis] == largest[axis]) | ~(like_channels & beside_data)
-            yield field.require(sound, field.fault(problem, advice=advice, verb="pad"), sizes)

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import Batch, Drop, Fields, Nested, Pack, Pad, Stack
-from anybatch._collate._column import Column
+from anybatch._collate import Batch, Context, Drop, Fields, Nested, Pack, Pad, Stack
+from anybatch._collate._advice import masked_fix, pad_fix
+from anybatch._collate._column import Column, empty_like, outline
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import describe
-from anybatch._collate._target import absolute_axes, extents
+from anybatch._collate._target import extents
 from anybatch._errors import BatchError, BatchWarning
 from anybatch._loader import Collate, Fetched, Request, Steps
-from anybatch._paths import Path, spell
+from anybatch._paths import Path, parse, spell
 from anybatch._tree import leaves, map_leaves
-from anybatch.tensorflow._fields import Known, as_option, traced
+from anybatch.tensorflow._fields import Known, traced
 from anybatch.tensorflow._python_steps import plan_steps
 from anybatch.tensorflow._signature import only, output_shapes, planned_rows
 
@@ -114,7 +115,8 @@ class _Batches:
             raise BatchError("The samples that were read to learn their structure are all None.")
         present: dict[Any, Any] = {at: sample for at, sample in steps.examples.items() if sample is not None}
         present |= zip(first.indices or (), first.samples)
-        read = Batch(list(present.values()), self.collator._rules, Origin(range(len(present)), list(present)))
+        read = self.collator._read(list(present.values()), Context(list(present)))
+        assert read is not None
         self.depths = {field.path: _depth(field) for field in read.kept}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", BatchWarning)
@@ -167,27 +169,52 @@ class _Batches:
         values, count = dict(self._leaves(batch)), len(samples.samples)
         who = Origin(range(count), samples.indices).name(range(count))
         for name in values.keys() ^ self.specs.keys():
+            column = self._as_column(name, values.get(name, self.specs.get(name)))
+            drop = column.field.fix(Drop())
+            advice = f"Leave it out:\n{drop}"
+            if column.rank and column.dtype != "string":
+                empty = empty_like(tuple(length or 0 for length in column.shapes[0]))
+                fix = pad_fix(column, empty=empty, dtype=column.dtype)
+                advice = f"If it has no entries in the others, give the shape that stands in for it:\n{fix}"
+                advice += f"\nOr leave it out:\n{drop}"
             raise BatchError(
-                f"Cannot batch {name!r}: only some samples have it, and tf.data needs one structure.\n  {who}\n"
-                f"Give the shape that stands in for it, for example:\n  layouts={{{name!r}: Pad(empty=(0,))}}"
+                f"Cannot batch {name!r}: only some samples have it, and tf.data needs one structure.\n"
+                f"  {who}\n{advice}"
             )
         for name, value in values.items():
             spec = self.specs[name]
             if tf.as_dtype(value.dtype) != spec.dtype or not spec.shape.is_compatible_with(value.shape):
-                wider = np.result_type(tf.as_dtype(value.dtype).as_numpy_dtype, spec.dtype.as_numpy_dtype)
-                layout = Pad(axes=range(len(value.shape) - 1), dtype=wider if wider.kind != "O" else None)
                 raise BatchError(
                     f"Cannot batch {name!r}: the first samples read gave it the signature {spec.dtype.name} "
-                    f"{spec.shape}.\n  {who}: {describe(value)}\nMend those samples, or say what may vary, "
-                    f"for example:\n  layouts={{{name!r}: {layout!r}}}"
+                    f"{spec.shape}.\n  {who}: {describe(value)}\n{self._signature_advice(name, value)}"
                 )
         return [np.asarray(part) for part in tf.nest.flatten(batch, expand_composites=True)]
+
+    def _as_column(self, name: Any, batched: Any) -> Column:
+        """A batched array or its spec as a field with no data, to word a fix. Its first axis counts as ragged."""
+        rules, path = self.collator._rules, parse(name)
+        field = Field(path, [], rules.layout(path) or Pad(), Origin((), None), rules=rules)
+        shape = (None, *batched.shape[2:]) if len(batched.shape) > 1 else ()
+        return Column(field, [shape], tf.as_dtype(batched.dtype).name)  # type: ignore[list-item]
+
+    def _signature_advice(self, name: Any, value: Any) -> str:
+        spec, column = self.specs[name], self._as_column(name, value)
+        if not isinstance(column.field.layout, Pad) or tf.string in (spec.dtype, tf.as_dtype(value.dtype)):
+            return "Mend those samples."
+        if spec.dtype != tf.as_dtype(value.dtype):
+            wider = np.result_type(column.dtype, spec.dtype.as_numpy_dtype)
+            fix = pad_fix(replace(column, dtype=wider.name), dtype=wider)
+            return (
+                f"Mend those samples. Or, if their values are on the scale of the rest, convert all:\n{fix}"
+            )
+        fix = pad_fix(column, axes=range(column.rank))
+        return f"Mend those samples. Or, if that axis is not the channels, say that it may vary:\n{fix}"
 
     def _infer(self, read: Batch, example: Any) -> Any:
         """The example's structure, with only the lengths that no later batch may change."""
         planned = next(filter(None, map(planned_rows, read.columns)), None)
         order = self.steps.chunks
-        full = order.drop_last and not self.collator.skip_none
+        full = order.drop_last and not self.collator.skip_none and not self.collator._rules.flattens
         rows = only(planned) if planned else order.batch_size if full else None
         batch, sizes = example if self.collator.with_sizes else (example, None)
         arrays = [column for column in read.columns if not isinstance(column.field.layout, Nested)]
@@ -223,7 +250,7 @@ def _sample_shape(column: Column) -> Known:
         return largest
     axes = [layout.axis] if isinstance(layout, Pack) else layout.axes
     if axes is not None:
-        free = {*absolute_axes(column, axes), *ragged}
+        free = {*column.absolute_axes(axes), *ragged}
         return tuple(None if axis in free or not length else length for axis, length in enumerate(largest))
     last = len(largest) - 1
     channels = last > 0 and last not in ragged and 0 < largest[last] <= _MOST_CHANNELS
@@ -237,11 +264,9 @@ def _depth(field: Field) -> int:
         item for value in field.values for item in ((value or ()) if isinstance(value, list) else [value])
     ]
     if not all(item is None or isinstance(item, (str, bytes, os.PathLike)) for item in items):
-        other = Fields() if any(isinstance(item, Mapping) for item in items) else Pad(fill=0)
-        advice = (
-            f"Leave it out:\n{as_option(field.fix(Drop()))}\n"
-            f"Or, if it holds numbers, batch them:\n{as_option(field.fix(other))}"
-        )
+        has_records = any(isinstance(item, Mapping) for item in items)
+        batched = field.fix(Fields()) if has_records else masked_fix(outline(field))
+        advice = f"Leave it out:\n{field.fix(Drop())}\nOr, if it holds numbers, batch them:\n{batched}"
         raise field.fault(
             "tf.data carries only tensors and strings", list(map(describe, field.values)), advice
         )

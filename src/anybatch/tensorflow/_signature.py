@@ -8,7 +8,7 @@ import numpy as np
 
 from anybatch._collate import Pack
 from anybatch._collate._column import Column
-from anybatch._collate._target import _declared, _static_shapes, absolute_axes
+from anybatch._collate._target import _declared, _static_shapes
 from anybatch._static import Shapes
 from anybatch.tensorflow._fields import Known
 
@@ -27,7 +27,7 @@ def planned_rows(column: Column) -> Sequence[int] | None:
 
 def static_shapes(column: Column) -> Any:
     """A padded field's static shapes as `[k, axes]`, in the order in which they are tried."""
-    shapes = _static_shapes(column, absolute_axes(column, column.field.layout.axes))
+    shapes = _static_shapes(column, column.absolute_axes(column.field.layout.axes))
     ordered = shapes if isinstance(_declared(column), Shapes) else sorted(shapes, key=prod)
     return np.array(ordered, np.int64)
 
@@ -49,7 +49,7 @@ def output_shapes(column: Column, sample: Known, rows: int | None) -> list[Known
         return [(*lead, *shape), *offsets, *[(*lead, length)] * (len(layout._siblings) - len(offsets))]
     axes = tuple(range(len(shape)))
     if getattr(layout, "axes", None) is not None:
-        axes = absolute_axes(column, layout.axes)
+        axes = column.absolute_axes(layout.axes)
         given = [[shape[axis] or 0 for axis in axes]] if layout.shapes is None else static_shapes(column)
         for axis, lengths in zip(axes, round_up(np.array(given, np.int64), layout).T):
             shape[axis] = None if shape[axis] is None and layout.shapes is None else only(lengths)

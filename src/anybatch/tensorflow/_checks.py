@@ -1,0 +1,49 @@
+"""The collator's own rules about faulty samples and default fills, run on the sizes of a batch in the graph."""
+
+from collections.abc import Mapping, Sequence
+from math import inf
+from typing import Any
+
+import tensorflow as tf
+
+from anybatch._collate._arithmetic import Arithmetic
+from anybatch._collate._column import Column
+from anybatch._collate._defaults import is_largest
+from anybatch._collate._layouts import Keep
+from anybatch._collate._shape_checks import checks
+from anybatch._paths import Path
+from anybatch.tensorflow._fields import GraphField
+
+GRAPH = Arithmetic(
+    all=tf.reduce_all,
+    any=tf.reduce_any,
+    min=tf.reduce_min,
+    max=tf.reduce_max,
+    prod=tf.reduce_prod,
+    count=tf.math.count_nonzero,
+    where=tf.where,
+)
+
+
+def columns_of(fields: Sequence[GraphField]) -> list[Column]:
+    """The fields that the collator would read as arrays."""
+    return [field.column for field in fields if not isinstance(field.layout, Keep) and field.is_dense]
+
+
+def check_shapes(field: GraphField, fields: Sequence[GraphField], sizes: Mapping[Path, Any]) -> list[Any]:
+    """Operations that stop a batch in which some samples of a padded field are faulty, not ragged."""
+    bounds = [(0, inf) if length is None else (length, length) for length in field.shape]
+    operations = []
+    for check in checks(field.column, bounds, columns_of(fields)):
+        flags = check.find(GRAPH, lambda column: sizes[column.field.path])
+        positions = tf.where(flags)
+        shown = tf.concat([positions, tf.gather(sizes[field.path], positions[:, 0])], 1)
+        label = "samples at fault, each as its position in the batch and then its shape"
+        operations.append(field.require(~flags, check.fault([]), shown, label))
+    return operations
+
+
+def is_largest_field(field: GraphField, fields: Sequence[GraphField], sizes: Mapping[Path, Any]) -> Any:
+    """Whether the field is the largest of every sample in the batch."""
+    arrays = [other for other in fields if other.shape and other.dtype != tf.string]
+    return is_largest(GRAPH, field, arrays, lambda other: tf.reduce_prod(sizes[other.path], 1))
