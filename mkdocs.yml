@@ -31,6 +31,7 @@ nav:
   - Batching:
       - collating.md
       - layouts.md
+      - samples.md
       - planning.md
       - doctor.md
       - cli.md

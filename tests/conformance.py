@@ -273,3 +273,90 @@ class Conformance:
     def test_a_mistyped_path_gets_the_nearest_name(self, load):
         with pytest.raises(self.errors, match="Did you mean 'image'"):
             load([{"image": ramp(2)}], {"imgae": ab.Pad()})
+
+    @pytest.mark.parametrize(
+        ("images", "targets", "dtype"),
+        [
+            ([(9, 9, 3), (9, 9, 3)], [(2, 5), (6, 5)], "float32"),
+            ([(9, 12, 3), (11, 8, 3)], [(9, 12, 1), (11, 8, 1)], "float32"),
+            ([(9, 12, 3), (11, 8, 3)], [(9, 12, 3), (11, 8, 3)], "float32"),
+            ([(9, 12, 3), (11, 8, 3)], [(5, 9, 12), (6, 11, 8)], "bool"),
+        ],
+        ids=["rows", "float mask", "second image", "masks that outweigh their image"],
+    )
+    def test_a_target_is_not_padded_until_the_user_has_chosen(self, load, images, targets, dtype):
+        samples = [{"image": ramp(*a), "target": ramp(*b, dtype=dtype)} for a, b in zip(images, targets)]
+        with pytest.raises(self.errors, match=r"(?s)'target'.*mask=.*fill="):
+            load(samples)
+        expected = padded([sample["target"] for sample in samples])
+        self.same(load(samples, fill=0)[0]["target"], expected)
+        self.same(load(samples, with_sizes=True)[0][0]["target"], expected)
+        self.same(load(samples, {"*": ab.Pad()})[0]["target"], expected)
+
+    def test_the_largest_field_alone_has_a_default_fill(self, load):
+        samples = [{"pose": ramp(4, 4), "sound": ramp(n)} for n in (30, 20)]
+        self.same(load(samples)[0]["sound"], padded([ramp(30), ramp(20)]))
+        with pytest.raises(self.errors, match="'sound'"):
+            load([*samples, {"pose": ramp(4, 4), "sound": ramp(5)}])
+
+    @pytest.mark.parametrize(
+        ("usual", "odd", "words"),
+        [
+            ((12, 9, 3), (9, 10, 1), "as channels do"),
+            ((1, 1, 2000), (1, 2, 1500), "as channels do"),
+            ((1, 3, 9, 9), (1, 1, 9, 9), "as channels do"),
+            ((4, 3, 9, 9), (4, 1, 9, 9), "as channels do"),
+            ((3, 12, 9), (12, 10, 3), "another order"),
+            ((3, 6, 9, 9), (7, 3, 9, 9), "another order"),
+            ((2, 1500), (1200, 2), "another order"),
+            ((90, 20), (20, 70), "another order"),
+        ],
+    )
+    def test_a_faulty_sample_is_refused_until_its_axes_are_declared(self, load, usual, odd, words):
+        arrays = [ramp(*usual), ramp(*usual), ramp(*odd)]
+        with pytest.raises(self.errors, match=rf"(?s)'x'.*{words}.*(item 2|\[\[2 )"):
+            load([{"x": array} for array in arrays])
+        (batch,) = load([{"x": array} for array in arrays], {"x": ab.Pad(axes=range(len(odd)))})
+        self.same(batch["x"], padded(arrays))
+
+    @pytest.mark.parametrize(
+        "shapes",
+        [
+            [(3, 3, 9, 9), (4, 3, 9, 9)],
+            [(3, 1, 9, 9), (3, 4, 9, 9), (3, 3, 9, 9)],
+            [(1, 9, 9, 3), (3, 9, 9, 3)],
+            [(1, 1, 9, 9), (3, 1, 9, 9)],
+            [(1, 3, 9, 9), (1, 4, 9, 9)],
+            [(48, 64), (64, 48), (48, 70)],
+            [(3, 20, 90), (3, 80, 20)],
+        ],
+        ids=str,
+    )
+    def test_counts_and_portraits_are_ragged_and_no_fault(self, load, shapes):
+        arrays = [ramp(*shape) for shape in shapes]
+        self.same(load([{"x": array} for array in arrays])[0]["x"], padded(arrays))
+
+    @pytest.mark.parametrize("stride", [1, 2])
+    def test_a_label_that_does_not_fit_its_image_is_refused(self, load, stride):
+        sizes = [(20, 30), (24, 22), (28, 26), (22, 32)]
+        labels = [ramp(h // stride, w // stride, dtype="uint8") for h, w in sizes]
+        samples = [{"image": ramp(*size, 3), "label": label} for size, label in zip(sizes, labels)]
+        self.same(load(samples, {"label": ab.Pad(fill=255)})[0]["label"], padded(labels, 255))
+        samples[2]["label"] = labels[2] = labels[2][:, :-2]
+        with pytest.raises(self.errors, match=r"(?s)'label'.*not that of 'image'.*(item 2|\[\[2 )"):
+            load(samples, {"label": ab.Pad(fill=255)})
+        self.same(load(samples, {"label": ab.Pad(fill=255, own_size=True)})[0]["label"], padded(labels, 255))
+
+    def test_a_mask_is_never_padded_on_the_other_side_than_its_tokens(self, load):
+        samples = [{"ids": ramp(n, dtype="int32"), "attention_mask": np.ones(n, "int32")} for n in (1, 2)]
+        with pytest.raises(self.errors, match="would not line up"):
+            load(samples, {"ids": ab.Pad(side="left")}, fill=0)
+
+    @pytest.mark.parametrize(
+        ("value", "dtype"), [(2**24 + 1, "float32"), (2**31 - 1, "float32"), (2049, "float16")]
+    )
+    def test_no_integer_is_rounded_by_a_conversion(self, load, value, dtype):
+        layouts = {"x": ab.Pad(dtype=dtype)}
+        self.same(load([{"x": np.int32([2048, -5])}], layouts)[0]["x"], [[2048, -5]], dtype)
+        with pytest.raises(self.errors, match=f"does not fit {dtype}"):
+            load([{"x": np.int32([1, value])}], layouts)

@@ -183,18 +183,17 @@ def test_a_grey_frame_among_colour_ones_is_named():
     fault(under("x", clips), ab.Collate({"x": ab.Pad()}), match="batch item 2: PIL images in mode L and RGB")
 
 
-def test_a_mask_that_would_not_line_up_with_left_padding_warns():
+def test_a_mask_that_would_not_line_up_with_left_padding_is_refused():
     samples = [{"ids": [4] * n, "attention_mask": [1] * n} for n in (1, 2)]
-    with pytest.warns(ab.BatchWarning, match="do not line up") as caught:
-        ab.Collate({"ids": ab.Pad(side="left", fill=0)}, fill=0)(samples)
-    assert fixes(str(caught[0].message))[0](samples)["attention_mask"].tolist() == [[0, 1], [1, 1]]
+    batch = mended(samples, ab.Collate({"ids": ab.Pad(side="left")}, fill=0), match="would not line up")
+    assert batch["ids"].tolist() == [[0, 4], [4, 4]]
+    assert batch["attention_mask"].tolist() == [[0, 1], [1, 1]]
 
 
 def test_a_mask_may_replace_a_dropped_field():
     samples = [{"ids": [4] * n, "mask": [1] * n} for n in (1, 2)]
-    layouts = {"ids": ab.Pad(mask="mask")}
-    (fix,) = fixes(fault(samples, ab.Collate(layouts, fill=0), match="already a key"))
-    batch = ab.Collate({**layouts, **fix.layouts}, fill=0)(samples)
+    (fix,) = fixes(fault(samples, ab.Collate({"ids": ab.Pad(mask="mask")}, fill=0), match="already a key"))
+    batch = fix(samples)
     assert batch["mask"].dtype == bool
     assert batch["mask"].tolist() == [[True, False], [True, True]]
 

@@ -23,6 +23,10 @@ def detection(count=60):
     ]
 
 
+def photos(count=60):
+    return [{"id": sample["id"], "image": sample["image"]} for sample in detection(count)]
+
+
 def graphs(count=60):
     rng = np.random.default_rng(1)
     nodes = rng.integers(1, 30, count).tolist()
@@ -36,7 +40,7 @@ def graphs(count=60):
     ]
 
 
-PADDED = {"image": ab.Pad(axes=(0, 1), mask="mask")}
+PADDED = {"image": ab.Pad(axes=(0, 1), mask="mask"), "boxes": ab.Pad()}
 PACKED_BOXES = PADDED | {"boxes": ab.Pack(offsets="offsets", segments="owner")}
 GRAPHS = {
     "nodes": ab.Pack(offsets="offsets", segments="owner"),
@@ -96,7 +100,7 @@ def test_a_jitted_step_compiles_at_most_max_shapes_times_over_two_epochs(make, l
 def test_without_static_shapes_jit_retraces_and_sorts_keys():
     traces = []
     step = jax.jit(lambda batch: traces.append(list(batch)))
-    for batch in ab.jax.batch(detection(9), 2):
+    for batch in ab.jax.batch(detection(9), 2, fill=0):
         step(batch)
     assert traces == [["boxes", "id", "image"]] * 5
 
@@ -132,21 +136,21 @@ def test_processes_share_the_samples_and_have_one_shape_at_each_step(make, layou
 
 
 def test_unplanned_batches_are_shared_out_with_marked_fillers():
-    ranks = [ids(ab.jax.batch(detection(5), 2, real="real", rank=rank, world_size=2)) for rank in range(2)]
+    ranks = [ids(ab.jax.batch(photos(5), 2, real="real", rank=rank, world_size=2)) for rank in range(2)]
     assert ranks == [[[0, 1], [4]], [[2, 3], []]]
-    assert ids(ab.jax.batch(detection(5), 2, drop_last=True)) == [[0, 1], [2, 3]]
+    assert ids(ab.jax.batch(photos(5), 2, drop_last=True)) == [[0, 1], [2, 3]]
 
 
 def test_each_finished_pass_moves_on_to_the_next_epoch():
     options = {"batch_size": 4, "bucket": True, "shuffle": True, "seed": 5}
-    batches = ab.jax.batch(detection(20), **options)
+    batches = ab.jax.batch(photos(20), **options)
     next(iter(batches))
     first, second = ids(batches), ids(batches)
     assert first != second
-    assert first + second == ids(ab.jax.batch(detection(20), epochs=2, **options))
+    assert first + second == ids(ab.jax.batch(photos(20), epochs=2, **options))
     batches.set_epoch(0)
     assert ids(batches) == first
-    endless = iter(ab.jax.batch(detection(20), epochs=None, **options))
+    endless = iter(ab.jax.batch(photos(20), epochs=None, **options))
     assert ids(next(endless) for _ in range(10)) == first + second
 
 
@@ -165,7 +169,7 @@ def test_each_finished_pass_moves_on_to_the_next_epoch():
 )
 def test_resuming_is_exact_at_every_step(wrap, options):
     def make():
-        return iter(ab.jax.batch(wrap(detection(11)), 3, epochs=2, **options))
+        return iter(ab.jax.batch(wrap(photos(11)), 3, epochs=2, **options))
 
     iterator, expected = make(), []
     states = [iterator.get_state()]
@@ -180,12 +184,12 @@ def test_resuming_is_exact_at_every_step(wrap, options):
 
 
 def test_grain_can_transform_and_checkpoint_the_result():
-    batches = ab.jax.batch(detection(7), 3, shuffle=True).map(lambda batch: batch["id"].tolist())
+    batches = ab.jax.batch(photos(7), 3, shuffle=True).map(lambda batch: batch["id"].tolist())
     grain.experimental.assert_equal_output_after_checkpoint(batches)
 
 
 def test_a_closed_iterator_gives_no_more_batches():
-    iterator = iter(ab.jax.batch(detection(7), 3))
+    iterator = iter(ab.jax.batch(photos(7), 3))
     next(iterator)
     iterator.close()
     with pytest.raises(ValueError, match="closed"):
@@ -193,9 +197,9 @@ def test_a_closed_iterator_gives_no_more_batches():
 
 
 def test_a_state_of_another_plan_is_refused():
-    iterator = iter(ab.jax.batch(detection(12), 3, shuffle=True))
+    iterator = iter(ab.jax.batch(photos(12), 3, shuffle=True))
     next(iterator)
-    other = iter(ab.jax.batch(detection(12), 3, shuffle=True, seed=1))
+    other = iter(ab.jax.batch(photos(12), 3, shuffle=True, seed=1))
     with pytest.raises(ValueError, match=r"other samples(?s:.*)set_epoch\(0\)"):
         other.set_state(iterator.get_state())
     with pytest.raises(ValueError, match="version 1"):
@@ -203,7 +207,7 @@ def test_a_state_of_another_plan_is_refused():
 
 
 def test_workers_give_the_same_batches_from_any_state_and_pass_on_errors():
-    samples = detection(24)
+    samples = photos(24)
     options = {"layouts": PACKED_BOXES, "max_shapes": 2, "real": "real", "sizes": ab.find_sizes(samples)}
     options["sizes"] = {"image": options["sizes"]["image"]}
     alone = iter(ab.jax.batch(samples, 3, **options))
@@ -224,20 +228,20 @@ def test_random_map_draws_anew_in_each_epoch():
     def noisy(sample, rng):
         return {**sample, "noise": np.float32(rng.random())}
 
-    source = grain.MapDataset.source(detection(6)).random_map(noisy, seed=0)
+    source = grain.MapDataset.source(photos(6)).random_map(noisy, seed=0)
     first, second = ab.jax.batch(source, 6, max_shapes=1, epochs=2, real="real")
     assert len({*first["noise"].tolist(), *second["noise"].tolist()}) == 12
 
 
 def test_a_source_that_shuffles_itself_is_not_read_past_its_plan():
-    source = grain.MapDataset.source(detection(20)).shuffle(seed=0)
+    source = grain.MapDataset.source(photos(20)).shuffle(seed=0)
     with pytest.warns(ab.BatchWarning, match="shuffle=True"):
         batches = ab.jax.batch(source, 4, max_shapes=3, epochs=2, real="real")
     assert sorted(flat(ids(batches))) == sorted([*range(20)] * 2)
 
 
 def test_filtered_samples_are_skipped_on_request():
-    source = grain.MapDataset.source(detection(6)).filter(lambda sample: sample["id"] != 1)
+    source = grain.MapDataset.source(photos(6)).filter(lambda sample: sample["id"] != 1)
     assert ids(ab.jax.batch(source, 3, skip_none="skipped")) == [[0, 2], [3, 4, 5]]
 
 
@@ -250,7 +254,7 @@ def test_a_failed_batch_is_tried_again_and_never_ends_the_epoch():
                 raise self.error
             return super().__getitem__(index)
 
-    source = Flaky(detection(6))
+    source = Flaky(photos(6))
     iterator = iter(ab.jax.batch(source, 2))
     source.error = StopIteration()
     next(iterator)

@@ -32,7 +32,7 @@ def test_our_error_is_raised_in_its_turn_with_dataset_indices(workers):
     assert ids([next(batches), next(batches)]) == [[0, 1], [2, 3]]
     with pytest.raises(ab.BatchError, match=r"(?s)'image'.*dataset index 5 \(batch item 1\)") as caught:
         next(batches)
-    assert "in check_axes" in "".join(traceback.format_exception(caught.value))
+    assert "in run_checks" in "".join(traceback.format_exception(caught.value))
     assert ids(batches) == [[6, 7]]
 
 
@@ -124,7 +124,7 @@ def test_bfloat16_arrives_as_bfloat16(workers):
     samples = [
         {"a": np.full(n, 1.5, ml_dtypes.bfloat16), "b": paddle.full([n], 2.5, "bfloat16")} for n in (1, 2)
     ]
-    (batch,) = load(samples, workers)
+    (batch,) = load(samples, workers, collate=ab.Collate(fill=0))
     assert batch["a"].dtype == batch["b"].dtype == paddle.bfloat16
     assert batch["a"].astype("float32").tolist() == [[1.5, 0], [1.5, 1.5]]
     assert batch["b"].astype("float32").tolist() == [[2.5, 0], [2.5, 2.5]]

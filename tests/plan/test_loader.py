@@ -15,7 +15,7 @@ from tests.support import need
 torch = need("torch")
 from anybatch.torch import DataLoader  # noqa: E402
 
-LABEL = {"label": ab.Pad(fill=255)}
+LABEL = {"label": ab.Pad(fill=255), "boxes": ab.Pad()}
 
 
 def load(dataset=None, **options):

@@ -12,6 +12,7 @@ STOPPED = tf.errors.InvalidArgumentError
 def fixes(error):
     """The `layouts=` lines of a message, as values."""
     names = {name: getattr(ab, name) for name in ("Pad", "Pack", "Nested", "Drop", "Fields", "Keep")}
+    names |= {"X_FILL": -1, "ROWS_FILL": -1}
     lines = [line.strip() for line in str(error).splitlines()]
     return [eval(line.removeprefix("layouts="), names) for line in lines if line.startswith("layouts=")]
 
@@ -164,11 +165,38 @@ def test_unknown_rank_names_the_field_and_the_fix_works():
     assert [one.shape for one in batch(decoded, 2)] == [(1, 4, 5, 3)]
 
 
-def test_a_sparse_field_is_named_and_can_be_dropped():
-    dataset = tf.data.Dataset.from_tensors({"x": 1, "boxes": tf.sparse.from_dense([1, 0])})
-    with pytest.raises(ab.BatchError, match=r"(?s)'boxes'.*SparseTensor.*to_dense") as caught:
-        batch(dataset, 2)
-    assert [list(one) for one in batch(dataset, 2, layouts=fixes(caught.value)[0])] == [["x"]]
+def test_a_sparse_field_is_batched_as_tf_data_batches_it():
+    dense = tf.data.Dataset.range(5).map(lambda n: {"x": tf.ones([n + 1]), "tags": tf.range(n)[None] % 2})
+    dataset = dense.map(lambda sample: {**sample, "tags": tf.sparse.from_dense(sample["tags"])})
+    for one, wanted in zip(batch(dataset, 2), dataset.map(lambda s: s["tags"]).batch(2), strict=True):
+        for part in ("indices", "values", "dense_shape"):
+            assert getattr(one["tags"], part).numpy().tolist() == getattr(wanted, part).numpy().tolist()
+    static = batch(dataset, 3, max_shapes=1, real="real")
+    assert [tf.sparse.to_dense(one["tags"]).shape[0] for one in static] == [3, 3]
+    with pytest.raises(ab.BatchError, match=r"(?s)'tags'.*sparse.*to_dense"):
+        batch(dataset, 2, layouts={"tags": ab.Pad(fill=0)})
+
+
+def test_every_fix_for_float_targets_gives_back_just_the_real_rows():
+    dataset = stream([{"image": ramp(9, 9, 3), "rows": ramp(n, 5)} for n in (1, 3)])
+    with pytest.raises(STOPPED, match="'rows'") as caught:
+        list(batch(dataset, 2))
+    masked, filled, kept = (next(iter(batch(dataset, 2, layouts=fix))) for fix in fixes(caught.value))
+    wanted = np.concatenate([ramp(1, 5), ramp(3, 5)]).ravel().tolist()
+    assert masked["rows"][masked["rows_mask"]].numpy().ravel().tolist() == wanted
+    assert filled["rows"][filled["rows"] != -1].numpy().tolist() == wanted
+    assert kept["rows"].flat_values.numpy().ravel().tolist() == wanted
+
+
+def test_a_layout_that_buckets_add_is_no_choice_of_the_user():
+    dataset = stream([{"image": ramp(9, 9 + n, 3), "rows": ramp(n, 5)} for n in (1, 3)])
+    with pytest.raises(STOPPED, match="'rows'"):
+        list(batch(dataset, 2, max_shapes=1, real="real"))
+
+
+def test_a_kept_key_that_the_elements_lack_is_a_slip():
+    with pytest.raises(ab.BatchError, match="no field 'flip'"):
+        batch(stream([{"x": ramp(2)}]), 2, layouts={"flip": ab.Keep()})
 
 
 @pytest.mark.parametrize(

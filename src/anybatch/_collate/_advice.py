@@ -20,7 +20,7 @@ from anybatch._collate._names import key_has, named
 from anybatch._collate._shape_rules import MOST_CHANNELS, SMALLEST_SIDE
 from anybatch._dtypes import kind
 from anybatch._errors import BatchError
-from anybatch._paths import Path, spell
+from anybatch._paths import Path, matches, parse, spell
 
 IGNORE_INDEX = Blank("IGNORE_INDEX", "the class that your loss ignores, its ignore_index")
 PAD_ID = Blank("PAD_ID", "your tokenizer's padding id")
@@ -171,13 +171,16 @@ def graph_layouts(columns: Sequence[Column]) -> dict[Path, Layout]:
         if is_indices(column):
             layouts[column.field.path] = Pack(axis=axis, shift_by=spell(nodes.field.path))
         elif column is nodes:
-            layouts[column.field.path] = Pack(segments=_free_key(column, "segments"))
+            own = column.field.written if isinstance(column.field.written, Pack) else Pack()
+            layouts[column.field.path] = replace(own, segments=own.segments or _free_key(column, "segments"))
         elif not column.field.written:
             layouts[column.field.path] = Pack(axis=axis)
     return layouts
 
 
 def _can_index(indices: Column, nodes: Column) -> bool:
+    if (named_already := getattr(indices.field.layout, "shift_by", None)) is not None:
+        return matches(parse(named_already), nodes.field.path)
     if indices.levels or (indices.arrays is None and indices.flat is None):
         return not indices.levels
     for sample, shape in zip(indices.samples(), nodes.shapes):

@@ -19,6 +19,9 @@ def on_host(array: Any) -> Array:
     return np.asarray(array) if backend is None else backend.to_numpy(array)
 
 
+_AXES = "For AXES, put those axes of one sample: (-2, -1) with channels first, (0, 1) with channels last."
+
+
 def crop(array: Any, sizes: Array, pairs: list[tuple[int, int, int]], left: bool, name: str) -> list[Any]:
     """Each row of a padded array, less its padding."""
     samples = []
@@ -30,8 +33,9 @@ def crop(array: Any, sizes: Array, pairs: list[tuple[int, int, int]], left: bool
             if length < 0 or (length > full and step == 1):
                 raise BatchError(
                     f"Cannot crop {name} {tuple(array.shape)} to batch item {at}'s size {tuple(shape)}.\n"
-                    "For a model's output, name its padded axes and stride, for example:\n"
-                    "  uncollate(output, sizes[path], axes=(-2, -1), stride=8)"
+                    "For a model's output, name its padded axes and its stride:\n"
+                    f"  uncollate(output, sizes[path], axes=AXES, stride=STRIDE)\n{_AXES}\n"
+                    "For STRIDE, put the factor by which the model shrinks them."
                 )
             index[axis + 1] = slice(max(full - length, 0), full) if left else slice(0, length)
         samples.append(array[tuple(index)])
@@ -103,7 +107,7 @@ def _evident_axes(shape: tuple[int, ...], sizes: Array, stride: int | Sequence[i
             return (matching[0],)
     raise BatchError(
         f"Cannot tell which axes of the output {shape} follow sizes such as {tuple(sizes[0].tolist())}.\n"
-        "Name them, for example:\n  uncollate(output, sizes[path], axes=(-2, -1))"
+        f"Name them:\n  uncollate(output, sizes[path], axes=AXES, stride={stride})\n{_AXES}"
     )
 
 

@@ -25,6 +25,8 @@ Bounds = Sequence[tuple[float, float]]
 """The least and the greatest length that each axis of a field may have."""
 SizesOf = Callable[[Column], Table]
 
+_MOST_AXES = 5
+"""Of an image, a clip or a volume. Each further axis would add many pairs to a graph."""
 _STACKS = r"masks$|frames|video|clip|slices|volume"
 _FEATURES = r"mel|fbank|mfcc|spectro|embed|hidden|box|points"
 _TOKEN_ALIGNED = r"label|mask|_ids$"
@@ -98,18 +100,20 @@ def channel_check(column: Column, bounds: Bounds, axis: int) -> Check | None:
 def order_checks(column: Column, bounds: Bounds, columns: Sequence[Column]) -> Iterator[Check]:
     """A check for each pair of axes that some samples might have swapped."""
     field = column.field
-    if column.from_lists or column.channel_axis == -1:
+    if column.from_lists or column.channel_axis == -1 or len(bounds) > _MOST_AXES:
         return
+    has_plane = sum(most >= rules.SMALLEST_SIDE for _, most in bounds) >= 2
     varying = [axis for axis, (least, most) in enumerate(bounds) if least < most]
     for pair in combinations(varying, 2):
         if field.hint and set(pair) <= set(field.hint.ragged):
             continue
         fault = partial(_other_order, column, *pair)
-        if len(bounds) > 2 and all(bounds[axis][0] <= rules.MOST_CHANNELS for axis in pair):
+        others = [bounds[axis] for axis in range(len(bounds)) if axis not in pair]
+        few_on_both = all(bounds[axis][0] <= rules.MOST_CHANNELS for axis in pair)
+        if has_plane and few_on_both and any(most >= rules.SMALLEST_SIDE for _, most in others):
             yield Check(partial(_moved_channels, column, *pair), fault)
-        is_matrix = all(least <= 1 for axis, (least, _) in enumerate(bounds) if axis not in pair)
-        is_picture = column.role or named(field.path) == "image" or images_of(column, columns)
-        if is_matrix and not is_picture:
+        is_matrix = len(others) < 2 and all(least <= 1 for least, _ in others)
+        if is_matrix and not (column.role or named(field.path) == "image" or images_of(column, columns)):
             yield Check(partial(_transposed, column, *pair), fault)
 
 

@@ -41,14 +41,14 @@ def other_channels(ops: Arithmetic, sizes: Table, axis: int) -> Table:
 
     has_plane = ops.count(least >= SMALLEST_SIDE, 0) >= 2
     image = has_plane & ops.all((lengths == 1) | (lengths == 3) | (lengths == 4), 0)
-    grey_and_colour = (least[axis] == 1) & ops.any(lengths == 3, 0)
-    for other in range(rank if rank > 3 else 0):
+    if rank > 3:
         # A fixed axis may be the channels, and then this one counts frames. Where it holds 1 and 3, that
         # takes more evidence: (1, C, H, W) is an image with a batch axis, and (4, C, H, W) a clip.
-        length = most[other]
-        fixed = (least[other] == length) & (length >= 1) & (length <= MOST_CHANNELS)
-        convincing = (length == 3) | ~grey_and_colour | (other == rank - 1) | ((length == 1) & (other > axis))
-        image = image & ~(fixed & convincing)
+        axes = np.arange(rank)
+        fixed = (least == most) & (most >= 1) & (most <= MOST_CHANNELS)
+        grey_and_colour = (least[axis] == 1) & ops.any(lengths == 3, 0)
+        convincing = (most == 3) | ((most == 1) & (axes > axis)) | (axes == rank - 1) | ~grey_and_colour
+        image = image & ~ops.any(fixed & convincing, 0)
     return differing(ops, lengths) & (image | sound)
 
 

@@ -34,7 +34,8 @@ class Seen:
 
 def look(collator: Collator, sample: Any, index: Hashable) -> dict[Path, Seen]:
     """The fields of a sample that become arrays of at least one axis."""
-    batch = None if sample is None else collator._read([sample], Context([index]))
+    no_sample = sample is None or (collator._rules.flattens and isinstance(sample, list) and not sample)
+    batch = None if no_sample else collator._read([sample], Context([index]))
     seen = {}
     for column in batch.columns if batch else ():
         if rank := len(column.shapes[0]):

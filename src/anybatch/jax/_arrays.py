@@ -6,9 +6,9 @@ import jax
 import numpy as np
 
 from anybatch._backends._jax import narrow
-from anybatch._collate import Collator, Keep
+from anybatch._collate import Collator, Drop, Keep
+from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import describe
-from anybatch._collate._layouts import source
 from anybatch._errors import BatchError
 from anybatch._paths import Path, spell
 from anybatch._tree import map_leaves
@@ -18,14 +18,14 @@ def to_jax(result: Any, collator: Collator) -> Any:
     """Run in the main process: a worker must not start a JAX backend, and does not inherit the x64 flag."""
 
     def place(path: Path, value: Any) -> Any:
-        name = source(spell(path))
+        field = Field(path, [], None, Origin((), None), rules=collator._rules)
         if isinstance(value, np.ndarray):
             try:
                 return jax.device_put(narrow(np.asarray(value), repr(spell(path))))
             except ValueError as error:
                 raise BatchError(
                     f"Cannot batch {spell(path)!r}: {error}.\n"
-                    f"Turn that on, or keep the field out of JAX:\n  layouts={{{name}: Keep()}}"
+                    f"Turn that on, or keep the field out of JAX:\n{field.fix(Keep())}"
                 ) from error
         if not isinstance(collator._rules.layout(path), Keep):
             example = (
@@ -33,8 +33,8 @@ def to_jax(result: Any, collator: Collator) -> Any:
             )
             raise BatchError(
                 f"Cannot batch {spell(path)!r} for jit, which takes only arrays: it holds {describe(example)}.\n"
-                f"Leave it out:\n  layouts={{{name}: Drop()}}\n"
-                f"Or keep it as a list, and take it out of the batch before jit:\n  layouts={{{name}: Keep()}}"
+                f"Leave it out:\n{field.fix(Drop())}\n"
+                f"Or keep it as a list, and take it out of the batch before jit:\n{field.fix(Keep())}"
             )
         return value
 

@@ -38,7 +38,7 @@ def check_shapes(field: GraphField, fields: Sequence[GraphField], sizes: Mapping
         flags = check.find(GRAPH, lambda column: sizes[column.field.path])
         positions = tf.where(flags)
         shown = tf.concat([positions, tf.gather(sizes[field.path], positions[:, 0])], 1)
-        label = "samples at fault, each as its position in the batch and then its shape"
+        label = "positions in the batch of the samples at fault, and their shapes"
         operations.append(field.require(~flags, check.fault([]), shown, label))
     return operations
 

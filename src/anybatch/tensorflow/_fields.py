@@ -180,10 +180,7 @@ def _convert(field: GraphField, value: Any) -> Any:
     if old.is_complex and not new.is_complex:
         raise field.fault(f"complex numbers do not fit {new.name}")
     result = tf.cast(value, new)
-    wider = old.is_bool or new.is_complex or (not new.is_bool and new.min <= old.min and old.max <= new.max)
-    if old.is_integer and (new.is_floating or new.is_complex):
-        wider = holds_every(new.name, old.name)
-    if wider and not (old.is_floating and new.is_integer):
+    if _holds_all(new, old):
         return result
     if new.is_floating and old.is_floating:
         kept = ~tf.math.is_inf(result) | tf.math.is_inf(value)
@@ -202,3 +199,14 @@ def _convert(field: GraphField, value: Any) -> Any:
     extremes = tf.stack([tf.reduce_min(value), tf.reduce_max(value)])
     with tf.control_dependencies([field.require(kept, fault, extremes, "sample's least and largest value")]):
         return tf.identity(result)
+
+
+def _holds_all(new: Any, old: Any) -> bool:
+    """Whether no value of one dtype can overflow in another, nor an integer be rounded."""
+    if old.is_integer and (new.is_floating or new.is_complex):
+        return holds_every(new.name, old.name)
+    if old.is_bool or new.is_complex:
+        return True
+    if new.is_bool or (old.is_floating and new.is_integer):
+        return False
+    return bool(int(new.min) <= int(old.min) and int(old.max) <= int(new.max))
