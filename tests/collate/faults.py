@@ -17,13 +17,14 @@ def fixes(message, **blanks):
     One with any other blank is left out, once the message is seen to say what goes there.
     """
     names = {name: getattr(ab, name) for name in ("Collate", *LAYOUTS)} | blanks
-    pasted = []
+    pasted, unfilled = [], []
     for line in message.splitlines():
         if line.startswith("  Collate("):
             try:
                 pasted.append(eval(line.strip(), names))
             except NameError as error:
-                assert f"For {error.name}, put " in message
+                unfilled.append(error.name)
+    assert all(f"For {name}, put " in message for name in unfilled)
     assert pasted, message
     return pasted
 

@@ -49,7 +49,8 @@ def test_a_layout_that_the_loader_adds_is_no_choice_of_the_user(options):
     samples = [{"image": ones(3, 9 + n, 9), "depth": ones(9 + n, 9)} for n in range(4)]
     with pytest.raises(ab.BatchError, match="'depth'") as caught:
         list(DataLoader(samples, batch_size=2, **options))
-    assert "shapes=" not in str(caught.value) and "multiple_of" not in str(caught.value)
+    assert "shapes=" not in str(caught.value)
+    assert "multiple_of" not in str(caught.value)
 
 
 def test_a_loader_knows_a_misfit_label_in_a_batch_of_its_own():

@@ -102,7 +102,8 @@ def test_absent_boxes_ask_for_their_empty_shape(absent):
 def test_tuples_of_different_lengths_are_not_cut_to_the_shortest():
     samples = under([(1, 2), (3,)])
     kept, padded = (fix(samples)["x"] for fix in fixes(fault(samples, match="length differs"), X_FILL=-1))
-    assert kept == [(1, 2), (3,)] and padded.tolist() == [[1, 2], [3, -1]]
+    assert kept == [(1, 2), (3,)]
+    assert padded.tolist() == [[1, 2], [3, -1]]
 
 
 def test_images_of_different_modes_are_named():

@@ -55,7 +55,8 @@ def test_meta_tensors_are_batched_plain_or_kept_with_their_metadata(lengths):
     meta_tensor = need("monai.data").MetaTensor
     volumes = [meta_tensor(torch.rand(1, n, 8, 8), affine=torch.eye(4) * n) for n in lengths]
     batch = ab.collate(volumes)
-    assert type(batch) is torch.Tensor and torch.equal(batch[0, :, :8], volumes[0].as_tensor())
+    assert type(batch) is torch.Tensor
+    assert torch.equal(batch[0, :, :8], volumes[0].as_tensor())
     (kept,) = DataLoader(volumes, batch_size=2, num_workers=1, layouts={"": ab.Keep()})
     assert [int(volume.affine[0, 0]) for volume in kept] == list(lengths)
 
@@ -97,7 +98,8 @@ def test_wrapped_coco_images_with_no_objects_have_empty_targets(tmp_path, keys, 
     dataset = datasets.wrap_dataset_for_transforms_v2(plain, target_keys=("image_id", *keys))
     found = []
     for _, targets in DataLoader(dataset, batch_size=batch_size, fill=0):
-        assert targets.keys() == {"image_id", *keys} and targets["labels"].dtype == torch.int64
+        assert targets.keys() == {"image_id", *keys}
+        assert targets["labels"].dtype == torch.int64
         assert all(targets[key].shape[1] == targets["labels"].shape[1] for key in keys)
         found += (targets["labels"] == 3).sum(1).tolist()
     assert found == counts
@@ -161,9 +163,12 @@ def frame():
 )
 def test_the_rows_of_a_table_in_every_form(frame, hand_over):
     batch = ab.Collate(fill=0)(hand_over(frame))
-    assert batch["id"].tolist() == [2**53 + 1, 2, 3] and batch["score"].tolist() == [0.5, 1, 2]
+    assert batch["id"].tolist() == [2**53 + 1, 2, 3]
+    assert batch["score"].tolist() == [0.5, 1, 2]
     assert batch["ids"].tolist() == [[1, 0], [2, 3], [0, 0]]
-    assert batch["text"][::2] == ["a", "c"] and pd.isna(batch["text"][1]) and pd.isna(batch["when"][1])
+    assert batch["text"][::2] == ["a", "c"]
+    assert pd.isna(batch["text"][1])
+    assert pd.isna(batch["when"][1])
 
 
 @pytest.mark.parametrize("gap", [float("nan"), pd.NA, None])
@@ -178,7 +183,8 @@ def test_a_series_or_a_table_of_numbers_is_an_array():
         [{"table": table, "column": table["a"], "row": table.iloc[0]} for table in tables]
     )
     assert batch["table"].tolist() == [[[0, 0.5], [-1, -1]], [[0, 0.5], [1, 0.5]]]
-    assert batch["column"].tolist() == [[0, -1], [0, 1]] and batch["row"].tolist() == [[0, 0.5]] * 2
+    assert batch["column"].tolist() == [[0, -1], [0, 1]]
+    assert batch["row"].tolist() == [[0, 0.5]] * 2
 
 
 @pytest.mark.parametrize(
@@ -197,8 +203,10 @@ def test_groups_of_rows_are_asked_about_and_each_answer_holds_every_row():
     columns, matrix, rows, kept = (
         fix(groups) for fix in fixes(fault(groups, ab.Collate(fill=0), match="rows"))
     )
-    assert columns["b"].tolist() == [[3, 4], [5, 0]] and rows["b"].tolist() == [3, 4, 5]
-    assert matrix[0][matrix[1]].tolist() == [[1, 3], [1, 4], [2, 5]] and kept[0] is groups[0]
+    assert columns["b"].tolist() == [[3, 4], [5, 0]]
+    assert rows["b"].tolist() == [3, 4, 5]
+    assert matrix[0][matrix[1]].tolist() == [[1, 3], [1, 4], [2, 5]]
+    assert kept[0] is groups[0]
 
 
 def test_a_table_is_no_dataset_but_its_rows_are(frame):

@@ -80,7 +80,7 @@ def padded_batch(native, **options):
     ]
     resize = Resize(short=45, long=80, masks="label", boxes="boxes", record="geometry", **options)
     pad = {"axes": (-2, -1), "multiple_of": 32}
-    collate = ab.Collate({"image": ab.Pad(fill=-1000, **pad), "label": ab.Pad(fill=-1, **pad)})
+    collate = ab.Collate({"image": ab.Pad(fill=-1000, **pad), "label": ab.Pad(fill=-1, **pad)}, fill=0)
     return samples, collate([resize(sample) for sample in samples])
 
 

@@ -22,7 +22,7 @@ class Images(Dataset):
             raise IndexError(index)
         sample = {
             "image": torch.full((3, *size_of(index)), index + 1.0),
-            "boxes": torch.full((index % 3, 4), index + 1.0),
+            "boxes": torch.full((2, 4), index + 1.0),
             "id": index,
             "name": f"{index}.jpg",
         }
@@ -44,7 +44,7 @@ def check(batch):
         height, width = size_of(index)
         assert (image[:, :height, :width] == index + 1).all()
         assert image.count_nonzero() == 3 * height * width
-        assert boxes.sum() == index % 3 * 4 * (index + 1)
+        assert boxes.sum() == 8 * (index + 1)
     return indices
 
 

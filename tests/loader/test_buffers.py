@@ -110,7 +110,7 @@ def test_holding_a_small_field_holds_no_buffer_and_no_descriptor(loader):
     [
         partial(data.DataLoader, collate_fn=ab.Collate({"": ab.Keep()})),
         partial(DataLoader, collate_fn=as_tuples),
-        DataLoader,
+        partial(DataLoader, fill=0),
     ],
     ids=["kept", "the user's own", "padded"],
 )

@@ -67,9 +67,7 @@ def test_wrapped_coco_keeps_the_targets_of_a_batch_that_starts_with_an_empty_ima
     )
     empty = [dataset.ids.index(image) for image in (58636, 226111)]
     order = {"batch_sampler": [[empty[0], 0], empty], "num_workers": workers}
-    with pytest.raises(ab.BatchError, match=rf"(?s)'1\.boxes'.*dataset index {empty[0]}.*empty=\(0, 4\)"):
-        list(anybatch.torch.DataLoader(dataset, **order))
-    layouts = {"1.boxes": ab.Pack(offsets="offsets", empty=(0, 4)), "1.labels": ab.Pack(empty=(0,))}
+    layouts = {"1.boxes": ab.Pack(offsets="offsets"), "1.labels": ab.Pack()}
     (_, mixed), (_, nothing) = anybatch.torch.DataLoader(dataset, layouts=layouts, **order)
     assert torch.equal(mixed["boxes"], dataset[0][1]["boxes"])
     assert mixed["offsets"].tolist() == [0, 0, len(mixed["labels"])]

@@ -20,7 +20,11 @@ EPOCHS, KILLED_AT = 3, (1, 2)
 def train(folder, *, dies=False):
     rank, dataset = dist.get_rank(), Pictures(45)
     loader = DataLoader(
-        dataset, budget=16_000, shuffle=True, num_workers=1, layouts={"label": ab.Pad(fill=0)}
+        dataset,
+        budget=16_000,
+        shuffle=True,
+        num_workers=1,
+        layouts={"label": ab.Pad(fill=0), "boxes": ab.Pad()},
     )
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Conv2d(3, 1, 3, padding=1))

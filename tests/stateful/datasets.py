@@ -71,7 +71,7 @@ class Stateful(data.Dataset):
         return {
             "index": index,
             "marks": np.array([trait(self, index) for trait in self.traits], np.int64),
-            "wave": np.ones(index * 7 % 11 + 5, np.float32),
+            "wave": np.ones(index * 7 % 11 + 20, np.float32),
         }
 
     def state(self):

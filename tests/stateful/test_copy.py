@@ -75,7 +75,7 @@ def test_a_dataset_that_reads_a_connection_keeps_its_data_and_is_asked_for_dtype
     dataset.near, far = socket.socketpair()
     with dataset.near, far:
         far.sendall(bytes([0, 1, *range(12)]))
-        with pytest.raises(ab.BatchError, match=r'(?s)labels.*dtype="int64"'):
+        with pytest.raises(ab.BatchError, match=r"(?s)labels.*dtype=DTYPE"):
             first_labels(dataset)
         with pytest.raises(ab.BatchError, match="sizes="):
             DataLoader(dataset, 2, bucket=True, fill=-1)

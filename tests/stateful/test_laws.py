@@ -13,7 +13,7 @@ from tests.stateful import datasets
 from tests.stateful.datasets import Stateful, StatefulStream, unpadded, write_records
 
 EPOCHS = 2
-PLANS = [{}, {"bucket": True}, {"budget": 40}]
+PLANS = [{}, {"bucket": True}, {"budget": 100}]
 # A spawned worker takes seconds to import PyTorch, so those cases are few and have every trait.
 CASES = [(None, 24), ("fork", 18), ("forkserver", 6), ("spawn", 2)]
 

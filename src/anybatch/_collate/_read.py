@@ -173,6 +173,8 @@ def _as_arrays(field: Field, values: list[Any]) -> list[Any]:
             raise ValueError("a list among its arrays has rows of different lengths")
         refuse_rounding([value], flat, dtype)
         host = encode(flat, dtype).reshape([lengths[0] for lengths in levels[1:]])
+        if host.shape == (0,) and len(like.shape) == 2 and not _empty_shape(field):
+            host = host.reshape(0, like.shape[1])  # A list of no rows.
         array = backend.from_numpy(host, dtype)
         return backend.beside(array, like) if backend.is_native([like]) else array
 
