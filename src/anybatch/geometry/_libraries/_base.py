@@ -89,6 +89,15 @@ def nearest_indices(old: int, new: int) -> Array:
     return np.arange(old, 2 * new * old, 2 * old) // (2 * new)
 
 
+def integer_range(dtype: str) -> tuple[float, float]:
+    """The doubles to clip to before a cast. The largest 64-bit integer would round up, and then wrap around."""
+    limits = np.iinfo(dtype)
+    highest = float(limits.max)
+    if highest > limits.max:
+        highest = float(np.nextafter(highest, 0))
+    return float(limits.min), highest
+
+
 def paint(canvas: Any, array: Any, axis: int, corner: Size, fill: Any) -> Any:
     """Write `array` into an uninitialised canvas, and `fill` only around it."""
     top, left = corner

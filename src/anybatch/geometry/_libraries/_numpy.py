@@ -7,10 +7,22 @@ import numpy as np
 from anybatch._backends import get_backend
 from anybatch._dtypes import Array, is_raw
 from anybatch._errors import require
-from anybatch.geometry._libraries._base import Fill, Library, Size, nearest_indices, paint, with_size
+from anybatch.geometry._libraries._base import (
+    Fill,
+    Library,
+    Size,
+    integer_range,
+    nearest_indices,
+    paint,
+    with_size,
+)
+from anybatch.geometry._libraries._doubles import resample_doubles
 
 # CMYK, since Pillow would take a fourth channel of RGBA for opacity and multiply the others by it.
 _MODES = {3: "RGB", 4: "CMYK"}
+
+_SAFE_IN_FLOAT32 = 2**20
+"""Up to here, float32 interpolates integers to a small fraction of 1."""
 
 
 class NumpyLibrary(Library):
@@ -33,11 +45,14 @@ class NumpyLibrary(Library):
         def plane(values: Array) -> Any:
             if values.dtype == np.uint8:
                 return np.asarray(resized(pillow.fromarray(values)))
-            result = np.asarray(resized(pillow.fromarray(values.astype(np.float32, copy=False))))
-            if values.dtype.kind not in "iu":
+            integers = values.dtype.kind in "iu"
+            if integers and _exceeds_float32(values):
+                result = resample_doubles(values, size, method, antialias)
+            else:
+                result = np.asarray(resized(pillow.fromarray(values.astype(np.float32, copy=False))))
+            if not integers:
                 return result
-            limits = np.iinfo(values.dtype)
-            return np.clip(np.rint(result, dtype=np.float64), limits.min, limits.max)
+            return np.clip(np.rint(result, dtype=np.float64), *integer_range(self.dtype_name(values)))
 
         def colour(values: Array) -> Any:
             mode = _MODES[values.shape[-1]]
@@ -68,6 +83,12 @@ class NumpyLibrary(Library):
     def place(self, array: Any, axis: int, corner: Size, canvas: Size, fill: Fill) -> Any:
         out = np.empty(with_size(array.shape, axis, canvas), array.dtype)
         return paint(out, array, axis, corner, np.asarray(fill).astype(array.dtype))
+
+
+def _exceeds_float32(integers: Array) -> bool:
+    if integers.itemsize <= 2:
+        return False
+    return max(int(integers.max()), -int(integers.min())) > _SAFE_IN_FLOAT32
 
 
 library = NumpyLibrary()

@@ -9,7 +9,7 @@ import tensorflow as tf
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
 from anybatch.geometry._libraries import _numpy
-from anybatch.geometry._libraries._base import Fill, Library, Size, with_size
+from anybatch.geometry._libraries._base import Fill, Library, Size, integer_range, with_size
 
 
 def _as_images(array: Any, axis: int) -> Any:
@@ -43,9 +43,9 @@ class TensorFlowLibrary(Library):
     def shape(self, array: Any) -> tuple[Any, ...]:
         if array.shape.rank is None:
             raise BatchError(
-                "its rank is unknown to the graph. Decode with "
-                "`tf.io.decode_image(data, channels=3, expand_animations=False)`, "
-                "or declare it: `tf.ensure_shape(image, [None, None, 3])`"
+                "its rank is unknown to the graph. With CHANNELS as this field's number of channels, add "
+                "`channels=CHANNELS, expand_animations=False` to `tf.io.decode_image`, "
+                "or declare it: `tf.ensure_shape(image, [None, None, CHANNELS])`"
             )
         return tuple(array.shape)
 
@@ -71,8 +71,16 @@ class TensorFlowLibrary(Library):
         return tf.constant(values)
 
     def resample(self, array: Any, axis: int, size: Size, method: str, antialias: bool | None) -> Any:
-        out = tf.image.resize(_as_images(array, axis), size, method, antialias=bool(antialias))
-        if array.dtype.is_unsigned and method == "bilinear":
+        images = _as_images(array, axis)
+        wide = array.dtype.is_integer and array.dtype.size > 2
+        if wide:
+            images = tf.cast(images, tf.float32)  # As the kernels would, but they refuse uint32.
+        out = tf.image.resize(images, size, method, antialias=bool(antialias))
+        if wide:
+            lowest, highest = (self.cast(limit, "float64") for limit in integer_range(array.dtype.name))
+            rounded = tf.math.rint(tf.cast(out, tf.float64))
+            out = tf.cast(tf.clip_by_value(rounded, lowest, highest), array.dtype)
+        elif array.dtype.is_unsigned and method == "bilinear":
             out = tf.cast(out + 0.5, array.dtype)  # An average cannot leave the range.
         elif array.dtype.is_integer:
             out = tf.saturate_cast(tf.math.rint(out), array.dtype)

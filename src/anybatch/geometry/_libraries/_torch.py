@@ -8,7 +8,15 @@ from torch.nn.functional import interpolate
 from anybatch._backends import get_backend
 from anybatch._dtypes import Array
 from anybatch.geometry._libraries import _numpy
-from anybatch.geometry._libraries._base import Fill, Library, Size, nearest_indices, paint, with_size
+from anybatch.geometry._libraries._base import (
+    Fill,
+    Library,
+    Size,
+    integer_range,
+    nearest_indices,
+    paint,
+    with_size,
+)
 
 _backend = get_backend("torch")
 _IN_NUMPY = {
@@ -18,7 +26,9 @@ _IN_NUMPY = {
     torch.int16,
     torch.uint16,
     torch.int32,
+    torch.uint32,
     torch.int64,
+    torch.uint64,
     torch.float32,
 }
 
@@ -78,7 +88,7 @@ class TorchLibrary(Library):
         out = interpolate(images, size, mode=method, align_corners=False, antialias=smooth)
         if not native:
             if not array.is_floating_point():
-                out = out.round_().clamp_(torch.iinfo(array.dtype).min, torch.iinfo(array.dtype).max)
+                out = out.round_().clamp_(*integer_range(self.dtype_name(array)))
             out = out.to(array.dtype)
         out = out.reshape(*leading, *size)
         return out.movedim(-3, -1) if axis == -3 else out
