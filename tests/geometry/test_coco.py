@@ -44,24 +44,109 @@ def test_options_shape_the_arrays():
     assert (arrays["keypoints"].tolist(), arrays["labels"].tolist()) == ([[[0.5, 0.5, 2]]], [0])
 
 
-def test_a_polygon_of_two_points_is_empty_and_not_a_box():
-    assert not from_coco([{**ITEM, "segmentation": [[1, 1, 5, 5]]}], size=(8, 9), masks=True)["masks"].any()
+def read(item, **options):
+    return from_coco([ITEM, item], size=(8, 9), masks=True, keypoints=3, **options)
+
+
+def runs(counts, size=(8, 9)):
+    return {"segmentation": {"size": size, "counts": counts}}
+
+
+def triangle(height, width):
+    return tools.encode(np.asfortranarray(np.tri(height, width, dtype=np.uint8)))["counts"]
+
+
+def test_a_sliver_beside_a_polygon_is_empty_and_not_a_box():
+    masks = read({**ITEM, "segmentation": [[0, 0, 8, 7], *ITEM["segmentation"]]})["masks"]
+    assert np.array_equal(masks[1], masks[0])
+
+
+def test_what_is_odd_but_possible_is_read():
+    odd = {"bbox": ["-1", "2.5", "0", "0"], "category_id": "7", "iscrowd": "0", "segmentation": []}
+    arrays = read({**odd, "keypoints": None})
+    assert (arrays["boxes"][1].tolist(), arrays["labels"][1]) == ([-1, 2.5, -1, 2.5], 7)
+    assert not any(arrays[name][1].any() for name in ("masks", "keypoints", "iscrowd"))
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.999, 1])
+def test_compressed_run_lengths_are_read_as_pycocotools_wrote_them(share):
+    mask = np.random.default_rng(0).random((150, 230)) < share
+    encoded = tools.encode(np.asfortranarray(mask, np.uint8))
+    for counts in encoded["counts"], encoded["counts"].decode():
+        arrays = from_coco([{**ITEM, **runs(counts, mask.shape)}], size=mask.shape, masks=True)
+        assert np.array_equal(arrays["masks"][0], mask)
+
+
+RUN_FAULTS = [
+    (runs([72], (9, 8)), r"\(width, height\)"),
+    (runs([72], (8, 9, 1)), r"must be \[height, width\]"),
+    (runs([70]), "cover 70 pixels, but 8 x 9 is 72"),
+    (runs([70, 5]), "cover 75 pixels"),
+    (runs([80, -8]), "run 1 has the length -8"),
+    (runs([70.5, 2.5]), "run 0 has the length 70.5"),
+    (runs([[70, 2]]), "must be a list of numbers"),
+    (runs(None), "must be a list of numbers"),
+    (runs(triangle(8, 5)), "cover 40 pixels"),
+    (runs(triangle(8, 12).decode()), "cover 96 pixels"),
+    (runs(""), "cover 0 pixels"),
+    (runs("Y2O"), "run 1 has the length -1"),
+    (runs("X2 0"), "corrupt at character 2"),
+    (runs("X2\u00e9"), "corrupt at character 2"),
+    (runs("o" * 99), "corrupt at character"),
+    (runs("X2o"), "stop in the middle"),
+]
 
 
 @pytest.mark.parametrize(
-    ("item", "message"),
+    ("change", "message"),
     [
-        ({"id": 5, "category_id": 1}, r"annotation 1 \(id 5\): it has no 'bbox'"),
-        ({**ITEM, "bbox": [1, 2, 3]}, "4 finite numbers"),
-        ({**ITEM, "category_id": 9}, "category 9 is not in"),
-        ({**ITEM, "segmentation": {"size": [9, 8], "counts": [72]}}, r"\(width, height\)"),
-        ({**ITEM, "segmentation": {"size": [8, 9], "counts": [70]}}, "cover 70 pixels"),
-        ({**ITEM, "segmentation": [[1, 2, 3, 4, 5, 6, 7]]}, "x, y pairs"),
+        *RUN_FAULTS,
+        ({"bbox": [1, 2, -3, 4]}, r"width is negative in \[1, 2, -3, 4\]"),
+        ({"bbox": [1, 2, 3, -0.5]}, "height is negative"),
+        *(
+            ({"bbox": box}, "4 finite numbers")
+            for box in (
+                [1, 2, 3],
+                [1, 2, 3, 4, 0.9],
+                [[1, 2], [3, 4]],
+                [1, 2, np.nan, 4],
+                [1, 2, 3, np.inf],
+                [1, 2, 3, 1e39],
+                [1, None, 3, 4],
+                [1, 2, 3, "n/a"],
+                "1234",
+                None,
+            )
+        ),
+        ({"category_id": 1.5}, "category_id must be a whole number"),
+        ({"category_id": np.inf}, "category_id must be a whole number"),
+        ({"keypoints": [1, 2, 2]}, "9 finite numbers"),
+        ({"keypoints": [1, 2, 2] * 2 + [1, np.nan, 2]}, "nan at position 7"),
+        ({"keypoints": [1, 2, 2] * 2 + [1, 2, "seen"]}, "'seen' at position 8"),
+        ({"segmentation": {"counts": [72]}}, "have a 'size' and 'counts'"),
+        ({"segmentation": None}, "must be polygons or a dict"),
+        ({"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}, "polygon 0 must be finite x, y pairs, but is 7 values"),
+        ({"segmentation": [[1, 2, 3, 4, 5, np.nan]]}, "x, y pairs"),
+        ({"segmentation": [[1, 1, 5, 5]]}, "at least 3 points"),
+        ({"segmentation": [[1, 1, 5, 5, 1, 1e12]]}, "far outside"),
     ],
 )
-def test_a_faulty_annotation_is_named(item, message):
-    with pytest.raises(ab.BatchError, match=message):
-        from_coco([ITEM, item], size=(8, 9), masks=True, categories={7: 0})
+def test_a_faulty_annotation_is_named(change, message):
+    with pytest.raises(ab.BatchError, match=rf"annotation 1 \(id 5\): .*{message}"):
+        read({**ITEM, **change})
+
+
+def test_a_missing_entry_and_an_unknown_category_are_named():
+    with pytest.raises(ab.BatchError, match=r"annotation 1 \(id 5\): it has no 'bbox'"):
+        read({"id": 5, "category_id": 1})
+    with pytest.raises(ab.BatchError, match="category 9 is not in"):
+        read({**ITEM, "category_id": 9}, categories={7: 0})
+
+
+@pytest.mark.parametrize(("change", "message"), RUN_FAULTS)
+def test_resize_refuses_the_same_run_lengths(change, message):
+    with pytest.raises(ab.BatchError, match=f"'segmentation': .*{message}"):
+        Resize(short=4, polygons="segmentation")({"image": np.zeros((8, 9), np.uint8), **change})
 
 
 def test_real_masks_are_those_of_pycocotools(coco):

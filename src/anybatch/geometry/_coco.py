@@ -1,6 +1,5 @@
-"""Raw COCO annotations as arrays. pycocotools draws the masks, so they are the ones it scores."""
+"""Raw COCO annotations as arrays."""
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,11 +7,15 @@ import numpy as np
 
 from anybatch._backends import get_backend
 from anybatch._dtypes import Array
-from anybatch._errors import BatchError, require
+from anybatch._errors import BatchError
 from anybatch.geometry._coordinates import from_corners, to_corners
 from anybatch.geometry._frame import BOX_FORMATS, choice
-from anybatch.geometry._libraries._base import Size
+from anybatch.geometry._numbers import describe, read_numbers, read_whole
 from anybatch.geometry._rule import height_and_width
+from anybatch.geometry._segmentation import draw
+
+_LARGEST = float(np.finfo(np.float32).max) / 2
+"""A corner and a length are added, and their sum must be a float32."""
 
 
 def from_coco(
@@ -43,6 +46,10 @@ def from_coco(
         `boxes` float32 `[N, 4]`, `labels` int64 `[N]` and `iscrowd` bool `[N]`; where asked for,
         `masks` bool `[N, H, W]` and `keypoints` float32 `[N, K, 3]`.
 
+    Raises:
+        BatchError: For an annotation that cannot be, such as a box of negative width or run lengths
+            that do not fill the image.
+
     Examples:
         >>> from_coco([{"bbox": [10, 20, 30, 40], "category_id": 7}])["boxes"].tolist()
         [[10.0, 20.0, 40.0, 60.0]]
@@ -71,19 +78,15 @@ def from_coco(
         if not isinstance(item, Mapping):
             raise BatchError(f"Annotation {row} is a {type(item).__name__}, not a dict with a 'bbox'.")
         try:
-            boxes[row] = _numbers(item["bbox"], 4, "bbox")
-            arrays["labels"][row] = _label(item["category_id"], categories)
-            arrays["iscrowd"][row] = int(item.get("iscrowd") or 0)
+            boxes[row] = _read_box(_entry(item, "bbox"))
+            arrays["labels"][row] = _read_label(_entry(item, "category_id"), categories)
+            arrays["iscrowd"][row] = read_whole(item.get("iscrowd") or 0, "iscrowd")
             if masks:
-                arrays["masks"][row] = draw(item["segmentation"], (height, width))
-            if keypoints and len(item.get("keypoints", ())):
-                points[row] = _numbers(item["keypoints"], 3 * keypoints, "keypoints").reshape(-1, 3)
-        except (KeyError, TypeError, ValueError) as error:
-            ids = ", ".join(f"{key} {item[key]}" for key in ("id", "image_id") if key in item)
-            reason = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise BatchError(
-                f"Cannot read annotation {row}{f' ({ids})' if ids else ''}: {reason}."
-            ) from error
+                arrays["masks"][row] = draw(_entry(item, "segmentation"), (height, width))
+            if keypoints:
+                points[row] = _read_keypoints(item.get("keypoints"), keypoints)
+        except (TypeError, ValueError) as error:
+            raise BatchError(f"Cannot read {_name(item, row)}: {error}.") from error
     if normalized:
         boxes /= (width, height, width, height)
         points /= (width, height, 1)
@@ -93,66 +96,49 @@ def from_coco(
     return {name: backend.from_numpy(array) for name, array in result.items()}
 
 
-def _numbers(value: Any, count: int, name: str) -> Array:
-    numbers = np.asarray(value, np.float64)
-    if numbers.size != count or not np.isfinite(numbers).all():
-        raise BatchError(f"its {name} must be {count} finite numbers, but is {value!r}")
-    return numbers.reshape(-1)
+def _name(item: Mapping[str, Any], row: int) -> str:
+    ids = [f"{key} {item[key]}" for key in ("id", "image_id") if key in item]
+    if not ids:
+        return f"annotation {row}"
+    return f"annotation {row} ({', '.join(ids)})"
 
 
-def _label(category: Any, categories: Mapping[int, int] | None) -> int:
+def _entry(item: Mapping[str, Any], key: str) -> Any:
+    if key not in item:
+        raise BatchError(f"it has no {key!r}")
+    return item[key]
+
+
+def _read_box(given: object) -> Array:
+    box = read_numbers(given)
+    if box is None or box.squeeze().shape != (4,) or np.abs(box).max() > _LARGEST:
+        raise BatchError(f"its bbox must be 4 finite numbers, but is {describe(given)}")
+    box = box.reshape(4)
+    for side, length in (("width", box[2]), ("height", box[3])):
+        if length < 0:
+            raise BatchError(
+                f"a bbox is [x, y, width, height], and its {side} is negative in {describe(given)}. "
+                "Mend the annotation or leave it out"
+            )
+    return box
+
+
+def _read_keypoints(given: object, count: int) -> Array:
+    numbers = read_numbers([] if given is None else given)
+    if numbers is not None and not numbers.size:
+        return np.zeros((count, 3))
+    shapes = ((3 * count,), (count, 3))
+    if numbers is None or numbers.squeeze().shape not in shapes or np.abs(numbers).max() > _LARGEST:
+        raise BatchError(
+            f"its keypoints must be {3 * count} finite numbers, an x, a y and a visibility for each of "
+            f"keypoints={count}, but are {describe(given)}"
+        )
+    return numbers.reshape(count, 3)
+
+
+def _read_label(category: Any, categories: Mapping[int, int] | None) -> int:
     if categories is None:
-        return int(category)
+        return read_whole(category, "category_id")
     if category not in categories:
         raise BatchError(f"its category {category!r} is not in `categories`")
     return categories[category]
-
-
-def draw(segmentation: Any, size: Size) -> Array:
-    """Polygons, or run lengths in either encoding, as a bool `[H, W]`."""
-    if isinstance(segmentation, Mapping):
-        if tuple(segmentation["size"]) != size:
-            swapped = tuple(segmentation["size"]) == size[::-1]
-            hint = (
-                ". Pillow's image.size is (width, height), and EXIF rotation swaps them too"
-                if swapped
-                else ""
-            )
-            raise BatchError(f"its mask is {tuple(segmentation['size'])}, but the image is {size}{hint}")
-        if isinstance(segmentation["counts"], (str, bytes)):
-            return _decode(dict(segmentation))
-        counts = np.asarray(segmentation["counts"], np.int64)
-        if counts.sum() != size[0] * size[1]:
-            raise BatchError(f"its run lengths cover {counts.sum():,} pixels, not {size[0]} x {size[1]}")
-        return np.repeat(np.arange(len(counts)) % 2 == 1, counts).reshape(size, order="F")
-    if len(segmentation) and np.isscalar(segmentation[0]):
-        segmentation = [segmentation]
-    polygons = [np.asarray(polygon, np.float64).reshape(-1) for polygon in segmentation]
-    if any(len(polygon) % 2 or not np.isfinite(polygon).all() for polygon in polygons):
-        raise BatchError("one of its polygons is not a list of finite x, y pairs")
-    # Under three points enclose nothing, and pycocotools would read two of them as a box.
-    outlines = [polygon.tolist() for polygon in polygons if len(polygon) >= 6]
-    if not outlines:
-        return np.zeros(size, bool)
-    tools = require("pycocotools.mask", extra="coco")
-    return _decode(tools.merge(tools.frPyObjects(outlines, *size)))
-
-
-def _decode(runs: dict[str, Any]) -> Array:
-    with warnings.catch_warnings():
-        # pycocotools 2.0.11 predates NumPy 2's `__array__(copy=)`; tests/geometry/test_coco.py covers this.
-        warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning)
-        mask: Array = require("pycocotools.mask", extra="coco").decode(runs)
-    return mask.view(bool)
-
-
-def encode(mask: Array, like: Mapping[str, Any]) -> dict[str, Any]:
-    """A bool `[H, W]` as run lengths, in the encoding of `like`."""
-    counts: Any
-    if isinstance(like["counts"], (str, bytes)):
-        counts = require("pycocotools.mask", extra="coco").encode(np.asfortranarray(mask, np.uint8))["counts"]
-        counts = counts.decode() if isinstance(like["counts"], str) else counts
-    else:
-        edges = np.flatnonzero(np.diff(mask.ravel("F"), prepend=False))
-        counts = np.diff(edges, prepend=0, append=mask.size).tolist()
-    return {**like, "size": list(mask.shape), "counts": counts}

@@ -11,7 +11,6 @@ import numpy as np
 from anybatch._errors import BatchError
 from anybatch._paths import ANY, Path, Spelling, matches, parse, spell
 from anybatch._tree import is_number
-from anybatch.geometry import _coco
 from anybatch.geometry._axes import AXES, image_axis, matching_axis
 from anybatch.geometry._coordinates import (
     Move,
@@ -26,6 +25,7 @@ from anybatch.geometry._frame import BOX_FORMATS, KEYPOINT_FORMATS, VERSION, Fra
 from anybatch.geometry._libraries import HOST, Library, library_of
 from anybatch.geometry._libraries._base import Fill
 from anybatch.geometry._rule import Rule, as_given
+from anybatch.geometry._segmentation import draw, encode
 
 _KINDS = ("image", "boxes", "masks", "keypoints", "polygons")
 _WORDS = {
@@ -246,8 +246,8 @@ class _Job:
                     "it is a dict without run lengths. For a list of annotations, "
                     f"name their field: polygons={spell((*path, ANY, 'segmentation'))!r}"
                 )
-            mask = HOST.nearest(_coco.draw(outline, self.frame.original), -2, self.frame.new)
-            return _coco.encode(HOST.place(mask, -2, self.frame.corner, self.frame.canvas, False), outline)
+            mask = HOST.nearest(draw(outline, self.frame.original), -2, self.frame.new)
+            return encode(HOST.place(mask, -2, self.frame.corner, self.frame.canvas, False), outline)
         if isinstance(outline, (list, tuple)) and not any(map(is_number, outline)):
             return type(outline)(self.polygons(path, each) for each in outline)
         if hasattr(outline, "flat_values"):  # A ragged tensor.

@@ -1,0 +1,137 @@
+"""COCO segmentations as masks: polygons, and run lengths in a list or a string.
+
+Run lengths count pixels down the columns, starting with background: in a 2 x 3 image, `[1, 2, 3]` marks
+the second and third pixels. pycocotools does not check that they fill the image, and leaves the rest of
+the mask undefined, so they are decoded here. It draws the polygons, so the masks are the ones it scores.
+"""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from anybatch._dtypes import Array
+from anybatch._errors import BatchError, require
+from anybatch.geometry._libraries._base import Size
+from anybatch.geometry._numbers import describe, read_numbers
+
+_FARTHEST = 100_000
+"""Pixels outside the image. pycocotools stores every point of an outline, and crashes on one far too long."""
+
+# A character of compressed run lengths, less 48, holds five bits of a number and says if more follow.
+_ZERO, _DIGITS, _SIGN, _MORE = 48, 0x1F, 0x10, 0x20
+_MOST_BITS = 65
+
+
+def draw(segmentation: Any, size: Size) -> Array:
+    """Polygons, or run lengths in either encoding, as a bool `[H, W]`."""
+    if isinstance(segmentation, Mapping):
+        return _draw_runs(segmentation, size)
+    if isinstance(segmentation, (str, bytes)) or not hasattr(segmentation, "__len__"):
+        raise BatchError(
+            f"its segmentation must be polygons or a dict of run lengths, but is {reprlib.repr(segmentation)}"
+        )
+    if len(segmentation) and np.isscalar(segmentation[0]):
+        segmentation = [segmentation]
+    outlines = []
+    for position, polygon in enumerate(segmentation):
+        outlines.append(_read_polygon(polygon, position, size))
+    # Under three points enclose nothing, and pycocotools would read two of them as a box.
+    enclosing = [outline for outline in outlines if len(outline) >= 6]
+    if enclosing:
+        tools = require("pycocotools.mask", extra="coco")
+        return _draw_runs(tools.merge(tools.frPyObjects(enclosing, *size)), size)
+    if any(outlines):
+        longest = max(outlines, key=len)
+        raise BatchError(
+            f"a polygon needs at least 3 points, but its longest is {longest}. "
+            "An object without an outline has the segmentation []"
+        )
+    return np.zeros(size, bool)
+
+
+def encode(mask: Array, like: Mapping[str, Any]) -> dict[str, Any]:
+    """A bool `[H, W]` as run lengths, in the encoding of `like`."""
+    counts: Any
+    if isinstance(like["counts"], (str, bytes)):
+        counts = require("pycocotools.mask", extra="coco").encode(np.asfortranarray(mask, np.uint8))["counts"]
+        counts = counts.decode() if isinstance(like["counts"], str) else counts
+    else:
+        edges = np.flatnonzero(np.diff(mask.ravel("F"), prepend=False))
+        counts = np.diff(edges, prepend=0, append=mask.size).tolist()
+    return {**like, "size": list(mask.shape), "counts": counts}
+
+
+def _read_polygon(polygon: object, position: int, size: Size) -> list[float]:
+    numbers = read_numbers(polygon)
+    if numbers is None or numbers.size % 2 or (numbers.ndim > 1 and numbers.shape[-1] != 2):
+        raise BatchError(f"its polygon {position} must be finite x, y pairs, but is {describe(polygon)}")
+    farthest = np.abs(numbers).max(initial=0)
+    if farthest > max(size) + _FARTHEST:
+        raise BatchError(
+            f"its polygon {position} reaches {farthest:g} pixels, far outside the {size[0]} x {size[1]} image"
+        )
+    outline: list[float] = numbers.reshape(-1).tolist()
+    return outline
+
+
+def _draw_runs(runs: Mapping[str, Any], size: Size) -> Array:
+    if "size" not in runs or "counts" not in runs:
+        raise BatchError(f"run lengths have a 'size' and 'counts', but its segmentation has {list(runs)}")
+    _check_size(runs["size"], size)
+    given = runs["counts"]
+    counts = read_numbers(_decompress(given) if isinstance(given, (str, bytes)) else given)
+    if counts is None or counts.ndim != 1:
+        raise BatchError(f"its run lengths must be a list of numbers or a string, but are {describe(given)}")
+    impossible = np.flatnonzero((counts < 0) | (counts != counts.round()))
+    if len(impossible):
+        first = impossible[0]
+        raise BatchError(f"its run lengths count pixels, but run {first} has the length {counts[first]:g}")
+    pixels = size[0] * size[1]
+    if counts.sum() != pixels:
+        raise BatchError(
+            f"its run lengths cover {counts.sum():,.0f} pixels, but {size[0]} x {size[1]} is {pixels:,}"
+        )
+    foreground = np.arange(len(counts)) % 2 == 1
+    return np.repeat(foreground, counts.astype(np.int64)).reshape(size, order="F")
+
+
+def _check_size(given: object, size: Size) -> None:
+    numbers = read_numbers(given)
+    if numbers is None or numbers.shape != (2,):
+        raise BatchError(f"the size of its mask must be [height, width], but is {describe(given)}")
+    height, width = numbers.tolist()
+    if (height, width) == size:
+        return
+    message = f"its mask is ({height:g}, {width:g}), but the image is {size}"
+    if (width, height) == size:
+        message += ". Pillow's image.size is (width, height), and EXIF rotation swaps them too"
+    raise BatchError(message)
+
+
+def _decompress(text: str | bytes) -> list[int]:
+    """Signed numbers, lowest bits first. From the fourth on, each is relative to the run two before it."""
+    codes = map(ord, text) if isinstance(text, str) else text
+    counts: list[int] = []
+    number = bits = 0
+    for position, code in enumerate(codes):
+        group = code - _ZERO
+        if not 0 <= group < 2 * _MORE or bits >= _MOST_BITS:
+            raise BatchError(
+                f"its compressed run lengths are corrupt at character {position}, {chr(code)!r}, "
+                f"of {reprlib.repr(text)}"
+            )
+        number |= (group & _DIGITS) << bits
+        bits += 5
+        if group & _MORE:
+            continue
+        if group & _SIGN:
+            number -= 1 << bits
+        if len(counts) > 2:
+            number += counts[-2]
+        counts.append(number)
+        number = bits = 0
+    if bits:
+        raise BatchError(f"its compressed run lengths stop in the middle of a number: {reprlib.repr(text)}")
+    return counts
