@@ -293,7 +293,11 @@ def test_a_sliver_keeps_one_pixel(native):
         ({"channels": "first"}, {"image": IMAGE}, 'Did you mean channels="last"'),
         ({"masks": "a"}, {"a": np.zeros((20, 31))}, r"'a': its shape \(20, 31\) does not match .* 20 x 30"),
         ({"masks": "a"}, {"a": np.zeros((30, 20))}, "EXIF"),
-        ({"masks": "a", "canvas": (9, 9)}, {"a": noise(20, 30)}, r"real class.*mask_fill=\{'a': 255\}"),
+        (
+            {"masks": "a", "canvas": (9, 9)},
+            {"a": noise(20, 30)},
+            r"(?s)real class.*mask_fill=\{'a': IGNORE_INDEX\}",
+        ),
         ({"masks": "a", "canvas": (9, 9), "mask_fill": -1}, {"a": noise(20, 30)}, "does not fit its uint8"),
         ({"canvas": (9, 9), "fill": (1, 2)}, {}, "it has 3 channels"),
         ({"boxes": "a"}, {"a": np.zeros((2, 5))}, r"4 columns, but its shape is \(2, 5\)"),

@@ -79,7 +79,8 @@ def move_boxes(boxes: Any, move: Move, format: str, math: Library) -> Any:
     if shape[-1:] not in ((4,), (None,)):
         raise BatchError(
             f"boxes have 4 columns, but its shape is {shape}. "
-            "Keep scores and labels in fields of their own, and pass boxes[..., :4]"
+            "Keep scores and labels in fields of their own, and pass only the coordinates: "
+            "boxes[..., :4] if they come first, or boxes[..., -4:] if they come last"
         )
     scale, shift = move.columns(format, math)
     return boxes * scale + shift
@@ -95,7 +96,8 @@ def move_keypoints(points: Any, move: Move, format: str, math: Library, *, flat:
     if shape[-1:] not in ((2,), (3,)):
         raise BatchError(
             f"keypoints have 2 columns, or 3 with visibility, but its shape is {shape}. "
-            "Give the points an axis, for example keypoints.reshape(len(keypoints), -1, 3)"
+            "If they lie in one run, give them an axis, where POINTS is their number for each object and "
+            "COLUMNS is 2 or 3: keypoints.reshape(*keypoints.shape[:-1], POINTS, COLUMNS)"
         )
     xp = math.xp
     scale, shift = move.columns(format, math)

@@ -20,14 +20,30 @@ def _inside(node: Any) -> Mapping[Hashable, Any] | None:
     return dict(enumerate(node)) if isinstance(node, list) else children(node)
 
 
-def edit(sample: Any, pattern: Path, change: Callable[[Path, Any], Any], *, optional: bool = False) -> Any:
-    """A shallow copy of the sample with `change(path, value)` wherever `pattern` leads."""
-    return _descend(sample, (), pattern, change, optional, sample)
-
-
-def _descend(
-    node: Any, path: Path, pattern: Path, change: Callable[[Path, Any], Any], optional: bool, sample: Any
+def edit(
+    sample: Any,
+    pattern: Path,
+    change: Callable[[Path, Any], Any],
+    *,
+    optional: bool = False,
+    advice: str = "",
 ) -> Any:
+    """A shallow copy of the sample with `change(path, value)` wherever `pattern` leads.
+
+    `advice` ends the error for a pattern that leads nowhere.
+    """
+    try:
+        return _descend(sample, (), pattern, change, optional)
+    except _Absent:
+        error = no_such_path(pattern, [known for known, _ in leaves(sample)])
+        raise BatchError(f"{error}{advice}") from None
+
+
+class _Absent(Exception):
+    """The sample lacks a step of the pattern."""
+
+
+def _descend(node: Any, path: Path, pattern: Path, change: Callable[[Path, Any], Any], optional: bool) -> Any:
     # As a closure this would be a reference cycle, and keep every image until the collector runs.
     if len(path) == len(pattern):
         return None if node is None and optional else change(path, node)
@@ -35,14 +51,11 @@ def _descend(
     if inside is not None:
         keys = list(inside) if step == ANY else [key for key in (step, str(step)) if key in inside][:1]
         if keys or step == ANY:
-            changed = {
-                key: _descend(inside[key], (*path, key), pattern, change, optional, sample) for key in keys
-            }
+            changed = {key: _descend(inside[key], (*path, key), pattern, change, optional) for key in keys}
             return rebuild(node, {**inside, **changed})
     if optional:
         return node
-    error = no_such_path(pattern, [known for known, _ in leaves(sample)])
-    raise BatchError(f"{error}\nIf only some samples have this annotation, pass Resize(..., optional=True).")
+    raise _Absent
 
 
 def add(sample: Any, path: Path, value: Any) -> Any:

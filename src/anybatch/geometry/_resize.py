@@ -1,6 +1,6 @@
 """Resizing an image together with everything that is drawn on it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import lru_cache, partial
 from numbers import Real
@@ -21,6 +21,7 @@ from anybatch.geometry._coordinates import (
     rewrite,
 )
 from anybatch.geometry._fields import Spellings, add, edit, parse_all
+from anybatch.geometry._fills import check_fill, find_mask_fill
 from anybatch.geometry._frame import BOX_FORMATS, KEYPOINT_FORMATS, VERSION, Frame, choice
 from anybatch.geometry._libraries import HOST, Library, library_of
 from anybatch.geometry._libraries._base import Fill
@@ -28,6 +29,7 @@ from anybatch.geometry._rule import Rule, as_given
 from anybatch.geometry._segmentation import draw, encode
 
 _KINDS = ("image", "boxes", "masks", "keypoints", "polygons")
+_IF_OPTIONAL = "\nIf only some samples have this annotation, pass Resize(..., optional=True)."
 _WORDS = {
     "channels": tuple(AXES),
     "box_format": BOX_FORMATS,
@@ -154,8 +156,11 @@ class Resize:
             sample = (sample, *more)
         job = _Job(self)
         for kind, path in self._paths:
-            change = partial(job.guarded, getattr(job, kind))
-            sample = edit(sample, path, change, optional=self.optional and kind != "image")
+            change = partial(job.guarded, kind)
+            if kind == "image":
+                sample = edit(sample, path, change)
+            else:
+                sample = edit(sample, path, change, optional=self.optional, advice=_IF_OPTIONAL)
             if not hasattr(job, "frame"):
                 raise BatchError(f"Cannot resize {spell(path)!r}: it holds no image.")
         return sample if self.record is None else add(sample, parse(self.record), job.record())
@@ -183,11 +188,13 @@ class _Job:
         self.box_format = options.box_format
         self.math: Library = HOST
 
-    def guarded(self, change: Callable[[Path, Any], Any], path: Path, value: Any) -> Any:
+    def guarded(self, kind: str, path: Path, value: Any) -> Any:
         try:
+            if value is None and kind == "image":
+                raise BatchError("it is None. Mend the sample or leave it out")
             if value is None:
                 raise BatchError("it is None. If annotations may be absent, pass optional=True")
-            return change(path, value)
+            return getattr(self, kind)(path, value)
         except BatchError as error:
             raise BatchError(f"Cannot resize {spell(path)!r}: {error}.") from error.__cause__
 
@@ -213,7 +220,9 @@ class _Job:
         if library.shape(mask) == (0,):
             return mask
         axis, mask = self._matched(path, mask, library)
-        fill = self._mask_fill(path, library.dtype_name(mask)) if self.options.canvas else 0
+        options, fill = self.options, 0.0
+        if options.canvas:
+            fill = find_mask_fill(options.mask_fill, parse_all(options.masks), path, library.dtype_name(mask))
         return self._finish(library.nearest(mask, axis, self.frame.new), mask, library, axis, fill)
 
     def boxes(self, path: Path, boxes: Any) -> Any:
@@ -301,24 +310,11 @@ class _Job:
         source, target = (frame.original, frame.canvas) if self.options.normalized else ((1, 1), (1, 1))
         return onto_canvas(frame, source, target, self.math)
 
-    def _mask_fill(self, path: Path, dtype: str) -> float:
-        fill = self.options.mask_fill
-        if isinstance(fill, Mapping):
-            fill = next((value for name, value in fill.items() if matches(parse(name), path)), None)
-        elif dtype == "bool" and fill not in (0, 1):
-            fill = None  # One number is for the label maps; instance masks beside them stay empty.
-        if fill is None and "int" in dtype:
-            raise BatchError(
-                "it holds integers, and 0 on the canvas may be a real class. Give the value that your "
-                f"loss ignores, or 0 for instance masks, for example mask_fill={{{spell(path)!r}: 255}}"
-            )
-        return fill or 0
-
     def _finish(self, out: Any, original: Any, library: Library, axis: int, fill: Fill) -> Any:
         if self.options.canvas:
             shape = library.shape(out)
             channels = shape[-1 if axis == -3 else -3] if len(shape) > 2 else 1
-            _check_fill(fill, library.dtype_name(out), channels)
+            check_fill(fill, library.dtype_name(out), channels)
             if isinstance(fill, tuple) and len(set(fill)) == 1:
                 fill = fill[0]
             out = library.place(out, axis, self.frame.corner, self.frame.canvas, fill)
@@ -330,15 +326,3 @@ def _library(value: Any) -> Library:
     if library is None:
         raise BatchError(f"it is a {type(value).__name__}, not an array or a Pillow image. Decode it first")
     return library
-
-
-@lru_cache(maxsize=64)
-def _check_fill(fill: Fill, dtype: str, channels: int | None) -> None:
-    if isinstance(fill, tuple) and channels not in (None, len(fill)):
-        raise BatchError(f"it has {channels} channels, and fill={fill} has {len(fill)} values")
-    if dtype == "bool" or "int" in dtype:
-        low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not all(low <= value <= high and value == int(value) for value in np.ravel(fill).tolist()):
-            raise BatchError(
-                f"the fill {fill} does not fit its {dtype}. Give whole numbers from {low} to {high}"
-            )

@@ -323,7 +323,8 @@ class _WayBack:
             fitting = [axis for axis in axes if all(a >= b for a, b in zip(sizes[axis], frame.canvas))]
             problem = (
                 f"its shape {shape} is smaller than the resized image, {frame.canvas}. If the model's output "
-                "has a stride, give the size of its input: canvas=images.shape[-2:]"
+                "has a stride, give the height and width of its input: canvas=images.shape[-2:] if channels "
+                "come first, or canvas=images.shape[-3:-1] if they come last"
             )
         fitting = [axis for axis in fitting if sizes[axis] == (self.canvas or frame.canvas)] or fitting
         if not fitting:

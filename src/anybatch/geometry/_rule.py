@@ -75,7 +75,8 @@ class Rule:
         if values.shape[-1:] != (2,):
             raise BatchError(
                 f"Sizes are (height, width) pairs, but these have shape {values.shape}. "
-                "Leave out the channels and other axes, for example sizes[..., -2:] or sizes[..., :2]."
+                "Leave out the channels and other axes: sizes[..., -2:] if channels come first, "
+                "or sizes[..., -3:-1] if they come last."
             )
         if values.dtype.kind not in "iuf":
             raise BatchError(f"Sizes are whole numbers, but these are {values.dtype}.")
