@@ -147,3 +147,10 @@ def test_resnet_leaks_at_its_first_pooling():
 def test_bad_input(samples, options, words):
     with pytest.raises(ValueError, match=words):
         check_padding(nn.Identity(), samples, **options)
+
+
+def test_the_advice_repeats_the_inputs_and_gives_each_result_alone():
+    model, samples = classifier(), [{"name": "a", "image": image} for image in images()]
+    call = str(check_padding(model, samples, inputs="image")).splitlines()[-1].strip()
+    results = eval(call, {"anybatch": need("anybatch"), "model": model, "samples": samples})
+    torch.testing.assert_close(results, [model(sample["image"][None])[0] for sample in samples])

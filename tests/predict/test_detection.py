@@ -70,6 +70,10 @@ def test_detections_are_those_of_batch_size_one(name, photos):
 
 def test_samples_with_targets_need_inputs(photos):
     model, dataset = trained(MODELS["faster"]()), [(photo, {"image_id": 1}) for photo in photos[:2]]
+    with pytest.raises(TypeError, match=r"image:\n  inputs='photo'$"):
+        predict(model, [{"masks": torch.ones(2, 9, 9, dtype=torch.bool), "photo": photos[0]}])
+    with pytest.raises(TypeError, match="inputs=TRANSFORM"):
+        predict(model, [(Image.new("RGB", (9, 9)), {})])
     with pytest.raises(TypeError, match="inputs=0"):
         predict(model, dataset)
     assert_close(predict(model, dataset, inputs=0)[1], model([photos[1]])[0])

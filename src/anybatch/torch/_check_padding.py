@@ -17,10 +17,6 @@ from anybatch.torch._edits import version_of
 from anybatch.torch._predict._detection import as_image, is_detector
 from anybatch.torch._predict._plain import device_of
 
-_ADVICE = (
-    "Run it exactly:\n  anybatch.torch.exact(model)(batch, sizes)\n  anybatch.torch.predict(model, samples)"
-)
-
 
 def check_padding(
     model: Any,
@@ -46,6 +42,7 @@ def check_padding(
         (False, '1', 'amount')
     """
     model = uncompiled(model)
+    advice = _advice(model, inputs)
     stream, device, prefix = read_inputs(samples, inputs), device_of(model), ""
     with evaluating(model), torch.no_grad():
         if is_detector(model):
@@ -61,7 +58,19 @@ def check_padding(
             with ExitStack() if visit is None else _watching(model, prefix, visit):
                 return model(*args, **kwargs)
 
-        return Check(run, stream, fill, limit, tolerance, "torch").report(_ADVICE)
+        return Check(run, stream, fill, limit, tolerance, "torch").report(advice)
+
+
+def _advice(model: Any, inputs: Select) -> str:
+    lines = ["Run it exactly:"]
+    if not is_detector(model):
+        lines.append("anybatch.torch.exact(model)(batch, sizes)")
+    if inputs is None:
+        lines.append("anybatch.torch.predict(model, samples)")
+    else:
+        given = "THE_SAME_FUNCTION" if callable(inputs) else repr(inputs)
+        lines.append(f"anybatch.torch.predict(model, samples, inputs={given})")
+    return "\n  ".join(lines)
 
 
 @contextmanager

@@ -15,8 +15,10 @@ from anybatch._models import uncompiled
 from anybatch.geometry import resized_size
 from anybatch.torch._edits import version_of
 from anybatch.torch._exact import exact
-from anybatch.torch._exact._nested import map_nested
+from anybatch.torch._exact._nested import map_nested, walk
+from anybatch.torch._predict._fixes import choose_inputs
 from anybatch.torch._predict._plain import Item, Plain, as_tensor, pad
+from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move
 
 
 def is_detector(model: Any) -> bool:
@@ -28,13 +30,21 @@ def is_detector(model: Any) -> bool:
 
 def as_image(sample: Any) -> Tensor:
     image = as_tensor(sample)
-    if not isinstance(image, Tensor) or image.ndim != 3:
-        found = tuple(image.shape) if isinstance(image, Tensor) else type(sample).__name__
-        raise TypeError(
-            f"A detector takes each image as a tensor [C, H, W]; got {found}. For samples of image and target:\n"
-            "  inputs=0"
-        )
-    return image
+    if isinstance(image, Tensor) and image.ndim == 3:
+        return image
+    found = tuple(image.shape) if isinstance(image, Tensor) else type(sample).__name__
+    problem = f"A detector takes each image as a tensor [C, H, W]; got {found}."
+    paths = []
+    for path, leaf in walk(sample):
+        # Instance masks have three axes too, but hold no floats.
+        if isinstance(leaf, Tensor) and leaf.ndim == 3 and leaf.is_floating_point():
+            paths.append(path)
+    if paths:
+        raise TypeError(f"{problem} Give the path of the image:\n{choose_inputs(paths)}")
+    raise TypeError(
+        f"{problem} Give the function that turns a sample into such a tensor, of floats from 0 to 1:\n"
+        "  inputs=TRANSFORM"
+    )
 
 
 class Detector(Plain):
@@ -51,10 +61,11 @@ class Detector(Plain):
         )
         step = transform.size_divisible
         shape = (len(image), *(-(-length // step) * step for length in size))
-        return Item(position, image, [image], [shape], image.dtype)
+        subclass = find_subclass(as_given_to_model(image))
+        return Item(position, image, [image], [shape], (image.dtype, subclass), subclass)
 
     def alone(self, item: Item) -> Any:
-        return self.model([item.value.to(self.device)])[0]
+        return self.model([move(item.value, self.device, copy=False)])[0]
 
     def together(self, items: Sequence[Item]) -> list[Any]:
         images = [item.value.to(self.device) for item in items]

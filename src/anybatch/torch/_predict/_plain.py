@@ -17,6 +17,7 @@ from anybatch._tree import is_number, map_leaves
 from anybatch.torch._exact import exact
 from anybatch.torch._exact._module import Exact
 from anybatch.torch._exact._nested import PLAIN, refill, walk
+from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move
 
 
 class Item(NamedTuple):
@@ -29,6 +30,8 @@ class Item(NamedTuple):
     """The shapes that the model will work on, to plan from."""
     kind: Hashable
     """Samples of one kind differ only in the lengths and values of their tensors."""
+    subclass: type | None = None
+    """The type of a tensor that would lose something in a batch."""
 
 
 def device_of(model: Any) -> torch.device | None:
@@ -72,24 +75,31 @@ class Plain:
         """What `exact` has recorded so far, by identity."""
         return {} if self._fast is None else self._fast._runner.recordings()
 
+    def fell_back(self) -> bool:
+        """Whether `exact` ran some of the last batch one sample at a time."""
+        return self._fast is not None and bool(self._fast.fallbacks)
+
     def prepare(self, position: int, sample: Any) -> Item:
         if type(sample) is Tensor:
             kind = sample.ndim, sample.dtype, sample.device
             return Item(position, sample, [sample], [tuple(sample.shape)], kind)
         value = map_leaves(lambda _, leaf: as_tensor(leaf), sample)
         found = list(walk(value))
-        tensors = [leaf for _, leaf in found if isinstance(leaf, Tensor)]
+        tensors = [as_given_to_model(leaf) for _, leaf in found if isinstance(leaf, Tensor)]
         if not tensors:
             raise TypeError(
-                f"Sample {position} is a {type(sample).__name__} with no tensor or array in it. Convert it:\n"
-                "  predict(model, samples, inputs=transform)"
+                f"Sample {position} is a {type(sample).__name__} with no tensor or array in it. Give the "
+                "function that turns a sample into the model's input:\n"
+                "  predict(model, samples, inputs=TRANSFORM)"
             )
         kinds = tuple((path, _kind(leaf)) for path, leaf in found)
-        return Item(position, value, tensors, [tuple(tensor.shape) for tensor in tensors], kinds)
+        shapes = [tuple(tensor.shape) for tensor in tensors]
+        subclass = find_subclass(tensors)
+        return Item(position, value, tensors, shapes, (kinds, subclass), subclass)
 
     def alone(self, item: Item) -> Any:
         # Copies, since a model may write to its input.
-        args, kwargs = self._holding(item, [x[None].to(self.device, copy=True) for x in item.tensors])
+        args, kwargs = self._holding(item, [move(x[None], self.device, copy=True) for x in item.tensors])
         return self.model(*args, **kwargs)
 
     def together(self, items: Sequence[Item]) -> list[Any]:
@@ -119,7 +129,12 @@ class Plain:
 
         def squeezed(path: Path, leaf: Any) -> Any:
             axis = self._axes.get(path) if isinstance(leaf, Tensor) else None
-            return leaf if axis is None or axis >= leaf.ndim else leaf.squeeze(axis)
+            if axis is None or axis >= leaf.ndim or leaf.shape[axis] != 1:
+                return leaf
+            if find_subclass(leaf) is None:
+                return leaf.squeeze(axis)
+            # A subclass may tell the two apart: MONAI takes a sample's metadata from a batch's on indexing.
+            return leaf[(slice(None),) * axis + (0,)] if axis else leaf[0]
 
         return [refill(output, [squeezed(*pair) for pair in pairs]) for output, pairs in zip(outputs, found)]
 

@@ -18,10 +18,12 @@ from anybatch._loader import BatchSampler
 from anybatch._models import Select, evaluating, read_inputs
 from anybatch._plan._options import whole
 from anybatch._sizes import PROGRESS_DELAY
-from anybatch.torch._exact._nested import flatten, map_nested
+from anybatch.torch._exact._nested import flatten, map_nested, walk
 from anybatch.torch._predict._detection import Detector, is_detector
+from anybatch.torch._predict._fixes import choose_inputs
 from anybatch.torch._predict._plain import Item, Plain, device_of
 from anybatch.torch._predict._race import Race
+from anybatch.torch._predict._subclasses import find_subclass, move
 from anybatch.torch._training._memory import is_out_of_memory
 
 _WINDOW_SAMPLES, _WINDOW_BYTES = 1024, 1 << 30
@@ -50,7 +52,8 @@ def predict(  # type: ignore[misc]
     """Each sample's output, in order: `model(sample[None])` less the batch axis, but computed in batches.
 
     The model runs in evaluation mode without gradients, and is left as it was. Results are on their sample's
-    device. For a torchvision detector, each result is `model([image])[0]`.
+    device. For a torchvision detector, each result is `model([image])[0]`. Tensors that carry more than
+    their values, such as MONAI's `MetaTensor`, run one at a time and keep it.
 
     Args:
         model: A module, or a function of a batch. Given `exact(model)`, calls share its recordings.
@@ -134,6 +137,9 @@ class _Runner:
         self._races: dict[int, Race] = {}
         self._fits = float("inf")
         """Fewer elements than any batch that ran out of memory."""
+        self._ran_alone = False
+        self._returned_subclass: type | None = None
+        self._reported: set[type] = set()
 
     def run(self, window: list[Item], advance: Callable[[int], Any]) -> list[Any]:
         outputs: dict[int, Any] = {}
@@ -143,6 +149,11 @@ class _Runner:
             race = self._races.setdefault(size.bit_length() // 2, Race(self.batch_size))
             while batch:
                 width = (1 if few else race.next_width()) if self.racing else len(batch)
+                subclass = batch[0].subclass or self._returned_subclass
+                if subclass is not None:
+                    if len(batch) > 1:
+                        self._report(subclass)
+                    width = 1
                 part = batch[: max(1, int(min(width, self._fits / max(_elements(batch[:1]), 1))))]
                 known, started = self.adapter.recordings(), time.perf_counter()
                 if (found := self._outputs(part)) is not None:
@@ -153,6 +164,16 @@ class _Runner:
                     batch = batch[len(part) :]
                     advance(len(part))
         return self.adapter.unbatch([outputs[item.position] for item in window])
+
+    def _report(self, subclass: type) -> None:
+        if self.racing or subclass in self._reported:
+            return
+        self._reported.add(subclass)
+        message = (
+            f"Samples run one at a time, which is slower: a batch cannot keep what each {subclass.__name__} "
+            "carries. If only the values matter, use plain tensors:\n  tensor.as_subclass(torch.Tensor)"
+        )
+        warnings.warn(message, BatchWarning, stacklevel=5)
 
     def _plan(self, window: list[Item]) -> Iterator[list[Item]]:
         """Batches of similar sizes, each with its largest sample first."""
@@ -171,7 +192,7 @@ class _Runner:
                 yield sorted((items[row] for row in rows), key=lambda item: -_elements([item]))
 
     def _outputs(self, items: list[Item]) -> list[Any] | None:
-        """The outputs, each in memory of its own beside its sample. None if these samples are too many."""
+        """The outputs, each in memory of its own beside its sample. None if fewer must run at once."""
         try:
             if len(items) == 1:
                 outputs = [self.adapter.alone(items[0])]
@@ -193,9 +214,25 @@ class _Runner:
             for item in items:
                 self._outputs([item])
             raise
+        if len(items) == 1 and items[0].subclass is None:
+            self._ran_alone = True
+            self._returned_subclass = self._returned_subclass or find_subclass(outputs)
+        elif len(items) > 1 and self._may_hide_subclass(outputs):
+            self._outputs(items[:1])
+            if self._returned_subclass is not None:
+                return None
         if self.racing and self.adapter.device is not None and self.adapter.device.type != "cpu":
             torch.accelerator.synchronize(self.adapter.device)
         return outputs
+
+    def _may_hide_subclass(self, outputs: list[Any]) -> bool:
+        """Whether to look at one sample's own output, since `exact` returns a model's subclass incompletely.
+
+        A model cannot make one without a fallback. It can also inherit one from a buffer, and that shows.
+        """
+        if find_subclass(outputs) is not None:
+            return True
+        return self.adapter.fell_back() and not self._ran_alone
 
 
 def _elements(items: list[Item]) -> int:
@@ -204,7 +241,7 @@ def _elements(items: list[Item]) -> int:
 
 def _beside(output: Any, item: Item, copy: bool) -> Any:
     device = item.tensors[0].device
-    return map_nested(lambda x: x.to(device, copy=copy) if isinstance(x, Tensor) else x, output)
+    return map_nested(lambda x: move(x, device, copy=copy) if isinstance(x, Tensor) else x, output)
 
 
 def _named(error: Exception, item: Item) -> Exception:
@@ -212,6 +249,11 @@ def _named(error: Exception, item: Item) -> Exception:
     shapes = " and ".join(str(tuple(tensor.shape)) for tensor in item.tensors)
     text = f"Sample {item.position}, of shape {shapes}, fails in the model, as it would alone:\n  {error}"
     if not isinstance(item.value, Tensor):
-        text += "\nIf only a part of each sample is for the model, give its path, for example:\n  inputs=0"
+        paths = [path for path, leaf in walk(item.value) if isinstance(leaf, Tensor)]
+        arrays = [path for path, tensor in zip(paths, item.tensors) if tensor.ndim]
+        text += (
+            "\nIf only a part of each sample is for the model, give its path, or a function that picks it:\n"
+        )
+        text += choose_inputs(arrays or paths)
     error.args = (text, *error.args[1:])
     return error
