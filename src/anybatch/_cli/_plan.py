@@ -21,6 +21,11 @@ JSON_VERSION = 1
 
 _BATCH_SIZES = (8, 32, 128)
 _SHAPES = (4, 16)
+_BEFORE_TRANSFORMS = (
+    "Files and annotations hold the sizes before any resize or crop. If the dataset has one, these figures",
+    "do not hold for it. Save the sizes that it returns, and give that file to `anybatch plan`:",
+    '  ab.save_sizes(ab.find_sizes(dataset, load_all=True), "measured.npz")',
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -70,13 +75,23 @@ def run(options: argparse.Namespace) -> int:
         f"  {name}: {' x '.join(f'{low}..{high}' for low, high in axes)}" for name, axes in fields.items()
     ]
     lines = [f"{count:,} samples", *ranges, *remarks, "", *table(cost_rows(costs), right=(1, 2, 3, 5))]
-    rounding = f", multiple_of={options.multiple_of}" * (options.multiple_of > 1)
-    lines += [
-        "",
-        f"A planned row is ab.BatchSampler(sizes, <its options>{rounding}). The loaders take the same options.",
-    ]
+    if not options.sizes.lower().endswith(".npz"):
+        lines += ["", *_BEFORE_TRANSFORMS]
+    lines += ["", *_usage(options.multiple_of)]
     print("\n".join(map(printable, lines)))
     return 0
+
+
+def _usage(multiple_of: int) -> list[str]:
+    """How to get a row's batches in a program."""
+    options = "OPTIONS"
+    if multiple_of > 1:
+        options += f", multiple_of={multiple_of}"
+    return [
+        "A planned row is named by its OPTIONS. Pass them with these sizes, in the order of the dataset:",
+        f"  ab.BatchSampler(sizes, {options})",
+        f"  DataLoader(dataset, sizes=sizes, shuffle=True, {options})  # anybatch's",
+    ]
 
 
 def _plans(sizes: dict[Any, Any], options: argparse.Namespace) -> list[dict[str, int]]:

@@ -249,7 +249,7 @@ def uneven_steps(finding: str) -> ValueError:
     return ValueError(
         f"{finding}. With budget, pack or mixing=0 the number of batches follows the samples' sizes, so the "
         "ranks would take different numbers of steps and wait for each other for ever. Choose one of:\n"
-        "  batch_size=16, bucket=True  # as many steps as the stock loader takes\n"
+        "  batch_size=BATCH_SIZE, bucket=True  # in their place: as many steps as the stock loader takes\n"
         "  world_size=1  # if the ranks need not keep in step\n"
         "Or repeat the stream without end, and stop after a fixed number of steps."
     )

@@ -97,12 +97,15 @@ def fit_collator(
     if options.max_shapes is not None:
         static = {link.path for link in links}
         if loose := [spell(p) for p in survey.choose(minor=True, only=Pad) if p not in static]:
-            message = f"sizes does not describe {loose}, so their shapes will vary despite max_shapes."
+            message = (
+                f"sizes does not describe {loose}, so their shapes will vary despite max_shapes. "
+                "Leave sizes out, and the loader finds those of every field."
+            )
             warnings.warn(message, BatchWarning, stacklevel=4)
     elif options.budget is not None and any(getattr(link.layout, "shapes", None) for link in links):
         raise ValueError(
-            "A budget cannot count the padding of Pad(shapes=...). Let the planner choose the shapes:\n"
-            "  max_shapes=8"
+            "A budget cannot count the padding of Pad(shapes=...). Take shapes out of the layout, and give the "
+            "number of shapes that the planner may choose:\n  max_shapes=MAX_SHAPES"
         )
     changes = {link.path: link.padded(multiples[link.name], shapes.get(link.name)) for link in links}
     collator = with_layouts(collator, changes)

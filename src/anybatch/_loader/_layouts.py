@@ -106,9 +106,11 @@ class Budget:
                 f"Cannot batch {fields}: {batch.count} samples padded to {schema.as_given(padded.tolist())} cost "
                 f"{cost:,.0f}, over the budget of {self.limits.budget:,.0f}. They are larger than planned.\n"
                 f"  {batch.origin.name_one(largest)}: {schema.as_given(real[largest].tolist())}\n"
-                "Give the largest sizes that the dataset returns after its transforms, or find them again:\n"
-                "  sizes=ab.find_sizes(dataset)\n"
-                "To plan from sizes in other units, unchecked: batch_sampler=ab.BatchSampler(sizes, budget=...)"
+                "Sizes must be those after the dataset's transforms, and file headers and annotations hold "
+                "those before. Measure every sample, with the loader's layouts if it has any:\n"
+                "  sizes=ab.find_sizes(dataset, load_all=True)\n"
+                "If a transform resizes at random, give the largest size that each sample can have. To plan "
+                "from sizes in other units, unchecked: batch_sampler=ab.BatchSampler(sizes, budget=BUDGET)"
             )
 
 

@@ -13,8 +13,9 @@ from anybatch._errors import BatchError, BatchWarning
 from anybatch._loader._arguments import any_may_meet, given_options, wants_plan
 from anybatch._loader._collate_fn import Collate
 from anybatch._loader._fitting import find_multiples, fit_collator, link_field, match_fields
+from anybatch._loader._pack_advice import no_packed_field
 from anybatch._loader._ranks import FindJob, RankSource, torch_job
-from anybatch._loader._regroup import Regroup, no_packed_field
+from anybatch._loader._regroup import Regroup
 from anybatch._loader._sampler import BatchSampler
 from anybatch._loader._schedule import PlannedSchedule, Schedule
 from anybatch._loader._seeds import Generator
@@ -77,8 +78,9 @@ def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Re
     if request.options.get("max_shapes") is not None:
         raise ValueError(
             "max_shapes needs a collator that can be given the shapes, which a function cannot. Pass "
-            "anybatch.Collate(...) as collate_fn. Or plan apart, and pad to sampler.shapes in your function:\n"
-            "  batch_sampler=ab.BatchSampler(sizes, batch_size=..., max_shapes=...)"
+            "anybatch.Collate(...) as collate_fn. Or plan apart, and pad to sampler.shapes in your function. "
+            "SIZES are then those after the dataset's transforms:\n"
+            "  batch_sampler=ab.BatchSampler(SIZES, batch_size=BATCH_SIZE, max_shapes=MAX_SHAPES)"
         )
     loading = plan_loading(copy, Collate(), request)
     return Loading(collate_fn, loading.schedule, loading.sampler, loading.regroup)
@@ -195,7 +197,8 @@ class _Planning:
         if hasattr(dataset, "__len__") and rows != len(dataset):
             raise BatchError(
                 f"sizes has {rows:,} rows, but the dataset has {len(dataset):,} samples. For a "
-                "subset take its rows, or find them again:\n  sizes=ab.find_sizes(dataset)"
+                "subset take its rows, or find them again, with the loader's layouts if it has any:\n"
+                "  sizes=ab.find_sizes(dataset)"
             )
 
     def _reader(self) -> Reader | None:

@@ -15,6 +15,7 @@ from anybatch._errors import BatchError, some
 from anybatch._loader._caller import Fetched
 from anybatch._loader._collate_fn import Collate
 from anybatch._loader._layouts import Link
+from anybatch._loader._pack_advice import no_packed_field
 from anybatch._loader._passes import Share
 from anybatch._loader._streams import count_batches
 from anybatch._paths import Path, Spelling, parse, spell
@@ -24,6 +25,7 @@ from anybatch._sizes import Axes, Seen, Survey, elements, look, read_batch, size
 _BUFFER_SAMPLES = 1024
 _BUFFER_ELEMENTS = 1 << 28
 _BUFFER_BATCHES = 4
+_LARGEST_SIZES = "the largest size that each sample can have after its transforms:\n  sizes=LARGEST_SIZES"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,14 +33,6 @@ class Loaded:
     index: Hashable
     sample: Any
     seen: dict[Path, Seen]
-
-
-def no_packed_field(survey: Survey | None = None) -> ValueError:
-    path = spell(next(iter(survey.choose() if survey else ()), ("input_ids",)))
-    return ValueError(
-        "pack needs to know which fields to pack, and what to mark their boundaries with. For example:\n"
-        f"  layouts={{{path!r}: Pack(fill=0, segments='segments', positions='positions')}}"
-    )
 
 
 class Regroup:
@@ -68,10 +62,12 @@ class Regroup:
         if not count:
             impossible.append("weights")
         if refused := [name for name in impossible if name in options]:
-            fix = "Give the largest size of each sample: sizes=..." if count else "Leave that out."
+            fix = f"Leave that out, or give {_LARGEST_SIZES}" if count else "Leave that out."
             raise ValueError(
                 f"{reason}, so {some(refused)} cannot be planned. {fix}\n"
-                "Multiples and static shapes can go in the layouts: Pad(axes=(-2, -1), multiple_of=32)"
+                "Multiples and static shapes can go in a field's layout, where AXES are those of one sample "
+                "that get padded, such as height and width but not channels:\n"
+                "  Pad(axes=AXES, multiple_of=MULTIPLE)\n  Pad(axes=AXES, shapes=SHAPES)"
             )
         weights = options.pop("weights", None)
         self.options = Options(**options)
@@ -91,7 +87,7 @@ class Regroup:
         if self.planner is not None and not self.counted and world_size > 1:
             raise ValueError(
                 f"{self._reason}, so the ranks would take different numbers of steps and wait for each other "
-                "for ever. Use batch_size with bucket=True, or give the largest size of each sample: sizes=..."
+                f"for ever. Use batch_size with bucket=True, or give {_LARGEST_SIZES}"
             )
 
     def length(self, dataset: object, *, world_size: int, workers: int = 0) -> int:
@@ -163,7 +159,8 @@ class Regroup:
         if not fields:
             raise BatchError(
                 "The samples hold no arrays, images or lists of numbers to take sizes from. Group them "
-                "in the dataset:\n  ab.bucket(samples, key=len, batch_size=16)"
+                "in the dataset, where SIZE_OF gives the size that a sample will be padded from:\n"
+                "  ab.bucket(samples, key=SIZE_OF, batch_size=BATCH_SIZE)"
             )
         if packs:
             return fields, self.options

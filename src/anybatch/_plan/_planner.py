@@ -217,15 +217,18 @@ class Planner:
         if self.capacity is not None:
             longest = np.maximum(self.padded.max(axis=1), self.capacity).tolist()
             limit, fix = f"a row of {self.options.pack}", f"pack={self.schema.as_given(longest)}"
-            other = "oversize='truncate'  # cut them to the row; stats() counts what is lost"
+            choices = [fix, "oversize='truncate'  # cut them to the row; stats() counts what is lost"]
         else:
             needed = math.ceil(self.limits.cost(1, self.padded[:, [largest]])[0])
             limit, fix = f"the budget of {self.options.budget:,.10g}", f"budget={needed:_}"
-            other = "oversize='alone'  # give each a batch of its own, over the budget"
+            choices = [fix]
+            if self.options.max_shapes is None:
+                choices.append("oversize='alone'  # give each a batch of its own, over the budget")
+        choices.append("oversize='skip'  # leave them out; stats() counts them")
         return BatchError(
             f"Too large for {limit}, even alone: {name(indices.tolist())}.\n"
-            f"  largest: {name([largest])}, of size {self._size(largest)}\nChoose one of:\n"
-            f"  {fix}\n  {other}\n  oversize='skip'  # leave them out; stats() counts them"
+            f"  largest: {name([largest])}, of size {self._size(largest)}\n"
+            "Sizes must be those after any resize. If these are, choose one of:\n  " + "\n  ".join(choices)
         )
 
     def _size(self, index: int) -> object:

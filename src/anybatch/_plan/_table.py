@@ -152,7 +152,10 @@ def _checked(name: Hashable, given: ArrayLike, naming: Naming) -> Array:
         raise BatchError(f"{what} must be integers, but they are {table.dtype}. {expected}")
     faults = [("negative", table < 0, "")]
     if table.dtype.kind == "f":
-        hint = "\nCount frames or samples, not seconds: np.ceil(seconds * rate).astype(int)"
+        hint = (
+            "\nCount frames or samples, not seconds: np.ceil(seconds * rate).astype(int)"
+            "\nFor resized images, round as the transform does. With anybatch's Resize: resize.output_size(sizes)"
+        )
         faults += [("NaN or infinite", ~np.isfinite(table), ""), ("fractional", table != table.round(), hint)]
     if table.dtype.itemsize >= 4:
         faults.append((f"above the limit of {LONGEST_AXIS:,}", table > np.float64(LONGEST_AXIS), ""))

@@ -170,7 +170,8 @@ def read_batch(dataset: Any, indices: Sequence[int]) -> Any:
 def _cannot_copy(reason: str) -> CannotCopy:
     return CannotCopy(
         f"Sizes are read from a copy of the dataset, so that reading cannot change it, but {reason}.\n"
-        f"Give the sizes, or have them read from the dataset itself:\n  {READ_IT_HERE}"
+        "Give the sizes that the samples have after their transforms, or have them read from the dataset "
+        f"itself:\n  {READ_IT_HERE}"
     )
 
 

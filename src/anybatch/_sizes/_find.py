@@ -37,6 +37,7 @@ def find_sizes(
     *,
     layouts: Mapping[Any, Layout] | None = None,
     all_fields: bool = False,
+    load_all: bool = False,
     num_workers: int | None = None,
 ) -> dict[Any, Array]:
     """The sizes that a loader would plan from, as `{path: [N, padded axes]}`.
@@ -48,6 +49,7 @@ def find_sizes(
     Args:
         dataset: Anything with `len` and integer indexing.
         layouts: The collator's layouts, which say what is padded.
+        load_all: Load every sample, for a dataset that resizes a few images which the others do not reveal.
         num_workers: Processes for a long scan. By default one a core, up to 8. With 0 the samples are read
             in this process, and from the dataset itself if it cannot be copied.
 
@@ -60,7 +62,9 @@ def find_sizes(
     workers = min(os.cpu_count() or 1, 8) if num_workers is None else whole("num_workers", num_workers, 0)
     try:
         with DatasetCopy(dataset, here=workers == 0) as copy:
-            survey, fields = Reader(copy, Collator(layouts)).find(workers, minor=all_fields)
+            survey, fields = Reader(copy, Collator(layouts)).find(
+                workers, minor=all_fields, load_all=load_all
+            )
     except SizesChange as change:
         raise BatchError(
             f"{change}, so they cannot be listed beforehand.\n"
@@ -84,7 +88,8 @@ class Reader:
         if not (hasattr(copy.dataset, "__getitem__") and hasattr(copy.dataset, "__len__")):
             raise TypeError(
                 f"Sizes can be found for a dataset with len() and indexing, which {type(copy.dataset).__name__} "
-                "lacks. Group a stream as it is read:\n  ab.bucket(stream, key=len, batch_size=16)"
+                "lacks. Group a stream as it is read, where SIZE_OF gives the size that a sample will be "
+                "padded from:\n  ab.bucket(stream, key=SIZE_OF, batch_size=BATCH_SIZE)"
             )
         self._copy = copy
         self._collator = Collator(**options_of(collator))
@@ -103,9 +108,11 @@ class Reader:
             self.looks = self._look(self.indices)
         self.probed = Survey.of(self.looks, self.indices)
 
-    def find(self, workers: int, *, minor: bool, only: type | None = None) -> tuple[Survey, dict[Path, Axes]]:
+    def find(
+        self, workers: int, *, minor: bool, only: type | None = None, load_all: bool = False
+    ) -> tuple[Survey, dict[Path, Axes]]:
         """Every sample's shapes, and the fields to plan over. May raise `SizesChange`."""
-        tables = None if self.count <= PROBED else self._from_records(minor, only)
+        tables = None if load_all or self.count <= PROBED else self._from_records(minor, only)
         if tables is None:
             self._check_steady(self.probed.tables, self.indices, minor, only)
             tables = self._scan(workers)
@@ -117,7 +124,8 @@ class Reader:
         if not (fields := survey.choose(minor=minor, only=only)):
             raise BatchError(
                 "The samples hold no arrays, images or lists of numbers to take sizes from. "
-                "Give the sizes yourself, for example:\n  sizes=[len(text) for text in texts]"
+                "Give the sizes yourself, as they are when a sample is padded: its number of tokens, or its "
+                "height and width after any resize:\n  sizes=SIZES"
             )
         return survey, fields
 
@@ -227,7 +235,8 @@ def _load(dataset: Any, index: int, reading: int) -> Any:
         raise BatchError(
             f"Loading dataset index {index}, to find its size, raised {error!r}.\n"
             "To find every such sample: print(anybatch.doctor(dataset))\n"
-            "A dataset that can be read only inside the loader's workers needs its sizes given: sizes=...\n"
+            "A dataset that can be read only inside the loader's workers needs the sizes given that its "
+            "samples have after their transforms: sizes=SIZES\n"
             f"One that uses an open connection or pipe cannot be read in a copy:\n  {READ_IT_HERE}"
         ) from error
 

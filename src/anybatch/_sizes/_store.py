@@ -53,8 +53,9 @@ def load_sizes(path: str | os.PathLike[str]) -> Array | dict[Any, Array]:
                 return {name: archive[f"arr_{at}"].astype(np.int64) for at, name in enumerate(names)}
         except Exception as error:  # A damaged archive fails in many ways, from zlib's to the tokenizer's.
             raise ValueError(
-                f"{os.fspath(path)} is damaged, or was not written by save_sizes ({error}). Write it again:\n"
-                f"  ab.save_sizes(ab.find_sizes(dataset), {os.fspath(path)!r})\n"
-                "Read a table of another format with its own library, and pass the array as sizes."
+                f"{os.fspath(path)} is damaged, or was not written by save_sizes ({error}). Read a table of "
+                "another format with its own library, and pass the array as sizes. Or find the sizes again, and "
+                "save them at a path that may be overwritten:\n"
+                "  ab.save_sizes(ab.find_sizes(dataset), PATH)"
             ) from error
     raise newer_format(os.fspath(path), header["version"], VERSION)

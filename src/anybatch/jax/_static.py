@@ -71,8 +71,9 @@ def _scan(reader: Reader, workers: int) -> Survey:
         return reader.find(workers, minor=True)[0]
     except SizesChange as change:
         raise BatchError(
-            f"{change}, so max_shapes cannot choose lengths for the packed fields. Give them one, and leave "
-            "max_shapes out:\n  Pack(length=4096, max_samples=64)"
+            f"{change}, so max_shapes cannot choose lengths for the packed fields. Leave max_shapes out, and "
+            "add to each Pack the largest total that a batch can have, the most samples in a batch, and a fill "
+            "that cannot pass for data:\n  Pack(length=LARGEST_TOTAL, max_samples=BATCH_SIZE, fill=FILL)"
         ) from None
 
 

@@ -232,8 +232,8 @@ class _Step:
                 ]
         raise torch.OutOfMemoryError(
             f"Out of memory on a single sample: {piece}.\n"
-            "Shrink, crop or leave out samples of this size, for example with "
-            f'BatchSampler(sizes, budget=..., oversize="skip").{other_cause(error)}'
+            "Shrink, crop or leave out samples of this size, for example with the sizes after any resize and "
+            f'BatchSampler(sizes, budget=BUDGET, oversize="skip").{other_cause(error)}'
         ) from error
 
 
@@ -259,15 +259,19 @@ def _amount(batch: Any) -> int:
 def _checked(result: Any, piece: _Piece) -> tuple[torch.Tensor, float]:
     if not (isinstance(result, (tuple, list)) and len(result) == 2):
         raise TypeError(
-            f"loss_fn must return (summed loss, count), but returned a {type(result).__name__}. For example:\n"
-            '  return cross_entropy(logits, labels, reduction="sum"), (labels != -100).sum()'
+            f"loss_fn must return (summed loss, count), but returned a {type(result).__name__}. For example, "
+            "where IGNORE_INDEX is the fill of the labels:\n"
+            '  loss = cross_entropy(logits, labels, ignore_index=IGNORE_INDEX, reduction="sum")\n'
+            "  return loss, (labels != IGNORE_INDEX).sum()"
         )
     loss, count = result
     if isinstance(loss, Real) and loss == 0:
         loss = torch.zeros(())
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-        raise TypeError(f"The loss must be a tensor of one number, not {found}. Return loss.sum().")
+        raise TypeError(
+            f"The loss must be a tensor of one number, not {found}. Return loss.sum(), less any padding."
+        )
     number = count.item() if backend_of(count) and math.prod(count.shape) == 1 else count
     if not (isinstance(number, Real) and 0 <= float(number) < math.inf):
         raise ValueError(f"The count must be one number, 0 or more, but is {count!r} for {piece}.")
