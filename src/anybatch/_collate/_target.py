@@ -9,6 +9,11 @@ from anybatch._collate._layouts import Pad
 from anybatch._paths import matches, parse
 from anybatch._static import Shapes
 
+_SIZES_ARE_OFF = (
+    "The shapes were planned for smaller sizes. Give the sizes after any resize:\n"
+    "  sizes=ab.find_sizes(dataset, load_all=True)"
+)
+
 
 def extents(column: Column) -> tuple[Shape, tuple[int, ...]]:
     """The largest length along each axis, and the axes along which the samples differ."""
@@ -97,5 +102,6 @@ def _fitting(column: Column) -> list[int]:
     seen = ["" if holding(shape) else text for shape, text in zip(column.shapes, column.seen())]
     problem = "a sample is larger than every static shape" if any(seen) else "no static shape holds them all"
     needed = tuple(extents(column)[0][axis] for axis in axes)
-    advice = f"Resize such samples, or add a shape:\n{column.field.fix(column.field.layout, shapes=(*shapes, needed))}"
+    planned = isinstance(_declared(column), Shapes)
+    advice = _SIZES_ARE_OFF if planned else f"Resize such samples, or add a shape:\n{column.field.fix(column.field.layout, shapes=(*shapes, needed))}"
     raise column.field.fault(problem, seen if any(seen) else column.seen(), advice, verb="pad")

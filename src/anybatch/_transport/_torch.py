@@ -38,8 +38,8 @@ def _watch(specs: list[Spec]) -> None:
     if len(_shapes) > _MANY_SHAPES and getattr(get_worker_info(), "id", 0) == 0:
         message = (
             f"Batches have had over {_MANY_SHAPES} shapes while torch.backends.cudnn.benchmark is on. On a GPU, "
-            "cuDNN then times every convolution again for each new shape. Turn it off, or use few shapes:\n"
-            '  anybatch.torch.DataLoader(dataset, batch_size=16, max_shapes=8, real="real")'
+            "cuDNN then times every convolution again for each new shape. Turn it off, or give our loader few shapes:\n"
+            '  max_shapes=8, real="real"'
         )
         warnings.warn(message, BatchWarning, stacklevel=2)
 
