@@ -1,5 +1,6 @@
 """Small datasets, and running what a report suggests."""
 
+import json
 import warnings
 
 import numpy as np
@@ -67,6 +68,21 @@ class Made:
         return self.make(index)
 
 
+def write_coco(folder, edit=None, file="instances.json", images="images", count=4):
+    """Images of 32 x 40 with a box each. `edit` changes the content before it is written."""
+    content = {"images": [], "annotations": [], "categories": [{"id": 1, "name": "cat"}]}
+    for at in range(count):
+        save(picture(32, 40), folder / images / f"p{at}.png")
+        content["images"].append({"id": at, "file_name": f"p{at}.png", "height": 32, "width": 40})
+        shape = {"bbox": [2, 2, 30, 20], "area": 600, "iscrowd": 0, "segmentation": [[2, 2, 32, 2, 32, 22]]}
+        content["annotations"].append({"id": at + 1, "image_id": at, "category_id": 1, **shape})
+    if edit:
+        edit(content)
+    (folder / file).parent.mkdir(parents=True, exist_ok=True)
+    (folder / file).write_text(json.dumps(content))
+    return folder / file
+
+
 def picture(height=32, width=32, mode="RGB"):
     noise = np.random.default_rng(height * width).integers(0, 256, (height, width, 3), np.uint8)
     return need("PIL.Image").fromarray(noise).convert(mode)
@@ -82,8 +98,8 @@ def save(image, file, **options):
     return file
 
 
-def turned(image, file):
-    """Saved with the EXIF tag of a camera held upright."""
+def turned(image, file, orientation=6):
+    """Saved with an EXIF tag, by default that of a camera held upright."""
     exif = image.getexif()
-    exif[0x0112] = 6
+    exif[0x0112] = orientation
     return save(image, file, exif=exif)

@@ -132,6 +132,7 @@ def test_a_random_size_in_monai():
     assert "RandSpatialCropd (dataset.transform.transforms[1]) was observed" in finding.message
     run(finding.fix, dataset=dataset)
     assert one_size(dataset, "label")
+    assert all((dataset[0]["label"] == 1).all() for _ in range(8))
 
 
 def test_odd_tensors_are_mended_and_named_through_subsets(tmp_path):
@@ -167,3 +168,57 @@ def test_hugging_face_datasets():
         report = ab.doctor(form)
         assert faults(report) == [("channels", "image", (2,))]
         assert loaded(report.loader, form, "ids") == 4
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("compressed", [False, True])
+def test_sparse_tensors_are_read_and_not_made_dense(compressed):
+    def make(at):
+        tags = torch.sparse_coo_tensor([[0], [7]], [torch.nan if at == 1 else 1.0], (2 + at, 2**40))
+        return {"x": torch.ones(3), "tags": tags.to_sparse_csr() if compressed else tags}
+
+    report = ab.doctor(Made(4, make), batch_size=4)
+    assert faults(report) == [("nan", "tags", (1,))]
+    assert (report.fields[1].type, report.fields[1].axes) == ("sparse float32", ((2, 5), (2**40, 2**40)))
+    assert loaded(report.loader, Made(4, make), "tags") == 3
+
+
+def test_typed_boxes_are_judged_and_scaled_in_their_format():
+    def sample(box, canvas=(32, 32), box_format="XYXY"):
+        boxes = torchvision.tv_tensors.BoundingBoxes([box], format=box_format, canvas_size=canvas)
+        return {"image": torch.zeros(3, 32, 32), "boxes": boxes}
+
+    boxes = [[2, 2, 9, 9], [9, 2, 4, 9], [4, 2, 4, 9]]
+    assert [indices for *_, indices in faults(ab.doctor(list(map(sample, boxes))))] == [(1,), (2,)]
+    assert ab.doctor([sample(box, box_format="XYWH") for box in boxes]).ok
+    stale = sample([29, 16, 40, 20], (128, 64), "CXCYWH")
+    scaled = run(only(ab.doctor([stale]), "boxes").fix)["mend"](stale["boxes"], (128, 64), (32, 32))
+    assert (scaled.tolist(), scaled.format.name) == ([[14.5, 4, 20, 5]], "CXCYWH")
+    assert ab.doctor([{**stale, "boxes": scaled}]).ok
+
+
+@pytest.mark.parametrize("ignore_index", [None, 200])
+@pytest.mark.parametrize("library", ["torchvision", "albumentations"])
+def test_evening_out_sizes_pads_a_label_with_no_class(library, ignore_index):
+    label = np.full((32, 32), 3, np.uint8)
+    if library == "torchvision":
+        sample = {"image": torch.ones(3, 32, 32), "mask": torchvision.tv_tensors.Mask(label)}
+        dataset = Made(4, lambda _: dataset.steps(sample))
+        dataset.steps = v2.Compose([v2.RandomResize(16, 40)])
+    else:
+        A = need("albumentations")
+        dataset = Made(4, lambda _: dataset.steps(image=np.ones((32, 32, 3), np.uint8), mask=label))
+        dataset.steps = A.Compose([A.RandomScale(0.5, p=1)], seed=0)
+    run(only(ab.doctor(dataset, ignore_index=ignore_index), "changing").fix, dataset=dataset)
+    assert one_size(dataset, "mask")
+    values = np.unique([np.asarray(dataset[0]["mask"]) for _ in range(20)])
+    assert values.tolist() == ([3] if ignore_index is None else [3, 200])
+
+
+def test_a_crop_of_the_image_alone_is_not_offered_beside_a_label():
+    dataset = Made(
+        4, lambda _: {"image": dataset.steps(torch.ones(3, 32, 32)), "label": torch.eye(32).long()}
+    )
+    dataset.steps = v1.Compose([v1.RandomChoice([v1.Resize((20, 20)), v1.Resize((30, 30))])])
+    report = ab.doctor(dataset)
+    assert only(report, "changing").fix == report.loader

@@ -37,3 +37,14 @@ def test_repeated_and_ragged_datasets():
     assert ab.doctor(tf.data.Dataset.range(3).repeat(), limit=10).stopped == "limit"
     report = ab.doctor(tf.data.Dataset.from_tensor_slices(tf.ragged.constant([[[1], [2, 3]], [[4]]])))
     assert (report.ok, report.read) == (True, 2)
+
+
+def test_sparse_tensors_are_read_and_not_made_dense():
+    def make(n):
+        value = tf.where(n == 2, np.nan, 1.0)
+        return {"x": tf.ones([3]), "tags": tf.SparseTensor([[0, 0]], [value], [n + 1, 2**40])}
+
+    report = ab.doctor(tf.data.Dataset.range(4).map(make))
+    assert faults(report) == [("nan", "tags", (2,))]
+    tags = next(field for field in report.fields if field.path == "tags")
+    assert (tags.type, tags.axes) == ("sparse float32", ((1, 4), (2**40, 2**40)))

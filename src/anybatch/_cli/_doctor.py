@@ -7,7 +7,7 @@ examples:
   anybatch doctor images/ labels/
   anybatch doctor instances.json --images val2017/
 
-exit codes: 0 no fault, 1 errors or warnings, 2 bad input, 130 interrupted
+exit codes: 0 no fault in what was checked, 1 errors or warnings, 2 bad input, 130 interrupted
 """
 
 from __future__ import annotations

@@ -13,9 +13,10 @@ import numpy as np
 from anybatch._collate import Keep, Layout
 from anybatch._doctor._finding import Finding, Severity
 from anybatch._doctor._ledger import EXAMPLES
-from anybatch._doctor._names import files_in, listed_files
+from anybatch._doctor._names import files_in, listed_files, on_disk
 from anybatch._doctor._pipeline import Pipeline
 from anybatch._doctor._scan import Scan, guarded
+from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._sources import Source
 from anybatch._doctor._track import Track
 from anybatch._dtypes import Array
@@ -40,7 +41,11 @@ class Case:
     pipeline: Pipeline
     collator: Collate
     ignore_index: int
+    ignore_index_is_known: bool
+    """Whether the caller or the dataset gave it. Otherwise it is only the usual one."""
     findings: list[Finding] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    """The checks that were not made, or not on every sample."""
     kept: set[Path] = field(default_factory=set)
     optional: set[Path] = field(default_factory=set)
     """Fields for which an empty array stands in."""
@@ -113,6 +118,12 @@ class Case:
             return listed or (files_in(self.sample(row)) if load else [])
         return []
 
+    def files_on_disk(self, row: int, *, load: bool = True) -> list[str]:
+        """The sample's image files that can be found, the label's last."""
+        with suppress(Exception):
+            return on_disk(self.dataset, row, self.files(row, load=load))
+        return []
+
     def file(self, row: int, path: Path, *, load: bool = True) -> str:
         files, track = self.files(row, load=load), self.all_tracks.get(path)
         label = path == ("label",) if self.source else track is not None and track.role == "mask"
@@ -127,6 +138,13 @@ class Case:
         if len(rows) == self.count > 1:
             return f"all {self.count:,} samples"
         return f"{len(rows):,} of {self.count:,} sample{'s' if self.count > 1 else ''}"
+
+    def checked_some(self, rows: Sequence[int] | Array, checked: int, question: str) -> None:
+        """Own up to a check that was made on only `checked` of these samples."""
+        if checked < len(rows):
+            self.skipped.append(
+                Skipped("check", f"{question}, in all but {checked} of {len(rows):,} samples.")
+            )
 
     def report(
         self,

@@ -2,36 +2,36 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-from typing import Any
-
 import numpy as np
 
-from anybatch._backends import backend_of
 from anybatch._collate._arithmetic import NUMPY
 from anybatch._collate._column import Column
 from anybatch._collate._field import Field, Origin
+from anybatch._collate._names import named
 from anybatch._collate._shape_checks import channel_check
-from anybatch._doctor import _mends as mends
+from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
-from anybatch._doctor._roles import MOST_CHANNELS, plane
-from anybatch._doctor._sources import OnDisk
+from anybatch._doctor._check_channels import report_channels, report_colour_labels
+from anybatch._doctor._roles import MOST_CHANNELS
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array, decode, storage
+from anybatch._dtypes import Array, is_raw, kind
 
-_MOST_CHECKED = 20
-_COLOUR = 'Convert them where the files are opened, with image.convert("RGB")'
+_SHORTEST_SOUND = 1000
 
 
 def check_forms(case: Case) -> None:
     for track in case.tracks:
         if track.path in case.kept:
             continue
+        if track.usual.kind == "sparse":
+            _sparse(case, track)
         odd: dict[str, Array] = {}
         for group in track.groups:
             if reason := track.difference(group.form):
                 odd.setdefault(reason, np.zeros(case.count, bool))[group.rows] = True
-        if (axis := _channel_axis(case, track)) is not None:
+        if track.role == "boxes" and track.is_array and track.usual.rank == 2:
+            _other_columns(case, track)
+        elif (axis := _channel_axis(case, track)) is not None:
             channels = track.table[:, axis]
             votes = np.bincount(channels[track.known], minlength=4) + np.array(
                 [0, 0.2, 0, 0.5, *[0] * (channels.max() - 3)]
@@ -40,9 +40,9 @@ def check_forms(case: Case) -> None:
         if "type" in odd:
             _other_type(case, track, np.flatnonzero(odd["type"]))
         if shaped := [odd[reason] for reason in ("mode", "rank", "channels") if reason in odd]:
-            _other_channels(case, track, np.any(shaped, axis=0))
+            report_channels(case, track, np.any(shaped, axis=0))
         elif case.source and track.role == "mask" and track.usual.rank == 3:
-            _colour_labels(case, track, np.flatnonzero(track.known), "has one channel of class numbers")
+            report_colour_labels(case, track, np.flatnonzero(track.known), "has one channel of class numbers")
         if "dtype" in odd and not getattr(case.declared(track.path), "dtype", None):
             _other_dtype(case, track, np.flatnonzero(odd["dtype"]))
 
@@ -64,12 +64,6 @@ def _channel_axis(case: Case, track: Track) -> int | None:
     return None
 
 
-def _like_the_rest(track: Track, odd: Array) -> int:
-    """A sample of the usual form."""
-    rows = np.concatenate([group.rows for group in track.groups if group.form[:4] == track.usual[:4]])
-    return int(rows[~odd[rows]].min(initial=track.count - 1))
-
-
 def _other_type(case: Case, track: Track, rows: Array) -> None:
     def seen(row: int) -> str:
         libraries = [g.form.framework for g in track.groups if row in g.rows and g.form.framework]
@@ -85,128 +79,72 @@ def _other_type(case: Case, track: Track, rows: Array) -> None:
 
 def _other_dtype(case: Case, track: Track, rows: Array) -> None:
     names = {group.form.dtype for group in track.groups if group.form.kind in ("array", "picture")} - {""}
-    widest = np.result_type(
-        *(decode(np.zeros(0, storage(n)), n) if n == "bfloat16" else storage(n) for n in names)
-    ).name
-    case.changes.setdefault(track.path, {})["dtype"] = widest
     message = f"{track.name} has another dtype in {case.share(rows)}. The rest are {track.usual.dtype}."
-    advice = (
-        f"Check that their values are on the same scale as the rest. Batches can hold them all as {widest}."
-    )
-    case.report("dtype", "error", track.path, rows, message, advice=advice)
-
-
-def _other_channels(case: Case, track: Track, flags: Array) -> None:
-    rows, usual, like = np.flatnonzero(flags), track.usual, _like_the_rest(track, flags)
-    rest, shape = f"The rest are like: {track.describe(like)}", tuple(track.table[like].tolist())
-    theirs = [(g.form, g.shapes[flags[g.rows]]) for g in track.groups if flags[g.rows].any()]
-    ranks = {form.rank for form, _ in theirs} | {usual.rank}
-    few = all(
-        (shapes.min(axis=1) <= MOST_CHANNELS).all() for form, shapes in theirs if form.rank == max(ranks) > 0
-    )
-    if track.role == "mask" and usual.rank == 2 and ranks <= {2, 3} and few:
-        return _colour_labels(case, track, rows, f"is like: {track.describe(like)}")
-    kind, what, fix = "channels", "other channels", ""
-    advice = f"{_COLOUR}."
-    if usual.kind == "picture":
-        rest = f"The rest are {usual.mode}"
-        what, advice, fix = (
-            "another colour mode",
-            "Convert every image where its file is opened:",
-            mends.to_mode("RGB" if usual.mode == "P" else usual.mode),
-        )
-    elif ranks <= {2, 3} and usual.rank == 3 and few and min(shape) <= MOST_CHANNELS:
-        axis = 2 if plane(shape) == (0, 1) else 0
-        modes = {
-            getattr(case.header(case.file(row, track.path)), "mode", "")
-            for row in rows[:_MOST_CHECKED].tolist()
-        }
-        if mends.can_index(usual) and not modes & {"CMYK", "P"}:
-            advice, fix = (
-                f"{_COLOUR}. Or repeat grey and drop alpha:",
-                mends.to_channels(axis, 3, shape[axis]),
-            )
-    elif ranks <= {1, 2} and 2 in ranks and few and max(shape) >= 1000:
-        what, advice = "other channels, as when mono and stereo are mixed,", "Mix every sound down to mono."
-        wide = next((shapes[0] for form, shapes in theirs if form.rank == 2), shape)
-        if mends.can_index(usual) and usual.dtype.startswith("float"):
-            advice, fix = advice[:-1] + ":", mends.to_mono(int(np.argmin(wide)), usual.rank == 2)
-    elif len(ranks) > 1:
-        kind, what = "rank", "another number of axes"
+    if widest := _common_dtype(track, names):
+        case.changes.setdefault(track.path, {})["dtype"] = widest
+        advice = f"The loader call batches them all as {widest}, with their values as they are."
+        case.report("dtype", "error", track.path, rows, message, advice=advice)
+        return
+    fix = ""
+    if track.role == "mask" or named(track.path) == "label":
         advice = (
-            "Give every sample the same axes. A missing channel axis or a stray squeeze() is the usual cause."
+            "Return one dtype from the dataset. Classes are whole numbers, so check that those stored as "
+            "floats were not divided by 255 or blended."
         )
-    message = f"{track.name} has {what} in {case.share(rows)}. {rest}."
-    return case.report(
-        kind,
-        "error",
-        track.path,
-        rows,
-        message,
-        advice=advice,
-        fix=fix,
-        seen=lambda row: _with_mode(case, track, row),
-        leave_out=True,
-    )
+    elif track.role == "image" and names == {"uint8", "uint16"} and track.usual.framework == "numpy":
+        advice = (
+            "White is 255 in 8 bits and 65,535 in 16. If these use their whole range, bring all to one scale:"
+        )
+        fix = fixes.to_depth(track.usual)
+    else:
+        advice = (
+            "A cast alone may mix scales: integers fill the range of their type, and floats mostly end at 1. "
+            "Divide each by the full scale of its source, and return one dtype."
+        )
+    case.report("dtype", "error", track.path, rows, message, advice=advice, fix=fix, leave_out=True)
 
 
-def _with_mode(case: Case, track: Track, row: int) -> str:
-    header = None if track.usual.kind == "picture" else case.header(case.file(row, track.path))
-    return track.describe(row) + (f", from a file in mode {header.mode}" if header else "")
+def _common_dtype(track: Track, names: set[str]) -> str | None:
+    """The dtype that holds all of `names`, if a number means the same in each of them."""
+    if any(is_raw(name) and name != "bfloat16" for name in names):
+        return None
+    widest = np.result_type(*("float32" if name == "bfloat16" else name for name in names)).name
+    integers = {name for name in names if kind(name) in "biu"}
+    is_classes = track.role == "mask" or named(track.path) == "label"
+    if not integers or track.role == "boxes":
+        return widest
+    if integers == names and kind(widest) == "f":
+        return None  # uint64 beside a signed type.
+    if is_classes:
+        return widest if integers == names else None
+    if track.role == "image":
+        return widest if names <= {"int32", "int64"} else None
+    # Pixels and sound samples are stored in the narrow types, at the full scale of each.
+    if integers == names:
+        is_signal = "int16" in names and track.table.max(initial=0) >= _SHORTEST_SOUND
+        return None if is_signal or names == {"uint8", "uint16"} else widest
+    return widest if integers <= {"int64", "bool"} else None
 
 
-def _colour_labels(case: Case, track: Track, rows: Array, proper: str) -> None:
-    checked = rows[:_MOST_CHECKED].tolist()
-    axes = {_repeated_axis(case.value(row, track.path)) for row in checked}
-    files = [case.file(row, track.path) for row in checked]
-    advice, fix = (
-        "Their channels differ, so map each colour to its class and save them with one 8-bit channel.",
-        "",
-    )
-    if None not in axes:
-        advice = "Each holds the same numbers in every channel, so one channel is enough."
-        if len(rows) <= _MOST_CHECKED and all(_is_grey_png(case, file) for file in files):
-            advice, fix = f"{advice} This rewrites the files:", mends.resave_labels(files)
-        elif len(axes - {-1}) <= 1 and (track.usual.kind == "picture" or mends.can_index(track.usual)):
-            advice, fix = (
-                f"{advice} Apply this to every label as it is loaded:",
-                mends.to_one_channel(track.usual, max(axis or 0 for axis in axes)),
-            )
-    message = (
-        f"{track.name} is saved in another mode or with channels in {case.share(rows)}. Such files look like "
-        f"the others in a viewer. A proper label {proper}."
-    )
-    case.report(
-        "channels",
-        "error",
-        track.path,
-        rows,
-        message,
-        advice=advice,
-        fix=fix,
-        seen=lambda row: _with_mode(case, track, row),
-        leave_out=len(rows) < case.count,
-    )
+def _other_columns(case: Case, track: Track) -> None:
+    rows = np.flatnonzero(track.known & (track.table[:, 1] != 4) & (track.table[:, 0] > 0))
+    if len(rows):
+        message = f"{track.name} does not have four numbers a box in {case.share(rows)}."
+        advice = "Correct these boxes. A class or a score belongs in a field of its own."
+        case.report("boxes", "error", track.path, rows, message, advice=advice, leave_out=True)
 
 
-def _repeated_axis(label: Any) -> int | None:
-    """The channel axis if all channels are equal, -1 if there is none, and None if they differ."""
-    with suppress(Exception):
-        label = label.open() if isinstance(label, OnDisk) else label
-        values = backend.to_numpy(label) if (backend := backend_of(label)) else np.asarray(label)
-        if values.ndim == 2:
-            return -1
-        axis = 2 if plane(values.shape) == (0, 1) else 0
-        colours = np.moveaxis(values, axis, 0)[: 3 if values.shape[axis] > 2 else 1]
-        return axis if (colours == colours[0]).all() else None
-    return None
-
-
-def _is_grey_png(case: Case, file: str) -> bool:
-    header = case.header(file)
-    return (
-        header is not None
-        and header.format == "PNG"
-        and _repeated_axis(OnDisk(file)) == 2
-        and header.mode in ("RGB", "RGBA")
-    )
+def _sparse(case: Case, track: Track) -> None:
+    for part, word in (("rank", "number of axes"), ("dtype", "dtype")):
+        usual = getattr(track.usual, part)
+        odd = [g.rows for g in track.groups if g.form.kind == "sparse" and getattr(g.form, part) != usual]
+        if odd:
+            rows = np.sort(np.concatenate(odd))
+            message = f"{track.name} has another {word} in {case.share(rows)}. The rest have {usual}."
+            advice = f"Return one {word} from the dataset."
+            case.report(part, "warning", track.path, rows, message, advice=advice, leave_out=True)
+    # tf.data batches its own. The collator would take others for dense tensors, or for dicts.
+    if track.usual.framework != "tensorflow":
+        case.kept.add(track.path)
+        advice = "The loader call keeps it as a list. To have it padded, make it dense in the dataset."
+        case.report("ragged", "note", track.path, (), f"{track.name} is a sparse tensor.", advice=advice)

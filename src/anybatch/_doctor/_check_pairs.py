@@ -7,10 +7,9 @@ from itertools import combinations
 import numpy as np
 
 from anybatch._collate._names import named
-from anybatch._doctor import _mends as mends
-from anybatch._doctor._case import Case, Descriptions
+from anybatch._doctor._case import Case
+from anybatch._doctor._check_rotation import report_swapped
 from anybatch._doctor._names import inherited
-from anybatch._doctor._roles import plane
 from anybatch._doctor._track import Track
 from anybatch._dtypes import Array
 from anybatch._paths import Path
@@ -18,29 +17,19 @@ from anybatch._paths import Path
 _MOST_AXES = 48
 _NEARLY_ALL = 0.9
 _GLANCE = 512
-_TURN = (
-    "Pillow ignores the EXIF rotation of a photograph, while OpenCV and annotation tools apply it. "
-    "Turn each image as it is opened:"
-)
-
-
-def sides_of(track: Track) -> Array:
-    """Heights and widths as `[count, 2]`."""
-    axes = (0, 1) if track.usual.kind == "picture" else plane(track.table.max(axis=0).tolist())
-    return track.table[:, axes]
 
 
 def check_labels(case: Case) -> None:
     """Each mask against the image's height and width."""
     if (image := case.image) is None:
         return
-    sizes = sides_of(image)
+    sizes = image.sides()
     for track in case.arrays:
         both = image.known & track.known & ~case.faulty
         if track.role != "mask" or not both.any():
             continue
         pairs = (track.table[:, axis : axis + 2] for axis in range(track.usual.rank - 1))
-        own = max([sides_of(track), *pairs], key=lambda pair: (pair == sizes).all(axis=1).sum())
+        own = max([track.sides(), *pairs], key=lambda pair: (pair == sizes).all(axis=1).sum())
         both &= own.min(axis=1) > 0
         differ = both & (own != sizes).any(axis=1)
         swapped = differ & (own[:, ::-1] == sizes).all(axis=1)
@@ -50,14 +39,17 @@ def check_labels(case: Case) -> None:
             return "label {} x {}, image {} x {}".format(*own[row], *sizes[row])
 
         if len(rows := np.flatnonzero(swapped)):
-            message = f"{track.name} and {image.name} have height and width swapped in {case.share(rows)}."
-            _swapped(case, track, rows, message, seen)
+            message = f"{track.name} and {image.name} have height and width swapped"
+            report_swapped(case, track, rows, message, seen)
         rows = np.flatnonzero(differ)
         if len(rows) and not (2 * len(rows) > both.sum() and _by_design(case, own[both], sizes[both])):
             message = (
                 f"{track.name} does not have the height and width of {image.name} in {case.share(rows)}."
             )
-            advice = "Export these labels again at their images' size, or resize both together."
+            advice = (
+                "Export these labels again at their images' size. If they show the same view at another scale, "
+                "resize them with nearest-neighbour, which keeps the classes."
+            )
             case.report(
                 "mismatch", "warning", track.path, rows, message, advice=advice, seen=seen, leave_out=True
             )
@@ -69,52 +61,6 @@ def _by_design(case: Case, labels: Array, images: Array) -> bool:
     strided = (np.abs(labels - images * scale) <= 1).all() and abs(np.log2(scale)) > 0.9
     fixed = len(labels) > 2 and (labels == labels[0]).all() and case.source is None
     return bool(strided or fixed) or inherited(case.dataset, "mode") == "val"
-
-
-def _swapped(case: Case, track: Track, rows: Array, message: str, seen: Descriptions) -> None:
-    image = case.image or track
-    headers = [case.header(case.file(row, image.path)) for row in rows[:20].tolist()]
-    turned = [header for header in headers if header and header.upright != (header.height, header.width)]
-    cause = "The image files have an EXIF rotation." if turned else "An EXIF rotation is the usual cause."
-    case.report(
-        "exif",
-        "warning",
-        track.path,
-        rows,
-        f"{message} {cause}",
-        advice=_TURN,
-        fix=mends.upright(),
-        seen=seen,
-        file=lambda row: case.file(row, image.path),
-        leave_out=True,
-    )
-
-
-def check_rotation(case: Case) -> None:
-    for path, _, rows, examples in case.ledger.marked("swapped"):
-        if track := case.all_tracks.get(path):
-            message = f"{track.name} was annotated with height and width swapped in {case.share(rows)}."
-            _swapped(case, track, rows, message, examples)
-    for path, _, rows, examples in case.ledger.marked("turned"):
-        told = [index for finding in case.findings if finding.kind == "exif" for index in finding.indices]
-        if len(rows := np.setdiff1d(rows, told)):
-            message = (
-                f"{case.share(rows)} have an EXIF rotation: their height and width depend on who opens them."
-            )
-            advice = _TURN
-            if annotated := len(case.arrays) > 1 or any(track.role == "boxes" for track in case.tracks):
-                advice = "Their annotations fit the image as stored, so do not turn it. With OpenCV:"
-            fix = mends.as_stored()
-            case.report(
-                "exif",
-                "note",
-                path,
-                rows,
-                message,
-                advice=advice,
-                fix=fix if annotated else mends.upright(),
-                seen=examples,
-            )
 
 
 def check_counts(case: Case) -> None:

@@ -32,13 +32,19 @@ _MOST_OPTIONAL_KEYS = 6
 def check_failures(case: Case) -> None:
     for kind, (problem, advice) in _FAILURES.items():
         for path, cause, rows, examples in case.ledger.marked(kind):
+            told = "Mend the code that reads them." if case.stream else advice.format(row=rows[0])
+            if cause == "misspelt":
+                told = (
+                    "Their names have the backslashes, the drive or the letter case of another machine. Write "
+                    "them as the files are named here, with forward slashes."
+                )
             case.report(
                 kind,
                 "error",
                 path,
                 rows,
                 f"{case.share(rows)} {problem.format(cause=cause)}.",
-                advice="Mend the code that reads them." if case.stream else advice.format(row=rows[0]),
+                advice=told,
                 seen=examples,
                 file=partial(_broken_file, case, path),
                 leave_out=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
@@ -9,21 +10,27 @@ from itertools import cycle, islice
 import numpy as np
 
 from anybatch._backends._base import Shape
-from anybatch._doctor import _mends as mends
+from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
-from anybatch._doctor._check_pairs import sides_of
+from anybatch._doctor._even_sizes import even_sizes
 from anybatch._doctor._inspect import Inspector
 from anybatch._doctor._roles import SMALLEST_SIDE
+from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._trace import Call, blame, last_resize, sides, trace
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
+from anybatch._dtypes import Array, kind
 from anybatch._errors import some
 from anybatch._paths import Path
 
 _PADDLEDET = (
     " In PaddleDetection's own reader use PadGT or `collate_batch: false`; PadBatch pads images only."
 )
+_EVEN_OUT = (
+    "If that is meant, pad. If not, end the pipeline with a resize or a crop to one size, which labels and "
+    "boxes must follow."
+)
 _REREADS = 16
+_INDICES = re.compile(r"index|indices|idx|edge|face|span|start|end\b|offset|position")
 _TRACES = 40
 _NEARLY_ALL = 0.9
 _HUGE, _APART = 16, 5
@@ -71,6 +78,9 @@ def _shape_in(case: Case, sample: object, track: Track) -> Shape | None:
 def _changing(case: Case, track: Track) -> bool:
     rows, table = _sound(case, track)
     unlike = rows[(table != np.median(table, axis=0)).any(axis=1)]
+    if case.stream and len(unlike):
+        message = f"Whether the size of {track.name} changes between reads, since a stream is read once."
+        case.skipped.append(Skipped("check", message, track.spelling))
     if case.stream or case.source or (not len(unlike) and len(rows) > 2 * _REREADS):
         return False
     # A transform that acts only now and then has left its mark on the samples that are unlike the rest.
@@ -81,25 +91,23 @@ def _changing(case: Case, track: Track) -> bool:
             shapes[row].append(shape)
     changed = {row: list(dict.fromkeys(seen)) for row, seen in sorted(shapes.items()) if len(set(seen)) > 1}
     if not changed:
+        reread = sum(len(seen) > 1 for seen in shapes.values())
+        if len(unlike):
+            case.checked_some(rows, reread, f"Whether the size of {track.name} changes between reads")
         return False
     row = next(iter(changed))
     names = [case.all_tracks[path].name for path in partners(case, track.path)]
     fields = track.name + (f" and {some(names)}" if names else "")
     message = f"The size of {fields} changes from one read of a sample to the next."
-    advice, fix, details = "If that is meant, pad. If not, end the pipeline with a crop to one size.", "", []
+    advice, fix, details = _EVEN_OUT, "", []
     if found := _responsible(case, track, row):
         first, steps = found
         message += f" {first.step} was observed to cause it, and no later step evens the sizes out."
         details = [f"Two reads of index {row}, step by step:", *steps]
         if first.before and first.after and min(len(first.before), len(first.after)) > 1:
             before = first.before if _one_size(case, track, first) else first.after
-            keys = (
-                [str(key) for key in getattr(first.step.call, "keys", ())]
-                if first.step.library.startswith("monai")
-                else []
-            )
-            if fix := mends.crop_after(first, sides(before), before[1:], keys):
-                advice = "If that is meant, the loader call pads. If not, crop to one size after it:"
+            offer, fix = even_sizes(case, first, before)
+            advice = offer or advice
     else:
         message += " The step responsible was not observed: look for a random resize or crop in the dataset's own code."
     meant = case.declared(track.path) is not None
@@ -192,11 +200,11 @@ def _few_differ(case: Case, track: Track) -> bool:
     )
     gridded = len(shape) > 2 or track.role in ("image", "mask")
     if np.abs(lengths - usual).max() == 1 and share >= (0.5 if gridded else 0.75):
-        kind, problem = "off-by-one", "is off by one"
-        if (lengths >= usual).all() and track.usual.kind != "numbers":
+        name, problem = "off-by-one", "is off by one"
+        if (lengths >= usual).all() and _can_trim(case, track):
             advice, fix = (
                 "Rounding is the usual cause. The loader call pads; or trim every sample:",
-                mends.trim(track.usual, shape),
+                fixes.trim(track.usual, shape),
             )
     elif share < _NEARLY_ALL and (odd.sum() > 1 or len(rows) < 5):
         return False
@@ -205,15 +213,28 @@ def _few_differ(case: Case, track: Track) -> bool:
     elif _resized(case, track, int(rows[odd][0])):
         return False
     else:
-        kind, problem = "size", "has another size"
-        if gridded and (sides_of(track)[rows[odd]] == sides_of(track)[rows[~odd][0], ::-1]).all():
-            kind, problem = (
+        name, problem = "size", "has another size"
+        if gridded and (track.sides()[rows[odd]] == track.sides()[rows[~odd][0], ::-1]).all():
+            name, problem = (
                 "exif",
                 "has height and width swapped, as an EXIF rotation or a portrait photograph gives,",
             )
     message = f"{track.name} {problem} in {case.share(rows[odd])}. The rest are {shape}."
-    case.report(kind, "warning", track.path, rows[odd], message, advice=advice, fix=fix)
+    case.report(name, "warning", track.path, rows[odd], message, advice=advice, fix=fix)
     return True
+
+
+def _can_trim(case: Case, track: Track) -> bool:
+    """Whether the last row can go. A token there ends the text, and another field may match or index it."""
+    is_measured = track.role in ("image", "mask") or kind(track.usual.dtype or "int64") == "f"
+    if (
+        not is_measured
+        or track.usual.kind == "numbers"
+        or track.role == "boxes"
+        or partners(case, track.path)
+    ):
+        return False
+    return not any(_INDICES.search(str(other.path[-1:]).lower()) for other in case.tracks if other.is_array)
 
 
 def _resized(case: Case, track: Track, row: int) -> Call | None:
@@ -221,7 +242,7 @@ def _resized(case: Case, track: Track, row: int) -> Call | None:
     if case.stream or case.source or track.role != "image" or not case.pipeline.steps:
         return None
     calls = trace(partial(case.sample, row), case.pipeline.steps)[1]
-    call = last_resize(calls, tuple(sides_of(track)[row].tolist()))
+    call = last_resize(calls, tuple(track.sides()[row].tolist()))
     if call is None or call.before is None or call.after is None or len(call.before) < 2:
         return None
     (height, width), (new_height, new_width) = sides(call.before), sides(call.after)
@@ -232,7 +253,7 @@ def _keeps_aspect(case: Case, track: Track) -> None:
     if track.role != "image" or case.source:
         return
     rows = _sound(case, track)[0]
-    sizes = sides_of(track)[rows]
+    sizes = track.sides()[rows]
     short, long = sizes.min(axis=1), sizes.max(axis=1)
     at_short, at_long = short == short.max(), long == long.max()
     if (sizes == sizes[0]).all() or not (at_short | at_long).all():

@@ -15,17 +15,25 @@ from anybatch._backends import FRAMEWORKS
 from anybatch._collate import Layout, Pad
 from anybatch._collate._layouts import source
 from anybatch._doctor._case import Case
+from anybatch._doctor._check_boxes import check_boxes
 from anybatch._doctor._check_forms import check_forms
-from anybatch._doctor._check_pairs import check_counts, check_labels, check_rotation
+from anybatch._doctor._check_masks import check_masks
+from anybatch._doctor._check_pairs import check_counts, check_labels
 from anybatch._doctor._check_reading import check_failures, check_gaps, check_structure
+from anybatch._doctor._check_records import check_records
+from anybatch._doctor._check_rotation import check_rotation
 from anybatch._doctor._check_sizes import check_sizes, note_ragged
-from anybatch._doctor._check_values import WHITE, check_values
+from anybatch._doctor._check_values import check_values
 from anybatch._doctor._cost import Cost, as_planned, at_random
+from anybatch._doctor._coverage import what_was_checked, what_was_skipped
 from anybatch._doctor._exhibits import Exhibits
 from anybatch._doctor._finding import SEVERITIES
 from anybatch._doctor._inspect import Inspector
 from anybatch._doctor._ledger import BRANCHES
+from anybatch._doctor._listing import Location
+from anybatch._doctor._masks import WHITE
 from anybatch._doctor._names import annotations_of, inherited
+from anybatch._doctor._open import open_source
 from anybatch._doctor._pipeline import Pipeline
 from anybatch._doctor._prescribe import (
     check_layouts,
@@ -36,7 +44,7 @@ from anybatch._doctor._prescribe import (
 )
 from anybatch._doctor._report import FieldSummary, Report
 from anybatch._doctor._scan import is_stream, length_of, scan, stand_in
-from anybatch._doctor._sources import Location, open_source
+from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._track import Track
 from anybatch._errors import BatchError, require
 from anybatch._loader import Collate
@@ -45,13 +53,24 @@ from anybatch._plan._options import whole
 from anybatch._sizes import Axes
 
 _CHECKS = (
-    *(check_failures, check_structure, check_gaps, check_forms, check_labels, check_rotation),
-    *(check_counts, check_values, check_sizes),
+    check_failures,
+    check_records,
+    check_structure,
+    check_gaps,
+    check_forms,
+    check_labels,
+    check_rotation,
+    check_counts,
+    check_values,
+    check_masks,
+    check_boxes,
+    check_sizes,
 )
 """In order: each may flag samples as faulty, which later ones then leave aside."""
 
 _WORTH_BUCKETING = 0.02
 _MOST_UNBATCHABLE = 4
+_FEWEST_UNTRIED = 12
 
 
 def doctor(
@@ -71,8 +90,8 @@ def doctor(
 ) -> Report:
     """Read a dataset, and say which field, which files and which transform break its batches.
 
-    A sample that raises is a finding, and Ctrl-C gives the report so far. The dataset and the random
-    generators are left as they were, except that an iterator is used up.
+    A sample that raises is a finding, and Ctrl-C gives the report so far. `report.skipped` lists what was
+    not read. The dataset and the random generators are left as they were, except that an iterator is used up.
 
     Args:
         dataset: Anything that can be indexed or iterated, a folder of images, or a COCO file.
@@ -114,15 +133,15 @@ def doctor(
             f"  ab.doctor(dataset[{source(next(iter(dataset)))}])"
         )
     stream = is_stream(dataset) or length_of(dataset) is None
-    if ignore_index is None:
-        own = inherited(dataset, "ignore_index")
-        ignore_index = int(own) if isinstance(own, Integral) else WHITE
+    if ignore_index is None and isinstance(own := inherited(dataset, "ignore_index"), Integral):
+        ignore_index = int(own)
+    ignored = WHITE if ignore_index is None else whole("ignore_index", ignore_index, -(2**63))
 
     pipeline, twin = Pipeline(dataset), stand_in(dataset)
     with pipeline.untouched():
         found = scan(
             twin,
-            Inspector(collator, annotations_of(dataset)),
+            Inspector(collator, annotations_of(dataset), judge_labels=True),
             limit=limit,
             workers=workers,
             progress=progress,
@@ -133,7 +152,7 @@ def doctor(
                 if found.stopped == "interrupted"
                 else BatchError("The dataset has no samples.")
             )
-        case = Case(twin, found, stream, pipeline, collator, whole("ignore_index", ignore_index, -(2**63)))
+        case = Case(twin, found, stream, pipeline, collator, ignored, ignore_index is not None)
         for check in _CHECKS:
             check(case)
         for _ in range(_MOST_UNBATCHABLE):
@@ -141,6 +160,15 @@ def doctor(
             check_layouts(case, choose_layouts(case))
             if len(case.kept) == kept:
                 break
+        if not case.source and choose_framework(case) == "tensorflow":
+            case.skipped.append(
+                Skipped("check", "A trial of the loader call, which is not made for tf.data.")
+            )
+        elif not case.source and case.count > _FEWEST_UNTRIED:
+            message = (
+                "A trial of the loader call on every sample. Only a few of each type and size were batched."
+            )
+            case.skipped.append(Skipped("check", message))
         note_ragged(case)
     options = [f"{key}={source(os.fspath(folder))}" for key, folder in folders.items() if folder]
     options += ["decode=True"] * decode
@@ -185,6 +213,8 @@ def _conclude(case: Case, name: str, batch_size: int, framework: str | None, aga
         case.count,
         case.scan.total,
         case.scan.stopped,
+        what_was_checked(case),
+        what_was_skipped(case),
         Exhibits(case, planned, batch_size),
     )
 
@@ -207,5 +237,6 @@ def _summary(case: Case, track: Track) -> FieldSummary:
         return tuple((spell(path), at) for group in groups for path, at in group if path != track.path)
 
     names = {"picture": f"{usual.mode} image", "entries": "list", "empty": "list", "none": "None"}
+    names["sparse"] = f"sparse {usual.dtype}"
     kind = names.get(usual.kind) or usual.dtype or usual.mode or usual.kind
     return FieldSummary(track.spelling, kind, extent, tuple(map(linked, range(len(extent)))))

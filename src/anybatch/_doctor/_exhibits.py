@@ -66,10 +66,14 @@ class Exhibits:
         return padded[-2:]
 
     @cached_property
-    def rows(self) -> Array:
-        """The sound samples, or a seeded choice of them where there are more than a picture can show."""
+    def sound(self) -> Array:
         assert self.path is not None
-        rows = np.flatnonzero(self.case.all_tracks[self.path].known & ~self.case.faulty)
+        return np.flatnonzero(self.case.all_tracks[self.path].known & ~self.case.faulty)
+
+    @cached_property
+    def rows(self) -> Array:
+        """The sound samples, or a seeded choice of them where planning all would take long."""
+        rows = self.sound
         return rows if len(rows) <= _MOST_PLANNED else np.sort(rows[random_order(len(rows))[:_MOST_PLANNED]])
 
     def sizes(self, rows: Array) -> Array:
@@ -120,14 +124,15 @@ class Exhibits:
         """A data URI, or None for a value that cannot be read or drawn."""
         pillow, role = require("PIL.Image", extra="report"), self.case.all_tracks[path].role
         with suppress(Exception), guarded(), np.errstate(all="ignore"):
-            picture = pillow.fromarray(_pixels(self.case.value(row, path), role == "mask"))
+            picture = pillow.fromarray(pixels_of(self.case.value(row, path), role == "mask"))
             picture.thumbnail((_SIDE, _SIDE))
             picture.save(buffer := io.BytesIO(), "JPEG", quality=82)
             return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
         return None
 
 
-def _pixels(value: Any, mask: bool) -> Array:
+def pixels_of(value: Any, mask: bool) -> Array:
+    """An image, a mask or a slice of a volume as 8-bit colour, small enough to work on."""
     value = value.open() if isinstance(value, OnDisk) else value
     if backend := backend_of(value):
         values = decode(backend.to_numpy(value), backend.dtype_name(value))

@@ -16,15 +16,21 @@ import numpy as np
 from anybatch._backends import backend_of
 from anybatch._collate import Drop, Fields, Keep
 from anybatch._collate._kinds import kind_of
+from anybatch._collate._names import named
 from anybatch._collate._numbers import NotNumbers, to_array
+from anybatch._doctor._boxes import flaws_of_boxes
+from anybatch._doctor._coco import Annotations
 from anybatch._doctor._ledger import Form, Ledger
-from anybatch._doctor._roles import plane, role_of
+from anybatch._doctor._locate import is_misspelt
+from anybatch._doctor._masks import channels_agree, content_of
+from anybatch._doctor._roles import MOST_CHANNELS, plane, role_of
 from anybatch._doctor._sources import OnDisk
+from anybatch._doctor._sparse import Sparse, as_sparse
 from anybatch._dtypes import Array, decode, kind
 from anybatch._errors import require
 from anybatch._loader import Collate
 from anybatch._paths import Path
-from anybatch._sizes import Header
+from anybatch._sizes import Header, is_image_path, read_header
 from anybatch._tree import check_depth, children, is_number
 
 _NONE, _ENTRIES, _TUPLE, _MAPPING = (
@@ -36,34 +42,40 @@ _NONE, _ENTRIES, _TUPLE, _MAPPING = (
 _NUMBER = Form("number")
 _UNDECODED = (OnDisk, Header)
 _MOST_CAUSES = 8
-_OVERHANG = 1.05
-"""Real boxes often reach a little beyond the edge."""
+_TEXT = (str, bytes, os.PathLike)
 
 
 @dataclass
 class Inspector:
-    """Writes each sample into a ledger. `coco` is the dataset's index of annotations, if it has one."""
+    """Writes each sample into a ledger. `coco` is the dataset's index of annotations, if it has one.
+
+    Without `judge_labels`, masks and boxes are only measured.
+    """
 
     collator: Collate
     coco: Any = None
+    judge_labels: bool = False
     ledger: Ledger = field(default_factory=Ledger)
 
     def __post_init__(self) -> None:
         self._row = 0
         self._size: tuple[int, int] | None = None
+        self._turned = False
         self._boxes: list[tuple[Path, Any]] = []
         self._arrays: dict[tuple[type, Any], tuple[Any, str, str, str | None]] = {}
         self._layouts: dict[Path, Any] = {}
 
     def sample(self, row: int, sample: Any) -> None:
-        self._row, self._size = row, None
+        self._row, self._size, self._turned = row, None, False
         self._boxes.clear()
         self._visit((), sample)
-        if self._size is not None:
-            for path, boxes in self._boxes:
+        for path, boxes in self._boxes if self.judge_labels else ():
+            try:
+                for flaw in flaws_of_boxes(boxes, self._size, self._turned, self.coco):
+                    self.ledger.mark(row, ("flaw", path, flaw.topic), flaw.seen)
+            except (TypeError, ValueError, LookupError, RuntimeError, AttributeError):
                 # What only looks like boxes may hold anything.
-                with suppress(TypeError, ValueError, LookupError, RuntimeError):
-                    self._check_boxes(path, boxes, *self._size)
+                self.ledger.unread[path] = "holds boxes of a kind that the doctor cannot read"
 
     def failure(self, row: int, error: BaseException, path: Path = ()) -> None:
         text = str(error).strip().partition("\n")[0][:200]
@@ -75,14 +87,19 @@ class Inspector:
             cause += f" in {frame.f_code.co_name} ({os.path.basename(frame.f_code.co_filename)}:{line})"
             known = [mark for mark in self.ledger.marks if mark[0] == name]
             cause = cause if len(known) < _MOST_CAUSES or (name, path, cause) in known else "other errors"
-        self.ledger.mark(
-            row, (name, path, cause if name == "raises" else ""), f"{type(error).__name__}: {text}"
-        )
+        elif isinstance(error, FileNotFoundError) and is_misspelt(str(error.filename)):
+            cause = "misspelt"
+        else:
+            cause = ""
+        self.ledger.mark(row, (name, path, cause), f"{type(error).__name__}: {text}")
 
     def _visit(self, path: Path, value: Any) -> None:
         what, add = "picture" if type(value) in _UNDECODED else kind_of(value), self.ledger.add
         if self.collator.layouts and isinstance(self._layout(path), (Keep, Drop, Fields)):
             add(self._row, path, Form("other", mode=type(value).__name__), ())
+            self.ledger.unread[path] = f"has the layout {type(self._layout(path)).__name__}"
+        elif what in ("array", "other", "mapping") and (sparse := as_sparse(value)):
+            self._sparse(path, sparse)
         elif what == "array":
             self._array(path, value)
         elif what == "number":
@@ -99,8 +116,38 @@ class Inspector:
                 self._picture(path, value)
             except Exception as error:
                 self.failure(self._row, error, path)
+        elif value is None:
+            add(self._row, path, _NONE, ())
         else:
-            add(self._row, path, _NONE if value is None else Form("other", mode=type(value).__name__), ())
+            self._other(path, value)
+
+    def _other(self, path: Path, value: Any) -> None:
+        self.ledger.add(self._row, path, Form("other", mode=type(value).__name__), ())
+        if not isinstance(value, _TEXT):
+            self.ledger.unread[path] = f"is of type {type(value).__name__}"
+        elif is_image_path(value):
+            self.ledger.unread[path] = "names image files, which were not decoded"
+            if named(path) != "label":
+                with suppress(Exception):
+                    self._note_header((), read_header(os.fsdecode(value)))
+
+    def _sparse(self, path: Path, sparse: Sparse) -> None:
+        backend = backend_of(sparse.values)
+        assert backend is not None
+        dtype = backend.dtype_name(sparse.values)
+        form = _form("sparse", len(sparse.shape), dtype, "", sparse.library)
+        self.ledger.add(self._row, path, form, sparse.shape)
+        if kind(dtype) in "fc" and (values := self._on_host(path, sparse.values, backend, dtype)) is not None:
+            self._nonfinite(path, values)
+
+    def _on_host(self, path: Path, value: Any, backend: Any, dtype: str) -> Array | None:
+        if type(value) is np.ndarray:
+            return value
+        try:
+            return decode(backend.to_numpy(value), dtype)
+        except (TypeError, ValueError, RuntimeError):  # Quantised, 8-bit floats, or on the meta device.
+            self.ledger.unread[path] = f"holds {dtype} values that NumPy cannot read"
+            return None
 
     def _inside(self, path: Path, inside: Mapping[Any, Any]) -> None:
         check_depth(path)
@@ -117,6 +164,9 @@ class Inspector:
         add, row, length = self.ledger.add, self._row, (len(value),)
         if not value:
             return add(row, path, Form("empty", 1), length)
+        is_boxes = named(path) == "boxes"
+        if is_boxes and len(value) == 4 and is_number(value[0]):
+            self._boxes.append((path, [value]))
         if is_number(value[0]):
             try:
                 numbers = to_array(list(value))
@@ -129,13 +179,22 @@ class Inspector:
             add(row, path, _TUPLE, length)
             return self._inside(path, dict(enumerate(value)))
         first = value[0]
-        annotated = isinstance(first, Mapping) and "bbox" in first
-        nested = isinstance(first, (list, tuple)) and (len(value), len(first))
-        if annotated or (
-            nested and role_of(path, nested, "float64", picture=False, after_image=True) == "boxes"
-        ):
+        if isinstance(first, Mapping):
+            is_boxes = isinstance(value, Annotations) or any(
+                "bbox" in e for e in value if isinstance(e, Mapping)
+            )
+        elif is_boxes:
+            is_boxes = any(isinstance(row, (list, tuple)) and len(row) == 4 for row in value)
+        elif isinstance(first, (list, tuple)):
+            shape = len(value), len(first)
+            is_boxes = role_of(path, shape, "float64", picture=False, after_image=True) == "boxes"
+        if is_boxes:
             self._boxes.append((path, value))
             return add(row, path, _ENTRIES._replace(role="boxes"), length)
+        if not isinstance(first, _TEXT):
+            self.ledger.unread[path] = (
+                f"is a list of {type(first).__name__}, of which only the length was read"
+            )
         return add(row, path, _ENTRIES, length)
 
     def _array(self, path: Path, value: Any) -> None:
@@ -148,6 +207,8 @@ class Inspector:
         backend, dtype, family, typed = self._arrays[key]
         shape = () if getattr(value, "is_nested", False) else tuple(value.shape)
         if family not in "biufc" or None in shape:
+            if family not in "SU" and "string" not in str(value.dtype):
+                self.ledger.unread[path] = "is a ragged tensor, or an array of objects"
             return self.ledger.add(self._row, path, Form("other", mode=type(value).__name__), ())
         if shape == (0,):
             return self.ledger.add(self._row, path, Form("empty", 1, dtype), shape)
@@ -162,36 +223,47 @@ class Inspector:
             self._size = shape[height], shape[width]
         if 0 in shape:
             return None
-        if role == "boxes":
+        if role == "boxes" or (shape == (4,) and named(path) == "boxes"):
             self._boxes.append((path, value))
         if family in "fc" or (role != "image" and (role == "mask" or self._fill(path) is not None)):
-            try:
-                host = value if type(value) is np.ndarray else decode(backend.to_numpy(value), dtype)
-            except (TypeError, ValueError, RuntimeError):  # Sparse, quantised or 8-bit floats.
-                return None
-            self._values(path, host, family, role)
+            host = self._on_host(path, value, backend, dtype)
+            if host is not None:
+                self._values(path, host, family, role)
         return None
 
     def _picture(self, path: Path, value: Any) -> None:
-        if type(value) in _UNDECODED:
-            header = value if type(value) is Header else value.header()
-            size, mode = (header.height, header.width), header.mode
-            if header.upright != size:
-                self.ledger.mark(self._row, ("turned", path, ""), f"EXIF orientation {header.orientation}")
+        if type(value) is Header:
+            header = value
+        elif type(value) is OnDisk:
+            header = value.header()
         else:
             # Pillow reads a file on first use, and only then finds that it is cut short.
             value.load()
-            size, mode = (value.height, value.width), value.mode
+            header = Header.of(value)
+        size, mode = (header.height, header.width), header.mode
         bands, dtype = _bands(mode)
         shape = size if bands == 1 else (*size, bands)
         role = role_of(path, shape, dtype, picture=True, after_image=self._size is not None)
+        if type(value) is OnDisk and path == ("label",):
+            role = "mask"
         self.ledger.add(self._row, path, _form("picture", len(shape), dtype, mode, None, role), shape)
+        if header.has_frames:
+            self.ledger.mark(self._row, ("frames", path, ""))
         if role == "image" and self._size is None:
             self._size = size
-        elif role == "mask" and (path not in self.ledger.multiclass or self._fill(path) is not None):
-            self._values(
-                path, np.asarray(value.open() if type(value) is OnDisk else value), kind(dtype), role
-            )
+            self._note_header(path, header)
+        if role == "mask" and self.judge_labels:
+            values = np.asarray(value.open() if type(value) is OnDisk else value)
+            self._values(path, values, kind(dtype), role)
+            if header.format == "JPEG":
+                self.ledger.mark(self._row, ("jpeg", path, ""))
+        elif mode == "F" and (type(value) is not OnDisk or value.decode):
+            self._nonfinite(path, np.asarray(value.open() if type(value) is OnDisk else value))
+
+    def _note_header(self, path: Path, header: Header) -> None:
+        if header.orientation != 1:
+            self.ledger.mark(self._row, ("turned", path, str(header.orientation)))
+            self._turned = header.upright != (header.height, header.width)
 
     def _fill(self, path: Path) -> Any:
         own = getattr(self._layout(path), "fill", None) if self.collator.layouts else None
@@ -205,48 +277,28 @@ class Inspector:
             total = flat.dot(flat) if flat.itemsize > 2 else np.inf
             if total - total != 0:
                 self._nonfinite(path, flat)
-        if role == "mask" and path not in ledger.multiclass and family != "b":
-            white = np.count_nonzero(values == 255)
-            if white < np.count_nonzero(values):
-                ledger.multiclass.add(path)
-            elif white:
-                ledger.mark(self._row, ("white", path, ""), f"{white / values.size:.0%} of it is 255")
+        if role == "mask" and self.judge_labels and family != "c":
+            self._mask(path, values)
         fill = self._fill(path) if family in "iu" and role in ("", "mask") else None
         if fill is not None and is_number(fill) and (count := np.count_nonzero(values == fill)):
             ledger.mark(self._row, ("fill", path, ""), f"{count:,} of its values")
+
+    def _mask(self, path: Path, values: Array) -> None:
+        content = content_of(values)
+        self.ledger.mark(self._row, ("mask", path, content))
+        if (
+            content in ("white", "classes")
+            and values.flat[0] == values.flat[-1] == values.min() == values.max()
+        ):
+            self.ledger.mark(self._row, ("constant", path, f"{values.flat[0]:g}"))
+        if values.ndim == 3 and min(values.shape) <= MOST_CHANNELS and not channels_agree(values):
+            self.ledger.mark(self._row, ("coloured", path, ""))
 
     def _nonfinite(self, path: Path, values: Array) -> None:
         if not np.isfinite(values).all():
             counts = {"NaN": np.isnan(values).sum(), "infinite": np.isinf(values).sum()}
             seen = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
             self.ledger.mark(self._row, ("nan", path, "NaN" if counts["NaN"] else "infinity"), seen)
-
-    def _check_boxes(self, path: Path, value: Any, height: int, width: int) -> None:
-        made_for, orders = getattr(value, "canvas_size", None), ("xy", "yx")
-        if isinstance(value, list) and isinstance(first := value[0], Mapping):
-            corners = [(x + w, y + h) for x, y, w, h in (entry["bbox"] for entry in value)]
-            right, bottom = map(max, zip(*corners))
-            orders = orders[:1]  # type: ignore[assignment]
-            stored = self.coco and self.coco.anns.get(first.get("id"))
-            if stored and list(stored["bbox"]) == list(first["bbox"]):
-                image = self.coco.imgs[stored["image_id"]]
-                made_for = image["height"], image["width"]
-        else:
-            backend = backend_of(value)
-            numbers = (backend.to_numpy(value) if backend else np.array(value)).ravel().tolist()
-            right, bottom = max(numbers[::2]), max(numbers[1::2])
-        mark = self.ledger.mark
-        if made_for is not None and tuple(made_for) != (height, width):
-            name = "swapped" if tuple(made_for) == (width, height) else "stale"
-            seen = f"annotated at {made_for[0]} x {made_for[1]}, but the image is {height} x {width}"
-            return mark(self._row, (name, path, ""), seen)
-        if max(right, bottom) <= min(height, width):
-            return None
-        for order, x, y in zip(orders, (right, bottom), (bottom, right)):
-            if x > width * _OVERHANG + 1 or y > height * _OVERHANG + 1:
-                seen = f"they reach x={x:.0f}, y={y:.0f} in an image {width} wide and {height} high"
-                mark(self._row, ("outside", path, order if len(orders) > 1 else ""), seen)
-        return None
 
 
 _form = cache(Form)

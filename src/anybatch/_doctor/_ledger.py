@@ -26,7 +26,7 @@ class Form(NamedTuple):
     """All that is known of a value apart from its shape.
 
     `kind` is one of `NUMERIC` ("numbers" is a tuple of them) or `BRANCHES`, or "entries" for any other list,
-    "empty" for `[]` and arrays made from it, "none", or "other".
+    "empty" for `[]` and arrays made from it, "sparse", "none", or "other".
     """
 
     kind: str
@@ -45,6 +45,8 @@ class Form(NamedTuple):
             return f"{_MODES.get(self.mode, self.mode)} image, {shape[0]} x {shape[1]}"
         if self.kind in ("array", "list"):
             return f"{self.dtype or 'empty'} {shape}"
+        if self.kind == "sparse":
+            return f"sparse {self.dtype} {shape}"
         if self.kind in ("entries", "tuple", "numbers"):
             return f"{'list' if self.kind == 'entries' else 'tuple'} of {shape[0]}"
         return {"none": "None", "empty": "empty (0,)", "number": "number"}.get(self.kind, self.mode)
@@ -72,8 +74,8 @@ class Ledger:
     marks: dict[Mark, tuple[array[int], dict[int, str]]] = field(default_factory=dict)
     crowded: set[Path] = field(default_factory=set)
     """Structures with more different keys than are recorded."""
-    multiclass: set[Path] = field(default_factory=set)
-    """Masks in which some value other than 0 and 255 has been seen."""
+    unread: dict[Path, str] = field(default_factory=dict)
+    """Why the values of a field were not looked at, in one sample or more."""
     novelties: int = 0
     _paths: set[Path] = field(default_factory=set)
 
@@ -87,6 +89,8 @@ class Ledger:
         if mark not in self.marks:
             self.marks[mark] = array("I"), {}
         rows, examples = self.marks[mark]
+        if rows and rows[-1] == row:
+            return
         rows.append(row)
         if len(examples) < EXAMPLES:
             examples[row] = seen
@@ -102,7 +106,7 @@ class Ledger:
             own[0].extend(rows)
             own[1].update(list(examples.items())[: EXAMPLES - len(own[1])])
         self.crowded |= later.crowded
-        self.multiclass |= later.multiclass
+        self.unread = later.unread | self.unread
         self.count = later.count
 
     def groups(self) -> dict[Path, list[Group]]:
@@ -120,6 +124,12 @@ class Ledger:
             if own == name and len(whole := self._whole(rows)):
                 yield path, detail, whole, examples
 
+    def rows(self, mark: Mark) -> Array:
+        return self._whole(self.marks[mark][0] if mark in self.marks else array("I"))
+
+    def examples(self, mark: Mark) -> dict[int, str]:
+        return self.marks[mark][1] if mark in self.marks else {}
+
     def _whole(self, rows: array[int]) -> Array:
         view = np.asarray(rows)
         return view[: np.searchsorted(view, self.count)]
@@ -130,4 +140,6 @@ class Ledger:
             return None
         self._paths.add(path)
         self.novelties += 1
-        return self.entries.setdefault((path, form), (array("I"), array("I")))
+        # A sparse axis, of hashed features for one, may be longer than 32 bits can say.
+        lengths = array("q" if form.kind == "sparse" else "I")
+        return self.entries.setdefault((path, form), (array("I"), lengths))

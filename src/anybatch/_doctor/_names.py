@@ -9,8 +9,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from anybatch._collate._names import named
 from anybatch._doctor._scan import length_of
 from anybatch._doctor._sources import Source
+from anybatch._sizes import is_image_path
 from anybatch._tree import leaves
 
 _FILE = re.compile(r"[^\n]{1,400}\.[A-Za-z][A-Za-z0-9]{1,4}")
@@ -29,27 +31,62 @@ def inherited(dataset: Any, name: str) -> Any:
     return getattr(dataset, name, None)
 
 
+def _owner(dataset: Any, index: int) -> tuple[Any, int]:
+    """The dataset that a subset or a concatenation reads this sample from, and its index there."""
+    if hasattr(dataset, "dataset") and hasattr(dataset, "indices"):
+        return _owner(dataset.dataset, int(dataset.indices[index]))
+    if hasattr(dataset, "datasets") and hasattr(dataset, "cumulative_sizes"):
+        part = bisect_right(dataset.cumulative_sizes, index)
+        return _owner(dataset.datasets[part], index - ([0, *dataset.cumulative_sizes])[part])
+    return dataset, index
+
+
+def size_on_record(dataset: Any, index: int) -> tuple[int, int] | None:
+    """The height and width that a COCO dataset's file states for a sample."""
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        dataset, index = _owner(dataset, index)
+        record = dataset.coco.imgs[dataset.ids[index]]
+        return int(record["height"]), int(record["width"])
+    return None
+
+
 def listed_files(dataset: Any, index: int) -> list[str]:
     """The image's file first and the label's last, as datasets list them."""
     if isinstance(dataset, Source):
         return dataset.files(index)
-    if hasattr(dataset, "dataset") and hasattr(dataset, "indices"):
-        return listed_files(dataset.dataset, int(dataset.indices[index]))
-    if hasattr(dataset, "datasets") and hasattr(dataset, "cumulative_sizes"):
-        part = bisect_right(dataset.cumulative_sizes, index)
-        return listed_files(dataset.datasets[part], index - ([0, *dataset.cumulative_sizes])[part])
+    dataset, index = _owner(dataset, index)
     with suppress(AttributeError, LookupError, TypeError):
         return [os.path.join(dataset.root, dataset.coco.imgs[dataset.ids[index]]["file_name"])]
     files, length = [], length_of(dataset)
-    attributes = getattr(dataset, "__dict__", {})
-    for entries in attributes.values():
+    for entries in _labels_last(getattr(dataset, "__dict__", {})):
         if isinstance(entries, (list, tuple)) and len(entries) == length:
             entry = entries[index]
-            parts = entry.values() if isinstance(entry, Mapping) else entry
+            parts = _labels_last(entry) if isinstance(entry, Mapping) else entry
             files += [*filter(_is_file, parts if isinstance(entry, (Mapping, list, tuple)) else [entry])]
-    if not files and length_of(inner := attributes.get("dataset")) == length is not None:
+    inner = getattr(dataset, "__dict__", {}).get("dataset")
+    if not files and length_of(inner) == length is not None:
         return listed_files(inner, index)
     return list(dict.fromkeys(map(os.fspath, files)))
+
+
+def on_disk(dataset: Any, index: int, files: list[str]) -> list[str]:
+    """The image files among `files`. A bare name is looked for in each folder that the dataset holds."""
+    found = []
+    for file in filter(is_image_path, files):
+        if os.path.isfile(file):
+            found.append(file)
+            continue
+        for folder in _labels_last(getattr(_owner(dataset, index)[0], "__dict__", {})):
+            if isinstance(folder, (str, os.PathLike)) and os.path.isfile(
+                inside := os.path.join(folder, file)
+            ):
+                found.append(inside)
+    return list(dict.fromkeys(found))
+
+
+def _labels_last(values: Mapping[Any, Any]) -> list[Any]:
+    keys = sorted(values, key=lambda key: named((key,)) == "label")
+    return [values[key] for key in keys]
 
 
 def files_in(sample: Any) -> list[str]:

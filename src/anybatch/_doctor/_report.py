@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from anybatch._doctor._cost import Cost
+from anybatch._doctor._coverage import STOPS
 from anybatch._doctor._finding import SEVERITIES, Finding
-from anybatch._doctor._scan import STREAM_SAMPLES, STREAM_SECONDS
+from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._text import as_text
 from anybatch._paths import Path
 
@@ -17,14 +18,6 @@ if TYPE_CHECKING:
     from anybatch._doctor._exhibits import Exhibits
 
 JSON_VERSION = 1
-
-_STOPS = {
-    "limit": "as far as the limit",
-    "interrupted": "until interrupted",
-    "failing": "until the stream failed",
-    "unbounded": "as the stream may be endless: without a limit, reading ends at "
-    f"{STREAM_SAMPLES:,} samples or {STREAM_SECONDS} s",
-}
 
 
 @dataclass(frozen=True)
@@ -65,6 +58,8 @@ class Report:
         faulty: The dataset indices that this loader leaves out.
         read, total: The samples read, and the dataset's length if it is known.
         stopped: Why not all were read: "limit", "interrupted", "unbounded" or "failing"; else None.
+        checked: What was looked at in those samples, in words.
+        skipped: What was not: samples, pixels, files, fields, and checks that were made on only a few samples.
     """
 
     name: str
@@ -76,11 +71,13 @@ class Report:
     read: int
     total: int | None
     stopped: str | None
+    checked: tuple[str, ...]
+    skipped: tuple[Skipped, ...]
     _exhibits: Exhibits = field(compare=False)
 
     @property
     def ok(self) -> bool:
-        """Whether the samples read gave no error and no warning. Ragged data alone is fine."""
+        """Whether what was read gave no error and no warning. It says nothing about `skipped`."""
         return all(finding.severity == "note" for finding in self.findings)
 
     def __str__(self) -> str:
@@ -94,7 +91,9 @@ class Report:
         content |= {key: getattr(self, key) for key in ("name", "read", "total", "stopped")}
         content["findings"] = list(map(vars, self.findings))
         content |= {key: list(map(asdict, getattr(self, key))) for key in ("fields", "costs")}
-        return json.dumps(content | {"faulty": self.faulty, "loader": self.loader}, default=str)
+        content |= {"faulty": self.faulty, "loader": self.loader, "checked": self.checked}
+        content["skipped"] = list(map(vars, self.skipped))
+        return json.dumps(content, default=str)
 
     def to_html(self) -> str:
         """One page that needs no other file and no network. It reads a few samples again, for thumbnails."""
@@ -119,11 +118,13 @@ class Report:
             if self.total is None
             else f"the first {self.read:,} of {self.total:,} samples"
         )
-        return f"Read {part}, {_STOPS[self.stopped]}."
+        return f"Read {part}, {STOPS[self.stopped]}."
 
     def _verdict(self) -> str:
         counts = Counter(finding.severity for finding in self.findings)
         faults = [
             f"{counts[name]} {name}{'s' * (counts[name] > 1)}" for name in SEVERITIES[:2] if counts[name]
         ]
-        return " and ".join(faults) or "No faults"
+        if faults:
+            return " and ".join(faults)
+        return "No faults in what was checked" if self.skipped else "No faults"

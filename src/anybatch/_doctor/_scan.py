@@ -145,7 +145,7 @@ def _read_in_workers(dataset: Any, inspector: Inspector, count: int, workers: in
 
 
 def _read_chunk(dataset: Any, inspector: Inspector, chunk: range) -> Ledger:
-    inspector.ledger = Ledger(multiclass=inspector.ledger.multiclass)
+    inspector.ledger = Ledger()
     with guarded():
         return _read(dataset, inspector, chunk)
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 MOST_FINDINGS = 12
 MOST_FIELDS = 24
+MOST_SKIPPED = 12
 _WIDTH = 100
 
 
@@ -22,6 +23,7 @@ def as_text(report: Report) -> str:
     parts += [_finding(finding, report.loader) for finding in report.findings[:MOST_FINDINGS]]
     if (rest := len(report.findings) - MOST_FINDINGS) > 0:
         parts.append([f"{rest:,} more findings are in report.findings and in the JSON."])
+    parts.append(_account(report))
     fields = [(str(f.path) or "(sample)", f.type, f._shape, f._partners) for f in report.fields[:MOST_FIELDS]]
     if fields:
         parts.append(table([("field", "type", "shape", "varies with" * any(f[3] for f in fields)), *fields]))
@@ -31,6 +33,22 @@ def as_text(report: Report) -> str:
         parts.append(table(cost_rows(report.costs), right=(1, 2, 3, 5)))
     parts.append(["The loader call for this dataset:", "", *report.loader.split("\n")])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
+
+
+def _account(report: Report) -> list[str]:
+    """What was checked and what was not. A line that holds a call is not wrapped, so that it can be pasted."""
+    lines = wrap(f"Checked: {'; '.join(report.checked)}.", _WIDTH, subsequent_indent="  ")
+    if report.skipped:
+        lines.append("Not checked:")
+    for skipped in report.skipped[:MOST_SKIPPED]:
+        if "ab.doctor(" in skipped.message:
+            lines.append(f"  - {skipped.message}")
+        else:
+            first, *others = _paragraph(skipped.message, _WIDTH - 4)
+            lines += [f"  - {first}", *(f"    {line}" for line in others)]
+    if (rest := len(report.skipped) - MOST_SKIPPED) > 0:
+        lines.append(f"  - {rest:,} more things, which are in report.skipped and in the JSON.")
+    return lines
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
@@ -48,15 +66,16 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]
     return ["  ".join(row).rstrip() for row in padded]
 
 
-def _finding(finding: Finding, loader: str) -> list[str]:
-    def paragraph(text: str) -> list[str]:
-        return wrap(printable(text), _WIDTH - 2, break_long_words=False, break_on_hyphens=False)
+def _paragraph(text: str, width: int = _WIDTH - 2) -> list[str]:
+    return wrap(printable(text), width, break_long_words=False, break_on_hyphens=False)
 
+
+def _finding(finding: Finding, loader: str) -> list[str]:
     examples = [(f"index {index}", file, seen) for index, file, seen in finding._examples()]
-    body = [*paragraph(finding.message), *(f"  {line}" for line in table(examples))]
+    body = [*_paragraph(finding.message), *(f"  {line}" for line in table(examples))]
     if rest := len(finding.indices) - len(examples):
         body.append(f"  and {rest:,} more")
-    body += [*finding.details, *paragraph(f"Fix: {finding.advice}")]
+    body += [*finding.details, *_paragraph(f"Fix: {finding.advice}")]
     if finding.fix != loader:
         body += [f"  {line}" for line in finding.fix.split("\n")]
     title = f"{finding.severity.upper()} [{finding.kind}] {finding.path}"

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from anybatch._doctor._ledger import BRANCHES, Form, Group
+from anybatch._doctor._roles import plane
 from anybatch._dtypes import Array
 from anybatch._paths import Path, spell
 
@@ -68,7 +69,7 @@ class Track:
         if self.kept or form.kind in ("none", "empty"):
             return None
         kinds = {form.kind, usual.kind}
-        if kinds & {*BRANCHES, "other"}:
+        if kinds & {*BRANCHES, "other", "sparse"}:
             same = kinds <= {"tuple", "numbers"} or (
                 len(kinds) == 1 and (form.kind != "record" or form == usual)
             )
@@ -95,16 +96,21 @@ class Track:
         """Shapes as `[count, rank]`, with -1 where the field is absent or has another rank."""
         rank = self.usual.rank
         longest = max(group.shapes.max(initial=0) for group in self.groups)
-        table = np.full((self.count, rank), -1, np.int16 if longest < 2**15 else np.int32)
+        table = np.full((self.count, rank), -1, np.min_scalar_type(-max(int(longest) + 1, 2**15)))
         for group in self.groups:
             if group.form.rank == rank and (group.form.kind != "empty" or rank == 1):
-                table[group.rows] = group.shapes.clip(max=2**31 - 1)
+                table[group.rows] = group.shapes
         return table
 
     @property
     def known(self) -> Array:
         """A flag for each sample that has a row in `table`."""
         return self.table[:, 0] >= 0 if self.usual.rank else np.zeros(self.count, bool)
+
+    def sides(self) -> Array:
+        """Heights and widths as `[count, 2]`."""
+        axes = (0, 1) if self.usual.kind == "picture" else plane(self.table.max(axis=0).tolist())
+        return self.table[:, axes]
 
     def extent(self, among: Array) -> tuple[tuple[int, int], ...]:
         """The least and greatest length of each axis, among the flagged samples if the field is in any."""

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import struct
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from anybatch._errors import require
 
@@ -21,6 +24,25 @@ class Header:
     mode: str
     format: str | None
     orientation: int = 1
+    has_frames: bool = False
+    """Whether more pictures follow the first, as in an animation or a stack of slices."""
+
+    @classmethod
+    def of(cls, image: Any) -> Header:
+        """The header of a Pillow image, which need not be loaded."""
+        # Asking a PNG for EXIF data that is not in its header would decode it. Pillow turns TIFFs itself.
+        orientation = None
+        if "exif" in image.info:
+            with suppress(SyntaxError, ValueError, struct.error):  # Viewers show such a file as it is stored.
+                orientation = image.getexif().get(_ORIENTATION_TAG)
+        if not isinstance(orientation, int) or not 1 <= orientation <= 8:
+            orientation = 1
+        if image.format == "GIF":
+            has_frames = "loop" in image.info  # Counting its frames would read them.
+        else:
+            # The second picture in a phone's MPO file is a preview or a depth map.
+            has_frames = image.format != "MPO" and getattr(image, "is_animated", False)
+        return cls(image.height, image.width, image.mode, image.format, orientation, has_frames)
 
     @property
     def upright(self) -> tuple[int, int]:
@@ -35,7 +57,4 @@ def is_image_path(value: object) -> bool:
 def read_header(path: str | os.PathLike[str]) -> Header:
     """Raises what `PIL.Image.open` does: OSError for a missing or broken file, or DecompressionBombError."""
     with require("PIL.Image", extra="images").open(path) as image:
-        # Asking a PNG for EXIF data that is not in its header would decode it. Pillow turns TIFFs itself.
-        orientation = image.getexif().get(_ORIENTATION_TAG) if "exif" in image.info else None
-        known = orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
-        return Header(image.height, image.width, image.mode, image.format, known)
+        return Header.of(image)

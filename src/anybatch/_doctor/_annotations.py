@@ -1,0 +1,126 @@
+"""What can be wrong inside one COCO annotation. Any JSON value may stand where a number should."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from math import isfinite
+from typing import Any, NamedTuple
+
+Box = tuple[float, float, float, float]
+Size = tuple[int, int]
+
+_NO_PIXEL = "has run lengths of background alone"
+
+
+class Flaw(NamedTuple):
+    """`topic` is a key of `_check_records.TOPICS`, and `seen` says what the record holds."""
+
+    topic: str
+    seen: str
+
+
+def brief(value: object) -> str:
+    return reprlib.repr(value)
+
+
+def are_numbers(values: Any) -> bool:
+    """Whether this is a flat sequence of finite numbers."""
+    if isinstance(values, (str, bytes, Mapping)):
+        return False
+    try:
+        return isfinite(sum(values))
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
+
+
+def as_box(values: Any) -> Box | None:
+    if not are_numbers(values) or len(values) != 4 or bool in map(type, values):
+        return None
+    first, second, third, fourth = map(float, values)
+    return first, second, third, fourth
+
+
+def name_of(entry: Mapping[str, Any]) -> str:
+    if "id" in entry:
+        return f"annotation {brief(entry['id'])}"
+    return "an annotation"
+
+
+def flaws_beside_the_box(entry: Mapping[str, Any], size: Size | None) -> Iterator[Flaw]:
+    """`size` is the image's height and width on record, if it is known."""
+    if problem := _segmentation_problem(entry.get("segmentation", []), size):
+        yield Flaw("no-pixel" if problem == _NO_PIXEL else "segmentation", f"{name_of(entry)} {problem}")
+    area = entry.get("area", 0)
+    if not are_numbers([area]) or area < 0:
+        yield Flaw("value", f'{name_of(entry)} has the "area" {brief(area)}')
+    crowd = entry.get("iscrowd", 0)
+    if not are_numbers([crowd]) or crowd not in (0, 1):
+        yield Flaw("value", f'{name_of(entry)} has the "iscrowd" {brief(crowd)}')
+    points = entry.get("keypoints", [])
+    if isinstance(points, (list, str)) and not (are_numbers(points) and len(points) % 3 == 0):
+        yield Flaw("value", f'{name_of(entry)} has "keypoints" that are not triples: {brief(points)}')
+
+
+def _segmentation_problem(segmentation: Any, size: Size | None) -> str | None:
+    if isinstance(segmentation, Mapping):
+        return _run_length_problem(segmentation, size)
+    if segmentation is None or hasattr(segmentation, "shape"):
+        return None  # The object has only a box, or the dataset has drawn the mask.
+    if not isinstance(segmentation, (list, tuple)):
+        return f"has the segmentation {brief(segmentation)}"
+    for polygon in segmentation:
+        if hasattr(polygon, "shape") and polygon.shape:
+            continue
+        if not isinstance(polygon, (list, tuple)):
+            return f"has {brief(segmentation)}, which is not a list of polygons"
+        if not are_numbers(polygon):
+            return f"has a polygon that is not a flat list of numbers: {brief(polygon)}"
+        if len(polygon) % 2:
+            return f"has a polygon with an odd number of coordinates, {len(polygon)}"
+        if len(polygon) < 6:
+            return f"has a polygon with fewer than three points: {brief(polygon)}"
+    return None
+
+
+def _run_length_problem(runs: Mapping[str, Any], size: Size | None) -> str | None:
+    own, counts = runs.get("size"), runs.get("counts")
+    if not are_numbers(own) or own is None or len(own) != 2:
+        return f'has run lengths with the "size" {brief(own)}'
+    if size is not None and tuple(own) != size:
+        return f"has run lengths for {own[0]} x {own[1]}, in an image of {size[0]} x {size[1]}"
+    if isinstance(counts, (str, bytes)):
+        counts = _unpack(counts)
+    if counts is None or not are_numbers(counts) or min(counts, default=0) < 0:
+        return f'has run lengths with the "counts" {brief(runs.get("counts"))}'
+    if sum(counts) != own[0] * own[1]:
+        return f"has run lengths that cover {sum(counts):,} of {own[0] * own[1]:,} pixels"
+    return None if any(counts[1::2]) else _NO_PIXEL
+
+
+def _unpack(text: str | bytes) -> list[int] | None:
+    """COCO's compressed counts, or None if they are damaged.
+
+    A character is 48 plus six bits: five of a signed number, lowest first, and one that says more follow.
+    From the fourth on, a number is the difference from the count two places before.
+    """
+    codes = text if isinstance(text, bytes) else map(ord, text)
+    counts: list[int] = []
+    number = shift = 0
+    for code in codes:
+        bits = code - 48
+        if not 0 <= bits < 64 or shift > 60:
+            return None
+        number |= (bits & 31) << shift
+        shift += 5
+        if bits & 32:
+            continue
+        if bits & 16:
+            number -= 1 << shift
+        if len(counts) > 2:
+            number += counts[-2]
+        counts.append(number)
+        number = shift = 0
+    if shift:
+        return None
+    return counts

@@ -1,0 +1,146 @@
+"""Label masks that batch without complaint and teach the wrong thing: 0 and 255, noise, or nothing at all."""
+
+from __future__ import annotations
+
+import re
+from contextlib import suppress
+
+import numpy as np
+
+from anybatch._doctor import _fixes as fixes
+from anybatch._doctor._case import Case
+from anybatch._doctor._masks import WHITE, Content
+from anybatch._doctor._scan import guarded
+from anybatch._doctor._sources import OnDisk
+from anybatch._doctor._track import Track
+from anybatch._dtypes import Array
+
+_MOSTLY = 0.6
+_FEW, _NEARLY_ALL = 0.25, 0.9
+_MOST_OPENED = 20
+_CLASS_MAP = re.compile(r"label|mask|seg|annot|class")
+_NO_LABEL = re.compile(r"pad|attention|attn|ignore|valid|crowd|pixel_mask|image_mask|img_mask")
+"""Masks of what to leave out, which are rightly empty."""
+
+
+def check_masks(case: Case) -> None:
+    for track in case.arrays:
+        if track.role != "mask":
+            continue
+        key = str(track.path[-1:]).lower()
+        is_coloured = len(case.ledger.rows(("coloured", track.path, ""))) > 0
+        # A "target" in colour is a photograph to restore, for which JPEG is no fault.
+        if _CLASS_MAP.search(key) or not is_coloured:
+            _noise_and_white(case, track)
+        if not _NO_LABEL.search(key):
+            _blank(case, track)
+
+
+def _holding(case: Case, track: Track, *contents: Content) -> Array:
+    rows = [case.ledger.rows(("mask", track.path, content)) for content in contents]
+    return np.unique(np.concatenate(rows))
+
+
+def _noise_and_white(case: Case, track: Track) -> None:
+    filled = _holding(case, track, "ones", "white", "noisy-white", "noisy", "rough", "classes", "picture")
+    noisy = _holding(case, track, "noisy-white", "noisy", "rough")
+    if len(noisy) < max(_MOSTLY * len(filled), 2):
+        noisy = _holding(case, track, "noisy-white", "noisy")
+    jpegs = case.ledger.rows(("jpeg", track.path, ""))
+    harmless = _holding(case, track, "zeros", "white", "picture")
+    noisy = np.union1d(noisy, np.setdiff1d(jpegs, harmless))
+
+    white = _holding(case, track, "white", "noisy-white")
+    ones = _holding(case, track, "ones")
+    two_classes = len(white) > 0 and not len(_holding(case, track, "noisy", "rough", "classes", "picture"))
+    if two_classes and (len(noisy) or len(ones) or case.ignore_index == WHITE):
+        _white(case, track, white, noisy, ones)
+    elif len(noisy):
+        message = (
+            f"{track.name} has values along its edges that nobody drew in {case.share(noisy)}. JPEG, or a "
+            "resize that is not nearest-neighbour, blends class numbers into other classes."
+        )
+        advice = (
+            "Export the labels again as PNG, and resize them with nearest-neighbour only. No code can tell the "
+            "blended values from real classes. If they are soft targets, this is no fault."
+        )
+        seen = dict.fromkeys(np.intersect1d(noisy, jpegs).tolist(), "a JPEG file")
+        case.report(
+            "mask-values",
+            "warning",
+            track.path,
+            noisy,
+            message,
+            advice=advice,
+            seen=lambda row: seen.get(row) or track.describe(row),
+            leave_out=True,
+        )
+
+
+def _white(case: Case, track: Track, white: Array, noisy: Array, ones: Array) -> None:
+    message = f"{track.name} holds only 0 and 255"
+    if len(noisy):
+        message += f", with noise from JPEG or a smooth resize in {case.share(noisy)}"
+    if len(ones):
+        message += f". In {case.share(ones)} it holds 0 and 1 instead"
+    if case.ignore_index == WHITE:
+        message += (
+            ". With an ignore index of 255, the usual one, the foreground gets no gradient and the model "
+            "learns background alone"
+        )
+    fix = fixes.white_to_one(track.usual, some_are_ones=len(ones) > 0)
+    advice = "If 255 is the foreground, make it class 1 as each label is loaded, before any padding"
+    advice += ":" if fix else "."
+    rows = white if case.ignore_index == WHITE or len(ones) else noisy
+    case.report("mask-values", "warning", track.path, rows, f"{message}.", advice=advice, fix=fix)
+
+
+def _blank(case: Case, track: Track) -> None:
+    rows = zeros = _holding(case, track, "zeros")
+    masks = int(track.rows("array", "picture").sum())
+    # Where 255 is the foreground, a mask that is full of it is not empty.
+    if case.ignore_index != WHITE or len(_holding(case, track, "classes", "picture", "ones")):
+        rows = np.union1d(rows, case.ledger.rows(("constant", track.path, str(case.ignore_index))))
+    if not len(rows):
+        return
+    message = f"{track.name} has nothing in it in {case.share(rows)}."
+    emptied = _emptied_on_loading(case, track, rows)
+    if len(rows) >= _NEARLY_ALL * masks and masks > 1:
+        is_fault = True
+        advice = (
+            "Look at how the labels are exported and loaded. ToTensor() divides class numbers by 255, and a cast "
+            "to integers then makes them 0; a wrong threshold or channel does the same."
+        )
+        if emptied:
+            message += " Their files are not empty."
+    elif emptied:
+        is_fault = False
+        advice = "Their files are not empty, so a crop or another transform missed the objects."
+    else:
+        # Many empty masks among full ones are a dataset with negative examples.
+        is_fault = len(rows) <= max(_FEW * masks, 1)
+        advice = (
+            "If these images show no object, that is right. If they were never annotated, leave them out."
+        )
+
+    def seen(row: int) -> str:
+        return "every pixel is 0" if row in zeros else f"every pixel is {case.ignore_index}, the ignore index"
+
+    case.report(
+        "blank", "warning" if is_fault else "note", track.path, rows, message, advice=advice, seen=seen
+    )
+
+
+def _emptied_on_loading(case: Case, track: Track, rows: Array) -> bool:
+    """Whether the first of these masks come from label files that have something in them."""
+    if case.source or case.stream:
+        return False
+    for row in rows[:_MOST_OPENED].tolist():
+        files, varied = case.files_on_disk(row), False
+        with suppress(Exception), guarded():
+            values = np.asarray(OnDisk(files[-1]).open())
+            varied = len(files) > 1 and bool((values != values[0, 0]).any())
+        if not varied:
+            return False
+    case.checked_some(rows, _MOST_OPENED, f"Whether the files behind the empty {track.name} are empty")
+    return True

@@ -1,0 +1,228 @@
+"""Faulty records in a COCO file, and malformed boxes and annotations in any dataset."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+
+from anybatch._doctor import _fixes as fixes
+from anybatch._doctor._case import Case
+from anybatch._doctor._coco import Coco
+from anybatch._doctor._finding import Severity
+from anybatch._doctor._ledger import EXAMPLES
+from anybatch._doctor._names import annotations_of
+from anybatch._doctor._skipped import counted
+from anybatch._dtypes import Array
+from anybatch._errors import some
+from anybatch._paths import Path
+
+
+class Topic(NamedTuple):
+    """`problem` is followed by "in 2 of 50 samples". `leave_out` is false where the sample itself is sound."""
+
+    kind: str
+    severity: Severity
+    problem: str
+    advice: str
+    leave_out: bool = True
+
+
+TOPICS = {
+    "malformed": Topic(
+        "boxes", "error", "A box is not four finite numbers", "Correct or remove these boxes."
+    ),
+    "negative": Topic(
+        "boxes",
+        "warning",
+        "A box is inside out, with a negative width or height,",
+        "Some tools write that for a box drawn from right to left or upwards. Put its corners in order.",
+    ),
+    "flat": Topic(
+        "boxes",
+        "warning",
+        "A box has no width or no height",
+        "A stray click leaves one, and so does a crop. Remove it, together with its class and its mask.",
+    ),
+    "fractions": Topic(
+        "boxes",
+        "warning",
+        "A box lies within the first pixel",
+        "It seems to be in fractions of the image, as YOLO has them. COCO takes left, top, width and height in pixels.",
+    ),
+    "segmentation": Topic(
+        "segmentation",
+        "error",
+        "A segmentation cannot be drawn",
+        "It must be a list of polygons of three points or more, or run lengths that cover the image once.",
+    ),
+    "no-pixel": Topic(
+        "blank", "warning", "An object's mask has nothing in it", "Draw it again, or remove the annotation."
+    ),
+    "value": Topic(
+        "record",
+        "warning",
+        "An annotation has a value of the wrong kind",
+        '"area" is a number from 0, "iscrowd" is 0 or 1, and "keypoints" are triples of x, y and visibility.',
+    ),
+    "key": Topic(
+        "record", "error", "An annotation lacks a key that others have", "Add it, or remove the annotation."
+    ),
+    "usual-key": Topic(
+        "record",
+        "warning",
+        "An annotation lacks a key that most have",
+        "Add it if your dataset or your evaluation reads it.",
+        leave_out=False,
+    ),
+    "category": Topic(
+        "record",
+        "error",
+        "An annotation has a category that the file does not list",
+        'Give it the "id" of an entry of "categories", of the same type.',
+    ),
+    "annotation-id": Topic(
+        "record",
+        "error",
+        "An annotation has no id of its own",
+        "pycocotools looks annotations up by id, and gives one image the objects of another. Number them afresh.",
+    ),
+    "image-id": Topic(
+        "record",
+        "error",
+        "An image has no id of its own",
+        "Give each image its own, and its annotations the same. Merging two files is the usual cause.",
+    ),
+    "id-type": Topic(
+        "record",
+        "error",
+        "An id is text in one place and a number in another",
+        "pycocotools finds no annotations for these images. Write ids with one type.",
+    ),
+    "name": Topic("record", "error", "An image has no file name", "Add it, or remove the image."),
+    "size": Topic(
+        "record",
+        "error",
+        "An image has no height and width in whole pixels",
+        "Put in those of its file. Masks are drawn at that size.",
+    ),
+    "size-as-text": Topic(
+        "record",
+        "warning",
+        "An image's height or width is text",
+        "Write it as a number. pycocotools cannot draw masks otherwise.",
+        leave_out=False,
+    ),
+    "other-size": Topic(
+        "record",
+        "warning",
+        "An image's file has another size than its record",
+        "Put in the file's. These images have no annotations to scale.",
+        leave_out=False,
+    ),
+    "path": Topic(
+        "path",
+        "error",
+        "A file name does not open as it is written, though the file is here,",
+        'It has the slashes, the folders or the letter case of another machine. Apply this to each "file_name":',
+        leave_out=False,
+    ),
+    "foreign-path": Topic(
+        "path",
+        "warning",
+        "A file name has backslashes or an absolute path",
+        "It will not open on other machines. Write it relative to the images' folder, with forward slashes.",
+        leave_out=False,
+    ),
+}
+
+_ANNOTATIONS: Path = ("annotations",)
+_OF_THE_IMAGE = ("image-id", "name", "size", "size-as-text", "other-size", "path", "foreign-path")
+
+
+def check_records(case: Case) -> None:
+    if isinstance(case.source, Coco):
+        _flaws_of_the_file(case, case.source)
+        _remarks_on_the_file(case, case.source)
+    else:
+        _lost_in_the_index(case)
+    for path, topic, rows, examples in case.ledger.marked("flaw"):
+        # Four numbers in a field without a name are boxes only if most of them could be.
+        has_name = bool(path) and isinstance(path[-1], str)
+        is_coco = "annotation" in next(iter(examples.values()))
+        if (
+            topic in TOPICS
+            and path in case.all_tracks
+            and (has_name or is_coco or 2 * len(rows) <= case.count)
+        ):
+            report_topic(case, topic, path, rows, examples)
+
+
+def report_topic(case: Case, name: str, path: Path, rows: Array, seen: dict[int, str], fix: str = "") -> None:
+    topic = TOPICS[name]
+    message = f"{topic.problem} in {case.share(rows)}."
+    case.report(
+        topic.kind,
+        topic.severity,
+        path,
+        rows,
+        message,
+        advice=topic.advice,
+        fix=fix,
+        seen=seen,
+        leave_out=topic.leave_out,
+    )
+
+
+def _lost_in_the_index(case: Case) -> None:
+    """Annotations that a dataset's pycocotools index has dropped, which no sample can show."""
+    coco = annotations_of(case.dataset)
+    content = getattr(coco, "dataset", None)
+    if not isinstance(content, dict):
+        return
+    lost = len(content.get("annotations") or ()) - len(coco.anns)
+    if lost > 0:
+        message = f"In the dataset's COCO file, another annotation has taken the id of {counted(lost, 'annotation')}."
+        advice = f"{TOPICS['annotation-id'].advice} ab.doctor on the file names their images."
+        case.report("record", "error", (), (), message, advice=advice, seen={})
+
+
+def _flaws_of_the_file(case: Case, coco: Coco) -> None:
+    found: dict[str, dict[int, str]] = {}
+    image = case.all_tracks.get(("image",))
+    sizes = np.zeros((case.count, 2), np.int64)
+    for group in image.groups if image else ():
+        sizes[group.rows] = group.shapes[:, :2]
+    for row, record in enumerate(coco.records[: case.count]):
+        for flaw in record.flaws:
+            found.setdefault(flaw.topic, {}).setdefault(row, flaw.seen)
+        actual = tuple(sizes[row].tolist())
+        if record.size and all(actual) and actual != record.size and not record.annotations:
+            header = case.header(coco.files(row)[0])
+            if header is None or header.upright != record.size:
+                seen = "on record {} x {}, the file {} x {}".format(*record.size, *actual)
+                found.setdefault("other-size", {})[row] = seen
+    for topic, examples in found.items():
+        path = ("image",) if topic in _OF_THE_IMAGE else _ANNOTATIONS
+        fix = fixes.local_name(coco.root) if topic == "path" else ""
+        report_topic(case, topic, path, np.array(list(examples)), examples, fix)
+
+
+def _remarks_on_the_file(case: Case, coco: Coco) -> None:
+    if orphans := coco.content.orphans:
+        details = [f"  {line}" for line in orphans[:EXAMPLES]]
+        if len(orphans) > EXAMPLES:
+            details.append(f"  and {len(orphans) - EXAMPLES:,} more")
+        message = f"No image in the file owns {counted(len(orphans), 'annotation')}."
+        advice = "Loaders pass over them, so their objects are lost. Add their images, or remove them."
+        case.report("record", "warning", _ANNOTATIONS, (), message, advice=advice, seen={}, details=details)
+    if coco.content.absent:
+        keys = some([f'"{key}"' for key in coco.content.absent])
+        advice = "pycocotools and most detection datasets read these keys. Add them if yours does."
+        case.report("record", "note", _ANNOTATIONS, (), f"No record has {keys}.", advice=advice, seen={})
+    if coco.unlisted:
+        first = len(coco) - len(coco.unlisted)
+        message = f"{os.path.basename(coco.file)} does not list {counted(len(coco.unlisted), 'image')} in the folder."
+        advice = "A dataset that reads the file never sees them. Here they come last, with no annotations."
+        case.report("unused", "note", ("image",), range(first, case.count), message, advice=advice, seen={})

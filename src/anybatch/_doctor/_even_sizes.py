@@ -1,0 +1,132 @@
+"""The step that brings a pipeline's random sizes back to one, as source code for the pipeline's own library.
+
+A crop pads what is too small and cuts through objects. That is right for an image alone, and for a class map
+if we know the class that the loss ignores. Otherwise a resize is offered, which needs no fill and loses no box.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from anybatch._collate._layouts import source
+from anybatch._collate._names import named
+from anybatch._doctor._case import Case
+from anybatch._doctor._trace import Call, sides
+from anybatch._doctor._track import Track
+from anybatch._dtypes import kind
+
+
+class _Step(NamedTuple):
+    imports: str
+    code: str
+    verb: str
+
+
+def even_sizes(case: Case, call: Call, shape: tuple[int, ...]) -> tuple[str, str]:
+    """Advice, and lines that add a step after `call` to give the height and width of `shape`. Both may be empty."""
+    step = call.step
+    if step.home is None or step.position is None:
+        return "", ""
+    masks = [track for track in case.arrays if track.role == "mask"]
+    has_objects = any(map(_places_objects, case.tracks))
+    fill = _label_fill(case, masks)
+    can_crop = not has_objects and (not masks or fill is not None)
+    size = sides(shape)
+
+    new = None
+    if step.library.startswith("paddleseg"):
+        new = _paddleseg(size, fill, can_crop)
+    elif step.library.startswith("torchvision.transforms.v2"):
+        # It tells labels from images by their types alone.
+        if all(track.usual.typed == "mask" for track in masks) and _boxes_are_typed(case):
+            new = _torchvision(size, fill, can_crop, "torchvision.transforms.v2")
+    elif step.library.startswith("torchvision"):
+        if not masks and not has_objects:
+            new = _torchvision(size, None, True, "torchvision.transforms")
+    elif step.library.startswith("albumentations"):
+        if not getattr(step.call, "_additional_targets", None):
+            new = _albumentations(size, fill, can_crop)
+    elif step.library.startswith("monai") and not has_objects:
+        new = _monai(shape[1:], list(getattr(step.call, "keys", ())), masks)
+    if new is None:
+        return "", ""
+    advice = (
+        f"If that is meant, the loader call pads. If not, {new.verb} to one size after it. This size was seen "
+        "in one sample, so put in the one that your model takes:"
+    )
+    lines = [new.imports, "", f"steps = list({step.home})", f"steps.insert({step.position + 1}, {new.code})"]
+    return advice, "\n".join([*lines, f"{step.home} = steps"])
+
+
+def _places_objects(track: Track) -> bool:
+    """Boxes, keypoints, or a stack of masks with one for each object."""
+    if track.role == "boxes" or named(track.path) == "boxes" or "point" in str(track.path[-1:]):
+        return True
+    return track.role == "mask" and track.usual.rank > 2 and "masks" in str(track.path[-1:])
+
+
+def _boxes_are_typed(case: Case) -> bool:
+    for track in case.tracks:
+        if track.role == "boxes":
+            value = case.value(int(track.groups[0].rows[0]), track.path)
+            if not hasattr(value, "canvas_size"):
+                return False
+    return True
+
+
+def _label_fill(case: Case, masks: list[Track]) -> int | None:
+    """The ignore index, if we were told it and every mask can hold it."""
+    if not masks or not case.ignore_index_is_known:
+        return None
+    for track in masks:
+        dtype = track.usual.dtype
+        # Labels are often 8 bits until the last step widens them.
+        if kind(dtype) not in "iu" or not 0 <= case.ignore_index <= min(np.iinfo(dtype).max, 255):
+            return None
+    return case.ignore_index
+
+
+def _paddleseg(size: tuple[int, ...], fill: int | None, can_crop: bool) -> _Step:
+    height, width = size
+    if not can_crop:
+        code = f"Resize(target_size=({width}, {height}))"
+        return _Step("from paddleseg.transforms import Resize", code, "resize")
+    padding = "" if fill is None else f", label_padding_value={fill}"
+    code = f"RandomPaddingCrop(crop_size=({width}, {height}){padding})"
+    return _Step("from paddleseg.transforms import RandomPaddingCrop", code, "crop")
+
+
+def _torchvision(size: tuple[int, ...], fill: int | None, can_crop: bool, module: str) -> _Step:
+    if not can_crop:
+        return _Step(f"from {module} import Resize", f"Resize({size})", "resize")
+    imports, padding = f"from {module} import RandomCrop", ""
+    if fill is not None:
+        imports += "\nfrom torchvision.tv_tensors import Mask"
+        padding = f', fill={{Mask: {fill}, "others": 0}}'
+    return _Step(imports, f"RandomCrop({size}, pad_if_needed=True{padding})", "crop")
+
+
+def _albumentations(size: tuple[int, ...], fill: int | None, can_crop: bool) -> _Step:
+    height, width = size
+    if not can_crop:
+        return _Step("from albumentations import Resize", f"Resize({height}, {width})", "resize")
+    padding = "" if fill is None else f", fill_mask={fill}"
+    code = f"RandomCrop({height}, {width}, pad_if_needed=True{padding})"
+    return _Step("from albumentations import RandomCrop", code, "crop")
+
+
+def _monai(volume: tuple[int, ...], keys: list[str], masks: list[Track]) -> _Step | None:
+    """MONAI's crop pads every key with one value, so labels are resized."""
+    if not masks:
+        name = "ResizeWithPadOrCropd" if keys else "ResizeWithPadOrCrop"
+        arguments = f"{source(keys)}, {volume}" if keys else str(volume)
+        return _Step(f"from monai.transforms import {name}", f"{name}({arguments})", "crop")
+    if not keys:
+        return None
+    modes = []
+    for key in keys:
+        modes.append("area" if named((key,)) == "image" else "nearest-exact")
+    code = f"Resized({source(keys)}, {volume}, mode={source(modes)})"
+    return _Step("from monai.transforms import Resized", code, "resize")
