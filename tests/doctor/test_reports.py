@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -42,7 +43,10 @@ def photographs(key="image"):
 
 def test_json_has_a_version_and_every_index():
     content = json.loads(examine(photographs()).to_json())
-    assert " ".join(content) == "version ok name read total stopped findings fields costs faulty loader"
+    assert (
+        " ".join(content)
+        == "version ok name read total stopped findings fields costs faulty loader checked skipped"
+    )
     assert (content["version"], content["ok"], content["faulty"]) == (1, False, [3])
     finding = content["findings"][0]
     assert " ".join(finding) == "kind severity path message indices files seen details advice fix"
@@ -59,7 +63,7 @@ def test_the_page_is_self_contained_and_puts_findings_first():
     assert links
     assert all(link.startswith("data:image/") for link in links)
     assert page.having("alt", "Sample 3")
-    assert page.having("class", "bucket")
+    assert page.having("class", "corner")
     assert len(page.having("class", "tiles")) == 2
     order = [
         page.text.index(title) for title in ("Findings", "Sizes of", "What batching costs", "The loader call")
@@ -84,6 +88,18 @@ def test_any_dataset_has_a_page(dataset):
     need("jinja2")
     report = examine(dataset)
     assert report._coverage() in Page(report.to_html()).text
+
+
+def test_the_map_of_sizes_counts_every_sample_in_cells_that_do_not_overlap():
+    need("jinja2")
+    rng = np.random.default_rng(0)
+    sizes = [(480, 640)] * 600 + [(int(n), 640) for n in rng.integers(200, 640, 399)] + [(1500, 1900)]
+    html = examine([{"image": np.broadcast_to(np.uint8(0), (*size, 3))} for size in sizes]).to_html()
+    cells = re.findall(r'<rect class="cell shade(\d)" x="(.*?)" y="(.*?)".*?: ([\d,]+)</title>', html)
+    assert len({(x, y) for _, x, y, _ in cells}) == len(cells) < 40
+    assert sum(int(count) for *_, count in cells) == 999
+    assert [int(count) > 600 for shade, *_, count in cells if shade == "4"] == [True]
+    assert "Beyond the axes: 1, up to 1500 \xd7 1900" in html
 
 
 def test_names_and_keys_stay_text():

@@ -1,4 +1,9 @@
-"""The geometry of the page's charts, in the units of their SVG view boxes."""
+"""The geometry of the page's charts, in the units of their SVG view boxes.
+
+Real sizes crowd onto a few lines and points: most of COCO has a side of 640, and a fifth of it is 480 x 640.
+Dots would hide one another there, so samples are counted in the cells of a grid, and shaded by the count.
+A few huge images would squeeze the rest into a corner, so the axes may end before them.
+"""
 
 from __future__ import annotations
 
@@ -10,61 +15,156 @@ import numpy as np
 
 from anybatch._dtypes import Array
 
-_BINS = 40
-_CELLS = 90
+_CELLS = 36
+_SHADES = 5
+_SHOWN = 0.98
+_FAR = 1.5
+_MOST_RINGS = 8
+_COMMONEST = 6
+
+
+@dataclass(frozen=True)
+class Bins:
+    """`count` runs of `step` lengths each, from `least` on."""
+
+    least: int
+    step: int
+    count: int
+
+    @classmethod
+    def around(cls, lengths: Array) -> Bins:
+        least, most = int(lengths.min()), int(lengths.max())
+        usual = int(np.quantile(lengths, _SHOWN, method="higher"))
+        if most > _FAR * usual:
+            most = usual
+        step = _round_step((most - least + 1) / _CELLS)
+        # Round sizes are the common ones, so they lie in the middle of their cells. One more ends each side.
+        start = max(least // step - 1, 0) * step - step // 2
+        return cls(start, step, (most - start) // step + 2)
+
+    @property
+    def most(self) -> int:
+        return self.least + self.step * self.count
+
+    def of(self, lengths: Array) -> Array:
+        return np.asarray((lengths - self.least) // self.step)
+
+    def middle(self, length: int) -> float:
+        return length - (length - self.least) % self.step + self.step / 2
+
+    def span(self, at: int) -> str:
+        low = self.least + at * self.step
+        if self.step == 1:
+            return f"{low:,}"
+        return f"{max(low, 0):,} to {low + self.step - 1:,}"
 
 
 @dataclass(frozen=True)
 class Scale:
-    """Maps 0 to `most` onto `start` to `end`."""
+    """Maps `least` to `most` onto `start` to `end`."""
 
+    least: float
     most: float
     start: float
     end: float
 
     def __call__(self, value: float) -> float:
-        return round(self.start + min(value / self.most, 1) * (self.end - self.start), 1)
+        share = min(max((value - self.least) / (self.most - self.least), 0), 1)
+        return round(self.start + share * (self.end - self.start), 1)
 
     @property
     def ticks(self) -> list[tuple[float, str]]:
-        unit = 10 ** np.floor(np.log10(max(self.most / 5, 1)))
-        step = int(next(unit * n for n in (1, 2, 5, 10) if self.most / (unit * n) <= 5.5))
-        return [
-            (self(at), f"{at // 1000:,}k" if at and step >= 10_000 else f"{at:,}")
-            for at in range(0, int(self.most) + 1, step)
-        ]
+        step = _round_step((self.most - self.least) / 6)
+        first = -(-int(self.least) // step) * step
+        ticks = []
+        for at in range(first, int(self.most) + 1, step):
+            label = f"{at // 1000:,}k" if at and step >= 5000 else f"{at:,}"
+            ticks.append((self(at), label))
+        return ticks
 
 
-def scatter(sizes: Array, odd: Array, buckets: Sequence[Sequence[int]]) -> dict[str, Any]:
-    """Sizes `[n, 2]` as dots whose area grows with their count, so the page is small for any `n`."""
-    most = 1.06 * np.maximum(
-        sizes.max(axis=0), np.minimum(odd.max(axis=0, initial=0), 1.5 * sizes.max(axis=0))
-    )
-    y, x = Scale(max(most[0], 1), 326, 12), Scale(max(most[1], 1), 54, 428)
-    cells = (sizes / np.maximum(most, 1) * _CELLS).astype(np.int64) @ (_CELLS, 1)
-    _, first, counts = np.unique(cells, return_index=True, return_counts=True)
-    radii = 2 + 6 * np.sqrt((counts - 1) / counts.max())
+def _round_step(least: float) -> int:
+    """The first of 1, 2, 5, 10, 20 and so on that is at least this."""
+    unit = 10 ** int(np.log10(max(least, 1)))
+    return int(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least))
+
+
+def size_map(sizes: Array, odd: Array, buckets: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """Sizes `[n, 2]` as shaded cells, so the page is small for any `n`. `odd` sizes get a ring."""
+    rows, columns = Bins.around(sizes[:, 0]), Bins.around(sizes[:, 1])
+    y, x = Scale(rows.least, rows.most, 326, 12), Scale(columns.least, columns.most, 54, 428)
+    row_of, column_of = rows.of(sizes[:, 0]), columns.of(sizes[:, 1])
+    inside = (row_of < rows.count) & (column_of < columns.count)
+    places, counts = np.unique(row_of[inside] * columns.count + column_of[inside], return_counts=True)
+    floors = _shade_floors(int(counts.max(initial=1)))
+    cells = []
+    for place, count in zip(places.tolist(), counts.tolist()):
+        row, column = divmod(place, columns.count)
+        left, top = x(columns.least + column * columns.step), y(rows.least + (row + 1) * rows.step)
+        shade = _shade(int(np.searchsorted(floors, count, "right")) - 1, len(floors))
+        cells.append((left, top, shade, f"{rows.span(row)} by {columns.span(column)}: {count:,}"))
+
+    def centre(height: int, width: int) -> tuple[float, float]:
+        return x(columns.middle(width)), y(rows.middle(height))
+
+    rings = dict.fromkeys(centre(*size) for size in odd.tolist())
+    corners = []
+    for height, width in buckets:
+        if height < rows.most and width < columns.most:
+            corners.append((*centre(height, width), f"{height} x {width}"))
     return {
         "x": x,
         "y": y,
-        "dots": [(x(w), y(h), round(r, 1)) for (h, w), r in zip(sizes[first].tolist(), radii.tolist())],
-        "odd": sorted({(x(w), y(h)) for h, w in odd.tolist()}),
-        "buckets": [(x(w), y(h), f"{h} x {w}") for h, w in buckets],
+        "cell": (round((x.end - x.start) / columns.count, 1), round((y.start - y.end) / rows.count, 1)),
+        "cells": cells,
+        "shades": _legend(floors, int(counts.max(initial=1))),
+        "odd": list(rings)[:_MOST_RINGS],
+        "buckets": corners,
+        "beyond": int((~inside).sum()),
+        "largest": sizes.max(axis=0).tolist(),
     }
 
 
+def _shade_floors(most: int) -> list[int]:
+    """The least count of each shade, in about equal ratios."""
+    floors = {1}
+    for at in range(1, _SHADES):
+        floors.add(_round_step(most ** (at / _SHADES)))
+    return sorted(floor for floor in floors if floor <= most)
+
+
+def _shade(level: int, levels: int) -> int:
+    """Fewer levels are spread over all the shades, and the last is always the darkest."""
+    if levels == 1:
+        return _SHADES - 1
+    return round(level * (_SHADES - 1) / (levels - 1))
+
+
+def _legend(floors: list[int], most: int) -> list[tuple[int, str]]:
+    legend = []
+    for level, (low, beyond) in enumerate(zip(floors, [*floors[1:], most + 1])):
+        label = f"{low:,}" if beyond == low + 1 else f"{low:,} to {beyond - 1:,}"
+        legend.append((_shade(level, len(floors)), label))
+    return legend
+
+
+def commonest(sizes: Array) -> tuple[int, list[tuple[list[int], int]]]:
+    """The number of different sizes, and the commonest ones with their counts."""
+    different, counts = np.unique(sizes, axis=0, return_counts=True)
+    order = np.argsort(-counts, kind="stable")[:_COMMONEST]
+    order = order[counts[order] > 1]
+    return len(different), list(zip(different[order].tolist(), counts[order].tolist()))
+
+
 def histogram(lengths: Array, edges: Sequence[int]) -> dict[str, Any]:
-    step = int(lengths.max()) // _BINS + 1
-    counts = np.bincount(lengths // step)
-    x, y = Scale(step * (len(counts) + 1), 54, 428), Scale(1.05 * counts.max(), 136, 12)
-    bars = [
-        (
-            x(at * step),
-            y(count),
-            round(max(x(step) - x(0) - 1, 1), 1),
-            f"{at * step:,} to {at * step + step - 1:,}: {count:,}",
-        )
-        for at, count in enumerate(counts.tolist())
-        if count
-    ]
-    return {"x": x, "y": y, "bars": bars, "edges": [x(edge + 1) for edge in sorted(set(edges))]}
+    bins = Bins.around(lengths)
+    places = bins.of(lengths)
+    counts = np.bincount(places[places < bins.count])
+    x, y = Scale(bins.least, bins.most, 54, 428), Scale(0, 1.05 * counts.max(), 136, 12)
+    width = round(max((x.end - x.start) / bins.count - 1, 1), 1)
+    bars = []
+    for at in np.flatnonzero(counts).tolist():
+        count = int(counts[at])
+        bars.append((x(bins.least + at * bins.step), y(count), width, f"{bins.span(at)}: {count:,}"))
+    shown = [x(edge + 1) for edge in sorted(set(edges)) if edge < bins.most]
+    return {"x": x, "y": y, "bars": bars, "edges": shown, "beyond": len(lengths) - int(counts.sum())}

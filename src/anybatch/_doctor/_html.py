@@ -6,17 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anybatch._doctor._charts import histogram, scatter
+from anybatch._doctor._charts import commonest, histogram, size_map
 from anybatch._doctor._cost import cost_rows
 from anybatch._doctor._exhibits import BUCKETS, Exhibits
 from anybatch._doctor._finding import printable
-from anybatch._doctor._text import MOST_FIELDS, MOST_FINDINGS
+from anybatch._doctor._ledger import EXAMPLES
+from anybatch._doctor._text import MOST_FIELDS, MOST_FINDINGS, MOST_SKIPPED
 from anybatch._errors import require
 
 if TYPE_CHECKING:
     from anybatch._doctor._report import Report
-
-_MOST_MARKED = 200
 
 
 def render(report: Report, *, page: bool) -> str:
@@ -41,6 +40,7 @@ def render(report: Report, *, page: bool) -> str:
         page=page,
         report=report,
         findings=findings,
+        skipped=report.skipped[: 4 * MOST_SKIPPED],
         fields=report.fields[: 4 * MOST_FIELDS],
         costs=cost_rows(report.costs),
         figures=figures,
@@ -52,14 +52,16 @@ def _figures(report: Report, exhibits: Exhibits) -> dict[str, Any] | None:
     """The charts of the main field, if its size varies."""
     if exhibits.path is None or not len(exhibits.rows):
         return None
-    track, sizes = exhibits.case.all_tracks[exhibits.path], exhibits.sizes(exhibits.rows)
+    track, sizes = exhibits.case.all_tracks[exhibits.path], exhibits.sizes(exhibits.sound)
     if (sizes == sizes[0]).all():
         return None
     flat, buckets = sizes.shape[1] == 1, exhibits.buckets()
     pictured = track.role == "image" and not flat
     names = ["height", "width"] if pictured else [f"axis {axis}" for axis in exhibits.axes]
     faults = [f for f in report.findings if f.severity != "note" and 2 * len(f.indices) <= report.read]
-    odd = np.array([row for finding in faults for row in finding.indices[:_MOST_MARKED]], np.int64)
+    odd = np.array([row for finding in faults for row in finding.indices[:EXAMPLES]], np.int64)
+    # Beside the map, which shows the buckets, lines across the histograms would only crowd them.
+    edges = [shape[0] for shape in buckets] if flat else []
     batches = []
     for name, (rows, padding) in exhibits.batches().items():
         own = exhibits.sizes(rows)
@@ -74,8 +76,10 @@ def _figures(report: Report, exhibits: Exhibits) -> dict[str, Any] | None:
         "field": track.name,
         "names": names,
         "buckets": BUCKETS,
-        "scatter": None if flat else scatter(sizes, exhibits.odd_sizes(odd), buckets),
-        "histograms": [histogram(sizes[:, at], [shape[at] for shape in buckets]) for at in range(len(names))],
+        "count": len(sizes),
+        "map": None if flat else size_map(sizes, exhibits.odd_sizes(odd), buckets),
+        "commonest": None if flat else commonest(sizes),
+        "histograms": [histogram(sizes[:, at], edges) for at in range(len(names))],
         "batches": batches,
         "longest": [max(batch["top"][at] for batch in batches) for at in range(len(names))],
     }
