@@ -48,7 +48,7 @@ _TURN = (
     "image as it is opened, before any resize. Labels and boxes that were drawn upright stay as they are:"
 )
 _DO_NOT_TURN = "Their annotations fit the image as stored, so do not turn it. Pillow does not. With OpenCV:"
-_COMPARED, _READS = 6, 3
+_COMPARED, _READS = 4, 8
 _GIVE_UP = 16
 _SIDE = 16
 _ALIKE, _MARGIN = 0.6, 0.1
@@ -229,9 +229,13 @@ def _how_loaded(case: Case, image: Track, turned: dict[int, int]) -> Way:
         if turned[row] == 2 and votes - {"unknown"}:
             break
         files = case.files_on_disk(row)
-        for _ in range(_READS * (3 if turned[row] == 2 else 1) if files else 0):
+        own: set[Way] = set()
+        for _ in range(_READS if files else 0):
             with suppress(Exception), guarded(), np.errstate(all="ignore"):
-                votes.add(_compare(case.value(row, image.path), files[0], turned[row]))
+                own.add(_compare(case.value(row, image.path), files[0], turned[row]))
+        # Under a random crop, one mirrored read may match by chance.
+        if turned[row] != 2 or len(own) == 1:
+            votes |= own
     votes.discard("unknown")
     case.checked_some(rows, _COMPARED, "Whether the dataset applies an EXIF rotation")
     if len(votes) == 1:
@@ -244,6 +248,7 @@ def _how_loaded(case: Case, image: Track, turned: dict[int, int]) -> Way:
 def _compare(value: object, file: str, orientation: int) -> Way:
     pillow, operations = require("PIL.Image", extra="images"), require("PIL.ImageOps", extra="images")
     with pillow.open(file) as stored:
+        stored.draft(None, (8 * _SIDE, 8 * _SIDE))  # A JPEG then decodes at a fraction of its size.
         ways = {
             "stored": pixels_of(stored, False),
             "upright": pixels_of(operations.exif_transpose(stored), False),
