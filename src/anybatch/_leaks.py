@@ -111,7 +111,10 @@ def check_padding(
 
     with evaluating(model):
         check = Check(run, read_inputs(samples, inputs), fill, limit, tolerance, framework)
-        return check.report("Batch equal shapes only, given the sizes after any resize:\n  ab.BatchSampler(sizes, batch_size=16, mixing=0)")
+        return check.report(
+            "Batch equal shapes only, given the sizes after any resize:\n"
+            "  ab.BatchSampler(sizes, batch_size=16, mixing=0)"
+        )
 
 
 class Check:

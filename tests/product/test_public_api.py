@@ -18,6 +18,7 @@ RETURNED = (
     "_doctor._finding:Finding",
     "_doctor._report:FieldSummary",
     "_doctor._report:Report",
+    "_doctor._skipped:Skipped",
     "_leaks:Leak",
     "_plan._stats:Stats",
     "jax._dataset:BatchDataset",

@@ -43,7 +43,7 @@ def fill_for(column: Column) -> int | Blank:
         )
     elif whole and (named(path) == "label" or column.role == "mask"):
         return IGNORE_INDEX
-    elif whole and key_has(path, _TOKENS):
+    elif is_tokens(column):
         return PAD_ID
     elif is_indices(column):
         meaning = "a value that is no real index, and that your model leaves out"
@@ -63,6 +63,10 @@ def is_photograph(column: Column) -> bool:
         return False
     in_colour = column.rank > 2 and 3 in (shape[-1], shape[-3])
     return named(path) == "image" or (path in ((), (0,)) and in_colour)
+
+
+def is_tokens(column: Column) -> bool:
+    return kind(column.dtype) in "iu" and key_has(column.field.path, _TOKENS)
 
 
 def is_indices(column: Column) -> bool:

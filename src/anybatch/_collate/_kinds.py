@@ -50,7 +50,8 @@ def _classify(value: Any) -> str:
         return "absent"
     if any(base.__module__ == "PIL.Image" and base.__name__ == "Image" for base in type(value).__mro__):
         return "picture"
-    if isinstance(value, Mapping):
+    # SciPy's `dok_array` is a dict only in its implementation.
+    if isinstance(value, Mapping) and not type(value).__module__.startswith("scipy.sparse"):
         return "mapping"
     if is_namedtuple(value) or is_dataclass(value):
         return "record"

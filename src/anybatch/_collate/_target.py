@@ -102,6 +102,8 @@ def _fitting(column: Column) -> list[int]:
     seen = ["" if holding(shape) else text for shape, text in zip(column.shapes, column.seen())]
     problem = "a sample is larger than every static shape" if any(seen) else "no static shape holds them all"
     needed = tuple(extents(column)[0][axis] for axis in axes)
-    planned = isinstance(_declared(column), Shapes)
-    advice = _SIZES_ARE_OFF if planned else f"Resize such samples, or add a shape:\n{column.field.fix(column.field.layout, shapes=(*shapes, needed))}"
+    advice = _SIZES_ARE_OFF
+    if not isinstance(_declared(column), Shapes):
+        fix = column.field.fix(column.field.layout, shapes=(*shapes, needed))
+        advice = f"Resize such samples, or add a shape:\n{fix}"
     raise column.field.fault(problem, seen if any(seen) else column.seen(), advice, verb="pad")

@@ -10,8 +10,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anybatch._collate import Keep, Layout
+from anybatch._collate import Keep, Layout, Pad
+from anybatch._collate._column import Column
+from anybatch._collate._field import Field, Origin
 from anybatch._doctor._finding import Finding, Severity
+from anybatch._doctor._inspect import layout_at
 from anybatch._doctor._ledger import EXAMPLES
 from anybatch._doctor._names import files_in, listed_files, on_disk
 from anybatch._doctor._pipeline import Pipeline
@@ -53,6 +56,8 @@ class Case:
     """Options of a field's layout that a finding asks for."""
     links: list[list[tuple[Path, int]]] = field(default_factory=list)
     """Axes that vary together."""
+    flattens: bool = False
+    """Whether each item is a list of samples. Paths then begin with a position, which a layout leaves out."""
 
     def __post_init__(self) -> None:
         self.ledger = self.scan.ledger
@@ -89,7 +94,14 @@ class Case:
 
     def declared(self, path: Path) -> Any:
         """The user's own layout for a field, or None."""
-        return Keep() if path in self.kept else self.collator._rules.layout(path)
+        return Keep() if path in self.kept else layout_at(self.collator, path)
+
+    def column(self, track: Track) -> Column:
+        """A field as the collator's own rules take it, with no data and its largest shape."""
+        usual, largest = track.usual, tuple(high for _, high in track.extent(~self.faulty))
+        field = Field(track.path, [], self.declared(track.path) or Pad(), Origin((), None))
+        channel_axis = -3 if usual.typed == "image" else None
+        return Column(field, [largest], usual.dtype or "float32", role=usual.typed, channel_axis=channel_axis)
 
     def survey(self, layouts: Mapping[Path, Layout] | None = None) -> Survey:
         """The sound samples' shapes, as the loaders look at them."""

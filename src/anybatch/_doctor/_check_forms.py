@@ -5,8 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from anybatch._collate._arithmetic import NUMPY
-from anybatch._collate._column import Column
-from anybatch._collate._field import Field, Origin
 from anybatch._collate._names import named
 from anybatch._collate._shape_checks import channel_check
 from anybatch._doctor import _fixes as fixes
@@ -55,8 +53,7 @@ def _channel_axis(case: Case, track: Track) -> int | None:
     table = track.table[track.known]
     least, most = table.min(axis=0), table.max(axis=0)
     bounds = list(zip(least.tolist(), most.tolist()))
-    column = Column(Field(track.path, [], layout, Origin((), None)), [], usual.dtype or "float32")
-    column.role, column.channel_axis = usual.typed, -3 if usual.typed == "image" else None
+    column = case.column(track)
     for axis in np.flatnonzero((least < most) & (most <= MOST_CHANNELS)).tolist():
         check = channel_check(column, bounds, axis)
         if check is not None and check.find(NUMPY, lambda _: table).any():

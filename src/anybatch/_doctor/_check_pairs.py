@@ -26,7 +26,8 @@ def check_labels(case: Case) -> None:
     sizes = image.sides()
     for track in case.arrays:
         both = image.known & track.known & ~case.faulty
-        if track.role != "mask" or not both.any():
+        of_another_crop = case.flattens and track.path[0] != image.path[0]
+        if track.role != "mask" or of_another_crop or not both.any():
             continue
         pairs = (track.table[:, axis : axis + 2] for axis in range(track.usual.rank - 1))
         own = max([track.sides(), *pairs], key=lambda pair: (pair == sizes).all(axis=1).sum())

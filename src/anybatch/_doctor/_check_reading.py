@@ -75,7 +75,7 @@ def check_structure(case: Case) -> None:
                 _keep(
                     case, track, f"is a tuple of {lengths[0]} to {lengths[-1]} values, which do not line up"
                 )
-            else:
+            elif not case.flattens:
                 _other_lengths(case, track)
         elif track.path and gaps[track.path] > _MOST_OPTIONAL_KEYS:
             _keep(case, track, f"has {gaps[track.path]} keys that only some samples have")
@@ -100,7 +100,7 @@ def _other_lengths(case: Case, track: Track) -> None:
 
 
 def _lacking(case: Case, track: Track) -> Array:
-    if not track.path or track.path[:-1] not in case.all_tracks:
+    if len(track.path) <= case.flattens or track.path[:-1] not in case.all_tracks:
         return np.zeros(case.count, bool)
     flags: Array = case.all_tracks[track.path[:-1]].rows(*BRANCHES) & ~track.rows() & ~case.faulty
     return flags

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import FRAMEWORKS
-from anybatch._collate import Layout, Pad
+from anybatch._collate import Layout, Pad, refuse_table
 from anybatch._collate._layouts import source
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_boxes import check_boxes
 from anybatch._doctor._check_forms import check_forms
 from anybatch._doctor._check_masks import check_masks
+from anybatch._doctor._check_order import check_axis_order, check_lists_of_samples
 from anybatch._doctor._check_pairs import check_counts, check_labels
 from anybatch._doctor._check_reading import check_failures, check_gaps, check_structure
 from anybatch._doctor._check_records import check_records
@@ -29,6 +30,7 @@ from anybatch._doctor._coverage import what_was_checked, what_was_skipped
 from anybatch._doctor._exhibits import Exhibits
 from anybatch._doctor._finding import SEVERITIES
 from anybatch._doctor._inspect import Inspector
+from anybatch._doctor._layouts import Layouts, choose_layouts
 from anybatch._doctor._ledger import BRANCHES
 from anybatch._doctor._listing import Location
 from anybatch._doctor._masks import WHITE
@@ -38,8 +40,8 @@ from anybatch._doctor._pipeline import Pipeline
 from anybatch._doctor._prescribe import (
     check_layouts,
     choose_framework,
-    choose_layouts,
     loader_call,
+    sound_samples,
     with_fixes,
 )
 from anybatch._doctor._report import FieldSummary, Report
@@ -55,8 +57,10 @@ from anybatch._sizes import Axes
 _CHECKS = (
     check_failures,
     check_records,
+    check_lists_of_samples,
     check_structure,
     check_gaps,
+    check_axis_order,
     check_forms,
     check_labels,
     check_rotation,
@@ -132,6 +136,7 @@ def doctor(
             "This is a mapping, not a dataset. Pass one of its values:\n"
             f"  ab.doctor(dataset[{source(next(iter(dataset)))}])"
         )
+    refuse_table(dataset)
     stream = is_stream(dataset) or length_of(dataset) is None
     if ignore_index is None and isinstance(own := inherited(dataset, "ignore_index"), Integral):
         ignore_index = int(own)
@@ -157,7 +162,8 @@ def doctor(
             check(case)
         for _ in range(_MOST_UNBATCHABLE):
             kept = len(case.kept)
-            check_layouts(case, choose_layouts(case))
+            samples = sound_samples(case)
+            check_layouts(case, choose_layouts(case, samples).by_path, samples)
             if len(case.kept) == kept:
                 break
         if not case.source and choose_framework(case) == "tensorflow":
@@ -170,17 +176,19 @@ def doctor(
             )
             case.skipped.append(Skipped("check", message))
         note_ragged(case)
+        chosen = choose_layouts(case, samples)
     options = [f"{key}={source(os.fspath(folder))}" for key, folder in folders.items() if folder]
     options += ["decode=True"] * decode
     if layouts:
         options.append(
             f"layouts={{{', '.join(f'{source(path)}: ab.{layout!r}' for path, layout in layouts.items())}}}"
         )
-    return _conclude(case, name, batch_size, framework, f"ab.doctor({', '.join([first, *options])})")
+    return _conclude(case, chosen, name, batch_size, framework, f"ab.doctor({', '.join([first, *options])})")
 
 
-def _conclude(case: Case, name: str, batch_size: int, framework: str | None, again: str) -> Report:
-    layouts = choose_layouts(case)
+def _conclude(
+    case: Case, layouts: Layouts, name: str, batch_size: int, framework: str | None, again: str
+) -> Report:
     survey = case.survey()
     planned = survey.choose(only=Pad) if survey.tables else {}
     sizes = survey.sizes(planned)
@@ -198,7 +206,7 @@ def _conclude(case: Case, name: str, batch_size: int, framework: str | None, aga
         layouts,
         framework=choose_framework(case, framework),
         batch_size=batch_size,
-        bucket_by=next(iter(planned)) if worth else None,
+        bucket_by=next(iter(planned)) if worth and not case.flattens else None,
         again=again,
     )
     findings = sorted(with_fixes(case, loader, again), key=lambda finding: SEVERITIES.index(finding.severity))

@@ -15,7 +15,7 @@ KINDS = (
     *("raises", "unreadable", "bomb", "none", "missing", "empty", "type", "channels", "rank", "dtype"),
     *("mismatch", "exif", "unbatchable", "changing", "size", "off-by-one", "outlier", "nan"),
     *("mask-values", "fill", "boxes", "ragged", "aspect", "unused"),
-    *("record", "segmentation", "path", "blank"),
+    *("record", "segmentation", "path", "blank", "axes"),
 )
 
 

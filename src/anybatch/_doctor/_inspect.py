@@ -15,19 +15,22 @@ import numpy as np
 
 from anybatch._backends import backend_of
 from anybatch._collate import Drop, Fields, Keep
+from anybatch._collate._containers import as_dict, container_of, holds_objects
+from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import kind_of
 from anybatch._collate._names import named
 from anybatch._collate._numbers import NotNumbers, to_array
+from anybatch._collate._unwrap import unwrap
 from anybatch._doctor._boxes import flaws_of_boxes
 from anybatch._doctor._coco import Annotations
 from anybatch._doctor._ledger import Form, Ledger
 from anybatch._doctor._locate import is_misspelt
-from anybatch._doctor._masks import channels_agree, content_of
+from anybatch._doctor._masks import WHITE, channels_agree, content_of
 from anybatch._doctor._roles import MOST_CHANNELS, plane, role_of
 from anybatch._doctor._sources import OnDisk
 from anybatch._doctor._sparse import Sparse, as_sparse
 from anybatch._dtypes import Array, decode, kind
-from anybatch._errors import require
+from anybatch._errors import BatchError, require
 from anybatch._loader import Collate
 from anybatch._paths import Path
 from anybatch._sizes import Header, is_image_path, read_header
@@ -95,6 +98,9 @@ class Inspector:
 
     def _visit(self, path: Path, value: Any) -> None:
         what, add = "picture" if type(value) in _UNDECODED else kind_of(value), self.ledger.add
+        if (what == "other" and container_of(value)) or (what == "array" and holds_objects(value)):
+            value = _plain(path, value)
+            what = kind_of(value)
         if self.collator.layouts and isinstance(self._layout(path), (Keep, Drop, Fields)):
             add(self._row, path, Form("other", mode=type(value).__name__), ())
             self.ledger.unread[path] = f"has the layout {type(self._layout(path)).__name__}"
@@ -116,7 +122,7 @@ class Inspector:
                 self._picture(path, value)
             except Exception as error:
                 self.failure(self._row, error, path)
-        elif value is None:
+        elif what == "absent":
             add(self._row, path, _NONE, ())
         else:
             self._other(path, value)
@@ -157,7 +163,7 @@ class Inspector:
 
     def _layout(self, path: Path) -> Any:
         if path not in self._layouts:
-            self._layouts[path] = self.collator._rules.layout(path)
+            self._layouts[path] = layout_at(self.collator, path)
         return self._layouts[path]
 
     def _sequence(self, path: Path, value: Any, what: str) -> None:
@@ -212,7 +218,8 @@ class Inspector:
             return self.ledger.add(self._row, path, Form("other", mode=type(value).__name__), ())
         if shape == (0,):
             return self.ledger.add(self._row, path, Form("empty", 1, dtype), shape)
-        role = typed or ""
+        # Typed boxes may be rotated, with five or eight numbers each.
+        role = "" if typed in (None, "boxes") else typed
         if len(shape) > 1 and not role:
             role = role_of(path, shape, dtype, picture=False, after_image=self._size is not None)
             role = "boxes" if shape[1:] == (4,) and hasattr(value, "canvas_size") else role
@@ -286,6 +293,8 @@ class Inspector:
     def _mask(self, path: Path, values: Array) -> None:
         content = content_of(values)
         self.ledger.mark(self._row, ("mask", path, content))
+        if values.itemsize > 1 and content not in ("zeros", "ones", "white") and values.max() > WHITE:
+            self.ledger.mark(self._row, ("many-classes", path, ""))
         if (
             content in ("white", "classes")
             and values.flat[0] == values.flat[-1] == values.min() == values.max()
@@ -299,6 +308,25 @@ class Inspector:
             counts = {"NaN": np.isnan(values).sum(), "infinite": np.isinf(values).sum()}
             seen = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
             self.ledger.mark(self._row, ("nan", path, "NaN" if counts["NaN"] else "infinity"), seen)
+
+
+def layout_at(collator: Collate, path: Path) -> Any:
+    """The user's layout for a path as the doctor reads it, which under `Flatten()` begins with a position."""
+    if collator._rules.flattens:
+        return collator._rules.layout(path[1:]) if path else None
+    return collator._rules.layout(path)
+
+
+def _plain(path: Path, value: Any) -> Any:
+    """Another library's container as the collator would read it. A graph is opened, to see its attributes."""
+    if holds_objects(value):
+        return list(value)
+    if container_of(value) == "graph":
+        return as_dict(value)
+    field = Field(path, [value], None, Origin([0], None))
+    with suppress(BatchError):
+        unwrap(field)
+    return field.values[0]
 
 
 _form = cache(Form)

@@ -1,4 +1,4 @@
-"""The layouts and the loader call that suit a dataset, as source code to paste."""
+"""The loader call that suits a dataset, as source code to paste, and a trial of its layouts."""
 
 from __future__ import annotations
 
@@ -7,107 +7,30 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 
-from anybatch._collate import Keep, Layout, Pad
-from anybatch._collate._column import COLOUR_MODES, empty_like
+from anybatch._collate import Layout
 from anybatch._collate._layouts import source
 from anybatch._collate._learn import learn, rehearse
-from anybatch._collate._names import named
 from anybatch._doctor._case import Case
-from anybatch._doctor._check_sizes import partners
-from anybatch._doctor._finding import Finding
-from anybatch._doctor._roles import plane
-from anybatch._doctor._track import Track
-from anybatch._dtypes import kind
+from anybatch._doctor._finding import Finding, printable
+from anybatch._doctor._layouts import Layouts
 from anybatch._errors import BatchError
 from anybatch._loader import Collate
 from anybatch._paths import Path, spell
 
-_IGNORED_CLASS = -100
 _REHEARSED = 12
 _LISTED = 20
 _BY_PACKAGE = {"torch": "torch", "paddle": "paddle", "tensorflow": "tensorflow", "grain": "jax"}
 _SUBSETS = {"torch": "torch.utils.data", "paddle": "paddle.io"}
 
 
-def choose_layouts(case: Case) -> dict[Path, Layout]:
-    """The user's own layouts, and one for each field that needs more than the default."""
-    layouts = dict(case.collator._rules.layouts)
-    layouts |= {track.path: Keep() for track in case.tracks if track.path in case.kept}
-    marked: set[Path] = set()
-    for track in case.leaders_first:
-        if track.path in case.kept or not (track.is_array or track.path in case.changes):
-            continue
-        given = case.declared(track.path)
-        layout = _complete(case, track, replace(given or Pad(), **case.changes.get(track.path, {})), marked)
-        if layout != (given or Pad()):
-            layouts[track.path] = layout
-    return layouts
-
-
-def _complete(case: Case, track: Track, layout: Layout, marked: set[Path]) -> Layout:
-    extent, optional = track.extent(~case.faulty), track.path in case.optional
-    axes = [axis for axis, (low, high) in enumerate(extent) if low < high]
-    if optional and hasattr(layout, "empty"):
-        fixed = empty_like(tuple(high for _, high in extent))
-        layout = replace(layout, empty=tuple(0 if axis in axes else n for axis, n in enumerate(fixed)))  # type: ignore[call-arg]
-    if not isinstance(layout, Pad) or not (axes or optional):
-        return layout
-    usual, refill = track.usual, "fill" in case.changes.get(track.path, {})
-    dtype = layout.dtype or usual.dtype or "float32"
-    typed = usual.typed == "image" or usual.mode in COLOUR_MODES
-    if refill or (layout.fill is None and case.collator.fill is None and kind(dtype) in "iu" and not typed):
-        fill = _fill(case, track)
-        fits = np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
-        layout = replace(layout, fill=fill, dtype=layout.dtype if fits else "int64")
-    if layout.axes is None and len(extent) > 2 and extent[0][1] <= 4 and 0 in axes and not optional:
-        # A batch in which such an axis happens to hold only 1 and 3 must not be taken for grey and colour.
-        layout = replace(layout, axes=tuple(axes))
-    if usual.kind == "numbers" and layout == Pad():
-        layout = replace(layout, fill=0)
-    parent = case.all_tracks.get(track.path[:-1]) if track.path else None
-    if (
-        case.declared(track.path) is None
-        and parent
-        and parent.usual.kind == "mapping"
-        and track.path not in marked
-    ):
-        together = [track.path, *partners(case, track.path)]
-        name = f"{track.path[-1]}_mask"
-        has_one = (
-            any(str(path[-1]).endswith("_mask") for path in together)
-            or (*parent.path, name) in case.all_tracks
-        )
-        # The fill marks such labels already, and `model(**batch)` would reject another key.
-        has_one = has_one or (layout.fill == _IGNORED_CLASS and len(together) == 1)
-        marked.update(together if track.role != "mask" else ())
-        if not has_one and track.role != "mask":
-            sides = plane([high for _, high in extent]) if track.role == "image" and len(extent) <= 3 else ()
-            layout = replace(layout, axes=tuple(sorted({*axes, *sides, *[0] * optional})), mask=name)
-    return layout
-
-
-def _fill(case: Case, track: Track) -> int:
-    """What a loss ignores for classes, and 0 for anything else."""
-    name, key = named(track.path), str(track.path[-1:])
-    if (
-        track.role == "mask"
-        and track.usual.rank > 2
-        and (0 in track.extent(~case.faulty)[0] or "masks" in key)
-    ):
-        return 0
-    if track.role == "mask" and case.image is not None:
-        return case.ignore_index
-    later = name == "position" and track.path[-1:] not in ((), (0,)) and track.usual.rank == 1
-    return _IGNORED_CLASS if later or (name == "label" and "mask" not in key and "ids" not in key) else 0
-
-
-def check_layouts(case: Case, layouts: Mapping[Path, Layout]) -> None:
-    """Have the collator itself judge some samples of every form, for faults that no other check knows."""
+def sound_samples(case: Case) -> dict[int, Any]:
+    """A few samples by index: the smallest and the largest of each form, and those that a stream left."""
     if case.source or choose_framework(case) == "tensorflow":
-        return  # Files are not loaded, and a graph also batches what the collator refuses, such as ragged tensors.
+        return {}  # Files are not loaded, and a graph also batches what the collator refuses, such as ragged tensors.
     rows: dict[int, None] = {}
     for track in case.tracks:
         for group in track.groups:
@@ -119,7 +42,11 @@ def check_layouts(case: Case, layouts: Mapping[Path, Layout]) -> None:
         dict.fromkeys(row for row in case.scan.witnesses if row < case.count and not case.faulty[row])
     )
     read = {row: case.sample(row) for row in sorted([*rows][:_REHEARSED])}
-    samples = {row: sample for row, sample in read.items() if sample is not None}
+    return {row: sample for row, sample in read.items() if sample is not None}
+
+
+def check_layouts(case: Case, layouts: Mapping[Path, Layout], samples: Mapping[int, Any]) -> None:
+    """Have the collator itself judge some samples of every form, for faults that no other check knows."""
     if not samples:
         return
     collator = Collate({spell(path): layout for path, layout in layouts.items()}, fill=case.collator.fill)
@@ -173,7 +100,7 @@ def choose_framework(case: Case, wanted: str | None = None) -> str:
 
 def loader_call(
     case: Case,
-    layouts: Mapping[Path, Layout],
+    layouts: Layouts,
     *,
     framework: str,
     batch_size: int,
@@ -181,11 +108,18 @@ def loader_call(
     again: str,
 ) -> str:
     """`again` is the source of a call that examines the dataset as this one did."""
-    entries = [f"{source(spell(path))}: ab.{layout!r}" for path, layout in layouts.items()]
-    table = "{\n" + "".join(f"    {entry},\n" for entry in entries) + "}"
+    entries = []
+    for path, layout in layouts.by_path.items():
+        if path in layouts.remarks:
+            entries.append(f"# {printable(layouts.remarks[path])}")
+        entries.append(f"{source(spell(path))}: ab.{layout!r},")
+    table = "{\n" + "".join(f"    {entry}\n" for entry in entries) + "}"
     fill = [f"fill={source(case.collator.fill)}"] * (case.collator.fill is not None)
     options = ["layouts=layouts"] * bool(entries) + fill
     imports, lines = ["import anybatch as ab"], _leave_out(case, framework, again)
+    if framework == "torch" and layouts.for_pyg:
+        imports += ["from torch_geometric.data import Batch"]
+        entries, options, bucket_by = [], ["collate_fn=Batch.from_data_list"], None
     if case.source:
         keys = ", ".join(f"{source(track.path[0])}: ..." for track in case.tracks if len(track.path) == 1)
         lines = [f"# For a dataset that returns {{{keys}}}{', once the files are mended' * bool(lines)}."]
