@@ -310,6 +310,9 @@ class Conformance:
             ((3, 6, 9, 9), (7, 3, 9, 9), "another order"),
             ((2, 1500), (1200, 2), "another order"),
             ((90, 20), (20, 70), "another order"),
+            ((10, 300), (300, 10), "another order"),
+            ((13, 20, 20), (20, 20, 13), "another order"),
+            ((2, 9, 9, 3), (2, 9, 9, 4), "as channels do"),
         ],
     )
     def test_a_faulty_sample_is_refused_until_its_axes_are_declared(self, load, usual, odd, words):

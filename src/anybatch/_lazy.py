@@ -19,6 +19,11 @@ def lazy_exports(
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         namespace[name] = getattr(import_module(f"{package}.{homes[name]}"), name)
+        # Names that are loaded by now appear too, for code that is run in `vars(package)`.
+        for other, home in homes.items():
+            loaded = vars(sys.modules[f"{package}.{home}"]) if f"{package}.{home}" in sys.modules else {}
+            if other in loaded:
+                namespace.setdefault(other, loaded[other])
         return namespace[name]
 
     return get, lambda: sorted(namespace["__all__"])

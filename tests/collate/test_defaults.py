@@ -167,3 +167,39 @@ def test_samples_are_freed_with_no_help_from_the_cycle_collector():
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("wrap", [lambda x, y: (x, {"masks": y}), lambda x, y: {"input": x, "masks": y}])
+def test_masks_that_outweigh_an_unnamed_image_are_no_main_input(wrap):
+    fault([wrap(ones(3, 9, 9), ones(n, 9, 9)) for n in (5, 6)], match="masks'")
+
+
+def test_a_stack_beside_a_typed_image_is_no_main_input():
+    image = need("PIL.Image").new("RGB", (9, 9))
+    fault([(image, ones(n, 9, 9)) for n in (5, 6)], match="'1'")
+
+
+@pytest.mark.parametrize("key", ["clip_image", "video_frame"])
+def test_a_key_that_only_mentions_a_clip_does_not_excuse_a_grey_image(key):
+    fault([{key: ones(channels, 9, 9)} for channels in (3, 1)], match="as channels do")
+
+
+def test_masks_with_their_objects_on_the_last_axis_fit_their_image():
+    samples = [{"image": ones(20, 9 + n, 3), "masks": ones(20, 9 + n, n, dtype="bool")} for n in (2, 6)]
+    assert ab.Collate(fill=0)(samples)["masks"].shape == (2, 20, 15, 6)
+    samples[1]["masks"] = ones(20, 14, 6, dtype="bool")
+    fault(samples, ab.Collate(fill=0), match="not that of 'image'")
+
+
+def test_two_sequences_of_features_need_not_have_one_length():
+    samples = [{"source": ones(9, 16), "target": ones(n, 16)} for n in (9, 12)]
+    assert ab.Collate(fill=0)(samples)["target"].shape == (2, 12, 16)
+
+
+def test_a_list_with_a_gap_does_not_turn_a_loaders_tensor_into_a_list():
+    need("torch")
+    from anybatch.torch import DataLoader
+
+    samples = [{"x": [1.0, None] if at == 5 else [1.0, 2.0]} for at in range(64)]
+    with pytest.raises(ab.BatchError, match="'x'"):
+        list(DataLoader(samples, batch_size=4))

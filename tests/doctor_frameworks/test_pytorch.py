@@ -60,7 +60,9 @@ def test_an_image_without_objects_has_no_boxes_key():
     steps = v2.Compose([v2.ToImage(), v2.Resize((32, 32))])
     dataset = Subset(torchvision.datasets.wrap_dataset_for_transforms_v2(coco(transforms=steps)), range(3, 9))
     report = ab.doctor(dataset, batch_size=6)
-    assert faults(report) == [("missing", "1.boxes", (2,)), ("missing", "1.labels", (2,))]
+    missing = [(finding.path, finding.indices) for finding in report.findings if finding.kind == "missing"]
+    assert report.ok
+    assert missing == [("1.boxes", (2,)), ("1.labels", (2,))]
     assert report.findings[0].files[0].endswith("58636.jpg")
     ((_, target),) = batches(report.findings[0].fix, dataset)
     assert sorted(target["boxes_mask"].sum(1).tolist())[0] == 0

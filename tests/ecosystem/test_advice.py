@@ -159,3 +159,33 @@ def test_labels_are_never_told_to_become_colours():
     assert "convert(" not in fault(
         [{"label": image.new(mode, (9, 9))} for mode in "PL"], match="class numbers"
     )
+
+
+def test_the_fix_for_graphs_shifts_indices_of_a_fixed_number_too():
+    pairs = torch.tensor([[0, 1, 0], [1, 2, 2]])
+    graphs = [
+        {"x": torch.rand(n, 4), "edge_index": pairs.repeat(1, n), "edge_label_index": pairs} for n in (3, 4)
+    ]
+    batch = fixes(fault(graphs, match="shift_by"))[0](graphs)
+    assert torch.equal(batch["edge_label_index"], torch.cat([pairs, pairs + 3], 1))
+
+
+def test_classes_are_never_shifted_and_maps_are_no_photographs():
+    classes = [{"x": np.ones((n, 4)), "label_idx": np.ones(n, int)} for n in (3, 4)]
+    assert "shift_by" not in fault(classes, match="IGNORE_INDEX")
+    assert "fill=0" not in fault([{"semantic_image": np.ones((n, n), "uint8")} for n in (8, 9)], match="fill")
+
+
+def test_a_chain_of_fixes_never_ends_in_unmarked_rows():
+    def samples(*rows):
+        return [{"image": np.ones((3, 9, 9)), "rows": own} for own in rows]
+
+    collate = fixes(fault(samples(np.ones((2, 5)), np.ones((2, 5), "float32")), match="dtype differs"))[0]
+    ragged = samples(np.ones((1, 5)), np.ones((2, 5)))
+    assert fixes(fault(ragged, collate, match="axis 0"))[0](ragged)["rows_mask"].sum() == 3
+
+
+def test_the_fix_for_another_axis_keeps_the_multiples():
+    samples = [np.ones((2, 3)), np.ones((3, 5))]
+    collate = fixes(fault(samples, ab.Collate({"": ab.Pad(axes=1, multiple_of=8)}), match="axis 0"))[0]
+    assert collate(samples).shape == (2, 3, 8)

@@ -118,3 +118,78 @@ def test_a_hugging_face_dataset_is_read_in_any_format(format):
     assert not report.faulty
     assert batch["ids"][batch["ids_mask"]].tolist() == [1, 2, 3]
     assert batch["y"].tolist() == [0, 1, 2]
+
+
+def test_a_mask_and_labels_follow_tokens_that_are_padded_on_the_left():
+    dataset = [{"input_ids": [5] * n, "attention_mask": [1] * n, "labels": [5] * n} for n in (1, 3)]
+    _, batch = pasted(dataset, layouts={"input_ids": ab.Pad(fill=7, side="left")})
+    assert [batch[key][0].tolist() for key in dataset[0]] == [[7, 7, 5], [0, 0, 1], [-100, -100, 5]]
+
+
+def test_a_label_follows_the_multiples_of_its_image():
+    dataset = [{"image": torch.rand(3, n, 20), "label": torch.ones(n, 20).long()} for n in (9, 12)]
+    _, batch = pasted(dataset, layouts={"image": ab.Pad(axes=(-2, -1), multiple_of=32)})
+    assert batch["image"].shape[-2:] == batch["label"].shape[-2:] == (32, 32)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: {"pixel_values": torch.rand(3, n, 16), "pixel_mask": torch.ones(n, 16).long()},
+        lambda n: {"input": torch.ones(n, 16, 3).byte(), "target": torch.ones(n, 16, 3).byte()},
+        lambda n: (torch.rand(3, n, 16), torch.full((n, 16), 900).to(torch.uint16)),
+        lambda n: ("a.wav", torch.ones(100 * n, dtype=torch.int16)),
+        lambda n: (3, torch.ones(n).long()),
+    ],
+    ids=["pixel mask", "photograph", "depth", "sound", "tokens"],
+)
+def test_what_holds_no_classes_gets_no_ignore_index(make):
+    dataset = [make(n) for n in (9, 12)]
+    _, batch = pasted(dataset)
+    key = list(dataset[0])[1] if isinstance(dataset[0], dict) else 1
+    assert batch[key].long().sum() == sum(sample[key].long().sum() for sample in dataset)
+
+
+def test_a_label_of_another_depth_and_an_edge_to_no_node_are_found():
+    volumes = [
+        {"image": torch.rand(1, 9 + n, 9, 9), "label": torch.ones(1, 9 + n, 9, 9).long()} for n in range(6)
+    ]
+    volumes[4]["label"] = volumes[4]["label"][:, 2:]
+    graphs = [{"x": torch.rand(3 + n, 4), "edge_index": torch.ones(2, 9 + n).long()} for n in range(6)]
+    graphs[4]["edge_index"][0, 0] = 7
+    assert pasted(volumes)[0].faulty == pasted(graphs)[0].faulty == (4,)
+
+
+def test_a_graph_beside_its_label_is_joined():
+    data = need("torch_geometric.data")
+    dataset = [(data.Data(torch.rand(n, 4), torch.tensor([[0] * n, [1] * n])), n) for n in (2, 3)]
+    assert pasted(dataset)[1][0]["edge_index"].tolist() == [[0, 0, 2, 2, 2], [1, 1, 3, 3, 3]]
+
+
+def test_an_image_with_no_objects_is_no_fault():
+    boxes = need("torchvision.tv_tensors").BoundingBoxes([[1, 1, 5, 5.0]], format="XYXY", canvas_size=(9, 9))
+    targets = [{"image_id": 0, "boxes": boxes, "labels": torch.tensor([3])}, {"image_id": 1}]
+    report, (_, batch) = pasted([(torch.rand(3, 9, 9), target) for target in targets])
+    assert report.ok
+    assert batch["boxes_mask"].tolist() == [[True], [False]]
+
+
+@pytest.mark.parametrize(
+    ("sound", "odd"),
+    [
+        (np.float32([[0, 0.5, 0.5, 0.2, 0.2]]), np.float32([[0, 0.5, 0.5, -0.2, 0.2]])),
+        (np.float32([[5, 5, 10, 10]]), np.float32([[-500, -400, 10, 10]])),
+        ([{"bbox": [40, 40, 60, 60], "bbox_label": 1}], [{"bbox": [40, 40, -5, 60], "bbox_label": 1}]),
+    ],
+    ids=["YOLO", "far outside", "corners in records"],
+)
+def test_only_the_impossible_box_is_found(sound, odd):
+    dataset = [
+        {"image": np.ones((64, 64, 3), "uint8"), "boxes": odd if at == 2 else sound} for at in range(6)
+    ]
+    assert [f.indices for f in ab.doctor(dataset).findings if f.severity != "note"] == [(2,)]
+
+
+def test_float_masks_are_looked_into():
+    dataset = [{"image": np.ones((3, 16, 16)), "mask": np.zeros((16, 16), "float32")}] * 6
+    assert [finding.kind for finding in ab.doctor(dataset).findings] == ["blank"]

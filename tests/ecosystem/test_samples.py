@@ -121,7 +121,7 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("format", ["numpy", "torch", "pandas", "arrow"])
+@pytest.mark.parametrize("format", ["numpy", "torch", "pandas", "arrow", "polars"])
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_hugging_face_dataset_in_every_format(format, streamed):
     plain = need("datasets").Dataset.from_dict(ROWS)
@@ -214,3 +214,16 @@ def test_a_table_is_no_dataset_but_its_rows_are(frame):
         DataLoader(frame, batch_size=3, fill=0)
     rows = eval(str(caught.value).splitlines()[-1], {"dataset": frame})
     assert next(iter(DataLoader(rows, batch_size=3, fill=0)))["id"].tolist() == frame["id"].tolist()
+
+
+def test_a_null_in_arrow_is_neither_a_category_nor_a_reason_to_round():
+    arrow = need("pyarrow")
+    kinds = arrow.Table.from_pandas(pd.DataFrame({"k": pd.Categorical(["cat", None, "dog"])}))
+    assert ab.collate(kinds)["k"] == ["cat", None, "dog"]
+    ids = arrow.table({"ids": [[2**53 + 1, 5], [3, None]]})
+    for table in (ids, ids.to_pandas(types_mapper=pd.ArrowDtype), need("polars").from_arrow(ids)):
+        assert ab.collate(table)["ids"] == [[2**53 + 1, 5], [3, None]]
+
+
+def test_a_series_with_gaps_is_refused():
+    fault([{"x": pd.Series([1, gap], dtype="Int64")} for gap in (2, None)], match="missing values")

@@ -207,7 +207,7 @@ def test_a_state_of_another_plan_is_refused():
 
 
 def test_workers_give_the_same_batches_from_any_state_and_pass_on_errors():
-    samples = photos(24)
+    samples = detection(24)
     options = {"layouts": PACKED_BOXES, "max_shapes": 2, "real": "real", "sizes": ab.find_sizes(samples)}
     options["sizes"] = {"image": options["sizes"]["image"]}
     alone = iter(ab.jax.batch(samples, 3, **options))

@@ -50,3 +50,13 @@ def test_a_faulty_sample_is_raised_by_the_stock_loader():
     samples[3]["image"] = np.ones((9, 9, 1))
     with pytest.raises(ab.BatchError, match=r"(?s)'image'.*dataset index 3"):
         list(paddle.io.DataLoader(Padded(samples), batch_size=2))
+
+
+def test_boxes_need_a_fill_and_the_fix_is_one_that_it_takes():
+    samples = [{"image": np.ones((3, 9, 9), "float32"), "boxes": np.ones((n, 4), "float32")} for n in (1, 2)]
+    with pytest.raises(ab.BatchError, match="'boxes'") as caught:
+        Padded(samples)
+    (line,) = [line.strip() for line in str(caught.value).splitlines() if line.startswith("  layouts=")]
+    layouts = eval(line.removeprefix("layouts="), {"Pad": ab.Pad, "BOXES_FILL": -1})
+    (batch,) = paddle.io.DataLoader(Padded(samples, layouts), batch_size=2)
+    assert batch["boxes"][:, :, 0].tolist() == [[1, -1], [1, 1]]

@@ -173,6 +173,7 @@ def test_torchdata_resumes_exactly(workers):
             "layouts": {
                 "image": ab.Pad(axes=(-2, -1), multiple_of=16),
                 "label": ab.Pad(fill=0, axes=(0, 1), multiple_of=16),
+                "boxes": ab.Pad(),
             }
         },
     ],

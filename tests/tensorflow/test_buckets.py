@@ -89,7 +89,7 @@ def test_a_layouts_shapes_are_the_buckets_and_other_fields_are_not_padded_to_the
     sizes = [(8, 30), (30, 8), (9, 28), (28, 9)]
     dataset = images(sizes).map(lambda sample: {**sample, "boxes": tf.ones((sample["id"], 4))})
     layouts = {"image": ab.Pad(axes=(0, 1), shapes=[(10, 32), (32, 10)], mask="mask")}
-    batches = list(batch(dataset, 2, layouts=layouts, bucket_by="image"))
+    batches = list(batch(dataset, 2, layouts=layouts, fill=0, bucket_by="image"))
     check_whole(batches, sizes)
     shapes = [(one["mask"].shape, one["boxes"].shape) for one in batches]
     assert shapes == [((2, 10, 32), (2, 2, 4)), ((2, 32, 10), (2, 3, 4))]

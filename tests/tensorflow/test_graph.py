@@ -194,9 +194,10 @@ def test_a_layout_that_buckets_add_is_no_choice_of_the_user():
         list(batch(dataset, 2, max_shapes=1, real="real"))
 
 
-def test_a_kept_key_that_the_elements_lack_is_a_slip():
-    with pytest.raises(ab.BatchError, match="no field 'flip'"):
-        batch(stream([{"x": ramp(2)}]), 2, layouts={"flip": ab.Keep()})
+def test_a_kept_or_dropped_key_may_be_missing_from_the_elements():
+    (one,) = batch(stream([{"x": ramp(2)}]), 2, layouts={"flip": ab.Keep(), "note": ab.Drop()})
+    assert one.keys() == {"x", "flip"}
+    assert one["flip"] is None
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import anybatch as ab
 from anybatch._backends import get_backend
 from anybatch._collate import aligned_empty
 from tests.conformance import ramp
+from tests.support import need
 from tests.tensorflow.streams import random_sizes, tf
 
 batch = ab.tensorflow.batch
@@ -28,7 +29,7 @@ def shapes(spec):
 def test_the_signature_fixes_only_channels_and_what_layouts_declare():
     samples = [{"image": ramp(9, 9, 3), "mel": ramp(7, 80), "label": ramp(9, 9), "y": 1}] * 40
     samples[17] = {"image": ramp(12, 8, 3), "mel": ramp(9, 80), "label": ramp(12, 8), "y": 2}
-    dataset = batch(samples, 8, layouts={"mel": ab.Pad(axes=0, mask="frames")}, drop_last=True)
+    dataset = batch(samples, 8, layouts={"mel": ab.Pad(axes=0, mask="frames")}, fill=0, drop_last=True)
     assert shapes(dataset.element_spec) == {
         "image": [8, None, None, 3],
         "mel": [8, None, 80],
@@ -219,3 +220,18 @@ def test_a_stream_with_set_epoch_keeps_its_head_unless_it_is_told_another_epoch(
     batches = batch(stream := Epochs(once=False), 20)
     stream.set_epoch(1)
     assert ids(batches) == [list(range(100, 120))]
+
+
+def test_a_hugging_face_dataset_in_the_tensorflow_format():
+    rows = {
+        "routes": [[[1.0], [1.0, 2.0]], [[1.0], [2.0]], []],
+        "ids": [[1], [2, 3], []],
+        "text": list("abc"),
+    }
+    dataset = need("datasets").Dataset.from_dict(rows).with_format("tensorflow")
+    layouts = {"routes": ab.Pad(empty=(0, 0))}
+    (loaded,) = ab.tensorflow.batch(dataset, 3, layouts=layouts, fill=0)
+    assert loaded["routes"].numpy().tolist() == [[[1, 0], [1, 2]], [[1, 0], [2, 0]], [[0, 0], [0, 0]]]
+    assert loaded["text"].numpy().tolist() == [b"a", b"b", b"c"]
+    sliced = ab.Collate(fill=0)(dataset.select_columns("ids")[:3])
+    assert sliced["ids"].numpy().tolist() == loaded["ids"].numpy().tolist() == [[1, 0], [2, 3], [0, 0]]

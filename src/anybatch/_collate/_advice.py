@@ -15,7 +15,7 @@ from typing import Any
 
 from anybatch._collate._column import Column
 from anybatch._collate._defaults import has_default, needs_fill
-from anybatch._collate._layouts import Blank, Keep, Layout, Pack, Pad
+from anybatch._collate._layouts import Blank, Keep, Layout, Pack, Pad, Stack
 from anybatch._collate._names import key_has, named
 from anybatch._collate._shape_rules import MOST_CHANNELS, SMALLEST_SIDE
 from anybatch._dtypes import kind
@@ -27,6 +27,8 @@ PAD_ID = Blank("PAD_ID", "your tokenizer's padding id")
 
 _INDICES = r"edge_?index|^edges$|^faces?$|triangles|senders|receivers|(^|_)(index|indices|idxs?)$"
 _TOKENS = r"(input|token|text|prompt)_ids$|tokens$|^(ids|text|prompt)$"
+_PHOTOGRAPHS = r"^(images?|imgs?|photo|pixel_values|frames|video|rgb)$"
+_CLASS_MAPS = r"semantic|instance|panoptic|lbl"
 _MOST_NUMBERS_A_ROW = 8
 
 
@@ -37,7 +39,8 @@ def fill_for(column: Column) -> int | Blank:
         return 0
     if whole and key_has(path, r"attention_mask$|^(token_type|position)_ids$"):
         return 0  # A tokenizer's mask is 0 on padding, and the other two are never read there.
-    if whole and key_has(path, "mask|weight") and column.role != "mask":
+    may_be_stack = column.role == "mask" and column.rank > 2
+    if whole and (may_be_stack or (key_has(path, "mask|weight") and column.role != "mask")):
         meaning = (
             "0 if the field holds weights or object masks, and the class that your loss ignores if classes"
         )
@@ -62,7 +65,9 @@ def is_photograph(column: Column) -> bool:
     if kind(column.dtype) != "u" or len(sides) < 2:
         return False
     in_colour = column.rank > 2 and 3 in (shape[-1], shape[-3])
-    return named(path) == "image" or (path in ((), (0,)) and in_colour)
+    if key_has(path, _PHOTOGRAPHS):
+        return True
+    return in_colour and (path in ((), (0,)) or (named(path) == "image" and not key_has(path, _CLASS_MAPS)))
 
 
 def is_tokens(column: Column) -> bool:
@@ -70,7 +75,9 @@ def is_tokens(column: Column) -> bool:
 
 
 def is_indices(column: Column) -> bool:
-    return kind(column.dtype) in "iu" and key_has(column.field.path, _INDICES)
+    path = column.field.path
+    is_classes = named(path) == "label" and not key_has(path, "^edge")
+    return kind(column.dtype) in "iu" and column.rank > 0 and key_has(path, _INDICES) and not is_classes
 
 
 def pad_fix(column: Column, layout: Layout | None = None, **changes: Any) -> str:
@@ -84,6 +91,8 @@ def pad_fixes(wanted: Sequence[tuple[Column, Any]]) -> str:
     for column, layout in wanted:
         if isinstance(layout, Pad) and layout.fill is None and _lacks_default(column, ()):
             layout = _filled(column, layout) if needs_fill(column) else _masked(column, layout)
+        elif layout == Pad(dtype=layout.dtype) and _would_ask_later(column):
+            layout = Stack(dtype=layout.dtype)  # A Pad would let a later, ragged batch go unmarked.
         layouts[column.field.path] = layout
     return _fix(wanted[0][0], layouts)
 
@@ -132,11 +141,11 @@ def _choices(
     filled, masked, kept = {}, {}, {}
     for column in waiting:
         path, layout = column.field.path, column.field.layout
-        layout = _in_step(column, columns) if isinstance(layout, (Pad, Pack)) else Pad()
+        layout = in_step(column, columns) if isinstance(layout, (Pad, Pack)) else Pad()
         filled[path] = _filled(column, layout)
         masked[path] = filled[path] if needs_fill(column) else _masked(column, layout)
         kept[path] = filled[path] if is_photograph(column) and len(waiting) > 1 else Keep()
-    if not all(map(needs_fill, waiting)):
+    if not all(map(needs_fill, waiting)) and waiting[0].field.can_add_keys:
         choices.append(("pad, with a mask that is True where data is real", masked))
     choices.append(("give a fill", filled))
     if prompts := _on_the_left(waiting, filled):
@@ -163,15 +172,21 @@ def _on_the_left(waiting: Sequence[Column], filled: Mapping[Path, Any]) -> dict[
 def graph_layouts(columns: Sequence[Column]) -> dict[Path, Layout]:
     """Layouts that join samples in which some field holds indices into another; none if there is no such pair."""
     ragged = [column for column in columns if len(column.ragged_axes()) == 1]
-    indices = [column for column in ragged if is_indices(column)]
+    indices = [column for column in columns if is_indices(column)]
     candidates = [column for column in ragged if not is_indices(column) and column.ragged_axes() == (0,)]
     candidates = [column for column in candidates if not key_has(column.field.path, "^edge|^face")]
     nodes = next((c for c in candidates if all(_can_index(own, c) for own in indices)), None)
-    if not indices or nodes is None:
+    if not indices or nodes is None or not nodes.field.can_add_keys:
         return {}
     layouts: dict[Path, Layout] = {}
-    for column in ragged:
-        (axis,) = column.ragged_axes()
+    for column in columns:
+        axes = column.ragged_axes()
+        if is_indices(column) and not axes:
+            # Indices of a fixed number need shifting too. Pairs stand in two rows, as edges do.
+            axes = (1,) if column.rank == 2 and column.shapes[0][0] == 2 else (0,)
+        if len(axes) != 1:
+            continue
+        (axis,) = axes
         if is_indices(column):
             layouts[column.field.path] = Pack(axis=axis, shift_by=spell(nodes.field.path))
         elif column is nodes:
@@ -199,6 +214,12 @@ def _lacks_default(column: Column, columns: Sequence[Column]) -> bool:
     return not has_default(column, columns)
 
 
+def _would_ask_later(column: Column) -> bool:
+    if not column.rank or needs_fill(column) or column.field.options.get("fill") is not None:
+        return False
+    return not has_default(column, ())
+
+
 def _is_waiting(column: Column, columns: Sequence[Column]) -> bool:
     layout = column.field.layout
     return isinstance(layout, Pad) and layout.fill is None and _lacks_default(column, columns)
@@ -208,7 +229,8 @@ def _filled(column: Column, layout: Any) -> Layout:
     fill = fill_for(column)
     if fill is IGNORE_INDEX and kind(column.dtype) == "u" and not _is_map(column):
         layout = replace(layout, dtype="int64")  # The ignored class of tokens and objects is negative.
-    if fill is PAD_ID and isinstance(layout, Pad) and layout.mask is None and not _has_a_mask(column):
+    unmarked = isinstance(layout, Pad) and layout.mask is None and column.field.can_add_keys
+    if fill is PAD_ID and unmarked and not _has_a_mask(column):
         prefix, found, _ = str(column.field.path[-1]).partition("input_ids")
         layout = replace(layout, mask=f"{prefix}attention_mask" if found else _free_key(column, "mask"))
     return replace(layout, fill=fill)  # type: ignore[no-any-return]
@@ -232,6 +254,8 @@ def _is_map(column: Column) -> bool:
 def _masked(column: Column, layout: Any) -> Layout:
     if not isinstance(layout, Pad) or layout.mask is not None:
         return layout  # type: ignore[no-any-return]
+    if not column.field.can_add_keys:
+        return _filled(column, layout)
     rows = column.rank == 2 and column.ragged_axes() == (0,) and column.shapes[0][1] <= _MOST_NUMBERS_A_ROW
     axes = 0 if rows and layout.axes is None else layout.axes
     return replace(layout, axes=axes, mask=_free_key(column, "mask"))
@@ -247,7 +271,7 @@ def _free_key(column: Column, suffix: str) -> str:
     return key
 
 
-def _in_step(column: Column, columns: Sequence[Column]) -> Any:
+def in_step(column: Column, columns: Sequence[Column]) -> Any:
     """The field's layout, padded as a field is that has the same lengths and a layout of the user's."""
     field = column.field
     if field.written:

@@ -48,7 +48,7 @@ class Batch:
                 try:
                     self.columns.append(read(field))
                 except NotNumbers:
-                    if rules.layout(field.path):
+                    if rules.layout(field.path) or (field.hint and field.hint.dtype):
                         raise not_numbers(field) from None
                     field.layout, field.values = Keep(), given
             if isinstance(field.layout, Keep):

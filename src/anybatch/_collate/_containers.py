@@ -88,15 +88,41 @@ def as_array(value: Any) -> Array:
 
 
 def _values(column: Any) -> Array:
-    """One column in its own dtype. Integers with gaps stay objects, since NaN would make them floats."""
+    """One column in its own dtype. With gaps it holds Python's objects: NumPy would make integers floats."""
     if not hasattr(column, "iloc"):
-        gaps = column.null_count() if callable(column.null_count) else column.null_count
-        values = np.asarray(column)
-        if not gaps or values.dtype.kind != "f":
-            return values
-        return np.array(column.to_pylist() if hasattr(column, "to_pylist") else column.to_list(), object)
+        return _arrow_values(column) if hasattr(column, "to_pylist") else _polars_values(column)
     if isinstance(column.dtype, np.dtype):
         return column.to_numpy(object if column.dtype.kind in "mM" else None)  # type: ignore[no-any-return]
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        return _arrow_values(column.array.__arrow_array__())
     if column.hasnans and column.dtype.kind != "f":
         return column.astype(object).to_numpy()  # type: ignore[no-any-return]
     return np.asarray(column)
+
+
+def _arrow_values(column: Any) -> Array:
+    chunks = getattr(column, "chunks", [column])
+    floats = str(column.type) in ("halffloat", "float", "double")
+    if not floats and any(map(_has_nulls, chunks)):
+        return _objects(column.to_pylist())
+    return np.asarray(column)
+
+
+def _has_nulls(array: Any) -> bool:
+    """Whether an Arrow array has a null at any depth."""
+    if array.null_count:
+        return True
+    if hasattr(array, "storage"):
+        return _has_nulls(array.storage)
+    inner = array.flatten() if hasattr(array, "flatten") else []
+    return any(map(_has_nulls, inner if isinstance(inner, list) else [inner]))
+
+
+def _polars_values(column: Any) -> Array:
+    if column.dtype.is_float() or (column.dtype.is_integer() and not column.null_count()):
+        return np.asarray(column)
+    return _objects(column.to_list())
+
+
+def _objects(entries: list[Any]) -> Array:
+    return np.fromiter(entries, object, len(entries))

@@ -20,7 +20,7 @@ from anybatch._collate._arithmetic import NUMPY, Arithmetic, Table
 from anybatch._collate._column import Column
 from anybatch._collate._field import Field
 from anybatch._collate._kinds import kind_of
-from anybatch._collate._layouts import Drop
+from anybatch._collate._layouts import Drop, Pack, Pad
 from anybatch._collate._names import named
 from anybatch._dtypes import kind
 
@@ -35,7 +35,8 @@ def needs_fill(column: Column) -> bool:
 def must_be_largest(column: Column) -> bool:
     """Whether this field of floats or booleans has a default only as the largest of every sample."""
     field = column.field
-    return column.role != "image" and not field.written and not field.options.get("with_sizes")
+    chosen = isinstance(field.written, (Pad, Pack)) or field.options.get("with_sizes")
+    return column.role != "image" and not chosen
 
 
 def is_largest(
@@ -43,24 +44,34 @@ def is_largest(
 ) -> Table:
     """Whether a field is the one largest of every sample, given the `[B]` numbers of elements of each.
 
-    Of two equal fields, the one that comes first is, unless their names say which is the image. A field that is
-    named as a target is not, beside one that is named or typed as an image: masks can outweigh their image.
+    Of two equal fields, the one that comes first is, unless their names say which is the image. A target is not
+    the largest beside any other array: a stack of masks can outweigh its image.
     """
     size = elements(own)
     largest = size >= 0
+    is_target = _is_target(own, fields)
     comes_first = False
     for other in fields:
         if other.path == own.path:
             comes_first = True
             continue
         ours, theirs = (_TIE_ORDER.get(named(field.path), 1) for field in (own, other))
-        if ours == 2 and (theirs == 0 or _is_typed_image(other.values[0])):
+        if is_target and theirs < 2:
             largest = largest & (elements(other) == 0)
         elif ours < theirs or (ours == theirs and comes_first):
             largest = largest & (size >= elements(other))
         else:
             largest = largest & ((size > elements(other)) | (elements(other) == 0))
     return ops.all(largest, 0)
+
+
+def _is_target(own: Field, fields: Sequence[Field]) -> bool:
+    """Whether a field is named or typed as one, or is a stack of planes beside a typed image."""
+    example = own.values[0]
+    if named(own.path) in ("label", "boxes") or _role(example) in ("mask", "boxes"):
+        return True
+    is_stack = kind_of(example) == "array" and len(example.shape) > 2
+    return is_stack and any(_role(other.values[0]) == "image" for other in fields)
 
 
 def has_default(column: Column, columns: Sequence[Column]) -> bool:
@@ -114,6 +125,7 @@ def _elements(value: Any, depth: int = 0) -> int:
     return 0
 
 
-def _is_typed_image(value: Any) -> bool:
-    backend = backend_of(value)
-    return backend.role(value) == "image" if backend else kind_of(value) == "picture"
+def _role(value: Any) -> str | None:
+    if backend := backend_of(value):
+        return backend.role(value)
+    return "image" if kind_of(value) == "picture" else None

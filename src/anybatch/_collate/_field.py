@@ -88,7 +88,12 @@ class Field:
     @property
     def can_keep(self) -> bool:
         """Whether the loader can hand over arrays of different shapes."""
-        return self.rules.given.loader != "tensorflow"
+        return self.rules.given.loader not in ("tensorflow", "padded")
+
+    @property
+    def can_add_keys(self) -> bool:
+        """Whether the batch can gain a mask or offsets."""
+        return self.rules.given.loader != "padded"
 
     def neighbours(self) -> Sequence["Field"]:
         """All fields of the samples, with this one."""

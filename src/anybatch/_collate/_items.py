@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from anybatch._backends import backend_of
 from anybatch._collate._containers import as_array, container_of, rows_of
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import describe, kind_of
@@ -58,6 +59,8 @@ def _from_columns(columns: Mapping[Any, Any]) -> list[dict[Any, Any]]:
             column = as_samples(column)
         elif container_of(column) == "series":
             column = as_array(column)
+        elif (backend := backend_of(column)) and (rows := backend.unnest(column)) is not None:
+            column = rows
         if (
             isinstance(column, (str, bytes))
             or not hasattr(column, "__len__")

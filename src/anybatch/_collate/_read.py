@@ -26,7 +26,7 @@ def read(field: Field) -> Column:
     values, kinds = field.values, kinds_of(field.values)
     if kinds == {"array"}:
         distinct = _one_per_dtype(values)
-        if not any(map(holds_objects, distinct)):
+        if not any(map(holds_objects, distinct)) and not (field.written and _any_ragged(values)):
             return _from_arrays(field, values, distinct)
     if kinds == {"number"} and not (field.empty and all(map(is_nan, values))):
         return _from_numbers(field, values)
@@ -57,9 +57,25 @@ def _as_lists_and_gaps(values: list[Any]) -> list[Any]:
     for value in values:
         if holds_objects(value):
             plain.append(_listed(value))
+        elif (rows := _ragged_rows(value)) is not None:
+            plain.append(rows)
         else:
             plain.append(None if nan_is_gap and is_nan(value) else value)
     return plain
+
+
+def _ragged_rows(value: Any) -> list[Any] | None:
+    """A framework's ragged tensor as nested lists of its dense rows."""
+    backend = backend_of(value)
+    rows = backend.unnest(value) if backend else None
+    if rows is None:
+        return None
+    return [row if (inner := _ragged_rows(row)) is None else inner for row in rows]
+
+
+def _any_ragged(arrays: list[Any]) -> bool:
+    one_of_each_type = {type(array): array for array in arrays}
+    return any(_ragged_rows(array) is not None for array in one_of_each_type.values())
 
 
 def _listed(objects: Array, depth: int = 0) -> list[Any]:

@@ -34,7 +34,7 @@ class Given:
     options: Mapping[str, Any] = field(default_factory=dict)
     """Those that are not at their defaults."""
     loader: str | None = None
-    """Where a loader takes layouts and no collator: "tensorflow", its "graph", or "jax"."""
+    """Where a loader takes layouts and no collator: "tensorflow", its "graph", "jax", or Paddle's "padded"."""
 
 
 class Rules:

@@ -27,8 +27,9 @@ SizesOf = Callable[[Column], Table]
 
 _MOST_AXES = 5
 """Of an image, a clip or a volume. Each further axis would add many pairs to a graph."""
-_STACKS = r"masks$|frames|video|clip|slices|volume"
-_FEATURES = r"mel|fbank|mfcc|spectro|embed|hidden|box|points"
+_STACKS = r"(^|_)(masks|frames|video|clips?|slices|volume)$"
+_FEATURES = r"input_features|mel|fbank|mfcc|spectro|embed|hidden|box|points"
+_MAPS = r"label|mask|seg"
 _TOKEN_ALIGNED = r"label|mask|_ids$"
 
 
@@ -88,7 +89,7 @@ def channel_check(column: Column, bounds: Bounds, axis: int) -> Check | None:
         return None
     if column.role == "mask" or column.dtype == "bool" or (field.hint and axis in field.hint.ragged):
         return None
-    if rank == 3 and axis == 0 and key_has(field.path, _STACKS):
+    if rank == 3 and key_has(field.path, _STACKS if axis == 0 else "masks$"):
         return None
     longest = [most for other, (_, most) in enumerate(bounds) if other != axis]
     has_plane = sum(most >= rules.SMALLEST_SIDE for most in longest) >= 2
@@ -112,6 +113,8 @@ def order_checks(column: Column, bounds: Bounds, columns: Sequence[Column]) -> I
         few_on_both = all(bounds[axis][0] <= rules.MOST_CHANNELS for axis in pair)
         if has_plane and few_on_both and any(most >= rules.SMALLEST_SIDE for _, most in others):
             yield Check(partial(_moved_channels, column, *pair), fault)
+        if len(bounds) == 3 and pair == (0, 2) and all(most > rules.MOST_CHANNELS for _, most in bounds):
+            yield Check(lambda ops, sizes: rules.moved_bands(ops, sizes(column)), fault)
         is_matrix = len(others) < 2 and all(least <= 1 for least, _ in others)
         if is_matrix and not (column.role or named(field.path) == "image" or images_of(column, columns)):
             yield Check(partial(_transposed, column, *pair), fault)
@@ -121,15 +124,12 @@ def images_of(label: Column, columns: Sequence[Column]) -> list[Column]:
     """The fields that may be the image of this one, if it may be a label map."""
     path = label.field.path
     name = named(path)
-    if (
-        label.rank < 2
-        or label.role == "image"
-        or name in ("image", "boxes")
-        or key_has(path, "attention|attn")
-    ):
+    if label.rank < 2 or name in ("image", "boxes") or key_has(path, "attention|attn"):
         return []
-    said = label.role == "mask" or name == "label" or key_has(path, "depth")
-    if not said and name != "position" and kind(label.dtype) not in "biu":
+    is_map = label.role == "mask" or key_has(path, _MAPS)
+    said = is_map or name == "label" or key_has(path, "depth")
+    is_whole = kind(label.dtype) in "biu"
+    if (label.role == "image" and not is_map) or not (said or name == "position" or is_whole):
         return []
     images = []
     for other in columns:
@@ -141,7 +141,8 @@ def images_of(label: Column, columns: Sequence[Column]) -> list[Column]:
         if other.rank < 2 or other.role == "mask" or theirs in ("label", "boxes"):
             continue
         evident = other.role == "image" or theirs == "image" or other.rank > 2
-        if evident or said or name == "position":
+        # Two matrices of floats are more likely sequences of features, each of its own length.
+        if evident or (is_whole and (said or name == "position")) or key_has(path, "mask|seg"):
             images.append(other)
     return images
 
@@ -161,7 +162,7 @@ def _label_checks(label: Column, columns: Sequence[Column]) -> Iterator[Check]:
             sizes(label),
             [sizes(image) for image in images],
             known_to_fit=bool(fits_image),
-            may_be_photo=label.role != "mask" and not key_has(field.path, "label|mask|seg"),
+            may_be_photo=label.role != "mask" and not key_has(field.path, _MAPS),
         )
 
     if not _same_planes(label, images[0]):
@@ -209,10 +210,16 @@ def _in_step(column: Column, other: Column, ops: Arithmetic, sizes: SizesOf) -> 
 def _undeclared_axis(column: Column, axis: int, flags: Sequence[bool]) -> BatchError:
     field = column.field
     layout = Pad() if isinstance(field.layout, Stack) else field.own_layout
-    axes = sorted({*(column.declared_axes() or ()), *column.ragged_axes(), axis})
-    fix = pad_fix(column, layout, axes=axes, multiple_of=None, shapes=None)
+    declared = column.declared_axes() or ()
+    axes = sorted({*declared, *column.ragged_axes(), axis})
+    multiples = None
+    if layout.multiple_of is not None:
+        given = dict(zip(declared, np.broadcast_to(layout.multiple_of, len(declared)).tolist()))
+        multiples = [given.get(at, 1) for at in axes]
+    fix = pad_fix(column, layout, axes=axes, multiple_of=multiples, shapes=None)
     problem = f"its samples differ along axis {axis}, which {field.layout!r} does not allow"
-    advice = f"Mend the odd samples in the dataset, or pad that axis too:\n{fix}"
+    gives_up = ", and give up the static shapes" if layout.shapes is not None else ""
+    advice = f"Mend the odd samples in the dataset, or pad that axis too{gives_up}:\n{fix}"
     return field.fault(problem, column.seen(), advice, odd=True, by=flags)
 
 

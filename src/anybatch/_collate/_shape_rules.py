@@ -42,12 +42,13 @@ def other_channels(ops: Arithmetic, sizes: Table, axis: int) -> Table:
     has_plane = ops.count(least >= SMALLEST_SIDE, 0) >= 2
     image = has_plane & ops.all((lengths == 1) | (lengths == 3) | (lengths == 4), 0)
     if rank > 3:
-        # A fixed axis may be the channels, and then this one counts frames. Where it holds 1 and 3, that
-        # takes more evidence: (1, C, H, W) is an image with a batch axis, and (4, C, H, W) a clip.
+        # A fixed axis may be the channels, and then this one counts frames. Where it is last or holds 1
+        # and 3, that takes more evidence: (1, C, H, W) is an image with a batch axis, and (4, C, H, W) a clip.
         axes = np.arange(rank)
         fixed = (least == most) & (most >= 1) & (most <= MOST_CHANNELS)
         grey_and_colour = (least[axis] == 1) & ops.any(lengths == 3, 0)
-        convincing = (most == 3) | ((most == 1) & (axes > axis)) | (axes == rank - 1) | ~grey_and_colour
+        convincing = (most == 3) | ((most == 1) & (axes > axis)) | (axes == rank - 1)
+        convincing = convincing | (~grey_and_colour & (axis < rank - 1))
         image = image & ~ops.any(fixed & convincing, 0)
     return differing(ops, lengths) & (image | sound)
 
@@ -71,19 +72,32 @@ def transposed(ops: Arithmetic, sizes: Table, first: int, second: int, *, featur
     """
     one, other = sizes[:, first], sizes[:, second]
     is_matrix = ops.all(ops.prod(sizes, 1) == one * other, 0)
-    shared = ops.where(ops.all((one == one[0]) | (other == one[0]), 0), one[0], other[0])
-    all_share = ops.all((one == shared) | (other == shared), 0) & (shared > 0)
-    lengths = one + other - shared
-    on_first, on_second = other != shared, one != shared
+    shared, odd = _moved_length(ops, one, other)
 
     long, short = ops.where(one > other, one, other), ops.where(one > other, other, one)
     elongated = (long >= _SHORTEST_SEQUENCE) & (2 * long > 5 * short)
     mostly_elongated = ops.count(elongated, 0) > ops.count(~elongated, 0)
-    no_photographs = (mostly_elongated & ((shared <= MOST_CHANNELS) | ~_constant(ops, lengths))) | features
+    # Samples of one size and its mirror image are portraits and landscapes, unless they are mere strips.
+    unlike_turned = (shared <= MOST_CHANNELS) | ~_constant(ops, one + other) | ops.all(long > 8 * short, 0)
+    return odd & is_matrix & ((mostly_elongated & unlike_turned) | features)
 
+
+def moved_bands(ops: Arithmetic, sizes: Table) -> Table:
+    """Stacks such as (64, 64, 13) among (13, 64, 64): all share one length, on the first axis or on the last."""
+    _, odd = _moved_length(ops, sizes[:, 0], sizes[:, 2])
+    # Two samples may share a length by chance.
+    no_chance = (ops.count(sizes[:, 0] >= 0, 0) > 2) | _constant(ops, ops.prod(sizes, 1))
+    return odd & no_chance & ops.all(ops.min(sizes, 1) > MOST_CHANNELS, 0)
+
+
+def _moved_length(ops: Arithmetic, one: Table, other: Table) -> tuple[Table, Table]:
+    """The length that every sample has on one of two axes, and the fewer samples that have it on the other."""
+    shared = ops.where(ops.all((one == one[0]) | (other == one[0]), 0), one[0], other[0])
+    all_share = ops.all((one == shared) | (other == shared), 0) & (shared > 0)
+    on_first, on_second = other != shared, one != shared
     firsts, seconds = ops.count(on_first, 0), ops.count(on_second, 0)
     odd = (on_first & (firsts <= seconds)) | (on_second & (seconds <= firsts))
-    return odd & is_matrix & all_share & no_photographs
+    return shared, odd & all_share
 
 
 def unlike_image(
@@ -129,20 +143,23 @@ def _has_label_and_image(ops: Arithmetic, label: Table, images: Sequence[Table])
 def _fits(ops: Arithmetic, label: Table, images: Sequence[Table], depth: int) -> Table:
     """`[strides, B]`: whether the last `depth` spatial axes are an image's, divided by the stride."""
     strides = _STRIDES[:, None, None]
-    own = _spatial(ops, label, depth)
     fits: Table = False
-    for image in images:
-        theirs = _spatial(ops, image, depth)
-        close = abs(own[None] * strides - theirs[None]) < strides
-        fits = ops.all(close & (theirs >= SMALLEST_SIDE) & (own > MOST_CHANNELS), 2) | fits
+    for own in _spatial(ops, label, depth):
+        for image in images:
+            for theirs in _spatial(ops, image, depth):
+                close = abs(own[None] * strides - theirs[None]) < strides
+                fits = ops.all(close & (theirs >= SMALLEST_SIDE) & (own > MOST_CHANNELS), 2) | fits
     return fits & ops.all(label > 0, 1)
 
 
-def _spatial(ops: Arithmetic, sizes: Table, depth: int) -> Table:
-    """The last `depth` axes, before any channels at the end."""
+def _spatial(ops: Arithmetic, sizes: Table, depth: int) -> list[Table]:
+    """The `depth` axes that may be spatial: the last, or those before the channels at the end."""
     if sizes.shape[1] == depth:
-        return sizes
-    return ops.where(sizes[:, -1:] <= MOST_CHANNELS, sizes[:, -depth - 1 : -1], sizes[:, -depth:])
+        return [sizes]
+    last, before_last = sizes[:, -depth:], sizes[:, -depth - 1 : -1]
+    if sizes.shape[1] == 3:
+        return [last, before_last]  # Any number of bands, classes or objects may stand on either side.
+    return [ops.where(ops.max(sizes[:, -1], 0) <= MOST_CHANNELS, before_last, last)]
 
 
 def _constant(ops: Arithmetic, lengths: Table) -> Table:

@@ -34,7 +34,7 @@ def unwrap(field: Field) -> None:
     elif sort == "graph" or (field.layout is None and not all(map(_is_numeric, present))):
         return
     else:
-        convert = containers.as_array
+        convert = _without_gaps
         _require_same_labels(field)
     try:
         field.values = [convert(value) if container_of(value) else value for value in values]
@@ -58,6 +58,13 @@ def refuse_crops(root: Field) -> None:
 def _only_row(table: Any) -> Any:
     """Hugging Face datasets give a sample as a table of one row, in their pandas and Arrow formats."""
     return containers.rows_of(table)[0]
+
+
+def _without_gaps(value: Any) -> Any:
+    array = containers.as_array(value)
+    if holds_objects(array) and any(kind_of(entry) == "absent" for entry in array.flat):
+        raise ValueError("it has missing values, which an array cannot hold")
+    return array
 
 
 def _is_numeric(value: Any) -> bool:

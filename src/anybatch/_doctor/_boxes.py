@@ -22,6 +22,7 @@ from anybatch._doctor._annotations import Box, Flaw, Size, as_box, brief, flaws_
 from anybatch._doctor._coco import Annotations
 from anybatch._dtypes import decode
 
+_COCO_KEYS = frozenset({"category_id", "image_id", "iscrowd", "segmentation", "bbox_mode"})
 _OVERHANG = 0.05
 """Real boxes often reach a little beyond the edge."""
 
@@ -31,7 +32,10 @@ def flaws_of_boxes(value: Any, size: Size | None, turned: bool, coco: Any) -> It
     made_for = getattr(value, "canvas_size", None)
     reach: list[Box] = []
     orders: tuple[str, ...] = ("",)
-    if isinstance(value, list) and isinstance(value[0], Mapping):
+    are_records = isinstance(value, list) and isinstance(value[0], Mapping)
+    if are_records and not _follow_coco(value):
+        value, are_records = [entry["bbox"] for entry in value], False
+    if are_records:
         made_for = made_for or _size_on_record(value[0], coco)
         yield from _annotations(value, made_for, reach)
     else:
@@ -51,6 +55,14 @@ def flaws_of_boxes(value: Any, size: Size | None, turned: bool, coco: Any) -> It
         yield Flaw(topic, f"annotated at {made_for[0]} x {made_for[1]}, but the image is {height} x {width}")
     elif reach:
         yield from _outside(reach, size, turned, orders)
+
+
+def _follow_coco(entries: list[Any]) -> bool:
+    """Whether a "bbox" is a corner and a size. Other toolkits' records, such as MMDetection's, hold two corners."""
+    if isinstance(entries, Annotations):
+        return True
+    plain = all(isinstance(entry, Mapping) and "bbox" in entry for entry in entries)
+    return not plain or not _COCO_KEYS.isdisjoint(entries[0]) or len(entries[0]) == 1
 
 
 def _rows(value: Any, flaws: list[Flaw]) -> list[Box]:
@@ -120,7 +132,10 @@ def _untyped(boxes: list[Box], size: Size | None, reach: list[Box]) -> Iterator[
     firsts, seconds, thirds, fourths = map(max, zip(*boxes))
     # In every format, the boxes reach at least this far.
     right, bottom = max(firsts, thirds), max(seconds, fourths)
-    reach.append((0, 0, right, bottom))
+    left, top = min(box[0] for box in boxes), min(box[1] for box in boxes)
+    # A corner may lie a little before the image, or far if the box has been moved with a crop.
+    far_out = size is not None and min(left, top) < -max(size)
+    reach.append((left, top, right, bottom) if far_out else (0, 0, right, bottom))
     limit = 0.0
     if max(right, bottom) <= 1 + _OVERHANG:
         limit = 1 + _OVERHANG

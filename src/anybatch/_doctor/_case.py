@@ -32,6 +32,7 @@ Descriptions: TypeAlias = Mapping[int, str] | Callable[[int], str]
 """What a sample holds, by its index."""
 
 _NAMED = 1000
+_GLANCE = 256
 
 
 @dataclass
@@ -97,11 +98,14 @@ class Case:
         return Keep() if path in self.kept else layout_at(self.collator, path)
 
     def column(self, track: Track) -> Column:
-        """A field as the collator's own rules take it, with no data and its largest shape."""
-        usual, largest = track.usual, tuple(high for _, high in track.extent(~self.faulty))
-        field = Field(track.path, [], self.declared(track.path) or Pad(), Origin((), None))
+        """A field as the collator's own rules take it, with no data and the shapes of some sound samples."""
+        usual, rows = track.usual, np.flatnonzero(~self.faulty)
+        rows = rows[:: len(rows) // _GLANCE + 1] if len(rows) else np.zeros(1, int)
+        shapes = list(map(tuple, track.table[rows].clip(min=0).tolist()))
+        layout = self.declared(track.path) or Pad()
+        field = Field(track.path[self.flattens :], [], layout, Origin((), None), rules=self.collator._rules)
         channel_axis = -3 if usual.typed == "image" else None
-        return Column(field, [largest], usual.dtype or "float32", role=usual.typed, channel_axis=channel_axis)
+        return Column(field, shapes, usual.dtype or "float32", role=usual.typed, channel_axis=channel_axis)
 
     def survey(self, layouts: Mapping[Path, Layout] | None = None) -> Survey:
         """The sound samples' shapes, as the loaders look at them."""

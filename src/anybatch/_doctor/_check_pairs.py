@@ -6,7 +6,10 @@ from itertools import combinations
 
 import numpy as np
 
+from anybatch._collate._arithmetic import NUMPY
 from anybatch._collate._names import named
+from anybatch._collate._shape_checks import images_of
+from anybatch._collate._shape_rules import unlike_image
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_rotation import report_swapped
 from anybatch._doctor._names import inherited
@@ -54,6 +57,26 @@ def check_labels(case: Case) -> None:
             case.report(
                 "mismatch", "warning", track.path, rows, message, advice=advice, seen=seen, leave_out=True
             )
+
+
+def check_volumes(case: Case) -> None:
+    """Each label of three or more axes against its image's, by the collator's own rule."""
+    columns = {track.path: case.column(track) for track in case.arrays}
+    for track in case.arrays:
+        if track.role != "mask" or track.usual.rank < 3 or case.flattens:
+            continue
+        images = [case.all_tracks[c.field.path] for c in images_of(columns[track.path], [*columns.values()])]
+        rows = np.flatnonzero(track.known & ~case.faulty)
+        if not images or not len(rows) or getattr(case.declared(track.path), "own_size", False):
+            continue
+        tables = [image.table[rows].astype(np.int64) for image in images]
+        odd = unlike_image(
+            NUMPY, track.table[rows].astype(np.int64), tables, known_to_fit=False, may_be_photo=True
+        )
+        if odd.any():
+            message = f"{track.name} does not have the size of {images[0].name} in {case.share(rows[odd])}."
+            advice = "Export these labels again at their images' size."
+            case.report("mismatch", "warning", track.path, rows[odd], message, advice=advice, leave_out=True)
 
 
 def _by_design(case: Case, labels: Array, images: Array) -> bool:

@@ -129,6 +129,11 @@ def _gap(case: Case, track: Track, kind: str, rows: Array, message: str) -> None
         return
     counted = track.is_array and track.usual.kind != "picture" and track.role != "image"
     counted &= track.role != "mask" or track.usual.rank > 2
+    if counted and kind == "missing" and _has_no_objects(case, track, rows):
+        case.optional.add(track.path)
+        advice = "These images have no objects, so it is batched as empty."
+        case.report(kind, "note", track.path, rows, message, advice=advice)
+        return
     if counted and track.path:
         case.optional.add(track.path)
         advice, leave_out = "Let an empty array stand in for it.", False
@@ -138,3 +143,12 @@ def _gap(case: Case, track: Track, kind: str, rows: Array, message: str) -> None
     else:
         advice, leave_out = "Find out why the dataset has nothing for these.", True
     case.report(kind, "error", track.path, rows, message, advice=advice, leave_out=leave_out)
+
+
+def _has_no_objects(case: Case, track: Track, rows: Array) -> bool:
+    """Whether typed boxes beside this field are missing from the same samples, as in torchvision's wrapper."""
+    for other in case.tracks:
+        is_typed = other.usual.typed == "boxes" and other.path[:-1] == track.path[:-1]
+        if is_typed and np.array_equal(np.flatnonzero(_lacking(case, other)), rows):
+            return True
+    return False

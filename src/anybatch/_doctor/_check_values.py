@@ -20,6 +20,14 @@ def check_values(case: Case) -> None:
                 "values mark what was not measured, keep them out of the loss with a mask."
             )
             case.report("nan", "warning", path, rows, message, advice=advice, seen=examples, leave_out=True)
+    for path, _, rows, examples in case.ledger.marked("astray"):
+        # If most do so, the nodes are not in the sample.
+        if path in tracks and 2 * len(rows) <= case.count:
+            message = f"{tracks[path].name} points to nodes that its sample lacks in {case.share(rows)}."
+            advice = "Number each graph's nodes from 0, and renumber its edges when nodes are taken out."
+            case.report(
+                "mismatch", "warning", path, rows, message, advice=advice, seen=examples, leave_out=True
+            )
     for path, _, rows, examples in case.ledger.marked("fill"):
         if path in tracks and path not in case.kept:
             _real_fill(case, tracks[path], rows, examples)

@@ -19,7 +19,7 @@ from anybatch._doctor._check_boxes import check_boxes
 from anybatch._doctor._check_forms import check_forms
 from anybatch._doctor._check_masks import check_masks
 from anybatch._doctor._check_order import check_axis_order, check_lists_of_samples
-from anybatch._doctor._check_pairs import check_counts, check_labels
+from anybatch._doctor._check_pairs import check_counts, check_labels, check_volumes
 from anybatch._doctor._check_reading import check_failures, check_gaps, check_structure
 from anybatch._doctor._check_records import check_records
 from anybatch._doctor._check_rotation import check_rotation
@@ -63,6 +63,7 @@ _CHECKS = (
     check_axis_order,
     check_forms,
     check_labels,
+    check_volumes,
     check_rotation,
     check_counts,
     check_values,

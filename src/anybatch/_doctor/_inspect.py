@@ -18,7 +18,7 @@ from anybatch._collate import Drop, Fields, Keep
 from anybatch._collate._containers import as_dict, container_of, holds_objects
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import kind_of
-from anybatch._collate._names import named
+from anybatch._collate._names import key_has, named
 from anybatch._collate._numbers import NotNumbers, to_array
 from anybatch._collate._unwrap import unwrap
 from anybatch._doctor._boxes import flaws_of_boxes
@@ -45,6 +45,7 @@ _NONE, _ENTRIES, _TUPLE, _MAPPING = (
 _NUMBER = Form("number")
 _UNDECODED = (OnDisk, Header)
 _MOST_CAUSES = 8
+_EDGES = r"edge_?index$|^faces?$|^(senders|receivers)$"
 _TEXT = (str, bytes, os.PathLike)
 
 
@@ -65,13 +66,19 @@ class Inspector:
         self._size: tuple[int, int] | None = None
         self._turned = False
         self._boxes: list[tuple[Path, Any]] = []
+        self._edges: list[tuple[Path, Array]] = []
+        self._longest = 0
         self._arrays: dict[tuple[type, Any], tuple[Any, str, str, str | None]] = {}
         self._layouts: dict[Path, Any] = {}
 
     def sample(self, row: int, sample: Any) -> None:
         self._row, self._size, self._turned = row, None, False
-        self._boxes.clear()
+        self._boxes, self._edges, self._longest = [], [], 0
         self._visit((), sample)
+        for path, edges in self._edges if self._longest else ():
+            if edges.min() < 0 or edges.max() >= self._longest:
+                seen = f"{edges.min()} to {edges.max()}, and no field has over {self._longest} entries"
+                self.ledger.mark(row, ("astray", path, ""), seen)
         for path, boxes in self._boxes if self.judge_labels else ():
             try:
                 for flaw in flaws_of_boxes(boxes, self._size, self._turned, self.coco):
@@ -232,11 +239,29 @@ class Inspector:
             return None
         if role == "boxes" or (shape == (4,) and named(path) == "boxes"):
             self._boxes.append((path, value))
+        elif len(shape) == 2 and shape[1] > 4 and self.judge_labels and family != "b":
+            self._rows_with_boxes(path, value, backend, dtype)
+        if family in "iu" and self.judge_labels and key_has(path, _EDGES):
+            self._edges.append((path, backend.to_numpy(value)))
+        elif len(shape) and not key_has(path, "^edge|^face"):
+            self._longest = max(self._longest, shape[0])
         if family in "fc" or (role != "image" and (role == "mask" or self._fill(path) is not None)):
             host = self._on_host(path, value, backend, dtype)
             if host is not None:
                 self._values(path, host, family, role)
         return None
+
+    def _rows_with_boxes(self, path: Path, value: Any, backend: Any, dtype: str) -> None:
+        """YOLO's rows are a class and four fractions. In other wide rows, nothing tells which numbers are the box."""
+        name = named(path)
+        may_be_yolo = value.shape[1] == 5 and (
+            name == "boxes" or (name != "image" and self._size is not None)
+        )
+        rows = self._on_host(path, value, backend, dtype) if may_be_yolo else None
+        if rows is not None and np.abs(rows[:, 1:]).max() <= 1 and (np.rint(rows[:, 0]) == rows[:, 0]).all():
+            self._boxes.append((path, rows[:, 1:]))
+        elif name == "boxes":
+            self.ledger.unread[path] = f"has {value.shape[1]} numbers a row, so its boxes were not judged"
 
     def _picture(self, path: Path, value: Any) -> None:
         if type(value) is Header:

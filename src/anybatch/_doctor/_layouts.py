@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import Context, Flatten, Keep, Layout, Pad
-from anybatch._collate._advice import graph_layouts, is_indices, is_tokens
+from anybatch._collate._advice import graph_layouts, in_step, is_indices, is_tokens
 from anybatch._collate._column import COLOUR_MODES, empty_like
-from anybatch._collate._containers import container_of
+from anybatch._collate._containers import as_dict, container_of
 from anybatch._collate._names import key_has, named
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_sizes import partners
@@ -26,9 +26,11 @@ from anybatch._doctor._track import Track
 from anybatch._dtypes import kind
 from anybatch._errors import BatchError
 from anybatch._paths import Path
+from anybatch._tree import map_leaves
 
 _NO_CLASS = -100
-_MARKS_PADDING = r"special_tokens_mask$|pad(ding)?_mask$"
+_MARKS_DATA = r"(attention|attn|pixel|image|img|valid)_mask$|^(is_)?valid$"
+_MARKS_PADDING = r"special_tokens_mask$|(pad|padding|ignore)_mask$"
 
 
 @dataclass
@@ -46,6 +48,7 @@ def choose_layouts(case: Case, samples: Mapping[int, Any]) -> Layouts:
     """
     chosen = Layouts({track.path: Keep() for track in case.tracks if track.path in case.kept})
     joined = _joined_graphs(case, samples)
+    columns = {track.path: case.column(track) for track in case.arrays}
     masks: dict[Path, str] = {}
     for track in case.leaders_first:
         path = track.path
@@ -53,10 +56,15 @@ def choose_layouts(case: Case, samples: Mapping[int, Any]) -> Layouts:
             continue
         given = case.declared(path)
         changes = case.changes.get(path, {})
-        layout: Any = replace(given or joined.get(path) or Pad(), **changes)
+        # With no layout of its own, a field is padded as the one that it has to line up with.
+        inherited = in_step(columns[path], [*columns.values()]) if path in columns else Pad()
+        layout: Any = replace(given or joined.get(path) or inherited, **changes)
         if path in case.optional and hasattr(layout, "empty"):
             layout = replace(layout, empty=_empty_shape(case, track))
-        is_padded = isinstance(layout, Pad) and (bool(_ragged_axes(case, track)) or path in case.optional)
+        grows = (
+            bool(_ragged_axes(case, track)) or path in case.optional or (given is None and inherited != Pad())
+        )
+        is_padded = isinstance(layout, Pad) and grows
         if is_padded:
             layout, remark = _complete(case, track, layout, masks)
             if remark:
@@ -78,9 +86,15 @@ def _joined_graphs(case: Case, samples: Mapping[int, Any]) -> dict[Path, Layout]
     if case.flattens or not any(is_indices(case.column(track)) for track in case.arrays):
         return {}
     with suppress(BatchError):
-        if batch := case.collator._read(list(samples.values()), Context()):
+        if batch := case.collator._read(
+            [map_leaves(_opened, sample) for sample in samples.values()], Context()
+        ):
             return graph_layouts(batch.columns)
     return {}
+
+
+def _opened(path: Path, value: Any) -> Any:
+    return as_dict(value) if container_of(value) == "graph" else value
 
 
 def _ragged_axes(case: Case, track: Track) -> list[int]:
@@ -127,8 +141,8 @@ def _complete(case: Case, track: Track, layout: Pad, masks: dict[Path, str]) -> 
     elif unfilled and key_has(track.path, _MARKS_PADDING) and dtype == "bool":
         layout, remark, fill_marks = replace(layout, fill=True), "True must mean padding here.", True
 
-    few_on_first = len(extent) > 2 and extent[0][1] <= MOST_CHANNELS and 0 in ragged
-    if layout.axes is None and few_on_first and track.path not in case.optional:
+    has_a_count = len(extent) > 2 and any(extent[axis][0] <= MOST_CHANNELS for axis in ragged)
+    if layout.axes is None and has_a_count and track.path not in case.optional:
         # A batch in which such an axis happens to hold only 1 and 3 must not be taken for grey and colour.
         layout = replace(layout, axes=tuple(ragged))
     if track.usual.kind == "numbers" and layout == Pad():
@@ -170,20 +184,23 @@ def _with_mask(case: Case, track: Track, layout: Pad) -> tuple[Pad, str]:
         axes.update(plane([high for _, high in extent]))
     if path in case.optional:
         axes.add(0)
-    return replace(layout, axes=tuple(sorted(axes)), mask=key), key
+    is_settled = layout.multiple_of is not None or layout.shapes is not None
+    return replace(layout, axes=layout.axes if is_settled else tuple(sorted(axes)), mask=key), key
 
 
 def _fill(case: Case, track: Track) -> tuple[int, str, bool]:
     """The fill for integers, a remark, and whether that fill marks the padding by itself."""
     path, usual = track.path, track.usual
-    if key_has(path, r"(attention|attn)_mask$"):
+    if key_has(path, _MARKS_DATA):
         return 0, "", True
     if key_has(path, _MARKS_PADDING):
         return 1, "1 must mean padding here.", True
     is_stack = usual.rank > 2 and (0 in track.extent(~case.faulty)[0] or key_has(path, "masks"))
     if track.role == "mask" and not is_stack:
-        return _class_map_fill(case, track)
-    is_later = named(path) == "position" and path[-1:] not in ((), (0,)) and usual.rank == 1
+        return _class_map_fill(case, track) if _holds_classes(case, track) else (0, "", False)
+    # In a tuple, wide integers after another array are most likely its labels.
+    is_later = named(path) == "position" and track is not case.arrays[0] and usual.rank == 1
+    is_later = is_later and usual.dtype in ("int32", "int64")
     if is_later or (named(path) == "label" and not key_has(path, "mask|input_ids") and not is_stack):
         remark = f"Give your loss ignore_index={_NO_CLASS}."
         if is_later:
@@ -194,13 +211,26 @@ def _fill(case: Case, track: Track) -> tuple[int, str, bool]:
     return 0, "", False
 
 
+def _contents(case: Case, track: Track) -> set[str]:
+    return {detail for path, detail, _, _ in case.ledger.marked("mask") if path == track.path}
+
+
+def _holds_classes(case: Case, track: Track) -> bool:
+    """Whether a map is of classes. A target with no telling name may be a photograph or a depth map."""
+    if track.usual.typed == "mask" or key_has(track.path, "label|mask|seg|class"):
+        return True
+    in_colour = track.usual.rank == 3 and 3 in (track.table[:, 0].max(), track.table[:, -1].max())
+    is_deep = track.usual.dtype == "uint16"
+    is_picture = "picture" in _contents(case, track) and track.usual.dtype == "uint8"
+    return not (in_colour or is_deep or is_picture)
+
+
 def _class_map_fill(case: Case, track: Track) -> tuple[int, str, bool]:
     if case.ignore_index_is_known:
         return case.ignore_index, "", True
-    contents = {detail for path, detail, _, _ in case.ledger.marked("mask") if path == track.path}
     many_classes = any(path == track.path for path, _, _, _ in case.ledger.marked("many-classes"))
     fill = _NO_CLASS if many_classes else WHITE
-    if contents <= {"zeros", "ones", "white", "noisy-white"}:
+    if _contents(case, track) <= {"zeros", "ones", "white", "noisy-white"}:
         return fill, f"Give your loss ignore_index={fill}, or the mask as its weights.", False
     return fill, f"Give your loss ignore_index={fill}, or put its own here.", True
 

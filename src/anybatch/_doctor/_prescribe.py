@@ -164,6 +164,8 @@ def _leave_out(case: Case, framework: str, again: str) -> list[str]:
     listed = source(np.flatnonzero(case.faulty).tolist()) if count <= _LISTED else f"{again}.faulty"
     which = "faulty sample until it is" if count == 1 else f"{count:,} faulty samples until they are"
     lines = [f"# Leave out the {which} mended."]
+    if case.stream:
+        lines += ["# They are found by position, so examine and filter the stream before any shuffle."]
     if framework == "tensorflow":
         kept = "dataset.enumerate().filter(lambda at, _: tf.reduce_all(at != faulty)).map(lambda _, sample: sample)"
         return [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from anybatch._collate._names import named
+from anybatch._collate._names import key_has, named
 from anybatch._dtypes import kind
 from anybatch._paths import Path
 
@@ -33,7 +33,8 @@ def role_of(path: Path, shape: tuple[int, ...], dtype: str, *, picture: bool, af
     channels = 1 if rank == 2 else shape[-1] if width < rank - 1 else shape[-3]
     whole = kind(dtype) in "biu"
     if name == "label":
-        return "mask" if large and (whole or (channels == 1 and rank > 2)) else ""
+        is_map = channels == 1 and (rank > 2 or key_has(path, "mask|seg"))
+        return "mask" if large and (whole or is_map) else ""
     if name == "image":
         return "image" if large or (rank == 3 and channels in (1, 3)) else ""
     if after_image:

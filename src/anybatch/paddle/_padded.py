@@ -44,7 +44,7 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
         *,
         fill: float | Sequence[float] | str | None = None,
     ) -> None:
-        collate = Collate(layouts, fill=fill, framework="numpy")
+        collate = Collate(layouts, fill=fill, framework="numpy", _loader="padded")
         for path, layout in (layouts or {}).items():
             if not isinstance(layout, (Pad, Stack)) or layout._siblings:
                 raise ValueError(

@@ -119,7 +119,9 @@ def read_fields(dataset: Any, collator: Collate) -> tuple[Walk, list[GraphField]
         field = GraphField(
             found.path, found.values, found.layout, found.origin, None, found.rules, found.walk
         )
-        if field.example is MISSING:
+        if field.example is MISSING and isinstance(field.layout, (Keep, Drop)):
+            found.values[0] = None
+        elif field.example is MISSING:
             raise no_such_path(
                 field.path, [other.path for other in walk.fields if other.values[0] is not MISSING]
             )

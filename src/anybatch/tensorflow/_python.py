@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import Batch, Context, Drop, Fields, Nested, Pack, Pad, Stack
+from anybatch._collate import Batch, Collator, Context, Drop, Fields, Nested, Pack, Pad, Stack, options_of
 from anybatch._collate._advice import masked_fix, pad_fix
 from anybatch._collate._column import Column, empty_like, outline
+from anybatch._collate._containers import is_nan
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import describe
 from anybatch._collate._target import extents
@@ -115,7 +116,8 @@ class _Batches:
             raise BatchError("The samples that were read to learn their structure are all None.")
         present: dict[Any, Any] = {at: sample for at, sample in steps.examples.items() if sample is not None}
         present |= zip(first.indices or (), first.samples)
-        read = self.collator._read(list(present.values()), Context(list(present)))
+        # These are no batch, so no budget applies to them.
+        read = Collator(**options_of(self.collator))._read(list(present.values()), Context(list(present)))
         assert read is not None
         self.depths = {field.path: _depth(field) for field in read.kept}
         with warnings.catch_warnings():
@@ -259,10 +261,9 @@ def _sample_shape(column: Column) -> Known:
 
 def _depth(field: Field) -> int:
     """0 for a kept field of strings and 1 for lists of them. Nothing else can be kept in `tf.data`."""
-    listed = any(isinstance(value, list) for value in field.values)
-    items = [
-        item for value in field.values for item in ((value or ()) if isinstance(value, list) else [value])
-    ]
+    values = list(map(_as_text, field.values))
+    listed = any(isinstance(value, list) for value in values)
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
     if not all(item is None or isinstance(item, (str, bytes, os.PathLike)) for item in items):
         has_records = any(isinstance(item, Mapping) for item in items)
         batched = field.fix(Fields()) if has_records else masked_fix(outline(field))
@@ -273,8 +274,18 @@ def _depth(field: Field) -> int:
     return int(listed)
 
 
+def _as_text(value: Any) -> Any:
+    """Text that a dataset holds in a tensor or an array as Python's own, and pandas' NaN for none as None."""
+    if isinstance(value, tf.Tensor) and (value.dtype == tf.string or value.shape == (0,)):
+        value = value.numpy()
+    if isinstance(value, np.ndarray) and (value.dtype.kind in "OSU" or value.shape == (0,)):
+        return value.tolist()
+    return None if is_nan(value) else value
+
+
 def _strings(path: Path, kept: list[Any], depth: int) -> Any:
     """Kept text as a string array, or a ragged one. Filler rows and absent values are empty."""
+    kept = list(map(_as_text, kept))
     items = [item for value in kept for item in value or ()] if depth else kept
     try:
         array = np.array(
