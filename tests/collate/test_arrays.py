@@ -99,3 +99,15 @@ def test_a_batch_of_one_does_not_alias_its_sample():
         for layouts in (None, {"": ab.Pack()}):
             ab.Collate(layouts)([sample])[...] = 0
             assert sample.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_large_images_are_padded_plane_by_plane_with_nothing_left_over(dtype):
+    shapes = [(3, 400, 500), (3, 450, 300), (2, 100, 500), (1, 450, 20), (3, 0, 0)]
+    images = [np.full(shape, 7, dtype) for shape in shapes]
+    images[1] = np.asfortranarray(images[1])
+    np.full((5, 3, 450, 500), 9, dtype)  # Freed at once, so the batch may get memory that is not zero.
+    batch = ab.Collate({"": ab.Pad(fill=0, axes=(0, 1, 2))})(images)
+    for row, image in zip(batch, images, strict=True):
+        assert (row[tuple(map(slice, image.shape))] == 7).all()
+        assert np.count_nonzero(row) == image.size

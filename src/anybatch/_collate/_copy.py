@@ -10,6 +10,7 @@ from anybatch._dtypes import Array
 
 # Within the cache, filling a block whole and copying over it beats filling its margins in many short runs.
 _SMALL_BATCH, _CACHED_ROW, _SHORT_RUN = 1 << 20, 8 << 20, 4096
+_CACHED_IMAGE = 512 << 10
 
 
 def region(shape: Shape, target: Shape, left: bool) -> tuple[slice, ...]:
@@ -35,6 +36,9 @@ def write_samples(out: Array, samples: Sequence[Array], fill: Any, left: bool) -
         for row, sample in zip(out, samples):
             row[region(sample.shape, target, left)] = sample
         return
+    if not repeats and not left and _has_large_planes(out) and not any(fill.tobytes()):
+        _write_planes(out, samples)
+        return
     prefill = not repeats and out.strides[0] <= _CACHED_ROW
     # The first axis along which a margin is a short run.
     short = next((axis for axis in range(len(target)) if out.strides[axis] <= _SHORT_RUN), len(target))
@@ -44,6 +48,32 @@ def write_samples(out: Array, samples: Sequence[Array], fill: Any, left: bool) -
             row[region(sample.shape, target, left)] = sample
         else:
             write_sample(row, sample, fill, left)
+
+
+def _has_large_planes(out: Array) -> bool:
+    """Whether these are images with their channels first, each too large for the cache."""
+    return out.ndim == 4 and out.shape[1] <= 4 and _CACHED_IMAGE < out.strides[0] <= _CACHED_ROW
+
+
+def _write_planes(out: Array, samples: Sequence[Array]) -> None:
+    """Pad with zeros one channel at a time, so that a plane is still in the cache when it is copied over."""
+    channels, _, full_width = out.shape[1:]
+    for row, as_bytes, sample in zip(out, out.view(np.uint8), samples):
+        count, height, width = sample.shape
+        if width == full_width:
+            row[:count, :height] = sample
+            as_bytes[:count, height:] = 0
+        else:
+            inside = row[:count, :height, :width]
+            if sample.size and sample.dtype == out.dtype and sample.strides[-1] == out.itemsize:
+                # With each line as one item, NumPy does less work between the lines.
+                line = f"V{width * out.itemsize}"
+                inside, sample = inside.view(line), sample.view(line)
+            for channel in range(count):
+                as_bytes[channel].fill(0)
+                inside[channel] = sample[channel]
+        if count < channels:
+            as_bytes[count:] = 0
 
 
 def write_sample(row: Any, sample: Any, fill: Any, left: bool) -> None:

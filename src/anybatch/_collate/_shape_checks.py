@@ -45,10 +45,20 @@ def run_checks(column: Column, columns: Sequence[Column]) -> None:
     """Raise if some samples of a padded field are faulty, not ragged."""
     if column.rank < 2 and column.declared_axes() is None and not column.field.rules.layouts:
         return
-    for check in checks(column, bounds_of(column), columns):
+    bounds = bounds_of(column)
+    if _is_plain_image(column, bounds):
+        return
+    for check in checks(column, bounds, columns):
         flags = check.find(NUMPY, sizes_of)
         if flags.any():
             raise check.fault(flags.tolist())
+
+
+def _is_plain_image(column: Column, bounds: Bounds) -> bool:
+    """Whether it is no label, has three channels on one axis in every sample, and may vary on the other two."""
+    if len(bounds) != 3 or (3, 3) not in (bounds[0], bounds[2]) or column.role is not None:
+        return False
+    return not key_has(column.field.path, _MAPS) and column.declared_axes() is None
 
 
 def bounds_of(column: Column) -> Bounds:
@@ -170,10 +180,15 @@ def _label_checks(label: Column, columns: Sequence[Column]) -> Iterator[Check]:
 
 
 def _same_planes(label: Column, image: Column) -> bool:
-    """Whether a map of two axes plainly fits its image in every sample. This spares sound batches the rule."""
-    if label.rank != 2 or None in label.shapes[0]:
+    """Whether a map plainly fits its image in every sample. This spares sound batches the rule."""
+    if None in label.shapes[0] or None in image.shapes[0]:
         return False
-    return all(own in (theirs[-2:], theirs[-3:-1]) for own, theirs in zip(label.shapes, image.shapes))
+    for own, theirs in zip(label.shapes, image.shapes):
+        is_flat = len(own) == 2 or min(theirs[-3:]) <= rules.MOST_CHANNELS
+        fits = own[-2:] in (theirs[-2:], theirs[-3:-1]) if is_flat else own[-3:] == theirs[-3:]
+        if not fits:
+            return False
+    return True
 
 
 def _side_checks(column: Column, columns: Sequence[Column]) -> Iterator[Check]:
