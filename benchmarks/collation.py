@@ -36,7 +36,7 @@ def images_row(dtype, count):
     }
     assert all(torch.equal(output, peer()) for peer in peers.values())
     copies = {"numpy": output.numpy().copy, "torch": output.clone}
-    times = interleave({"ours": lambda: collate(images), **copies, **peers}, rounds=31)
+    times = interleave({"ours": lambda: collate(images), **copies, **peers}, rounds=101)
     copy = min(times[name] for name in copies)
     tracemalloc.start()
     collate(images)

@@ -129,10 +129,10 @@ def _typed(boxes: list[Box], box_format: str, reach: list[Box]) -> Iterator[Flaw
 def _untyped(boxes: list[Box], size: Size | None, reach: list[Box]) -> Iterator[Flaw]:
     if not boxes:
         return
-    firsts, seconds, thirds, fourths = map(max, zip(*boxes))
+    firsts, seconds, thirds, fourths = zip(*boxes)
     # In every format, the boxes reach at least this far.
-    right, bottom = max(firsts, thirds), max(seconds, fourths)
-    left, top = min(box[0] for box in boxes), min(box[1] for box in boxes)
+    right, bottom = max(*firsts, *thirds), max(*seconds, *fourths)
+    left, top = min(firsts), min(seconds)
     # A corner may lie a little before the image, or far if the box has been moved with a crop.
     far_out = size is not None and min(left, top) < -max(size)
     reach.append((left, top, right, bottom) if far_out else (0, 0, right, bottom))
@@ -142,6 +142,7 @@ def _untyped(boxes: list[Box], size: Size | None, reach: list[Box]) -> Iterator[
     elif size is not None:
         limit = max(size) * (1 + _OVERHANG) + 1
     margin = -_OVERHANG * limit
+    not_from_a_corner = not_from_a_centre = False
     for box in boxes:
         a, b, c, d = box
         if c < 0 or d < 0:
@@ -149,10 +150,14 @@ def _untyped(boxes: list[Box], size: Size | None, reach: list[Box]) -> Iterator[
         elif c < a or d < b:
             yield Flaw("backwards", _spell(box))
         elif c <= limit and d <= limit:
-            if a + c > limit or b + d > limit:
-                yield Flaw("not-from-a-corner", "")
-            if a - c / 2 < margin or b - d / 2 < margin or a + c / 2 > limit or b + d / 2 > limit:
-                yield Flaw("not-from-a-centre", "")
+            not_from_a_corner = not_from_a_corner or a + c > limit or b + d > limit
+            if not not_from_a_centre:
+                starts_early = a - c / 2 < margin or b - d / 2 < margin
+                not_from_a_centre = starts_early or a + c / 2 > limit or b + d / 2 > limit
+    if not_from_a_corner:
+        yield Flaw("not-from-a-corner", "")
+    if not_from_a_centre:
+        yield Flaw("not-from-a-centre", "")
 
 
 def _outside(reach: list[Box], size: Size, turned: bool, orders: Sequence[str]) -> Iterator[Flaw]:
