@@ -7,6 +7,9 @@ from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any, NamedTuple
 
+from anybatch._errors import BatchError
+from anybatch.geometry._segmentation import decompress
+
 Box = tuple[float, float, float, float]
 Size = tuple[int, int]
 
@@ -90,37 +93,12 @@ def _run_length_problem(runs: Mapping[str, Any], size: Size | None) -> str | Non
     if size is not None and tuple(own) != size:
         return f"has run lengths for {own[0]} x {own[1]}, in an image of {size[0]} x {size[1]}"
     if isinstance(counts, (str, bytes)):
-        counts = _unpack(counts)
+        try:
+            counts = decompress(counts)
+        except BatchError:
+            counts = None
     if counts is None or not are_numbers(counts) or min(counts, default=0) < 0:
         return f'has run lengths with the "counts" {brief(runs.get("counts"))}'
     if sum(counts) != own[0] * own[1]:
         return f"has run lengths that cover {sum(counts):,} of {own[0] * own[1]:,} pixels"
     return None if any(counts[1::2]) else _NO_PIXEL
-
-
-def _unpack(text: str | bytes) -> list[int] | None:
-    """COCO's compressed counts, or None if they are damaged.
-
-    A character is 48 plus six bits: five of a signed number, lowest first, and one that says more follow.
-    From the fourth on, a number is the difference from the count two places before.
-    """
-    codes = text if isinstance(text, bytes) else map(ord, text)
-    counts: list[int] = []
-    number = shift = 0
-    for code in codes:
-        bits = code - 48
-        if not 0 <= bits < 64 or shift > 60:
-            return None
-        number |= (bits & 31) << shift
-        shift += 5
-        if bits & 32:
-            continue
-        if bits & 16:
-            number -= 1 << shift
-        if len(counts) > 2:
-            number += counts[-2]
-        counts.append(number)
-        number = shift = 0
-    if shift:
-        return None
-    return counts

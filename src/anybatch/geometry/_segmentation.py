@@ -81,7 +81,7 @@ def _draw_runs(runs: Mapping[str, Any], size: Size) -> Array:
         raise BatchError(f"run lengths have a 'size' and 'counts', but its segmentation has {list(runs)}")
     _check_size(runs["size"], size)
     given = runs["counts"]
-    counts = read_numbers(_decompress(given) if isinstance(given, (str, bytes)) else given)
+    counts = read_numbers(decompress(given) if isinstance(given, (str, bytes)) else given)
     if counts is None or counts.ndim != 1:
         raise BatchError(f"its run lengths must be a list of numbers or a string, but are {describe(given)}")
     impossible = np.flatnonzero((counts < 0) | (counts != counts.round()))
@@ -110,7 +110,7 @@ def _check_size(given: object, size: Size) -> None:
     raise BatchError(message)
 
 
-def _decompress(text: str | bytes) -> list[int]:
+def decompress(text: str | bytes) -> list[int]:
     """Signed numbers, lowest bits first. From the fourth on, each is relative to the run two before it."""
     codes = map(ord, text) if isinstance(text, str) else text
     counts: list[int] = []
