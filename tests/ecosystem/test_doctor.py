@@ -193,3 +193,17 @@ def test_only_the_impossible_box_is_found(sound, odd):
 def test_float_masks_are_looked_into():
     dataset = [{"image": np.ones((3, 16, 16)), "mask": np.zeros((16, 16), "float32")}] * 6
     assert [finding.kind for finding in ab.doctor(dataset).findings] == ["blank"]
+
+
+def test_an_unnamed_map_of_floats_is_said_to_be_unjudged():
+    report = ab.doctor([(np.ones((3, 16, 16)), np.zeros((16, 16), "float32"))] * 2)
+    assert [skipped.path for skipped in report.skipped if skipped.kind == "field"] == ["1"]
+
+
+def test_an_images_mask_does_not_mark_the_number_of_its_objects():
+    dataset = [
+        {"image": torch.rand(9 + n, 20, 3), "masks": torch.ones(9 + n, 20, 1 + n % 2).bool()}
+        for n in range(4)
+    ]
+    _, batch = pasted(dataset)
+    assert batch["masks_mask"].sum() == batch["masks"].sum()

@@ -237,6 +237,8 @@ class Inspector:
             self._size = shape[height], shape[width]
         if 0 in shape:
             return None
+        if not role and shape[-2:] == self._size and named(path) in ("position", "label"):
+            self.ledger.unread[path] = "has its image's size, but nothing says that it is a mask to judge"
         if role == "boxes" or (shape == (4,) and named(path) == "boxes"):
             self._boxes.append((path, value))
         elif len(shape) == 2 and shape[1] > 4 and self.judge_labels and family != "b":

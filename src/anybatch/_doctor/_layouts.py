@@ -152,7 +152,8 @@ def _complete(case: Case, track: Track, layout: Pad, masks: dict[Path, str]) -> 
 
     if case.declared(track.path) is not None or fill_marks:
         return layout, remark
-    if track.path in masks and not is_indices(case.column(track)):
+    shared_axes = {axis for group in case.links for path, axis in group if path == track.path}
+    if track.path in masks and shared_axes >= set(ragged) and not is_indices(case.column(track)):
         return layout, remark or f"{masks[track.path]!r} marks what is real."
     layout, key = _with_mask(case, track, layout)
     if key:
