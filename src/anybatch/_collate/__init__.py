@@ -16,11 +16,15 @@ from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Nest
 from anybatch._collate._learn import learn, rehearse
 from anybatch._collate._mask import mask
 from anybatch._collate._rules import Hint
+from anybatch._collate._shape_rules import MOST_CHANNELS, SHORTEST_SOUND, SMALLEST_SIDE
 from anybatch._collate._uncollate import uncollate
 
 __all__ = [
     "ALIGNMENT",
+    "MOST_CHANNELS",
     "PRIVATE_MEMORY",
+    "SHORTEST_SOUND",
+    "SMALLEST_SIDE",
     "Allocator",
     "Batch",
     "Collator",

@@ -94,7 +94,7 @@ def _from_numbers(field: Field, numbers: list[Any]) -> Column:
     if field.layout.dtype and len(set(map(type, numbers))) > 1:
         numbers = [number.item() if isinstance(number, np.generic) else number for number in numbers]
     flat = _explained(field, to_array, numbers, lambda value: to_array([value]))
-    return _from_flat(field, flat, [[number] for number in numbers], [()] * len(numbers), numbers=True)
+    return _from_flat(field, flat, numbers, [()] * len(numbers), numbers=True)
 
 
 def _from_arrays(field: Field, arrays: list[Any], distinct: list[Any] | None = None) -> Column:
@@ -273,9 +273,9 @@ def _bounds(levels: list[list[int]]) -> list[Shape]:
 
 
 def _from_flat(
-    field: Field, flat: Array, lists: list[Any], shapes: list[Shape], *, numbers: bool = False
+    field: Field, flat: Array, values: list[Any], shapes: list[Shape], *, numbers: bool = False
 ) -> Column:
-    """`flat` has the numbers of all `lists`, which are one a sample."""
+    """`flat` has the numbers of all `values`, which are a list or a number for each sample."""
     own = _NUMPY.dtype_name(flat)
     # Whole numbers in one batch must not change the dtype of a field that holds floats in others.
     floats = own == "int64" and field.hint is not None and field.hint.dtype == "float64"
@@ -286,6 +286,7 @@ def _from_flat(
         return encode(their_numbers, dtype)
 
     if dtype != own:
+        lists = [[number] for number in values] if numbers else values
         flat = _explained(
             field, lambda all_: convert(all_, flat), lists, lambda one: convert([one], flatten([one])[0])
         )

@@ -12,17 +12,17 @@ from functools import partial
 import numpy as np
 
 from anybatch._backends import backend_of
+from anybatch._collate import MOST_CHANNELS, SHORTEST_SOUND
 from anybatch._collate._names import named
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._masks import channels_agree
-from anybatch._doctor._roles import MOST_CHANNELS, plane
+from anybatch._doctor._roles import plane
 from anybatch._doctor._sources import OnDisk
 from anybatch._doctor._track import Track
 from anybatch._dtypes import Array, kind
 
 _MOST_CHECKED = 20
-_SHORTEST_SOUND = 1000
 _PNG_DEPTH = 24
 """The byte of a PNG file that holds its bits a channel."""
 _AT_THE_FILE = (
@@ -158,7 +158,7 @@ def _is_sound(track: Track, shapes: set[tuple[int, ...]]) -> bool:
     if track.role or named(track.path) == "label" or not set(map(len, shapes)) <= {1, 2}:
         return False
     channels = {min(shape) if len(shape) == 2 else 1 for shape in shapes}
-    return 1 in channels and max(channels) <= 2 and max(map(max, shapes)) >= _SHORTEST_SOUND
+    return 1 in channels and max(channels) <= 2 and max(map(max, shapes)) >= SHORTEST_SOUND
 
 
 def _mono(track: Track, shapes: set[tuple[int, ...]]) -> tuple[str, str]:

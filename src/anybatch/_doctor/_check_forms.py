@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from anybatch._collate import MOST_CHANNELS, SHORTEST_SOUND
 from anybatch._collate._arithmetic import NUMPY
 from anybatch._collate._names import named
 from anybatch._collate._shape_checks import channel_check
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_channels import report_channels, report_colour_labels
-from anybatch._doctor._roles import MOST_CHANNELS
 from anybatch._doctor._track import Track
 from anybatch._dtypes import Array, is_raw, kind
-
-_SHORTEST_SOUND = 1000
 
 
 def check_forms(case: Case) -> None:
@@ -118,7 +116,7 @@ def _common_dtype(track: Track, names: set[str]) -> str | None:
         return widest if names <= {"int32", "int64"} else None
     # Pixels and sound samples are stored in the narrow types, at the full scale of each.
     if integers == names:
-        is_signal = "int16" in names and track.table.max(initial=0) >= _SHORTEST_SOUND
+        is_signal = "int16" in names and track.table.max(initial=0) >= SHORTEST_SOUND
         return None if is_signal or names == {"uint8", "uint16"} else widest
     return widest if integers <= {"int64", "bool"} else None
 

@@ -10,11 +10,11 @@ from itertools import cycle, islice
 import numpy as np
 
 from anybatch._backends._base import Shape
+from anybatch._collate import SMALLEST_SIDE
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._even_sizes import even_sizes
 from anybatch._doctor._inspect import Inspector
-from anybatch._doctor._roles import SMALLEST_SIDE
 from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._trace import Call, blame, last_resize, sides, trace
 from anybatch._doctor._track import Track

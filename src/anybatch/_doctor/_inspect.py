@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of
-from anybatch._collate import Drop, Fields, Keep
+from anybatch._collate import MOST_CHANNELS, Drop, Fields, Keep
 from anybatch._collate._containers import as_dict, container_of, holds_objects
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import kind_of
@@ -26,7 +26,7 @@ from anybatch._doctor._coco import Annotations
 from anybatch._doctor._ledger import Form, Ledger
 from anybatch._doctor._locate import is_misspelt
 from anybatch._doctor._masks import WHITE, channels_agree, content_of
-from anybatch._doctor._roles import MOST_CHANNELS, plane, role_of
+from anybatch._doctor._roles import plane, role_of
 from anybatch._doctor._sources import OnDisk
 from anybatch._doctor._sparse import Sparse, as_sparse
 from anybatch._dtypes import Array, decode, kind

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import Context, Flatten, Keep, Layout, Pad
+from anybatch._collate import MOST_CHANNELS, Context, Flatten, Keep, Layout, Pad
 from anybatch._collate._advice import graph_layouts, in_step, is_indices, is_tokens
 from anybatch._collate._column import COLOUR_MODES, empty_like
 from anybatch._collate._containers import as_dict, container_of
@@ -21,7 +21,7 @@ from anybatch._collate._names import key_has, named
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_sizes import partners
 from anybatch._doctor._masks import WHITE
-from anybatch._doctor._roles import MOST_CHANNELS, plane
+from anybatch._doctor._roles import plane
 from anybatch._doctor._track import Track
 from anybatch._dtypes import kind
 from anybatch._errors import BatchError
@@ -47,8 +47,9 @@ def choose_layouts(case: Case, samples: Mapping[int, Any]) -> Layouts:
     `samples` are a few sound ones by index, for what shapes alone do not tell.
     """
     chosen = Layouts({track.path: Keep() for track in case.tracks if track.path in case.kept})
-    joined = _joined_graphs(case, samples)
     columns = {track.path: case.column(track) for track in case.arrays}
+    has_indices = any(map(is_indices, columns.values()))
+    joined = _joined_graphs(case, samples) if has_indices and not case.flattens else {}
     masks: dict[Path, str] = {}
     for track in case.leaders_first:
         path = track.path
@@ -82,13 +83,10 @@ def choose_layouts(case: Case, samples: Mapping[int, Any]) -> Layouts:
 
 
 def _joined_graphs(case: Case, samples: Mapping[int, Any]) -> dict[Path, Layout]:
-    """Packed layouts, if a field holds indices into another."""
-    if case.flattens or not any(is_indices(case.column(track)) for track in case.arrays):
-        return {}
+    """Packed layouts, if the samples show which field the indices point into."""
     with suppress(BatchError):
-        if batch := case.collator._read(
-            [map_leaves(_opened, sample) for sample in samples.values()], Context()
-        ):
+        opened = [map_leaves(_opened, sample) for sample in samples.values()]
+        if batch := case.collator._read(opened, Context()):
             return graph_layouts(batch.columns)
     return {}
 

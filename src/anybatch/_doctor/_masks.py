@@ -17,7 +17,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from anybatch._doctor._roles import MOST_CHANNELS, plane
+from anybatch._collate import MOST_CHANNELS
+from anybatch._doctor._roles import plane
 from anybatch._dtypes import Array
 
 WHITE = 255

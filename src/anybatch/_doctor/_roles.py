@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
+from anybatch._collate import MOST_CHANNELS, SMALLEST_SIDE
 from anybatch._collate._names import key_has, named
 from anybatch._dtypes import kind
 from anybatch._paths import Path
-
-MOST_CHANNELS = 4
-SMALLEST_SIDE = 8
 
 
 def plane(shape: Sequence[int]) -> tuple[int, int]:

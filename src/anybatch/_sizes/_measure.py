@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anybatch._collate import Collator, Context, Nested, Pack, Pad, Stack
+from anybatch._collate import MOST_CHANNELS, Collator, Context, Nested, Pack, Pad, Stack
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
 from anybatch._paths import Path, Spelling, matches, parse, spell
@@ -20,7 +20,6 @@ Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
 
 _MINOR_SHARE = 0.01
-_MOST_CHANNELS = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +134,7 @@ class Survey:
     def main_axes(self, path: Path) -> Axes:
         """The axes that are too long to be channels."""
         longest = self.tables[path].max(axis=0)
-        return tuple(np.flatnonzero(longest > _MOST_CHANNELS).tolist()) or (int(longest.argmax()),)
+        return tuple(np.flatnonzero(longest > MOST_CHANNELS).tolist()) or (int(longest.argmax()),)
 
     def sizes(self, fields: Mapping[Path, Axes]) -> dict[Any, Array]:
         return {spell(path): self.tables[path][:, axes].clip(min=0) for path, axes in fields.items()}

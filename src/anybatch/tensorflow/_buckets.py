@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import Nested, Pack, Pad
+from anybatch._collate import MOST_CHANNELS, Nested, Pack, Pad
 from anybatch._dtypes import Array
 from anybatch._errors import BatchWarning
 from anybatch._loader import BatchSampler
@@ -28,7 +28,6 @@ _MOST_BUCKETS = 16
 _BATCHES_A_BUCKET = 4
 _RUNGS = 1.2 ** np.arange(1, 65)
 _ANY_LENGTH = 2**40
-_MOST_CHANNELS = 4
 
 Planned = list[tuple[GraphField, Axes]]
 
@@ -130,7 +129,7 @@ def _given(sizes: Any, fields: Sequence[GraphField], candidates: Sequence[GraphF
 
 def _axes(field: GraphField, table: Array) -> Axes:
     """The axes that the layout declares, or else the unknown ones that are not plainly channels."""
-    padded = [a for a in field.unknown if np.ptp(table[:, a]) or table[0, a] > _MOST_CHANNELS]
+    padded = [a for a in field.unknown if np.ptp(table[:, a]) or table[0, a] > MOST_CHANNELS]
     return field.declared or tuple(padded) or field.unknown
 
 

@@ -11,7 +11,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import Batch, Collator, Context, Drop, Fields, Nested, Pack, Pad, Stack, options_of
+from anybatch._collate import (
+    MOST_CHANNELS,
+    Batch,
+    Collator,
+    Context,
+    Drop,
+    Fields,
+    Nested,
+    Pack,
+    Pad,
+    Stack,
+    options_of,
+)
 from anybatch._collate._advice import masked_fix, pad_fix
 from anybatch._collate._column import Column, empty_like, outline
 from anybatch._collate._containers import is_nan
@@ -26,7 +38,6 @@ from anybatch.tensorflow._fields import Known, traced
 from anybatch.tensorflow._python_steps import plan_steps
 from anybatch.tensorflow._signature import only, output_shapes, planned_rows
 
-_MOST_CHANNELS = 4
 _STEP_BITS = 32
 
 
@@ -255,7 +266,7 @@ def _sample_shape(column: Column) -> Known:
         free = {*column.absolute_axes(axes), *ragged}
         return tuple(None if axis in free or not length else length for axis, length in enumerate(largest))
     last = len(largest) - 1
-    channels = last > 0 and last not in ragged and 0 < largest[last] <= _MOST_CHANNELS
+    channels = last > 0 and last not in ragged and 0 < largest[last] <= MOST_CHANNELS
     return (*[None] * last, largest[last]) if channels else (None,) * len(largest)
 
 
