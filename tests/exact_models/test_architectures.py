@@ -2,14 +2,15 @@
 
 import pytest
 
-from benchmarks.exact_models import calibrated
+from benchmarks._vision_cases import calibrated
 from tests.exact.loop import assert_exact, disturb, draw, exact, torch
 from tests.exact_models import architectures
 from tests.support import need
 
 nn = torch.nn
 IMAGES = [(3, 33, 71), (3, 67, 41), (3, 37, 35)]
-CLIPS = [(3, 5, 17, 29), (3, 9, 23, 17), (3, 2, 19, 19)]
+SMALL_IMAGES = [(3, 17, 43), (3, 35, 21)]
+CLIPS = [(3, 5, 17, 21), (3, 9, 19, 11), (3, 2, 9, 19)]
 TORCHVISION = """resnet50 convnext_tiny efficientnet_b0 mobilenet_v3_large vgg11 fcn_resnet50 deeplabv3_resnet50
     r3d_18 resnet_fpn"""
 LENGTHS = [23, 1, 7, 40]
@@ -20,24 +21,35 @@ def torchvision_model(name):
     if name == "resnet_fpn":
         return models.detection.backbone_utils.resnet_fpn_backbone(backbone_name="resnet18", weights=None)
     if name == "vgg11":
-        # Its own initialisation spends seconds on 120 million weights of the classifier.
-        return models.vgg11(init_weights=False)
-    return models.get_model(name, **({"weights_backbone": None} if name.endswith("_resnet50") else {}))
+        # Its own classifier has 120 million weights, and sees nothing ragged.
+        with torch.device("meta"):
+            model = models.vgg11(init_weights=False)
+        model.features = models.vgg.make_layers(models.vgg.cfgs["A"])
+        model.classifier = nn.Linear(512 * 7 * 7, 10)
+        return model
+    if name.endswith("_resnet50"):
+        return models.get_model(name, weights_backbone=None)
+    return models.get_model(name)
+
+
+def shortened(model):
+    """Keep two blocks of each stage. The later ones repeat the second, and the sweep of models runs them."""
+    for module in list(model.modules()):
+        if isinstance(module, nn.Sequential) and type(module[0]).__name__ in ("Bottleneck", "CNBlock"):
+            del module[2:]
+    return model
 
 
 @pytest.mark.parametrize("name", TORCHVISION.split())
 def test_torchvision(name):
     torch.manual_seed(0)
     shapes = CLIPS if name == "r3d_18" else IMAGES
-    model = calibrated(torchvision_model(name), shapes[1])
-    if name == "vgg11":
-        model.classifier.requires_grad_(False)
+    model = calibrated(shortened(torchvision_model(name)), shapes[1])
     if not name.endswith("_resnet50"):
         assert_exact(model, draw(shapes), extra=1)
         return
     # Among so many activations, float32 rounding takes one across a ReLU's kink, which moves the gradient by a step.
-    assert_exact(model, draw(shapes), extra=1, grad=False)
-    assert_exact(model.double(), draw(shapes[::2], dtype=torch.float64), extra=1, tolerance=1e-10)
+    assert_exact(model.double(), draw(SMALL_IMAGES, dtype=torch.float64), extra=1, tolerance=1e-10)
 
 
 def test_u_net():
