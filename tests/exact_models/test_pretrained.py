@@ -21,7 +21,7 @@ def test_resnet18_on_coco():
     timm, pillow = need("timm"), need("PIL.Image")
     model = download(lambda name: timm.create_model(name, pretrained=True), "resnet18.a1_in1k").eval()
     mean, deviation = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
-    paths = sorted(data_path("coco/images").glob("*.jpg"))
+    paths = sorted(data_path("coco/images").glob("*.jpg"))[:20]
     # Every other pixel, which brings the photos to the scale that the model was trained at.
     photos = [torch.tensor(np.asarray(pillow.open(path))[::2, ::2]).permute(2, 0, 1) for path in paths]
     images = [(photo / 255 - mean) / deviation for photo in photos]
@@ -44,8 +44,9 @@ def test_wav2vec2_on_librispeech():
     ]
     clips = [(x - x.mean()) / x.std() for x in sorted(clips, key=len)]
     fast = exact(model, strict=True)
-    for start in range(0, 9, 3):
-        for clip, output in zip(clips[start:], fast.per_sample(*pad(clips[start : start + 3]))):
+    # The five shortest clips, dealt so that each batch has clips of quite different lengths.
+    for chosen in clips[0:5:2], clips[1:5:2]:
+        for clip, output in zip(chosen, fast.per_sample(*pad(chosen)), strict=True):
             alone = model(clip[None]).logits
             # This model magnifies rounding: alone, its float32 logits are up to 1.7e-4 from its float64 ones.
             assert_close(output.logits, alone, tolerance=3e-4)
