@@ -1,0 +1,64 @@
+"""Scaled dot-product attention. No query attends to a key in the padding."""
+
+import numpy as np
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._steps import each
+from anybatch._exact._symbols import Expr
+from anybatch._exact._tape import Value
+
+
+@kind
+def attention(
+    call: Call,
+    query: Value,
+    key: Value,
+    value: Value,
+    mask: Value | None,
+    *,
+    causal: bool | Expr,
+    scale: float | Expr | None,
+    dropout: float,
+    grouped: bool,
+) -> Value:
+    """Operands are `[..., heads, positions, features]`. A mask is True where allowed, or is added to the scores.
+
+    `causal` aligns the first query with the first key. With `grouped`, several heads of queries share one of keys.
+    """
+    tape = call.tape
+    tape.require(query.rank == key.rank == value.rank)
+    rank = query.rank
+    tape.require(not query.ragged([rank - 1]) and not key.ragged([rank - 1]))
+    causal = tape.holds(np.not_equal, causal, 0)
+    own = 2
+    if grouped:
+        # The numbers of heads differ, and do not broadcast.
+        own = 3
+        tape.require(not any(x.ragged([rank - 3]) for x in (query, key, value)))
+    outer = tape.broadcast([x.shape[:-own] for x in (query, key, value)])
+    keys = tape.common([key.shape[-2], value.shape[-2]])
+    key, value = (tape.conform(x, [*x.shape[:-2], keys, x.shape[-1]]) for x in (key, value))
+    query, key, value = (tape.towards(x, [*outer, *x.shape[-own:]]) for x in (query, key, value))
+    queries = [*outer, *query.shape[-own:-1]]
+    lead = int(outer[:1] != (1,))
+    mask_slot = None
+    if mask is not None:
+        mask = tape.towards(mask, [*queries, keys])
+        # A query in the padding may see every key, so that its result is finite.
+        mask_slot = mask.slot if mask.shared else tape.filled(mask, lead, mask.category == "bool")
+    # A causal query sees no key after itself, and so no padding.
+    sees_padding = isinstance(keys, Expr) and not (causal and mask is None and queries[-1] == keys)
+    slot = tape.emit(
+        "attend",
+        tape.tensor(query, lead),
+        tape.filled(key, lead, 0, [rank - 2]),
+        tape.filled(value, lead, 0, [rank - 2]),
+        mask_slot,
+        each(keys) if sees_padding else None,
+        causal=causal,
+        scale=None if isinstance(scale, Expr) else tape.weight(scale),
+        scales=each(scale) if isinstance(scale, Expr) else None,
+        dropout=tape.weight(dropout),
+        grouped=grouped,
+    )
+    return tape.value(slot, [*queries, value.shape[-1]], lead, bounded=True)

@@ -1,0 +1,137 @@
+"""Convolutions. Zeros in the padding are the same zeros that the convolution would add to a sample alone.
+
+Inputs are `[N, C, *spatial]` or `[C, *spatial]`. Weights may be shared, or one a sample.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._steps import Slot, each, padded
+from anybatch._exact._symbols import Dim, Expr, product
+from anybatch._exact._tape import Tape, Value, form
+
+
+@kind
+def convolution(
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    *,
+    strides: Sequence[int],
+    padding: str | Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+) -> Value:
+    """`weight` is `[outputs, inputs / groups, *window]`. `padding` is "same", or the zeros at each end."""
+    tape = call.tape
+    tape.require(not weight.ragged())
+    first = x.rank - len(strides)
+    x = tape.fixed(x, [first - 1])
+    spatial = []
+    # Where the convolution adds no zeros, no real output reads the padding.
+    reads_padding = []
+    for index, length in enumerate(x.shape[first:]):
+        reach = dilations[index] * (weight.shape[2 + index] - 1)
+        added = reach if isinstance(padding, str) else 2 * padding[index]
+        spatial.append(window_count(tape, length, added - reach - 1, strides[index]))
+        if added:
+            reads_padding.append(first + index)
+    options = {"stride": strides, "padding": padding, "dilation": dilations}
+    slot, lead = _convolve(call, x, weight, bias, reads_padding, groups, options)
+    shape = [*x.shape[: first - 1], weight.shape[0], *spatial]
+    return tape.value(slot, shape, lead, fresh=True, bounded=True)
+
+
+@kind
+def transposed_convolution(
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    *,
+    strides: Sequence[int],
+    padding: Sequence[int],
+    output_padding: Sequence[Dim],
+    dilations: Sequence[int],
+    groups: int,
+) -> Value:
+    """`weight` is `[inputs, outputs / groups, *window]`. `output_padding` may differ between samples."""
+    tape = call.tape
+    tape.require(not weight.ragged())
+    first = x.rank - len(strides)
+    x = tape.fixed(x, [first - 1])
+    spatial = []
+    extras = []
+    for index, extra in enumerate(output_padding):
+        stride, dilation = strides[index], dilations[index]
+        most = max(stride, dilation) - 1
+        tape.require(tape.at_least(extra, 0) and tape.at_least(most, extra))
+        reach = dilation * (weight.shape[2 + index] - 1)
+        length = (x.shape[first + index] - 1) * stride - 2 * padding[index] + reach + extra + 1
+        tape.require(tape.at_least(length, 1))
+        spatial.append(length)
+        extras.append(most if isinstance(extra, Expr) else extra)
+    options = {"stride": strides, "padding": padding, "output_padding": extras, "dilation": dilations}
+    slot, lead = _convolve(call, x, weight, bias, range(first, x.rank), groups, options)
+    if extras != list(output_padding):
+        for axis, length in enumerate(spatial, start=first + lead):
+            slot = tape.emit("fit", slot, axis, padded(length))
+    shape = [*x.shape[: first - 1], weight.shape[1] * groups, *spatial]
+    return tape.value(slot, shape, lead, fresh=True, bounded=True)
+
+
+@kind
+def image_patches(
+    call: Call,
+    x: Value,
+    *,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilations: Sequence[int],
+) -> Value:
+    """The windows that a convolution would see: `[..., C, h, w]` gives `[..., C * window, windows]`."""
+    tape = call.tape
+    x = tape.fixed(x, [x.rank - 3])
+    counts = []
+    for index, length in enumerate(x.shape[-2:]):
+        room = 2 * padding[index] - dilations[index] * (window[index] - 1) - 1
+        counts.append(window_count(tape, length, room, strides[index]))
+    lead = 1 if x.rank == 3 else form(x)
+    source = tape.filled(x, lead, 0, [x.rank - 2, x.rank - 1])
+    slot = tape.emit("unfold_images", source, window, dilations, padding, strides)
+    total = product(counts)
+    if isinstance(counts[1], Expr):
+        slot = tape.emit("close_rows", slot, each(counts[1]), padded(counts[1]), padded(total))
+    return tape.value(slot, [*x.shape[:-3], x.shape[-3] * product(window), total], lead)
+
+
+def window_count(tape: Tape, length: Dim, room: Dim, stride: int) -> Dim:
+    """How many windows fit along an axis, if the last may start at `length + room`. At least one must."""
+    if isinstance(room, Expr) or room < -1 or length == 0:
+        tape.require(length != 0 and tape.at_least(length + room, 0))
+    return (length + room) // stride + 1
+
+
+def _convolve(
+    call: Call,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    axes: Iterable[int],
+    groups: int,
+    options: dict[str, Any],
+) -> tuple[Slot, int]:
+    tape = call.tape
+    if weight.shared and (bias is None or bias.shared):
+        # Without a batch axis of its own, the samples' axis serves as one.
+        lead = 1 if x.rank < weight.rank else form(x)
+        source = tape.filled(x, lead, 0, axes)
+        return tape.emit("convolve", source, weight.slot, tape.weight(bias), groups, options), lead
+    biases = None
+    if bias is not None:
+        biases = tape.tensor(tape.fixed(bias, [0]), 1)
+    source = tape.filled(x, 1, 0, axes)
+    return tape.emit("convolve_each", source, tape.tensor(weight, 1), biases, groups, options), 1

@@ -1,0 +1,168 @@
+"""Batch, group, instance, layer and RMS normalisation, with statistics over the real elements.
+
+Channels are on axis 1. A weight or bias that differs between samples is applied in a step of its own.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._steps import Slot, Spare, each
+from anybatch._exact._symbols import Dim, product
+from anybatch._exact._tape import Tape, Value, form
+
+
+@kind
+def layer_norm(
+    call: Call,
+    x: Value,
+    last: Sequence[Dim],
+    weight: Value | None,
+    bias: Value | None,
+    *,
+    eps: float,
+    centre: bool = True,
+) -> Value:
+    """Normalise over the last axes, whose lengths are `last`. Without `centre` this is RMS normalisation."""
+    tape = call.tape
+    first = x.rank - len(last)
+    axes = range(first, x.rank)
+    for axis, length in zip(axes, last):
+        tape.require(tape.equal(x.shape[axis], length))
+    if not _are_shared(weight, bias):
+        return _scaled_by_sample(
+            call, layer_norm(call, x, last, None, None, eps=eps, centre=centre), weight, bias
+        )
+    if weight is not None or bias is not None:
+        x = tape.fixed(x, axes)
+    if x.ragged(axes):
+        return _standardised(call, x, axes, eps, weight, bias, centre=centre)
+    _require_finite_padding(tape, x, axes, eps)
+    lead = form(x, axes=axes)
+    options = map(tape.weight, (weight, bias, eps))
+    slot = tape.emit("normalise_layers", tape.tensor(x, lead), x.shape[first:], *options, centre)
+    return _normalised(tape, slot, x, lead)
+
+
+@kind
+def group_norm(
+    call: Call, x: Value, groups: int, weight: Value | None, bias: Value | None, *, eps: float
+) -> Value:
+    tape = call.tape
+    x = tape.fixed(x, [1])
+    if not _are_shared(weight, bias):
+        return _scaled_by_sample(
+            call, group_norm(call, x, groups, None, None, eps=eps), weight, bias, x.rank - 2
+        )
+    axes = range(1, x.rank)
+    if x.ragged(axes):
+        return _standardised(call, x, axes, eps, weight, bias, trailing=x.rank - 2, groups=groups)
+    _require_finite_padding(tape, x, axes, eps)
+    lead = form(x)
+    options = map(tape.weight, (weight, bias, eps))
+    return _normalised(
+        tape, tape.emit("normalise_groups", tape.tensor(x, lead), lead, groups, *options), x, lead
+    )
+
+
+@kind
+def batch_norm(
+    call: Call,
+    x: Value,
+    running: tuple[Value | None, Value | None],
+    weight: Value | None,
+    bias: Value | None,
+    *,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Value:
+    """`running` holds the mean and the variance. In training, statistics span the batch if `call.pools`."""
+    tape = call.tape
+    x = tape.fixed(x, [1])
+    if not _are_shared(weight, bias):
+        plain = batch_norm(call, x, running, None, None, training=training, momentum=momentum, eps=eps)
+        return _scaled_by_sample(call, plain, weight, bias, x.rank - 2)
+    others = [0, *range(2, x.rank)]
+    count = product(x.shape[axis] for axis in others)
+    if training and not _are_shared(*running):
+        # Statistics that the model makes anew for each sample, as adaptive instance normalisation does, are scratch.
+        running = (None, None)
+    moves = training and running[0] is not None
+    if training and not call.pools:
+        # A loop would move the running statistics once for each sample.
+        tape.require(not moves and tape.at_least(count, 2))
+        if not x.ragged(others) and form(x) == 0:
+            channels = x.shape[1]
+            assert isinstance(channels, int)
+            return group_norm(call, x, channels, weight, bias, eps=eps)
+        return _standardised(call, x, others, eps, weight, bias, trailing=x.rank - 2)
+    options = [tape.weight(option) for option in (*running, weight, bias, momentum, eps)]
+    lead = form(x)
+    if not (training and x.ragged()):
+        slot = tape.emit("normalise_batch", tape.tensor(x, lead), lead, training, *options, effect=moves)
+        return _normalised(tape, slot, x, lead)
+    channels_second = x
+    if lead:
+        swapped = tape.emit("swap_channels", tape.tensor(x, 1))
+        channels_second = tape.view(x, swapped, [1, x.shape[1], x.shape[0], *x.shape[2:]], 0)
+    source = tape.tensor(channels_second, 0)
+    where = tape.region(channels_second, 0, channels_second.ragged())
+    slot = tape.emit(
+        "normalise_ragged_batch", source, where, each(count), Spare(source), *options, effect=moves
+    )
+    if lead:
+        slot = tape.emit("swap_channels", slot)
+    return _normalised(tape, slot, x, lead)
+
+
+def _are_shared(*values: Value | None) -> bool:
+    return all(value is None or value.shared for value in values)
+
+
+def _normalised(tape: Tape, slot: Slot, x: Value, lead: int) -> Value:
+    return tape.value(slot, x.shape, lead, fresh=True, bounded=True)
+
+
+def _require_finite_padding(tape: Tape, x: Value, axes: Sequence[int], eps: float) -> None:
+    """A line that is all padding may have no variance, and then only `eps` keeps it from NaN."""
+    tape.require(eps != 0 or x.ragged() == x.ragged(axes))
+
+
+def _standardised(
+    call: Call,
+    x: Value,
+    axes: Sequence[int],
+    eps: float,
+    weight: Value | None,
+    bias: Value | None,
+    **options: Any,
+) -> Value:
+    """Normalise each sample over some axes. The kernel `standardise` explains the options."""
+    tape = call.tape
+    _require_finite_padding(tape, x, axes, eps)
+    lead = form(x, axes=axes)
+    where = None
+    if x.ragged(axes):
+        where = tape.region(x, lead, x.ragged(axes))
+    count = product(x.shape[axis] for axis in axes) // options.get("groups", 1)
+    physical = [axis + lead for axis in axes]
+    arguments = physical, each(count), *map(tape.weight, (eps, weight, bias))
+    slot = tape.emit("standardise", tape.tensor(x, lead), where, *arguments, **options)
+    return _normalised(tape, call.typed(slot), x, lead)
+
+
+def _scaled_by_sample(
+    call: Call, x: Value, weight: Value | None, bias: Value | None, trailing: int = 0
+) -> Value:
+    """`x * weight + bias`, where `trailing` axes of `x` follow those of the weight and the bias."""
+    tape = call.tape
+    end = x.rank - trailing
+    slots: list[Slot | None] = []
+    for value in (weight, bias):
+        if value is None:
+            slots.append(None)
+        else:
+            slots.append(tape.tensor(tape.conform(value, x.shape[end - value.rank : end]), 1))
+    slot = tape.emit("scale_each", tape.tensor(x, 1), *slots, trailing)
+    return _normalised(tape, call.typed(slot), x, 1)

@@ -1,0 +1,135 @@
+"""Max, average and adaptive pooling over the last axes of `[N, C, *spatial]` or `[C, *spatial]`."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._rules._convolution import window_count
+from anybatch._exact._rules._reductions import averaged, extreme
+from anybatch._exact._steps import Slot, each, padded
+from anybatch._exact._symbols import Dim, Expr, apply
+from anybatch._exact._tape import Tape, Value, form
+
+
+@kind
+def max_pool(
+    call: Call,
+    x: Value,
+    *,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilations: Sequence[int],
+    ceil_mode: bool,
+    with_indices: bool = False,
+) -> Value | list[Value]:
+    """The indices count through a sample's own flattened spatial axes."""
+    tape = call.tape
+    tape.require(x.category == "float")
+    count = len(window)
+    shape = _pooled_shape(tape, x, window, strides, padding, dilations, ceil_mode)
+    overhangs = ceil_mode or any(padding)
+    # Of equal maxima the first wins, and a window starts on a real cell. So the padding wins no tie at -inf.
+    source, lead = _source(tape, x, count, -math.inf if overhangs else None)
+    options = window, strides, padding, dilations, ceil_mode
+    if with_indices:
+        slot, places = tape.unpack(tape.emit("pool_maxima_with_indices", source, *options), 2)
+    else:
+        slot = tape.emit("pool_maxima", source, *options)
+    maxima = tape.value(slot, shape, lead, fresh=True)
+    if overhangs:
+        maxima = tape.zeroed(maxima)
+    if not with_indices:
+        return maxima
+    spatial = x.shape[-count:]
+    places = tape.emit("own_indices", places, [*map(each, spatial)], [*map(padded, spatial)])
+    return [maxima, tape.value(places, shape, lead, elements=call.results[1].elements)]
+
+
+@kind
+def average_pool(
+    call: Call,
+    x: Value,
+    *,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[int],
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None = None,
+) -> Value:
+    """`count_padding` says whether the zeros that `padding` adds count towards a window's divisor."""
+    tape = call.tape
+    count = len(window)
+    shape = _pooled_shape(tape, x, window, strides, padding, [1] * count, ceil_mode)
+    overhangs = ceil_mode or any(padding)
+    source, lead = _source(tape, x, count, 0 if overhangs else None)
+    slot = tape.emit("pool_averages", source, window, strides, padding, ceil_mode, count_padding, divisor)
+    divisors_vary = divisor is None and (ceil_mode or (overhangs and not count_padding))
+    ragged = []
+    for index, axis in enumerate(range(x.rank - count, x.rank)):
+        length = x.shape[axis]
+        if isinstance(length, Expr):
+            ragged.append(
+                (axis + lead, each(length), padded(length), window[index], strides[index], padding[index])
+            )
+    if divisors_vary and ragged:
+        slot = tape.emit("redivide", slot, ragged, count_padding)
+    return tape.value(slot, shape, lead, fresh=True)
+
+
+@kind
+def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool) -> Value:
+    """Pool the last axes to the `wanted` lengths, with windows that follow each sample's own size."""
+    tape = call.tape
+    first = x.rank - len(wanted)
+    axes = range(first, x.rank)
+    shape = [*x.shape[:first], *wanted]
+    tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
+    if not any(isinstance(length, Expr) for length in (*wanted, *x.shape[first:])):
+        source, lead = _source(tape, x, len(wanted), None)
+        return tape.value(tape.emit("pool_to_size", source, list(wanted), average), shape, lead, fresh=True)
+    lead = form(x)
+    if average and all(length == 1 for length in wanted):
+        return tape.value(averaged(call, x, lead, axes, keepdim=True), shape, lead, fresh=True)
+    lowest = None if average else extreme(tape, x, largest=False)
+    slot = tape.tensor(x, lead)
+    # From the last axis, so that among equal maxima the first in memory order gets the gradient.
+    for axis in reversed(axes):
+        old, new = x.shape[axis], shape[axis]
+        width = old if new == 1 else apply(np.minimum, old, -(-old // new) + 1)
+        sizes = each(old), each(new), padded(new), padded(width)
+        slot = tape.emit("pool_axis", slot, axis + lead, *sizes, lowest)
+    return tape.zeroed(tape.value(call.typed(slot), shape, lead))
+
+
+def _pooled_shape(
+    tape: Tape,
+    x: Value,
+    window: Sequence[int],
+    strides: Sequence[int],
+    padding: Sequence[int],
+    dilations: Sequence[int],
+    ceil_mode: bool,
+) -> list[Dim]:
+    first = x.rank - len(window)
+    shape = list(x.shape[:first])
+    for length, size, stride, added, dilation in zip(x.shape[first:], window, strides, padding, dilations):
+        room = 2 * added - dilation * (size - 1) - 1
+        if ceil_mode:
+            # A window that would start past the input is still left out.
+            room = min(room + stride - 1, added - 1)
+        shape.append(window_count(tape, length, room, stride))
+    return shape
+
+
+def _source(tape: Tape, x: Value, count: int, fill: float | None) -> tuple[Slot, int]:
+    """The physical tensor and its lead, with `fill` in the padding of the last `count` axes."""
+    first = x.rank - count
+    # Without a batch axis of its own, the samples' axis serves as one.
+    lead = 1 if first == 1 else form(x)
+    if fill is None:
+        return tape.tensor(x, lead), lead
+    return tape.filled(x, lead, fill, range(first, x.rank)), lead

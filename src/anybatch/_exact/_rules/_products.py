@@ -1,0 +1,119 @@
+"""Linear layers, matrix products and distances. An axis that is summed over has zeros in its padding."""
+
+import string
+from collections import defaultdict
+from collections.abc import Sequence
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._steps import Slot, each
+from anybatch._exact._symbols import Dim
+from anybatch._exact._tape import Tape, Value, form
+
+
+@kind
+def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+    """`weight` is `[outputs, inputs]` or `[inputs]`. It and the bias may differ between samples."""
+    tape = call.tape
+    if weight.shared:
+        x = tape.fixed(x, [-1])
+        lead = form(x, axes=[x.rank - 1])
+        fused = bias is None or bias.shared
+        slot = tape.emit("affine", tape.tensor(x, lead), weight.slot, tape.weight(bias) if fused else None)
+        result = tape.value(slot, [*x.shape[:-1], *weight.shape[:-1]], lead, fresh=True, bounded=True)
+        if fused:
+            return result
+    else:
+        x, weight = _with_common_length(tape, x, -1, weight, -1)
+        result = einsum(call, "...i,oi->...o" if weight.rank == 2 else "...i,i->...", [x, weight])
+    if bias is None:
+        return result
+    tape.require(bias.rank <= result.rank)
+    bias = tape.towards(bias, result.shape)
+    slot = tape.emit("add_bias", tape.tensor(result, 1), bias.slot if bias.shared else tape.tensor(bias, 1))
+    return tape.value(slot, result.shape, 1, fresh=True)
+
+
+@kind
+def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
+    """NumPy's matrix product. Unless it `broadcasts`, the first axes of the factors must be equal."""
+    tape = call.tape
+    a, b = _with_common_length(tape, a, -1, b, -min(b.rank, 2))
+    if b.rank == 1:
+        return einsum(call, "...i,i->...", [a, b])
+    if a.rank == 1:
+        return einsum(call, "i,...ij->...j", [a, b])
+    if not broadcasts:
+        a, b = _with_common_length(tape, a, 0, b, 0)
+    a, b, outer = _broadcast_matrices(tape, a, b)
+    lead = int(outer[:1] != (1,))
+    left = _factor(tape, a, lead, [a.rank - 1])
+    right = _factor(tape, b, lead, [b.rank - 2])
+    slot = tape.emit("matrix_product", left, right)
+    return tape.value(slot, [*outer, a.shape[-2], b.shape[-1]], lead, fresh=True, bounded=True)
+
+
+@kind
+def einsum(call: Call, equation: str, factors: Sequence[Value]) -> Value:
+    tape = call.tape
+    batch, *unused = [letter for letter in string.ascii_letters if letter not in equation]
+    terms, output = _spelled_out(equation, factors, unused)
+    found: dict[str, list[Dim]] = defaultdict(list)
+    for term, factor in zip(terms, factors):
+        tape.require(len(set(term)) == len(term))
+        for letter, length in zip(term, factor.shape):
+            found[letter].append(length)
+    sizes = {letter: tape.common(dims, broadcast=True) for letter, dims in found.items()}
+    slots = []
+    inputs = []
+    for term, factor in zip(terms, factors):
+        factor = tape.towards(factor, [sizes[letter] for letter in term])
+        summed = [axis for axis, letter in enumerate(term) if letter not in output]
+        slots.append(_factor(tape, factor, 1, summed))
+        inputs.append(term if factor.shared else batch + term)
+    slot = tape.emit("contract", f"{','.join(inputs)}->{batch}{output}", slots, call.result.elements.dtype)
+    shape = [sizes[letter] for letter in output]
+    return tape.value(slot, shape, 1, bounded=True if len(factors) > 1 else None)
+
+
+@kind
+def distances(call: Call, a: Value, b: Value, *, order: float, products_above: float) -> Value:
+    """The distance from each row of `a` to each row of `b`.
+
+    A sample with more than `products_above` rows in either gets Euclidean distances from a matrix product, which
+    is faster and rounds differently.
+    """
+    tape = call.tape
+    a, b = _with_common_length(tape, a, -1, b, -1)
+    a, b, outer = _broadcast_matrices(tape, a, b)
+    rows = [a.shape[-2], b.shape[-2]]
+    sources = _factor(tape, a, 1, [a.rank - 1]), _factor(tape, b, 1, [b.rank - 1])
+    slot = tape.emit("row_distances", *sources, tape.weight(order), [*map(each, rows)], products_above)
+    return tape.value(slot, [*outer, *rows], 1, bounded=True)
+
+
+def _spelled_out(equation: str, factors: Sequence[Value], unused: Sequence[str]) -> tuple[list[str], str]:
+    """The letters of each factor and of the result, with unused ones in place of an ellipsis."""
+    given, arrow, output = equation.replace(" ", "").partition("->")
+    terms = given.split(",")
+    unnamed = [factor.rank - len(term.replace("...", "")) for term, factor in zip(terms, factors)]
+    dots = "".join(unused[: max(unnamed)])
+    terms = [term.replace("...", dots[len(dots) - count :]) for term, count in zip(terms, unnamed)]
+    if arrow:
+        return terms, output.replace("...", dots)
+    once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
+    return terms, dots + "".join(once)
+
+
+def _with_common_length(tape: Tape, a: Value, axis_a: int, b: Value, axis_b: int) -> tuple[Value, Value]:
+    shape_a, shape_b = list(a.shape), list(b.shape)
+    shape_a[axis_a] = shape_b[axis_b] = tape.common([a.shape[axis_a], b.shape[axis_b]])
+    return tape.conform(a, shape_a), tape.conform(b, shape_b)
+
+
+def _broadcast_matrices(tape: Tape, a: Value, b: Value) -> tuple[Value, Value, tuple[Dim, ...]]:
+    outer = tape.broadcast([a.shape[:-2], b.shape[:-2]])
+    return tape.towards(a, [*outer, *a.shape[-2:]]), tape.towards(b, [*outer, *b.shape[-2:]]), outer
+
+
+def _factor(tape: Tape, x: Value, lead: int, summed: Sequence[int]) -> Slot:
+    return x.slot if x.shared else tape.filled(x, lead, 0, summed)

@@ -1,0 +1,49 @@
+"""LSTM, GRU and plain recurrent layers. Each sequence stops at its own last step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._steps import FRAME, Key
+from anybatch._exact._symbols import Expr
+from anybatch._exact._tape import Value
+
+
+@kind
+def recurrent(
+    call: Call,
+    x: Value,
+    states: Sequence[Value],
+    weights: Sequence[Value],
+    *,
+    batch_first: bool,
+    settings: Sequence[Any],
+) -> list[Value]:
+    """The outputs and the last states. A state is `[layers, sequences, features]`.
+
+    `x` is `[sequences, steps, features]` if `batch_first`, else `[steps, sequences, features]`. The `settings` are
+    for the model's own function.
+    """
+    tape = call.tape
+    tape.require(x.rank == 3 and 0 not in x.shape)
+    across = 0 if batch_first else 1
+    sequences = tape.common([x.shape[across], *(state.shape[1] for state in states)])
+    shape = list(x.shape)
+    shape[across] = sequences
+    x = tape.fixed(tape.conform(x, shape), [2])
+    steps = shape[1 - across]
+    shapes = [(*shape[:2], call.result.shape[2])]
+    initial = []
+    for state in states:
+        state = tape.fixed(state, [0, 2])
+        shapes.append((state.shape[0], sequences, state.shape[2]))
+        initial.append(tape.tensor(tape.conform(state, shapes[-1]), 1))
+    key = Key(steps) if isinstance(steps, Expr) else None
+    arguments = initial, [*map(tape.weight, weights)], [*map(tape.weight, settings)], batch_first
+    slot = tape.emit("recur", call.function, tape.tensor(x, 1), *arguments, FRAME, key, host=True)
+    results = []
+    for part, own_shape, outcome in zip(tape.unpack(slot, len(shapes)), shapes, call.results):
+        # Under autocast, packed sequences may come out in another type.
+        part = tape.emit("cast", part, outcome.elements.dtype)
+        results.append(tape.value(part, own_shape, 1, bounded=True, elements=outcome.elements))
+    return results

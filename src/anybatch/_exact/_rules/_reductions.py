@@ -1,0 +1,204 @@
+"""Reductions, softmax and other operations along axes. The padding is filled with what the reduction ignores.
+
+`axes` may count from the end, and None means all of them.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._spec import Padding
+from anybatch._exact._steps import Slot, each, padded
+from anybatch._exact._symbols import UNIT, Dim, product
+from anybatch._exact._tape import Tape, Value, form
+
+
+class Reduction:
+    """Which axes go, and the shape that is left."""
+
+    def __init__(self, call: Call, x: Value, axes: Sequence[int] | None, keepdim: bool) -> None:
+        self._call = call
+        if x.rank == 0:
+            # A scalar is reduced as a vector of one element.
+            x = call.tape.view(x, call.tape.emit("unsqueeze", call.tape.tensor(x, 1), 1), [1], 1)
+            keepdim = False
+        self.x = x
+        self.keepdim = keepdim
+        self.axes = list(range(x.rank)) if axes is None else sorted(map(x.axis, axes))
+        self.lead = form(x, axes=self.axes)
+        self.physical = [axis + self.lead for axis in self.axes]
+        self.count = product(x.shape[axis] for axis in self.axes)
+        self.shape: list[Dim] = []
+        for axis, length in enumerate(x.shape):
+            if axis not in self.axes or (keepdim and length == 1):
+                self.shape.append(length)
+            elif keepdim:
+                self.shape.append(1 if axis else UNIT)
+
+    def filled(self, fill: Any) -> Slot:
+        return self._call.tape.filled(self.x, self.lead, fill, self.axes)
+
+    def result(self, slot: Slot, index: int = 0) -> Value:
+        return self._call.tape.value(slot, self.shape, self.lead, elements=self._call.results[index].elements)
+
+
+def extreme(tape: Tape, x: Value, *, largest: bool) -> Any:
+    """The largest or the smallest value that an element of `x` can have, as an argument of a step."""
+    if x.category == "bool":
+        return largest
+    if x.category == "int":
+        return tape.emit("integer_limit", x.dtype, largest, reusable=True)
+    return math.inf if largest else -math.inf
+
+
+@kind
+def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdim: bool) -> Value:
+    """`how` is "sum", "nansum", "prod", "any", "all", "max", "min" or "count_nonzero"."""
+    tape = call.tape
+    reduction = Reduction(call, x, axes, keepdim)
+    is_extreme = how in ("max", "min")
+    fill = extreme(tape, x, largest=how == "min") if is_extreme else int(how in ("prod", "all"))
+    options = reduction.physical, reduction.keepdim, call.result.elements.dtype
+    slot = tape.emit("reduce_axes", reduction.filled(fill), how, *options)
+    if is_extreme and x.category == "float" and reduction.x.ragged(reduction.axes):
+        lengths = [padded(x.shape[axis]) for axis in reduction.axes]
+        slot = tape.emit("exclude_padding_from_ties", slot, fill, each(reduction.count), lengths)
+    return reduction.result(slot)
+
+
+@kind
+def mean(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
+    reduction = Reduction(call, x, axes, keepdim)
+    return reduction.result(averaged(call, reduction.x, reduction.lead, reduction.axes, reduction.keepdim))
+
+
+def averaged(call: Call, x: Value, lead: int, axes: Sequence[int], keepdim: bool) -> Slot:
+    tape = call.tape
+    physical = [axis + lead for axis in axes]
+    dtype = call.result.elements.dtype
+    if not x.ragged(axes):
+        return tape.emit("reduce_axes", tape.tensor(x, lead), "mean", physical, keepdim, dtype)
+    count = product(x.shape[axis] for axis in axes)
+    return tape.emit("ragged_mean", tape.filled(x, lead, 0, axes), physical, keepdim, each(count), dtype)
+
+
+@kind
+def extremum(call: Call, x: Value, axis: int, *, largest: bool, keepdim: bool) -> list[Value]:
+    """The extreme values along one axis, and their indices. The first of equals wins, so never the padding."""
+    tape = call.tape
+    reduction = Reduction(call, x, [axis], keepdim)
+    source = reduction.filled(extreme(tape, x, largest=not largest))
+    slot = tape.emit("extremes", source, reduction.physical[0], largest, reduction.keepdim)
+    values, indices = tape.unpack(slot, 2)
+    return [reduction.result(values), reduction.result(indices, 1)]
+
+
+@kind
+def extremum_index(call: Call, x: Value, axis: int | None, *, largest: bool, keepdim: bool) -> Value:
+    """Where the first extreme value is: along one axis, or in the flattened sample."""
+    tape = call.tape
+    reduction = Reduction(call, x, None if axis is None else [axis], keepdim)
+    source = reduction.filled(extreme(tape, x, largest=not largest))
+    slot = tape.emit("index_of_extreme", source, reduction.physical, largest, reduction.keepdim)
+    if axis is None and x.ragged(range(1, x.rank)):
+        slot = tape.emit("own_indices", slot, [*map(each, x.shape)], [*map(padded, x.shape)])
+    return reduction.result(slot)
+
+
+@kind
+def variance(
+    call: Call, x: Value, axes: Sequence[int] | None, *, correction: float, keepdim: bool, root: bool
+) -> list[Value]:
+    """The variance, or with `root` the standard deviation; and the mean."""
+    tape = call.tape
+    tape.require(x.category == "float")
+    reduction = Reduction(call, x, axes, keepdim)
+    x, lead = reduction.x, reduction.lead
+    where = None
+    if x.ragged(reduction.axes):
+        where = tape.region(x, lead, x.ragged(reduction.axes))
+    options = reduction.physical, each(reduction.count), tape.weight(correction), reduction.keepdim, root
+    both = tape.emit("spread_and_mean", tape.tensor(x, lead), where, *options)
+    return [tape.zeroed(reduction.result(call.typed(slot))) for slot in tape.unpack(both, 2)]
+
+
+@kind
+def vector_norm(call: Call, x: Value, axes: Sequence[int] | None, *, order: float, keepdim: bool) -> Value:
+    tape = call.tape
+    # Zeros are not neutral for a negative order.
+    tape.require(order >= 0)
+    reduction = Reduction(call, x, axes, keepdim)
+    options = order, reduction.physical, reduction.keepdim, call.result.elements.dtype
+    return reduction.result(tape.emit("norm_of_axes", reduction.filled(0), *options))
+
+
+def logits(tape: Tape, x: Value, lead: int, axes: Iterable[int]) -> Slot:
+    """The physical tensor with -inf in the padding of some axes, and no line of padding that is all -inf."""
+    along = x.ragged(axes)
+    if not along:
+        return tape.filled(x, lead, 0)
+    if along == x.ragged():
+        return tape.filled(x, lead, -math.inf)
+    regions = tape.region(x, lead, x.ragged()), tape.region(x, lead, along)
+    return tape.emit("fill_logits", tape.tensor(x, lead), *regions)
+
+
+@kind
+def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
+    tape = call.tape
+    tape.require(x.category == "float")
+    axis = x.axis(axis)
+    lead = form(x, axes=[axis])
+    source = logits(tape, x, lead, [axis])
+    slot = tape.emit("softmax_of_axis", source, axis + lead, log, call.result.elements.dtype)
+    result = tape.value(slot, x.shape, lead, bounded=not log)
+    if not x.ragged([axis]):
+        return result
+    if log:
+        return tape.zeroed(result)
+    if x.bounded:
+        return result
+    # A line that the model masks entirely is NaN, in the padding too, and the model mends only the real part.
+    return replace(result, padding=Padding.ANYTHING)
+
+
+@kind
+def logsumexp(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
+    tape = call.tape
+    tape.require(x.category == "float")
+    reduction = Reduction(call, x, axes, keepdim)
+    source = logits(tape, reduction.x, reduction.lead, reduction.axes)
+    options = reduction.physical, reduction.keepdim, call.result.elements.dtype
+    return reduction.result(tape.emit("reduce_axes", source, "logsumexp", *options))
+
+
+@kind
+def scan(call: Call, x: Value, axis: int, *, neutral: int, options: dict[str, Any]) -> Value | list[Value]:
+    """A running total, `function(x, axis, **options)`. The padding comes last, so no real result reads it."""
+    tape = call.tape
+    axis = x.axis(axis)
+    lead = form(x, axes=[axis])
+    slot = tape.emit(call.function, tape.filled(x, lead, neutral), axis + lead, **options)
+    if len(call.results) == 1:
+        return tape.value(slot, x.shape, lead)
+    results = []
+    for part, outcome in zip(tape.unpack(slot, len(call.results)), call.results):
+        results.append(tape.value(part, x.shape, lead, elements=outcome.elements))
+    return results
+
+
+@kind
+def fourier_transform(call: Call, x: Value, axis: int, *, options: dict[str, Any]) -> Value:
+    """The model's function along one axis, which must not be ragged. It may change the length of that axis."""
+    tape = call.tape
+    axis = x.axis(axis)
+    tape.require(not x.ragged([axis]))
+    lead = form(x, axes=[axis])
+    options = {name: tape.weight(option) for name, option in options.items()}
+    slot = tape.emit("call_along", call.function, tape.tensor(x, lead), axis + lead, options)
+    shape = list(x.shape)
+    if shape[axis] != call.result.shape[axis]:
+        shape[axis] = call.result.shape[axis]
+    return tape.value(slot, shape, lead)

@@ -1,0 +1,53 @@
+"""Interpolation of `[N, C, *spatial]`, one axis at a time, with each sample's own scale."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._steps import each, padded
+from anybatch._exact._symbols import Dim, apply, round_down
+from anybatch._exact._tape import Value, form
+
+
+@kind
+def resample(
+    call: Call,
+    x: Value,
+    wanted: Sequence[Dim],
+    *,
+    factors: Sequence[float | None],
+    method: str,
+    align_corners: bool,
+    antialias: bool,
+) -> Value:
+    """Resize the spatial axes to `wanted`.
+
+    `method` is "nearest", "nearest-exact", "linear" or "cubic". An axis is scaled by its factor, or by the ratio
+    of its lengths where that is None.
+    """
+    tape = call.tape
+    tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
+    tape.require(method.startswith("nearest") or x.category == "float")
+    tape.require(not (antialias and align_corners))
+    lead = form(x)
+    slot = tape.tensor(x, lead)
+    for axis in reversed(range(2, x.rank)):
+        old, new, factor = x.shape[axis], wanted[axis - 2], factors[axis - 2]
+        # An antialiasing filter widens with the reduction.
+        widening = None
+        if antialias:
+            widening = padded(-(-old // new) if factor is None else math.ceil(1 / factor))
+        sizes = each(old), each(new), padded(new)
+        slot = tape.emit("resample_axis", slot, axis + lead, *sizes, factor, method, align_corners, widening)
+    return tape.value(call.typed(slot), [*x.shape[:2], *wanted], lead, fresh=True)
+
+
+def scaled_length(length: Dim, factor: float) -> Dim:
+    """`floor(length * factor)`, as a polynomial where the factor allows it."""
+    top, bottom = float(factor).as_integer_ratio()
+    if bottom <= 1024:
+        return length * top // bottom
+    scaled: Dim = apply(round_down, apply(np.multiply, length, factor, real=True))
+    return scaled

@@ -1,0 +1,77 @@
+"""PyTorch's convolutions, and `F.unfold`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from anybatch._exact import Call, Value, rules
+from anybatch.torch._exact._operations._table import constants, lengths, per_axis, rule
+
+
+@rule(torch.conv1d, torch.conv2d, torch.conv3d)
+def convolution(
+    call: Call,
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Value:
+    count = weight.rank - 2
+    call.tape.require(isinstance(groups, int))
+    if padding != "same":
+        padding = constants(0 if padding == "valid" else padding, count)
+    return rules.convolution(
+        call,
+        input,
+        weight,
+        bias,
+        strides=constants(stride, count),
+        padding=padding,
+        dilations=constants(dilation, count),
+        groups=groups,
+    )
+
+
+@rule(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
+def transposed_convolution(
+    call: Call,
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Value:
+    count = weight.rank - 2
+    call.tape.require(isinstance(groups, int))
+    return rules.transposed_convolution(
+        call,
+        input,
+        weight,
+        bias,
+        strides=constants(stride, count),
+        padding=constants(padding, count),
+        output_padding=lengths(per_axis(output_padding, count)),
+        dilations=constants(dilation, count),
+        groups=groups,
+    )
+
+
+@rule(F.unfold)
+def unfold(
+    call: Call, input: Value, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+) -> Value:
+    return rules.image_patches(
+        call,
+        input,
+        window=constants(kernel_size, 2),
+        strides=constants(stride, 2),
+        padding=constants(padding, 2),
+        dilations=constants(dilation, 2),
+    )

@@ -1,0 +1,77 @@
+"""PyTorch's linear layer, matrix products and `cdist`."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anybatch._exact import Call, Value, rules
+from anybatch.torch._exact._operations._table import listed, named, rewrite, rule
+
+# For each `compute_mode`, the number of rows above which `cdist` uses a matrix product.
+_PRODUCTS_ABOVE = {
+    "use_mm_for_euclid_dist_if_necessary": 25,
+    "use_mm_for_euclid_dist": 0,
+    "donot_use_mm_for_euclid_dist": math.inf,
+}
+
+
+@rule(F.linear)
+def linear(call: Call, input: Value, weight: Value, bias: Value | None = None) -> Value:
+    return rules.linear(call, input, weight, bias)
+
+
+@rule(*named("matmul __matmul__ bmm mm mv dot", torch, Tensor, torch.linalg))
+def matmul(call: Call, input: Value, *others: Value, **by_name: Value) -> Value:
+    # Each function has its own name for the second factor.
+    factors = [*others, *by_name.values()]
+    call.tape.require(len(factors) == 1 and isinstance(factors[0], Value))
+    return rules.matmul(call, input, factors[0], broadcasts=call.name != "bmm")
+
+
+@rewrite(torch.addmm, Tensor.addmm)
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _add_product(input, torch.mm(mat1, mat2), beta, alpha)
+
+
+@rewrite(torch.baddbmm, Tensor.baddbmm)
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _add_product(input, torch.bmm(batch1, batch2), beta, alpha)
+
+
+def _add_product(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """The factors may be symbolic sizes, which are not compared, since that would split the batch."""
+    if not (isinstance(alpha, int | float) and alpha == 1):
+        product = product * alpha
+    if not isinstance(beta, int | float):
+        return torch.add(product, input.to(product.dtype) * beta)
+    if beta == 0:
+        # The input is then not read, and is often uninitialised.
+        return product
+    return torch.add(product, input.to(product.dtype), alpha=beta)
+
+
+@rewrite(*named("outer ger", torch, Tensor))
+def outer(input: Tensor, vec2: Tensor) -> Any:
+    if input.ndim != 1 or vec2.ndim != 1:
+        return NotImplemented
+    return input[:, None] * vec2
+
+
+@rule(torch.einsum)
+def einsum(call: Call, equation: Any, *operands: Any) -> Value:
+    call.tape.require(isinstance(equation, str))
+    return rules.einsum(call, equation, listed(operands))
+
+
+@rule(torch.cdist)
+def cdist(
+    call: Call,
+    x1: Value,
+    x2: Value,
+    p: float = 2.0,
+    compute_mode: str = "use_mm_for_euclid_dist_if_necessary",
+) -> Value:
+    return rules.distances(call, x1, x2, order=p, products_above=_PRODUCTS_ABOVE[compute_mode])

@@ -1,0 +1,113 @@
+"""PyTorch's reductions, softmax, running totals and Fourier transforms."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anybatch._exact import Call, Value, rules
+from anybatch.torch._exact._operations._table import listed, named, rewrite, rule
+
+
+def _axes(dim: Any) -> list[int] | None:
+    """PyTorch takes an empty list for all the axes."""
+    if dim is None:
+        return None
+    return listed([dim]) or None
+
+
+@rule(*named("sum nansum prod any all amax amin count_nonzero", torch, Tensor))
+def reduce(call: Call, input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    # For these two, an empty list means no axis.
+    call.tape.require(call.name not in ("any", "all") or dim not in ((), []))
+    how = {"amax": "max", "amin": "min"}.get(call.name, call.name)
+    return rules.reduce(call, input, _axes(dim), how=how, keepdim=keepdim)
+
+
+@rule(torch.mean, Tensor.mean)
+def mean(call: Call, input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+    return rules.mean(call, input, _axes(dim), keepdim=keepdim)
+
+
+@rule(*named("max min", torch, Tensor))
+def extremum(call: Call, input: Value, dim: Any = None, keepdim: bool = False) -> Value | list[Value]:
+    if dim is None:
+        return rules.reduce(call, input, None, how=call.name, keepdim=False)
+    return rules.extremum(call, input, dim, largest=call.name == "max", keepdim=keepdim)
+
+
+@rewrite(torch.max, Tensor.max)
+def larger(input: Tensor, other: Any) -> Any:
+    return torch.maximum(input, other) if isinstance(other, Tensor) else NotImplemented
+
+
+@rewrite(torch.min, Tensor.min)
+def smaller(input: Tensor, other: Any) -> Any:
+    return torch.minimum(input, other) if isinstance(other, Tensor) else NotImplemented
+
+
+@rule(*named("argmax argmin", torch, Tensor))
+def extremum_index(call: Call, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    return rules.extremum_index(call, input, dim, largest=call.name == "argmax", keepdim=keepdim)
+
+
+@rule(*named("var std var_mean std_mean", torch, Tensor))
+def variance(
+    call: Call,
+    input: Value,
+    dim: Any = None,
+    unbiased: bool | None = None,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Value | list[Value]:
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    if correction is None:
+        correction = int(unbiased is None or unbiased)
+    root = call.name.startswith("std")
+    results = rules.variance(call, input, _axes(dim), correction=correction, keepdim=keepdim, root=root)
+    return results if call.name.endswith("mean") else results[0]
+
+
+@rule(torch.linalg.vector_norm, torch.linalg.norm)
+def norm(
+    call: Call, x: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Value:
+    axes = _axes(dim)
+    if ord in (None, "fro"):
+        ord = 2
+    elif call.function is torch.linalg.norm:
+        # Over two axes, any other order means a matrix norm.
+        call.tape.require(len(axes or x.shape) == 1)
+    call.tape.require(isinstance(ord, int | float))
+    return rules.vector_norm(call, x, axes, order=ord, keepdim=keepdim)
+
+
+@rewrite(torch.cosine_similarity)
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    x1, x2 = torch.broadcast_tensors(x1, x2)  # type: ignore[no-untyped-call]
+    return (F.normalize(x1, dim=dim, eps=eps) * F.normalize(x2, dim=dim, eps=eps)).sum(dim)
+
+
+@rule(*named("softmax log_softmax", torch, Tensor, torch.special))
+def softmax(call: Call, input: Value, dim: int, dtype: Any = None) -> Value:
+    return rules.softmax(call, input, dim, log="log" in call.name)
+
+
+@rule(*named("logsumexp", torch, Tensor, torch.special))
+def logsumexp(call: Call, input: Value, dim: Any, keepdim: bool = False) -> Value:
+    return rules.logsumexp(call, input, _axes(dim), keepdim=keepdim)
+
+
+@rule(*named("cumsum cumprod logcumsumexp cummax cummin", torch, Tensor))
+def scan(call: Call, input: Value, dim: int, **options: Any) -> Value | list[Value]:
+    return rules.scan(call, input, dim, neutral=int(call.name == "cumprod"), options=options)
+
+
+@rule(*named("fft ifft rfft irfft", torch.fft))
+def fourier_transform(
+    call: Call, input: Value, n: Any = None, dim: int = -1, norm: str | None = None
+) -> Value:
+    return rules.fourier_transform(call, input, dim, options={"n": n, "norm": norm})

@@ -1,0 +1,66 @@
+"""`F.interpolate`, and the cases in which PyTorch's kernels depart from its formulas."""
+
+from typing import Any
+
+import torch.nn.functional as F
+
+from anybatch._exact import Call, Expr, Value, form, rules
+from anybatch.torch._exact._operations._table import lengths, per_axis, rule
+
+_METHODS = {
+    "nearest": "nearest",
+    "nearest-exact": "nearest-exact",
+    "linear": "linear",
+    "bilinear": "linear",
+    "trilinear": "linear",
+    "bicubic": "cubic",
+}
+
+
+@rule(F.interpolate)
+def interpolate(
+    call: Call,
+    input: Value,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Value:
+    tape = call.tape
+    count = input.rank - 2
+    spatial = input.shape[2:]
+    factors = per_axis(scale_factor, count)
+    tape.require(all(isinstance(factor, int | float | None) for factor in factors))
+    if size is None:
+        wanted = [rules.scaled_length(length, factor) for length, factor in zip(spatial, factors)]
+    else:
+        wanted = lengths(per_axis(size, count))
+    nearest = mode.startswith("nearest")
+    repeats = nearest and all(factor in (1, 2, 4, 8, 16, 32) for factor in factors)
+    if repeats or not any(isinstance(length, Expr) for length in (*wanted, *spatial)):
+        lead = form(input)
+        options = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+        slot = call.on_batch(tape.tensor(input, lead), lead, *options)
+        return tape.value(slot, [*input.shape[:2], *wanted], lead, fresh=True)
+    if mode == "area":
+        return rules.adaptive_pool(call, input, wanted, average=True)
+    tape.require(mode in _METHODS)
+    # For a width of one, PyTorch 2.14 repeats the first row; test_antialiased_interpolation meets that case.
+    tape.require(not antialias or tape.at_least(wanted[-1], 2))
+    if recompute_scale_factor:
+        factors = [None] * count
+    for old, new, factor in zip(spatial, wanted, factors):
+        if factor is not None and factor != int(factor):
+            # Some of PyTorch's kernels ignore the factor where the length stays or doubles.
+            tape.require(not tape.equal(new, old) and not (nearest and tape.equal(new, 2 * old)))
+    return rules.resample(
+        call,
+        input,
+        wanted,
+        factors=factors,
+        method=_METHODS[mode],
+        align_corners=bool(align_corners),
+        antialias=antialias,
+    )
