@@ -1,0 +1,27 @@
+"""Sampling an image or a volume at a grid of coordinates.
+
+Coordinates run from -1 to 1 over each sample's own extent, and its own border decides what lies outside. So only
+where all inputs have one size can the framework's function serve.
+"""
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._steps import each
+from anybatch._exact._tape import Value
+
+
+@kind
+def grid_sample(call: Call, x: Value, grid: Value, mode: str, outside: str, align_corners: bool) -> Value:
+    """`x` is [N, C, *extent], and `grid` is [N, *points, coordinates], with the last axis of `x` first."""
+    tape = call.tape
+    images = tape.common([x.shape[0], grid.shape[0]])
+    x = tape.conform(x, [images, *x.shape[1:]])
+    grid = tape.conform(grid, [images, *grid.shape[1:-1], x.rank - 2])
+    source, points = tape.filled(x, 1, 0, [0, 1]), tape.filled(grid, 1, 0)
+    if x.ragged(range(2, x.rank)):
+        sizes = [*map(each, x.shape[2:])]
+        slot = call.typed(
+            tape.emit("ragged_grid_sample", source, sizes, points, mode, outside, align_corners)
+        )
+    else:
+        slot = tape.emit("grid_sample", source, points, mode, outside, align_corners)
+    return tape.value(slot, [images, x.shape[1], *grid.shape[1:-1]], 1)

@@ -1,0 +1,62 @@
+"""Losses before their reduction, which a reader writes as a sum or a mean of these results."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._spec import Padding
+from anybatch._exact._steps import each
+from anybatch._exact._tape import Value
+
+
+@kind
+def pointwise_loss(
+    call: Call, x: Value, target: Value, safe: float, weights: Mapping[str, Value], options: Mapping[str, Any]
+) -> Value:
+    """A loss of each element. It and its derivatives are finite where `x` and `target` are both `safe`."""
+    tape = call.tape
+    shape = tape.broadcast([operand.shape for operand in (x, target, *weights.values())])
+    lead = int(shape[:1] != (1,))
+    slots = []
+    for operand in (x, target, *weights.values()):
+        operand = tape.towards(operand, shape)
+        slots.append(operand.slot if operand.shared else tape.filled(operand, lead, safe))
+    device = call.result.elements.device
+    slot = tape.emit("pointwise_loss", call.function, slots, tuple(weights), device, **options)
+    return tape.zeroed(tape.value(call.typed(slot), shape, lead))
+
+
+@kind
+def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bool, **options: Any) -> Value:
+    """The loss of each label. `x` is [C] or [N, C, ...], and the function `normalises` it if it takes logits.
+
+    The padding of the labels is ignored like any other label, so `x`, which is large, need not be rewritten.
+    """
+    tape = call.tape
+    axis = min(1, x.rank - 1)
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+    tape.require(target.rank == len(shape) and not (normalises and x.ragged([axis])))
+    target = tape.conform(target, shape)
+    source = tape.tensor(x, 1) if x.padding is Padding.FINITE else tape.filled(x, 1, 0)
+    labels = tape.filled(target, 1, ignored)
+    slot = tape.emit("class_loss", call.function, source, each(x.shape[axis]), labels, ignored, **options)
+    return replace(tape.value(slot, shape, 1), padding=Padding.ZEROS)
+
+
+@kind
+def alignment_loss(
+    call: Call, x: Value, labels: Value, steps: Value, counts: Value, blank: int, zero_infinity: bool
+) -> Value:
+    """The CTC loss of each sequence of `x`, [T, N, C]. `labels` are [N, S], or those of all N in one line."""
+    tape = call.tape
+    tape.require((x.rank, steps.rank, counts.rank) == (3, 1, 1) and labels.rank in (1, 2))
+    x = tape.fixed(x, [1, 2])
+    sequences = x.shape[1]
+    steps, counts = tape.conform(steps, [sequences]), tape.conform(counts, [sequences])
+    if labels.rank == 2:
+        labels = tape.conform(labels, [sequences, labels.shape[1]])
+    operands = [tape.tensor(operand, 1) for operand in (x, labels, steps, counts)]
+    sizes = each(x.shape[0]), each(labels.shape[-1])
+    slot = tape.emit("alignment_loss", *operands, *sizes, blank, zero_infinity, host=True)
+    return tape.value(slot, [sequences], 1)

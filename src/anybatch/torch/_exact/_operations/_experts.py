@@ -1,0 +1,22 @@
+"""Grouped matrix products, as mixtures of experts call them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from anybatch._exact import Call, Value, rules
+from anybatch.torch._exact._operations._table import RULES, Rule, named, rule
+
+
+@rule(*named("grouped_mm", F), *named("_grouped_mm", torch))
+def grouped_mm(
+    call: Call, mat_a: Value, mat_b: Value, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Value:
+    call.tape.require(offs is not None and bias is None)
+    options = {} if out_dtype is None else {"out_dtype": out_dtype}
+    return rules.grouped_product(call, mat_a, mat_b, offs, **options)
+
+
+# Transformers calls an operator of its own where PyTorch has no grouped product for the device.
+RULES.operators["transformers::grouped_mm_fallback"] = Rule(grouped_mm)

@@ -1,0 +1,225 @@
+"""Functions whose shapes depend on values: nonzero, indexing and assignment by masks, and counts.
+
+A count that is read with `.item()` becomes a size, so these are rewrites. `x[mask]` is
+
+    count = mask.sum().item()
+    x[torch.nonzero_static(mask, size=count).unbind(1)]
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anybatch._exact import Call, Value, rules
+from anybatch.torch._exact._operations._table import lengths, named, rewrite, rule
+
+_EVERYTHING = slice(None)
+
+
+def _coordinates(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
+    """Not every device has `nonzero_static`."""
+    return input.new_zeros((size, input.ndim), dtype=torch.int64)
+
+
+@rule(*named("nonzero_static", torch, Tensor), rehearse=_coordinates)
+def nonzero_static(call: Call, input: Value, *, size: Any, fill_value: int = -1) -> Value:
+    (count,) = lengths([size])
+    return rules.nonzero(call, input, count, call.tape.weight(fill_value))
+
+
+@rewrite(*named("nonzero argwhere", torch, Tensor))
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    if input.ndim == 0:
+        return NotImplemented
+    found = input if input.dtype == torch.bool else input != 0
+    count: Any = found.sum().item()
+    coordinates = torch.nonzero_static(found, size=count, fill_value=0)
+    return coordinates.unbind(1) if as_tuple else coordinates
+
+
+@rewrite(torch.where)
+def where(condition: Tensor) -> Any:
+    return nonzero(condition, as_tuple=True)
+
+
+@rewrite(torch.masked_select, Tensor.masked_select)
+def masked_select(input: Tensor, mask: Tensor) -> Any:
+    if mask.dtype != torch.bool:
+        return NotImplemented
+    input, mask = torch.broadcast_tensors(input, mask)
+    return input[mask] if mask.ndim else input[None][mask[None]]
+
+
+def _is_mask(entry: Any) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype == torch.bool
+
+
+def _entries(x: Tensor, index: Any) -> list[Any] | None:
+    """An index with tensors for lists, and slices for the ellipsis. None if it is unusual, or does not fit `x`."""
+    entries, covered = [], 0
+    for entry in index if isinstance(index, tuple) else [index]:
+        if isinstance(entry, list) and entry and all(isinstance(item, int) for item in entry):
+            entry = torch.tensor(entry)
+        if _is_mask(entry) and entry.ndim:
+            covered += entry.ndim
+        elif _is_index(entry):
+            covered += 1
+        elif entry is not None and entry is not ...:
+            return None
+        entries.append(entry)
+    ellipses = [at for at, entry in enumerate(entries) if entry is ...]
+    if covered > x.ndim or len(ellipses) > 1:
+        return None
+    at = ellipses[0] if ellipses else len(entries)
+    entries[at : at + 1] = [_EVERYTHING] * (x.ndim - covered)
+    return entries if _masks_fit(x, entries) else None
+
+
+def _is_index(entry: Any) -> bool:
+    if isinstance(entry, Tensor):
+        return entry.dtype in (torch.int64, torch.int32)
+    return isinstance(entry, (int, torch.SymInt, slice)) and not isinstance(entry, bool)
+
+
+def _masks_fit(x: Tensor, entries: list[Any]) -> bool:
+    axis = 0
+    for entry in entries:
+        if _is_mask(entry):
+            if any(have != need for have, need in zip(entry.shape, x.shape[axis:])):
+                return False
+            axis += entry.ndim
+        elif entry is not None:
+            axis += 1
+    return True
+
+
+def _without_masks(entries: Sequence[Any]) -> tuple[Any, ...]:
+    plain: list[Any] = []
+    for entry in entries:
+        plain += entry.nonzero(as_tuple=True) if _is_mask(entry) else [entry]
+    return tuple(plain)
+
+
+@rewrite(Tensor.__getitem__)
+def read_through_masks(x: Tensor, index: Any, /) -> Any:
+    given = index if isinstance(index, tuple) else [index]
+    entries = _entries(x, index) if any(map(_is_mask, given)) else None
+    return NotImplemented if entries is None else x[_without_masks(entries)]
+
+
+def _has_fitting_masks(x: Tensor, indices: Sequence[Tensor]) -> bool:
+    return any(map(_is_mask, indices)) and _entries(x, tuple(indices)) is not None
+
+
+@rewrite(torch.index_put, Tensor.index_put)
+def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Any:
+    if not _has_fitting_masks(input, indices):
+        return NotImplemented
+    return input.index_put(_without_masks(indices), values, accumulate)
+
+
+@rewrite(torch.index_put_, Tensor.index_put_)
+def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Any:
+    if not _has_fitting_masks(input, indices):
+        return NotImplemented
+    return input.index_put_(_without_masks(indices), values, accumulate)
+
+
+@rewrite(Tensor.__setitem__)
+def write_through_tensors(x: Tensor, index: Any, value: Any, /) -> Any:
+    """Take the part that the slices and integers name, put the value into a copy of it, and assign that back."""
+    given = index if isinstance(index, tuple) else [index]
+    if not any(isinstance(entry, (Tensor, list)) for entry in given):
+        return NotImplemented
+    entries, value = _entries(x, index), _assigned(x, value)
+    if entries is None or value is None:
+        return NotImplemented
+    basic: list[Any] = []
+    advanced: list[Any] = []
+    for entry in entries:
+        if isinstance(entry, Tensor):
+            basic += [_EVERYTHING] * (entry.ndim if _is_mask(entry) else 1)
+            advanced.append(entry)
+        else:
+            basic.append(entry)
+            if entry is None or isinstance(entry, slice):
+                advanced.append(None)
+    updated = _updated(x[tuple(basic)], advanced, value)
+    if updated is None:
+        return NotImplemented
+    x[tuple(basic)] = updated
+    return None
+
+
+def _assigned(x: Tensor, value: Any) -> Tensor | None:
+    """The value of an assignment, as a tensor with the elements of `x`."""
+    if isinstance(value, (torch.SymInt, torch.SymFloat)):
+        return torch.tensor(value, dtype=x.dtype, device=x.device)
+    if isinstance(value, (int, float, complex)):
+        return torch.full((), value, dtype=x.dtype, device=x.device)
+    if not isinstance(value, Tensor) or (value.ndim and value.dtype != x.dtype):
+        return None
+    return value if value.ndim else value.to(x.device, x.dtype)
+
+
+def _updated(x: Tensor, entries: list[Any], value: Tensor) -> Tensor | None:
+    """A copy of `x` after `x[entries] = value`, where an entry is a tensor, or None for a whole axis."""
+    used = [at for at, entry in enumerate(entries) if entry is not None]
+    following = len(entries) - 1 - used[-1]
+    if len(used) == 1 and _is_mask(entries[used[0]]) and value.ndim <= following:
+        # Every chosen place gets the same, so they need no counting.
+        mask = entries[used[0]].to(x.device)
+        return torch.where(mask[(..., *[None] * following)], value, x)
+    plain = _without_masks(entries)
+    axes = tuple(axis for axis, entry in enumerate(plain) if entry is not None)
+    indices = tuple(plain[axis] for axis in axes)
+    picked = max(index.ndim for index in indices)
+    rank = picked + x.ndim - len(axes)
+    while value.ndim > rank:
+        if value.shape[0] != 1:
+            return None
+        value = value[0]
+    start = _first_picked_axis(plain)
+    if start and value.ndim:
+        value = value[(*[None] * (rank - value.ndim), ...)]
+        value = value.movedim(tuple(range(start, start + picked)), tuple(range(picked)))
+    front = tuple(range(len(axes)))
+    if axes == front:
+        return x.index_put(indices, value)
+    return x.movedim(axes, front).index_put(indices, value).movedim(front, axes)
+
+
+def _first_picked_axis(entries: Sequence[Any]) -> int:
+    """Where the indices' own axes go: in their place if they are neighbours, and else first."""
+    # A tensor without axes counts as an integer, and parts nothing.
+    kept = [entry for entry in entries if entry is None or entry.ndim]
+    axes = [axis for axis, entry in enumerate(kept) if entry is not None]
+    if axes and axes[-1] - axes[0] == len(axes) - 1:
+        return axes[0]
+    return 0
+
+
+@rewrite(torch.bincount, Tensor.bincount)
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    if input.ndim != 1 or input.is_floating_point() or input.dtype == torch.bool or minlength < 0:
+        return NotImplemented
+    if input.shape[0] == 0:
+        return input.new_zeros(minlength, dtype=torch.int64)
+    index = input.long()
+    if weights is None:
+        weights = torch.ones_like(index)
+    elif weights.ndim != 1 or weights.shape[0] != index.shape[0]:
+        return NotImplemented
+    elif weights.dtype != torch.float32:
+        weights = weights.double()
+    bins: Any = (index.max() + 1).clamp_min(minlength).clamp_min(1).item()
+    return weights.new_zeros(bins).scatter_add(0, index, weights)
+
+
+@rule(torch.histc, Tensor.histc)
+def histc(call: Call, input: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
+    tape = call.tape
+    tape.require(input.dtype not in (torch.float16, torch.bfloat16))
+    return rules.histogram(call, input, tape.weight(bins), tape.weight(min), tape.weight(max))

@@ -1,0 +1,31 @@
+"""sort, argsort and topk."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anybatch._exact import Call, Value, rules
+from anybatch.torch._exact._operations._table import lengths, named, rule
+
+
+@rule(torch.sort, Tensor.sort)
+def sort(
+    call: Call, input: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = False
+) -> list[Value]:
+    return rules.sort(call, input, input.axis(dim), descending, bool(stable))
+
+
+@rule(torch.argsort, Tensor.argsort)
+def argsort(
+    call: Call, input: Value, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> Value:
+    return rules.sort(call, input, input.axis(dim), descending, stable)[0]
+
+
+@rule(*named("topk", torch, Tensor))
+def topk(
+    call: Call, input: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> list[Value]:
+    (count,) = lengths([k])
+    return rules.top(call, input, input.axis(dim), count, largest, sorted)
