@@ -1,4 +1,4 @@
-"""The table of rules. A rule records the batched steps for one PyTorch function, and gives the result's shape."""
+"""The table that says, for each PyTorch function, which rule lowers it or which other functions define it."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
@@ -6,38 +6,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from anybatch.torch._exact import _padding
-from anybatch.torch._exact._nested import map_nested
-from anybatch.torch._exact._symbols import Dim, Expr
-from anybatch.torch._exact._tape import Declined, Slot, Tape, Value, form, padded
+from anybatch._exact import Call, Declined, Dim, Expr, Value, rules
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
-
-
-@dataclass
-class Call:
-    """One operation of the model, which has already run on the example."""
-
-    tape: Tape
-    function: Callable[..., Any]
-    name: str
-    example: Any
-    writes: bool
-    module: nn.Module
-
-    def typed(self, slot: Slot) -> Slot:
-        """A result in the type that the function gave the example."""
-        return self.tape.emit(Tensor.to, slot, self.example.dtype)
-
-    def on_batch(self, x: Slot, lead: int, *args: Any, **kwargs: Any) -> Slot:
-        """Call the function itself, which takes a batch axis first, with arguments that samples share."""
-        args, kwargs = map_nested(self.tape.weight, (args, kwargs))
-        if lead:
-            return self.tape.emit(_padding.folded, self.function, x, *args, **kwargs)
-        return self.tape.emit(self.function, x, *args, **kwargs)
 
 
 @dataclass
@@ -45,6 +19,8 @@ class Rule:
     record: Callable[..., Any]
     rehearse: Callable[..., Any] | None = None
     """Runs on the example in place of the function, where one sample alone is no valid input."""
+    checked: bool = True
+    """False for a user's rule, whose first use is compared with one sample run alone."""
 
     def __post_init__(self) -> None:
         self.signature = inspect.signature(self.record)
@@ -58,7 +34,18 @@ class Rule:
 
 class Table(dict[Any, Rule]):
     version = 0
-    """Recordings made under an older table are not used."""
+    """Lowerings made under an older table are not used."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: dict[str, Rule] = {}
+        """Rules by name, for the operators of libraries that may not be imported yet."""
+
+    def get(self, function: Any, default: Any = None, /) -> Any:
+        if function in self:
+            return self[function]
+        packet = getattr(function, "overloadpacket", function)
+        return self.operators.get(getattr(packet, "_qualified_op_name", ""), default)
 
 
 RULES = Table()
@@ -86,16 +73,26 @@ def rule(*functions: Any, rehearse: Callable[..., Any] | None = None) -> Callabl
 
 
 def rewrite(*functions: Any) -> Callable[[Function], Function]:
-    """Define functions by others. A rewrite is model code: it sees one sample. It may return NotImplemented."""
+    """Define functions by others. A rewrite is model code: it sees one sample.
+
+    It may return NotImplemented. The function's other rewrites are then tried, and at last its rule.
+    """
 
     def register(body: Function) -> Function:
         signature = inspect.signature(body)
 
-        def apply(*args: Any, **kwargs: Any) -> Any:
-            bound = _bind(signature, args, kwargs)
-            return NotImplemented if bound is None else body(*args, **bound)
+        def ahead_of(earlier: Callable[..., Any] | None) -> Callable[..., Any]:
+            def apply(*args: Any, **kwargs: Any) -> Any:
+                bound = _bind(signature, args, kwargs)
+                result = NotImplemented if bound is None else body(*args, **bound)
+                if result is NotImplemented and earlier is not None:
+                    return earlier(*args, **kwargs)
+                return result
 
-        REWRITES.update(dict.fromkeys(functions, apply))
+            return apply
+
+        for function in functions:
+            REWRITES[function] = ahead_of(REWRITES.get(function))
         return body
 
     return register
@@ -146,7 +143,7 @@ def register_rule(
 
     The function takes a tensor whose first axis is the batch, then arguments that all samples share, and
     returns a new tensor with its real values at the start of each axis.
-    The first run of each recording is compared with one sample run alone, which catches most wrong rules.
+    The rule's first use is compared with one sample run alone, which catches most wrong rules.
 
     Args:
         function: A PyTorch function or `Tensor` method, a custom operator, or a function of your own that is
@@ -164,19 +161,13 @@ def register_rule(
         raise TypeError("register_rule takes a function, and for shape a function of the input's shape.")
 
     def record(call: Call, x: Value, /, *args: Any, **kwargs: Any) -> Value:
-        tape = call.tape
-        tape.require(isinstance(x, Value) and x.rank > 0 and not call.writes)
+        call.tape.require(isinstance(x, Value) and x.rank > 0)
         result = x.shape if shape is None else lengths(shape(x.shape, *args, **kwargs))
-        tape.require(result[0] == x.shape[0])
-        lead = form(x)
-        source = tape.tensor(x, lead) if fill is None else tape.filled(x, lead, fill)
-        slot = call.on_batch(source, lead, *args, **kwargs)
-        for axis, length in enumerate(result):
-            if isinstance(length, Expr):
-                slot = tape.emit(_padding.fit, slot, axis + lead, padded(length))
-        return tape.zeroed(tape.value(slot, result, lead), call.example)
+        return rules.declared(call, x, args, kwargs, fill, result)
 
     # A custom operator is called under two other names.
     overload = getattr(function, "_opoverload", function)
     REWRITES.pop(function, None)
-    rule(function, overload, getattr(overload, "overloadpacket", overload))(record)
+    names = function, overload, getattr(overload, "overloadpacket", overload)
+    RULES.update(dict.fromkeys(names, Rule(record, checked=False)))
+    RULES.version += 1

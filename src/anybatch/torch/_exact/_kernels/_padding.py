@@ -1,11 +1,16 @@
 """What every kernel does with padded tensors. Axes here are physical: axis 0 holds the samples."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from anybatch.torch._exact._kernels._registry import KERNELS, kernel
+
+KERNELS.update(getitem=operator.getitem, unsqueeze=torch.unsqueeze, squeeze=torch.squeeze)
 
 # Below this many elements a sample, one masked write beats one slice write a sample and axis.
 _SLICES_PAY_FROM = 20_000
@@ -24,10 +29,23 @@ class Region(NamedTuple):
         return [self.frame.lengths(key) for key in self.keys]
 
 
-def region(like: Tensor, axes: tuple[int, ...], sizes: Sequence[Tensor], frame: Any, keys: Any) -> Region:
-    real = positions(like, axes[0], like.shape[axes[0]]) < column(sizes[0], like)
-    for axis, size in zip(axes[1:], sizes[1:]):
-        real = real & (positions(like, axis, like.shape[axis]) < column(size, like))
+@kernel
+def region(
+    rank: int,
+    axes: tuple[int, ...],
+    sizes: Sequence[Tensor],
+    lengths: Sequence[int],
+    frame: Any,
+    keys: tuple[int, ...],
+    device: torch.device,
+) -> Region:
+    masks = []
+    for axis, size, length in zip(axes, sizes, lengths):
+        place = torch.arange(length, device=device).view([length if a == axis else 1 for a in range(rank)])
+        masks.append(place < column(size, place))
+    real = masks[0]
+    for mask in masks[1:]:
+        real = real & mask
     return Region(real, axes, frame, keys)
 
 
@@ -38,6 +56,7 @@ def column(size: Any, like: Tensor) -> Any:
     return size.to(like.device).view([-1] + [1] * (like.ndim - 1))
 
 
+@kernel
 def numbers(size: Tensor, rank: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """One number a sample, as an operand of this rank."""
     return size.to(device, dtype).view([-1] + [1] * (rank - 1))
@@ -50,12 +69,25 @@ def positions(like: Tensor, axis: int, length: int) -> Tensor:
     )
 
 
+@kernel
 def fill(x: Tensor, where: Region, value: Any, spare: bool) -> Tensor:
     """`x` with `value` in its padding, which passes no gradient. A `spare` tensor may be overwritten."""
+    if isinstance(value, float) and not (x.is_floating_point() or x.is_complex()):
+        value = int(value)
     if spare and not x.requires_grad and not torch.compiler.is_compiling():
         return overwrite(x, where, value)
     # A product with the mask would be faster, but would keep NaN.
     return torch.where(where.real, x, value)
+
+
+@kernel
+def writable(x: Tensor, spare: bool) -> Tensor:
+    return x if spare else x.clone()
+
+
+@kernel
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
 
 
 def fill_in_place(x: Tensor, where: Region, value: Any) -> Tensor:
@@ -81,6 +113,7 @@ def overwrite(x: Tensor, where: Region, value: Any) -> Tensor:
     return x
 
 
+@kernel
 def fit(x: Tensor, axis: int, length: int, value: Any = 0) -> Tensor:
     """Add or remove padding until an axis has this length."""
     if x.shape[axis] >= length:
@@ -94,11 +127,13 @@ def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
     return x.gather(axis, index.clamp(0, x.shape[axis] - 1).expand(shape))
 
 
+@kernel
 def spread(x: Tensor, rows: int, lead: int) -> Tensor:
     """A tensor that all samples share, seen once for each."""
     return x.expand(rows, *x.shape[1 - lead :])
 
 
+@kernel
 def folded(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Call a function that takes one batch axis on a tensor that has two."""
     result: Tensor = function(x.flatten(0, 1), *args, **kwargs)

@@ -1,0 +1,130 @@
+"""New tensors whose shape or contents depend on a sample's sizes, and random ones."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._rules._lengths import checked_length, lead_for, unbounded_by, with_unit
+from anybatch._exact._spec import Elements, Padding
+from anybatch._exact._steps import FRAME, ROWS, Key, each, padded
+from anybatch._exact._symbols import BATCH, Dim, Expr, apply, is_real, round_down
+from anybatch._exact._tape import Tape, Value
+
+Number = int | float | Expr
+
+
+def _new(call: Call, kernel: str, size: Sequence[Dim], *args: Any, bounded: bool | None = None) -> Value:
+    tape, elements = call.tape, call.result.elements
+    shape = with_unit([checked_length(tape, length) for length in size])
+    lead = lead_for(shape)
+    physical = [ROWS, *map(padded, shape[1 - lead :])]
+    slot = tape.emit(kernel, physical, elements.dtype, elements.device, *args)
+    return tape.value(slot, shape, lead, fresh=True, bounded=bounded)
+
+
+@kind
+def full(call: Call, size: Sequence[Dim], number: Number | Value) -> Value:
+    """One number everywhere. It may be a size or a 0-d tensor, which gets no gradient."""
+    if isinstance(number, Value):
+        call.tape.require(number.rank == 0)
+        return _new(call, "full", size, call.tape.tensor(number, 1))
+    result = _new(call, "full", size, each(number), bounded=unbounded_by(number))
+    return replace(result, padding=Padding.ZEROS) if number == 0 else result
+
+
+@kind
+def uniform(call: Call, size: Sequence[Dim], generator: Any = None) -> Value:
+    return _new(call, "uniform", size, generator)
+
+
+@kind
+def normal(call: Call, size: Sequence[Dim], generator: Any = None) -> Value:
+    return _new(call, "normal", size, generator)
+
+
+@kind
+def random_integers(call: Call, size: Sequence[Dim], low: Dim, high: Dim, generator: Any = None) -> Value:
+    call.tape.require(call.tape.at_least(high, low + 1))
+    return _new(call, "random_integers", size, each(low), each(high), generator)
+
+
+@kind
+def identity_matrix(call: Call, height: Dim, width: Dim) -> Value:
+    tape, elements = call.tape, call.result.elements
+    shape = [checked_length(tape, height), checked_length(tape, width)]
+    slot = tape.emit("identity_matrix", ROWS, *map(padded, shape), elements.dtype, elements.device)
+    return tape.value(slot, shape, 1, fresh=True)
+
+
+@kind
+def arange(call: Call, start: Any, end: Any, step: Any, *, exact_up_to: int | None) -> Value:
+    """`exact_up_to` is the largest integer that the result's type holds without rounding. None for integer types."""
+    tape, elements = call.tape, call.result.elements
+    has_reals = any(map(is_real, (start, end, step)))
+    if has_reals:
+        tape.require(elements.category == "float")
+        count = apply(_count, start, end, step)
+    elif tape.at_least(step, 1):
+        count = -((start - end) // step)
+    else:
+        tape.require(tape.at_least(-step, 1))
+        count = -((end - start) // -step)
+    if not tape.at_least(count, 1):
+        tape.require(tape.holds(np.equal, start, end))
+        count = 0
+    if end is BATCH and count == 1:
+        count = BATCH
+    if has_reals or (exact_up_to is not None and not _within(tape, start, end, exact_up_to)):
+        return line(call, [start, end, step], count)
+    slot = tape.emit("progression", each(start), each(step), padded(count), ROWS, elements.device)
+    return tape.value(call.typed(slot), [count], 1, fresh=True)
+
+
+def _count(start: Any, end: Any, step: Any) -> Any:
+    return -round_down((start - end) / step)
+
+
+def _within(tape: Tape, start: Dim, end: Dim, limit: int) -> bool:
+    return limit > 0 and tape.holds(_are_within, start, end, limit)
+
+
+def _are_within(start: Any, end: Any, limit: int) -> Any:
+    return np.abs(start) + np.abs(end) <= limit
+
+
+@kind
+def line(call: Call, numbers: Sequence[Number], count: Dim) -> Value:
+    """The `count` values that the function gives for these numbers.
+
+    How they are rounded depends on the framework's kernel, and a model that truncates them to indices sees the last
+    bit. So the function itself runs, once for each distinct set of numbers.
+    """
+    tape, elements = call.tape, call.result.elements
+    count = checked_length(tape, count)
+    varies = [isinstance(number, Expr) for number in numbers]
+    arguments = [Key(number) if isinstance(number, Expr) else number for number in numbers]
+    result = ROWS, padded(count), elements.dtype, elements.device
+    slot = tape.emit("lines", call.function, arguments, varies, FRAME, *result, host=True)
+    return tape.value(slot, [count], 1, fresh=True)
+
+
+@kind
+def from_numbers(
+    call: Call, numbers: Sequence[Number | Value], shape: Sequence[int], elements: Elements
+) -> Value:
+    """A tensor from plain numbers, sizes and 0-d tensors, in row-major order. It passes no gradient."""
+    tape = call.tape
+    tape.require(bool(numbers))
+    columns = []
+    for number in numbers:
+        if isinstance(number, Value):
+            tape.require(number.rank == 0)
+            columns.append(tape.tensor(number, 1))
+        else:
+            tape.require(isinstance(number, (int, float, Expr)))
+            columns.append(each(number))
+    slot = tape.emit("from_numbers", columns, [ROWS, *shape], elements.dtype, elements.device)
+    return tape.value(slot, with_unit(shape), 1, bounded=unbounded_by(*numbers), elements=elements)

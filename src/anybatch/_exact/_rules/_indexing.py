@@ -1,0 +1,76 @@
+"""Reading by tensors of indices. Indices in the padding become 0, and one that is outside its sample raises."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._steps import Slot, each, padded
+from anybatch._exact._symbols import BATCH, Expr
+from anybatch._exact._tape import Tape, Value, form
+
+
+def _indices(tape: Tape, index: Value, x: Value, axis: int, *, wraps: bool) -> Slot:
+    """An index tensor for one axis of `x`, with lead 1 and on the device of `x`."""
+    slot, size = tape.filled(index, 1, 0), x.shape[axis]
+    tape.require(size != 0)
+    if index.elements.device != x.elements.device:
+        slot = tape.emit("convert", slot, x.elements.device, index.dtype)
+    if isinstance(size, Expr) or not wraps:
+        slot = tape.emit("indices_within", slot, each(size), padded(size), wraps)
+    return slot
+
+
+@kind
+def lookup(
+    call: Call, x: Value, axes: Sequence[int], indices: Sequence[Value], *, wraps: bool = True
+) -> Value:
+    """Index some axes with tensors that broadcast together. With `wraps`, a negative index counts from the end.
+
+    The axes of the indices replace the indexed ones if those are neighbours, and else come first.
+    """
+    tape = call.tape
+    shape = tape.broadcast([index.shape for index in indices])
+    slots = []
+    for axis, index in zip(axes, indices):
+        if index.shared:
+            index = tape.view(index, tape.tensor(index, 1), index.shape, 1)
+        slots.append(_indices(tape, tape.towards(index, shape), x, axis, wraps=wraps))
+    neighbours = axes[-1] - axes[0] == len(axes) - 1
+    place = axes[0] if neighbours else 0
+    source = x.slot if x.shared else tape.tensor(x, 1)
+    slot = tape.emit("lookup", source, x.shared, list(axes), slots, place)
+    kept = [n for axis, n in enumerate(x.shape) if axis not in axes]
+    return tape.value(slot, [*kept[:place], *shape, *kept[place:]], 1, elements=x.elements)
+
+
+@kind
+def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
+    tape = call.tape
+    tape.require(index.rank == x.rank)
+    source, shape = tape.tensor(x, 1), list(index.shape)
+    for other in range(x.rank):
+        if other == axis:
+            continue
+        if x.shape[other] != index.shape[other]:
+            tape.require(tape.at_least(x.shape[other], index.shape[other]))
+            source = tape.emit("fit", source, other + 1, padded(index.shape[other]))
+        elif x.shape[other] is BATCH:
+            shape[other] = BATCH
+    # Along a constant axis, the framework's own check of the indices serves.
+    slot = _indices(tape, index, x, axis, wraps=not x.ragged([axis]))
+    return tape.value(tape.emit("gather", source, axis + 1, slot), shape, 1, fresh=True)
+
+
+@kind
+def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value:
+    tape, lead = call.tape, form(indices)
+    options = {name: tape.weight(option) for name, option in options.items()}
+    slot = tape.emit(call.function, tape.filled(indices, lead, 0), tape.weight(table), **options)
+    return tape.value(slot, [*indices.shape, *table.shape[1:]], lead, fresh=True, bounded=True)
+
+
+@kind
+def one_hot(call: Call, indices: Value, classes: int) -> Value:
+    tape, lead = call.tape, form(indices)
+    slot = tape.emit(call.function, tape.filled(indices, lead, 0), classes)
+    return tape.value(slot, [*indices.shape, classes], lead, fresh=True)

@@ -1,0 +1,84 @@
+"""Concatenating, splitting and padding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._rules._lengths import unbounded_by
+from anybatch._exact._spec import Padding
+from anybatch._exact._steps import each, padded
+from anybatch._exact._symbols import Dim, Expr
+from anybatch._exact._tape import Value, form
+
+
+@kind
+def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
+    tape = call.tape
+    shape = [tape.common(dims) for dims in zip(*(piece.shape for piece in pieces))]
+    pieces = [tape.conform(piece, [*shape[:axis], piece.shape[axis], *shape[axis + 1 :]]) for piece in pieces]
+    sizes = [piece.shape[axis] for piece in pieces]
+    occupied = [size for size in sizes if size != 0]
+    shape[axis] = occupied[0] if len(occupied) == 1 else sum(sizes)
+    lead = form(*pieces, axes=[axis])
+    slot = tape.emit("concatenate", [tape.tensor(piece, lead) for piece in pieces], axis + lead)
+    if any(piece.dtype != call.result.elements.dtype for piece in pieces):
+        slot = call.typed(slot)
+    if any(isinstance(size, Expr) for size in occupied[:-1]):
+        rooms = [(each(size), padded(size)) for size in occupied[:-1]]
+        slot = tape.emit("close_gaps", slot, axis + lead, rooms, padded(shape[axis]))
+        return tape.value(slot, shape, lead, fresh=True)
+    result = tape.value(slot, shape, lead, fresh=True)
+    if all(piece.padding is Padding.ZEROS or not piece.ragged() for piece in pieces):
+        return replace(result, padding=Padding.ZEROS)
+    return result
+
+
+@kind
+def split(call: Call, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+    """Consecutive pieces of a constant axis."""
+    tape, lead = call.tape, form(x, axes=[axis])
+    tape.require(sum(lengths) == x.shape[axis])
+    slots = tape.unpack(tape.emit("split", tape.tensor(x, lead), list(lengths), axis + lead), len(lengths))
+    pieces = []
+    for slot, length in zip(slots, lengths):
+        shape = list(x.shape)
+        if length != shape[axis]:
+            shape[axis] = length
+        pieces.append(tape.view(x, slot, shape, lead))
+    return pieces
+
+
+@kind
+def unbind(call: Call, x: Value, axis: int) -> list[Value]:
+    tape, lead = call.tape, form(x, axes=[axis])
+    tape.require(not x.ragged([axis]))
+    shape = x.shape[:axis] + x.shape[axis + 1 :]
+    slots = tape.unpack(tape.emit("unbind", tape.tensor(x, lead), axis + lead), len(call.results))
+    return [tape.view(x, slot, shape, lead) for slot in slots]
+
+
+@kind
+def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, number: float = 0) -> Value:
+    """Add elements before and after some axes. The mode is constant, reflect, replicate or circular."""
+    tape, shape = call.tape, list(x.shape)
+    sides = {axis: pair for axis, pair in sides.items() if pair != (0, 0)}
+    for axis, (before, after) in sides.items():
+        size = shape[axis]
+        for amount in (before, after):
+            tape.require(tape.at_least(amount, -size if mode == "constant" else 0))
+            if mode in ("reflect", "circular"):
+                tape.require(tape.at_least(size - 1 if mode == "reflect" else size, amount))
+        shape[axis] = size + before + after
+        tape.require(tape.at_least(shape[axis], 1))
+    lead = form(x, axes=sides)
+    # Where every sample starts at the same place, the padding that is already there serves as the new elements.
+    plain = [axis for axis in sides if mode == "constant" and not isinstance(sides[axis][0], Expr)]
+    slot = tape.filled(x, lead, number, plain)
+    if plain or not sides:
+        extents = [(axis + lead, sides[axis][0], padded(shape[axis])) for axis in plain]
+        slot = tape.emit("extend", slot, extents, number)
+    for axis in sorted(sides.keys() - plain):
+        tape.require(x.shape[axis] != 0)
+        extent = each(sides[axis][0]), each(x.shape[axis]), padded(shape[axis])
+        slot = tape.emit("pad_each", slot, axis + lead, *extent, mode, number)
+    return tape.value(slot, shape, lead, fresh=True, bounded=unbounded_by(number))

@@ -1,0 +1,48 @@
+"""Lengths that the model computes, made fit to stand in a shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anybatch._exact._symbols import UNIT, Dim, Expr, apply
+from anybatch._exact._tape import Tape
+
+
+def checked_length(tape: Tape, length: Dim) -> Dim:
+    """A ragged length is at least 1. Samples for which it is 0 get the constant, and a negative one is declined."""
+    if tape.at_least(length, 1):
+        return length
+    tape.require(tape.equal(length, 0))
+    return 0
+
+
+def smaller(a: Dim, b: Dim) -> Dim:
+    """The smaller of two lengths, without a guard."""
+    difference = a - b
+    if not isinstance(difference, Expr):
+        return a if difference <= 0 else b
+    if not isinstance(a, Expr):
+        a, b = b, a
+    least: Dim = apply(np.minimum, a, b if isinstance(b, Expr) else int(b))
+    return least
+
+
+def with_unit(shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    """A shape that the model spelled out. A plain 1 at its front becomes UNIT."""
+    if shape and type(shape[0]) is int and shape[0] == 1:
+        return (UNIT, *shape[1:])
+    return tuple(shape)
+
+
+def lead_for(shape: Sequence[Dim]) -> int:
+    """The lead of a new tensor: 0 if its first axis can hold the samples."""
+    return int(not shape or shape[0] != 1)
+
+
+def unbounded_by(*numbers: Any) -> bool | None:
+    """The `bounded` of a result that takes in these plain numbers: False if one of them is not finite."""
+    for number in numbers:
+        if isinstance(number, float) and not np.isfinite(number):
+            return False
+    return None

@@ -1,0 +1,129 @@
+"""Operations on single elements, with broadcasting. Padding stays padding, so it only has to stay finite."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._rules._lengths import lead_for, unbounded_by
+from anybatch._exact._spec import Padding
+from anybatch._exact._steps import Each, Slot, Spare, each, map_arguments
+from anybatch._exact._symbols import Dim, Expr, product
+from anybatch._exact._tape import Value, form
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """What a reader knows of one call of a function on single elements."""
+
+    working_type: Any
+    """The type in which the operands meet. A 0-d operand yields to it, which it would not with a batch axis."""
+    size_type: Any
+    """The type for sizes among the operands."""
+    safe: float | None = None
+    """A value for the padding at which the function and its derivative are finite. None if any will do."""
+    first_is_safe: bool = False
+    """Whether the first operand may hold any finite padding all the same, as a dividend may."""
+    bounded: bool | None = None
+    copies: bool = True
+    """False if the function may return its operand."""
+
+
+@kind
+def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: Elementwise) -> Value:
+    tape, device = call.tape, call.result.elements.device
+    leaves: list[Any] = []
+    map_arguments(leaves.append, (tuple(args), kwargs))
+    values = [leaf for leaf in leaves if isinstance(leaf, Value)]
+    has_sizes = any(isinstance(leaf, Expr) for leaf in leaves)
+    tape.require(bool(values))
+    first = values[0]
+    shape = first.shape if call.writes else tape.broadcast([value.shape for value in values])
+    tape.require(all(value.rank <= len(shape) for value in values))
+    lead = first.lead if call.writes and not first.shared else lead_for(shape)
+    # A random function of shared operands draws for each sample.
+    all_shared = not has_sizes and all(value.shared for value in values)
+    waiting = [first]
+
+    def operand(leaf: Any) -> Any:
+        if isinstance(leaf, Expr):
+            return tape.emit("numbers", Each(leaf), len(shape) + lead, traits.size_type, device)
+        if not isinstance(leaf, Value):
+            return leaf
+        # The first operand may appear again, and is then an operand like any other.
+        is_first = bool(waiting)
+        waiting.clear()
+        safe = None if is_first and traits.first_is_safe else traits.safe
+        if is_first and call.writes:
+            return _target(call, leaf, lead, safe)
+        value = leaf
+        if is_first and all_shared:
+            value = tape.view(leaf, tape.tensor(leaf, 1), leaf.shape, 1)
+        value = tape.towards(value, shape)
+        if value.shared:
+            return value.slot
+        slot = tape.tensor(value, lead) if safe is None else tape.filled(value, lead, safe)
+        dtype = leaf.dtype if leaf.rank or leaf.category == "bool" else traits.working_type
+        if dtype != leaf.dtype or leaf.elements.device != device:
+            return tape.emit("convert", slot, device, dtype)
+        return slot
+
+    args, kwargs = map_arguments(operand, (tuple(args), kwargs))
+    slot = tape.emit(call.function, *args, **kwargs)
+    # Sizes, and 0-d operands with a batch axis, may have widened the type.
+    if not call.writes and (has_sizes or any(not value.rank for value in values)):
+        slot = call.typed(slot)
+    bounded = unbounded_by(*leaves) if traits.bounded is None else traits.bounded
+    return tape.value(slot, shape, lead, fresh=traits.copies, bounded=bounded)
+
+
+def _target(call: Call, x: Value, lead: int, safe: float | None) -> Slot:
+    """The operand to overwrite, with `safe` in its padding."""
+    if safe is None:
+        return call.tape.writable(x, lead)
+    slot = call.tape.filled(x, lead, safe)
+    return call.tape.emit("writable", slot, Spare(slot))
+
+
+@kind
+def classify(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
+    """A function that looks each element up in tables that all samples share."""
+    tape = call.tape
+    args, kwargs = map_arguments(tape.weight, (args, kwargs))
+    slot = tape.emit(call.function, tape.tensor(x, form(x)), *args, **kwargs)
+    return tape.value(slot, x.shape, form(x), fresh=True)
+
+
+@kind
+def convert(call: Call, x: Value, *, copies: bool, layout: Any = None) -> Value:
+    """The same numbers in the result's type, on its device, and in a layout of the framework's, if one is given."""
+    tape, elements, lead = call.tape, call.result.elements, form(x)
+    slot = tape.emit("convert", tape.tensor(x, lead), elements.device, elements.dtype, copies, layout)
+    result = tape.value(slot, x.shape, lead, fresh=copies)
+    if x.padding is Padding.ZEROS:
+        return replace(result, padding=Padding.ZEROS)
+    return result
+
+
+@kind
+def drop_channels(call: Call, x: Value, *args: Any) -> Value:
+    tape, lead = call.tape, form(x)
+    source = tape.writable(x, lead) if call.writes else tape.tensor(x, lead)
+    return tape.value(call.on_batch(source, lead, *args), x.shape, lead)
+
+
+@kind
+def prelu(call: Call, x: Value, weight: Value) -> Value:
+    tape, lead = call.tape, form(x)
+    tape.require(x.rank > 1)
+    if product(weight.shape) != 1:
+        x = tape.fixed(x, [1])
+    return tape.value(call.on_batch(tape.tensor(x, lead), lead, weight), x.shape, lead, fresh=True)
+
+
+@kind
+def triangle(call: Call, x: Value, diagonal: Dim, *, upper: bool) -> Value:
+    """Zeros on one side of a diagonal of the last two axes."""
+    tape = call.tape
+    slot = tape.emit("triangle", tape.tensor(x, 1), each(diagonal), upper)
+    return tape.value(slot, x.shape, 1, fresh=True)

@@ -1,0 +1,90 @@
+"""Reshaping. Where ragged axes merge or split, the real elements move so that the padding stays at the end."""
+
+from collections.abc import Sequence
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._rules._axes import expand
+from anybatch._exact._rules._lengths import lead_for, with_unit
+from anybatch._exact._steps import ROWS, each, padded
+from anybatch._exact._symbols import BATCH, Dim, Expr, product
+from anybatch._exact._tape import Value
+
+Group = tuple[list[Dim], list[Dim]]
+"""Neighbouring axes before a reshape, and the axes that hold the same elements after it."""
+
+
+@kind
+def reshape(call: Call, x: Value, size: Sequence[Dim]) -> Value:
+    """One length may be -1, and then takes what the others leave."""
+    tape, target, total = call.tape, list(size), product(x.shape)
+    tape.require(total != 0)
+    inferred = None
+    for axis, length in enumerate(size):
+        if not tape.at_least(length, 1):
+            tape.require(inferred is None and tape.equal(length, -1))
+            inferred = axis
+    if inferred is not None:
+        target[inferred] = total // product(target[:inferred] + target[inferred + 1 :])
+    tape.require(tape.equal(product(target), total))
+    shape = with_unit(_with_batch(x.shape, target, inferred))
+    lead = lead_for(shape)
+    slot = tape.tensor(x, 1 if x.shared else x.lead)
+    groups = _groups([n for n in x.shape if n != 1], [n for n in shape if n != 1])
+    physical = [ROWS, *map(padded, shape[1 - lead :])]
+    if all(map(_stays, groups)):
+        return tape.view(x, tape.emit("reshape", slot, physical), shape, lead)
+    slot = tape.emit("merge_axes", slot, [[*map(padded, before)] for before, _ in groups])
+    for axis, group in enumerate(groups, start=1):
+        if not _stays(group):
+            layouts = [[(each(n), padded(n)) for n in axes] for axes in group]
+            slot = tape.emit("reflatten", slot, axis, *layouts)
+    return tape.value(tape.emit("reshape", slot, physical), shape, lead, elements=x.elements)
+
+
+def _with_batch(before: Sequence[Dim], after: list[Dim], inferred: int | None) -> list[Dim]:
+    """Hand the batch axis on to an axis of length 1 that has the same elements in front of it."""
+    sources = [axis for axis, length in enumerate(before) if length is BATCH]
+    if not sources or any(length is BATCH for length in after):
+        return after
+    in_front = product(before[: sources[0]])
+    places = [axis for axis, length in enumerate(after) if length == 1 and product(after[:axis]) == in_front]
+    if not places:
+        return after
+    place = inferred if inferred is not None and inferred in places else places[0]
+    return [*after[:place], BATCH, *after[place + 1 :]]
+
+
+def _groups(before: list[Dim], after: list[Dim]) -> list[Group]:
+    for i in range(1, len(before)):
+        for j in range(1, len(after)):
+            if product(before[:i]) == product(after[:j]) or product(before[i:]) == product(after[j:]):
+                return [(before[:i], after[:j]), *_groups(before[i:], after[j:])]
+    return [(before, after)]
+
+
+def _stays(group: Group) -> bool:
+    """Whether a plain reshape is right: only the outermost axis is ragged, before and after."""
+    before, after = group
+    return product(before) == product(after) and not any(isinstance(n, Expr) for n in before[1:] + after[1:])
+
+
+@kind
+def tile(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
+    """Repeat the whole of each axis. Counts and axes are matched from the end."""
+    tape = call.tape
+    counts = [1] * (x.rank - len(counts)) + list(counts)
+    own = [1] * (len(counts) - x.rank) + list(x.shape)
+    apart: list[Dim] = []
+    stretched: list[Dim] = []
+    shape: list[Dim] = []
+    for count, length in zip(counts, own):
+        tape.require(tape.at_least(count, 1))
+        apart += [1, length]
+        stretched += [count, length]
+        if count is BATCH and length == 1:
+            shape.append(BATCH)
+        else:
+            shape.append(length if count == 1 else count * length)
+    tiled = reshape(call, expand(call, reshape(call, x, apart), stretched), shape)
+    slot = tape.emit("convert", tiled.slot, x.elements.device, x.dtype, True)
+    return tape.value(slot, with_unit(shape), tiled.lead, fresh=True)

@@ -1,0 +1,206 @@
+"""Reading and writing by slices and integers, and the other moves along one axis.
+
+An index is a list with an entry for every axis: an integer, a slice, or None for a new axis. Where the first element
+is the same in every sample, the batch is sliced. Where it is not, as in `x[..., -3:]`, each sample's are gathered.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._rules._axes import squeeze
+from anybatch._exact._rules._lengths import checked_length, smaller, unbounded_by
+from anybatch._exact._steps import ROWS, Each, each, padded
+from anybatch._exact._symbols import BATCH, UNIT, Dim, Expr
+from anybatch._exact._tape import Tape, Value, form
+
+Entry = int | Expr | slice | None
+WHOLE = slice(None)
+# Models write "to the end" as a huge number, and no axis is this long.
+_ENDLESS = 2**31 - 1
+
+
+class Span(NamedTuple):
+    """The elements that an entry picks from an axis of length `size`."""
+
+    start: Dim
+    length: Dim
+    step: int
+    size: Dim
+
+    @property
+    def is_view(self) -> bool:
+        """Whether one slice of the physical tensor has these elements, and nothing else that is real."""
+        if isinstance(self.start, Expr):
+            return False
+        return not isinstance(self.length, Expr) or self.length == -((self.start - self.size) // self.step)
+
+    def physical(self) -> slice:
+        if isinstance(self.start, Expr):
+            return WHOLE
+        stop = None if isinstance(self.length, Expr) else self.start + self.length * self.step
+        return slice(int(self.start), stop, self.step)
+
+
+def _position(tape: Tape, at: Dim, size: Dim) -> Span:
+    if not tape.at_least(at, 0):
+        at = at + size
+    tape.require(tape.at_least(at, 0) and tape.at_least(size, at + 1))
+    return Span(at, 1, 1, size)
+
+
+def _clamped(tape: Tape, count: Dim, size: Dim) -> Dim:
+    """At most `size`.
+
+    A constant, as in `x[:, :512]`, is a limit that some samples reach, so it takes a formula. A size, as in
+    `table[:t]`, nearly always fits, and a guard keeps the formula that the model's other tensors have.
+    """
+    if isinstance(count, Expr) or not isinstance(size, Expr):
+        return count if tape.at_least(size, count) else size
+    if count >= _ENDLESS:
+        return size
+    return count if count <= 1 else smaller(size, count)
+
+
+def _range(tape: Tape, entry: slice, size: Dim) -> Span:
+    step = 1 if entry.step is None else entry.step
+    tape.require(isinstance(step, int) and step > 0)
+    # A start past the end, or a stop before the beginning, needs no clamp: the slice is empty either way.
+    start = 0 if entry.start is None else entry.start
+    if not tape.at_least(start, 0):
+        start = size - _clamped(tape, -start, size)
+    if entry.stop is None:
+        stop = size
+    elif tape.at_least(entry.stop, 0):
+        stop = _clamped(tape, entry.stop, size)
+    else:
+        stop = size + entry.stop
+    if start == 0 and stop == size and (step == 1 or size == 1):
+        return Span(0, size, 1, size)
+    if start == 0 and stop is BATCH:
+        return Span(0, BATCH, 1, size)
+    if not tape.at_least(stop, start + 1):
+        return Span(0, 0, 1, size)
+    return Span(start, -((start - stop) // step), int(step), size)
+
+
+def _spans(tape: Tape, x: Value, entries: Sequence[Entry]) -> list[Span]:
+    spans = []
+    for entry, size in zip((entry for entry in entries if entry is not None), x.shape):
+        spans.append(_range(tape, entry, size) if isinstance(entry, slice) else _position(tape, entry, size))
+    return spans
+
+
+def _shape(entries: Sequence[Entry], spans: Sequence[Span]) -> list[Dim]:
+    shape: list[Dim] = []
+    remaining = iter(spans)
+    for entry in entries:
+        if entry is None:
+            shape.append(1 if shape else UNIT)
+            continue
+        span = next(remaining)
+        if isinstance(entry, slice):
+            shape.append(span.length)
+    return shape
+
+
+def _read(tape: Tape, x: Value, entries: Sequence[Entry], spans: Sequence[Span]) -> Value:
+    keeps_first = bool(entries) and isinstance(entries[0], slice) and spans[0].length == 1
+    lead = form(x) if keeps_first else 1
+    # A shared table is cut before it is spread, or its gradient would be as large as a table for each sample.
+    slot = x.slot if x.shared else tape.tensor(x, lead)
+    if x.shared and lead:
+        slot = tape.emit("unsqueeze", slot, 0)
+    slot = tape.emit("getitem", slot, (WHOLE, *(span.physical() for span in spans[1 - lead :])))
+    for axis, span in enumerate(spans):
+        if not span.is_view and not isinstance(span.start, Expr):
+            slot = tape.emit("fit", slot, axis + lead, padded(span.length))
+    if x.shared:
+        slot = tape.emit("spread", slot, ROWS, 0)
+    for axis, span in enumerate(spans):
+        if isinstance(span.start, Expr):
+            slot = tape.emit("window", slot, axis + lead, each(span.start), span.step, padded(span.length))
+    if not all(isinstance(entry, slice) for entry in entries):
+        rest = [_role(entry, new=None, removed=0) for entry in entries[1 - lead :]]
+        slot = tape.emit("getitem", slot, (WHOLE, *rest))
+    if all(span.is_view or not isinstance(span.length, Expr) for span in spans):
+        return tape.view(x, slot, _shape(entries, spans), lead)
+    return tape.value(slot, _shape(entries, spans), lead, elements=x.elements)
+
+
+def _role(entry: Entry, *, new: int | None, removed: int | None) -> int | slice | None:
+    if entry is None:
+        return new
+    return WHOLE if isinstance(entry, slice) else removed
+
+
+@kind
+def read_slice(call: Call, x: Value, entries: Sequence[Entry]) -> Value:
+    return _read(call.tape, x, entries, _spans(call.tape, x, entries))
+
+
+@kind
+def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
+    """Exactly `length` elements of one axis. Unlike a slice, it never clamps."""
+    tape, size = call.tape, x.shape[axis]
+    if not tape.at_least(start, 0):
+        start = start + size
+    length = checked_length(tape, length)
+    tape.require(tape.at_least(start, 0) and tape.at_least(size, start + length))
+    spans = [Span(0, n, 1, n) for n in x.shape]
+    if length == 0:
+        spans[axis] = Span(0, 0, 1, size)
+    elif length != size:
+        spans[axis] = Span(start, length, 1, size)
+    return _read(tape, x, [WHOLE] * x.rank, spans)
+
+
+@kind
+def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: Any) -> Value:
+    """`x` with a number, a size or a tensor in the elements that the index picks."""
+    tape = call.tape
+    spans = _spans(tape, x, entries)
+    shape = _shape(entries, spans)
+    source = value
+    if isinstance(value, Value):
+        if value.rank > len(shape):
+            value = squeeze(call, value, range(value.rank - len(shape)))
+        tape.require(value.rank <= len(shape))
+        value = tape.towards(value, shape)
+        source = tape.emit("getitem", tape.tensor(value, 1), (WHOLE, *[None] * (len(shape) - value.rank)))
+        roles = [_role(entry, new=0, removed=None) for entry in entries]
+        source = tape.emit("getitem", source, (WHOLE, *roles))
+    elif isinstance(value, Expr):
+        source = tape.emit("numbers", Each(value), x.rank + 1, x.dtype, x.elements.device)
+    else:
+        tape.require(isinstance(value, (int, float, complex)))
+    views, windows = [WHOLE], []
+    for axis, span in enumerate(spans, start=1):
+        views.append(span.physical() if span.is_view else WHOLE)
+        if not span.is_view:
+            windows.append((axis, each(span.start), each(span.length), span.step))
+    lead = 1 if x.shared else x.lead
+    slot = tape.emit("write_slice", tape.writable(x, lead), lead, tuple(views), windows, source)
+    return tape.value(slot, x.shape, lead, fresh=True, bounded=unbounded_by(value), elements=x.elements)
+
+
+@kind
+def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
+    tape, lead = call.tape, form(x, axes=axes)
+    ragged = x.ragged(axes)
+    slot = tape.tensor(x, lead)
+    if len(ragged) < len(axes) or not axes:
+        slot = tape.emit("flip", slot, [axis + lead for axis in axes if axis not in ragged])
+    for axis in ragged:
+        slot = tape.emit("window", slot, axis + lead, each(x.shape[axis] - 1), -1, padded(x.shape[axis]))
+    return tape.value(slot, x.shape, lead, fresh=True)
+
+
+@kind
+def roll(call: Call, x: Value, shifts: Sequence[Dim], axes: Sequence[int]) -> Value:
+    tape, lead = call.tape, form(x, axes=axes)
+    tape.require(bool(axes) and 0 not in x.shape)
+    slot = tape.tensor(x, lead)
+    for axis, shift in zip(axes, shifts):
+        slot = tape.emit("roll", slot, axis + lead, each(shift), each(x.shape[axis]))
+    return tape.value(slot, x.shape, lead, fresh=True)

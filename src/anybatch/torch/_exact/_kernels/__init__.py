@@ -1,0 +1,28 @@
+"""PyTorch's array backend: the kernels that steps name, one file for each family. Axis 0 holds the samples."""
+
+from anybatch.torch._exact._kernels import (  # noqa: F401
+    _attention,
+    _axes,
+    _convolution,
+    _creation,
+    _experts,
+    _grid_sampling,
+    _indexing,
+    _joining,
+    _losses,
+    _normalisation,
+    _pointwise,
+    _pooling,
+    _products,
+    _recurrent,
+    _reductions,
+    _resampling,
+    _reshaping,
+    _scattering,
+    _selection,
+    _sorting,
+)
+from anybatch.torch._exact._kernels._padding import crop, fit, pad_to, stack_padded
+from anybatch.torch._exact._kernels._registry import KERNELS
+
+__all__ = ["KERNELS", "crop", "fit", "pad_to", "stack_padded"]

@@ -1,0 +1,27 @@
+"""PyTorch's functions, mapped onto the kinds of operation. Importing a family's file adds it to the table."""
+
+from anybatch.torch._exact._operations import (  # noqa: F401
+    _attention,
+    _axes,
+    _convolution,
+    _creation,
+    _experts,
+    _grid_sampling,
+    _indexing,
+    _joining,
+    _losses,
+    _normalisation,
+    _pointwise,
+    _pooling,
+    _products,
+    _recurrent,
+    _reductions,
+    _resampling,
+    _reshaping,
+    _scattering,
+    _selection,
+    _sorting,
+)
+from anybatch.torch._exact._operations._table import REWRITES, RULES, Rule, attribute, register_rule
+
+__all__ = ["REWRITES", "RULES", "Rule", "attribute", "register_rule"]

@@ -1,0 +1,210 @@
+"""PyTorch's indexing. Slices, integers and 0-d tensors apply first, and tensors of indices then see what is left."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anybatch._exact import Call, Declined, Elements, Expr, Value, rules
+from anybatch.torch._exact._operations._creation import as_size, holds_a_size
+from anybatch.torch._exact._operations._pointwise import masked_fill
+from anybatch.torch._exact._operations._table import constants, lengths, listed, rewrite, rule
+
+_WHOLE = slice(None)
+
+
+def _integer(number: Any) -> Any:
+    if isinstance(number, np.integer):
+        return int(number)
+    if isinstance(number, bool):
+        raise Declined
+    return None if number is None else lengths([number])[0]
+
+
+def _entry(call: Call, x: Value, entry: Any) -> Any:
+    if isinstance(entry, slice):
+        return slice(*map(_integer, (entry.start, entry.stop, entry.step)))
+    if isinstance(entry, Value):
+        call.tape.require(entry.dtype not in (torch.bool, torch.uint8))
+        return entry
+    if isinstance(entry, (list, tuple, range)):
+        numbers = lengths(map(_integer, entry))
+        indices = rules.from_numbers(
+            call, numbers, [len(numbers)], Elements(torch.int64, "int", x.elements.device)
+        )
+        return replace(indices, shape=(len(numbers),))
+    return _integer(entry)
+
+
+def _entries(call: Call, x: Value, index: Any) -> list[Any]:
+    """The index without an ellipsis, with an entry for every axis, and with tensors for lists."""
+    given = list(index) if isinstance(index, tuple) else [index]
+    missing = x.rank - sum(entry is not None and entry is not ... for entry in given)
+    entries = []
+    for entry in given:
+        if entry is ...:
+            entries += [_WHOLE] * missing
+            missing = 0
+        else:
+            entries.append(_entry(call, x, entry))
+    return entries + [_WHOLE] * missing
+
+
+@rule(Tensor.__getitem__)
+def getitem(call: Call, x: Value, index: Any) -> Value:
+    entries = _entries(call, x, index)
+    slices = [_WHOLE if isinstance(entry, Value) else entry for entry in entries]
+    kept = [entry for entry in entries if not isinstance(entry, (int, Expr))]
+    tensors = [entry for entry in entries if isinstance(entry, Value)]
+    if not tensors or any(entry != _WHOLE for entry in slices):
+        x = rules.read_slice(call, x, slices)
+    for axis in reversed(range(len(kept))):
+        if isinstance(kept[axis], Value) and kept[axis].rank == 0:
+            x = rules.lookup(call, x, [axis], [kept.pop(axis)])
+    axes = [axis for axis, entry in enumerate(kept) if isinstance(entry, Value)]
+    if axes:
+        x = rules.lookup(call, x, axes, [kept[axis] for axis in axes])
+    return x
+
+
+@rule(Tensor.__setitem__)
+def setitem(call: Call, x: Value, index: Any, value: Any) -> Value:
+    if isinstance(index, Value) and index.category == "bool":
+        call.tape.require(not isinstance(value, Value) or value.rank == 0)
+        mask = call.tape.conform(index, x.shape[: index.rank])
+        for axis in range(index.rank, x.rank):
+            mask = rules.unsqueeze(call, mask, axis)
+        return masked_fill(replace(call, function=Tensor.masked_fill_), x, mask, value)
+    entries = _entries(call, x, index)
+    call.tape.require(not any(isinstance(entry, Value) for entry in entries))
+    return rules.write_slice(call, x, entries, value)
+
+
+def _with_sizes(index: Any) -> tuple[Any, ...] | None:
+    """The index with sizes for the 0-d tensors that bound its slices. None if there are none."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    found = False
+    for place, entry in enumerate(entries):
+        if isinstance(entry, slice) and (holds_a_size(entry.start) or holds_a_size(entry.stop)):
+            entries[place] = slice(as_size(entry.start), as_size(entry.stop), entry.step)
+            found = True
+    return tuple(entries) if found else None
+
+
+@rewrite(Tensor.__getitem__)
+def read_between_tensors(x: Tensor, index: Any, /) -> Any:
+    entries = _with_sizes(index)
+    return NotImplemented if entries is None else x[entries]
+
+
+@rewrite(Tensor.__setitem__)
+def write_between_tensors(x: Tensor, index: Any, value: Any, /) -> Any:
+    entries = _with_sizes(index)
+    return NotImplemented if entries is None else x.__setitem__(entries, value)
+
+
+def along(x: Tensor, dim: int, entry: Any) -> Tensor:
+    return x[(*[_WHOLE] * range(x.ndim)[dim], entry)]
+
+
+@rewrite(torch.select, Tensor.select)
+def select(input: Tensor, dim: int, index: int) -> Tensor:
+    return along(input, dim, index)
+
+
+@rule(torch.narrow, Tensor.narrow)
+def narrow(call: Call, input: Value, dim: int, start: Any, length: Any) -> Value:
+    start, length = lengths([start, length])
+    return rules.narrow(call, input, input.axis(dim), start, length)
+
+
+@rule(torch.gather, Tensor.gather)
+def gather(call: Call, input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+    call.tape.require(not sparse_grad)
+    return rules.gather(call, input, input.axis(dim), index)
+
+
+def _takes_negative_indices() -> bool:
+    """Whether this version's `take_along_dim` reduces indices modulo the length."""
+    try:
+        torch.take_along_dim(torch.zeros(1, device="cpu"), torch.tensor([-1], device="cpu"), 0)
+    except (RuntimeError, IndexError):
+        return False
+    return True
+
+
+_TAKE_WRAPS = _takes_negative_indices()
+
+
+@rewrite(torch.take_along_dim, Tensor.take_along_dim)
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return input.flatten().gather(0, indices.flatten())
+    if input.ndim != indices.ndim:
+        return NotImplemented
+    axis = range(input.ndim)[dim]
+    shape = list(torch.broadcast_tensors(input.narrow(axis, 0, 1), indices)[1].shape)
+    if _TAKE_WRAPS:
+        indices = indices % input.shape[axis]
+    return input.expand(*shape[:axis], -1, *shape[axis + 1 :]).gather(axis, indices.expand(shape))
+
+
+@rule(torch.index_select, Tensor.index_select)
+def index_select(call: Call, input: Value, dim: int, index: Value) -> Value:
+    if index.rank == 0:
+        index = replace(rules.unsqueeze(call, index, 0), shape=(1,))
+    return rules.lookup(call, input, [input.axis(dim)], [index], wraps=False)
+
+
+@rule(F.embedding)
+def embedding(
+    call: Call,
+    input: Value,
+    weight: Value,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Value:
+    # Each of these would count row 0, which the padding reads, as used.
+    call.tape.require(max_norm is None and not scale_grad_by_freq and not sparse)
+    return rules.embedding(call, input, weight, padding_idx=padding_idx)
+
+
+@rule(F.one_hot)
+def one_hot(call: Call, input: Value, num_classes: int = -1) -> Value:
+    (classes,) = constants(num_classes, 1)
+    call.tape.require(classes > 0)
+    return rules.one_hot(call, input, classes)
+
+
+@rule(torch.flip, Tensor.flip)
+def flip(call: Call, input: Value, *axes: Any, dims: Any = None) -> Value:
+    return rules.flip(call, input, [input.axis(dim) for dim in listed(axes or [dims])])
+
+
+@rewrite(torch.fliplr, Tensor.fliplr)
+def fliplr(input: Tensor) -> Tensor:
+    return input.flip(1)
+
+
+@rewrite(torch.flipud, Tensor.flipud)
+def flipud(input: Tensor) -> Any:
+    return input.flip(0) if input.ndim else NotImplemented
+
+
+@rewrite(torch.roll, Tensor.roll)
+def roll_flat(input: Tensor, shifts: Any, dims: Sequence[int] | int | None = None) -> Any:
+    if dims is not None and listed([dims]):
+        return NotImplemented
+    return input.flatten().roll(shifts, 0).view(input.shape)
+
+
+@rule(torch.roll, Tensor.roll)
+def roll(call: Call, input: Value, shifts: Any, dims: Any = ()) -> Value:
+    return rules.roll(call, input, lengths(listed([shifts])), [input.axis(dim) for dim in listed([dims])])
