@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any, NamedTuple
 
+import anybatch.geometry  # noqa: F401  A package is entered before its parts: see `anybatch._lazy`.
 from anybatch._errors import BatchError
 from anybatch.geometry._segmentation import decompress
 
