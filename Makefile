@@ -6,13 +6,16 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 # Nothing is compiled at install time, so without this every process would compile its frameworks again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs benchmarks setup
+.PHONY: demo test programs lint docs benchmarks setup
 
 demo: .venv/demo.ok
 	$(BIN)/anybatch demo
 
 test: setup
 	$(BIN)/python -m tests
+
+programs: setup
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.exact.programs --count 20000 --jobs 2
 
 lint: setup
 	$(BIN)/ruff check .
