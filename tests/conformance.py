@@ -114,7 +114,7 @@ class Conformance:
             own = samples[2 * at : 2 * at + 2]
             boxes = [s["target"]["boxes"] for s in own]
             assert set(batch) == {"image", "pixels", "label", "target", "id", "name"}
-            assert set(sizes) == {"image", "label", "target.boxes", "target.classes"}
+            assert set(sizes) == {"image", "pixels", "label", "target.boxes", "target.classes"}
             self.same(batch["image"], padded([s["image"] for s in own]))
             self.same(batch["label"], padded([s["label"] for s in own], 255))
             self.same(batch["pixels"], padded([s["label"] > 0 for s in own]))
@@ -123,6 +123,7 @@ class Conformance:
             self.same(batch["target"]["classes"], padded([s["target"]["classes"] for s in own], -1))
             self.same(batch["id"], [s["id"] for s in own], "int64")
             self.same(sizes["image"], [s["image"].shape for s in own], "int64")
+            self.same(sizes["pixels"], [s["image"].shape[:2] for s in own], "int64")
             assert self.strings(batch["name"]) == [s["name"] for s in own]
 
     def test_a_fault_reaches_the_caller_with_its_field(self, load_anywhere):

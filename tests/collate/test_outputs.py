@@ -74,8 +74,55 @@ def test_an_output_whose_axes_are_in_doubt_is_not_guessed():
 )
 def test_left_padding_is_not_cropped_from_the_right_unnoticed(rows, mask):
     collate = ab.Collate({"x": ab.Pad(side="left", mask=mask)}, with_sizes=True)
+    batch, sizes = collate([{"x": row} for row in rows])
+    assert [sample["x"].tolist() for sample in ab.uncollate(batch, sizes)] == rows
     with pytest.raises(ab.BatchError, match="layouts=layouts"):
-        ab.uncollate(*collate([{"x": row} for row in rows]))
+        ab.uncollate(batch, {"x": sizes["x"]})
+
+
+def test_sizes_describe_masks_and_left_padding():
+    layouts = {"x": ab.Pad(axes=(2, 1), multiple_of=4, side="left", mask="mask")}
+    _, sizes = ab.Collate(layouts, with_sizes=True)([{"x": np.ones((3, 1, 5))}, {"x": np.ones((3, 4, 2))}])
+    assert {key: table.tolist() for key, table in sizes.items()} == {
+        "x": [[3, 1, 5], [3, 4, 2]],
+        "x.left_padding": [[0, 3, 3], [0, 0, 6]],
+        "mask": [[1, 5], [4, 2]],
+        "mask.left_padding": [[3, 3], [0, 6]],
+    }
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("path", "wrap", "place"),
+    [
+        ("", lambda x: x, 1),
+        ("0", lambda x: (x, 7), 2),
+        ("*", lambda x: (x,), 1),
+        ("x", lambda x: {"x": x}, "mask"),
+        ("*", lambda x: {"x": x}, "mask"),
+    ],
+)
+def test_a_mask_has_sizes_at_its_place_and_is_left_out_given_the_layouts(path, wrap, place, side):
+    samples, layouts = [wrap(np.ones(n)) for n in (1, 3)], {path: ab.Pad(mask="mask", side=side)}
+    batch, sizes = ab.Collate(layouts, with_sizes=True)(samples)
+    assert sizes[str(place)].tolist() == batch[place].sum(1, keepdims=True).tolist()
+    np.testing.assert_equal(ab.uncollate(batch, sizes, layouts=layouts), samples)
+    if path:
+        assert [one[place].tolist() for one in ab.uncollate(batch, sizes)] == [[True], [True] * 3]
+
+
+def test_packed_rows_are_not_taken_for_as_many_samples():
+    layouts = {"x": ab.Pack(length=4, rows=2)}
+    batch, sizes = ab.Collate(layouts, with_sizes=True)([{"x": [1.0, 2.0]}, {"x": [0.0]}])
+    assert sizes["x.packed_row"].tolist() == [[0], [0]]
+    with pytest.raises(ab.BatchError, match="layouts=layouts"):
+        ab.uncollate(batch, sizes)
+
+
+def test_a_field_that_drop_moved_keeps_its_path_and_its_table():
+    layouts = {"0": ab.Pad(mask="mask"), "1": ab.Drop(), "2": ab.Pad()}
+    _, sizes = ab.Collate(layouts, with_sizes=True)([([1.0] * n, "name", [2.0] * (3 - n)) for n in (1, 2)])
+    assert (sizes["2"].tolist(), sizes["2.dropped_before"].tolist()) == ([[2], [1]], [[1], [1]])
 
 
 @given(SHAPES, st.sampled_from([0, 7, "edge", np.nan, (1, 2, 3)]))

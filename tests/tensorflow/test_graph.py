@@ -75,6 +75,14 @@ def test_the_graph_gives_what_the_collator_gives(seed):
         )
 
 
+def test_the_sizes_of_a_tuple_with_a_mask_are_those_of_the_collator():
+    samples = [(np.float32(n), ramp(n, 2)) for n in (1, 3)]
+    options = {"layouts": {"0": ab.Drop(), "1": ab.Pad(axes=0, side="left", mask="mask")}, "with_sizes": True}
+    ((_, found),) = batch(stream(samples), 2, **options)
+    _, expected = ab.Collate(**options)(samples)
+    np.testing.assert_equal({key: table.numpy() for key, table in found.items()}, expected)
+
+
 @pytest.mark.parametrize("source", [stream, list], ids=["graph", "python"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_nested_gives_a_ragged_tensor(source, axis):

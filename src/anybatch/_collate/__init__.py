@@ -17,11 +17,22 @@ from anybatch._collate._learn import learn, rehearse
 from anybatch._collate._mask import mask
 from anybatch._collate._rules import Hint
 from anybatch._collate._shape_rules import MOST_CHANNELS, SHORTEST_SOUND, SMALLEST_SIDE
+from anybatch._collate._size_keys import (
+    DROPPED_BEFORE,
+    LEFT_PADDING,
+    PACKED_ROW,
+    FieldAxes,
+    added_tables,
+    is_placement,
+)
 from anybatch._collate._uncollate import uncollate
 
 __all__ = [
     "ALIGNMENT",
+    "DROPPED_BEFORE",
+    "LEFT_PADDING",
     "MOST_CHANNELS",
+    "PACKED_ROW",
     "PRIVATE_MEMORY",
     "SHORTEST_SOUND",
     "SMALLEST_SIDE",
@@ -30,6 +41,7 @@ __all__ = [
     "Collator",
     "Context",
     "Drop",
+    "FieldAxes",
     "Fields",
     "Flatten",
     "Hint",
@@ -41,9 +53,11 @@ __all__ = [
     "Spec",
     "Stack",
     "Unsendable",
+    "added_tables",
     "aligned_empty",
     "as_samples",
     "collate_samples",
+    "is_placement",
     "learn",
     "mask",
     "options_of",

@@ -22,9 +22,17 @@ from anybatch._collate._read import read
 from anybatch._collate._read_faults import not_numbers
 from anybatch._collate._rules import Rules
 from anybatch._collate._shape_checks import run_checks
+from anybatch._collate._size_keys import (
+    DROPPED_BEFORE,
+    LEFT_PADDING,
+    PACKED_ROW,
+    AddedTable,
+    FieldAxes,
+    added_tables,
+)
 from anybatch._collate._target import choose_entry
 from anybatch._collate._walk import Branch, Walk
-from anybatch._dtypes import kind, storage
+from anybatch._dtypes import Array, kind, storage
 from anybatch._errors import BatchError, BatchWarning
 from anybatch._paths import Path, spell
 from anybatch._tree import rebuild
@@ -42,6 +50,7 @@ class Batch:
         self.only: Path | None = None
         """The one field to batch, if the others are there just to judge it by."""
         self._outputs: dict[Path, list[Output]] = {}
+        self._packed_rows: list[int] = []
         for field in self.walk.fields:
             if not isinstance(field.layout, (Keep, Drop)):
                 given = field.values
@@ -58,7 +67,7 @@ class Batch:
         """Decide the shape and dtype of every output."""
         ruled = bool(self.walk.rules.layouts)
         entry, self.rows = choose_entry(self.columns, self.rows) if ruled else (None, self.rows)
-        placed = prepare(self.columns) if ruled else []
+        self._packed_rows = placed = prepare(self.columns) if ruled else []
         self._check_shapes()
         filling = Filling(fill, self.rows, real, self.columns)
         if self.only is not None:
@@ -134,7 +143,8 @@ class Batch:
         return str(names[0]) if names else "numpy"
 
     def _sizes(self) -> dict[Any, Output]:
-        sizes = {}
+        shapes: dict[Path, Array] = {}
+        sized: dict[Path, FieldAxes] = {}
         for column in self.columns:
             field = column.field
             if not isinstance(field.layout, Stack) and not (
@@ -142,8 +152,24 @@ class Batch:
             ):
                 table = np.zeros((self.rows, len(column.shapes[0])), np.int64)
                 table[: self.count] = column.shapes
-                sizes[spell(field.path)] = ready(None, table)
-        return sizes
+                shapes[field.path] = table
+                sized[field.path] = FieldAxes(table.shape[1], column.declared_axes())
+        tables = dict(shapes)
+        if self.walk.rules.layouts:
+            for added in added_tables(self.walk.root, sized):
+                tables[added.path] = self._added_table(added, shapes[added.field])
+        return {spell(path): ready(None, table) for path, table in tables.items()}
+
+    def _added_table(self, added: AddedTable, shapes: Array) -> Array:
+        if added.kind == DROPPED_BEFORE:
+            return np.full((self.rows, 1), added.dropped, np.int64)
+        if added.kind == PACKED_ROW:
+            fillers = [-1] * (self.rows - self.count)
+            return np.array(self._packed_rows + fillers, np.int64)[:, None]
+        if added.kind == LEFT_PADDING:
+            padded = self._outputs[added.field][0].shape[1:]
+            shapes = np.array(padded, np.int64) - shapes
+        return shapes[:, list(added.axes)]
 
     def _kept(self, field: Field, allocator: Allocator) -> list[Any]:
         values = [None if value is MISSING else value for value in field.values]

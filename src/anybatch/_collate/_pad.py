@@ -13,6 +13,7 @@ from anybatch._collate._copy import fill_whole, length_mask, level_masks, region
 from anybatch._collate._fill import Filling, resolve_fill
 from anybatch._collate._layouts import Pad, Stack
 from anybatch._collate._output import Output
+from anybatch._collate._size_keys import FieldAxes, mask_axes
 from anybatch._collate._target import extents, target_shape
 from anybatch._dtypes import Array, storage
 
@@ -41,13 +42,12 @@ def plan_pad(column: Column, filling: Filling, entry: int | None) -> list[Output
     else:
         outputs = [Output(column, shape, column.dtype, partial(_pad, column, fill, left, padded))]
     if layout.mask is not None:
-        axes = tuple(range(len(target))) if declared is None else tuple(sorted(declared))
-        if not isinstance(layout.mask, str) and len(layout.mask) > len(axes):
-            raise field.fault(f"mask names {len(layout.mask)} levels, but only {len(axes)} axes are padded")
-        depths = [len(axes)] if isinstance(layout.mask, str) else range(1, len(layout.mask) + 1)
-        for depth in depths:
-            write = partial(_write_mask, column, target, axes[:depth], left)
-            outputs.append(Output(column, (filling.rows, *(target[a] for a in axes[:depth])), "bool", write))
+        count = len(target if declared is None else declared)
+        if not isinstance(layout.mask, str) and len(layout.mask) > count:
+            raise field.fault(f"mask names {len(layout.mask)} levels, but only {count} axes are padded")
+        for axes in mask_axes(layout, FieldAxes(len(target), declared)):
+            write = partial(_write_mask, column, target, axes, left)
+            outputs.append(Output(column, (filling.rows, *(target[a] for a in axes)), "bool", write))
     return outputs
 
 

@@ -20,6 +20,7 @@ from anybatch._collate._crop import (
 from anybatch._collate._layouts import Fields, Keep, Layout, Pack, Pad
 from anybatch._collate._pack import place, starts_within
 from anybatch._collate._rules import Rules
+from anybatch._collate._size_keys import LEFT_PADDING, PACKED_ROW, is_placement
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
 from anybatch._paths import Path, parse, spell
@@ -41,7 +42,7 @@ def uncollate(
     Args:
         batch: What `Collate` returned; or an output, which is an array or a structure of arrays.
         sizes: For a batch, the `sizes` that came with it. For an output, one entry of those.
-        layouts: The batch's layouts. Needed to undo left padding, `rows`, `Fields` and uneven nested
+        layouts: The batch's layouts. Needed to undo `rows`, `shift_by`, `Fields` and uneven nested
             lists, and to leave out masks. For the output of a packed field, `{"": Pack()}`.
         real: The batch's boolean `[B]`, to leave out filler rows.
         axes: The axes of an output to crop. Needed unless the shapes make them evident.
@@ -89,7 +90,9 @@ class _Splitter:
     def __init__(self, batch: Any, sizes: Mapping[Any, Any], layouts: Any, real: Any) -> None:
         self.batch, self.real, self.told = batch, real, layouts is not None
         self.rules = Rules(layouts or {}, {})
-        self.sizes = {parse(path): on_host(table) for path, table in sizes.items()}
+        tables = {parse(path): on_host(table) for path, table in sizes.items()}
+        self.placements = {path: table for path, table in tables.items() if is_placement(path, tables)}
+        self.sizes = {path: table for path, table in tables.items() if path not in self.placements}
         self.count = len(next(iter(self.sizes.values()))) if self.sizes else _count(batch)
         self.unused = set(self.sizes)
         self.masks = [v for path, v in leaves(batch) if path not in self.sizes and _is_host_mask(v)]
@@ -103,6 +106,7 @@ class _Splitter:
         if isinstance(root, tuple) and (() in self.sizes or isinstance(layout, Keep)):
             names = layout._siblings if layout else ()
             samples = self._field(root[0], (), dict(zip(names, root[1:])))
+            self.unused -= {(position,) for position in range(1, len(root))}
         else:
             samples = self._visit(root, (), {})
         for path in self.unused:
@@ -134,7 +138,8 @@ class _Splitter:
         """Remove what the collator added beside the fields of one container."""
         positional = isinstance(node, (tuple, list))
         fields = [(key, self.rules.layout((*path, key))) for key in inside if (*path, key) in self.sizes]
-        names = [name for _, layout in fields if layout for name in layout._siblings]
+        # A wildcard's layout also matches the mask that it added, and would name it twice.
+        names = list(dict.fromkeys(name for _, layout in fields if layout for name in layout._siblings))
         for key, value in list(inside.items()):
             known = (*path, key) in self.sizes
             if value is self.real is not None or (
@@ -142,6 +147,7 @@ class _Splitter:
             ):
                 del inside[key]
         keys = list(inside)[len(inside) - len(names) :] if positional else names
+        self.unused -= {(*path, key) for key in keys}
         return {name: inside.pop(key) for name, key in zip(names, keys) if key in inside}
 
     def _is_whole_batch(self, value: Any, key: Hashable, names: list[str], positional: bool) -> bool:
@@ -165,19 +171,20 @@ class _Splitter:
         shape = tuple(value.shape)
         if isinstance(layout, Pack) or len(shape) == sizes.shape[1]:
             return self._unpack(value, sizes, layout, name)
+        left = isinstance(layout, Pad) and layout.side == "left"
+        left = left or bool(np.any(self.placements.get((*path, LEFT_PADDING), False)))
         # Only a host array is looked into: reading a device would stall it.
         doubtful = not self.told and (
             shape[0] != self.count
-            or not (backend.is_native([value]) or cuts_only_padding(value, sizes, self.masks))
+            or not (left or backend.is_native([value]) or cuts_only_padding(value, sizes, self.masks))
         )
-        if doubtful or len(shape) != sizes.shape[1] + 1:
+        if doubtful or len(shape) != sizes.shape[1] + 1 or (*path, PACKED_ROW) in self.placements:
             raise BatchError(
                 f"Cannot crop {name} {shape}: it is not right-padded to these sizes, so data would be lost.\n"
                 "Pass the layouts that built the batch ({} if there were none):\n"
                 "  uncollate(batch, sizes, layouts=layouts)"
             )
         pairs = [(axis, axis, 1) for axis in range(sizes.shape[1])]
-        left = isinstance(layout, Pad) and layout.side == "left"
         samples = crop(value, sizes, pairs, left, name)
         masks = [around[key] for key in (layout._siblings if layout else ()) if key in around]
         if masks and tuple(masks[-1].shape) == shape and len(shape) > 2:

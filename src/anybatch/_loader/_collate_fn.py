@@ -28,8 +28,9 @@ class Collate(Collator):
     Args:
         layouts: Another layout for some fields, by path: `"target.boxes"`, `"1.*"`, `""` for the root.
         fill: The fill for every field whose layout gives none.
-        with_sizes: Return `(batch, sizes)`. `sizes` maps the path of each padded or packed field to
-            `[B, ndim]`, every sample's own shape.
+        with_sizes: Return `(batch, sizes)`. `sizes` maps the path of each padded or packed field,
+            and of each mask, to `[B, ndim]`, every sample's own shape. Left padding and packed rows add a
+            table that says where the samples lie, such as `"ids.left_padding"`.
         framework: `"numpy"`, `"torch"`, `"paddle"`, `"tensorflow"` or `"jax"`. By default that of the
             samples' arrays, and NumPy if there are none.
         real: The key for a boolean `[B]` at the root of the batch, False on filler rows.

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import Keep, Nested, Pack, Pad, Stack
+from anybatch._collate import (
+    DROPPED_BEFORE,
+    LEFT_PADDING,
+    FieldAxes,
+    Keep,
+    Nested,
+    Pack,
+    Pad,
+    Stack,
+    added_tables,
+)
 from anybatch._collate._batch import assemble
 from anybatch._errors import BatchError, BatchWarning
 from anybatch._loader import Collate
@@ -117,15 +127,31 @@ class GraphBatcher:
         result = assemble(self.walk.root, nones | values, extras)
         if not self.collator.with_sizes:
             return result
-        tables = {
-            spell(field.path): tf.ensure_shape(
-                _table(field, sizes[field.path], rows), [known, len(field.shape)]
-            )
-            for field in self.fields
-            if not isinstance(field.layout, (Stack, Keep)) and isinstance(field.example, tf.Tensor)
-            if field.shape or self.collator._rules.layout(field.path)
-        }
-        return result, tables
+        return result, self._size_tables(sizes, values, rows)
+
+    def _size_tables(
+        self, sizes: Mapping[Path, Any], values: Mapping[Path, list[Any]], rows: Any
+    ) -> dict[Any, Any]:
+        known = self._known_rows()
+        tables, sized = {}, {}
+        for field in self.fields:
+            is_array = isinstance(field.example, tf.Tensor) and not isinstance(field.layout, (Stack, Keep))
+            if is_array and (field.shape or self.collator._rules.layout(field.path)):
+                table = _table(field, sizes[field.path], rows)
+                tables[field.path] = tf.ensure_shape(table, [known, len(field.shape)])
+                sized[field.path] = FieldAxes(len(field.shape), field.declared)
+        # The graph packs no rows, so it never has a table of them.
+        for added in added_tables(self.walk.root, sized):
+            table = tables[added.field]
+            if added.kind == DROPPED_BEFORE:
+                table = tf.fill([shape_of(table)[0], 1], np.int64(added.dropped))
+                tables[added.path] = tf.ensure_shape(table, [known, 1])
+                continue
+            if added.kind == LEFT_PADDING:
+                table = shape_of(values[added.field][0])[1:] - table
+            table = tf.gather(table, np.array(added.axes, np.int64), axis=1)
+            tables[added.path] = tf.ensure_shape(table, [known, len(added.axes)])
+        return {spell(path): table for path, table in tables.items()}
 
     def _known_rows(self) -> int | None:
         if self.static_rows is not None:
