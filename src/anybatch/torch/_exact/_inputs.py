@@ -1,6 +1,16 @@
-"""A call's arguments with their sizes, checked against each other."""
+"""A call's arguments, taken apart into what belongs to each sample and what all samples share.
 
-from collections.abc import Iterator, Mapping, Sequence
+    fast(pixel_values=images, labels=[{"boxes": a}, {"boxes": b}], names=["x", "y"], gain=2.0, sizes=...)
+
+    tensors    images, and a and b padded into one batch
+    lists      ["x", "y"], which no tensor can hold
+    the rest   pixel_values=<tensor 0>, labels=[{"boxes": <tensor 1>}], names=<list 0>, gain=2.0
+
+The rest is a template. Filled with stand-ins or with one sample's own values, it gives the model's arguments.
+"""
+
+import copy
+from collections.abc import Hashable, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,158 +18,241 @@ import torch
 from torch import Tensor
 
 from anybatch._dtypes import Array
-from anybatch._errors import BatchError, some
-from anybatch._paths import Path, matches, nearest, parse, spell
-from anybatch.torch._exact._nested import PLAIN, inside, refill, walk
-from anybatch.torch._exact._padding import crop
+from anybatch._errors import BatchError
+from anybatch._paths import Path
+from anybatch._tree import rebuild
+from anybatch.torch._exact._input_checks import refuse_misread
+from anybatch.torch._exact._input_lists import ambiguous, are_alike, can_stack, is_per_sample, pad_and_stack
+from anybatch.torch._exact._input_sizes import (
+    USAGE,
+    GivenSizes,
+    checked_shapes,
+    checked_starts,
+    no_tensor,
+    refuse_unpadded,
+)
+from anybatch.torch._exact._nested import flatten, inside, map_nested, refill
 
-_USAGE = """Pass each sample's shape before padding as the last argument, for example:
-  batch, sizes = Collate(with_sizes=True)(samples)
-  exact(model)(batch["image"], sizes["image"])"""
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_TENSORS, _SCALARS, _LISTS = range(3)
+
+
+class _Hole:
+    """In the template, the place of one entry of `tensors`, `scalars` or `lists`."""
+
+    __slots__ = ("group", "index")
+
+    def __init__(self, group: int, index: int) -> None:
+        self.group = group
+        self.index = index
 
 
 class Inputs:
-    """Every tensor with an axis holds a row for each sample. `shapes` has one `[B, ndim]` table for each."""
+    """The arguments of one call, checked against their sizes."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if "sizes" in kwargs:
-            kwargs = dict(kwargs)
-            sizes = kwargs.pop("sizes")
-        elif len(args) > 1:
-            args, sizes = args[:-1], args[-1]
-        else:
-            sizes = None
-        if sizes is None:
-            raise BatchError(f"exact needs the sizes of the samples.\n{_USAGE}")
-        self.arguments = (args, kwargs)
-        found = list(walk(self.arguments))
-        self.paths = [path[1:] for path, _ in found]
-        self.leaves = [leaf for _, leaf in found]
-        self.places = [i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and leaf.ndim]
-        self._scalar_places = [
-            i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and not leaf.ndim
-        ]
-        self.scalars: list[Tensor] = [self.leaves[place] for place in self._scalar_places]
-        self.tensors: list[Tensor] = [self.leaves[place] for place in self.places]
-        if not self.tensors:
-            raise BatchError(f"exact needs a padded tensor before the sizes.\n{_USAGE}")
-        tables = dict(self._tables(sizes))
-        first = self.tensors[next(iter(tables), 0)]
-        self.rows, self.device = len(first), first.device
-        self.shapes = [self._checked(index, tables.get(index)) for index in range(len(self.tensors))]
+        args, kwargs, given = _take_sizes(args, kwargs)
+        self.tensors: list[Tensor] = []
+        """Each is `[B, ...]`, padded at the end of its axes."""
+        self.shapes: list[Array] = []
+        """For each tensor, the int64 `[B, tensor.ndim - 1]` shapes of its samples."""
+        self.has_batch_axis: list[bool] = []
+        """For each tensor, whether the model sees a sample as `[1, *shape]`, rather than as `shape`."""
+        self.scalars: list[Tensor] = []
+        """The tensors without axes, which go to every sample as they are."""
 
-    def kind(self) -> Any:
-        """All that a recording depends on, other than the lengths of axes."""
-        return _outline(self.arguments)
+        self._lists: list[tuple[str, Sequence[Any]]] = []
+        self._sizes = sizes = GivenSizes(args, kwargs, given)
+        self._tables: dict[Path, Array] = {}
+        for path, entry in sizes.tables.items():
+            self._tables[path] = checked_shapes(entry.tensor, entry.value, sizes.name(path))
+        self._starts: dict[Path, Array] = {}
+        self._unsized: dict[Path, Tensor] = {}
+        self.rows, device = _count_rows(sizes)
+        self._args = [self._template(value, (position,)) for position, value in enumerate(args)]
+        self._kwargs = {name: self._template(value, (name,)) for name, value in kwargs.items()}
+        if device is None:
+            if not self.tensors:
+                raise no_tensor()
+            device = self.tensors[0].device
+        self.device: torch.device = device
+        refuse_misread(sizes, self._tables, self._starts, self._unsized)
 
-    def objects(self) -> list[Any]:
-        return [leaf for leaf in self.leaves if not isinstance(leaf, (Tensor, *PLAIN))]
+    @property
+    def lists(self) -> list[tuple[str, list[Any]]]:
+        """The name and the B entries of each per-sample list that could not become tensors.
 
-    def alone(self, row: int) -> list[Tensor]:
-        """Copies of one sample's tensors, as a batch of one."""
-        pairs = zip(self.tensors, self.shapes)
-        return [crop(x[row : row + 1], [1, *shapes[row].tolist()]).clone() for x, shapes in pairs]
+        The entries' containers and tensors are fresh copies, since a run of the model may edit them.
+        """
+        return [(name, map_nested(_copied, list(entries))) for name, entries in self._lists]
 
-    def holding(self, tensors: Sequence[Any]) -> Any:
-        """The arguments, with others in place of `self.tensors` and then, if there are more, `self.scalars`."""
-        leaves = list(self.leaves)
-        for place, tensor in zip([*self.places, *self._scalar_places], tensors):
-            leaves[place] = tensor
-        return refill(self.arguments, leaves)
+    def holding(self, tensors: Sequence[Any], scalars: Sequence[Any], lists: Sequence[Any]) -> Arguments:
+        """The model's arguments, in fresh containers. An object in `lists` takes the place of a whole list."""
+        groups = (tensors, scalars, lists)
+
+        def fill(leaf: Any) -> Any:
+            if type(leaf) is _Hole:
+                return groups[leaf.group][leaf.index]
+            return leaf
+
+        args = tuple([map_nested(fill, value) for value in self._args])
+        kwargs = {name: map_nested(fill, value) for name, value in self._kwargs.items()}
+        return args, kwargs
+
+    def alone(self, row: int) -> Arguments:
+        """One sample as a batch of one, with contiguous copies of its tensors. Gradients flow back."""
+        tensors = []
+        for tensor, shapes, has_batch_axis in zip(self.tensors, self.shapes, self.has_batch_axis):
+            region = tuple(map(slice, shapes[row].tolist()))
+            sample = tensor[row][region]
+            if has_batch_axis:
+                sample = sample[None]
+            tensors.append(sample.clone(memory_format=torch.contiguous_format))
+        lists = [[map_nested(_copied, entries[row])] for _, entries in self._lists]
+        return self.holding(tensors, self.scalars, lists)
 
     def describe(self, row: int) -> str:
-        shapes = (str(tuple(shapes[row].tolist())) for shapes in self.shapes)
-        return f"batch item {row}, of shape {' and '.join(shapes)}"
+        """A sample as errors name it."""
+        shapes = [str(tuple(table[row].tolist())) for table in self.shapes]
+        description = f"batch item {row}, of shape {' and '.join(shapes)}"
+        if self._tables and not any(table[row].any() or not table.size for table in self._tables.values()):
+            description += " (if it is a filler row, leave it out of every tensor and of the sizes)"
+        return description
 
-    def _name(self, index: int) -> str:
-        path = self.paths[self.places[index]]
-        if path[0] == 0 and len(self.arguments[0]) == 1:
-            return repr(spell(path[1:])) if path[1:] else "the input"
-        return f"argument {spell(path)!r}"
+    def _template(self, node: Any, path: Path) -> Any:
+        """`node` with holes. What goes into them is appended to `tensors`, `scalars` and `lists`."""
+        if isinstance(node, Tensor):
+            if node.ndim:
+                return self._add_batch(node, path)
+            self.scalars.append(node)
+            return _Hole(_SCALARS, len(self.scalars) - 1)
+        if isinstance(node, (list, tuple)) and is_per_sample(node, path, self.rows, self._sizes):
+            return self._add_list(node, path)
+        items = inside(node)
+        if items is None:
+            return node
+        return _with_items(node, {key: self._template(item, (*path, key)) for key, item in items.items()})
 
-    def _tables(self, sizes: Any) -> Iterator[tuple[int, Any]]:
-        args = self.arguments[0]
-        if len(args) == 1 and not isinstance(sizes, Mapping):
-            boxed = isinstance(sizes, (tuple, list)) and len(sizes) == 1 and _rank(sizes[0]) == 2
-            sizes = sizes if boxed and isinstance(args[0], Tensor) else (sizes,)
-        if not isinstance(sizes, (Mapping, tuple, list)) or isinstance(sizes, torch.Size):
+    def _add_batch(self, tensor: Tensor, path: Path) -> _Hole:
+        shapes = self._tables.get(path)
+        if shapes is None:
+            refuse_unpadded(tensor, self._sizes.name(path))
+        if tensor.shape[0] != self.rows or not self.rows:
             raise BatchError(
-                f"The model gets {len(args) or len(self.tensors)} inputs, so say whose sizes these are. Give one "
-                "entry for each, with None for one that is not padded, for example:\n"
-                "  exact(model)(images, labels, (image_sizes, None))"
-            )
-        yield from self._descend(sizes, (), relative=len(args) == 1 and isinstance(sizes, Mapping))
-
-    def _descend(self, sizes: Any, path: Path, relative: bool) -> Iterator[tuple[int, Any]]:
-        known = [self.paths[place] for place in self.places]
-        for spelling in [(0, *path), path] if relative and path else [path]:
-            for index, candidate in enumerate(known):
-                if matches(spelling, candidate) and sizes is not None:
-                    yield index, sizes
-                    return
-        leads_on = any(matches(start, p[: len(start)]) for p in known for start in (path, (0, *path)))
-        entries = inside(sizes) if leads_on else None
-        if entries is None and sizes is not None:
-            near = nearest(path, known) or ()
-            near = near[1:] if near[:1] == (0,) and len(self.arguments[0]) == 1 else near
-            raise BatchError(
-                f"sizes has an entry for {spell(path)!r}, but no input is there. "
-                + (f"Did you mean {spell(near)!r}?" if near else "The input is a single tensor.")
-                + f"\nGive only the sizes of what the model gets.\n{_USAGE}"
-            )
-        for key, entry in (entries or {}).items():
-            steps = parse(key) if isinstance(key, (str, tuple)) else (key,)
-            yield from self._descend(entry, (*path, *steps) or (0,), relative)
-
-    def _checked(self, index: int, sizes: Any) -> Array:
-        tensor, name = self.tensors[index], self._name(index)
-        if tensor.is_nested or tensor.layout != torch.strided:
-            raise BatchError(f"exact takes padded tensors, but {name} is nested or sparse.\n{_USAGE}")
-        shape = tuple(tensor.shape)
-        if shape[0] != self.rows or not self.rows:
-            raise BatchError(
-                f"Every tensor needs a row for each sample, but {name} has shape {shape} in a batch of {self.rows}.\n"
+                f"Every tensor needs a row for each sample, but {self._sizes.name(path)} has shape "
+                f"{tuple(tensor.shape)} in a batch of {self.rows}.\n"
                 "Repeat a tensor that all samples share, for example:\n"
                 "  shared.expand(len(batch), *shared.shape)"
             )
-        if sizes is None:
-            return np.tile(np.array(shape[1:], np.int64), (self.rows, 1))
-        if not _rank(sizes):
-            raise BatchError(f"The sizes of {name} must be a table of integers, not {sizes!r:.80}.\n{_USAGE}")
-        table = _array(sizes).astype(np.int64)
-        table = table[:, None] if table.ndim == 1 and len(shape) == 2 else table
-        if table.shape != (self.rows, len(shape) - 1):
-            raise BatchError(
-                f"As {name} has shape {shape}, its sizes need shape {(self.rows, len(shape) - 1)}: the "
-                f"whole shape of each sample. They have shape {_array(sizes).shape}.\n{_USAGE}"
-            )
-        wrong = np.flatnonzero(((table < 0) | (table > shape[1:])).any(axis=1))
-        if len(wrong):
-            items = some([f"\n  batch item {row}: {tuple(table[row].tolist())}" for row in wrong])
-            raise BatchError(
-                f"These sizes do not fit {name}, whose samples are padded to {shape[1:]}:{items}\n{_USAGE}"
-            )
-        return table
+        left_padding = self._sizes.left_padding.get(path)
+        if shapes is None:
+            if left_padding is not None:
+                raise BatchError(
+                    f"sizes gives the left padding of {self._sizes.name(path)}, but not its sizes.\n{USAGE}"
+                )
+            self._unsized[path] = tensor
+            shapes = np.empty((self.rows, tensor.ndim - 1), np.int64)
+            shapes[:] = tensor.shape[1:]
+        elif left_padding is not None:
+            self._starts[path] = checked_starts(tensor, shapes, left_padding, self._sizes.name(path))
+            tensor = _moved_to_start(tensor, self._starts[path])
+        return self._add_tensor(tensor, shapes, has_batch_axis=True)
+
+    def _add_list(self, entries: Sequence[Any], path: Path) -> Any:
+        if not are_alike(entries):
+            self._lists.append((self._sizes.name(path), entries))
+            return _Hole(_LISTS, len(self._lists) - 1)
+        leaves = []
+        for column in zip(*map(flatten, entries)):
+            if can_stack(column[0]):
+                leaves.append(self._add_tensor(*pad_and_stack(column), has_batch_axis=False))
+            else:
+                leaves.append(column[0])
+        return [refill(entries[0], leaves)]
+
+    def _add_tensor(self, tensor: Tensor, shapes: Array, *, has_batch_axis: bool) -> _Hole:
+        self.tensors.append(tensor)
+        self.shapes.append(shapes)
+        self.has_batch_axis.append(has_batch_axis)
+        return _Hole(_TENSORS, len(self.tensors) - 1)
 
 
-def _array(sizes: Any) -> Array:
-    if isinstance(sizes, (list, tuple)):
-        return np.array([_array(item) for item in sizes])
-    return np.asarray(sizes.tolist() if isinstance(sizes, Tensor) else sizes)
+def _take_sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    sizes = None
+    if "sizes" in kwargs:
+        kwargs = dict(kwargs)
+        sizes = kwargs.pop("sizes")
+    elif len(args) > 1:
+        args, sizes = args[:-1], args[-1]
+    if sizes is None:
+        raise BatchError(f"exact needs the sizes of the samples.\n{USAGE}")
+    return args, kwargs, sizes
 
 
-def _rank(sizes: Any) -> int:
-    """The number of axes of a table of integers, or 0 for anything else."""
-    try:
-        table = _array(sizes)
-    except ValueError:
-        return 0
-    return table.ndim if table.dtype.kind in "iu" or not table.size else 0
+def _count_rows(sizes: GivenSizes) -> tuple[int, torch.device | None]:
+    """The number of samples, and the device of the tensor that tells it, if a tensor does."""
+    for entry in sizes.tables.values():
+        return entry.tensor.shape[0], entry.tensor.device
+    if sizes.each_counts:
+        if not sizes.each_counts[0]:
+            raise no_tensor()
+        return sizes.each_counts[0], None
+    open_lists: list[tuple[Path, int]] = []
+    tensor = _first_batch(sizes.arguments, (), sizes, open_lists)
+    if tensor is not None:
+        return tensor.shape[0], tensor.device
+    if open_lists:
+        raise ambiguous(*open_lists[0], sizes)
+    raise no_tensor()
 
 
-def _outline(leaf: Any) -> Any:
-    if (entries := inside(leaf)) is not None:
-        return type(leaf), *((key, _outline(entry)) for key, entry in entries.items())
+def _first_batch(
+    node: Any, path: Path, sizes: GivenSizes, open_lists: list[tuple[Path, int]]
+) -> Tensor | None:
+    """The first tensor that must be a batch. Lists of tensors that may be samples go into `open_lists`."""
+    if isinstance(node, Tensor) and node.ndim:
+        return node
+    if isinstance(node, list) and path not in sizes.structures and path not in sizes.lists:
+        if any(isinstance(leaf, Tensor) for leaf in flatten(node)):
+            open_lists.append((path, len(node)))
+        return None
+    for key, item in (inside(node) or {}).items():
+        tensor = _first_batch(item, (*path, key), sizes, open_lists)
+        if tensor is not None:
+            return tensor
+    return None
+
+
+def _moved_to_start(tensor: Tensor, starts: Array) -> Tensor:
+    """Roll each sample to the start of its axes. That permutes the elements, so gradients find their way back."""
+    for column in np.flatnonzero(starts.any(axis=0)).tolist():
+        axis = column + 1
+        full = tensor.shape[axis]
+        sources = (np.arange(full) + starts[:, column, None]) % full
+        shape = [1] * tensor.ndim
+        shape[0], shape[axis] = sources.shape
+        index = torch.from_numpy(sources).to(tensor.device, non_blocking=True)
+        tensor = tensor.gather(axis, index.view(shape).expand(tensor.shape))
+    return tensor
+
+
+def _with_items(node: Any, items: dict[Hashable, Any]) -> Any:
+    """A container of the same type as `node` that holds `items`."""
+    kind = type(node)
+    if kind is not dict and isinstance(node, MutableMapping):
+        twin = copy.copy(node)
+        for key, item in items.items():
+            twin[key] = item
+        return twin
+    if kind is torch.Size:
+        return node
+    if hasattr(kind, "n_sequence_fields"):
+        return kind(list(items.values()))
+    return rebuild(node, items)
+
+
+def _copied(leaf: Any) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.ndim, leaf.dtype, leaf.device, leaf.requires_grad, type(leaf)
-    return (type(leaf), repr(leaf)) if isinstance(leaf, PLAIN) else id(leaf)
+        return leaf.clone()
+    return leaf

@@ -1,0 +1,267 @@
+"""Two mistakes that sizes cannot show, but the contents of the tensors can.
+
+A left-padded batch comes with its table of shapes alone, so its padding would be read as data. Or a mask comes
+without sizes, so the model would get a mask that is longer than its sample. Both checks guess, and so they only
+ever refuse. Each looks at a few elements first, and reads a whole tensor only if those are suspicious.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from itertools import combinations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anybatch._collate import LEFT_PADDING
+from anybatch._dtypes import Array
+from anybatch._errors import BatchError, some
+from anybatch._paths import Path
+from anybatch.torch._exact._input_sizes import GivenSizes, SizeEntry
+
+# Reading a device waits for its queue. A pipeline pads every batch in the same way, so a few looks are enough.
+_FIRST_LOOKS = 3
+_CALLS_BETWEEN_LOOKS = 128
+_device_calls: Counter[Hashable] = Counter()
+
+# Left padding is refused only if real data would start with such runs less often than this.
+_CHANCE = 1e-3
+
+
+def refuse_misread(
+    sizes: GivenSizes,
+    tables: Mapping[Path, Array],
+    starts: Mapping[Path, Array],
+    unsized: Mapping[Path, Tensor],
+) -> None:
+    """`tables` are the shapes of the tensors that have sizes, and `starts` the left padding that is known."""
+    for path, shapes in tables.items():
+        entry = sizes.tables[path]
+        if path not in starts and _shows_left_padding(entry.tensor, shapes, path):
+            raise _left_padded(path, shapes, sizes)
+    for mask_path, mask in unsized.items():
+        if mask.ndim > 1:
+            for path, shapes in tables.items():
+                _refuse_if_mask(mask, mask_path, path, shapes, starts.get(path), sizes)
+
+
+def _may_read(tensor: Tensor, check: Hashable) -> bool:
+    if tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        return False
+    if isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_quantized:
+        return False
+    if tensor.is_cpu:
+        return True
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return _is_due((check, tensor.ndim, tensor.dtype, tensor.device))
+
+
+def _is_due(key: Hashable) -> bool:
+    earlier_calls = _device_calls[key]
+    _device_calls[key] += 1
+    return earlier_calls < _FIRST_LOOKS or earlier_calls % _CALLS_BETWEEN_LOOKS == 0
+
+
+def _on_host(tensor: Tensor) -> Array:
+    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    try:
+        return tensor.numpy()
+    except TypeError:
+        # NumPy has no bfloat16 or float8.
+        return tensor.float().numpy()
+
+
+def _shows_left_padding(tensor: Tensor, shapes: Array, path: Path) -> bool:
+    padding = tensor.shape[1:] - shapes
+    if not padding.size:
+        return False
+    row, column = divmod(int(padding.argmax()), padding.shape[1])
+    if not shapes[row].all():
+        # An empty sample is all padding, on either side.
+        padding = padding * shapes.all(axis=1, keepdims=True)
+        row, column = divmod(int(padding.argmax()), padding.shape[1])
+    width = int(padding[row, column])
+    if not width or not _may_read(tensor, path):
+        return False
+
+    # The widest margin, on a line that meets the sample if it lies at the end of every axis.
+    index: list[int | slice] = [row] + [-1] * padding.shape[1]
+    index[column + 1] = slice(None)
+    line = _on_host(tensor[tuple(index)])
+    if width == 1:
+        starts_with_fill = line[0] == 0
+        ends_with_fill = line[-1] == 0
+    else:
+        starts_with_fill = _same(line[0], line[width - 1])
+        ends_with_fill = _same(line[-1], line[-2]) and _same(line[-1], line[-width])
+    if ends_with_fill or not starts_with_fill:
+        return False
+    return _is_left_padded(_on_host(tensor), shapes, column)
+
+
+def _same(first: complex, second: complex) -> bool:
+    return first == second or (first != first and second != second)
+
+
+def _equal(first: Array, second: Array) -> Array:
+    equal: Array = (first == second) | ((first != first) & (second != second))
+    return equal
+
+
+def _is_left_padded(batch: Array, shapes: Array, column: int) -> bool:
+    """Whether along one axis the samples start with as much fill as they have padding, and end with none."""
+    full = batch.shape[column + 1]
+    samples = []
+    widths = []
+    all_constant = True
+    for row, shape in zip(batch, shapes.tolist()):
+        if 0 in shape:
+            continue
+        margin = np.moveaxis(row, column, 0)[: full - shape[column]]
+        if not _equal(margin, margin[:1]).all():
+            return False
+        from_start = row[tuple(map(slice, shape))]
+        all_constant = all_constant and bool(_equal(from_start, from_start.flat[0]).all())
+        region = [slice(-length, None) for length in shape]
+        region[column] = slice(None)
+        samples.append(np.moveaxis(row[tuple(region)], column, 0).reshape(full, -1))
+        widths.append(full - shape[column])
+    padded = [(sample, width) for sample, width in zip(samples, widths) if width]
+    # Samples that are each one value start with a run of any length, whatever follows them.
+    if all_constant or _ends_with_fill(padded):
+        return False
+
+    # A margin is one step repeated. The run is a step longer if the fill repeats the edge or is the first token.
+    exact_runs = 0
+    repeats = 0
+    for sample, width in padded:
+        exact_runs += not _equal(sample[: width + 2], sample[:1]).all()
+        repeats += width - 1
+    if 2 * exact_runs <= len(padded):
+        return False
+    # Zeros are the usual fill, so even a margin of one step counts, unless every sample starts with them.
+    if not any(sample[0].any() for sample, _ in padded) and any(sample[0].any() for sample in samples):
+        repeats += len(padded)
+    return bool(_chance_of_repeat(samples, widths) ** repeats < _CHANCE)
+
+
+def _ends_with_fill(padded: list[tuple[Array, int]]) -> bool:
+    """Whether the ends look like right padding: one value, one a channel, or a repeated edge."""
+    if not all(_equal(sample[-width:], sample[-1:]).all() for sample, width in padded):
+        return False
+    if any(width > 1 for _, width in padded):
+        return True
+    corner = padded[0][0][-1, -1]
+    is_constant = all(_equal(sample[-1, -1], corner) for sample, _ in padded)
+    return is_constant or all(_equal(sample[-1], sample[-2]).all() for sample, _ in padded)
+
+
+def _chance_of_repeat(samples: list[Array], widths: list[int]) -> float:
+    """How likely one more step of real data is to equal the step that a margin repeats, or its neighbour."""
+    steps = 0
+    as_fill = 0
+    as_neighbour = 0
+    fill = samples[widths.index(max(widths))][0]
+    for sample, width in zip(samples, widths):
+        data = sample[width + 1 :]
+        steps += len(data)
+        as_neighbour += int(_equal(data[1:], data[:-1]).all(axis=1).sum())
+        if sample.shape[1] == len(fill):
+            as_fill += int(_equal(data, fill).all(axis=1).sum())
+    matches = max(as_fill, as_neighbour)
+    if not matches and fill.dtype.kind in "fc":
+        # Floats that never repeat in the data do not repeat by chance.
+        return 0.02
+    return (matches + 1) / (steps + 2)
+
+
+def _left_padded(path: Path, shapes: Array, sizes: GivenSizes) -> BatchError:
+    is_padded = (shapes < sizes.tables[path].tensor.shape[1:]).any(axis=1)
+    key = (*path, LEFT_PADDING)
+    return BatchError(
+        f"It looks as if {sizes.name(path)} is padded on the left, in batch items "
+        f"{some(np.flatnonzero(is_padded).tolist())}, and its sizes do not say so. If it is, pass:\n"
+        f"{sizes.fix({key: 'True'})}\n"
+        f"If it is padded on the right, pass:\n{sizes.fix({key: 'False'})}"
+    )
+
+
+def _refuse_if_mask(
+    mask: Tensor, mask_path: Path, path: Path, shapes: Array, starts: Array | None, sizes: GivenSizes
+) -> None:
+    """Raise if `mask` has one value on the samples of the tensor at `path`, and another on their padding."""
+    entry = sizes.tables[path]
+    full = tuple(entry.tensor.shape[1:])
+    before, core, after = _without_outer_ones(tuple(mask.shape[1:]))
+    for axes in combinations(range(len(full)), len(core)):
+        columns = list(axes)
+        if not core or tuple(full[axis] for axis in axes) != core:
+            continue
+        lengths = shapes[:, columns]
+        padding = core - lengths
+        if not padding.any() or not _may_read(mask, (mask_path, path, axes)):
+            continue
+        row = int((padding.any(axis=1) & lengths.all(axis=1)).argmax())
+        first, last = mask[(row, *[0] * (mask.ndim - 1))], mask[(row, *[-1] * (mask.ndim - 1))]
+        if not _are_flags(first.item(), last.item()):
+            continue
+        values = _on_host(mask).reshape(len(shapes), *core)
+        on_left = _marks(values, lengths, padding)
+        if not on_left and not _marks(values, lengths, np.zeros_like(padding)):
+            continue
+        added = {mask_path: _table_source(entry, columns, len(full), before, after)}
+        # One short sample in half of its row has the left mask as the inverse of its right one.
+        if on_left and (starts is not None or not _marks(values, lengths, np.zeros_like(padding))):
+            added[(*mask_path, LEFT_PADDING)] = "True"
+            if starts is None:
+                added[(*path, LEFT_PADDING)] = "True"
+        raise BatchError(
+            f"It looks as if {sizes.name(mask_path)} is the mask of the padding of {sizes.name(path)}, but it has "
+            "no sizes, so the model would get it with its padding. Pass:\n"
+            f"{sizes.fix(added)}"
+        )
+
+
+def _without_outer_ones(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...], int]:
+    """A mask may have axes of length 1 for broadcasting. Returns their number on each side of the others."""
+    long_axes = [axis for axis, length in enumerate(shape) if length != 1]
+    if not long_axes:
+        return 0, (), 0
+    start, stop = long_axes[0], long_axes[-1] + 1
+    return start, shape[start:stop], len(shape) - stop
+
+
+def _are_flags(first: complex, last: complex) -> bool:
+    """Whether these are 0 and 1, or the 0 and very low number of a mask that is added to scores."""
+    if (first == 0) == (last == 0):
+        return False
+    other = first + last
+    return other == 1 or other.real <= -1e4
+
+
+def _marks(values: Array, lengths: Array, starts: Array) -> bool:
+    real = np.zeros(values.shape, bool)
+    for row, own_starts, own_lengths in zip(real, starts.tolist(), lengths.tolist()):
+        region = [slice(start, start + length) for start, length in zip(own_starts, own_lengths)]
+        row[tuple(region)] = True
+    inner, outer = values[real], values[~real]
+    if not inner.size:
+        return False
+    return bool((inner == inner[0]).all() and (outer == outer[0]).all() and inner[0] != outer[0])
+
+
+def _table_source(entry: SizeEntry, columns: list[int], rank: int, before: int, after: int) -> str:
+    """Source code for the sizes of a mask, from those of its tensor."""
+    source = entry.source()
+    if len(columns) == rank and not before and not after:
+        return source
+    if not isinstance(entry.value, Tensor):
+        source = f"torch.tensor({source})"
+    if rank == 1:
+        source = f"{source}.reshape(-1, 1)"
+    elif len(columns) < rank:
+        source = f"{source}[:, {columns}]"
+    if before or after:
+        source = f"torch.nn.functional.pad({source}, ({before}, {after}), value=1)"
+    return source
