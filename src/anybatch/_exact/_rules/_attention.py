@@ -4,7 +4,7 @@ import numpy as np
 
 from anybatch._exact._kinds import Call, kind
 from anybatch._exact._steps import each
-from anybatch._exact._symbols import Expr
+from anybatch._exact._symbols import Expr, apply
 from anybatch._exact._tape import Value
 
 
@@ -28,7 +28,10 @@ def attention(
     tape = call.tape
     tape.require(query.rank == key.rank == value.rank)
     rank = query.rank
-    tape.require(not query.ragged([rank - 1]) and not key.ragged([rank - 1]))
+    features = tape.common([query.shape[-1], key.shape[-1]])
+    query, key = (tape.conform(x, [*x.shape[:-1], features]) for x in (query, key))
+    if scale is None and isinstance(features, Expr):
+        scale = apply(np.power, features, -0.5, real=True)
     causal = tape.holds(np.not_equal, causal, 0)
     own = 2
     if grouped:
@@ -50,8 +53,8 @@ def attention(
     sees_padding = isinstance(keys, Expr) and not (causal and mask is None and queries[-1] == keys)
     slot = tape.emit(
         "attend",
-        tape.tensor(query, lead),
-        tape.filled(key, lead, 0, [rank - 2]),
+        tape.filled(query, lead, 0, [rank - 1]),
+        tape.filled(key, lead, 0, [rank - 2, rank - 1]),
         tape.filled(value, lead, 0, [rank - 2]),
         mask_slot,
         each(keys) if sees_padding else None,

@@ -43,9 +43,9 @@ def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alp
 
 def _add_product(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     """The factors may be symbolic sizes, which are not compared, since that would split the batch."""
-    if not (isinstance(alpha, int | float) and alpha == 1):
+    if isinstance(alpha, torch.SymInt | torch.SymFloat) or alpha != 1:
         product = product * alpha
-    if not isinstance(beta, int | float):
+    if isinstance(beta, torch.SymInt | torch.SymFloat):
         return torch.add(product, input.to(product.dtype) * beta)
     if beta == 0:
         # The input is then not read, and is often uninitialised.
