@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.exact.loop import assert_exact, disturb, draw, exact, torch
+from tests.exact.loop import assert_close, assert_exact, disturb, draw, exact, pad, torch
 
 nn, F = torch.nn, torch.nn.functional
 torch.manual_seed(0)
@@ -51,6 +51,7 @@ IMAGES = {
         1 - x,
         70 // (codes(x, 9) + 1),
         70 % (codes(x, 9) + 1),
+        codes(x, 70).div_(codes(x, 9) + 1, rounding_mode="trunc"),
     ),
     "in place": lambda x: x.abs().add_(x.shape[2]).div_(x.abs() + 1).mul_(x.mean()).abs_().sqrt_() * 1,
     "where": lambda x: (
@@ -234,6 +235,140 @@ IMAGES = {
         tokens(x), x[..., 0].mT, x[..., 1].mT, is_causal=True
     ),
     "vmapped": lambda x: torch.linalg.inv(x.flatten(2) @ tokens(x) + torch.eye(4)),
+    "keywords of elements": lambda x: (
+        torch.div(input=x, other=x.abs() + 1, rounding_mode="floor"),
+        torch.where(condition=x > 0, input=x, other=x.mean()),
+        x.masked_fill(mask=x > 0, value=2),
+        torch.clamp(input=x, min=0),
+        torch.add(other=x * 2, input=x, alpha=3),
+        torch.triu(input=x, diagonal=1),
+    ),
+    "keywords of shapes": lambda x: (
+        torch.permute(input=x, dims=(0, 2, 3, 1)),
+        x.swapaxes(axis0=1, axis1=3),
+        x.reshape(shape=(1, -1)),
+        x.expand(size=(2, -1, -1, -1)),
+        x.repeat(repeats=(1, 2, 1, 1)),
+        torch.tile(x, dims=(2,)),
+        x.flatten(start_dim=1, end_dim=2),
+        x.unflatten(dim=1, sizes=(2, 2)),
+        x.repeat_interleave(repeats=2, dim=2, output_size=2 * x.shape[2]),
+    ),
+    "keywords of pieces": lambda x: (
+        torch.cat(tensors=[x, x], axis=-1),
+        torch.stack(tensors=[x, x], dim=2),
+        x.chunk(chunks=2, dim=1),
+        torch.split(x, split_size_or_sections=2, dim=1),
+        x.split_with_sizes(split_sizes=[1, 3], dim=1),
+        x.narrow(dim=3, start=1, length=2),
+        torch.gather(input=x, dim=1, index=codes(x, 4)[:, None], sparse_grad=False),
+        F.pad(input=x, pad=(1, 1), mode="constant", value=1.5),
+        x.roll(shifts=1, dims=2),
+    ),
+    "keywords of new tensors": lambda x: (
+        torch.zeros(size=x.shape, dtype=torch.int32, device=x.device, requires_grad=False),
+        torch.full(size=x.shape[2:], fill_value=2.5),
+        torch.full_like(x, fill_value=3),
+        x.new_ones(size=(x.shape[0], x.shape[3])),
+        torch.arange(start=2, end=x.shape[2], step=2, dtype=torch.float32),
+        torch.linspace(start=0, end=1, steps=x.shape[2]),
+        x.new(x.shape[0], x.shape[3]).fill_(2),
+    ),
+    "forms of to": lambda x: (
+        x.type(torch.float64),
+        x.type(torch.LongTensor),
+        x.type("torch.DoubleTensor"),
+        x.to("cpu", torch.float64, non_blocking=True),
+        x.to(dtype=torch.float64, device=x.device),
+        x.to(copy=True),
+        x.to(memory_format=torch.channels_last),
+        x[0].contiguous(),
+        torch.as_tensor(x, dtype=torch.float64),
+    ),
+    "stretch to the batch": lambda x: (
+        torch.cat([TABLE[None, :2].expand(x.shape[0], -1, -1), tokens(x)], 1),
+        TABLE[None].repeat(x.shape[0], 1, 1) * x.mean(),
+        TABLE.repeat(x.shape[0], 2, 1),
+    ),
+    "cat with a placeholder": lambda x: (
+        torch.cat([torch.tensor([]), x], -2),
+        torch.cat([x, torch.tensor([], dtype=torch.float64)], 1),
+        torch.cat([x[..., :0], x, x[..., :0], x], 3),
+    ),
+    "stacks": lambda x: [
+        join([piece, piece * 2])
+        for join in (torch.hstack, torch.vstack, torch.dstack, torch.column_stack)
+        for piece in (x.mean(), x[0, 0, 0], x[0, 0], x)
+    ],
+    "tensor_split": lambda x: (x.tensor_split(3, 1), x.tensor_split(3, 3), x.tensor_split([1, 3], 2)),
+    "broadcast indices": lambda x: (
+        x[:, :, codes(x, 5)[0, :, :1], codes(x, 5)[0, :1]],
+        x[:, torch.tensor([[0], [3]]), :, codes(x, 5)[0, 0]],
+        x[torch.arange(x.shape[0])[:, None], :, -codes(x, 5)[:, 0].int()],
+        TABLE[codes(x, 40), codes(x, 4)],
+    ),
+    "indices among integers": lambda x: (
+        x[0, :, codes(x, 5)[0, 0]],
+        x[:, [0, 2], -1, [1, -1]],
+        x[0, [0, 2], None, [1, -1]],
+        x[:, :, codes(x, 5).amax(), [0, x.shape[3] - 1]],
+        x[:, codes(x, 4).amax(), :, (1, 2)],
+    ),
+    "slices between tensors": lambda x: (
+        x[..., : codes(x, 4)[0, 0, 0] + 1],
+        torch.arange(codes(x, 4)[0, 0, 0] + 1),
+    ),
+    "tensors as lengths": lambda x: (
+        x.view(4, count := torch.div(x.shape[2] * 2, 2, rounding_mode="trunc"), -1),
+        x.new_zeros((2, count)),
+        F.pad(x[0], (torch.tensor(1), count % 3), "reflect"),
+        x.narrow(3, count % 3, 2),
+    ),
+    "integers by a float step": lambda x: torch.arange(x.shape[2], -x.shape[3], -1.0, dtype=torch.int64),
+    "take_along_dim": lambda x: (
+        x.take_along_dim(codes(x, 5)[:, None], 3),
+        torch.take_along_dim(x[:, :1], codes(x, 5)[:, None].expand(-1, 3, -1, -1), dim=2),
+        torch.take_along_dim(x, codes(x, 90)),
+    ),
+    "diagonal": lambda x: (x.diagonal(0, 2, 3), x.diagonal(2, -1, -2), torch.diagonal(x, -1, 1, 3)),
+    "full of a value": lambda x: (
+        torch.full(x.shape[2:], x.shape[3]),
+        torch.full((2,), x.shape[3] / 3),
+        torch.full_like(x, x.detach().mean()),
+        x.new_full(x.shape[3:], TABLE[0, 0]),
+        x.clone().fill_(x.shape[2]),
+        x.clone().fill_(x.mean()),
+    ),
+    "masked_fill with a value": lambda x: (
+        x.masked_fill(x > 0, x.amin()),
+        x.masked_fill(x[0, 0] > 0, x.shape[2]),
+        x.long().masked_fill_(x > 0, x.detach().amax()),
+    ),
+    "clamp to a value": lambda x: (x.clamp(0, x.detach().std()), (x * 9).clamp_(max=x.shape[2])),
+    "eye": lambda x: (torch.eye(x.shape[2]), torch.eye(x.shape[2], x.shape[3], dtype=torch.bool)),
+    "triangles from a size": lambda x: (
+        x.triu(x.shape[3] - x.shape[2]),
+        (x > 0).tril(diagonal=x.shape[2] // 2),
+        (x * 1).triu_(1),
+    ),
+    "tables": lambda x: (
+        torch.isin(codes(x, 9), torch.tensor([0, 3])),
+        torch.isin(codes(x, 9), 2, invert=True),
+        torch.bucketize(x.mT.contiguous(), torch.tensor([-1.0, 0.0, 1.0]), right=True),
+    ),
+    "assign sizes": lambda x: (
+        assign(x, (..., 0), x.shape[2]),
+        assign(x, (..., slice(x.shape[3] // 2, None)), x.shape[2] / 2),
+        assign(x, (..., x.shape[3] - 2), x.mean()),
+        assign(x, x > 0, x.shape[2]),
+        assign(x, (0, 1), x[:, 2]),
+        assign(x, (..., slice(7)), 0),
+    ),
+    "tensor of values": lambda x: torch.tensor([[x.detach().mean(), 2], [x.shape[2], 0.5]]),
+    "flat roll": lambda x: (x.roll(3), x.fliplr(), x[0, 0].flipud()),
+    "pad integers with a float": lambda x: F.pad(codes(x, 9), (1, 2), value=-100.0),
+    "in place with itself": lambda x: (y := x.detach().abs() + 1).div_(y).add_(y).pow_(y),
+    "0-d operands only": lambda x: (x.mean() + TABLE[0, 0].double(), x.mean().t().squeeze(0)),
 }
 UP = nn.ConvTranspose2d(4, 2, 3, 2, 1)
 
@@ -255,6 +390,175 @@ def test_rule_matches_the_loop(name):
         assert_exact(model, draw(sizes), fast=fast, extra=extra, grad=grad)
 
     law()
+
+
+CLAMPED = {
+    "head": lambda x: x[..., :6],
+    "tail": lambda x: x[..., -6:],
+    "middle": lambda x: x[..., 1:6:2],
+    "all but the end of the tail": lambda x: x[..., -6:-1],
+    "assignment": lambda x: assign(x, (..., slice(-6, None)), x[..., :6]),
+}
+
+
+@pytest.mark.parametrize("name", CLAMPED)
+def test_a_slice_that_clamps_for_some_samples_keeps_the_batch_whole(name):
+    calls = []
+
+    def model(x):
+        calls.append(name)
+        return CLAMPED[name](x)
+
+    samples = draw([(4, 9), (4, 2), (4, 6), (4, 5)])
+    fast = assert_exact(model, samples, extra=1)
+    calls.clear()
+    fast(*pad(samples))
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+def test_lines_from_sizes_have_the_bits_of_a_sample_alone(dtype):
+    def model(x):
+        count = x.shape[1]
+        return (
+            torch.linspace(0, count - 1, 15, dtype=dtype),
+            torch.linspace(-1, 1, count, dtype=dtype),
+            torch.linspace(0, count, 7, dtype=torch.int64),
+            torch.logspace(0, 1, count, dtype=dtype),
+            torch.arange(0, 1 - 1e-6, 1 / count, dtype=dtype),
+            torch.arange(0.1, count, 0.7, dtype=dtype),
+            torch.arange(3, count * 9, 7, dtype=dtype),
+        )
+
+    assert_exact(model, draw([(count,) for count in range(16, 70)]), grad=False, tolerance=0)
+
+
+READS = {
+    "roll": lambda y: y.roll(1, -1),
+    "flip": lambda y: y.flip(-1),
+    "tail": lambda y: y[..., -2:].sum(-1, keepdim=True),
+    "flattening": lambda y: y.flatten(1).sum(),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_backward_works_after_a_tensor_is_read_and_then_overwritten(name):
+    def model(x):
+        y = x * 2
+        y += READS[name](y)
+        return y
+
+    assert_exact(model, draw([(3, 4), (3, 7), (3, 5)]))
+
+
+DRAWS = {
+    "randint": lambda x: torch.randint(0, 99, x.shape),
+    "randint with a fixed shape": lambda x: torch.randint(high=99, size=(1, 4, 2)),
+    "randint_like": lambda x: torch.randint_like(x, low=3, high=99),
+    "rand": lambda x: torch.rand(x.shape[0], 4, 2),
+    "randn_like": lambda x: torch.randn_like(x),
+    "bernoulli_": lambda x: x.new_empty(x.shape[0], 99, 2).bernoulli_(0.5),
+    "bernoulli of shared odds": lambda x: torch.bernoulli(torch.full((99, 2), 0.5)),
+    "dropout of a shared tensor": lambda x: F.dropout(TABLE, 0.5),
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_each_sample_draws_its_own_numbers(name):
+    torch.manual_seed(0)
+    samples = draw([(4, 3), (4, 5), (4, 3), (4, 5)])
+    found = exact(DRAWS[name], strict=True).per_sample(*pad(samples))
+    for output, sample in zip(found, samples):
+        expected = DRAWS[name](sample[None])
+        assert (output.shape, output.dtype) == (expected.shape, expected.dtype)
+    assert len({tuple(output[..., :2].flatten().tolist()) for output in found}) == len(samples)
+
+
+def test_random_integers_stay_within_each_samples_bounds():
+    torch.manual_seed(0)
+    fast = exact(lambda x: torch.randint(1, x.shape[1], (300,)), strict=True)
+    found = fast.per_sample(*pad(draw([(2,), (7,), (4,)])))
+    assert [output.unique().tolist() for output in found] == [[1], [1, 2, 3, 4, 5, 6], [1, 2, 3]]
+
+
+REFUSED = {
+    "integer": lambda x: x[..., 4],
+    "index": lambda x: x[..., [0, 4]],
+    "negative index_select": lambda x: x.index_select(1, torch.tensor([-1])),
+    "gather": lambda x: x.gather(2, torch.full((1, 4, 1), 4)),
+    "narrow": lambda x: x.narrow(2, 1, 4),
+    "unfold": lambda x: x.unfold(2, 5, 1),
+    "reflection": lambda x: F.pad(x, (4, 0), "reflect"),
+    "view": lambda x: x.view(1, -1, 7),
+    "negative length": lambda x: torch.zeros(x.shape[2] - 5),
+    "arange": lambda x: torch.arange(5, x.shape[2], 2),
+    "randint": lambda x: torch.randint(4, x.shape[2], (2,)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::anybatch.BatchWarning")
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_raises_for_a_short_sample_alone_raises_in_a_batch(name):
+    samples = draw([(4, 7), (4, 4)])
+    with pytest.raises((RuntimeError, IndexError)):
+        REFUSED[name](samples[1][None])
+    with pytest.raises((RuntimeError, IndexError)):
+        exact(REFUSED[name])(*pad(samples))
+
+
+def test_a_view_as_another_type_runs_per_sample():
+    fast = assert_exact(lambda x: x.view(torch.int16), draw([(4, 3), (4, 5)]), strict=False, grad=False)
+    assert fast.fallbacks
+
+
+KEEP_THE_BATCH = {
+    "full slices": lambda x: x[:][: x.shape[0]][0:1],
+    "an inferred length": lambda x: x.reshape(-1, 2, 2),
+    "a leading 1": lambda x: x.view(1, 2, -1),
+    "repeat": lambda x: x.repeat(1, 2),
+    "repeat_interleave": lambda x: x.repeat_interleave(1, 0),
+    "cat": lambda x: torch.cat([TABLE[:1], x], 1),
+    "arange": lambda x: x[torch.arange(x.shape[0]), x.argmax(1)][:, None],
+    "expand": lambda x: TABLE[:1].expand(x.shape[0], -1),
+    "split": lambda x: x.split(1)[0],
+}
+
+
+@pytest.mark.parametrize("name", KEEP_THE_BATCH)
+def test_outputs_are_joined_along_the_batch_axis_wherever_it_goes(name):
+    def model(x):
+        return KEEP_THE_BATCH[name](x.mean(2)).movedim(0, -1)
+
+    samples = draw([(4, 3), (4, 5), (4, 2)])
+    expected = torch.cat([model(sample[None]) for sample in samples], -1)
+    assert_close(exact(model, strict=True)(*pad(samples)), expected)
+
+
+BESIDE_ANOTHER_DEVICE = {
+    "a shared number": lambda x: x * torch.tensor(2.0),
+    "a size": lambda x: x / torch.tensor(x.shape[2]).sqrt(),
+    "in place": lambda x: (x * 1).mul_(torch.tensor(x.shape[2] / 2)),
+    "a 0-d result": lambda x: x.mean() * torch.tensor(x.shape[2] / 2),
+    "where": lambda x: torch.where(x > 0, x, torch.tensor(x.shape[2] / 2)),
+    "assignment": lambda x: assign(x, (..., -1), torch.tensor(x.shape[2] / 2)),
+    "indices": lambda x: x[..., torch.arange(x.shape[2]).flip(0)] + x[..., torch.tensor([-1])],
+}
+
+
+@pytest.mark.parametrize("name", BESIDE_ANOTHER_DEVICE)
+def test_cpu_numbers_and_indices_mix_with_tensors_on_another_device(name):
+    def model(x):
+        return BESIDE_ANOTHER_DEVICE[name](x.to("meta"))
+
+    samples = draw([(4, 3), (4, 5)])
+    found = exact(model, strict=True).per_sample(*pad(samples))
+    for output, sample in zip(found, samples):
+        expected = model(sample[None])
+        assert (output.shape, output.dtype, output.device) == (
+            expected.shape,
+            expected.dtype,
+            expected.device,
+        )
 
 
 UNARY = """abs neg sign square floor ceil round trunc frac sin cos tan atan tanh sinh cosh asinh erf erfc sinc sigmoid

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._exact._kinds import Call, kind
-from anybatch._exact._rules._lengths import checked_length, lead_for, unbounded_by, with_unit
+from anybatch._exact._rules._lengths import checked_length, lead_for, with_unit
 from anybatch._exact._spec import Elements, Padding
 from anybatch._exact._steps import FRAME, ROWS, Key, each, padded
 from anybatch._exact._symbols import BATCH, Dim, Expr, apply, is_real, round_down
@@ -16,13 +16,13 @@ from anybatch._exact._tape import Tape, Value
 Number = int | float | Expr
 
 
-def _new(call: Call, kernel: str, size: Sequence[Dim], *args: Any, bounded: bool | None = None) -> Value:
+def _new(call: Call, kernel: str, size: Sequence[Dim], *args: Any) -> Value:
     tape, elements = call.tape, call.result.elements
     shape = with_unit([checked_length(tape, length) for length in size])
     lead = lead_for(shape)
     physical = [ROWS, *map(padded, shape[1 - lead :])]
     slot = tape.emit(kernel, physical, elements.dtype, elements.device, *args)
-    return tape.value(slot, shape, lead, fresh=True, bounded=bounded)
+    return tape.value(slot, shape, lead, fresh=True)
 
 
 @kind
@@ -31,7 +31,7 @@ def full(call: Call, size: Sequence[Dim], number: Number | Value) -> Value:
     if isinstance(number, Value):
         call.tape.require(number.rank == 0)
         return _new(call, "full", size, call.tape.tensor(number, 1))
-    result = _new(call, "full", size, each(number), bounded=unbounded_by(number))
+    result = _new(call, "full", size, each(number))
     return replace(result, padding=Padding.ZEROS) if number == 0 else result
 
 
@@ -127,4 +127,4 @@ def from_numbers(
             tape.require(isinstance(number, (int, float, Expr)))
             columns.append(each(number))
     slot = tape.emit("from_numbers", columns, [ROWS, *shape], elements.dtype, elements.device)
-    return tape.value(slot, with_unit(shape), 1, bounded=unbounded_by(*numbers), elements=elements)
+    return tape.value(slot, with_unit(shape), 1, elements=elements)

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from anybatch._exact._kinds import Call, kind
-from anybatch._exact._rules._lengths import unbounded_by
 from anybatch._exact._spec import Padding
 from anybatch._exact._steps import each, padded
 from anybatch._exact._symbols import Dim, Expr
@@ -81,4 +80,4 @@ def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, n
         tape.require(x.shape[axis] != 0)
         extent = each(sides[axis][0]), each(x.shape[axis]), padded(shape[axis])
         slot = tape.emit("pad_each", slot, axis + lead, *extent, mode, number)
-    return tape.value(slot, shape, lead, fresh=True, bounded=unbounded_by(number))
+    return tape.value(slot, shape, lead, fresh=True)

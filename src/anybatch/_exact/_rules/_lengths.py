@@ -1,7 +1,6 @@
 """Lengths that the model computes, made fit to stand in a shape."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -38,11 +37,3 @@ def with_unit(shape: Sequence[Dim]) -> tuple[Dim, ...]:
 def lead_for(shape: Sequence[Dim]) -> int:
     """The lead of a new tensor: 0 if its first axis can hold the samples."""
     return int(not shape or shape[0] != 1)
-
-
-def unbounded_by(*numbers: Any) -> bool | None:
-    """The `bounded` of a result that takes in these plain numbers: False if one of them is not finite."""
-    for number in numbers:
-        if isinstance(number, float) and not np.isfinite(number):
-            return False
-    return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anybatch._exact._kinds import Call, kind
-from anybatch._exact._rules._lengths import lead_for, unbounded_by
+from anybatch._exact._rules._lengths import lead_for
 from anybatch._exact._spec import Padding
 from anybatch._exact._steps import Each, Slot, Spare, each, map_arguments
 from anybatch._exact._symbols import Dim, Expr, product
@@ -73,8 +73,7 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
     # Sizes, and 0-d operands with a batch axis, may have widened the type.
     if not call.writes and (has_sizes or any(not value.rank for value in values)):
         slot = call.typed(slot)
-    bounded = unbounded_by(*leaves) if traits.bounded is None else traits.bounded
-    return tape.value(slot, shape, lead, fresh=traits.copies, bounded=bounded)
+    return tape.value(slot, shape, lead, fresh=traits.copies, bounded=traits.bounded)
 
 
 def _target(call: Call, x: Value, lead: int, safe: float | None) -> Slot:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from anybatch._exact._kinds import Call, kind
 from anybatch._exact._rules._axes import squeeze
-from anybatch._exact._rules._lengths import checked_length, smaller, unbounded_by
+from anybatch._exact._rules._lengths import checked_length, smaller
 from anybatch._exact._steps import ROWS, Each, each, padded
 from anybatch._exact._symbols import BATCH, UNIT, Dim, Expr
 from anybatch._exact._tape import Tape, Value, form
@@ -181,7 +181,7 @@ def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: Any) -> V
             windows.append((axis, each(span.start), each(span.length), span.step))
     lead = 1 if x.shared else x.lead
     slot = tape.emit("write_slice", tape.writable(x, lead), lead, tuple(views), windows, source)
-    return tape.value(slot, x.shape, lead, fresh=True, bounded=unbounded_by(value), elements=x.elements)
+    return tape.value(slot, x.shape, lead, fresh=True, elements=x.elements)
 
 
 @kind

@@ -36,3 +36,8 @@ def triangle(x: Tensor, diagonal: Tensor | int, upper: bool) -> Tensor:
 def masked_fill_each(input: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     """`masked_fill` with a value for each sample."""
     return torch.where(mask, value.to(input.dtype), input)
+
+
+def fill_each(input: Tensor, value: Tensor) -> Tensor:
+    """`fill` with a value for each sample."""
+    return input.clone().copy_(value)

@@ -21,6 +21,7 @@ from anybatch.torch._exact._operations import (  # noqa: F401
     _scattering,
     _selection,
     _sorting,
+    _tensors_as_sizes,
 )
 from anybatch.torch._exact._operations._table import REWRITES, RULES, Rule, attribute, register_rule
 

@@ -101,24 +101,13 @@ def arange(call: Call, start: Any = 0, end: Any = None, step: Any = 1, **options
     _require_plain(call, options)
     _require_numbers(call, start, end, step)
     elements = call.result.elements
-    exact_up_to = None if elements.category == "int" else _EXACT_UP_TO.get(elements.dtype, 0)
-    return rules.arange(call, start, end, step, exact_up_to=exact_up_to)
+    if elements.category == "int":
+        return rules.arange(call, _whole(start), _whole(end), _whole(step), exact_up_to=None)
+    return rules.arange(call, start, end, step, exact_up_to=_EXACT_UP_TO.get(elements.dtype, 0))
 
 
-@rewrite(torch.arange)
-def arange_of_tensors(*args: Any, **options: Any) -> Any:
-    if not any(map(holds_a_size, args)):
-        return NotImplemented
-    return torch.arange(*map(as_size, args), **options)
-
-
-def holds_a_size(argument: Any) -> bool:
-    """Whether this is a 0-d tensor of an integer type, which PyTorch takes in place of a number."""
-    return isinstance(argument, Tensor) and not argument.ndim and argument.dtype in (torch.int32, torch.int64)
-
-
-def as_size(argument: Any) -> Any:
-    return argument.item() if holds_a_size(argument) else argument
+def _whole(number: Any) -> Any:
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 @rule(torch.linspace)

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import Call, Declined, Elements, Expr, Value, rules
-from anybatch.torch._exact._operations._creation import as_size, holds_a_size
 from anybatch.torch._exact._operations._pointwise import masked_fill
 from anybatch.torch._exact._operations._table import constants, lengths, listed, rewrite, rule
 
@@ -82,29 +81,6 @@ def setitem(call: Call, x: Value, index: Any, value: Any) -> Value:
     entries = _entries(call, x, index)
     call.tape.require(not any(isinstance(entry, Value) for entry in entries))
     return rules.write_slice(call, x, entries, value)
-
-
-def _with_sizes(index: Any) -> tuple[Any, ...] | None:
-    """The index with sizes for the 0-d tensors that bound its slices. None if there are none."""
-    entries = list(index) if isinstance(index, tuple) else [index]
-    found = False
-    for place, entry in enumerate(entries):
-        if isinstance(entry, slice) and (holds_a_size(entry.start) or holds_a_size(entry.stop)):
-            entries[place] = slice(as_size(entry.start), as_size(entry.stop), entry.step)
-            found = True
-    return tuple(entries) if found else None
-
-
-@rewrite(Tensor.__getitem__)
-def read_between_tensors(x: Tensor, index: Any, /) -> Any:
-    entries = _with_sizes(index)
-    return NotImplemented if entries is None else x[entries]
-
-
-@rewrite(Tensor.__setitem__)
-def write_between_tensors(x: Tensor, index: Any, value: Any, /) -> Any:
-    entries = _with_sizes(index)
-    return NotImplemented if entries is None else x.__setitem__(entries, value)
 
 
 def along(x: Tensor, dim: int, entry: Any) -> Tensor:

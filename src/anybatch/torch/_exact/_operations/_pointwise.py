@@ -1,6 +1,6 @@
 """PyTorch's functions on single elements: arithmetic, activations, conversions and dropout."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch._exact import Call, Expr, Value, map_arguments, rules
-from anybatch.torch._exact._kernels._pointwise import masked_fill_each
+from anybatch._exact import Call, Elements, Expr, Value, map_arguments, rules
+from anybatch.torch._exact._kernels._pointwise import fill_each, masked_fill_each
 from anybatch.torch._exact._operations._table import lengths, named, rewrite, rule
 
 
@@ -66,6 +66,10 @@ def _leaves(arguments: Any) -> list[Any]:
     return leaves
 
 
+def _has_tensor(arguments: Any) -> bool:
+    return any(isinstance(leaf, Value) for leaf in _leaves(arguments))
+
+
 def _varies(leaf: Any) -> bool:
     return isinstance(leaf, Expr) or (isinstance(leaf, Value) and not leaf.shared)
 
@@ -75,8 +79,11 @@ def pointwise(call: Call, /, *args: Any, **kwargs: Any) -> Value:
     tape, stem = call.tape, _stem(call.name)
     if not args and "input" in kwargs and stem != "where":
         args = (kwargs.pop("input"),)
+    if args and isinstance(args[0], Expr) and not args[0].real and not _has_tensor((args, kwargs)):
+        integers = Elements(torch.int64, "int", call.result.elements.device)
+        args = (rules.from_numbers(call, args[:1], (), integers), *args[1:])
     leaves = _leaves((args, kwargs))
-    tape.require(any(isinstance(leaf, Value) for leaf in leaves))
+    tape.require(_has_tensor(leaves))
     tape.require(len(call.results) == 1 and (stem != "where" or len(leaves) > 1))
     tape.require(stem in _TAKE_SIZES or not any(isinstance(leaf, Expr) for leaf in leaves))
     tape.require(not any(_varies(kwargs.get(name)) for name in _NUMBERS_ONLY))
@@ -94,6 +101,27 @@ def pointwise(call: Call, /, *args: Any, **kwargs: Any) -> Value:
         copies=stem not in ("positive", "conj_physical"),
     )
     return rules.pointwise(call, args, kwargs, traits)
+
+
+def _with_nonzero_divisor(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A rehearsal for a division. Dummy integers are zeros, which would raise."""
+
+    def nonzero(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and not (leaf.is_floating_point() or leaf.is_complex()):
+            return torch.ones_like(leaf)
+        return leaf
+
+    def rehearse(*args: Any, **kwargs: Any) -> Tensor:
+        # The dividend stays the very tensor, since the function may overwrite it.
+        kept = 0 if function.__name__.startswith("__r") else 1
+        others, kwargs = map_arguments(nonzero, (args[kept:], kwargs))
+        return function(*args[:kept], *others, **kwargs)
+
+    return rehearse
+
+
+for _function in _functions(_DIVISIONS):
+    rule(_function, rehearse=_with_nonzero_divisor(_function))(pointwise)
 
 
 def _types(leaves: Sequence[Any]) -> tuple[torch.dtype, torch.dtype]:
@@ -124,7 +152,7 @@ def masked_fill(call: Call, input: Value, mask: Value, value: Any) -> Value:
 @rule(torch.fill, torch.fill_, Tensor.fill_)
 def fill(call: Call, input: Value, value: Any) -> Value:
     if _varies(value):
-        call = replace(call, function=Tensor.copy_, writes=True)
+        call = replace(call, function=fill_each)
     return rules.pointwise(call, (input, value), {}, rules.Elementwise(input.dtype, input.dtype))
 
 
