@@ -6,7 +6,7 @@ A case has four samples. They form two batches that share the third, so the seco
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -88,24 +88,33 @@ def output_errors(found: object, expected: object) -> dict[str, float]:
     return errors
 
 
+def row_error(batch: object, row: int, rows: int, own: torch.Tensor) -> float:
+    """A row of a padded output must be the sample's own output, followed by zeros."""
+    if not isinstance(batch, torch.Tensor):
+        return float("inf")
+    if batch.ndim == 0 and not batch.is_floating_point():
+        # A setting, such as a cache's window, gains no axis.
+        return difference(batch, own)
+    if batch.ndim == own.ndim + 1:
+        own = own[None]
+    # The batch axis stays where the model has it, which is not always first.
+    errors = [float("inf")]
+    for axis, (padded, alone) in enumerate(zip(batch.shape, own.shape)):
+        if (padded, alone) == (rows, 1):
+            found = batch.narrow(axis, row, 1)
+            wanted = own.new_zeros(found.shape)
+            wanted[tuple(map(slice, own.shape))] = own
+            errors.append(difference(found, wanted))
+    return min(errors)
+
+
 def padded_errors(found: object, expected: Sequence[object]) -> dict[str, float]:
-    """Each row of a padded output must be the sample's own output, followed by zeros."""
     found = leaves(found)
     errors = {}
     for row, output in enumerate(expected):
         for path, own in leaves(output).items():
-            if not isinstance(own, torch.Tensor):
-                continue
-            name = f"padded {path}, row {row}"
-            batch = found.get(path)
-            if not isinstance(batch, torch.Tensor) or batch.shape[:1] != (len(expected),):
-                errors[name] = float("inf")
-                continue
-            if own.ndim == batch.ndim:
-                own = own.squeeze(0)
-            wanted = own.new_zeros(batch.shape[1:])
-            wanted[tuple(map(slice, own.shape))] = own
-            errors[name] = difference(batch[row], wanted)
+            if isinstance(own, torch.Tensor):
+                errors[f"padded {path}, row {row}"] = row_error(found.get(path), row, len(expected), own)
     return errors
 
 
@@ -152,14 +161,29 @@ def run_batch(call: Callable, case: Case, samples: Sequence[Sample]) -> object:
 def counting_runs(model: nn.Module) -> Iterator[Counter]:
     """Count how often the Python of each submodule runs."""
     runs = Counter()
-    handles = []
-    for module in model.modules():
-        handles.append(module.register_forward_pre_hook(lambda module, _: runs.update([module])))
-    try:
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: runs.update([module])))
         yield runs
-    finally:
-        for handle in handles:
-            handle.remove()
+
+
+@contextmanager
+def contiguous_norm_gradients(model: nn.Module) -> Iterator[None]:
+    """Keep the loop right where PyTorch is not.
+
+    In torch 2.14.1, evaluation-mode batch_norm has a wrong backward pass at batch size 1 when the incoming gradient
+    is transposed, as in RT-DETR.
+    """
+
+    def on_output(module: nn.Module, inputs: object, output: torch.Tensor) -> None:
+        if output.requires_grad:
+            output.register_hook(lambda gradient: gradient.clone(memory_format=torch.contiguous_format))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                hooks.enter_context(module.register_forward_hook(on_output))
+        yield
 
 
 def count_paths(runs: Counter, loop_runs: Counter, samples: int) -> int:
@@ -221,7 +245,7 @@ def compare(case: Case, expected: Sequence[object], loop_runs: Counter) -> Resul
 def judge(case: Case) -> Result:
     """The verdict on a case. An error in the plain loop is a fault of the case, and is raised."""
     with torch.set_grad_enabled(case.thorough):
-        with counting_runs(case.model) as loop_runs:
+        with counting_runs(case.model) as loop_runs, contiguous_norm_gradients(case.model):
             expected = [run_alone(case, sample) for sample in case.samples[:3]]
         expected += [run_alone(case, sample) for sample in case.samples[3:]]
         for path, value in leaves(expected).items():
