@@ -156,7 +156,12 @@ CTC_TARGETS = {
         (x.shape[1], x.shape[1] - 2),
         (y.shape[1], 1),
     ),
-    "masked": lambda x, y: (x.transpose(0, 1), y.masked_select(y > 0), [x.shape[1]], (y > 0).sum(-1)),
+    "masked": lambda x, y: (
+        x.transpose(0, 1),
+        y.masked_select(y > 0),
+        x.isfinite().all(-1).sum(-1),
+        (y > 0).sum(-1),
+    ),
 }
 
 

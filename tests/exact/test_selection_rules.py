@@ -168,13 +168,20 @@ def test_topk_picks_what_each_sample_would_pick_alone(largest):
     assert_exact(model, awkward(), grad=False)
 
 
+@pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are global hooks")
 def test_topk_is_one_batched_sort_when_compiled():
-    def model(x):
-        return x.topk(x.shape[2] // 2).values
+    class Largest(torch.nn.Module):
+        def forward(self, x):
+            return x.topk(x.shape[2] // 2).values
 
-    batch, sizes = pad(awkward())
-    found = torch.compile(exact(model, strict=True), backend="eager")(batch, sizes)
-    torch.testing.assert_close(found, exact(model)(batch, sizes), equal_nan=True)
+    model, graphs = Largest(), []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    assert_exact(model, awkward(), fast=exact(torch.compile(model, backend=backend), strict=True), grad=False)
+    assert any("argsort" in code for code in graphs)
 
 
 @pytest.mark.parametrize(
@@ -254,7 +261,8 @@ def tokens():
 @pytest.mark.parametrize("name", MIXTURES)
 def test_mixtures_of_experts_run_batched(name):
     model = mixture(name)
-    fast = assert_exact(model, tokens())
+    # Up to torch 2.10, Transformers reads the address of the tokens on a CPU, which needs a real tensor.
+    fast = assert_exact(model, tokens(), strict=torch.__version__ >= "2.11")
     assert_exact(model, tokens(), fast=fast, grad=False)
 
 

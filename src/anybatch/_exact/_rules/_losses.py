@@ -59,4 +59,4 @@ def alignment_loss(
     operands = [tape.tensor(operand, 1) for operand in (x, labels, steps, counts)]
     sizes = each(x.shape[0]), each(labels.shape[-1])
     slot = tape.emit("alignment_loss", *operands, *sizes, blank, zero_infinity, host=True)
-    return tape.value(slot, [sequences], 1)
+    return tape.value(slot, [sequences], 1, bounded=False)
