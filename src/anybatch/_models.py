@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from anybatch._paths import Spelling, parse
@@ -37,6 +38,31 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def owner_of(model: Any) -> Any:
+    """The model behind a method or a `functools.partial`, or else the model itself."""
+    while isinstance(model, partial):
+        model = model.func
+    return getattr(model, "__self__", model)
+
+
+def forward_of(model: Any) -> Any:
+    """The function that gets the arguments of a call."""
+    model = uncompiled(model)
+    return getattr(model, "forward", None) or getattr(model, "call", model)
+
+
+def signature_of(model: Any) -> inspect.Signature:
+    """What a model takes. Anything, if it does not say."""
+    function = forward_of(model)
+    if isinstance(model, partial):
+        # A module's own signature is that of `__call__`, which takes anything.
+        function = partial(forward_of(model.func), *model.args, **model.keywords)
+    try:
+        return inspect.signature(function)
+    except (TypeError, ValueError):
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
 def caller(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]]:
     """A function from an input to the model's arguments.
 
@@ -44,11 +70,8 @@ def caller(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"Expected a model, or a function of a batch; got {model!r:.80}.")
-    model = uncompiled(model)
-    try:
-        signature = inspect.signature(getattr(model, "forward", None) or getattr(model, "call", model))
-    except (TypeError, ValueError):
-        signature = inspect.signature(lambda *args, **kwargs: None)
+    signature = signature_of(model)
+    may_be_keras = not hasattr(owner_of(model), "forward")
 
     def arguments(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = (), {}
@@ -59,11 +82,13 @@ def caller(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]
         else:
             return (value,), {}
         try:
-            # A Keras model takes all of its inputs as one argument, and `training` after it.
-            fits = "training" not in signature.bind(*args, **kwargs).arguments
+            bound = signature.bind(*args, **kwargs)
         except TypeError:
-            fits = False
-        return (args, kwargs) if fits else ((value,), {})
+            return (value,), {}
+        # A Keras model takes all of its inputs as one argument, and `training` after it.
+        if may_be_keras and "training" in bound.arguments:
+            return (value,), {}
+        return args, kwargs
 
     return arguments
 
@@ -71,7 +96,7 @@ def caller(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
     """Put a PyTorch or Paddle model, or the owner of a method, in evaluation mode, and then back as it was."""
-    model = getattr(model, "__self__", model)
+    model = owner_of(model)
     parts = list(model.modules()) if hasattr(model, "modules") and hasattr(model, "eval") else []
     modes = [part.training for part in parts]
     if not any(modes):

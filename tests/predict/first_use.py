@@ -64,6 +64,7 @@ def fork_while_loading():
 def import_order():
     """A plain `import` takes no lock of ours, so no module of ours may be asked for while it is being loaded."""
     importlib.import_module("anybatch.torch")
+    importlib.import_module("torch._dynamo")  # Slow to load, so the children share it.
     find_and_load = bootstrap._find_and_load
     loading = []
 

@@ -25,5 +25,12 @@ def classifier():
     )
 
 
+class RowByRow(nn.Module):
+    """Needs a size as a plain number, so `exact` runs it one sample at a time."""
+
+    def forward(self, x):
+        return sum(x[:, :, row] for row in range(x.shape[2]))
+
+
 def images(*sizes):
     return [torch.rand(3, *size) for size in sizes or [(9, 14), (20, 11), (13, 13), (9, 14), (21, 24)]]

@@ -11,8 +11,10 @@ from torch.testing import assert_close
 import anybatch as ab
 from anybatch._models import uncompiled
 from anybatch.torch import exact, predict
+from anybatch.torch._exact import lowerings_made
+from anybatch.torch._predict._plain import Plain
 from anybatch.torch._predict._race import Race
-from tests.predict.models import classifier, images
+from tests.predict.models import RowByRow, classifier, images
 
 routes = pytest.mark.parametrize("route", ["fastest", "batched"])
 
@@ -25,14 +27,14 @@ def loop(model, samples):
 @pytest.fixture
 def batches(monkeypatch):
     """The shape of each padded batch that goes to `exact`."""
-    shapes, kind = [], type(exact(nn.Identity()))
-    original = kind.per_sample
+    shapes, original = [], Plain.together
 
-    def watched(self, *args, **kwargs):
-        shapes.append(tuple(next(x for x in (*args, *kwargs.values()) if torch.is_tensor(x)).shape))
-        return original(self, *args, **kwargs)
+    def watched(self, items):
+        largest = np.max([item.shapes[0] for item in items], axis=0)
+        shapes.append((len(items), *largest.tolist()))
+        return original(self, items)
 
-    monkeypatch.setattr(kind, "per_sample", watched)
+    monkeypatch.setattr(Plain, "together", watched)
     return shapes
 
 
@@ -180,29 +182,27 @@ def test_a_grey_image_is_not_padded_to_colour():
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(batches, monkeypatch):
-    kind = type(exact(nn.Identity()))
-    watched = kind.per_sample
+    watched = Plain.together
 
-    def limited(self, x, **kwargs):
+    def limited(self, items):
         # More than the address space: the allocator's own error, with no memory taken.
-        return watched(self, x, **kwargs) if len(x) <= 2 else torch.empty(1 << 60, dtype=torch.uint8)
+        return watched(self, items) if len(items) <= 2 else torch.empty(1 << 60, dtype=torch.uint8)
 
-    monkeypatch.setattr(kind, "per_sample", limited)
+    monkeypatch.setattr(Plain, "together", limited)
     model, samples = classifier(), images(*[(9, 9)] * 16)
     assert_close(predict(model, samples, route="batched", batch_size=8), loop(model, samples))
     assert [shape[0] for shape in batches] == [2] * 8
 
 
-def test_what_exact_cannot_batch_is_reported_only_if_batches_were_asked_for():
-    model, samples = classifier(), images() * 8
-    model[0].register_forward_hook(lambda module, args, output: print(end=""))
+def test_what_exact_cannot_batch_is_warned_of_only_if_batches_were_asked_for():
+    model, samples = nn.Sequential(nn.Conv2d(3, 2, 1), RowByRow()), images() * 8
     expected = loop(model, samples)
     assert_close(predict(model, samples), expected)
-    with pytest.warns(ab.BatchWarning, match="hook"):
+    with pytest.warns(ab.BatchWarning):
         assert_close(predict(model, samples, route="batched"), expected)
 
 
-def test_batches_are_tried_only_if_there_are_samples_enough_to_pay_for_recording(batches):
+def test_batches_are_tried_only_if_there_are_samples_enough_to_pay_for_lowering(batches):
     predict(classifier(), images())
     assert not batches
     predict(classifier(), images() * 8)
@@ -219,7 +219,7 @@ def run_race(seconds_each, count=2000):
             width,
             100 * width,
             first + width * seconds_each(width, sum(done.values())),
-            recorded=bool(first) and width > 1,
+            prepared=bool(first) and width > 1,
         )
         done[width] += width
     return {width: samples / count for width, samples in done.items()}
@@ -266,13 +266,12 @@ def test_inputs_go_to_the_gpu_and_results_come_back(route):
     assert_close(predict(model.cuda(), samples, route=route), expected, atol=1e-3, rtol=1e-2)
 
 
-def test_calls_with_one_wrapper_share_its_recordings_and_see_new_weights():
+def test_a_second_call_lowers_nothing_and_sees_new_weights():
     model, samples = classifier(), images()
     fast = exact(model, with_sizes=True)
     predict(fast, samples, route="batched")
-    recorded = fast._runner.recordings()
+    lowered = lowerings_made(fast)
     model[0].weight.data.mul_(2)
     results = predict(fast, samples, route="batched")
-    assert recorded
-    assert fast._runner.recordings() == recorded
-    assert_close(results, [model(sample[None])[0].detach() for sample in samples])
+    assert lowerings_made(fast) == lowered
+    assert_close(results, loop(model, samples))

@@ -118,6 +118,20 @@ def test_a_subclass_that_the_model_makes_is_returned_whole(route):
         assert tuple(result.canvas_size) == sample.shape
 
 
+@routes
+def test_a_subclass_that_comes_from_a_buffer_is_returned_whole(route):
+    offset = data.MetaTensor(torch.rand(1, 1, 1, 1), meta={"name": "atlas"})
+    samples = [torch.rand(1, 5 + at % 3, 6) for at in range(40)]
+    for sample, result in zip(samples, run(lambda x: x + offset, samples, route), strict=True):
+        assert_same(result, (sample[None] + offset)[0])
+
+
+def test_a_single_box_stays_a_row_for_samples_that_hold_a_subclass():
+    samples = [data.MetaTensor(torch.ones(count, 4)) for count in (1, 1, 3)]
+    results = run(lambda x: x[0] * 2, samples, "fastest", buffer_size=2)
+    assert [tuple(result.shape) for result in results] == [(1, 4), (1, 4), (3, 4)]
+
+
 def test_tv_tensors_are_batched_unless_they_keep_their_type():
     model, samples = nn.Conv2d(1, 2, 1), [tv_tensors.Image(torch.rand(1, 4, n)) for n in (3, 4, 5)]
     for sample, result in zip(samples, predict(model, samples, route="batched"), strict=True):

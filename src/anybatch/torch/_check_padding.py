@@ -2,20 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from anybatch._errors import BatchError
 from anybatch._leaks import CHECKED, Check, Fill, Leak, Spot, Visit, arrays_in
-from anybatch._models import Select, caller, evaluating, read_inputs, uncompiled
+from anybatch._models import Select, evaluating, owner_of, read_inputs, uncompiled
 from anybatch._tree import map_leaves
 from anybatch.torch._edits import version_of
-from anybatch.torch._predict._detection import as_image, is_detector
-from anybatch.torch._predict._plain import device_of
+from anybatch.torch._predict import ArgumentReader, as_image, device_of, is_detector
 
 
 def check_padding(
@@ -49,16 +50,40 @@ def check_padding(
             transform = model.transform
             stream = (transform([as_image(sample)])[0].tensors[0] for sample in stream)
             model, prefix = model.backbone, "backbone"
-        arguments = caller(model)
+        reader = ArgumentReader(model)
 
         def run(batch: Any, visit: Visit | None) -> Any:
-            args, kwargs = arguments(
+            args, kwargs = reader.arguments(
                 map_leaves(lambda _, x: x.to(device) if isinstance(x, Tensor) else x, batch)
             )
             with ExitStack() if visit is None else _watching(model, prefix, visit):
                 return model(*args, **kwargs)
 
-        return Check(run, stream, fill, limit, tolerance, "torch").report(advice)
+        first = list(islice(stream, max(limit, 0)))
+
+        def check() -> Leak:
+            return Check(run, _read(reader, first), fill, limit, tolerance, "torch").report(advice)
+
+        try:
+            return check()
+        except Exception:
+            if not reader.ignore_signature():
+                raise
+            with suppress(Exception):
+                return check()
+            raise
+
+
+def _read(reader: ArgumentReader, samples: list[Any]) -> Iterator[Any]:
+    """The model's part of each sample, as `predict` reads it."""
+    for position, sample in enumerate(samples):
+        value, as_given = reader.read(position, sample)
+        if as_given:
+            raise BatchError(
+                f"Sample {position} makes no padded batch: its {as_given[0]!r} has no batch axis. "
+                "anybatch.torch.predict(model, samples) runs such samples exactly."
+            )
+        yield value
 
 
 def _advice(model: Any, inputs: Select) -> str:
@@ -101,7 +126,7 @@ def _watching(model: Any, prefix: str, visit: Visit) -> Iterator[None]:
         name, title = running.pop()
         show(output, name, f"in the forward of {title}" if next(module.children(), None) else title)
 
-    owner = getattr(model, "__self__", model)
+    owner = owner_of(model)
     with ExitStack() as hooks:
         if owner is not model:
             running.append((prefix, f"the model ({type(owner).__name__})"))

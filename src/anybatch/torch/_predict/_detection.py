@@ -14,10 +14,11 @@ from torch import Tensor, nn
 from anybatch._models import uncompiled
 from anybatch.geometry import resized_size
 from anybatch.torch._edits import version_of
-from anybatch.torch._exact import exact
-from anybatch.torch._exact._nested import map_nested, walk
+from anybatch.torch._exact import exact, map_nested, walk
+from anybatch.torch._predict._axes import Axes
 from anybatch.torch._predict._fixes import choose_inputs
-from anybatch.torch._predict._plain import Item, Plain, as_tensor, pad
+from anybatch.torch._predict._items import Item, Kind, as_tensor
+from anybatch.torch._predict._plain import Plain, pad
 from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move
 
 
@@ -48,9 +49,7 @@ def as_image(sample: Any) -> Tensor:
 
 
 class Detector(Plain):
-    """Both methods give one image's detections."""
-
-    WHOLE = False
+    """A detector's output is a list with each image's detections, whose tensors have no batch axis."""
 
     def prepare(self, position: int, sample: Any) -> Item:
         image, transform = as_image(sample), self.model.transform
@@ -62,18 +61,27 @@ class Detector(Plain):
         step = transform.size_divisible
         shape = (len(image), *(-(-length // step) * step for length in size))
         subclass = find_subclass(as_given_to_model(image))
-        return Item(position, image, [image], [shape], (image.dtype, subclass), subclass)
+        return Item(position, image, image, [image], [shape], Kind(image.dtype, subclass=subclass))
 
-    def alone(self, item: Item) -> Any:
-        return self.model([move(item.value, self.device, copy=False)])[0]
+    def call(self, item: Item) -> Any:
+        return self.model([move(item.value, self.device, copy=False)])
 
-    def together(self, items: Sequence[Item]) -> list[Any]:
+    def track(self, item: Item) -> None:
+        return None
+
+    def unbatch(self, item: Item, output: Any, axes: Axes | None) -> Any:
+        if self._keep_batch_axis:
+            return output
+        return output[0]
+
+    def together(self, items: Sequence[Item]) -> list[tuple[Any, Axes | None]]:
         images = [item.value.to(self.device) for item in items]
         resized = [self.model.transform([image]) for image in images]
-        if self._fast is None:
-            self._fast = exact(self.model.backbone)
-        features = self._fast.per_sample(*pad([each.tensors[0] for each, _ in resized], self.device))
-        twin, results = copy.copy(uncompiled(self.model)), []
+        if self._last_wrapper is None:
+            self._last_wrapper = self._wrappers["backbone"] = exact(self.model.backbone)
+        features = self._last_wrapper.per_sample(*pad([each.tensors[0] for each, _ in resized], self.device))
+        twin = copy.copy(uncompiled(self.model))
+        results: list[tuple[Any, Axes | None]] = []
         for image, transformed, own in zip(images, resized, features):
             own = map_nested(lambda x: x.contiguous() if isinstance(x, Tensor) else x, own)
             twin._modules = {
@@ -81,11 +89,8 @@ class Detector(Plain):
                 "transform": _Answered(self.model.transform, image, transformed),
                 "backbone": _Answered(self.model.backbone, transformed[0].tensors, own),
             }
-            results.append(twin([image])[0])
+            results.append((twin([image]), None))
         return results
-
-    def unbatch(self, outputs: list[Any]) -> list[Any]:
-        return outputs
 
 
 class _Answered:

@@ -1,152 +1,272 @@
 """Any model: alone as a batch of one, or padded and through `exact`."""
 
-from collections.abc import Hashable, Sequence
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anybatch._backends import backend_of, get_backend
 from anybatch._collate import Pad
+from anybatch._dtypes import Array
+from anybatch._errors import BatchError, BatchWarning
 from anybatch._loader import Collate
-from anybatch._models import caller
+from anybatch._models import owner_of
 from anybatch._paths import Path
-from anybatch._tree import is_number, map_leaves
-from anybatch.torch._exact import exact
-from anybatch.torch._exact._module import Exact
-from anybatch.torch._exact._nested import PLAIN, refill, walk
+from anybatch._tree import children
+from anybatch.torch._exact import (
+    Exact,
+    close_objects,
+    exact,
+    flatten,
+    lowerings_made,
+    map_nested,
+    model_of,
+    open_objects,
+    per_sample_with_axes,
+    refill,
+    walk,
+)
+from anybatch.torch._predict._arguments import ArgumentReader, Arguments, as_tensors
+from anybatch.torch._predict._axes import Axes, KnownAxes, have_same_form, unknown_axis, without_batch_axes
+from anybatch.torch._predict._fixes import no_tensor
+from anybatch.torch._predict._items import Item, Kind, identity_of
 from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move
-
-
-class Item(NamedTuple):
-    """One sample, ready to run."""
-
-    position: int
-    value: Any
-    tensors: list[Tensor]
-    shapes: list[tuple[int, ...]]
-    """The shapes that the model will work on, to plan from."""
-    kind: Hashable
-    """Samples of one kind differ only in the lengths and values of their tensors."""
-    subclass: type | None = None
-    """The type of a tensor that would lose something in a batch."""
+from anybatch.torch._training._memory import is_out_of_memory
 
 
 def device_of(model: Any) -> torch.device | None:
-    owner = getattr(model, "__self__", model)
+    owner = owner_of(model)
     tensors = chain(owner.parameters(), owner.buffers()) if isinstance(owner, nn.Module) else ()
     return next((tensor.device for tensor in tensors), None)
 
 
-def as_tensor(value: Any) -> Any:
-    """An array, a number or a list of numbers as a tensor. Anything else stays as it is."""
-    if isinstance(value, Tensor):
-        return value
-    if backend := backend_of(value):
-        return get_backend("torch").from_numpy(np.array(backend.to_numpy(value)), backend.dtype_name(value))
-    numbers = is_number(value) or (isinstance(value, list) and all(map(is_number, value)))
-    return torch.tensor(value) if numbers else value
-
-
-def pad(tensors: Sequence[Tensor], device: torch.device | None) -> tuple[Tensor, Any]:
+def pad(tensors: Sequence[Tensor], device: torch.device | None) -> tuple[Tensor, Array]:
     """A batch on the device, and its sizes. Which axes may differ is for the model to say."""
     layout = Pad(axes=range(tensors[0].ndim), fill=0)
     batch: Tensor = Collate({"": layout})([tensor.detach() for tensor in tensors])
-    return batch.to(device), np.array([tensor.shape for tensor in tensors], np.int64).reshape(
-        len(tensors), -1
-    )
+    sizes = np.array([tensor.shape for tensor in tensors], np.int64).reshape(len(tensors), -1)
+    return batch.to(device), sizes
 
 
 class Plain:
-    """Both methods give what the model returns for a batch of one."""
+    """Runs samples alone or together, with the same results."""
 
-    WHOLE = True
-    """Whether `exact` runs the whole model, so that a caller's wrapper and its recordings can serve."""
+    def __init__(self, model: Any, device: torch.device | None, keep_batch_axis: bool) -> None:
+        self.model: Any = model_of(model) if isinstance(model, Exact) else model
+        self.device = device
+        self.reader = ArgumentReader(self.model)
+        self._keep_batch_axis = keep_batch_axis
+        self._given_wrapper = model if isinstance(model, Exact) else None
+        self._wrappers: dict[Hashable, Exact] = {}
+        self._last_wrapper: Exact | None = None
+        self._axes = KnownAxes()
+        self._searches = 0
 
-    def __init__(self, model: Any, device: torch.device | None) -> None:
-        self.model: Any = model._outer if isinstance(model, Exact) else model
-        self.device, self._arguments = device, caller(self.model)
-        self._fast = model if isinstance(model, Exact) and self.WHOLE else None
-        self._axes: dict[Path, int | None] = {}
+    def preparations(self) -> int:
+        """A count that grows when a call does work that later calls are spared."""
+        return self._searches + sum(lowerings_made(fast) for fast in self._wrappers.values())
 
-    def recordings(self) -> dict[int, Any]:
-        """What `exact` has recorded so far, by identity."""
-        return {} if self._fast is None else self._fast._runner.recordings()
-
-    def fell_back(self) -> bool:
-        """Whether `exact` ran some of the last batch one sample at a time."""
-        return self._fast is not None and bool(self._fast.fallbacks)
+    def fallbacks(self) -> tuple[str, ...]:
+        """What `exact` ran one sample at a time in the last batch."""
+        if self._last_wrapper is None:
+            return ()
+        return tuple(self._last_wrapper.fallbacks)
 
     def prepare(self, position: int, sample: Any) -> Item:
         if type(sample) is Tensor:
-            kind = sample.ndim, sample.dtype, sample.device
-            return Item(position, sample, [sample], [tuple(sample.shape)], kind)
-        value = map_leaves(lambda _, leaf: as_tensor(leaf), sample)
-        found = list(walk(value))
-        tensors = [as_given_to_model(leaf) for _, leaf in found if isinstance(leaf, Tensor)]
+            kind = Kind((sample.ndim, sample.dtype, sample.device))
+            return Item(position, sample, sample, [sample], [tuple(sample.shape)], kind)
+        value, as_given = self.reader.read(position, sample)
+        value = as_tensors(value)
+        tensors, outline, constants = [], [], []
+        for path, leaf in walk(value):
+            if isinstance(leaf, Tensor):
+                tensors.append(as_given_to_model(leaf))
+                outline.append((path, leaf.ndim, leaf.dtype, leaf.device))
+            else:
+                constants.append((path, identity_of(leaf)))
         if not tensors:
-            raise TypeError(
-                f"Sample {position} is a {type(sample).__name__} with no tensor or array in it. Give the "
-                "function that turns a sample into the model's input:\n"
-                "  predict(model, samples, inputs=TRANSFORM)"
-            )
-        kinds = tuple((path, _kind(leaf)) for path, leaf in found)
+            raise no_tensor(position, sample)
         shapes = [tuple(tensor.shape) for tensor in tensors]
-        subclass = find_subclass(tensors)
-        return Item(position, value, tensors, shapes, (kinds, subclass), subclass)
+        kind = Kind(tuple(outline), tuple(constants), find_subclass(tensors), as_given)
+        return Item(position, sample, value, tensors, shapes, kind)
 
-    def alone(self, item: Item) -> Any:
+    def call(self, item: Item) -> Any:
+        """A plain call of the model on a batch of one."""
         # Copies, since a model may write to its input.
-        args, kwargs = self._holding(item, [move(x[None], self.device, copy=True) for x in item.tensors])
+        tensors = [move(tensor[None], self.device, copy=True) for tensor in item.tensors]
+        return self._call_model(_holding(item, tensors), item.kind.as_given)
+
+    def track(self, item: Item) -> tuple[Any, Axes] | None:
+        """The output and axes that `exact` gives for the first sample of a kind. None for any other sample."""
+        if self._keep_batch_axis or item.kind.subclass is not None or self._axes.has_seen(item.kind):
+            return None
+        tracked = self._track(item)
+        # That run had copies of these, and the model may be meant to update the sample's own.
+        if any(map(_holds_tensors, flatten(item.value))):
+            return None
+        return tracked
+
+    def unbatch(self, item: Item, output: Any, axes: Axes | None) -> Any:
+        """A sample's result, from its output as a batch of one. Axes that are not given are found."""
+        if self._keep_batch_axis:
+            return output
+        if axes is None:
+            self._axes.check(item, output)
+            axes = self._axes.find(item, output)
+        if axes is None:
+            axes = self._search_axes(item, output)
+        return without_batch_axes(output, axes)
+
+    def together(self, items: Sequence[Item]) -> list[tuple[Any, Axes | None]]:
+        """Each sample's output as a batch of one, and its axes if `exact` knows them."""
+        kind = items[0].kind
+        if not self._keep_batch_axis and not self._axes.is_measured(kind):
+            try:
+                fast, args, kwargs = self._exact_call(items)
+                outputs, axes = per_sample_with_axes(fast, *args, **kwargs)
+            except BatchError:
+                pass  # If anything but an axis is at fault, the call below raises it again.
+            else:
+                self._axes.add_tracked(kind, outputs[0], axes[0])
+                return list(zip(outputs, axes))
+        fast, args, kwargs = self._exact_call(items)
+        return [(output, None) for output in fast.per_sample(*args, **kwargs)]
+
+    def _track(self, item: Item) -> tuple[Any, Axes] | None:
+        """Run one sample through `exact`, with plain tensors. None if that fails."""
+        self._searches += 1
+        tensors = [tensor.as_subclass(Tensor) for tensor in item.tensors]
+        plain = item._replace(value=map_nested(_copy_of_object, item.value), tensors=tensors)
+        try:
+            with warnings.catch_warnings():
+                # A batch of one loses nothing by a fallback.
+                warnings.simplefilter("ignore", BatchWarning)
+                fast, args, kwargs = self._exact_call([plain])
+                outputs, axes = per_sample_with_axes(fast, *args, **kwargs)
+        except Exception:
+            # If the sample is at fault, the plain call raises the model's own error.
+            return None
+        self._axes.add_tracked(item.kind, outputs[0], axes[0])
+        return outputs[0], axes[0]
+
+    def _search_axes(self, item: Item, output: Any) -> Axes:
+        if not self._axes.is_measured(item.kind):
+            tracked = self._track(item)
+            if tracked is not None and have_same_form(tracked[0], output):
+                return tracked[1]
+        self._searches += 1
+        copies = [move(tensor[None][[0, 0]], self.device, copy=False) for tensor in item.tensors]
+        value = map_nested(_copy_of_object, _holding(item, copies))
+        try:
+            doubled = self._call_model(value, item.kind.as_given)
+        except Exception as error:
+            seen = "`exact` cannot follow it, and the model fails on two copies of the sample"
+            if is_out_of_memory(error):
+                seen = "`exact` cannot follow it, and two copies of the sample do not fit in memory"
+            raise unknown_axis(item, (), seen) from error
+        return self._axes.add_measured(item, output, doubled)
+
+    def _call_model(self, value: Any, as_given: tuple[Hashable, ...]) -> Any:
+        if as_given:
+            value = dict(value)
+            for key in as_given:
+                value[key] = map_nested(_only_row, value[key])
+        args, kwargs = self.reader.arguments(value)
         return self.model(*args, **kwargs)
 
-    def together(self, items: Sequence[Item]) -> list[Any]:
-        batches, sizes = zip(*(pad(column, self.device) for column in zip(*(item.tensors for item in items))))
-        args, kwargs = self._holding(items[0], batches)
-        by_tensor = dict(zip(map(id, batches), sizes))
-        tables = {
-            path[1:]: by_tensor[id(x)]
-            for path, x in walk((args, kwargs))
-            if isinstance(x, Tensor) and x.ndim > 1
-        }
-        if self._fast is None:
-            self._fast = exact(self.model)
-        return self._fast.per_sample(*args, **kwargs, sizes=tables)
+    def _exact_call(self, items: Sequence[Item]) -> tuple[Exact, tuple[Any, ...], dict[str, Any]]:
+        """The wrapper for a batch, and its arguments, with the sizes among them."""
+        batches = []
+        tables = {}
+        for column in zip(*(item.tensors for item in items)):
+            batch, table = pad(column, self.device)
+            batches.append(batch)
+            tables[id(batch)] = table
+        value = _holding(items[0], batches)
+        as_given = items[0].kind.as_given
+        args, kwargs = self.reader.arguments(value)
 
-    def unbatch(self, outputs: list[Any]) -> list[Any]:
-        """Take out each tensor's batch axis: the first that has length 1 for all of the first samples."""
-        found = [list(walk(output)) for output in outputs]
-        shapes: dict[Path, list[torch.Size]] = {}
-        for path, leaf in chain.from_iterable(found):
-            if isinstance(leaf, Tensor) and path not in self._axes:
-                shapes.setdefault(path, []).append(leaf.shape)
-        for path, seen in shapes.items():
-            self._axes[path] = next(
-                (axis for axis, lengths in enumerate(zip(*seen)) if {*lengths} == {1}), None
-            )
-
-        def squeezed(path: Path, leaf: Any) -> Any:
-            axis = self._axes.get(path) if isinstance(leaf, Tensor) else None
-            if axis is None or axis >= leaf.ndim or leaf.shape[axis] != 1:
-                return leaf
-            if find_subclass(leaf) is None:
-                return leaf.squeeze(axis)
-            # A subclass may tell the two apart: MONAI takes a sample's metadata from a batch's on indexing.
-            return leaf[(slice(None),) * axis + (0,)] if axis else leaf[0]
-
-        return [refill(output, [squeezed(*pair) for pair in pairs]) for output, pairs in zip(outputs, found)]
-
-    def _holding(self, item: Item, tensors: Sequence[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if isinstance(item.value, Tensor):
-            return (tensors[0],), {}
-        supply = iter(tensors)
-        leaves = [next(supply) if isinstance(leaf, Tensor) else leaf for _, leaf in walk(item.value)]
-        return self._arguments(refill(item.value, leaves))
+        # `exact` gives every tensor a batch axis, and keeps the keyword `sizes` for itself.
+        if as_given or "sizes" in kwargs:
+            args, kwargs = (value,), {}
+            if as_given not in self._wrappers:
+                self._wrappers[as_given] = exact(_Indirect(self, as_given))
+            self._last_wrapper = self._wrappers[as_given]
+        else:
+            if None not in self._wrappers:
+                self._wrappers[None] = (
+                    exact(self.model) if self._given_wrapper is None else self._given_wrapper
+                )
+            self._last_wrapper = self._wrappers[None]
+        return self._last_wrapper, args, {**kwargs, "sizes": _sizes((args, kwargs), tables)}
 
 
-def _kind(leaf: Any) -> Hashable:
+class _Indirect(nn.Module):
+    """The model, for arguments that `exact` cannot hand to it directly."""
+
+    def __init__(self, adapter: Plain, as_given: tuple[Hashable, ...]) -> None:
+        super().__init__()
+        self.training = False
+        self.model = owner_of(adapter.model)
+        self._call_model = adapter._call_model
+        self._as_given = as_given
+
+    def forward(self, value: Any) -> Any:
+        return self._call_model(value, self._as_given)
+
+
+def _holds_tensors(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
-        return leaf.ndim, leaf.dtype, leaf.device
-    return (type(leaf), leaf) if isinstance(leaf, PLAIN) else id(leaf)
+        return False
+    return any(isinstance(inner, Tensor) for inner in flatten(open_objects(leaf)))
+
+
+def _copy_of_object(leaf: Any) -> Any:
+    """A copy of an object such as a cache, so that a run which only looks for axes does not advance it."""
+    if not _holds_tensors(leaf):
+        return leaf
+    opened = open_objects(leaf)
+    leaves = [inner.clone() if isinstance(inner, Tensor) else inner for inner in flatten(opened)]
+    return close_objects(refill(opened, leaves))
+
+
+def _only_row(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf[0]
+    return leaf
+
+
+def _holding(item: Item, tensors: Sequence[Tensor]) -> Any:
+    """The item's value with other tensors."""
+    if isinstance(item.value, Tensor):
+        return tensors[0]
+    supply = iter(tensors)
+    leaves = [next(supply) if isinstance(leaf, Tensor) else leaf for _, leaf in walk(item.value)]
+    return refill(item.value, leaves)
+
+
+def _sizes(arguments: Arguments, tables: Mapping[int, Array]) -> dict[Path, Any]:
+    """The sizes by path. No list has an entry for each sample, even if it is as long as the batch."""
+    args, kwargs = arguments
+    root: Any = kwargs or args
+    if len(args) == 1:
+        root = args[0]
+    sizes: dict[Path, Any] = dict.fromkeys(_paths_of_lists(root, ()), "shared")
+    for path, leaf in walk(root):
+        if isinstance(leaf, Tensor) and leaf.ndim > 1:
+            sizes[path] = tables[id(leaf)]
+    return sizes
+
+
+def _paths_of_lists(node: Any, path: Path) -> Iterator[Path]:
+    if type(node) is list:
+        yield path
+        entries: Mapping[Any, Any] = dict(enumerate(node))
+    else:
+        entries = children(node) or {}
+    for key, entry in entries.items():
+        yield from _paths_of_lists(entry, (*path, key))

@@ -13,7 +13,7 @@ _MARGIN = 1.1
 _CLEARLY = 1.5
 """A width that is this much slower than the best in one run gets no second."""
 _EXCUSES = 3
-"""How many runs of a width are set aside because the model was recorded in them."""
+"""How many runs of a width are set aside because they did work that later runs are spared."""
 _PATIENCE = 30
 """The losers run again once the winner has had this many times the seconds that they took."""
 
@@ -49,11 +49,11 @@ class Race:
                     self._costs[width].clear()
         return best
 
-    def record(self, count: int, elements: int, seconds: float, *, recorded: bool = False) -> None:
+    def record(self, count: int, elements: int, seconds: float, *, prepared: bool = False) -> None:
         """Note a run. What is left over from a batch stands for the next width up."""
         width = next(width for width in self.widths if width >= count)
         self._seconds[width] += seconds
-        if recorded and self._excused[width] < _EXCUSES:
+        if prepared and self._excused[width] < _EXCUSES:
             self._excused[width] += 1
         else:
             self._costs[width].append(seconds / max(elements, 1))

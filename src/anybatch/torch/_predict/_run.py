@@ -1,41 +1,52 @@
-"""`predict`: reading a window of samples, planning it, running it, and giving the results in order."""
+"""`predict`: reading samples a window at a time, and giving the results in order."""
 
 from __future__ import annotations
 
-import time
-import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from math import prod
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from anybatch._errors import BatchWarning
-from anybatch._loader import BatchSampler
 from anybatch._models import Select, evaluating, read_inputs
-from anybatch._plan._options import whole
+from anybatch._plan import whole
 from anybatch._sizes import PROGRESS_DELAY
-from anybatch.torch._exact._nested import flatten, map_nested, walk
+from anybatch.torch._exact import flatten, open_objects
 from anybatch.torch._predict._detection import Detector, is_detector
-from anybatch.torch._predict._fixes import choose_inputs
-from anybatch.torch._predict._plain import Item, Plain, device_of
-from anybatch.torch._predict._race import Race
-from anybatch.torch._predict._subclasses import find_subclass, move
-from anybatch.torch._training._memory import is_out_of_memory
+from anybatch.torch._predict._items import Item
+from anybatch.torch._predict._plain import Plain, device_of
+from anybatch.torch._predict._report import PredictReport
+from anybatch.torch._predict._runner import WindowRunner
 
 _WINDOW_SAMPLES, _WINDOW_BYTES = 1024, 1 << 30
-_WORTH_RECORDING = 32
-"""Recording a model costs as much as 5 to 15 samples, which batches of fewer than these would not earn back."""
 _ROUTES = ("fastest", "batched")
 
+Results = list[Any] | Iterator[Any]
+
 
 @overload
-def predict(model: Any, samples: Any, *, lazy: Literal[False] = False, **options: Any) -> list[Any]: ...
+def predict(
+    model: Any,
+    samples: Any,
+    *,
+    lazy: Literal[False] = False,
+    with_report: Literal[False] = False,
+    **options: Any,
+) -> list[Any]: ...
 @overload
-def predict(model: Any, samples: Any, *, lazy: Literal[True], **options: Any) -> Iterator[Any]: ...
+def predict(
+    model: Any, samples: Any, *, lazy: Literal[True], with_report: Literal[False] = False, **options: Any
+) -> Iterator[Any]: ...
+@overload
+def predict(
+    model: Any, samples: Any, *, lazy: Literal[False] = False, with_report: Literal[True], **options: Any
+) -> tuple[list[Any], PredictReport]: ...
+@overload
+def predict(
+    model: Any, samples: Any, *, lazy: Literal[True], with_report: Literal[True], **options: Any
+) -> tuple[Iterator[Any], PredictReport]: ...
 def predict(  # type: ignore[misc]
     model: Any,
     samples: Any,
@@ -48,7 +59,9 @@ def predict(  # type: ignore[misc]
     device: torch.device | str | None = None,
     buffer_size: int | None = None,
     progress: bool = True,
-) -> list[Any] | Iterator[Any]:
+    keep_batch_axis: bool = False,
+    with_report: bool = False,
+) -> Results | tuple[Results, PredictReport]:
     """Each sample's output, in order: `model(sample[None])` less the batch axis, but computed in batches.
 
     The model runs in evaluation mode without gradients, and is left as it was. Results are on their sample's
@@ -56,9 +69,10 @@ def predict(  # type: ignore[misc]
     their values, such as MONAI's `MetaTensor`, run one at a time and keep it.
 
     Args:
-        model: A module, or a function of a batch. Given `exact(model)`, calls share its recordings.
-        samples: A dataset or any iterable. Each is a tensor or array with no batch axis, or a tuple or dict
-            of the model's arguments.
+        model: A module, a function of a batch, or `exact(model)`.
+        samples: A dataset or any iterable. Each is a tensor or array with no batch axis, a tuple or dict
+            of the model's arguments, or what a Transformers tokenizer or processor returns for one input.
+            Keys that the model does not take are left out, and its options reach it unchanged.
         batch_size: The most samples in a batch. One that runs out of memory is halved.
         budget: The most elements in a batch's padded inputs. A larger sample runs alone.
         inputs: The path of the model's input within a sample, such as `0` or `"image"`, or a function that gives it.
@@ -68,6 +82,9 @@ def predict(  # type: ignore[misc]
         device: Where to send the inputs. By default to the model's parameters.
         buffer_size: How many samples to plan together. By default up to 1,024, within about 1 GB.
         progress: Show a bar during a long run.
+        keep_batch_axis: Give each result as the model does for a batch of one.
+        with_report: Return `(results, report)`. The report says how many samples ran in batches, and why the
+            others did not. With `lazy`, it grows as the results are read.
 
     Examples:
         >>> import torch
@@ -83,16 +100,22 @@ def predict(  # type: ignore[misc]
         raise ValueError(f"budget must be a positive number of elements; got {budget!r}.")
     buffer_size = None if buffer_size is None else whole("buffer_size", buffer_size, 1)
     place = device_of(model) if device is None else torch.device(device)
-    runner = _Runner((Detector if is_detector(model) else Plain)(model, place), batch_size, budget, route)
+    adapter_type = Detector if is_detector(model) else Plain
+    adapter = adapter_type(model, place, keep_batch_axis)
+    runner = WindowRunner(adapter, batch_size, budget, racing=route == "fastest")
     total = None
     with suppress(TypeError):
         total = len(samples)
-    results = _results(runner, read_inputs(samples, inputs), total, buffer_size, lazy, progress)
-    return results if lazy else list(results)
+    results: Results = _results(runner, read_inputs(samples, inputs), total, buffer_size, lazy, progress)
+    if not lazy:
+        results = list(results)
+    if with_report:
+        return results, runner.report
+    return results
 
 
 def _results(
-    runner: _Runner,
+    runner: WindowRunner,
     stream: Iterator[Any],
     total: int | None,
     limit: int | None,
@@ -107,7 +130,7 @@ def _results(
             with evaluating(runner.adapter.model), torch.no_grad():
                 results = runner.run(window, bar.update)
             if lazy:
-                each = sum(x.nbytes for x in flatten(results) if isinstance(x, Tensor)) / len(results)
+                each = _count_bytes(results) / len(results)
                 room = max(runner.batch_size, min(_WINDOW_SAMPLES, int(_WINDOW_BYTES / (each or 1))))
             del window
             results.reverse()
@@ -126,134 +149,5 @@ def _window(items: Iterator[Item], most: int, least: int | None) -> list[Item]:
     return window
 
 
-class _Runner:
-    def __init__(self, adapter: Plain, batch_size: int, budget: float | None, route: str) -> None:
-        self.adapter, self.batch_size, self.budget, self.racing = (
-            adapter,
-            batch_size,
-            budget,
-            route == "fastest",
-        )
-        self._races: dict[int, Race] = {}
-        self._fits = float("inf")
-        """Fewer elements than any batch that ran out of memory."""
-        self._ran_alone = False
-        self._returned_subclass: type | None = None
-        self._reported: set[type] = set()
-
-    def run(self, window: list[Item], advance: Callable[[int], Any]) -> list[Any]:
-        outputs: dict[int, Any] = {}
-        few = window[-1].position + 1 < _WORTH_RECORDING
-        for batch in self._plan(window):
-            size = _elements(batch) // len(batch)
-            race = self._races.setdefault(size.bit_length() // 2, Race(self.batch_size))
-            while batch:
-                width = (1 if few else race.next_width()) if self.racing else len(batch)
-                subclass = batch[0].subclass or self._returned_subclass
-                if subclass is not None:
-                    if len(batch) > 1:
-                        self._report(subclass)
-                    width = 1
-                part = batch[: max(1, int(min(width, self._fits / max(_elements(batch[:1]), 1))))]
-                known, started = self.adapter.recordings(), time.perf_counter()
-                if (found := self._outputs(part)) is not None:
-                    seconds = time.perf_counter() - started
-                    recorded = not self.adapter.recordings().keys() <= known.keys()
-                    race.record(len(part), _elements(part), seconds, recorded=recorded)
-                    outputs.update(zip((item.position for item in part), found))
-                    batch = batch[len(part) :]
-                    advance(len(part))
-        return self.adapter.unbatch([outputs[item.position] for item in window])
-
-    def _report(self, subclass: type) -> None:
-        if self.racing or subclass in self._reported:
-            return
-        self._reported.add(subclass)
-        message = (
-            f"Samples run one at a time, which is slower: a batch cannot keep what each {subclass.__name__} "
-            "carries. If only the values matter, use plain tensors:\n  tensor.as_subclass(torch.Tensor)"
-        )
-        warnings.warn(message, BatchWarning, stacklevel=5)
-
-    def _plan(self, window: list[Item]) -> Iterator[list[Item]]:
-        """Batches of similar sizes, each with its largest sample first."""
-        kinds: dict[Hashable, list[Item]] = {}
-        for item in window:
-            kinds.setdefault(item.kind, []).append(item)
-        for items in kinds.values():
-            columns = zip(*(item.shapes for item in items))
-            sizes = {str(at): [shape or (1,) for shape in column] for at, column in enumerate(columns)}
-            options: dict[str, Any] = {
-                "batch_size": self.batch_size,
-                "budget": self.budget,
-                "oversize": "alone",
-            }
-            for rows in BatchSampler(sizes, shuffle=False, world_size=1, **options):
-                yield sorted((items[row] for row in rows), key=lambda item: -_elements([item]))
-
-    def _outputs(self, items: list[Item]) -> list[Any] | None:
-        """The outputs, each in memory of its own beside its sample. None if fewer must run at once."""
-        try:
-            if len(items) == 1:
-                outputs = [self.adapter.alone(items[0])]
-            elif self.racing:
-                # What runs per sample inside a batch shows in its time.
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore", BatchWarning)
-                    outputs = self.adapter.together(items)
-            else:
-                outputs = self.adapter.together(items)
-            outputs = [_beside(output, item, len(items) > 1) for output, item in zip(outputs, items)]
-        except Exception as error:
-            if len(items) == 1:
-                raise _named(error, items[0]) from error.__cause__
-            if is_out_of_memory(error):
-                self._fits = len(items) // 2 * max(_elements(items[:1]), 1)
-                return None
-            # The sample at fault raises as it would alone. If none does, the fault is the batch's, and is raised.
-            for item in items:
-                self._outputs([item])
-            raise
-        if len(items) == 1 and items[0].subclass is None:
-            self._ran_alone = True
-            self._returned_subclass = self._returned_subclass or find_subclass(outputs)
-        elif len(items) > 1 and self._may_hide_subclass(outputs):
-            self._outputs(items[:1])
-            if self._returned_subclass is not None:
-                return None
-        if self.racing and self.adapter.device is not None and self.adapter.device.type != "cpu":
-            torch.accelerator.synchronize(self.adapter.device)
-        return outputs
-
-    def _may_hide_subclass(self, outputs: list[Any]) -> bool:
-        """Whether to look at one sample's own output, since `exact` returns a model's subclass incompletely.
-
-        A model cannot make one without a fallback. It can also inherit one from a buffer, and that shows.
-        """
-        if find_subclass(outputs) is not None:
-            return True
-        return self.adapter.fell_back() and not self._ran_alone
-
-
-def _elements(items: list[Item]) -> int:
-    return sum(prod(shape) for item in items for shape in item.shapes)
-
-
-def _beside(output: Any, item: Item, copy: bool) -> Any:
-    device = item.tensors[0].device
-    return map_nested(lambda x: move(x, device, copy=copy) if isinstance(x, Tensor) else x, output)
-
-
-def _named(error: Exception, item: Item) -> Exception:
-    """The model's own error, with the sample's position at the start of its message."""
-    shapes = " and ".join(str(tuple(tensor.shape)) for tensor in item.tensors)
-    text = f"Sample {item.position}, of shape {shapes}, fails in the model, as it would alone:\n  {error}"
-    if not isinstance(item.value, Tensor):
-        paths = [path for path, leaf in walk(item.value) if isinstance(leaf, Tensor)]
-        arrays = [path for path, tensor in zip(paths, item.tensors) if tensor.ndim]
-        text += (
-            "\nIf only a part of each sample is for the model, give its path, or a function that picks it:\n"
-        )
-        text += choose_inputs(arrays or paths)
-    error.args = (text, *error.args[1:])
-    return error
+def _count_bytes(results: list[Any]) -> int:
+    return sum(leaf.nbytes for leaf in flatten(open_objects(results)) if isinstance(leaf, Tensor))

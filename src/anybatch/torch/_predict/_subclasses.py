@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anybatch.torch._exact._nested import flatten
+from anybatch.torch._exact import flatten
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 
