@@ -133,6 +133,7 @@ INFINITE = {
         F.max_pool2d(x, (1, 2), ceil_mode=True),
         F.adaptive_max_pool2d(x, (None, 2)),
     ),
+    "interpolation": lambda x: F.interpolate(x[:, :, 1], size=8, mode="linear"),
     "softmax": lambda x: (x.softmax(3), x.log_softmax(3), x.logsumexp(3), x.softmax(2)),
     "attention": lambda x: F.scaled_dot_product_attention(
         x.exp(), x.exp().mT @ x.exp(), x.exp().mT @ x.exp(), x
@@ -201,6 +202,14 @@ def test_autocast_inside_the_model_gives_the_types_of_the_loop(name):
             return AUTOCAST[name](x)
 
     assert_exact(model, draw(SHAPES), tolerance=3e-2)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_training_batch_norm_passes_an_empty_batch_and_keeps_its_statistics(affine):
+    model = Layers(lambda x, norm: norm(x.reshape(-1, 2)), nn.BatchNorm1d(2, affine=affine))
+    outputs = exact(model).per_sample(torch.zeros(2, 3, 2), torch.tensor([[0, 2], [0, 2]]))
+    assert [y.shape for y in outputs] == [(0, 2), (0, 2)]
+    assert torch.equal(model[0].running_var, torch.ones(2))
 
 
 TOO_SMALL = {

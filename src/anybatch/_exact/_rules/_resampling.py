@@ -40,7 +40,8 @@ def resample(
         if antialias:
             widening = padded(-(-old // new) if factor is None else math.ceil(1 / factor))
         sizes = each(old), each(new), padded(new)
-        slot = tape.emit("resample_axis", slot, axis + lead, *sizes, factor, method, align_corners, widening)
+        options = factor, method, align_corners, widening, bool(x.bounded)
+        slot = tape.emit("resample_axis", slot, axis + lead, *sizes, *options)
     return tape.value(call.typed(slot), [*x.shape[:2], *wanted], lead, fresh=True)
 
 

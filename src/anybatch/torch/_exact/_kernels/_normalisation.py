@@ -141,14 +141,20 @@ def normalise_ragged_batch(
 ) -> Tensor:
     """Batch normalisation in training, over the real elements of `[B, C, ...]`."""
     count: Any
-    if torch.compiler.is_compiling() or weight is None or bias is None:
+    compiling = torch.compiler.is_compiling()
+    if compiling:
         count = counts.sum()
-        y, average, variance = _fusable(x, where, count, weight, bias, eps)
     else:
         fixed = math.prod(n for axis, n in enumerate(x.shape) if axis > 1 and axis not in where.axes)
         count = fixed * sum(map(math.prod, zip(*where.lengths())))
-        if count < 2:
+        if count == 1:
             raise ValueError("Expected more than 1 value per channel when training")
+        if count == 0:
+            # An empty batch passes through, and leaves the running statistics alone.
+            return _fusable(x, where, 1, weight, bias, eps)[0]
+    if compiling or weight is None or bias is None:
+        y, average, variance = _fusable(x, where, count, weight, bias, eps)
+    else:
         y, average, variance = _MaskedBatchNorm.apply(x, weight, bias, where, count, eps, spare)
     if running_mean is not None and running_var is not None:
         with torch.no_grad():

@@ -20,8 +20,12 @@ def resample_axis(
     method: str,
     corners: bool,
     widening: int | None,
+    bounded: bool,
 ) -> Tensor:
-    """From `old` to `new` elements a sample, padded to `length`. `widening` is None without antialiasing."""
+    """From `old` to `new` elements a sample, padded to `length`.
+
+    `widening` is None without antialiasing. Unless it is `bounded`, `x` may hold the model's own infinities.
+    """
     nearest = method.startswith("nearest")
     real = torch.float64 if x.dtype == torch.float64 and not nearest else torch.float32
     place = positions(x, axis, length).to(real)
@@ -43,8 +47,11 @@ def resample_axis(
         source = source.clamp(min=0)
     below = source.floor()
     part, index = source - below, below.long()
-    if method == "linear":
+    if method == "linear" and bounded:
         return torch.lerp(_tap(x, axis, size, index), _tap(x, axis, size, index + 1), part.to(x.dtype))
+    if method == "linear":
+        # `lerp` subtracts its ends, which turns -inf into NaN. Where the length stays, no neighbour is read.
+        return _blend(x, axis, size, [index, index + (size != wanted)], [1 - part, part])
     indices = [index + offset for offset in range(-1, 3)]
     weights = [_cubic((part - offset).abs(), -0.75) for offset in range(-1, 3)]
     return _blend(x, axis, size, indices, weights)
@@ -82,7 +89,7 @@ def _blend(
 ) -> Tensor:
     total = widened(_tap(x, axis, size, indices[0])) * weights[0]
     for index, weight in zip(indices[1:], weights[1:]):
-        total = total + widened(_tap(x, axis, size, index)) * weight
+        total = torch.addcmul(total, widened(_tap(x, axis, size, index)), weight)
     return total
 
 

@@ -55,9 +55,9 @@ def group_norm(
 def _rehearse_instance_norm(
     input: Tensor, running_mean: Any = None, running_var: Any = None, **options: Any
 ) -> Tensor:
-    """A rehearsal must not move the running statistics."""
-    if options.get("use_input_stats", True):
-        return F.instance_norm(input, None, None, **options)
+    """A rehearsal must not move the running statistics, to which PyTorch 2.6 writes even in evaluation."""
+    if running_mean is not None and running_var is not None:
+        running_mean, running_var = running_mean.clone(), running_var.clone()
     return F.instance_norm(input, running_mean, running_var, **options)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from anybatch._exact import Call, Value, rules
 from anybatch.torch._exact._operations._table import listed, named, rewrite, rule
 
+_SYMBOLIC: tuple[type, ...] = (torch.SymInt, torch.SymFloat)
 # For each `compute_mode`, the number of rows above which `cdist` uses a matrix product.
 _PRODUCTS_ABOVE = {
     "use_mm_for_euclid_dist_if_necessary": 25,
@@ -43,9 +44,9 @@ def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alp
 
 def _add_product(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     """The factors may be symbolic sizes, which are not compared, since that would split the batch."""
-    if isinstance(alpha, torch.SymInt | torch.SymFloat) or alpha != 1:
+    if isinstance(alpha, _SYMBOLIC) or alpha != 1:
         product = product * alpha
-    if isinstance(beta, torch.SymInt | torch.SymFloat):
+    if isinstance(beta, _SYMBOLIC):
         return torch.add(product, input.to(product.dtype) * beta)
     if beta == 0:
         # The input is then not read, and is often uninitialised.
