@@ -10,7 +10,6 @@ from torch import Tensor
 from anybatch._exact import Call, Value, rules
 from anybatch.torch._exact._operations._table import listed, named, rewrite, rule
 
-_SYMBOLIC: tuple[type, ...] = (torch.SymInt, torch.SymFloat)
 # For each `compute_mode`, the number of rows above which `cdist` uses a matrix product.
 _PRODUCTS_ABOVE = {
     "use_mm_for_euclid_dist_if_necessary": 25,
@@ -42,11 +41,15 @@ def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alp
     return _add_product(input, torch.bmm(batch1, batch2), beta, alpha)
 
 
+def _is_symbolic(number: Any) -> bool:
+    return isinstance(number, torch.SymInt | torch.SymFloat)
+
+
 def _add_product(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
     """The factors may be symbolic sizes, which are not compared, since that would split the batch."""
-    if isinstance(alpha, _SYMBOLIC) or alpha != 1:
+    if _is_symbolic(alpha) or alpha != 1:
         product = product * alpha
-    if isinstance(beta, _SYMBOLIC):
+    if _is_symbolic(beta):
         return torch.add(product, input.to(product.dtype) * beta)
     if beta == 0:
         # The input is then not read, and is often uninitialised.
