@@ -506,6 +506,10 @@ def test_what_raises_for_a_short_sample_alone_raises_in_a_batch(name):
         exact(REFUSED[name])(*pad(samples))
 
 
+def test_unflatten_infers_a_length_beside_an_empty_axis():
+    assert_exact(lambda x: x[..., 4:].unflatten(1, (2, -1)), draw([(4, 3), (4, 6)]), strict=False)
+
+
 def test_a_view_as_another_type_runs_per_sample():
     fast = assert_exact(lambda x: x.view(torch.int16), draw([(4, 3), (4, 5)]), strict=False, grad=False)
     assert fast.fallbacks

@@ -43,8 +43,11 @@ def ravel(input: Tensor) -> Tensor:
 
 
 @rewrite(torch.unflatten, Tensor.unflatten)
-def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Any:
     shape, axis = list(input.shape), range(input.ndim)[dim]
+    # In an empty tensor, `view` could neither infer a length nor check one.
+    if not sizes or any(length == 0 for length in shape):
+        return NotImplemented
     return input.view(*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
