@@ -1,5 +1,6 @@
 """Run batches through one `exact` wrapper and through the loop, and give a verdict."""
 
+import itertools
 import math
 import traceback
 from dataclasses import dataclass
@@ -24,8 +25,8 @@ from tests.exact.programs._program import initialise
 
 # From best to worst. A program has the worst verdict of its batches.
 VERDICTS = ("right", "ill-conditioned", "refused", "crashed", "wrong")
-# The engine catches its own exceptions, runs the loop, and lists this.
-_CAUGHT = "the model fails on a batch"
+# The engine catches its own exceptions, runs the loop, and says this in a fallback or a refusal.
+_CAUGHT = "fails on a batch"
 
 
 @dataclass
@@ -93,6 +94,8 @@ class _Comparison:
             self._expect_error(error)
             set_buffers(self._model, before)
             return
+        if not _are_usable(expected.outputs):
+            return
         try:
             found = self._run_exact(expected)
         except Exception as error:
@@ -117,6 +120,8 @@ class _Comparison:
     def _note_error(self, error):
         if isinstance(error, _Wrong):
             self._result.note("wrong", str(error))
+        elif _CAUGHT in str(error):
+            self._result.note("crashed", _CAUGHT, str(error))
         elif isinstance(error, BatchError) and training_norms(self._model):
             self._result.note("refused", "BatchNorm", str(error))
         elif not all(self._disturbed()):
@@ -148,12 +153,20 @@ class _Comparison:
                 raise _Wrong("an input is modified")
         return returned, inputs
 
-    def _run_exact(self, expected):
-        if self._batch.joined and _can_join(expected.outputs):
+    def _outputs(self, expected):
+        if not self._batch.joined or not _can_join(expected.outputs):
+            return self._call(self._fast.per_sample)
+        try:
             (padded, sizes), inputs = self._call(self._fast)
-            outputs = _unpadded(padded, list(sizes.values()), expected.outputs)
-        else:
-            outputs, inputs = self._call(self._fast.per_sample)
+        except BatchError as error:
+            # Where nothing tells which axis is the batch's, the error asks for this.
+            if ".per_sample(" not in str(error):
+                raise
+            return self._call(self._fast.per_sample)
+        return _unpadded(padded, list(sizes.values()), expected.outputs), inputs
+
+    def _run_exact(self, expected):
+        outputs, inputs = self._outputs(expected)
         if list(map(len, outputs)) != list(map(len, expected.outputs)):
             raise _Wrong("the outputs have another structure")
         found = Outcome(outputs, buffers_of(self._model))
@@ -223,7 +236,8 @@ def _part(outcome, kind, name):
     if kind == "output":
         return outcome.outputs[name[0]][name[1]]
     if kind == "buffer":
-        return outcome.buffers[name]
+        # Whether the mean of infinities is NaN depends on how they lie in memory.
+        return outcome.buffers[name].nan_to_num(math.inf, math.inf, math.inf)
     return (outcome.gradients or {}).get(name)
 
 
@@ -234,6 +248,16 @@ def _is_finite(gradients, name):
         if isinstance(other, tuple) and (isinstance(name, str) or other[0] == name[0]):
             related.append(other)
     return all(gradients[other].isfinite().all() for other in related)
+
+
+def _are_usable(outputs):
+    """Autograd rejects any use of a result of `split` or `unbind` whose base has been edited since."""
+    try:
+        for tensor in itertools.chain(*outputs):
+            tensor.clone()
+    except RuntimeError:
+        return False
+    return True
 
 
 def _can_join(outputs):

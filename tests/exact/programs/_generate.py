@@ -74,6 +74,8 @@ class _Builder:
 
     def add(self, recipe):
         """Add a step of this recipe if possible. Demanding recipes get help, or they would be rare."""
+        if recipe.finite and not self._is_finite():
+            return False
         if any(self._attempt(recipe) for _ in range(3)):
             return True
         if not self._attempt(ADAPTERS[recipe.kind]):
@@ -116,6 +118,14 @@ class _Builder:
             if name not in read or self._rng.random() < (0.7 if edits else 0.2):
                 chosen.append(name)
         return tuple(chosen or tensors)
+
+    def _is_finite(self):
+        if any("math.inf" in step.code for step in self.steps):
+            return False
+        for variable in self._pool:
+            if variable.kind == "float" and not all(value.isfinite().all() for value in variable.values):
+                return False
+        return True
 
     def _runs(self, step):
         # Outside the `try`, so that a slip in a template is not taken for a step that does not fit.

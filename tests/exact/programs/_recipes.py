@@ -22,6 +22,8 @@ class Recipe:
     aliases: bool = False
     """Whether the result may share memory with x, for some sizes."""
     edits: bool = False
+    finite: bool = False
+    """Whether it needs finite operands, because PyTorch's own kernels disagree about the others."""
 
 
 FAMILIES = defaultdict(list)
@@ -176,7 +178,6 @@ _add(
     {x}.{prod|argmax|argmin}({d}, keepdim={b})
     {x}.{max|min}({d}, keepdim={b}){[0]|[1]|.values|.indices}
     {x}.{var|std}({{d}|({d}, {e})}, {correction=0|unbiased=False|correction=1}, keepdim={b})
-    torch.{var_mean|std_mean}({x}, {d}, correction={0|1})[{0|1}]
     {x}.norm({1|2|3|math.inf}, {d}, keepdim={b})
     torch.linalg.{vector_norm|norm}({x}, {1|2|0|math.inf|-math.inf}, {d})
     F.cosine_similarity({x}, {z}, {d})
@@ -188,6 +189,7 @@ _add(
     torch.fft.irfft(torch.fft.rfft({x}, dim={d}) * 2, {n}, dim={d})
     """,
 )
+_add("reductions", "torch.{var_mean|std_mean}({x}, {d}, correction={0|1})[{0|1}]", finite=True)
 _add(
     "sorting",
     """
@@ -326,6 +328,15 @@ _add(
     `nn.LSTM({w}, 2, batch_first=True, bidirectional={b}{||, proj_size=1})`({x}){[0]|[1][0]|[1][1]}
     """,
     ranks=(3,),
+    finite=True,
+)
+_add(
+    "infinities",
+    """
+    F.scaled_dot_product_attention({x}, {z}, {x}, ({x} @ {z}.mT).masked_fill({z} @ {x}.mT > 0.3, -math.inf))
+    """,
+    ranks=(3, 4),
+    finite=True,
 )
 _add(
     "losses",
