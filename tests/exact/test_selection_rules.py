@@ -168,7 +168,6 @@ def test_topk_picks_what_each_sample_would_pick_alone(largest):
     assert_exact(model, awkward(), grad=False)
 
 
-@pytest.mark.filterwarnings("ignore:Using `torch.compile.module.` when there are global hooks")
 def test_topk_is_one_batched_sort_when_compiled():
     class Largest(torch.nn.Module):
         def forward(self, x):

@@ -1,6 +1,7 @@
 """What `exact` promises around the arithmetic: calls, outputs, errors, training, and PyTorch's other features."""
 
 import copy
+import inspect
 import pickle
 from typing import NamedTuple
 
@@ -26,6 +27,13 @@ def net(*tail):
         nn.Conv2d(4, 4, 3, 1, 1),
     )
     return disturb(nn.Sequential(*layers, *tail)).eval()
+
+
+class Median(nn.Module):
+    """An operation without a rule."""
+
+    def forward(self, x):
+        return x - x.median()
 
 
 def classifier():
@@ -140,6 +148,67 @@ def test_the_wrapper_loads_converts_and_copies_like_the_model():
     assert model[1].training
 
 
+def test_the_wrapper_is_the_model_apart_from_the_call():
+    class Scaled(nn.Sequential):
+        gain = 1
+
+        def forward(self, x, shift=0):
+            return super().forward(x) * self.gain + shift
+
+        def doubled(self):
+            return self.gain * 2
+
+    model = Scaled(nn.Conv2d(3, 2, 1), nn.Tanh())
+    fast = assert_exact(model, draw(SHAPES))
+    fast.gain, fast.extra = 3, nn.Linear(1, 1)
+    assert (model.gain, fast.doubled(), len(fast), fast[0], model.extra) == (3, 6, 3, model[0], fast.extra)
+    del fast.extra
+    assert_exact(model, draw(SHAPES), fast=fast)
+    assert isinstance(fast, Scaled)
+    assert list(inspect.signature(fast.forward).parameters) == ["x", "shift", "sizes"]
+    model.eval()
+    assert not fast.training
+
+
+@pytest.mark.parametrize("how", ["sum", "mean"])
+def test_the_losses_of_the_samples_become_one_when_asked(how):
+    model, arguments = lambda x: {"loss": x.square().mean(), "y": x}, pad(draw(SHAPES))
+    each = exact(model)(*arguments)["loss"]
+    assert each.shape == (3,)
+    assert_close(exact(model, loss=how)(*arguments)["loss"], getattr(each, how)())
+    with pytest.raises(ab.BatchError, match="returns a tuple"):
+        exact(lambda x: (x.sum(), x), loss=how)(*arguments)
+
+
+@pytest.mark.parametrize("count", [7, torch.tensor(7)])
+@pytest.mark.parametrize("plainly", [False, True])
+@pytest.mark.filterwarnings("ignore::anybatch.BatchWarning")
+def test_a_trainers_count_of_items_gets_one_loss(plainly, count):
+    def model(x, divides, num_items_in_batch):
+        total = x.square().sum() * (not plainly or x.data_ptr() > 0)
+        return {"loss": total / num_items_in_batch.to(total) if divides else total}
+
+    totals, (batch, sizes) = torch.stack([x.square().sum() for x in draw(SHAPES)]), pad(draw(SHAPES))
+    for divides, expected in [(True, totals.sum() / 7), (False, totals.mean())]:
+        assert_close(exact(model)(batch, divides, (sizes, None), num_items_in_batch=count)["loss"], expected)
+
+
+def test_a_result_of_per_sample_can_be_edited_in_place():
+    model, samples = net(), draw(SHAPES)
+    outputs = exact(model).per_sample(*pad(samples))
+    loss = outputs[1].square().sum()
+    outputs[0] *= 2
+    expected = model(samples[1][None]).square().sum() + model(samples[0][None]).sum() * 2
+    assert_close(
+        *(torch.autograd.grad(total, model[0].weight)[0] for total in (loss + outputs[0].sum(), expected))
+    )
+
+
+def test_a_part_that_is_compiled_already_runs_on_the_batch():
+    double = torch.compile(lambda x: x * 2 - x.mean(), backend="eager")
+    assert_exact(lambda x: double(x).softmax(3), draw(SHAPES), grad=False)
+
+
 @pytest.mark.parametrize("poison", [float("nan"), float("inf")])
 def test_a_poisoned_sample_reaches_no_other_output_or_input_gradient(poison):
     model, samples = (
@@ -185,12 +254,6 @@ def test_training_batch_norm_over_tokens_in_the_batch_axis():
     norm, samples = disturb(nn.BatchNorm1d(3)), draw([(5, 3), (2, 3)])
     expected = copy.deepcopy(norm)(torch.cat(samples))
     assert_close(torch.cat(exact(lambda x: norm(x[0]), strict=True).per_sample(*pad(samples))), expected)
-
-
-def test_batch_norm_over_part_of_a_batch_is_reported():
-    norm = nn.BatchNorm2d(3)
-    with pytest.warns(ab.BatchWarning, match="BatchNorm sees each group apart"):
-        exact(lambda x: norm(x if x.shape[2] > 7 else -x))(*pad(draw(SHAPES)))
 
 
 RANDOM = {
@@ -258,9 +321,11 @@ def test_compile_gets_one_graph_for_all_sizes(order):
     assert "conv2d" in graphs[0].code
 
 
+# The compiler looks at the gradient of each input, and the part after a fallback has inputs that are no leaves.
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
 def test_compiled_training_and_fallbacks_match_eager():
     torch.compiler.reset()
-    model = net(nn.Unfold(2, padding=1), nn.Softmax(2)).train()
+    model = net(Median(), nn.Softmax(2)).train()
     twin = copy.deepcopy(model)
     with pytest.warns(ab.BatchWarning):
         found, expected = (
@@ -272,7 +337,7 @@ def test_compiled_training_and_fallbacks_match_eager():
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore:Skipping serialization")
 def test_inductor_trains_through_max_pooling():
     model = nn.MaxPool2d(3, 2, 1, ceil_mode=True)
     fast = torch.compile(exact(lambda x: model(x).mean((2, 3)), strict=True))
@@ -284,7 +349,7 @@ def test_distributed_data_parallel_in_either_order(tmp_path):
 
 
 def test_a_fallback_warns_once_and_strict_raises():
-    model, arguments = net(nn.Unfold(2, padding=1)), pad(draw(SHAPES))
+    model, arguments = net(Median()), pad(draw(SHAPES))
     fast = exact(model)
     with pytest.warns(ab.BatchWarning, match="in '5' has no rule") as caught:
         fast(*arguments)
@@ -372,12 +437,12 @@ def test_a_sample_too_small_raises_with_its_position(name, strict):
     model, samples = TOO_SMALL[name], draw([(3, 4, 4), (3, 17, 3), (3, 11, 11)])
     with pytest.raises((RuntimeError, IndexError)) as alone:
         model(samples[1][None])
-    fast = exact(model, strict=strict and name != "top k")
+    fast = exact(model, strict=strict)
     for _ in range(2):
         with pytest.raises(alone.type, match=r"batch item 1, of shape \(3, 17, 3\)") as error:
             fast(*pad(samples))
         assert str(alone.value) in str(error.value)
-        assert bool(assert_exact(model, draw(SHAPES), fast=fast).fallbacks) == (name == "top k")
+        assert not assert_exact(model, draw(SHAPES), fast=fast).fallbacks
 
 
 def test_an_empty_sample_runs_as_it_would_alone():

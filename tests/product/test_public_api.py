@@ -22,6 +22,7 @@ RETURNED = (
     "_leaks:Leak",
     "_plan._stats:Stats",
     "jax._dataset:BatchDataset",
+    "torch._predict._report:PredictReport",
     "torch._exact._module:Exact",
     "torch._training._fit_budget:Budget",
 )

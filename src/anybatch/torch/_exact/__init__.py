@@ -1,12 +1,32 @@
-"""Exact batches: record what a model does to one sample, and replay it on a padded batch.
+"""Exact batches in PyTorch: the reader and the array backend for `anybatch._exact`.
 
-_module      the wrapper           _recorder    runs the model on one sample, with `_proxies`
-_inputs      arguments and sizes   _tape        the steps recorded, over sizes that are `_symbols`
-_runner      which program runs    _program     the steps as one Python function
-_outputs     joining the results   _rules       the table that the files in `_families` fill
+docs/exact-internals.md follows a call through these files.
 """
 
-from anybatch.torch._exact._module import exact
-from anybatch.torch._exact._rules import register_rule
+from anybatch.torch._exact._module import Exact, exact, lowerings_made, model_of, per_sample_with_axes
+from anybatch.torch._exact._nested import (
+    PLAIN,
+    close_objects,
+    flatten,
+    map_nested,
+    open_objects,
+    refill,
+    walk,
+)
+from anybatch.torch._exact._operations import register_rule
 
-__all__ = ["exact", "register_rule"]
+__all__ = [
+    "PLAIN",
+    "Exact",
+    "close_objects",
+    "exact",
+    "flatten",
+    "lowerings_made",
+    "map_nested",
+    "model_of",
+    "open_objects",
+    "per_sample_with_axes",
+    "refill",
+    "register_rule",
+    "walk",
+]

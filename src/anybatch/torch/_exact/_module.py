@@ -1,21 +1,34 @@
 """`exact`: the module that stands in for a model."""
 
-from collections.abc import Callable, Generator
-from functools import partial
+import copy
+import inspect
+from collections.abc import Callable, Generator, MutableMapping
+from contextlib import suppress
+from functools import lru_cache, partial, partialmethod
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from anybatch._errors import BatchError
+from anybatch._exact import Job
 from anybatch._models import uncompiled
-from anybatch.torch._exact import _families  # noqa: F401
+from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._inputs import Inputs
-from anybatch.torch._exact._outputs import join, split
-from anybatch.torch._exact._runner import Job, Runner, drive
+from anybatch.torch._exact._outputs import Part, join, split
+from anybatch.torch._exact._runner import Runner, drive
+from anybatch.torch._exact._transformers import Reduction
+
+_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+# What Accelerate and the compiler set on a module to change how it is called, and mark their own wrappers with.
+_ABOUT_THE_CALL = frozenset(["forward", "_original_forward", "_compiled_call_impl", "_orig_mod", "_hf_hook"])
+_CONTAINER_METHODS = ("__getitem__", "__setitem__", "__len__", "__iter__", "__contains__")
 
 
-def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool = False) -> "Exact":
+def exact(
+    model: Callable[..., Any], *, strict: bool = False, with_sizes: bool = False, loss: Reduction = None
+) -> "Exact":
     """Make a model give each sample of a padded batch the result that it would give that sample alone.
 
     Call the result with the model's arguments and then `sizes`. Each tensor is `[B, ...]`, padded at the end of
@@ -26,9 +39,11 @@ def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool =
     other random numbers than a loop would.
 
     Args:
-        model: A module or a function of tensors. It is not changed, and the result shares its parameters.
+        model: A module or a function of tensors. It is not changed, and the result has its attributes.
         strict: Raise where some of the model would run one sample at a time, rather than warn.
         with_sizes: Return `(outputs, sizes)`, where `sizes` maps each output's path to its samples' shapes.
+        loss: `"sum"` or `"mean"` makes one number of the output's `loss`, which otherwise has one for each sample.
+            The `Trainer` of Transformers needs neither where it passes `num_items_in_batch`.
 
     Examples:
         >>> import torch
@@ -41,11 +56,13 @@ def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool =
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"exact takes a model, such as an nn.Module; got {model!r:.80}.")
+    if loss not in (None, "sum", "mean"):
+        raise ValueError(f'loss must be "sum", "mean" or None; got {loss!r}.')
     if isinstance(model, Exact):
         model = model._outer
     if isinstance(model, nn.DataParallel):
         raise TypeError("exact does not run under DataParallel. Use DistributedDataParallel(exact(model)).")
-    return Exact(model if isinstance(model, nn.Module) else _Function(model), strict, with_sizes)
+    return _wrap(model if isinstance(model, nn.Module) else _Function(model), strict, with_sizes, loss)
 
 
 class _Function(nn.Module):
@@ -60,24 +77,27 @@ class _Function(nn.Module):
 
 
 class Exact(nn.Module):
-    """A model that takes padded batches. Its parameters, buffers and submodules are the model's, by the same names."""
+    """A model that takes padded batches. Apart from the call, it is the model: attributes, methods and class."""
 
     _outer: nn.Module
     _inner: "Exact | None"
+    _runner: Runner
+    _options: tuple[bool, bool, Reduction]
 
-    def __init__(self, model: nn.Module, strict: bool, with_sizes: bool) -> None:
-        super().__init__()
-        tables = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
+    def __init__(self, model: nn.Module, strict: bool, with_sizes: bool, loss: Reduction) -> None:
+        # The wrapper has hooks of its own. Parameters, buffers and submodules are the model's, by the same names.
+        own = dict(vars(nn.Module()))
+        del own["training"]
+        own.update({name: vars(model)[name] for name in _TABLES if name in vars(model)})
         plain = uncompiled(model)
-        inner = (
-            Exact(plain.module, strict, with_sizes) if isinstance(plain, DistributedDataParallel) else None
-        )
+        inner = None
+        if isinstance(plain, DistributedDataParallel):
+            inner = _wrap(plain.module, strict, with_sizes, loss)
+        # A compiled model is read in its original form, and the batched operations are compiled in its place.
+        runner = Runner(plain, strict) if inner is None else inner._runner
         vars(self).update(
-            {name: vars(model)[name] for name in tables if name in vars(model)}, _outer=model, _inner=inner
+            own, _outer=model, _inner=inner, _runner=runner, _options=(strict, with_sizes, loss)
         )
-        # A compiled model is recorded in its original form, and the replay is compiled in its place.
-        self._runner: Runner = inner._runner if inner else Runner(plain, strict)
-        self._with_sizes = with_sizes
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -89,22 +109,54 @@ class Exact(nn.Module):
         """The model, which `modules()` does not list. `accumulate` and `fit_budget` look for DDP here."""
         return self._outer
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Trainers save a model by its class. That of DDP or the compiler would only get the wrapper peeled off."""
+        return type(self._outer) if self._runner.model is self._outer else type(self)
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's usual output for the batch."""
         if self._inner is not None:
             return self._distributed(self._inner, args, kwargs)
-        return self._call(self._joined, args, kwargs)
+        return self._call(self._joined, args, kwargs, needs_axes=True)
 
     def per_sample(self, *args: Any, **kwargs: Any) -> list[Any]:
         """For the same arguments, a list of what the model returns for each sample as a batch of one."""
         if self._inner is not None:
-            outputs: list[Any] = self._distributed(_Function(self._inner.per_sample), args, kwargs)
-            return outputs
-        return list(self._call(split, args, kwargs).values())
+            return list(self._distributed(_Function(self._inner.per_sample), args, kwargs))
+        return list(self._call(split, args, kwargs, needs_axes=False))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _ABOUT_THE_CALL or "_outer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._outer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ABOUT_THE_CALL or name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._outer, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            del vars(self)[name]
+        else:
+            delattr(self._outer, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self._outer), "fallbacks", "per_sample"})
+
+    def __repr__(self) -> str:
+        return f"exact({self._outer!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _wrap, (self._outer, *self._options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Exact":
+        return _wrap(copy.deepcopy(self._outer, memo), *self._options)
 
     def train(self, mode: bool = True) -> "Exact":
         self._outer.train(mode)
-        self.training = mode
         return self
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -113,25 +165,30 @@ class Exact(nn.Module):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._outer.load_state_dict(*args, **kwargs)
 
+    def to(self, *args: Any, **kwargs: Any) -> "Exact":
+        self._outer.to(*args, **kwargs)
+        return self
+
     def _apply(self, *args: Any, **kwargs: Any) -> "Exact":
         self._outer._apply(*args, **kwargs)
         return self
 
-    def _joined(self, parts: Any) -> Any:
+    def _joined(self, parts: list[Part]) -> Any:
         outputs, sizes = join(parts)
-        return (outputs, sizes) if self._with_sizes else outputs
+        _, with_sizes, loss = self._options
+        if loss is None and isinstance(outputs, MutableMapping):
+            loss = parts[0].loss
+        if loss is not None:
+            outputs = _with_one_loss(outputs, loss)
+            sizes.pop("loss", None)
+        return (outputs, sizes) if with_sizes else outputs
 
-    def _call(self, finish: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
-        wrap = (
-            None if self._runner.model is self._outer else getattr(self._outer, "dynamo_ctx", torch.compile)
-        )
+    def _call(self, finish: Callable[[list[Part]], Any], args: Any, kwargs: Any, *, needs_axes: bool) -> Any:
+        wrap = None
+        if self._runner.model is not self._outer:
+            wrap = getattr(self._outer, "dynamo_ctx", torch.compile)
         compiled = wrap is not None or torch.compiler.is_compiling()
-        return drive(partial(self._run, finish, args, kwargs, compiled), wrap)
-
-    def _run(
-        self, finish: Callable[[Any], Any], args: Any, kwargs: Any, compiled: bool
-    ) -> Generator[Job, Any, Any]:
-        return finish((yield from self._runner.run(Inputs(args, kwargs), compiled)))
+        return drive(partial(_run, self._runner, finish, args, kwargs, compiled, needs_axes), wrap)
 
     def _distributed(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Call through the wrapper, which must see each forward pass once to reduce the gradients."""
@@ -140,3 +197,82 @@ class Exact(nn.Module):
             return self._outer(*args, **kwargs)
         finally:
             self._outer.module = model
+
+
+def _run(
+    runner: Runner,
+    finish: Callable[[list[Part]], Any],
+    args: Any,
+    kwargs: Any,
+    compiled: bool,
+    needs_axes: bool,
+) -> Generator[Job, Any, Any]:
+    return finish((yield from runner.run(Inputs(args, kwargs), compiled=compiled, needs_axes=needs_axes)))
+
+
+def _wrap(model: nn.Module, strict: bool, with_sizes: bool, loss: Reduction) -> Exact:
+    kind: Any = type(uncompiled(model))
+    wrapper: Exact = _wrapper_type(kind)(model, strict, with_sizes, loss)
+    return wrapper
+
+
+@lru_cache(maxsize=256)
+def _wrapper_type(kind: type[nn.Module]) -> type:
+    """`Exact` with what Python looks up on the class: the model's container methods, and its signature.
+
+    Trainers read the signature to choose the columns of a dataset.
+    """
+
+    def forward(self: Exact, *args: Any, **kwargs: Any) -> Any:
+        return Exact.forward(self, *args, **kwargs)
+
+    with suppress(TypeError, ValueError, AttributeError):
+        signature = inspect.signature(kind.forward)
+        sizes = inspect.Parameter("sizes", inspect.Parameter.KEYWORD_ONLY, default=None)
+        parameters = sorted([*signature.parameters.values(), sizes], key=lambda parameter: parameter.kind)
+        forward.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    methods: dict[str, Any] = {"forward": forward}
+    for name in _CONTAINER_METHODS:
+        if hasattr(kind, name):
+            methods[name] = partialmethod(_on_the_model, name)
+    return type("Exact", (Exact,), methods)
+
+
+def _on_the_model(wrapper: Exact, name: str, *args: Any) -> Any:
+    return getattr(wrapper._outer, name)(*args)
+
+
+def _with_one_loss(outputs: Any, how: str) -> Any:
+    """An output without a loss, as when no labels are given, stays as it is."""
+    reduce = torch.sum if how == "sum" else torch.mean
+    if isinstance(outputs, Tensor):
+        return reduce(outputs)
+    if not isinstance(outputs, MutableMapping):
+        raise BatchError(
+            f'loss={how!r} needs an output with the key "loss", but the model returns a {type(outputs).__name__}.\n'
+            "Leave the option out, and reduce the losses yourself."
+        )
+    if isinstance(outputs.get("loss"), Tensor):
+        outputs["loss"] = reduce(outputs["loss"])
+    return outputs
+
+
+def model_of(wrapper: Exact) -> nn.Module:
+    return wrapper._outer
+
+
+def lowerings_made(wrapper: Exact) -> int:
+    """How many operations its calls have had to lower. A call that adds to this was slower than the next will be."""
+    return wrapper._runner.lowerings
+
+
+def per_sample_with_axes(wrapper: Exact, /, *args: Any, **kwargs: Any) -> tuple[list[Any], list[Axes]]:
+    """What `per_sample` gives, and for each sample the batch axis of each tensor."""
+
+    def finish(parts: list[Part]) -> tuple[list[Any], list[Axes]]:
+        axes = {row: part.axes or dict.fromkeys(part.tensor_paths()) for part in parts for row in part.rows}
+        return split(parts), [axes[row] for row in sorted(axes)]
+
+    innermost = wrapper if wrapper._inner is None else wrapper._inner
+    found: tuple[list[Any], list[Axes]] = innermost._call(finish, args, kwargs, needs_axes=True)
+    return found

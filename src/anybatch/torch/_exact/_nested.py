@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
+from inspect import isroutine
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,33 +25,52 @@ PLAIN: tuple[type, ...] = (
 )
 PLAIN += (torch.memory_format, torch.layout)
 """Values that are safe to remember, because they cannot change."""
+_DEEPEST_OBJECT = 4
+_LEAVES = (torch.Tensor, torch.nn.Module, type, *PLAIN)
+
+
+class Opened(dict[str, Any]):
+    """The attributes of an object that holds tensors, such as a cache of keys and values."""
+
+    original: Any
 
 
 def inside(node: Any) -> Mapping[Hashable, Any] | None:
     """What a container holds, by key. None for a leaf."""
-    if isinstance(node, (torch.Tensor, torch.nn.Module, type, *PLAIN)):
+    if isinstance(node, _LEAVES):
         return None
-    return dict(enumerate(node)) if type(node) is list else children(node)
+    if isinstance(node, list):
+        # The stand-in for a list of the samples' entries passes for one, and is a leaf.
+        return dict(enumerate(node)) if type(node) is list else None
+    return children(node)
 
 
 def map_nested(function: Callable[[Any], Any], node: Any) -> Any:
     """A copy of `node` with `function(leaf)` in place of each leaf."""
-    if isinstance(node, (torch.Tensor, *PLAIN)):
+    if isinstance(node, _LEAVES):
         return function(node)
     kind = type(node)
     if kind is tuple or kind is list:
         return kind([map_nested(function, item) for item in node])
+    if kind is dict:
+        return {key: map_nested(function, item) for key, item in node.items()}
     if kind is slice:
         return slice(*(map_nested(function, item) for item in (node.start, node.stop, node.step)))
     entries = inside(node)
     if entries is None:
         return function(node)
-    items = {key: map_nested(function, item) for key, item in entries.items()}
+    return _rebuilt(node, {key: map_nested(function, item) for key, item in entries.items()})
+
+
+def _rebuilt(node: Any, items: dict[Hashable, Any]) -> Any:
+    kind = type(node)
     if kind is not dict and isinstance(node, MutableMapping):
         twin = copy.copy(node)
         for key, item in items.items():
             twin[key] = item
         return twin
+    if kind is torch.Size and all(isinstance(item, int) for item in items.values()):
+        return kind(list(items.values()))
     if hasattr(kind, "n_sequence_fields"):
         return kind(list(items.values()))
     return rebuild(node, items)
@@ -75,3 +96,56 @@ def refill(node: Any, leaves: Iterable[Any]) -> Any:
     """`node` with other leaves."""
     supply = iter(leaves)
     return map_nested(lambda _: next(supply), node)
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether no model could tell two values apart. Tensors and unknown objects must be the same one."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, PLAIN):
+        return repr(a) == repr(b)
+    first, second = inside(a), inside(b)
+    if first is None or second is None or list(first) != list(second):
+        return False
+    return all(map(alike, first.values(), second.values()))
+
+
+def open_objects(node: Any, around: tuple[int, ...] = ()) -> Any:
+    """`node` with a container in place of each object that holds tensors, so that `walk` reaches them."""
+
+    def opened(leaf: Any) -> Any:
+        is_closed = isinstance(leaf, (*_LEAVES, ModuleType, list)) or isroutine(leaf)
+        if is_closed or id(leaf) in around or len(around) == _DEEPEST_OBJECT:
+            return leaf
+        attributes = Opened(open_objects(dict(getattr(leaf, "__dict__", {})), (*around, id(leaf))))
+        attributes.original = leaf
+        return attributes if any(isinstance(item, torch.Tensor) for item in flatten(attributes)) else leaf
+
+    return map_nested(opened, node)
+
+
+def close_objects(node: Any) -> Any:
+    """The inverse of `open_objects`. The objects are copies."""
+    if isinstance(node, Opened):
+        twin = copy.copy(node.original)
+        vars(twin).update(close_objects(dict(node)))
+        return twin
+    entries = inside(node)
+    if entries is None or not has_objects(node):
+        return node
+    return _rebuilt(node, {key: close_objects(item) for key, item in entries.items()})
+
+
+def has_objects(node: Any) -> bool:
+    return isinstance(node, Opened) or any(map(has_objects, (inside(node) or {}).values()))
+
+
+def paths_in_objects(node: Any, path: Path = ()) -> Iterator[Path]:
+    """The paths of the leaves that are inside an opened object."""
+    if isinstance(node, Opened):
+        yield from (found for found, _ in walk(node, path))
+    else:
+        for key, item in (inside(node) or {}).items():
+            yield from paths_in_objects(item, (*path, key))

@@ -1,6 +1,7 @@
 """The results of the groups that a batch ran in, joined into one output or split into one for each sample."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,12 @@ from torch import Tensor
 
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
+from anybatch._exact import BATCH, Rows
 from anybatch._paths import Path, spell
-from anybatch.torch._exact._nested import refill, walk
-from anybatch.torch._exact._padding import crop, pad_to
+from anybatch.torch._exact._batch_axis import Axes
+from anybatch.torch._exact._kernels import crop, pad_to
+from anybatch.torch._exact._nested import alike, close_objects, open_objects, paths_in_objects, refill, walk
+from anybatch.torch._exact._transformers import Reduction
 
 
 class Stacked(NamedTuple):
@@ -19,34 +23,67 @@ class Stacked(NamedTuple):
 
     tensor: Tensor
     shapes: Array
-    axis: int | None
-    """The axis that the model took for its batch, where that is known."""
 
 
-class Part(NamedTuple):
+class Entries(list[Any]):
+    """Each sample's entry of a list that the model got as a list of one, and returned."""
+
+
+@dataclass
+class Part:
     """The output of some samples. Each leaf is `Stacked`, or a list with a value for each sample."""
 
-    rows: list[int]
+    rows: Rows
     structure: Any
     leaves: dict[Path, Any]
+    axes: Axes | None
+    """None where the batch axes are not known yet."""
+    untouched: list[Any] = field(default_factory=list)
+    """What a plain call returned, if it was one."""
+    loss: Reduction = None
+    """How the samples' losses make the batch's, if the caller's arguments say so."""
+    tracked: Axes | None = None
+    """The axes as far as the reader could follow them."""
+
+    def tensor_paths(self) -> set[Path]:
+        return {path for path, leaf in self.leaves.items() if not isinstance(leaf, list)}
+
+    def in_objects(self) -> set[Path]:
+        return set(paths_in_objects(self.structure))
 
 
-def single(row: int, output: Any) -> Part:
-    leaves = {
-        path: Stacked(x[None], np.array([x.shape], np.int64), None) if _is_dense(x) else [x]
-        for path, x in walk(output)
-    }
-    return Part([row], output, leaves)
+def single(row: int, output: Any, axes: Axes | None) -> Part:
+    structure = open_objects(output)
+    in_objects = set(paths_in_objects(structure))
+    leaves: dict[Path, Any] = {}
+    for path, leaf in walk(structure):
+        is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+        if is_dense and not (path in in_objects and is_setting(leaf)):
+            leaves[path] = Stacked(leaf.as_subclass(Tensor)[None], np.array([leaf.shape], np.int64))
+        else:
+            leaves[path] = [leaf]
+    part = Part((row,), structure, leaves, None, [output])
+    if axes is not None and part.tensor_paths() <= axes.keys():
+        part.axes = axes
+    return part
 
 
-def split(parts: Sequence[Part]) -> dict[int, Any]:
-    """Each sample's output, by its position in the batch."""
+def is_setting(tensor: Tensor) -> bool:
+    """Whether a real tensor inside an object, such as a cache's window, is a setting that gains no axis."""
+    return (tensor.ndim == 0 and not tensor.is_floating_point()) or tuple(tensor.shape) == (0,)
+
+
+def split(parts: Sequence[Part]) -> list[Any]:
+    """Each sample's output, in order."""
     outputs = {}
     for part in parts:
+        if part.untouched:
+            outputs[part.rows[0]] = part.untouched[0]
+            continue
         columns = [_samples(leaf) for leaf in part.leaves.values()]
         for index, row in enumerate(part.rows):
-            outputs[row] = refill(part.structure, (column[index] for column in columns))
-    return dict(sorted(outputs.items()))
+            outputs[row] = close_objects(refill(part.structure, (column[index] for column in columns)))
+    return [outputs[row] for row in sorted(outputs)]
 
 
 def join(parts: Sequence[Part]) -> tuple[Any, dict[Any, Tensor]]:
@@ -55,47 +92,77 @@ def join(parts: Sequence[Part]) -> tuple[Any, dict[Any, Tensor]]:
     for part in parts:
         if part.leaves.keys() != first.leaves.keys():
             raise _unlike(first, part, "have different structures")
-    order = np.argsort([row for part in parts for row in part.rows])
+    order = np.argsort([row for part in parts for row in part.rows]).tolist()
+    in_objects = first.in_objects()
     leaves: list[Any] = []
     sizes = {}
-    for path, leaf in first.leaves.items():
-        for part in parts:
-            if _kind(part.leaves[path]) != _kind(leaf):
-                raise _unlike(first, part, f"differ in type or rank at {spell(path)!r}")
+    for path in first.leaves:
         column = [part.leaves[path] for part in parts]
+        if any(isinstance(entry, Stacked) for entry in column):
+            column = [_as_stacked(entry) for entry in column]
+        for part, entry in zip(parts, column):
+            if _kind(entry) != _kind(column[0]):
+                raise _unlike(first, part, f"differ in type or rank at {spell(path)!r}")
+        leaf = column[0]
         if isinstance(leaf, Stacked):
-            tensor, sizes[spell(path)] = _tensor(column, order)
+            axes = [(part.axes or {}).get(path) for part in parts]
+            tensor, sizes[spell(path)] = _tensor(column, order, axes)
             leaves.append(tensor)
         else:
             values = [value for values in column for value in values]
-            same = all(v is leaf[0] or (isinstance(v, (int, float, str)) and v == leaf[0]) for v in values)
-            leaves.append(leaf[0] if same else [values[index] for index in order])
-    return refill(first.structure, leaves), sizes
+            values = [values[index] for index in order]
+            leaves.append(values if isinstance(leaf, Entries) else _value(values, path in in_objects))
+    return close_objects(refill(first.structure, leaves)), sizes
 
 
-def _tensor(column: list[Stacked], order: Array) -> tuple[Tensor, Tensor]:
+def _as_stacked(leaf: Any) -> Any:
+    """A tensor that is a setting in one group's object may be the samples' own in another's."""
+    if isinstance(leaf, list) and isinstance(leaf[0], Tensor) and leaf[0].layout == torch.strided:
+        return Stacked(torch.stack(leaf), np.array([tensor.shape for tensor in leaf], np.int64))
+    return leaf
+
+
+def _value(values: list[Any], in_object: bool) -> Any:
+    """One value if the samples agree, and else their list. An object's numbers are to fit its padded tensors."""
+    first = values[0]
+    if in_object and first is BATCH:
+        return len(values)
+    if in_object and all(type(value) is int for value in values):
+        return max(values)
+    if in_object and isinstance(first, Tensor) and all(torch.equal(value, first) for value in values):
+        return first
+    return _unmarked(first) if all(alike(value, first) for value in values) else values
+
+
+def _unmarked(value: Any) -> Any:
+    return 1 if value is BATCH else value
+
+
+def _tensor(column: list[Stacked], order: list[int], axes: list[int | None]) -> tuple[Tensor, Tensor]:
     shapes, tensor = np.concatenate([leaf.shapes for leaf in column])[order], column[0].tensor
     if len(column) > 1:
         shape = np.max([leaf.tensor.shape for leaf in column], axis=0).tolist()
         tensor = torch.cat([pad_to(leaf.tensor, [len(leaf.tensor), *shape[1:]]) for leaf in column])
-        if (order != np.arange(len(order))).any():
-            tensor = tensor[order.tolist()]
-    singles = [
-        axis for axis in range(shapes.shape[1]) if tensor.shape[axis + 1] == 1 and shapes[:, axis].all()
-    ]
-    axis = next((leaf.axis for leaf in column if leaf.axis in singles), None)
-    if axis is None and not singles:
-        return tensor, torch.from_numpy(shapes)
-    axis = singles[0] if axis is None else axis
-    return tensor.squeeze(axis + 1).movedim(0, axis), torch.from_numpy(np.delete(shapes, axis, axis=1))
+        if order != sorted(order):
+            tensor = tensor[order]
+    for axis in axes:
+        if axis is not None and axis < shapes.shape[1] and (shapes[:, axis] == 1).all():
+            batch = (
+                tensor.narrow(axis + 1, 0, 1).squeeze(axis + 1)
+                if tensor.shape[axis + 1] > 1
+                else tensor.squeeze(axis + 1)
+            )
+            return batch.movedim(0, axis), torch.from_numpy(np.delete(shapes, axis, axis=1))
+    return tensor, torch.from_numpy(shapes)
 
 
 def _samples(leaf: Any) -> list[Any]:
-    return list(map(crop, leaf.tensor.unbind(), leaf.shapes.tolist())) if isinstance(leaf, Stacked) else leaf
-
-
-def _is_dense(leaf: Any) -> bool:
-    return isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+    if isinstance(leaf, Entries):
+        return [[entry] for entry in leaf]
+    if not isinstance(leaf, Stacked):
+        return [_unmarked(value) for value in leaf]
+    # Copies, so that one can be edited or kept without the others.
+    return [crop(row, shape).clone() for row, shape in zip(leaf.tensor.unbind(), leaf.shapes.tolist())]
 
 
 def _kind(leaf: Any) -> Any:
@@ -104,7 +171,8 @@ def _kind(leaf: Any) -> Any:
 
 def _unlike(a: Part, b: Part, how: str) -> BatchError:
     return BatchError(
-        f"The outputs for batch items {a.rows[0]} and {b.rows[0]} {how}, so they make no batch.\n"
-        "Ask for a list with one output for each sample:\n"
-        "  exact(model).per_sample(batch, sizes)"
+        f"The outputs for batch items {a.rows[0]} and {b.rows[0]} {how}, so they make no batch.\n{ASK_FOR_A_LIST}"
     )
+
+
+ASK_FOR_A_LIST = "Ask for a list with one output for each sample:\n  exact(model).per_sample(batch, sizes)"

@@ -6,7 +6,7 @@ such as the two branches of a residual block, thus give the same object, and nee
 
 import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -21,17 +21,24 @@ _serials = itertools.count()
 
 
 class _BatchAxis(int):
-    """The length 1 of the axis that the model takes for its batch. Shapes carry it, so outputs can be joined there."""
+    pass
 
 
-ONE: int = _BatchAxis(1)
+class _UnitAxis(int):
+    pass
+
+
+BATCH: int = _BatchAxis(1)
+"""The length of the axis that the model takes for its batch. Shapes carry it, so outputs are joined there."""
+UNIT: int = _UnitAxis(1)
+"""The length of a first axis that the model made to be 1, as in `loss[None]`, and that no sample's size decides."""
 
 
 class Expr:
     """A symbol, a polynomial, or a NumPy function of other formulas. Equal formulas are one object."""
 
-    def __init__(self, op: Any, args: tuple[Any, ...], real: bool, newest: int) -> None:
-        self.op, self.args, self.real, self.newest = op, args, real, newest
+    def __init__(self, op: Any, args: tuple[Any, ...], real: bool) -> None:
+        self.op, self.args, self.real = op, args, real
         self.serial = next(_serials)
 
     def __add__(self, other: Dim) -> Dim:
@@ -77,21 +84,20 @@ class Expr:
         return rest
 
 
-def _intern(op: Any, args: tuple[Any, ...], real: bool, newest: int) -> Expr:
+def _intern(op: Any, args: tuple[Any, ...], real: bool) -> Expr:
     key = (op, args, tuple(map(type, args)))
-    return _interned.get(key) or _interned.setdefault(key, Expr(op, args, real, newest))
+    return _interned.get(key) or _interned.setdefault(key, Expr(op, args, real))
 
 
-def symbol(index: int) -> Expr:
-    return _intern("symbol", (index,), False, index)
+def symbol(index: int, *, real: bool = False) -> Expr:
+    return _intern("symbol", (index, real), real)
 
 
 def apply(function: Callable[..., Any], *args: Any, real: bool = False) -> Any:
     """`function(*args)`: a number if the arguments are, else a formula. It must work on arrays."""
-    formulas = [arg for arg in args if isinstance(arg, Expr)]
-    if not formulas:
+    if not any(isinstance(arg, Expr) for arg in args):
         return np.asarray(function(*args)).item()
-    return _intern(function, args, real, max(arg.newest for arg in formulas))
+    return _intern(function, args, real)
 
 
 def is_real(number: Any) -> bool:
@@ -101,6 +107,14 @@ def is_real(number: Any) -> bool:
 def product(dims: Any) -> Dim:
     total: Dim = math.prod(dims)
     return total
+
+
+def batch_axis(shape: Sequence[Dim]) -> int | None:
+    """The axis along which the model's own batch would hold its samples, if there is one."""
+    for axis, length in enumerate(shape):
+        if length is BATCH:
+            return axis
+    return 0 if shape and shape[0] is UNIT else None
 
 
 def round_down(value: Any) -> Any:
@@ -138,8 +152,7 @@ def _polynomial(terms: Terms) -> Dim:
         return kept[0][1] if kept else 0
     if len(kept) == 1 and len(kept[0][0]) == 1 and kept[0][1] == 1:
         return kept[0][0][0]
-    newest = max(atom.newest for factors, _ in kept for atom in factors)
-    return _intern("polynomial", tuple(kept), False, newest)
+    return _intern("polynomial", tuple(kept), False)
 
 
 def _over_constant(size: Expr, divisor: int) -> Dim:

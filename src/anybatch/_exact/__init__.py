@@ -1,0 +1,81 @@
+"""Exact batches, as far as they are the same in every framework. docs/exact-internals.md follows a call through.
+
+_symbols   sizes as formulas              _kinds, _rules   what each kind of operation needs and gives
+_spec      a tensor without its data      _tape, _steps    what a rule writes
+_sizes     the formulas' values           _lowering        one operation's steps, and their cache
+_graph     operations that wait to run    _passes          improvements to a run of steps
+_program   steps as one function
+"""
+
+from anybatch._exact import _rules as rules
+from anybatch._exact._graph import Cell, Graph, Job, Jobs, Scope, Task, Variable, finish
+from anybatch._exact._kinds import KINDS, Call, Outcome, kind
+from anybatch._exact._lowering import Circumstances, Lowering, entering, leaving, lower, lower_plainly
+from anybatch._exact._sizes import Rows, Sizes, SizeTable
+from anybatch._exact._spec import Category, Elements, Padding, Spec, respec, spec_of
+from anybatch._exact._steps import FRAME, ROWS, Each, Key, Slot, Spare, each, map_arguments, padded
+from anybatch._exact._symbols import (
+    BATCH,
+    UNIT,
+    Dim,
+    Expr,
+    apply,
+    batch_axis,
+    is_real,
+    product,
+    round_down,
+)
+from anybatch._exact._tape import Declined, Tape, Value, form
+
+__all__ = [
+    "BATCH",
+    "FRAME",
+    "KINDS",
+    "ROWS",
+    "UNIT",
+    "Call",
+    "Category",
+    "Cell",
+    "Circumstances",
+    "Declined",
+    "Dim",
+    "Each",
+    "Elements",
+    "Expr",
+    "Graph",
+    "Job",
+    "Jobs",
+    "Key",
+    "Lowering",
+    "Outcome",
+    "Padding",
+    "Rows",
+    "Scope",
+    "SizeTable",
+    "Sizes",
+    "Slot",
+    "Spare",
+    "Spec",
+    "Tape",
+    "Task",
+    "Value",
+    "Variable",
+    "apply",
+    "batch_axis",
+    "each",
+    "entering",
+    "finish",
+    "form",
+    "is_real",
+    "kind",
+    "leaving",
+    "lower",
+    "lower_plainly",
+    "map_arguments",
+    "padded",
+    "product",
+    "respec",
+    "round_down",
+    "rules",
+    "spec_of",
+]

@@ -1,0 +1,228 @@
+"""The operations that the model has issued in this call, which wait until a result is needed.
+
+Usually that is once, when the model returns, and they all run as one program. An operation is issued for a
+`Scope`, the samples that are still on the same path through the model. A scope that narrows takes its waiting
+operations with it, so nothing is computed for a sample that will run again.
+
+The reader holds a `Variable` for each tensor, and operations hold only its `Cell`. So when the model drops a
+tensor, the graph can tell that no one will ask for it, and a program frees it or never computes it.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
+from weakref import ref
+
+from anybatch._exact._backend import Backend, Physical
+from anybatch._exact._lowering import Lowering
+from anybatch._exact._passes import Wiring, prepare
+from anybatch._exact._program import Program
+from anybatch._exact._sizes import Rows, SizeTable
+from anybatch._exact._spec import Spec
+from anybatch._exact._symbols import Expr
+
+Job = tuple[Callable[..., list[Physical]], tuple[Any, ...]]
+Jobs = Generator[Job, list[Physical], None]
+"""Yields each program for the caller to call, so that a compiler which wraps the caller sees only those."""
+
+
+class Cell:
+    """The place of a physical tensor, and the samples whose rows it has. A shared tensor has no rows."""
+
+    __slots__ = ("rows", "spec", "tensor", "variable")
+
+    def __init__(self, spec: Spec, variable: "Variable") -> None:
+        self.spec, self.variable = spec, ref(variable)
+        self.tensor: Physical = None
+        self.rows: Rows | None = None
+
+
+class Variable:
+    """A logical tensor at one moment. It never changes."""
+
+    __slots__ = ("__weakref__", "cell", "origin", "spec")
+
+    def __init__(self, spec: Spec, tensor: Physical = None, rows: Rows | None = None) -> None:
+        self.spec, self.cell = spec, Cell(spec, self)
+        self.cell.tensor, self.cell.rows = tensor, rows
+        self.origin: Any = None
+        """The reader's note of what it was computed from."""
+
+
+class Scope:
+    """The samples that operations are issued for. One that has ended goes `into` the one around it."""
+
+    __slots__ = ("into", "rows")
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self.into: Scope | None = None
+
+    def outermost(self) -> "Scope":
+        scope = self
+        while scope.into is not None:
+            scope = scope.into
+        return scope
+
+
+class Operation(NamedTuple):
+    operands: Sequence[Cell]
+    results: Sequence[Cell]
+    lowering: Lowering
+    scope: Scope
+
+
+class Task:
+    """Work that joins several scopes, and so belongs to no program."""
+
+    operands: list[Cell]
+    results: list[Cell]
+    effect = False
+
+    def is_ready(self) -> bool:
+        return all(cell.tensor is not None for cell in self.operands)
+
+    def run(self) -> None:
+        raise NotImplementedError
+
+
+class Graph:
+    def __init__(self, table: SizeTable, backend: Backend) -> None:
+        self.table, self.backend = table, backend
+        self.waiting: list[Operation | Task] = []
+
+    def add(self, lowering: Lowering, operands: Iterable[Variable], scope: Scope) -> list[Variable]:
+        results = [Variable(spec) for spec in lowering.specs]
+        cells = [variable.cell for variable in operands]
+        self.waiting.append(Operation(cells, [variable.cell for variable in results], lowering, scope))
+        return results
+
+    def tensor(self, cell: Cell, rows: Rows) -> Physical:
+        """The physical tensor of a cell that has been computed, for these of its samples."""
+        if cell.rows is None or cell.rows == rows:
+            return cell.tensor
+        sizes, lengths = self.table.of(rows), {}
+        for axis, length in enumerate(cell.spec.shape):
+            if isinstance(length, Expr):
+                lengths[axis + cell.spec.lead] = sizes.padded(length)
+        return self.backend.select(cell.tensor, [cell.rows.index(row) for row in rows], lengths)
+
+    def rows_of(self, cell: Cell) -> Rows | None:
+        """The samples that a cell has or will have, where that is known."""
+        if cell.tensor is not None:
+            return cell.rows
+        return next((_rows_of(entry) for entry in reversed(self.waiting) if cell in entry.results), None)
+
+    def run_ahead(self, cells: Iterable[Cell]) -> Jobs:
+        """Compute these cells alone, if that takes only operations that may run out of turn."""
+        needed = {cell for cell in cells if cell.tensor is None}
+        chosen: list[Operation | Task] = []
+        others: list[Operation | Task] = []
+        for entry in reversed(self.waiting):
+            if needed.isdisjoint(entry.results):
+                others.append(entry)
+            elif isinstance(entry, Task) or not entry.lowering.movable:
+                return
+            else:
+                chosen.append(entry)
+                needed.update(entry.operands)
+        self.waiting = others[::-1]
+        yield from self._run(chosen[::-1], compiled=False)
+
+    def run(self, *, compiled: bool = False) -> Jobs:
+        """Run all that can run. What waits for samples that have not come yet stays."""
+        needed: set[Cell] = set()
+        chosen = []
+        for entry in reversed(self.waiting):
+            effect = entry.effect if isinstance(entry, Task) else entry.lowering.effect
+            if effect or any(cell in needed or cell.variable() is not None for cell in entry.results):
+                chosen.append(entry)
+                needed.update(entry.operands)
+        self.waiting = []
+        yield from self._run(chosen[::-1], compiled)
+
+    def _run(self, entries: list[Operation | Task], compiled: bool) -> Jobs:
+        pieces: list[_Piece | Task] = []
+        for rows, run in groupby(entries, _rows_of):
+            if rows is None:
+                pieces += [entry for entry in run if isinstance(entry, Task)]
+            else:
+                pieces.append(_Piece(rows, [entry for entry in run if isinstance(entry, Operation)]))
+        del entries
+        readers: Counter[Cell] = Counter()
+        for reader in (*pieces, *self.waiting):
+            readers.update(reader.operands)
+        while piece := next((piece for piece in pieces if piece.is_ready()), None):
+            pieces.remove(piece)
+            if isinstance(piece, Task):
+                piece.run()
+            else:
+                yield from self._run_piece(piece, readers, compiled)
+            for cell in piece.operands:
+                if readers[cell] > 1:
+                    readers[cell] -= 1
+                else:
+                    readers.pop(cell, None)
+        stuck: list[Operation | Task] = []
+        for piece in pieces:
+            stuck += [piece] if isinstance(piece, Task) else piece.operations
+        self.waiting[:0] = stuck
+
+    def _run_piece(self, piece: "_Piece", readers: Counter[Cell], compiled: bool) -> Jobs:
+        outputs = []
+        for number, cell in enumerate(piece.results):
+            if cell in readers or cell.variable() is not None:
+                outputs.append(number)
+        backend = self.backend
+        program = _program(piece.wiring, len(piece.operands), tuple(outputs), backend.mode(), backend)
+        inputs = [self.tensor(cell, piece.rows) for cell in piece.operands]
+        tensors = yield program.function(compiled), program.arguments(inputs, self.table.of(piece.rows))
+        for number, tensor in zip(outputs, tensors):
+            piece.results[number].tensor, piece.results[number].rows = tensor, piece.rows
+
+
+class _Piece:
+    """Operations in a row for the same samples: one program."""
+
+    def __init__(self, rows: Rows, operations: list[Operation]) -> None:
+        self.rows, self.operations = rows, operations
+        self.operands: list[Cell] = []
+        self.results: list[Cell] = []
+        numbers: dict[Cell, int] = {}
+        wiring = []
+        for operation in operations:
+            for cell in operation.operands:
+                if cell not in numbers:
+                    self.operands.append(cell)
+                    numbers[cell] = -len(self.operands)
+            wiring.append((operation.lowering, tuple([numbers[cell] for cell in operation.operands])))
+            for cell in operation.results:
+                numbers[cell] = len(self.results)
+                self.results.append(cell)
+        self.wiring: Wiring = tuple(wiring)
+
+    def is_ready(self) -> bool:
+        return all(cell.tensor is not None for cell in self.operands)
+
+
+def _rows_of(entry: Operation | Task) -> Rows | None:
+    return None if isinstance(entry, Task) else entry.scope.outermost().rows
+
+
+@lru_cache(maxsize=512)
+def _program(
+    wiring: Wiring, inputs: int, outputs: tuple[int, ...], mode: Hashable, backend: Backend
+) -> Program:
+    return Program(prepare(wiring, inputs, outputs), mode, backend)
+
+
+def finish(jobs: Jobs) -> None:
+    """Call each program at once."""
+    try:
+        function, arguments = next(jobs)
+        while True:
+            function, arguments = jobs.send(function(*arguments))
+    except StopIteration:
+        return

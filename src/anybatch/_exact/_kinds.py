@@ -1,0 +1,60 @@
+"""The kinds of operation. Each has one rule, whatever the framework; a reader maps its functions onto them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from anybatch._exact._spec import Elements
+from anybatch._exact._steps import Slot, map_arguments
+from anybatch._exact._tape import Tape
+
+RuleBody = TypeVar("RuleBody", bound=Callable[..., Any])
+
+
+class Outcome(NamedTuple):
+    """One tensor that the framework's own function gives for the example."""
+
+    shape: tuple[int, ...]
+    elements: Elements
+
+
+@dataclass(frozen=True)
+class Call:
+    """One operation of the model."""
+
+    tape: Tape
+    function: Callable[..., Any]
+    """The framework's function. A rule may emit it, but knows nothing else of it."""
+    name: str
+    results: tuple[Outcome, ...]
+    """Its tensors, in order. For an operation in place, the tensor that it overwrites."""
+    writes: bool = False
+    """Whether it overwrites its first operand."""
+    pools: bool = False
+    """Whether it takes statistics over all the samples of the batch."""
+
+    @property
+    def result(self) -> Outcome:
+        return self.results[0]
+
+    def typed(self, slot: Slot) -> Slot:
+        """A result in the type that the function gave the example."""
+        return self.tape.emit("cast", slot, self.result.elements.dtype)
+
+    def on_batch(self, x: Slot, lead: int, *args: Any, **kwargs: Any) -> Slot:
+        """Call the function itself, which takes a batch axis first, with arguments that samples share."""
+        args, kwargs = map_arguments(self.tape.weight, (args, kwargs))
+        if lead:
+            return self.tape.emit("folded", self.function, x, *args, **kwargs)
+        return self.tape.emit(self.function, x, *args, **kwargs)
+
+
+KINDS: dict[str, Callable[..., Any]] = {}
+"""The rule of each kind, by name."""
+
+
+def kind(rule: RuleBody) -> RuleBody:
+    """Declare a kind by its rule, which takes the `Call` and the operands, and returns one `Value` or a list."""
+    assert rule.__name__ not in KINDS
+    KINDS[rule.__name__] = rule
+    return rule

@@ -1,0 +1,123 @@
+"""One operation as steps on a padded batch. This is all that `exact` keeps from one call to the next."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from anybatch._exact._kinds import Outcome
+from anybatch._exact._spec import Padding, Spec, respec, spec_of
+from anybatch._exact._steps import Slot, Step
+from anybatch._exact._symbols import UNIT, Dim, Expr
+from anybatch._exact._tape import Tape, Value
+
+
+@dataclass(eq=False)
+class Lowering:
+    steps: list[Step]
+    operands: list[Slot]
+    results: list[Slot]
+    specs: list[Spec]
+    guards: dict[Expr, bool]
+    """What must be true of a sample's sizes."""
+    effect: bool
+    """Whether it must run even if nothing reads its results."""
+    movable: bool
+    """Whether it may run ahead of the operations that were issued before it."""
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What a reader knows of an operation, beside its rule."""
+
+    mode: Hashable
+    outcomes: Sequence[Outcome]
+    traits: Sequence[Hashable]
+    """For each outcome, the `Spec.traits` to give it."""
+    differentiated: bool = False
+    """Whether a backward pass may compute with the operands. It would multiply their padding by zero."""
+    has_infinity: bool = False
+    """Whether a plain argument is infinite, or so large that a sum of two is."""
+    movable: bool = True
+
+
+def lower(
+    record: Callable[[Tape, list[Value]], Sequence[Value]],
+    operands: Sequence[Spec],
+    tape: Tape,
+    known: Circumstances,
+) -> Lowering:
+    """Apply a rule to operands of these specs. Raises `Declined` if it does not cover them."""
+    slots = [Slot() for _ in operands]
+    values = []
+    for slot, spec in zip(slots, operands):
+        value = Value(slot, spec.shape, spec.lead, spec.elements, spec.shared, spec.padding, spec.bounded)
+        if known.differentiated and spec.padding is Padding.ANYTHING:
+            value = tape.zeroed(value)
+        values.append(value)
+    results = list(record(tape, values))
+    tape.require(len(results) == len(known.outcomes))
+
+    bounded = not known.has_infinity and all(value.bounded for value in values)
+    spoiled = any(value.padding is Padding.ANYTHING for value in values)
+    specs = []
+    for index, (outcome, traits) in enumerate(zip(known.outcomes, known.traits)):
+        tape.require(tuple(map(tape.example, results[index].shape)) == outcome.shape)
+        result = results[index] = _without_empty_formulas(tape, results[index])
+        if result.shared:
+            result = results[index] = tape.view(result, tape.tensor(result, 1), result.shape, 1)
+        is_bounded = bounded if result.bounded is None else result.bounded
+        padding = result.padding or (Padding.FINITE if is_bounded and not spoiled else Padding.ANYTHING)
+        if outcome.elements.category in ("bool", "int"):
+            is_bounded = True
+            padding = Padding.FINITE if padding is Padding.ANYTHING else padding
+        options: dict[str, Any] = {"lead": result.lead, "padding": padding, "bounded": is_bounded}
+        specs.append(spec_of(_marked(result.shape), outcome.elements, traits=traits, **options))
+
+    steps = [replace(step, mode=known.mode) for step in tape.steps]
+    effect = any(step.effect for step in steps)
+    return Lowering(
+        steps,
+        slots,
+        [result.slot for result in results],
+        specs,
+        tape.guards,
+        effect,
+        known.movable and not effect,
+    )
+
+
+def _without_empty_formulas(tape: Tape, value: Value) -> Value:
+    """Rules rely on ragged lengths of at least 1. Samples for which an axis is empty go their own way."""
+    empty = [axis for axis in value.ragged() if not tape.at_least(value.shape[axis], 1)]
+    return tape.fixed(value, empty)
+
+
+def _marked(shape: Sequence[Dim]) -> list[Dim]:
+    return [1 if length is UNIT and axis else length for axis, length in enumerate(shape)]
+
+
+def lower_plainly(
+    record: Callable[[Tape, Value], Slot], operand: Spec, result: Spec, mode: Hashable
+) -> Lowering:
+    """Steps of our own on one tensor, which are right for all sizes."""
+    tape, slot = Tape(lambda size: size, operand.elements), Slot()
+    value = Value(slot, operand.shape, operand.lead, operand.elements, operand.shared, operand.padding)
+    made = record(tape, value)
+    steps = [replace(step, mode=mode) for step in tape.steps]
+    return Lowering(steps, [slot], [made], [result], {}, effect=False, movable=True)
+
+
+@lru_cache(maxsize=1024)
+def entering(spec: Spec, mode: Hashable) -> Lowering:
+    """An input gets zeros in place of whatever its padding holds."""
+    result = respec(spec, padding=Padding.ZEROS)
+    return lower_plainly(lambda tape, value: tape.zeroed(value).slot, spec, result, mode)
+
+
+@lru_cache(maxsize=1024)
+def leaving(spec: Spec, mode: Hashable) -> Lowering:
+    """An output gets zeros in its padding, and memory of its own."""
+    lead = 1 if spec.shared else spec.lead
+    result = respec(spec, padding=Padding.ZEROS, shared=False, lead=lead)
+    return lower_plainly(lambda tape, value: tape.writable(tape.zeroed(value), lead), spec, result, mode)

@@ -1,0 +1,135 @@
+"""Steps as one straight-line Python function, which a compiler can take whole:
+
+def batched(inputs, constants, frame, rows, ints, reals, padded):
+    v0 = f0(3, (2,), [ints[0]], [padded[0]], frame, (0,), constants[0])
+    v1 = f1(inputs[0], v0, 0, False)
+    del v0
+    ...
+"""
+
+import math
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from anybatch._exact._backend import Backend, Physical
+from anybatch._exact._passes import Steps
+from anybatch._exact._sizes import Sizes
+from anybatch._exact._steps import FRAME, ROWS, Each, Key, Padded, Slot, Step, slots_read
+from anybatch._exact._symbols import Expr
+
+
+class Frame:
+    """The sizes of one run, for kernels that read them on the host."""
+
+    def __init__(self, sizes: Sizes, keys: list[Expr]) -> None:
+        self.rows = len(sizes.rows)
+        self._sizes, self._keys = sizes, keys
+
+    def lengths(self, key: int) -> list[int]:
+        return self._sizes.of_each(self._keys[key])
+
+
+class Program:
+    """Call `function(...)(*arguments(...))`, in the mode that the program was written for."""
+
+    def __init__(self, steps: Steps, mode: Hashable, backend: Backend) -> None:
+        self._backend = backend
+        self._constants: list[Any] = []
+        self._functions: dict[tuple[Any, bool], str] = {}
+        self._tables: dict[str, dict[Expr, int]] = {"ints": {}, "reals": {}, "padded": {}, "keys": {}}
+        self._names = {ROWS: "rows", FRAME: "frame"}
+        self.source = self._write(steps, mode)
+        self._names.clear()
+        self._defined: dict[bool, Callable[..., list[Physical]]] = {}
+
+    def function(self, compiled: bool) -> Callable[..., list[Physical]]:
+        if compiled not in self._defined:
+            self._defined[compiled] = _define(self.source, tuple(self._functions), self._backend, compiled)
+        return self._defined[compiled]
+
+    def arguments(self, inputs: list[Physical], sizes: Sizes) -> tuple[Any, ...]:
+        """All the sizes cross to the device in one copy."""
+        uploaded = []
+        for table, dtype in (("ints", np.int64), ("reals", np.float64)):
+            values = [sizes.values(size)[:-1] for size in self._tables[table]]
+            uploaded.append(self._backend.upload(np.array(values, dtype)) if values else None)
+        padded = [sizes.padded(size) for size in self._tables["padded"]]
+        frame = Frame(sizes, list(self._tables["keys"]))
+        return inputs, self._constants, frame, frame.rows, *uploaded, padded
+
+    def _write(self, program: Steps, outer: Hashable) -> str:
+        for index, slot in enumerate(program.inputs):
+            self._names[slot] = f"inputs[{index}]"
+        reads = [list(slots_read(step)) for step in program.steps]
+        last_read = {slot: index for index, slots in enumerate(reads) for slot in slots}
+        lasting = {*self._names, *program.outputs}
+        lines = ["def batched(inputs, constants, frame, rows, ints, reals, padded):"]
+        mode = outer
+        for index, step in enumerate(program.steps):
+            if step.mode not in (mode, outer):
+                lines.append(f"    with {self._backend.spell_mode(step.mode, outer)}:")
+            mode = step.mode
+            indent = "    " if mode == outer else "        "
+            self._names[step.result] = f"v{index}"
+            lines.append(f"{indent}v{index} = {self._call(step)}")
+            dead = []
+            for slot in dict.fromkeys([*reads[index], step.result]):
+                if last_read.get(slot, index) == index and slot not in lasting:
+                    dead.append(self._names[slot])
+            if dead:
+                lines.append(f"{indent}del {', '.join(dead)}")
+        lines.append(f"    return {self._spell(program.outputs)}")
+        return "\n".join(lines)
+
+    def _call(self, step: Step) -> str:
+        args = [self._spell(arg) for arg in step.args]
+        args += [f"{name}={self._spell(arg)}" for name, arg in step.kwargs.items()]
+        function = self._backend.kernels[step.function] if isinstance(step.function, str) else step.function
+        method = self._backend.method_name(function)
+        if method and step.args and isinstance(step.args[0], Slot):
+            return f"{args[0]}.{method}({', '.join(args[1:])})"
+        name = self._functions.setdefault((function, step.host), f"f{len(self._functions)}")
+        return f"{name}({', '.join(args)})"
+
+    def _spell(self, arg: Any) -> str:
+        """Source code for an argument. Text and objects of the model's go in as constants, never as code."""
+        if isinstance(arg, Slot):
+            return self._names[arg]
+        if isinstance(arg, Key):
+            return str(self._place("keys", arg.size))
+        if isinstance(arg, (Each, Padded)):
+            table = "padded" if isinstance(arg, Padded) else "reals" if arg.size.real else "ints"
+            return f"{table}[{self._place(table, arg.size)}]"
+        if type(arg) in (list, tuple):
+            items = "".join(f"{self._spell(item)}, " for item in arg)
+            return f"[{items}]" if isinstance(arg, list) else f"({items})"
+        if type(arg) is dict:
+            items = "".join(f"{self._spell(name)}: {self._spell(item)}, " for name, item in arg.items())
+            return f"{{{items}}}"
+        if type(arg) is slice:
+            return f"slice{self._spell((arg.start, arg.stop, arg.step))}"
+        if arg is None or arg is ... or isinstance(arg, bool):
+            return repr(arg)
+        if isinstance(arg, int):
+            return repr(int(arg))
+        if type(arg) is float:
+            return repr(arg) if math.isfinite(arg) else f"float('{arg}')"
+        self._constants.append(arg)
+        return f"constants[{len(self._constants) - 1}]"
+
+    def _place(self, table: str, size: Expr) -> int:
+        entries = self._tables[table]
+        return entries.setdefault(size, len(entries))
+
+
+@lru_cache(maxsize=128)
+def _define(source: str, functions: tuple[tuple[Any, bool], ...], backend: Backend, compiled: bool) -> Any:
+    """Equal programs share one function, so that it is compiled once."""
+    scope = dict(backend.namespace)
+    for index, (function, host) in enumerate(functions):
+        scope[f"f{index}"] = backend.on_host(function) if host and compiled else function
+    exec(compile(source, "<anybatch.exact>", "exec"), scope)
+    return scope["batched"]

@@ -1,0 +1,89 @@
+"""The values of the symbols in one call, and so of every formula.
+
+Each array here has an entry for each sample and a last one for the padded input. With two images of heights 5
+and 9, padded to 12, the symbol `h` is `[5, 9, 12]` and the formula `h // 2` is `[2, 4, 6]`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from anybatch._dtypes import Array
+from anybatch._exact._symbols import Dim, Expr, Memo, evaluate, symbol
+
+Rows = tuple[int, ...]
+"""Some samples, by their positions in the batch, in rising order."""
+
+
+class Sizes:
+    """The sizes of some of the samples."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self.memo: Memo = {}
+        self.symbols = 0
+
+    def values(self, size: Any) -> Array:
+        if not isinstance(size, Expr):
+            return np.full(len(self.rows) + 1, size)
+        values: Array | None = self.memo.get(size)
+        if values is None:
+            # Guards keep a sample from a division by zero, but not the padded input.
+            with np.errstate(all="ignore"):
+                values = evaluate(size, self.memo)
+        return values
+
+    def of_each(self, size: Any) -> list[Any]:
+        values: list[Any] = self.values(size)[:-1].tolist()
+        return values
+
+    def padded(self, size: Dim) -> int:
+        return max(self.values(size).tolist()) if isinstance(size, Expr) else int(size)
+
+    def shapes(self, shape: Sequence[Dim]) -> Array:
+        """A row for each sample."""
+        columns = np.array([self.values(size)[:-1] for size in shape], np.int64)
+        return columns.reshape(len(shape), len(self.rows)).T
+
+
+class SizeTable:
+    """The symbols of one call. They are numbered as they come, so that equal calls get equal formulas."""
+
+    def __init__(self, count: int) -> None:
+        self.rows: Rows = tuple(range(count))
+        self._symbols: list[tuple[Expr, Array, int | None]] = []
+        self._subsets: dict[Rows, Sizes] = {}
+
+    def add(
+        self, lengths: Sequence[float], rows: Rows, padded: int | None = None, *, real: bool = False
+    ) -> Expr:
+        """A new symbol, with these values for these samples."""
+        values = np.full(len(self.rows), lengths[0], np.float64 if real else np.int64)
+        values[list(rows)] = lengths
+        size = symbol(len(self._symbols), real=real)
+        self._symbols.append((size, values, padded))
+        return size
+
+    def of(self, rows: Rows) -> Sizes:
+        """A part of the batch is padded only as far as its own samples need."""
+        sizes = self._subsets.get(rows)
+        if sizes is None:
+            sizes = self._subsets[rows] = Sizes(rows)
+        while sizes.symbols < len(self._symbols):
+            size, values, padded = self._symbols[sizes.symbols]
+            own = values[list(rows)].tolist()
+            is_whole = padded is not None and len(rows) == len(self.rows)
+            sizes.memo[size] = np.array([*own, padded if is_whole else max(own)], values.dtype)
+            sizes.symbols += 1
+        return sizes
+
+    def formula_for(self, lengths: list[int], rows: Rows, candidates: Sequence[Dim]) -> Dim:
+        """A formula with these values: one of the candidates, or else a constant, or else a new symbol."""
+        sizes = self.of(rows)
+        for candidate in candidates:
+            if isinstance(candidate, Expr) and sizes.of_each(candidate) == lengths:
+                return candidate
+        if len(set(lengths)) == 1:
+            return int(lengths[0])
+        return self.add(lengths, rows)

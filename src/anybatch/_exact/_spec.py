@@ -1,0 +1,82 @@
+"""What is known of a tensor without its data.
+
+The model sees a *logical* tensor, the one that it would have at batch size 1. Behind it is a *physical* tensor
+with all the samples, padded at the end of each ragged axis, in one of two forms:
+
+    logical [1, C, h, w]     lead 1: physical [B, 1, C, H, W]     lead 0: physical [B, C, H, W]
+
+So logical axis `a` is physical axis `a + lead`. A tensor that is the same for all samples, such as a weight, is
+*shared*, and is its own physical tensor.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
+
+from anybatch._exact._symbols import Dim, Expr
+
+Category = Literal["bool", "int", "float", "complex"]
+
+
+class Padding(Enum):
+    """What the padding of a tensor holds."""
+
+    ZEROS = "zeros"
+    FINITE = "any finite numbers"
+    ANYTHING = "anything, infinities and NaN too"
+
+
+class Elements(NamedTuple):
+    """What a tensor is made of. The dtype and the device are the framework's own."""
+
+    dtype: Any
+    category: Category
+    device: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """All that the lowering of an operation may depend on. Equal specs are one object: make them with `spec_of`."""
+
+    shape: tuple[Dim, ...]
+    elements: Elements
+    lead: int
+    shared: bool
+    padding: Padding
+    bounded: bool
+    """False if real elements may be infinite on purpose, as in a mask of logits, and so may spread into padding."""
+    traits: Hashable
+    """What else the framework's reader needs to know."""
+    formulas: tuple[Expr, ...]
+    """The lengths that differ between samples."""
+
+
+_specs: "WeakValueDictionary[Hashable, Spec]" = WeakValueDictionary()
+
+
+def spec_of(
+    shape: Sequence[Dim],
+    elements: Elements,
+    *,
+    lead: int = 0,
+    shared: bool = False,
+    padding: Padding = Padding.ZEROS,
+    bounded: bool = False,
+    traits: Hashable = None,
+) -> Spec:
+    shape = tuple(shape)
+    formulas = tuple(length for length in shape if isinstance(length, Expr))
+    if not formulas:
+        padding = Padding.ZEROS
+    fields = (shape, elements, lead, shared, padding, bounded, traits)
+    # BATCH and UNIT equal 1, and only their types tell them apart.
+    key = (*fields, *map(type, shape))
+    return _specs.get(key) or _specs.setdefault(key, Spec(*fields, formulas))
+
+
+def respec(spec: Spec, **changes: Any) -> Spec:
+    fields = {**vars(spec), **changes}
+    del fields["formulas"]
+    return spec_of(**fields)

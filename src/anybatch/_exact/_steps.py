@@ -1,0 +1,89 @@
+"""The steps that run on a padded batch, and what may stand in their arguments."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from anybatch._exact._symbols import Dim, Expr
+
+
+class Slot:
+    """A variable. It is assigned once, and nothing writes to its memory unless a `Spare` allows that."""
+
+    fresh = False
+    """Whether it owns its memory, and the step that made it needs that memory no more than the model's own would."""
+
+
+ROWS, FRAME = Slot(), Slot()
+"""As arguments: the number of samples, and the `Frame` of this run."""
+
+
+@dataclass(frozen=True)
+class Each:
+    """As an argument: a tensor with every sample's value of a formula."""
+
+    size: Expr
+
+
+@dataclass(frozen=True)
+class Padded:
+    """As an argument: the physical length for a formula, its largest value over the samples and the padded input."""
+
+    size: Expr
+
+
+@dataclass(frozen=True)
+class Key:
+    """As an argument: the number under which `Frame.lengths` gives a formula's values on the host."""
+
+    size: Expr
+
+
+@dataclass(frozen=True)
+class Spare:
+    """As an argument: whether nothing else reads this variable's memory, so that the step may overwrite it."""
+
+    slot: Slot
+
+
+@dataclass(eq=False)
+class Step:
+    function: str | Callable[..., Any]
+    """The name of one of the backend's kernels, or a function of the framework that the model itself called."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Slot
+    host: bool = False
+    """Whether it reads sizes on the host, which a compiler must not trace."""
+    effect: bool = False
+    """Whether it must run even if nothing reads its result."""
+    reusable: bool = False
+    """Whether an equal step may take its result."""
+    mode: Hashable = None
+    """The framework's settings when the model issued the operation, such as whether gradients are on."""
+
+
+def each(size: Any) -> Any:
+    return Each(size) if isinstance(size, Expr) else size
+
+
+def padded(size: Dim) -> Any:
+    return Padded(size) if isinstance(size, Expr) else int(size)
+
+
+def map_arguments(function: Callable[[Any], Any], argument: Any) -> Any:
+    """A copy of nested lists, tuples, dicts and slices, with `function(leaf)` in place of each leaf."""
+    kind = type(argument)
+    if kind is tuple or kind is list:
+        return kind([map_arguments(function, item) for item in argument])
+    if kind is dict:
+        return {name: map_arguments(function, item) for name, item in argument.items()}
+    if kind is slice:
+        return slice(*map_arguments(function, (argument.start, argument.stop, argument.step)))
+    return function(argument)
+
+
+def slots_read(step: Step) -> Iterator[Slot]:
+    leaves: list[Any] = []
+    map_arguments(leaves.append, (step.args, step.kwargs))
+    return (leaf for leaf in leaves if isinstance(leaf, Slot))

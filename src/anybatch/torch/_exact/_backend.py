@@ -1,0 +1,121 @@
+"""PyTorch as the core's backend: its modes, and taking samples out of physical tensors."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anybatch._dtypes import Array
+from anybatch._exact import Category, Elements, Spec
+from anybatch.torch._exact._kernels import KERNELS, fit
+
+Mode = tuple[bool, bool, tuple[torch.dtype | None, ...]]
+"""Whether inference mode is on, whether gradients are, and autocast's type on each kind of device."""
+
+
+class Traits(NamedTuple):
+    """PyTorch's part of a `Spec`."""
+
+    requires_grad: bool
+    contiguous: bool
+    """True only if the tensor would be contiguous for every sample alone."""
+    strides: tuple[int, ...] = ()
+    """Those of a shared tensor, which decide the layout of results."""
+
+
+def traits_of(spec: Spec) -> Traits:
+    assert isinstance(spec.traits, Traits)
+    return spec.traits
+
+
+class TorchBackend:
+    kernels: Mapping[str, Callable[..., Any]] = KERNELS
+    namespace: Mapping[str, Any] = {"torch": torch}
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        kinds = ["cpu", device.type, *(["cuda"] if torch.backends.cuda.is_built() else [])]
+        self._autocast = [kind for kind in dict.fromkeys(kinds) if torch.amp.is_autocast_available(kind)]
+
+    def mode(self) -> Mode:
+        types = []
+        for kind in self._autocast:
+            types.append(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
+        return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), tuple(types)
+
+    def spell_mode(self, mode: Mode, outer: Mode) -> str:
+        contexts = []
+        if mode[0] != outer[0]:
+            contexts.append(f"torch.inference_mode({mode[0]})")
+        if mode[:2] != outer[:2]:
+            contexts.append(f"torch.set_grad_enabled({mode[1]})")
+        for kind, dtype, outer_dtype in zip(self._autocast, mode[2], outer[2]):
+            if dtype != outer_dtype:
+                contexts.append(f"torch.autocast({kind!r}, dtype={dtype}, enabled={dtype is not None})")
+        return ", ".join(contexts)
+
+    def method_name(self, function: Callable[..., Any]) -> str | None:
+        name = getattr(function, "__name__", "")
+        return name if getattr(Tensor, name, None) is function else None
+
+    def on_host(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        hidden: Callable[..., Any] = torch.compiler.disable(function)
+        return hidden
+
+    def upload(self, table: Array) -> Tensor:
+        tensor = torch.from_numpy(table)
+        if self.device.type == "mps" and tensor.is_floating_point():
+            tensor = tensor.float()
+        return tensor.to(self.device, non_blocking=True)
+
+    def select(self, tensor: Tensor, rows: Sequence[int], lengths: Mapping[int, int]) -> Tensor:
+        with differentiably():
+            for axis, length in lengths.items():
+                tensor = fit(tensor, axis, length)
+            if rows[-1] - rows[0] + 1 == len(rows):
+                return tensor.narrow(0, rows[0], len(rows))
+            return tensor[list(rows)]
+
+
+@cache
+def backend_for(device: torch.device) -> TorchBackend:
+    return TorchBackend(device)
+
+
+@contextmanager
+def differentiably() -> Iterator[None]:
+    """For moving values about. Whatever block the model is in by now, gradients must pass as they would have."""
+    with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
+@cache
+def elements_of(dtype: torch.dtype, device: torch.device) -> Elements:
+    category: Category = "int"
+    if dtype == torch.bool:
+        category = "bool"
+    elif dtype.is_floating_point:
+        category = "float"
+    elif dtype.is_complex:
+        category = "complex"
+    return Elements(dtype, category, device)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether it is nothing but dense values, so that it can be a row of a batch."""
+    return (
+        type(tensor) in (Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+    )
+
+
+def address_of(tensor: Tensor) -> int:
+    """The same number for tensors that share memory, or 0 for one that has none of its own."""
+    return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0

@@ -1,0 +1,146 @@
+"""Keeping BatchNorm's statistics those of the whole batch, when the model's Python runs for its parts in turn.
+
+Every run passes the same BatchNorm layers in the same order, so the n-th call in each is the same `Site`:
+
+- If the whole batch came at once, later runs take their rows of that result. They take the noise that went
+  into it too, so that both belong to one draw.
+- Otherwise each run leaves its samples at the site. Operations wait anyway, so all runs can have come before
+  the statistics are needed. Where they cannot, the call is refused.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anybatch._exact import Padding, Rows, Task, Variable, respec
+from anybatch.torch._exact._backend import Traits, differentiably, traits_of
+from anybatch.torch._exact._samples import from_samples, samples_of
+from anybatch.torch._exact._trace import Trace, apart
+
+
+@dataclass(eq=False)
+class Site:
+    key: Hashable
+    is_noise: bool = False
+    whole: list[Variable] | None = None
+    """The results, if the whole batch came at once."""
+    parts: list["_Part"] = field(default_factory=list)
+    normalised: dict[int, Tensor] = field(default_factory=dict)
+    """Each sample's result, once the parts have run."""
+
+
+class Sites:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._sites: list[Site] = []
+
+    def no_more_runs(self) -> None:
+        """No result need be kept for another run, so programs may free or overwrite them."""
+        for site in self._sites:
+            site.whole = None
+
+    def close(self) -> None:
+        """Sites and their parts hold each other, and the batch should not wait for the garbage collector."""
+        for site in self._sites:
+            site.parts.clear()
+        self._sites.clear()
+
+    def was_counted(self) -> bool:
+        """Whether an earlier run has come to the next BatchNorm, and so has moved its count of batches."""
+        return self.has_batch_norm_after(self._trace.site)
+
+    def has_batch_norm_after(self, place: int) -> bool:
+        return any(not site.is_noise for site in self._sites[place:])
+
+    def earlier_noise(self, key: Hashable) -> list[Variable] | None:
+        trace = self._trace
+        if trace.has_batch_norm and trace.site < len(self._sites) and self._sites[trace.site].key == key:
+            trace.site += 1
+            return self._sites[trace.site - 1].whole
+        return None
+
+    def add_noise(self, key: Hashable, results: list[Variable]) -> None:
+        trace = self._trace
+        if trace.rows == trace.table.rows and trace.site == len(self._sites):
+            self._sites.append(Site(key, is_noise=True, whole=results))
+            trace.site += 1
+
+    def next_batch_norm(self, key: Hashable) -> Site:
+        trace, sites = self._trace, self._sites
+        if not trace.has_batch_norm:
+            # Noise that was issued for the whole batch may have narrowed since.
+            del sites[trace.site if trace.rows == trace.table.rows else 0 :]
+            trace.site = len(sites)
+            for visit in trace.visits:
+                visit.site = min(visit.site, trace.site)
+        trace.has_batch_norm = trace.pinned = True
+        while trace.site < len(sites) and sites[trace.site].is_noise:
+            trace.site += 1
+        if trace.site == len(sites):
+            sites.append(Site(key))
+        site = sites[trace.site]
+        trace.site += 1
+        if site.key != key:
+            trace.stop(apart("sends different samples through different BatchNorm layers"))
+        return site
+
+    def leave_at(self, site: Site, x: Variable, arguments: tuple[Any, ...]) -> Variable:
+        """The result for the current samples. `arguments` are those of `F.batch_norm` after the input."""
+        part = _Part(self._trace, site, x, arguments)
+        site.parts.append(part)
+        self._trace.graph.waiting.append(part)
+        return part.take_result()
+
+
+class _Part(Task):
+    """Some samples at a site. The first part to run normalises all of them."""
+
+    effect = True
+
+    def __init__(self, trace: Trace, site: Site, x: Variable, arguments: tuple[Any, ...]) -> None:
+        self._trace, self._site, self._arguments = trace, site, arguments
+        self.x, self.rows = x, trace.rows
+        self._gradients = torch.is_grad_enabled()
+        self.operands = [x.cell]
+
+    def take_result(self) -> Variable:
+        traits = traits_of(self.x.spec)
+        weights = [argument for argument in self._arguments if isinstance(argument, Tensor)]
+        needs_gradient = traits.requires_grad or any(weight.requires_grad for weight in weights)
+        traits = Traits(self._gradients and needs_gradient, contiguous=False)
+        result = Variable(respec(self.x.spec, lead=1, padding=Padding.ZEROS, bounded=True, traits=traits))
+        self.results = [result.cell]
+        return result
+
+    def is_ready(self) -> bool:
+        parts = [part for part in self._site.parts if part.x.cell.tensor is not None]
+        present = {row for part in parts for row in part.rows}
+        return len(present) == len(self._trace.table.rows)
+
+    def run(self) -> None:
+        normalised, cell = self._site.normalised, self.results[0]
+        if not normalised:
+            self._normalise()
+        variable = from_samples(
+            self._trace, [normalised[row] for row in self.rows], self.rows, cell.spec.shape
+        )
+        cell.tensor, cell.rows = variable.cell.tensor, self.rows
+
+    def _normalise(self) -> None:
+        """Lay the real elements of all samples end to end, where PyTorch's own function takes their statistics."""
+        samples: dict[int, Tensor] = {}
+        for part in self._site.parts:
+            if part.x.cell.tensor is not None:
+                rows: Rows = part.rows
+                samples.update(zip(rows, samples_of(self._trace, part.x, rows)))
+        with differentiably(), torch.set_grad_enabled(self._gradients):
+            turned = [sample.transpose(0, 1) for sample in samples.values()]
+            lines = [sample.flatten(1) for sample in turned]
+            result = F.batch_norm(torch.cat(lines, 1)[None], *self._arguments)[0]
+            pieces = result.split([line.shape[1] for line in lines], 1)
+            for row, piece, sample in zip(samples, pieces, turned):
+                self._site.normalised[row] = piece.reshape(sample.shape).transpose(0, 1)

@@ -1,0 +1,155 @@
+"""One call of `exact`: the model's Python for each group of samples, and then the operations that wait."""
+
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from anybatch._errors import BatchError
+from anybatch._exact import Job, Rows, finish
+from anybatch.torch._exact._batch_axis import Axes
+from anybatch.torch._exact._entering import RaggedAxes, arguments_for, symbolic_shapes
+from anybatch.torch._exact._hooks import listening
+from anybatch.torch._exact._inputs import Inputs
+from anybatch.torch._exact._kept import Kept, clear_frames
+from anybatch.torch._exact._leaving import fill, is_computed, opaque_type, part_for
+from anybatch.torch._exact._outputs import Part, single
+from anybatch.torch._exact._plain_calls import rejection, run_alone
+from anybatch.torch._exact._reader import Reader
+from anybatch.torch._exact._trace import (
+    Note,
+    Restart,
+    Trace,
+    Turns,
+    Unsupported,
+    Visit,
+    apart,
+    has_training_batch_norm,
+)
+from anybatch.torch._exact._transformers import ItemCount
+from anybatch.torch._exact._visits import Listener
+from anybatch.torch._training._memory import is_out_of_memory
+
+
+class ModelCall:
+    def __init__(self, model: nn.Module, inputs: Inputs, ragged: RaggedAxes) -> None:
+        self._model, self._inputs = model, inputs
+        self.trace = Trace(inputs.rows, inputs.device)
+        self.count = ItemCount()
+        self._reader = Reader(self.trace)
+        self._listener = Listener(self.trace, self._reader)
+        self._shapes = symbolic_shapes(inputs, ragged, self.trace)
+        self._kept = Kept(self.trace, model)
+        self._parts: list[Part] = []
+        self._axes: Axes | None = None
+        """The batch axes from a run whose values do not count."""
+
+    def run(self, *, compiled: bool) -> Generator[Job, Any, list[Part]]:
+        trace = self.trace
+        try:
+            with listening(self._listener):
+                self._run_python()
+            self._reader.sites.no_more_runs()
+            try:
+                yield from trace.run(compiled=compiled)
+                if (trace.has_batch_norm and trace.graph.waiting) or not all(map(is_computed, self._parts)):
+                    trace.stuck()
+            except Exception as error:
+                self._parts = [part for part in self._parts if part.untouched]
+                self._abandon(error)
+                with listening(self._listener):
+                    self._fall_back(error)
+            self._kept.settle()
+            for part in self._parts:
+                fill(part, trace)
+            return self._parts
+        finally:
+            # The trace and the reader hold each other, and the batch should not wait for the garbage collector.
+            trace.close()
+            self._reader.sites.close()
+            self._reader.carried.clear()
+
+    def _run_python(self) -> None:
+        trace, listener = self.trace, self._listener
+        turns = Turns(trace, trace.table.rows)
+        while turns.waiting:
+            try:
+                part = self._run_group(turns.next_rows())
+                if len(part.rows) < len(turns.waiting) and self._kept.tensors:
+                    # The next group may read what this one has left in the model.
+                    trace.run_what_can()
+                    self._kept.settle()
+            except Exception as error:
+                cause = trace.stopped or error
+                clear_frames(error)
+                self._abandon(cause)
+                if not (isinstance(cause, Restart) and listener.reruns_modules and not trace.has_batch_norm):
+                    self._fall_back(cause)
+                    return
+                listener.reruns_modules = False
+            else:
+                self._parts.append(part)
+                turns.done(part.rows)
+
+    def _run_group(self, rows: Rows) -> Part:
+        """Run the model's Python for these samples, or for as many as take the first one's path."""
+        trace = self.trace
+        visit = Visit(self._model, rows, len(trace.issued), site=0)
+        trace.start(visit)
+        args, kwargs = arguments_for(self._inputs, self._shapes, trace)
+        with trace.as_model_code(), self.count.watching(kwargs):
+            output = self._model(*args, **kwargs)
+        if trace.stopped is not None:
+            raise trace.stopped
+        trace.unwind(visit)
+        part = part_for(output, trace, self._reader)
+        del args, kwargs, output
+        self._reader.carried.clear()
+        has_kept = self._kept.collect(visit.born)
+        if visit.escape is not None:
+            self._axes = part.axes
+            raise Unsupported(visit.escape)
+        if not all(torch.allclose(array, copy, 0, 0, equal_nan=True) for array, copy in trace.exports):
+            raise Unsupported("overwrites a tensor through NumPy")
+        trace.exports.clear()
+        if has_kept and len(part.rows) > 1 and (kind := opaque_type(part)):
+            raise Unsupported(f"returns a {kind.__name__}, which may hold a sample's tensors")
+        trace.notes += [Note(None, reason) for reason in visit.reasons]
+        return part
+
+    def _abandon(self, cause: Exception) -> None:
+        """Leave real values in whatever an unfinished run has stored."""
+        trace, at_fault = self.trace, self.trace.at_fault
+        trace.stopped = cause
+        self._reader.carried.clear()
+        trace.unwind(trace.visits[0])
+        self._kept.collect(trace.visits[0].born)
+        with suppress(Exception):
+            for kept in self._kept.tensors:
+                finish(trace.graph.run_ahead([kept.variable.cell]))
+            if self._kept.tensors and not (trace.has_batch_norm or is_out_of_memory(cause)):
+                finish(trace.run())
+        self._kept.settle()
+        trace.stopped, trace.given_up, trace.at_fault = None, False, at_fault
+
+    def _fall_back(self, cause: Exception) -> None:
+        """Run the model itself on the samples that have no output. If it rejects one, that matters most."""
+        trace = self.trace
+        if is_out_of_memory(cause) or isinstance(cause, BatchError):
+            raise cause
+        is_expected = isinstance(cause, (Unsupported, Restart))
+        reason = str(cause) if is_expected else f"fails on a batch: {type(cause).__name__}: {cause}"
+        trains_batch_norm = trace.has_batch_norm or has_training_batch_norm(self._model)
+        if trains_batch_norm and self._inputs.rows > 1:
+            if is_expected:
+                raise apart(f"runs one sample at a time, as it {reason}") from None
+            raise cause if trace.at_fault is None else rejection(cause, self._inputs, trace.at_fault)
+        done = {row for part in self._parts for row in part.rows}
+        with trace.running_plainly(self._model, reason):
+            for row in trace.table.rows:
+                if row not in done:
+                    output = run_alone(self._model, self._inputs, row, self.count)
+                    self._parts.append(single(row, output, self._axes))
+        trace.notes.append(Note(None, reason))

@@ -1,0 +1,103 @@
+"""The private interfaces of PyTorch that `exact` uses. tests/exact/test_internals.py holds each to its purpose."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+class _Dataless(Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def dataless_tensor(
+    dtype: torch.dtype, device: torch.device, requires_grad: bool, handler: Callable[..., Any]
+) -> Tensor:
+    """A tensor whose every use from C++, even a look at its shape, calls `handler` as a `__torch_dispatch__`.
+
+    Its type is `Tensor` itself, so that no model can tell it by `type(x)`. Should PyTorch stop asking the
+    instance for its handler, such a use raises, and the samples run one at a time.
+    """
+    tensor: Tensor = Tensor._make_wrapper_subclass(
+        _Dataless,
+        (),
+        dtype=dtype,
+        device=device,
+        requires_grad=requires_grad,
+        dispatch_sizes_strides_policy="sizes",
+    )
+    tensor.__class__ = Tensor
+    tensor.__dict__["__torch_dispatch__"] = handler
+    return tensor
+
+
+def constant_node(number: float) -> Any:
+    """What a `torch.SymInt` holds for a known number. To raise instead could end the process, from C++."""
+    import sympy
+    from torch.fx.experimental.sym_node import SymNode
+
+    return SymNode(sympy.sympify(number), None, type(number), number, constant=number)
+
+
+def body_of(function: Any) -> Callable[..., Any]:
+    """One of PyTorch's Python functions, without its first lines that would hand the call back to the reader."""
+    scope = {**function.__globals__, **dict.fromkeys(_CHECKS, _never)}
+    body = FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def _never(*arguments: Any) -> bool:
+    return False
+
+
+def saved_tensors_hook() -> object:
+    """Something that tells which hooks save tensors for the backward pass. Before PyTorch 2.8, a new object."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return object() if top is None else top(False)
+
+
+def outside_checkpoints(at_start: object) -> AbstractContextManager[Any]:
+    """Keep our operations from hooks that the model has set since `at_start`.
+
+    Activation checkpointing would count them, and in the backward pass run the plain model on the padded batch.
+    """
+    if saved_tensors_hook() == at_start:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def forget_global_hook(key: int) -> None:
+    """PyTorch 2.14 remembers that a removed hook took keywords, and `torch.compile` then warns of global hooks."""
+    getattr(nn.modules.module, "_global_forward_hooks_with_kwargs", {}).pop(key, None)
+
+
+def may_be_in_a_pre_hook(module: nn.Module) -> bool:
+    """For a module that is being called. No hook runs between its own pre-hooks and `forward`, so only the call
+    stack can tell. Where it cannot, the answer is yes, which costs only speed."""
+    if not getattr(module, "_forward_pre_hooks", True):
+        return False
+    code = getattr(module.forward, "__code__", None)
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is code:
+            first = frame.f_locals.get(code.co_varnames[0])
+            return first is not module and not (type(first) is tuple and first[:1] == (module,))
+    return True
+
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """Whether it is any of PyTorch's BatchNorm layers or a subclass, scripted or not."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "BatchNorm" in getattr(module, "original_name", "")
+    return isinstance(module, nn.modules.batchnorm._BatchNorm)

@@ -1,0 +1,249 @@
+"""Sees every call that the model makes to PyTorch, and sends it the right way.
+
+no stand-in among the arguments      it runs at once              `_shared`
+a rewrite, or PyTorch's own Python   its operations are read      `_operations`
+a rule                               it waits in the graph        `_by_rule`
+no rule, or Python needs values      it runs on each sample       `_no_rule`
+it needs a real tensor               the module runs plainly      `_escapes`
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from anybatch._exact import product
+from anybatch.torch._exact import _choices
+from anybatch.torch._exact._aliases import Alias, alias_of, read, rebind, stand_in
+from anybatch.torch._exact._backend import traits_of
+from anybatch.torch._exact._batch_norm import Sites
+from anybatch.torch._exact._by_rule import ByRule
+from anybatch.torch._exact._escapes import Escapes
+from anybatch.torch._exact._functions import About, Role, about
+from anybatch.torch._exact._internals import body_of
+from anybatch.torch._exact._kept import CARRIED, carried_over
+from anybatch.torch._exact._nested import flatten, map_nested
+from anybatch.torch._exact._no_rule import read_values, run_on_empty, run_on_one_sample
+from anybatch.torch._exact._operations import REWRITES, RULES
+from anybatch.torch._exact._request import Request
+from anybatch.torch._exact._scripts import Script
+from anybatch.torch._exact._shared import SharedTensors, is_batch_count
+from anybatch.torch._exact._size_stand_ins import expose
+from anybatch.torch._exact._trace import Trace
+
+
+class Reader(TorchFunctionMode):
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self.trace = trace
+        self.shared, self.sites = SharedTensors(trace), Sites(trace)
+        self.escapes = Escapes(trace, self.shared)
+        self._by_rule = ByRule(trace, self.shared, self.sites)
+        self.carried: dict[int, Tensor] = {}
+        """By identity, the stand-ins for batches that earlier calls left in the model."""
+        self._inlining: Any = None
+        self._script: Script | None = None
+        trace.reader, trace.on_dispatch = self, self.escapes.on_dispatch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace, kwargs = self.trace, kwargs or {}
+        if trace.paused:
+            return func(*args, **kwargs)
+        if trace.stopped is not None:
+            raise trace.stopped
+        trace.paused = True
+        script, self._script = self._script, None
+        try:
+            if script is None:
+                return self._read(about(func), args, kwargs)
+            arguments = script.describe((args, kwargs))
+            result = self._read(about(func), args, kwargs)
+            script.add(about(func), arguments, result)
+            return result
+        finally:
+            trace.paused, self._script = False, script
+
+    @contextmanager
+    def writing_down(self, script: Script | None) -> Iterator[None]:
+        """Add the model's own calls to a script, but not those that they come down to."""
+        outer, self._script = self._script, script
+        try:
+            yield
+        finally:
+            self._script = outer
+
+    def spoil_script(self) -> None:
+        if self._script is not None:
+            self._script.is_complete = False
+
+    def _read(self, function: About, args: Any, kwargs: dict[str, Any]) -> Any:
+        trace = self.trace
+        if function.role is Role.TELLS_TRAIT or (function.name == "type" and len(args) + len(kwargs) == 1):
+            return function.function(*args, **kwargs)
+        if CARRIED:
+            args, kwargs = self._with_carried(args, kwargs)
+        if function.role is Role.TELLS_SPEC and args and isinstance(args[0], Tensor):
+            alias = alias_of(args[0], trace)
+            if alias is None:
+                return function.function(*args, **kwargs)
+            return self._tell(function.name, alias, *args[1:], **kwargs)
+        request = Request(function, args, kwargs, trace)
+        if not request.varies and not self._is_per_sample(request):
+            return self._run_shared(request)
+        try:
+            return self._run(request)
+        except Exception as error:
+            # The model may catch this, and go on in a way that other samples would not.
+            trace.stop(error)
+
+    def _tell(self, name: str, alias: Alias, dim: Any = None, memory_format: Any = None) -> Any:
+        trace, spec = self.trace, alias.variable.spec
+        if name in ("ndim", "dim", "ndimension"):
+            return len(spec.shape)
+        if name == "requires_grad":
+            return traits_of(read(alias).spec).requires_grad
+        if name == "is_contiguous":
+            is_known = traits_of(spec).contiguous and memory_format in (None, torch.contiguous_format)
+            if not is_known:
+                trace.give_up(
+                    "asks how a tensor lies in memory", since=alias.storage.born, needs_strides=True
+                )
+            return is_known
+        if name in ("numel", "nelement"):
+            return expose(product(spec.shape), trace)
+        if name == "__len__" and not spec.shape:
+            raise TypeError("len() of a 0-d tensor")
+        if name == "__len__" or dim is not None:
+            return expose(spec.shape[dim or 0], trace)
+        return torch.Size([expose(length, trace) for length in spec.shape])
+
+    def _is_per_sample(self, request: Request) -> bool:
+        """Whether an operation without stand-ins is still each sample's own: noise, or the batch axis."""
+        function = request.about
+        if function.role is Role.IS_DISPATCHED:
+            return False
+        if function.is_noise or function.drops_out:
+            return not (request.writes_first and self.shared.is_older_than_the_call(request.tensors[0]))
+        return request.has_batch and function.takes_a_shape and not request.kwargs.get("requires_grad")
+
+    def _run_shared(self, request: Request) -> Any:
+        trace, function = self.trace, request.about
+        counts_a_batch = function.in_place and request.tensors and is_batch_count(request.tensors[0], trace)
+        if counts_a_batch and self.sites.was_counted():
+            return request.tensors[0]
+        if function.is_noise:
+            with trace.drawing():
+                return self.shared.run(request)
+        return self.shared.run(request)
+
+    def _run(self, request: Request) -> Any:
+        function, trace = request.about, self.trace
+        self.escapes.look_for_custom_functions(request.tensors)
+        if function.role in (Role.READS_VALUES, Role.EXPORTS):
+            _choices.choose_once([self.shared.variable(tensor) for tensor in request.tensors], trace)
+            return read_values(request, trace, self.shared)
+        if function.role is Role.RESHAPES_IN_PLACE:
+            return self._reshape_in_place(request)
+        if function.role is Role.IS_DISPATCHED:
+            if RULES.get(function.function) is not None:
+                return self._by_rule.run(request)
+            return self.escapes.on_dispatch(function.function, (), request.args, request.kwargs)
+        if function.role is not Role.COMPUTES:
+            return self.escapes.needs_real_tensor(request)
+        if request.kwargs.get("out") is not None:
+            return self._write_out(request)
+        if function.name == "requires_grad_":
+            return self._by_rule.require_grad(*request.args, **request.kwargs)
+        if _choices.is_single_draw(request):
+            with trace.drawing():
+                return stand_in(trace, _choices.draw(request, trace))
+        if request.writes_first and request.tensors and alias_of(request.tensors[0], trace) is None:
+            target = request.tensors[0]
+            if not self.shared.make_per_sample(target):
+                trace.isolate(
+                    self.shared.born(target), "writes a sample's values into a tensor that all share"
+                )
+                return run_on_one_sample(request, trace, self.shared)
+            request = Request(function, request.args, request.kwargs, trace)
+        if function.takes_sizes and any(self._is_scalar(tensor) for tensor in request.tensors):
+            request = self._with_sizes_for_tensors(request)
+        if not function.takes_empty and any(self._is_empty(tensor) for tensor in request.tensors):
+            # PyTorch's functions differ in what they check and return for no elements, and no work is at stake.
+            return run_on_empty(request, trace, self.shared)
+        result = self._as_other_operations(request)
+        return self._by_rule.run(request) if result is NotImplemented else result
+
+    def _as_other_operations(self, request: Request) -> Any:
+        function, inlining = request.about.function, self._inlining
+        self._inlining = None
+        if function in REWRITES:
+            with self.trace.as_model_code():
+                result = REWRITES[function](*request.args, **request.kwargs)
+            if result is not NotImplemented:
+                return result
+        # A function whose check for overrides is out of reach comes straight back, and then counts as one step.
+        if request.about.is_composite and function is not inlining and RULES.get(function) is None:
+            self._inlining = function
+            with self.trace.as_model_code():
+                result = body_of(function)(*request.args, **request.kwargs)
+            self._inlining = None
+            return result
+        return NotImplemented
+
+    def _is_empty(self, tensor: Tensor) -> bool:
+        alias = alias_of(tensor, self.trace)
+        return alias is not None and 0 in alias.variable.spec.shape
+
+    def _is_scalar(self, tensor: Tensor) -> bool:
+        alias = alias_of(tensor, self.trace)
+        return (
+            tensor.dtype in (torch.int32, torch.int64)
+            and not (alias.variable.spec if alias else tensor).shape
+        )
+
+    def _with_sizes_for_tensors(self, request: Request) -> Request:
+        """In a shape or a slice, a tensor without axes stands for its integer."""
+
+        def size(leaf: Any) -> Any:
+            return leaf.item() if isinstance(leaf, Tensor) and self._is_scalar(leaf) else leaf
+
+        def sizes(argument: Any) -> Any:
+            if request.about.name in ("__getitem__", "__setitem__") and type(argument) is tuple:
+                return tuple(sizes(entry) if type(entry) is slice else entry for entry in argument)
+            return argument if isinstance(argument, Tensor) else map_nested(size, argument)
+
+        with self.trace.as_model_code():
+            args = tuple(map(sizes, request.args))
+            kwargs = {name: sizes(argument) for name, argument in request.kwargs.items()}
+        return Request(request.about, args, kwargs, self.trace)
+
+    def _reshape_in_place(self, request: Request) -> Tensor:
+        tensor: Tensor = request.args[0]
+        with self.trace.as_model_code():
+            view = getattr(tensor, request.about.name[:-1])(*request.args[1:], **request.kwargs)
+        rebind(tensor, view)
+        return tensor
+
+    def _write_out(self, request: Request) -> Tensor:
+        options = dict(request.kwargs)
+        out = options.pop("out")
+        with self.trace.as_model_code():
+            result = request.about.function(*request.args, **options)
+            if not isinstance(out, Tensor) or out.shape != result.shape or out.dtype != result.dtype:
+                self.trace.fail(f"lets {request.about.name} choose the shape or type of `out`")
+            return out.copy_(result)
+
+    def _with_carried(self, args: Any, kwargs: Any) -> Any:
+        def replaced(leaf: Any) -> Any:
+            if id(leaf) not in CARRIED:
+                return leaf
+            if id(leaf) not in self.carried:
+                self.carried[id(leaf)] = carried_over(leaf, self.trace)
+            return self.carried[id(leaf)]
+
+        if not any(id(leaf) in CARRIED for leaf in flatten((args, kwargs))):
+            return args, kwargs
+        return map_nested(replaced, (args, kwargs))

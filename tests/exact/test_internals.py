@@ -1,0 +1,75 @@
+"""The private interfaces of PyTorch that `exact` relies on. A failure here says which one has changed."""
+
+import warnings
+
+import pytest
+from torch.utils.checkpoint import checkpoint
+
+from tests.exact.loop import assert_exact, draw, exact, pad, torch
+from tests.exact.test_model_code import BATCHES, Inside
+
+from anybatch.torch._exact import _internals  # isort: skip
+
+nn, F = torch.nn, torch.nn.functional
+
+
+def test_a_dataless_tensor_is_a_tensor_that_reports_every_use():
+    uses = []
+    tensor = _internals.dataless_tensor(
+        torch.float32, torch.device("cpu"), False, lambda function, *_: uses.append(function) or (4, 5)
+    )
+    assert type(tensor) is torch.Tensor
+    assert tensor.shape == (4, 5)
+    assert len(uses) > 0
+
+
+def test_the_body_of_a_function_shows_its_operations():
+    class Following(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(func.__name__)
+            return func(*args, **(kwargs or {}))
+
+    seen, x = [], torch.ones(2)
+    with Following():
+        _internals.body_of(F.softsign)(x)
+    assert seen == ["abs", "add", "div"]
+
+
+def test_checkpointing_never_sees_the_operations_on_the_batch():
+    layer = nn.Linear(2, 2)
+
+    def block(x):
+        # A product of weights runs at once, and the branch makes the waiting operations run.
+        y = F.linear(x.movedim(1, 3), layer.weight * layer.weight).softmax(1)
+        return y if y.isfinite().all() else -y
+
+    model = nn.Sequential(Inside(lambda x: checkpoint(block, x, use_reentrant=False)))
+    model[0].layer = layer
+    assert_exact(model, draw(BATCHES[0]))
+
+
+def test_no_global_hook_is_left_for_the_compiler_to_warn_of():
+    exact(nn.Tanh())(*pad(draw(BATCHES[0])))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert torch.compile(nn.Identity(), backend="eager")(torch.ones(())) == 1
+
+
+def test_a_pre_hook_is_told_from_the_forward_pass():
+    answers = []
+    module = Inside(lambda x: answers.append(_internals.may_be_in_a_pre_hook(module)))
+    module.register_forward_pre_hook(lambda *_: answers.append(_internals.may_be_in_a_pre_hook(module)))
+    module(None)
+    assert answers == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_batch_norm_is_known_in_all_its_forms():
+    norms = [
+        nn.BatchNorm1d(2),
+        nn.LazyBatchNorm2d(),
+        nn.SyncBatchNorm(2),
+        torch.jit.script(nn.BatchNorm2d(2)),
+    ]
+    assert all(map(_internals.is_batch_norm, norms))
+    assert not _internals.is_batch_norm(nn.InstanceNorm1d(2))
