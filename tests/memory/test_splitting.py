@@ -72,6 +72,10 @@ CASES = {
     "inner tuple": (lambda at: {"views": (torch.full((2,), at), torch.full((3,), at))}, None),
     "padded": (lambda at: {"x": ragged(at), "y": at}, {"x": ab.Pad(**FIXED, mask="real")}),
     "left": (lambda at: {"x": ragged(at)}, {"x": ab.Pad(**FIXED, side="left", mask="real")}),
+    "left beside packed": (
+        lambda at: {"x": ragged(at), "y": ragged(at, 2)},
+        {"x": ab.Pad(**FIXED, side="left"), "y": ab.Pack(offsets="offsets")},
+    ),
     "bare padded": (ragged, {"": ab.Pad(**FIXED, mask="real")}),
     "kept": (lambda at: (ragged(at, 2), {"boxes": ragged(at, 4)}), {"0": ab.Keep(), "1": ab.Keep()}),
     "nested": (lambda at: {"x": ragged(at, 2)}, {"x": ab.Nested()}),

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from anybatch._backends import backend_of
-from anybatch._collate import Fields, Keep, Layout, Pack
+from anybatch._collate import Fields, Keep, Layout, Pack, is_placement
 from anybatch._collate._rules import Rules
 from anybatch._paths import Path, parse, spell
 from anybatch._tree import check_depth, children, is_namedtuple, rebuild
@@ -216,7 +216,10 @@ def _sizes_of(batch: Any) -> Mapping[Any, Any] | None:
     fields = {path: value for path, value in walk(batch[0]) if backend_of(value)}
     if (0,) in fields:
         fields[()] = fields[(0,)]
+    paths = {parse(spelling) for spelling in batch[1] if isinstance(spelling, (str, tuple))}
     for spelling, table in batch[1].items():
+        if isinstance(spelling, (str, tuple)) and is_placement(parse(spelling), paths):
+            continue
         field = fields.get(parse(spelling)) if isinstance(spelling, (str, tuple)) else None
         if field is None or not backend_of(table) or table.ndim != 2 or "int" not in str(table.dtype):
             return None
