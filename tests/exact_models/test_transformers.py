@@ -78,6 +78,7 @@ def test_a_mixture_of_experts_runs_batched():
     assert_batched_and_exact(cases.build("MixtralForCausalLM"), unmasked(cases.language))
 
 
+@pytest.mark.filterwarnings("ignore::anybatch.BatchWarning")
 def test_transformers_builds_and_runs_models_as_before_after_a_call():
     activations = need("transformers.activations").ACT2FN
     table, samples = dict(dict.items(activations)), unmasked(cases.text)
@@ -110,6 +111,7 @@ def test_detr_runs_batched_with_the_collators_pixel_mask():
 @pytest.mark.parametrize("counts", [(2, 0, 5), (3, 3, 3)])
 @pytest.mark.filterwarnings("ignore::anybatch.BatchWarning")
 def test_detr_gives_each_image_the_loss_of_its_own_labels(counts):
+    need("scipy")
     model = cases.build("DetrForObjectDetection")
     images = [cases.image(row) for row in range(3)]
     labels = [{"class_labels": torch.randint(2, (n,)), "boxes": 0.2 + 0.3 * torch.rand(n, 4)} for n in counts]
