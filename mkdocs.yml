@@ -68,3 +68,4 @@ nav:
       - migrating.md
       - benchmarks.md
       - architecture.md
+      - exact-internals.md
