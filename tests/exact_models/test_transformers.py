@@ -184,7 +184,7 @@ def test_the_wrapper_has_the_models_config_and_generates_and_saves_as_it_does(tm
     assert_same_weights(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), model)
 
 
-def make_trainer(model, samples, folder):
+def make_trainer(model, samples, folder, *, collator=collate, loss=None):
     arguments = transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=len(samples),
@@ -199,14 +199,7 @@ def make_trainer(model, samples, folder):
         report_to=[],
         disable_tqdm=True,
     )
-    return transformers.Trainer(
-        exact(model, strict=True),
-        arguments,
-        data_collator=collate,
-        train_dataset=samples,
-        eval_dataset=samples,
-        compute_loss_func=classification_loss,
-    )
+    return transformers.Trainer(model, arguments, collator, samples, samples, compute_loss_func=loss)
 
 
 def classification_loss(outputs, labels, num_items_in_batch=None):
@@ -231,7 +224,7 @@ def test_the_trainer_trains_evaluates_resumes_and_saves_as_a_loop_would(tmp_path
         mean_loss(looped, samples).backward()
         optimizer.step()
 
-    trainer = make_trainer(model, samples, tmp_path)
+    trainer = make_trainer(exact(model, strict=True), samples, tmp_path, loss=classification_loss)
     trainer.train()
     assert_same_weights(model, looped)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(mean_loss(looped, samples).item(), rel=1e-4)
@@ -239,8 +232,21 @@ def test_the_trainer_trains_evaluates_resumes_and_saves_as_a_loop_would(tmp_path
     assert_close(torch.from_numpy(trainer.predict(samples).predictions), logits)
 
     # This model starts from other weights, so only the checkpoint can bring it to the same end.
-    resumed = make_trainer(type(model)(config), samples, tmp_path / "resumed")
+    fresh = exact(type(model)(config), strict=True)
+    resumed = make_trainer(fresh, samples, tmp_path / "resumed", loss=classification_loss)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     resumed.save_model(tmp_path / "final")
     saved = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "final")
     assert_same_weights(saved, looped)
+
+
+def test_the_trainer_uses_a_language_models_own_loss_as_it_does_without_exact(tmp_path):
+    model, samples = cases.build("LlamaForCausalLM"), unmasked(cases.language)
+    masked = copy.deepcopy(model)
+    plain = make_trainer(masked, samples, tmp_path / "plain", collator=ab.Collate(LAYOUTS))
+    plain.train()
+
+    trainer = make_trainer(exact(model, strict=True), samples, tmp_path / "exact")
+    trainer.train()
+    assert_same_weights(model, masked)
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"], rel=1e-4)
