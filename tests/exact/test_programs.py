@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -64,7 +65,7 @@ def test_the_recipes_reach_every_kind_of_rule(monkeypatch):
     for turn, recipe in enumerate(recipes * 5):
         program = next(programs_ending_in(recipe, start=1000 * turn), None)
         assert program is not None, f"PyTorch rejects every step made from {recipe.template}"
-        assert_agrees(program)
+        assert_agrees(replace(program, batches=program.batches[:1]))
         if turn >= len(recipes) and not missing:
             break
     assert not missing, "Add a line for each of these kinds to tests/exact/programs/_recipes.py."

@@ -252,12 +252,13 @@ _add(
     {x}.repeat_interleave({2|{size}}{, {d}|, dim={d}|})
     """,
 )
+# torch 2.14.1 returns an empty tensor from `pixel_unshuffle` in the shape that it came in.
 _add(
     "joining",
     """
     F.pad({x}, {margins}, '{constant|reflect|replicate|circular}')
-    F.{pixel_shuffle|pixel_unshuffle|channel_shuffle}({x}, 2)
-    F.pixel_unshuffle(F.pad({x}, (0, {x}.shape[-1] % 2, 0, {x}.shape[-2] % 2)), 2)
+    F.{pixel_shuffle|pixel_unshuffle|channel_shuffle}({x}, 2) if {x}.numel() else {x}.clone()
+    F.pixel_unshuffle(F.pad({x}, (0, {x}.shape[-1] % 2, 0, {x}.shape[-2] % 2)), 2) if {x}.numel() else {x}.clone()
     """,
     ranks=_SPATIAL,
 )
@@ -507,12 +508,13 @@ _add(
     F.max_pool{1|2}d({hidden}, 2, 1, {0|1})
     """,
 )
+# `kron` gets copies: if its operand is edited later, torch 2.14.1 gives a wrong gradient and no error.
 _add(
     "unruled",
     """
     {untied}.{median({d})[0]|median()|kthvalue(1, {d})[0]|quantile(0.3, {d})}
     torch.{rot90({x}, 1, ({d}, {e}))|trapezoid({x}, dim={d})|renorm({x}, 2, {d}, 1.0)|special.i0({x}.tanh())}
-    torch.{kron({x}.flatten()[:3], {z}.flatten())|diag_embed({x})|tensordot({x}, {z}.mT, 1)}
+    torch.{kron({x}.flatten()[:3] * 1, {z}.flatten() * 1)|diag_embed({x})|tensordot({x}, {z}.mT, 1)}
     {x}.detach().mul(2).round().nan_to_num().{unique|unique_consecutive}()
     torch.linalg.solve({x}.sin().nan_to_num() @ {x}.sin().nan_to_num().mT + torch.eye({x}.shape[-2]), {z})
     """,
