@@ -116,7 +116,7 @@ class ModelCall:
         trace.exports.clear()
         if has_kept and len(part.rows) > 1 and (kind := opaque_type(part)):
             raise Unsupported(f"returns a {kind.__name__}, which may hold a sample's tensors")
-        trace.notes += [Note(None, reason) for reason in visit.reasons]
+        trace.notes += [Note((), reason) for reason in visit.reasons]
         return part
 
     def _abandon(self, cause: Exception) -> None:
@@ -152,4 +152,4 @@ class ModelCall:
                 if row not in done:
                     output = run_alone(self._model, self._inputs, row, self.count)
                     self._parts.append(single(row, output, self._axes))
-        trace.notes.append(Note(None, reason))
+        trace.notes.append(Note((), reason))

@@ -83,7 +83,6 @@ class About:
     drops_out: bool
     may_draw: bool
     takes_a_shape: bool
-    takes_sizes: bool
     takes_empty: bool
     """Whether its rule is asked for an empty operand too."""
     is_composite: bool
@@ -114,7 +113,6 @@ def about(function: Any) -> About:
         drops_out=drops_out,
         may_draw=drops_out or name in _NOISE or name in _MAY_DROP_OUT or is_foreign,
         takes_a_shape=name in _TAKE_A_SHAPE,
-        takes_sizes=name in _TAKE_A_SHAPE or name in ("pad", "interpolate", "__getitem__", "__setitem__"),
         takes_empty=name in _TAKE_EMPTY,
         is_composite=is_composite,
     )

@@ -43,6 +43,8 @@ CARRIED: dict[int, Carried] = {}
 
 
 def alive(trace: Trace, since: int) -> list[Any]:
+    while trace.memos:
+        trace.memos.pop().cache_clear()
     found = [reference() for reference in trace.issued[since:]]
     return [item for item in found if item is not None]
 

@@ -142,22 +142,13 @@ class Reader(TorchFunctionMode):
     def _run(self, request: Request) -> Any:
         function, trace = request.about, self.trace
         self.escapes.look_for_custom_functions(request.tensors)
-        if function.role in (Role.READS_VALUES, Role.EXPORTS):
-            _choices.choose_once([self.shared.variable(tensor) for tensor in request.tensors], trace)
-            return read_values(request, trace, self.shared)
-        if function.role is Role.RESHAPES_IN_PLACE:
-            return self._reshape_in_place(request)
-        if function.role is Role.IS_DISPATCHED:
-            if RULES.get(function.function) is not None:
-                return self._by_rule.run(request)
-            return self.escapes.on_dispatch(function.function, (), request.args, request.kwargs)
         if function.role is not Role.COMPUTES:
-            return self.escapes.needs_real_tensor(request)
+            return self._run_special(request)
         if request.kwargs.get("out") is not None:
             return self._write_out(request)
         if function.name == "requires_grad_":
             return self._by_rule.require_grad(*request.args, **request.kwargs)
-        if _choices.is_single_draw(request):
+        if function.is_noise and _choices.is_single_draw(request):
             with trace.drawing():
                 return stand_in(trace, _choices.draw(request, trace))
         if request.writes_first and request.tensors and alias_of(request.tensors[0], trace) is None:
@@ -168,20 +159,32 @@ class Reader(TorchFunctionMode):
                 )
                 return run_on_one_sample(request, trace, self.shared)
             request = Request(function, request.args, request.kwargs, trace)
-        if function.takes_sizes and any(self._is_scalar(tensor) for tensor in request.tensors):
-            request = self._with_sizes_for_tensors(request)
-        if not function.takes_empty and any(self._is_empty(tensor) for tensor in request.tensors):
+        if request.has_empty and not function.takes_empty:
             # PyTorch's functions differ in what they check and return for no elements, and no work is at stake.
             return run_on_empty(request, trace, self.shared)
         result = self._as_other_operations(request)
         return self._by_rule.run(request) if result is NotImplemented else result
 
+    def _run_special(self, request: Request) -> Any:
+        function = request.about
+        if function.role in (Role.READS_VALUES, Role.EXPORTS):
+            _choices.choose_once([self.shared.variable(tensor) for tensor in request.tensors], self.trace)
+            return read_values(request, self.trace, self.shared)
+        if function.role is Role.RESHAPES_IN_PLACE:
+            return self._reshape_in_place(request)
+        if function.role is not Role.IS_DISPATCHED:
+            return self.escapes.needs_real_tensor(request)
+        if RULES.get(function.function) is not None:
+            return self._by_rule.run(request)
+        return self.escapes.on_dispatch(function.function, (), request.args, request.kwargs)
+
     def _as_other_operations(self, request: Request) -> Any:
         function, inlining = request.about.function, self._inlining
         self._inlining = None
-        if function in REWRITES:
+        rewrite = REWRITES.get(function)
+        if rewrite is not None and len(request.tensors) >= rewrite.tensors:
             with self.trace.as_model_code():
-                result = REWRITES[function](*request.args, **request.kwargs)
+                result = rewrite.apply(*request.args, **request.kwargs)
             if result is not NotImplemented:
                 return result
         # A function whose check for overrides is out of reach comes straight back, and then counts as one step.
@@ -192,33 +195,6 @@ class Reader(TorchFunctionMode):
             self._inlining = None
             return result
         return NotImplemented
-
-    def _is_empty(self, tensor: Tensor) -> bool:
-        alias = alias_of(tensor, self.trace)
-        return alias is not None and 0 in alias.variable.spec.shape
-
-    def _is_scalar(self, tensor: Tensor) -> bool:
-        alias = alias_of(tensor, self.trace)
-        return (
-            tensor.dtype in (torch.int32, torch.int64)
-            and not (alias.variable.spec if alias else tensor).shape
-        )
-
-    def _with_sizes_for_tensors(self, request: Request) -> Request:
-        """In a shape or a slice, a tensor without axes stands for its integer."""
-
-        def size(leaf: Any) -> Any:
-            return leaf.item() if isinstance(leaf, Tensor) and self._is_scalar(leaf) else leaf
-
-        def sizes(argument: Any) -> Any:
-            if request.about.name in ("__getitem__", "__setitem__") and type(argument) is tuple:
-                return tuple(sizes(entry) if type(entry) is slice else entry for entry in argument)
-            return argument if isinstance(argument, Tensor) else map_nested(size, argument)
-
-        with self.trace.as_model_code():
-            args = tuple(map(sizes, request.args))
-            kwargs = {name: sizes(argument) for name, argument in request.kwargs.items()}
-        return Request(request.about, args, kwargs, self.trace)
 
     def _reshape_in_place(self, request: Request) -> Tensor:
         tensor: Tensor = request.args[0]

@@ -25,14 +25,17 @@ class Request:
     has_sizes = False
     has_batch = False
     has_lists = False
+    has_empty = False
     has_infinity = False
     is_cacheable = True
 
     def __init__(self, about: About, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace) -> None:
         self.about, self.args, self.kwargs, self._trace = about, args, kwargs, trace
         self.tensors: list[Tensor] = []
-        self.outline = self._outline(args), (tuple(kwargs), self._outline(tuple(kwargs.values())))
+        self.outline = self._outline(args)
         """The arguments without their tensors. With the specs of those, it is all that a lowering depends on."""
+        if kwargs:
+            self.outline = self.outline, tuple(kwargs), self._outline(tuple(kwargs.values()))
 
     @property
     def needs_copy(self) -> bool:
@@ -66,14 +69,17 @@ class Request:
         kind = type(node)
         if kind is int or node is None:
             return node
+        if kind is bool or kind is str:
+            return kind, node
         if kind is tuple or kind is list or kind is torch.Size:
             self.has_lists |= kind is list
-            return (kind is list, *[self._outline(item) for item in node])
-        if isinstance(node, Tensor):
+            return (kind is list, *map(self._outline, node))
+        if kind is Tensor or isinstance(node, Tensor):
             self.tensors.append(node)
             alias = node.__dict__.get(ALIAS)
             if alias is not None and alias.trace is self._trace:
                 self.varies = True
+                self.has_empty |= 0 in alias.variable.spec.shape
             return _TENSOR
         if kind is IntSize or kind is FloatSize:
             self.varies = self.has_sizes = True

@@ -88,7 +88,7 @@ class Reruns:
         if self._escape is not None:
             del branches
             return self._run_plainly(self._escape, axes)
-        trace.notes += [Note(self._module, reason) for reason in self._reasons]
+        trace.notes += [Note((*trace.modules(), self._module), reason) for reason in self._reasons]
         return merged(branches, trace, self._lengths())
 
     def _only_needs_numbers(self) -> bool:
@@ -166,7 +166,7 @@ class Reruns:
             if axes is None or axes.keys() != tensors:
                 axes = calls.batch_axes(module.forward)
         trace.axes_known = True
-        trace.notes.append(Note(module, reason))
+        trace.notes.append(Note((*trace.modules(), module), reason))
         return calls.result(axes)
 
     def _specs(self) -> list[Any]:

@@ -71,7 +71,10 @@ class Runner:
 
 
 def _worded(note: Note, names: dict[int, str]) -> str:
-    module, reason, operation = note
+    modules, reason, operation = note
+    # A module that the model makes on the way has no name, so the nearest one around it stands in.
+    named = [module for module in modules if names.get(id(module))]
+    module = (named or modules or [None])[-1]
     name = "" if module is None else names.get(id(module), type(module).__name__)
     if operation:
         return f"{operation} in {name!r} {reason}" if name else f"{operation} {reason}"

@@ -18,7 +18,7 @@ import torch
 from anybatch._exact import Expr, apply, is_real, round_down
 from anybatch.torch._exact._internals import constant_node
 from anybatch.torch._exact._trace import Trace
-from anybatch.torch._exact._transformers import is_memoising
+from anybatch.torch._exact._transformers import memo_of
 
 NEEDS_NUMBER = "needs a ragged size as a plain number"
 
@@ -58,7 +58,11 @@ class Size:
     __deepcopy__ = __pos__ = __copy__
 
     def __hash__(self) -> int:
-        return id(self) if is_memoising(sys._getframe(1)) else hash(self.number())
+        memo = memo_of(sys._getframe(1))
+        if memo is None:
+            return hash(self.number())
+        self.trace.memos.add(memo)
+        return id(self)
 
     def __bool__(self) -> bool:
         return self.trace.holds(np.not_equal, self.formula, 0)

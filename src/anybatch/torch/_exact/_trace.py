@@ -56,7 +56,8 @@ class Restart(Exception):
 class Note(NamedTuple):
     """What fell back, and why."""
 
-    module: nn.Module | None
+    modules: tuple[nn.Module, ...]
+    """Those that were running, from the outermost."""
     reason: str
     operation: str | None = None
     """The function, if only that ran per sample."""
@@ -119,6 +120,8 @@ class Trace:
         """By address, the shared tensors that waiting operations read, each with its version."""
         self.shared_writes: set[int] = set()
         self.shared_families: dict[int, Family] = {}
+        self.memos: set[Any] = set()
+        """Caches that hold stand-ins under keys that will never be asked for again."""
         self.exports: list[tuple[Tensor, Tensor]] = []
         """Tensors whose memory NumPy holds, each with a copy."""
         self._at_fault: int | None = _THE_EXAMPLE
@@ -186,6 +189,9 @@ class Trace:
         while self.visits[-1] is not visit:
             self.end()
 
+    def modules(self) -> tuple[nn.Module, ...]:
+        return tuple(visit.module for visit in self.visits)
+
     def example(self, size: Any) -> Any:
         """The value of a formula for the first of the current samples."""
         return self.table.of(self.rows).values(size)[0].item() if isinstance(size, Expr) else size
@@ -239,7 +245,7 @@ class Trace:
     def note(self, operation: str, reason: str) -> None:
         """Say that one operation ran per sample."""
         if len(self.table.rows) > 1 and not self.given_up:
-            self.notes.append(Note(self.visits[-1].module, reason, operation))
+            self.notes.append(Note(self.modules(), reason, operation))
 
     def give_up(self, reason: str, *, since: int | None = None, needs_strides: bool = False) -> None:
         """Let the innermost module finish, then run it as a plain call. With `since`, one that was running then."""

@@ -14,14 +14,16 @@ _COUNT = "num_items_in_batch"
 _DIVISIONS = frozenset(["div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__"])
 
 
-def is_memoising(frame: FrameType) -> bool:
-    """Whether this is the wrapper through which DETR and its kin memoise position embeddings by shape.
+def memo_of(frame: FrameType) -> Any:
+    """The `lru_cache`, if this is the wrapper through which DETR and its kin memoise tables of positions by shape.
 
-    The hash of a size is that of its number, which would split the batch there. A cache may always miss, so in
-    this wrapper a size is hashed as an object. Should the wrapper change, those models run in groups of equal size.
+    The hash of a size is that of its number, which would split the batch there. A cache may always miss, so in this
+    wrapper a size is hashed as an object, and the cache is emptied afterwards. Should the wrapper change, those
+    models run in groups of equal size.
     """
-    in_module = frame.f_globals.get("__name__") == "transformers.pytorch_utils"
-    return in_module and "func_with_cache" in frame.f_code.co_freevars
+    if frame.f_globals.get("__name__") != "transformers.pytorch_utils":
+        return None
+    return frame.f_locals.get("func_with_cache")
 
 
 class ItemCount(TorchFunctionMode):

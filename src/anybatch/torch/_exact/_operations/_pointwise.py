@@ -206,7 +206,7 @@ def type_as(x: Tensor, other: Tensor) -> Tensor:
     return x.to(other.device, other.dtype)
 
 
-@rewrite(Tensor.to)
+@rewrite(Tensor.to, tensors=2)
 def to_like(x: Tensor, tensor: Any = None, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(tensor, Tensor):
         return NotImplemented

@@ -102,7 +102,7 @@ def _without_masks(entries: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(plain)
 
 
-@rewrite(Tensor.__getitem__)
+@rewrite(Tensor.__getitem__, tensors=2)
 def read_through_masks(x: Tensor, index: Any, /) -> Any:
     given = index if isinstance(index, tuple) else [index]
     entries = _entries(x, index) if any(map(_is_mask, given)) else None

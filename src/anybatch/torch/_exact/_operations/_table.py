@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -22,14 +22,17 @@ class Rule:
     checked: bool = True
     """False for a user's rule, whose first use is compared with one sample run alone."""
 
-    def __post_init__(self) -> None:
-        self.signature = inspect.signature(self.record)
-
     def __call__(self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        bound = _bind(self.signature, (call, *args), kwargs)
+        bound = _bind(self.record, (call, *args), kwargs)
         if bound is None:
             raise Declined
         return self.record(call, *args, **bound)
+
+
+class Rewrite(NamedTuple):
+    apply: Callable[..., Any]
+    tensors: int
+    """The fewest tensors in a call that it may apply to."""
 
 
 class Table(dict[Any, Rule]):
@@ -49,7 +52,7 @@ class Table(dict[Any, Rule]):
 
 
 RULES = Table()
-REWRITES: dict[Any, Callable[..., Any]] = {}
+REWRITES: dict[Any, Rewrite] = {}
 
 
 def named(names: str, *owners: Any) -> list[Any]:
@@ -72,18 +75,18 @@ def rule(*functions: Any, rehearse: Callable[..., Any] | None = None) -> Callabl
     return register
 
 
-def rewrite(*functions: Any) -> Callable[[Function], Function]:
+def rewrite(*functions: Any, tensors: int = 0) -> Callable[[Function], Function]:
     """Define functions by others. A rewrite is model code: it sees one sample.
 
-    It may return NotImplemented. The function's other rewrites are then tried, and at last its rule.
+    It may return NotImplemented. The function's other rewrites are then tried, and at last its rule. It is
+    not asked about a call with fewer than `tensors` tensors, which spares the commonest calls its cost.
     """
 
     def register(body: Function) -> Function:
-        signature = inspect.signature(body)
 
         def ahead_of(earlier: Callable[..., Any] | None) -> Callable[..., Any]:
             def apply(*args: Any, **kwargs: Any) -> Any:
-                bound = _bind(signature, args, kwargs)
+                bound = _bind(body, args, kwargs)
                 result = NotImplemented if bound is None else body(*args, **bound)
                 if result is NotImplemented and earlier is not None:
                     return earlier(*args, **kwargs)
@@ -92,20 +95,29 @@ def rewrite(*functions: Any) -> Callable[[Function], Function]:
             return apply
 
         for function in functions:
-            REWRITES[function] = ahead_of(REWRITES.get(function))
+            earlier = REWRITES.get(function)
+            if earlier is None:
+                REWRITES[function] = Rewrite(ahead_of(None), tensors)
+            else:
+                REWRITES[function] = Rewrite(ahead_of(earlier.apply), min(tensors, earlier.tensors))
         return body
 
     return register
 
 
-def _bind(signature: inspect.Signature, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    """The keywords under their usual names, or None if the call does not fit the signature."""
+def _bind(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The keywords under their usual names, or None if the call does not fit the function's signature."""
     kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+    return kwargs if _fits(function, len(args), tuple(kwargs)) else None
+
+
+@cache
+def _fits(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
     try:
-        signature.bind(*args, **kwargs)
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError:
-        return None
-    return kwargs
+        return False
+    return True
 
 
 def listed(items: Sequence[Any]) -> list[Any]:

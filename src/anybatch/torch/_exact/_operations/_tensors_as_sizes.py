@@ -29,7 +29,7 @@ def _any_holds_a_size(arguments: tuple[Any, ...] | list[Any]) -> bool:
 def _take_sizes(function: Callable[..., Any], start: int, stop: int | None = None) -> None:
     """Declare that the positional arguments from `start` to `stop` are lengths, or lists of them."""
 
-    @rewrite(function)
+    @rewrite(function, tensors=start + 1)
     def with_sizes(*args: Any, **kwargs: Any) -> Any:
         given = args[start:stop]
         if not _any_holds_a_size(given):
@@ -56,7 +56,7 @@ def _with_sizes_in_slices(index: Any) -> tuple[Any, ...] | None:
     return tuple(entries) if found else None
 
 
-@rewrite(Tensor.__getitem__)
+@rewrite(Tensor.__getitem__, tensors=2)
 def read_between_tensors(x: Tensor, index: Any, /) -> Any:
     entries = _with_sizes_in_slices(index)
     return NotImplemented if entries is None else x[entries]
