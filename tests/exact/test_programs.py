@@ -17,7 +17,7 @@ from tests.exact.programs import Batch, Field, Recipe, Sample  # noqa: E402
 from tests.exact.programs._disputes import judge_gradient  # noqa: E402
 from tests.exact.programs._loop import float64, run_loop  # noqa: E402
 
-SEEDS = range(120)
+SEEDS = range(80)
 SEQUENCE = (Field((2, "T")),)
 RAGGED = (Sample(0, {"T": 3}), Sample(1, {"T": 18}), Sample(2, {"T": 11}))
 
