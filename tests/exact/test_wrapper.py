@@ -445,6 +445,10 @@ def test_a_sample_too_small_raises_with_its_position(name, strict):
         assert not assert_exact(model, draw(SHAPES), fast=fast).fallbacks
 
 
+def test_an_empty_sample_is_padded():
+    assert_exact(lambda x: F.pad(x, (1, 1), value=3).double(), draw([(2, 0, 3), (2, 0, 5)]))
+
+
 def test_an_empty_sample_runs_as_it_would_alone():
     assert_exact(lambda x: x.sum(2) + 1, draw([(2, 0), (2, 3), (2, 5)]), strict=False)
 

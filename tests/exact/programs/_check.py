@@ -24,9 +24,11 @@ from tests.exact.programs._loop import (
 from tests.exact.programs._program import initialise
 
 # From best to worst. A program has the worst verdict of its batches.
-VERDICTS = ("right", "ill-conditioned", "refused", "crashed", "wrong")
+VERDICTS = ("right", "accepted", "ill-conditioned", "refused", "crashed", "wrong")
 # The engine catches its own exceptions, runs the loop, and says this in a fallback or a refusal.
 _CAUGHT = "fails on a batch"
+# PyTorch rejects these for how a tensor lies in memory. Their meaning is clear, and `exact` computes it.
+_ABOUT_MEMORY = ("view size is not compatible", "a function that returns multiple views")
 
 
 @dataclass
@@ -112,7 +114,9 @@ class _Comparison:
             self._call(self._fast.per_sample)
         except Exception:
             return
-        if any(self._disturbed()):
+        if any(words in str(error) for words in _ABOUT_MEMORY):
+            self._result.note("accepted")
+        elif any(self._disturbed()):
             self._result.note("ill-conditioned")
         else:
             self._result.note("wrong", "only the loop raises", f"{type(error).__name__}: {error}")

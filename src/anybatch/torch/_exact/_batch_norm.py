@@ -112,7 +112,9 @@ class _Part(Task):
         weights = [argument for argument in self._arguments if isinstance(argument, Tensor)]
         needs_gradient = traits.requires_grad or any(weight.requires_grad for weight in weights)
         traits = Traits(self._gradients and needs_gradient, contiguous=False)
-        result = Variable(respec(self.x.spec, lead=1, padding=Padding.ZEROS, bounded=True, traits=traits))
+        result = Variable(
+            respec(self.x.spec, shared=False, lead=1, padding=Padding.ZEROS, bounded=True, traits=traits)
+        )
         self.results = [result.cell]
         return result
 

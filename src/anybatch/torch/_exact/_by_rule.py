@@ -44,7 +44,7 @@ class ByRule:
     def run(self, request: Request) -> Any:
         trace, shared, function = self._trace, self._shared, request.about
         operands = [shared.variable(tensor) for tensor in request.tensors]
-        if function.function is F.batch_norm and (arguments := self._batch_statistics(request)):
+        if function.function is F.batch_norm and (arguments := self.batch_statistics(request)):
             return self._batch_norm(request, operands, arguments)
         plan = plan_for(request, operands, trace)
         if plan.lowering is None:
@@ -139,7 +139,7 @@ class ByRule:
         view = View(request.about.function, name, (tuple(args[1:]), kwargs), place, gradients, writable)
         return stand_in(trace, variable, alias, view)
 
-    def _batch_statistics(self, request: Request) -> tuple[Any, ...] | None:
+    def batch_statistics(self, request: Request) -> tuple[Any, ...] | None:
         """The arguments after the input, if this `batch_norm` takes statistics over the batch."""
         if not (request.kwargs.get("training") or (len(request.args) > 5 and request.args[5])):
             return None

@@ -141,8 +141,7 @@ class ModelCall:
             raise cause
         is_expected = isinstance(cause, (Unsupported, Restart))
         reason = str(cause) if is_expected else f"fails on a batch: {type(cause).__name__}: {cause}"
-        trains_batch_norm = trace.has_batch_norm or has_training_batch_norm(self._model)
-        if trains_batch_norm and self._inputs.rows > 1:
+        if trace.has_batch_norm or has_training_batch_norm(self._model):
             if is_expected:
                 raise apart(f"runs one sample at a time, as it {reason}") from None
             raise cause if trace.at_fault is None else rejection(cause, self._inputs, trace.at_fault)

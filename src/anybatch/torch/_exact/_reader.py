@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -121,10 +122,12 @@ class Reader(TorchFunctionMode):
         return torch.Size([expose(length, trace) for length in spec.shape])
 
     def _is_per_sample(self, request: Request) -> bool:
-        """Whether an operation without stand-ins is still each sample's own: noise, or the batch axis."""
+        """Whether an operation without stand-ins is still each sample's own: noise, BatchNorm, the batch axis."""
         function = request.about
         if function.role is Role.IS_DISPATCHED:
             return False
+        if function.function is F.batch_norm:
+            return self._by_rule.batch_statistics(request) is not None
         if function.is_noise or function.drops_out:
             return not (request.writes_first and self.shared.is_older_than_the_call(request.tensors[0]))
         return request.has_batch and function.takes_a_shape and not request.kwargs.get("requires_grad")

@@ -276,10 +276,10 @@ class Trace:
         finally:
             self.plain = None
 
-    def refuse_batch_norm(self, module: nn.Module, reason: str) -> None:
-        if len(self.table.rows) > 1:
-            place = "the model" if module is self.visits[0].module else f"its {type(module).__name__}"
-            self.stop(apart(f"runs one sample at a time, as it {reason}", place))
+    def refuse_batch_norm(self, module: nn.Module, reason: str) -> NoReturn:
+        """Even for a batch of one: the run that does not count has moved the statistics already."""
+        place = "the model" if module is self.visits[0].module else f"its {type(module).__name__}"
+        self.stop(apart(f"runs one sample at a time, as it {reason}", place))
 
     def force(self, variables: Iterable[Variable]) -> None:
         """Compute these now."""

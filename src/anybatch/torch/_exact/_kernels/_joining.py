@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import column, positions, take
+from anybatch.torch._exact._kernels._padding import column, pad_with, positions, take
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(concatenate=torch.cat, split=torch.split_with_sizes, unbind=torch.unbind)
@@ -31,7 +30,7 @@ def extend(x: Tensor, extents: Sequence[tuple[int, int, int]], number: float) ->
         place = 2 * (x.ndim - 1 - axis)
         amounts[place] = before
         amounts[place + 1] = length - x.shape[axis] - before
-    return F.pad(x, amounts, value=number)
+    return pad_with(x, amounts, number)
 
 
 @kernel

@@ -118,7 +118,18 @@ def fit(x: Tensor, axis: int, length: int, value: Any = 0) -> Tensor:
     """Add or remove padding until an axis has this length."""
     if x.shape[axis] >= length:
         return x if x.shape[axis] == length else x.narrow(axis, 0, length)
-    return F.pad(x, [0, 0] * (x.ndim - 1 - axis) + [0, length - x.shape[axis]], value=value)
+    return pad_with(x, [0, 0] * (x.ndim - 1 - axis) + [0, length - x.shape[axis]], value)
+
+
+def pad_with(x: Tensor, amounts: list[int], value: Any) -> Tensor:
+    """`F.pad` with a constant. PyTorch 2.6 refuses an axis that stays empty: test_an_empty_sample_is_padded."""
+    if x.numel():
+        return F.pad(x, amounts, value=value)
+    shape = list(x.shape)
+    for place, amount in enumerate(amounts):
+        shape[-1 - place // 2] += amount
+    # The sum of nothing keeps the result in the graph.
+    return x.new_full(shape, value) + x.sum().to(x.dtype)
 
 
 def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
@@ -152,7 +163,7 @@ def stack_padded(tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
 
 def pad_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     amounts = [n for have, want in zip(x.shape[::-1], shape[::-1]) for n in (0, want - have)]
-    return F.pad(x, amounts) if any(amounts) else x
+    return pad_with(x, amounts, 0) if any(amounts) else x
 
 
 def crop(x: Tensor, shape: Sequence[int]) -> Tensor:
