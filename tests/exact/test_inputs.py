@@ -390,3 +390,14 @@ def test_left_padding_and_a_cpu_scalar_on_a_gpu(monkeypatch):
     assert_same([x.cpu() for x in found], [x[None] * 2 for x in samples])
     with pytest.raises(ab.BatchError, match="padded on the left"):
         exact(torch.neg)(batch.cuda(), sizes[""])
+
+
+@pytest.mark.parametrize("said", [{}, {"ids.left_padding": True}])
+def test_a_mask_with_sizes_that_shows_left_padding_is_refused_with_every_flag(said):
+    ids = torch.tensor([[4, 5, 6, 7], [9, 1, 2, 3], [9, 9, 9, 8]])
+    mask, lengths = (ids != 9).long(), [4, 3, 1]
+    fast, sizes = exact(lambda ids, mask: (ids * mask).sum(1)), {"ids": lengths, "mask": lengths, **said}
+    with pytest.raises(ab.BatchError, match="padded on the left") as error:
+        fast(ids=ids, mask=mask, sizes=sizes)
+    fix = str(error.value).splitlines()[1].strip().removeprefix("sizes=")
+    assert fast(ids=ids, mask=mask, sizes=eval(fix)).tolist() == [22, 6, 8]

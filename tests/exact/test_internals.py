@@ -21,6 +21,14 @@ def test_a_dataless_tensor_is_a_tensor_that_reports_every_use():
     assert type(tensor) is torch.Tensor
     assert tensor.shape == (4, 5)
     assert len(uses) > 0
+    assert all(map(_internals.is_pytorchs, vars(tensor)))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_a_size_may_reach_cpp_past_the_reader():
+    unit = torch.jit.CompilationUnit("def ramp(length: int):\n    return torch.arange(length)\n")
+    assert_exact(lambda x: x * unit.ramp(x.shape[3]), draw(BATCHES[0]), strict=False)
+    assert int(torch.SymInt(_internals.constant_node(3))) == 3
 
 
 def test_the_body_of_a_function_shows_its_operations():

@@ -18,6 +18,8 @@ from anybatch.torch._exact import lowerings_made
 from tests.exact.loop import assert_close, assert_exact, disturb, draw, exact, pad, torch
 from tests.exact.test_model_code import BATCHES, Inside
 
+from torch.nn.attention import SDPBackend, sdpa_kernel  # isort: skip
+
 nn, F = torch.nn, torch.nn.functional
 GAIN = 1
 SETTINGS = collections.UserDict(deep=[types.SimpleNamespace(gain=1)])
@@ -95,6 +97,7 @@ def test_a_tensor_that_changes_during_the_call_is_read_as_it_was_then():
         gain.fill_(2)
         array[0] = 3
         early = x * gain * torch.from_numpy(array)
+        gain.numpy()[0] = 4
         gain.fill_(5)
         array[0] = 7
         return early + x * gain
@@ -149,13 +152,15 @@ class Remembering(nn.Module):
             self.total = self.total + x.mean()
         elif self.kind == "by a size":
             self.weight.data.add_(x.shape[2])
+        elif self.kind == "assigned":
+            self.weight.data = self.weight.data + x.mean()
         else:
             self.weight.data[:1] += x.mean()
         return x * (self.total + self.weight.detach())
 
 
 @pytest.mark.parametrize("nested", [False, True])
-@pytest.mark.parametrize("kind", ["average", "replaced", "by a size", "through a view"])
+@pytest.mark.parametrize("kind", ["average", "replaced", "by a size", "assigned", "through a view"])
 def test_samples_that_write_into_the_model_do_so_in_turn(kind, nested):
     model, twin = (nn.Sequential(Remembering(kind), nn.Tanh()) if nested else Remembering(kind) for _ in "ab")
     fast = exact(model)
@@ -240,6 +245,7 @@ def test_a_state_with_a_batch_axis_goes_on_for_each_row():
     for seed in range(3):
         samples = draw(BATCHES[0], seed)
         assert_close(fast(*pad(samples)), torch.cat([twin(x[None]) for twin, x in zip(twins, samples)]))
+        fast.state = fast.state.detach()
     with pytest.raises(BatchError, match="kept from other samples"):
         fast(*pad(draw(BATCHES[1])))
 
@@ -333,19 +339,97 @@ def test_one_sample_draws_what_a_plain_call_draws():
     torch.testing.assert_close(*results)
 
 
-def test_a_seed_inside_the_model_decides_its_noise_and_no_other():
-    def model(x):
-        with torch.random.fork_rng([]):
-            torch.manual_seed(0)
-            return F.dropout(x + torch.randn_like(x))
+def forked(x):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return F.dropout(x + torch.randn_like(x))
 
-    fast, arguments = exact(model, strict=True), pad(draw(BATCHES[0]))
+
+def same_mask_twice(x):
+    x = F.dropout(x, 1e-9)
+    state, first = torch.get_rng_state(), F.dropout(x)
+    torch.set_rng_state(state)
+    return first - F.dropout(x)
+
+
+SEEDED = {
+    "the caller's own seed": lambda x: (torch.manual_seed(0), x * torch.randn(2, 1, 1))[1],
+    "in a fork": forked,
+    "a generator": lambda x: x * torch.rand(2, 1, 1, generator=torch.Generator().manual_seed(1)),
+    "an earlier state": same_mask_twice,
+}
+
+
+@pytest.mark.parametrize("name", SEEDED)
+def test_a_seed_inside_the_model_gives_each_sample_the_numbers_that_it_would_get_alone(name):
+    samples = draw(BATCHES[0])
     torch.manual_seed(0)
-    torch.rand(5)
-    state, first = torch.get_rng_state(), fast(*arguments)
+    with pytest.warns(BatchWarning, match="sets a seed"):
+        found = exact(SEEDED[name]).per_sample(*pad(samples))
+    for y, x in zip(found, samples, strict=True):
+        assert_close(y, SEEDED[name](x[None]))
+
+
+def test_a_call_without_noise_leaves_a_new_seed_as_it_is():
+    torch.manual_seed(0)
+    state = torch.get_rng_state()
+    exact(lambda x: x * 2 if x.isfinite().all() else x)(*pad(draw(BATCHES[0])))
     assert torch.equal(torch.get_rng_state(), state)
-    torch.rand(5)
-    assert torch.equal(fast(*arguments), first)
+
+
+def test_random_numbers_that_the_model_keeps_are_the_same_for_all_samples():
+    class Projecting(nn.Module):
+        projection = None
+
+        def forward(self, x):
+            if self.projection is None:
+                self.projection = torch.randn(2, 2)
+            return x.movedim(1, 3) @ self.projection
+
+    model, samples = Projecting(), draw(BATCHES[0])
+    for y, x in zip(exact(model, strict=True).per_sample(*pad(samples)), samples, strict=True):
+        assert_close(y, model(x[None]))
+
+
+def test_an_attribute_holds_all_samples_though_they_ran_in_groups():
+    class Auxiliary(nn.Module):
+        def forward(self, x):
+            self.loss = x.square().mean()
+            return x.flip(3) if x.shape[3] % 2 else x
+
+    model, samples = Auxiliary(), draw(BATCHES[1])
+    exact(model, strict=True)(*pad(samples))
+    assert_close(model.loss, torch.stack([x.square().mean() for x in samples]))
+
+
+def test_an_interrupt_leaves_the_models_cache_usable():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = Growing()
+    handle = model.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        exact(model)(*pad(draw(BATCHES[0])))
+    handle.remove()
+    assert_close(model.table, torch.arange(11).sin())
+
+
+def test_settings_for_a_block_apply_to_the_operations_in_it():
+    def model(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = F.scaled_dot_product_attention(x, x, x)
+        torch.set_default_dtype(torch.float64)
+        try:
+            return y, x.long() / 3
+        finally:
+            torch.set_default_dtype(torch.float32)
+
+    batch, sizes = pad(draw([(2, 5, 8), (2, 3, 8)]))
+    y, thirds = assert_exact(model, draw([(2, 5, 8), (2, 3, 8)]))(batch.requires_grad_(), sizes)
+    assert thirds.dtype == torch.float64
+    # Only this kernel has a second derivative.
+    (slope,) = torch.autograd.grad(y.square().sum(), batch, create_graph=True)
+    assert torch.autograd.grad(slope.square().sum(), batch)[0].isfinite().all()
 
 
 def test_a_layer_that_makes_its_weights_on_the_first_call():

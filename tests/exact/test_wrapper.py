@@ -3,6 +3,7 @@
 import copy
 import inspect
 import pickle
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -168,6 +169,17 @@ def test_the_wrapper_is_the_model_apart_from_the_call():
     assert list(inspect.signature(fast.forward).parameters) == ["x", "shift", "sizes"]
     model.eval()
     assert not fast.training
+    del fast[1]
+    model.append(nn.Conv2d(2, 2, 1))
+    assert list(nn.Sequential(fast).parameters()) == list(model.parameters())
+
+
+def test_a_wrapper_that_the_first_release_pickled_still_runs():
+    fast = torch.load(Path(__file__).parent / "stored" / "wrapper-0.1.0.pt", weights_only=False)
+    samples = draw([(2, 4), (2, 7)])
+    output, sizes = fast(*pad(samples))
+    assert_close(output[:1, :, :4], fast[0](samples[0][None]))
+    assert sizes[""].tolist() == [[2, 4], [2, 7]]
 
 
 @pytest.mark.parametrize("how", ["sum", "mean"])
@@ -186,11 +198,30 @@ def test_the_losses_of_the_samples_become_one_when_asked(how):
 def test_a_trainers_count_of_items_gets_one_loss(plainly, count):
     def model(x, divides, num_items_in_batch):
         total = x.square().sum() * (not plainly or x.data_ptr() > 0)
-        return {"loss": total / num_items_in_batch.to(total) if divides else total}
+        return {"loss": total / num_items_in_batch.to(total) + 5 if divides else total}
 
     totals, (batch, sizes) = torch.stack([x.square().sum() for x in draw(SHAPES)]), pad(draw(SHAPES))
-    for divides, expected in [(True, totals.sum() / 7), (False, totals.mean())]:
+    for divides, expected in [(True, totals.sum() / 7 + 5), (False, totals.mean())]:
         assert_close(exact(model)(batch, divides, (sizes, None), num_items_in_batch=count)["loss"], expected)
+
+
+def test_a_mean_cross_entropy_is_weighted_by_each_samples_labels():
+    def model(x, labels, **_):
+        return {"loss": F.cross_entropy(x[0], labels[0])}
+
+    scores, labels = draw([(3, 4), (2, 4), (5, 4)]), [[1, -100, 2], [-100, -100], [0, 1, 2, 3, 0]]
+    (x, sizes), (y, lengths) = pad(scores), pad([torch.tensor(own) for own in labels])
+    found = exact(model)(x=x, labels=y, num_items_in_batch=7, sizes={"x": sizes, "labels": lengths})["loss"]
+    assert_close(found, F.cross_entropy(torch.cat(scores), torch.tensor([n for own in labels for n in own])))
+
+
+def test_a_model_may_ask_for_the_gradient_of_its_input():
+    def model(x):
+        y = x[:, None].detach()
+        y.requires_grad = True
+        return y * 2
+
+    assert exact(model, strict=True)(*pad(draw(SHAPES))).requires_grad
 
 
 def test_a_result_of_per_sample_can_be_edited_in_place():

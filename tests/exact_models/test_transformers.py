@@ -5,6 +5,7 @@ import copy
 import pytest
 
 import anybatch as ab
+from anybatch.torch import predict
 from tests.exact.loop import assert_close, exact, torch
 from tests.support import need
 
@@ -250,3 +251,22 @@ def test_the_trainer_uses_a_language_models_own_loss_as_it_does_without_exact(tm
     trainer.train()
     assert_same_weights(model, masked)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(plain.evaluate()["eval_loss"], rel=1e-4)
+
+
+@torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*past_key_values.*deprecated")
+def test_a_cache_from_exact_or_predict_serves_the_next_step():
+    model = cases.build("LlamaForCausalLM")
+    texts = [torch.arange(3, 3 + length) for length in (7, 3, 5)]
+    expected = [model(ids[None]).logits[0, -1:] for ids in texts]
+    fast, last = exact(model, strict=True), torch.stack([ids[-1:] for ids in texts])
+
+    batch, sizes = ab.Collate(fill=0, with_sizes=True)([{"input_ids": ids[:-1]} for ids in texts])
+    cache = fast(**batch, sizes=sizes).past_key_values
+    found = fast(input_ids=last, past_key_values=cache, sizes={"input_ids": [1, 1, 1]}).logits
+    torch.testing.assert_close(found, torch.stack(expected))
+
+    first = predict(model, [{"input_ids": ids[:-1]} for ids in texts], route="batched")
+    samples = [{"input_ids": ids, "past_key_values": own.past_key_values} for ids, own in zip(last, first)]
+    with pytest.warns(ab.BatchWarning, match="past_key_values"):
+        torch.testing.assert_close([result.logits for result in predict(model, samples)], expected)

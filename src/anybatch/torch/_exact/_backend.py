@@ -12,8 +12,8 @@ from anybatch._dtypes import Array
 from anybatch._exact import Category, Elements, Spec
 from anybatch.torch._exact._kernels import KERNELS, fit
 
-Mode = tuple[bool, bool, tuple[torch.dtype | None, ...]]
-"""Whether inference mode is on, whether gradients are, and autocast's type on each kind of device."""
+Mode = tuple[bool, bool, tuple[torch.dtype | None, ...], torch.dtype]
+"""Whether inference mode is on, whether gradients are, autocast's type on each kind of device, the default dtype."""
 
 
 class Traits(NamedTuple):
@@ -31,9 +31,22 @@ def traits_of(spec: Spec) -> Traits:
     return spec.traits
 
 
+class DefaultDtype:
+    """Sets PyTorch's default dtype for a block."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype, self._before = dtype, torch.get_default_dtype()
+
+    def __enter__(self) -> None:
+        torch.set_default_dtype(self._dtype)
+
+    def __exit__(self, *error: object) -> None:
+        torch.set_default_dtype(self._before)
+
+
 class TorchBackend:
     kernels: Mapping[str, Callable[..., Any]] = KERNELS
-    namespace: Mapping[str, Any] = {"torch": torch}
+    namespace: Mapping[str, Any] = {"torch": torch, "DefaultDtype": DefaultDtype}
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -44,7 +57,12 @@ class TorchBackend:
         types = []
         for kind in self._autocast:
             types.append(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
-        return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), tuple(types)
+        return (
+            torch.is_inference_mode_enabled(),
+            torch.is_grad_enabled(),
+            tuple(types),
+            torch.get_default_dtype(),
+        )
 
     def spell_mode(self, mode: Mode, outer: Mode) -> str:
         contexts = []
@@ -55,6 +73,8 @@ class TorchBackend:
         for kind, dtype, outer_dtype in zip(self._autocast, mode[2], outer[2]):
             if dtype != outer_dtype:
                 contexts.append(f"torch.autocast({kind!r}, dtype={dtype}, enabled={dtype is not None})")
+        if mode[3] != outer[3]:
+            contexts.append(f"DefaultDtype({mode[3]})")
         return ", ".join(contexts)
 
     def method_name(self, function: Callable[..., Any]) -> str | None:
@@ -118,4 +138,32 @@ def is_plain(tensor: Tensor) -> bool:
 
 def address_of(tensor: Tensor) -> int:
     """The same number for tensors that share memory, or 0 for one that has none of its own."""
-    return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
+    try:
+        return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
+    except (NotImplementedError, RuntimeError):
+        # A tensor inside `torch.vmap`.
+        return 0
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    """Whether two results differ by no more than another order of summation explains."""
+    if found.dtype != expected.dtype or found.shape != expected.shape:
+        return False
+    if not (expected.is_floating_point() or expected.is_complex()):
+        # A near tie may fall the other way.
+        return int((found != expected).sum()) <= expected.numel() // 50
+    finite = expected.isfinite()
+    if not finite.any():
+        return True
+    is_coarse = expected.element_size() < 4 or torch.is_autocast_enabled(expected.device.type)
+    # GPUs multiply float32 with a 10-bit mantissa by default.
+    tolerance = 0.1 if is_coarse else 1e-3 if expected.is_cpu else 2e-2
+    scale = float(expected.detach()[finite].abs().max())
+    return float((found - expected).detach()[finite].abs().max()) <= tolerance * max(scale, 1e-3)
+
+
+def kernel_choices() -> tuple[bool, ...]:
+    """Settings that choose among kernels, of which some have no second derivative."""
+    cuda = torch.backends.cuda
+    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return *attention, cuda.math_sdp_enabled(), bool(torch.backends.cudnn.enabled)

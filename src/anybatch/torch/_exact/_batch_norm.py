@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import Padding, Rows, Task, Variable, respec
-from anybatch.torch._exact._backend import Traits, differentiably, traits_of
+from anybatch.torch._exact._aliases import ALIAS
+from anybatch.torch._exact._backend import Traits, address_of, differentiably, is_close, traits_of
 from anybatch.torch._exact._samples import from_samples, samples_of
 from anybatch.torch._exact._trace import Trace, apart
 
@@ -28,6 +29,9 @@ class Site:
     is_noise: bool = False
     whole: list[Variable] | None = None
     """The results, if the whole batch came at once."""
+    input: Variable | None = None
+    statistics: list[int] = field(default_factory=list)
+    """The addresses of the running statistics."""
     parts: list["_Part"] = field(default_factory=list)
     normalised: dict[int, Tensor] = field(default_factory=dict)
     """Each sample's result, once the parts have run."""
@@ -41,7 +45,7 @@ class Sites:
     def no_more_runs(self) -> None:
         """No result need be kept for another run, so programs may free or overwrite them."""
         for site in self._sites:
-            site.whole = None
+            site.whole = site.input = None
 
     def close(self) -> None:
         """Sites and their parts hold each other, and the batch should not wait for the garbage collector."""
@@ -55,6 +59,16 @@ class Sites:
 
     def has_batch_norm_after(self, place: int) -> bool:
         return any(not site.is_noise for site in self._sites[place:])
+
+    def has_moved(self, tensors: list[Tensor]) -> bool:
+        """Whether an earlier run has moved one of these statistics, at a site that this run has yet to reach."""
+        ahead = self._sites[self._trace.site :]
+        moved = {address for site in ahead for address in site.statistics}
+        return bool(moved) and any(ALIAS not in x.__dict__ and address_of(x) in moved for x in tensors)
+
+    def expect_same_input(self, site: Site, x: Variable) -> None:
+        assert site.input is not None
+        self._trace.graph.waiting.append(_SameInput(self._trace, site.input, x))
 
     def earlier_noise(self, key: Hashable) -> list[Variable] | None:
         trace = self._trace
@@ -94,6 +108,23 @@ class Sites:
         site.parts.append(part)
         self._trace.graph.waiting.append(part)
         return part.take_result()
+
+
+class _SameInput(Task):
+    """A later run may take its rows of the whole batch's result only if it comes with the same input."""
+
+    effect = True
+
+    def __init__(self, trace: Trace, first: Variable, again: Variable) -> None:
+        self._trace, self._variables, self._rows = trace, (first, again), trace.rows
+        self.operands, self.results = [first.cell, again.cell], []
+
+    def run(self) -> None:
+        first, again = (samples_of(self._trace, variable, self._rows) for variable in self._variables)
+        if not all(map(is_close, again, first)):
+            self._trace.stop(
+                apart("computes other values when it runs again, as after a random choice in Python")
+            )
 
 
 class _Part(Task):

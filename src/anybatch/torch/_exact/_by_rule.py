@@ -21,9 +21,9 @@ from anybatch.torch._exact._aliases import (
     stand_in,
     write,
 )
-from anybatch.torch._exact._backend import Mode, Traits, address_of, traits_of
+from anybatch.torch._exact._backend import Mode, Traits, address_of, kernel_choices, traits_of
 from anybatch.torch._exact._batch_norm import Sites
-from anybatch.torch._exact._choices import NOISE
+from anybatch.torch._exact._choices import Draw, draw
 from anybatch.torch._exact._internals import is_batch_norm
 from anybatch.torch._exact._nested import refill
 from anybatch.torch._exact._no_rule import run_without_rule
@@ -34,6 +34,7 @@ from anybatch.torch._exact._shared import NOT_FROM_DATA, SharedTensors
 from anybatch.torch._exact._trace import Trace, apart
 
 _BATCH_NORM = inspect.signature(F.batch_norm)
+_CHOOSE_A_KERNEL = frozenset(["scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rnn_relu"])
 _NOT_ONE_TO_ONE = frozenset(["expand", "broadcast_to", "unfold", "conj"])
 
 
@@ -58,7 +59,21 @@ class ByRule:
         results = add(request, plan.lowering, operands)
         if not plan.checked and not agrees_with_one_sample(request, plan, results, trace, shared):
             return run_without_rule(request, trace, shared, WRONG_RULE)
+        if function.name in _CHOOSE_A_KERNEL and kernel_choices() != trace.kernel_choices:
+            # The model has chosen kernels for a block, and this must run inside it.
+            trace.force(results)
         return self._deliver(request, plan, results)
+
+    def draw_single(self, request: Request) -> Tensor:
+        """A number such as `torch.rand(())`."""
+        trace, key = self._trace, (request.about.function, request.outline)
+        results = self._sites.earlier_noise(key)
+        if results is None:
+            results = [draw(request, trace)]
+            self._sites.add_noise(key, results)
+        else:
+            trace.choice += 1
+        return stand_in(trace, results[0])
 
     def require_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         """`requires_grad_`, which Transformers calls on frozen embeddings for checkpointing."""
@@ -91,16 +106,18 @@ class ByRule:
         results = self._sites.earlier_noise(key)
         if results is not None:
             return results
+        device = lowering.specs[0].elements.device
         if request.about.is_noise:
             trace.force(operands)
-            with trace.drawing():
+            with trace.drawing(device, request.kwargs.get("generator")):
                 results = self._add(request, lowering, operands)
-                trace.force(results)
+                trace.force(results, counts=False)
         else:
-            trace.will_draw(lowering.specs[0].elements.device)
+            trace.will_draw(device)
             results = self._add(request, lowering, operands)
         for result in results:
-            result.origin = None if result.origin is None else result.origin | {NOISE}
+            if result.origin is not None:
+                result.origin |= {Draw(result, trace.runs, is_single=False)}
         self._sites.add_noise(key, results)
         return results
 
@@ -155,13 +172,16 @@ class ByRule:
     def _batch_norm(self, request: Request, operands: list[Variable], arguments: tuple[Any, ...]) -> Tensor:
         trace = self._trace
         site = self._sites.next_batch_norm(id(trace.visits[-1].module))
-        if site.whole is None and not site.parts:
+        if site.whole is not None:
+            self._sites.expect_same_input(site, operands[0])
+        elif not site.parts:
             plan = plan_for(request, operands, trace, pools=True)
             if plan.lowering is not None and trace.rows == trace.table.rows:
-                site.whole = self._add(request, plan.lowering, operands)
+                site.input, site.whole = operands[0], self._add(request, plan.lowering, operands)
         if site.whole is None and not all(operand.spec.shared for operand in operands[1:]):
             trace.stop(apart("gives it weights of each sample's own, on different paths"))
-        trace.shared_writes.update(address_of(tensor) for tensor in arguments[:2] if tensor is not None)
+        site.statistics = [address_of(tensor) for tensor in arguments[:2] if tensor is not None]
+        trace.shared_writes.update(site.statistics)
         if site.whole is not None:
             return stand_in(trace, site.whole[0])
         return stand_in(trace, self._sites.leave_at(site, operands[0], arguments))

@@ -1,5 +1,6 @@
 """One call of `exact`: the model's Python for each group of samples, and then the operations that wait."""
 
+import random
 from collections.abc import Generator
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,8 @@ from anybatch.torch._exact._hooks import listening
 from anybatch.torch._exact._inputs import Inputs
 from anybatch.torch._exact._kept import Kept, clear_frames
 from anybatch.torch._exact._leaving import fill, is_computed, opaque_type, part_for
+from anybatch.torch._exact._module_state import are_same
+from anybatch.torch._exact._nested import tensors_in
 from anybatch.torch._exact._outputs import Part, single
 from anybatch.torch._exact._plain_calls import rejection, run_alone
 from anybatch.torch._exact._reader import Reader
@@ -37,11 +40,16 @@ class ModelCall:
     def __init__(self, model: nn.Module, inputs: Inputs, ragged: RaggedAxes) -> None:
         self._model, self._inputs = model, inputs
         self.trace = Trace(inputs.rows, inputs.device)
-        self.count = ItemCount()
+        self.count = ItemCount(inputs.rows)
         self._reader = Reader(self.trace)
         self._listener = Listener(self.trace, self._reader)
         self._shapes = symbolic_shapes(inputs, ragged, self.trace)
         self._kept = Kept(self.trace, model)
+        self._start = Visit(model, self.trace.table.rows, born=0, site=0)
+        self._start.attributes.clear()
+        self._start.python_random = random.getstate()
+        self._objects = inputs.objects()
+        self._held = tensors_in(self._objects)
         self._parts: list[Part] = []
         self._axes: Axes | None = None
         """The batch axes from a run whose values do not count."""
@@ -61,10 +69,14 @@ class ModelCall:
                 self._abandon(error)
                 with listening(self._listener):
                     self._fall_back(error)
-            self._kept.settle()
+            self._kept.settle_at_the_end()
             for part in self._parts:
                 fill(part, trace)
             return self._parts
+        except (KeyboardInterrupt, SystemExit) as error:
+            clear_frames(error)
+            self._abandon(error)
+            raise
         finally:
             # The trace and the reader hold each other, and the batch should not wait for the garbage collector.
             trace.close()
@@ -98,14 +110,16 @@ class ModelCall:
         trace = self.trace
         visit = Visit(self._model, rows, len(trace.issued), site=0)
         trace.start(visit)
+        self._refuse_changed_objects()
         args, kwargs = arguments_for(self._inputs, self._shapes, trace)
-        with trace.as_model_code(), self.count.watching(kwargs):
+        with trace.choosing_as_in(self._start), trace.as_model_code(), self.count.watching(kwargs):
             output = self._model(*args, **kwargs)
         if trace.stopped is not None:
             raise trace.stopped
         trace.unwind(visit)
         part = part_for(output, trace, self._reader)
         del args, kwargs, output
+        visit.attributes.clear()
         self._reader.carried.clear()
         has_kept = self._kept.collect(visit.born)
         if visit.escape is not None:
@@ -119,10 +133,23 @@ class ModelCall:
         trace.notes += [Note((), reason) for reason in visit.reasons]
         return part
 
-    def _abandon(self, cause: Exception) -> None:
+    def _refuse_changed_objects(self) -> None:
+        """All runs get the same objects, so what one run puts into a cache would reach the next one's samples."""
+        if self._objects and not are_same(tensors_in(self._objects), self._held):
+            names = ", ".join(sorted({type(item).__name__ for item in self._objects}))
+            raise BatchError(
+                f"The model stores tensors in an argument ({names}), and these samples cannot run together, so "
+                "each would find those of the one before.\nLeave that argument out, or call the model on one "
+                "sample at a time, each with an object of its own."
+            )
+
+    def _abandon(self, cause: BaseException) -> None:
         """Leave real values in whatever an unfinished run has stored."""
-        trace, at_fault = self.trace, self.trace.at_fault
-        trace.stopped = cause
+        trace = self.trace
+        if not trace.visits:
+            return
+        at_fault = trace.at_fault
+        trace.stopped = Unsupported()
         self._reader.carried.clear()
         trace.unwind(trace.visits[0])
         self._kept.collect(trace.visits[0].born)
@@ -149,6 +176,9 @@ class ModelCall:
         with trace.running_plainly(self._model, reason):
             for row in trace.table.rows:
                 if row not in done:
+                    self._refuse_changed_objects()
                     output = run_alone(self._model, self._inputs, row, self.count)
                     self._parts.append(single(row, output, self._axes))
         trace.notes.append(Note((), reason))
+        # Its frames hold the batch.
+        cause.__traceback__ = None

@@ -15,13 +15,14 @@ from anybatch.torch._exact._backend import Traits, elements_of
 from anybatch.torch._exact._request import Request
 from anybatch.torch._exact._trace import Trace
 
-NOISE = object()
-"""In an origin: random numbers that are not a single one."""
 
+class Draw:
+    """In a variable's origin: random numbers that no sample's values went into."""
 
-class Choice:
-    def __init__(self, variable: Variable, runs: int) -> None:
-        self.cell, self.runs = variable.cell, runs
+    def __init__(self, variable: Variable, runs: int, *, is_single: bool) -> None:
+        self.cell, self.runs, self.is_single = variable.cell, runs, is_single
+        self.chosen: Tensor | None = None
+        """The number that all samples got, if Python has read it."""
 
 
 def is_single_draw(request: Request) -> bool:
@@ -35,21 +36,46 @@ def is_single_draw(request: Request) -> bool:
 
 
 def draw(request: Request, trace: Trace) -> Variable:
-    numbers: list[Tensor] = [request.about.function(*request.args, **request.kwargs) for _ in trace.rows]
+    """Each sample's number. Code that runs again for other samples makes the choices that it made before."""
+    key, place = (request.about.function, request.outline), trace.choice
+    trace.choice += 1
+    if place < len(trace.choices) and trace.choices[place][0] == key:
+        chosen = trace.choices[place][1].chosen
+        if chosen is not None:
+            return _variable([chosen] * len(trace.rows), trace, frozenset())
+    device = torch.device(request.kwargs.get("device") or torch.get_default_device())
+    with trace.drawing(device, request.kwargs.get("generator")):
+        numbers = [request.about.function(*request.args, **request.kwargs) for _ in trace.rows]
+    variable = _variable(numbers, trace, None)
+    drawn = Draw(variable, trace.runs, is_single=True)
+    variable.origin = frozenset([drawn])
+    if place == len(trace.choices):
+        trace.choices.append((key, drawn))
+    return variable
+
+
+def _variable(numbers: list[Tensor], trace: Trace, origin: Any) -> Variable:
     first = numbers[0]
     traits = Traits(first.requires_grad, contiguous=True)
     spec = spec_of(first.shape, elements_of(first.dtype, first.device), lead=1, bounded=True, traits=traits)
     variable = Variable(spec, torch.stack(numbers), trace.rows)
-    variable.origin = frozenset([Choice(variable, trace.runs)])
+    variable.origin = origin
     return variable
 
 
 def choose_once(variables: list[Variable], trace: Trace) -> None:
     """Python is about to read these. If only single draws decide them, give all samples the same."""
     origins = [variable.origin for variable in variables]
-    if None in origins or any(NOISE in origin for origin in origins):
-        return
-    for choice in frozenset().union(*origins):
-        if choice.runs == trace.runs:
-            cell = choice.cell
-            cell.tensor = cell.tensor[cell.rows.index(trace.rows[0])].expand_as(cell.tensor)
+    if None not in origins and all(each.is_single for origin in origins for each in origin):
+        draw_once(frozenset().union(*origins), trace.rows[0], trace)
+
+
+def draw_once(draws: frozenset[Draw], row: int, trace: Trace) -> bool:
+    """Give all samples the numbers of one. Returns False if that is too late for some, which have been used."""
+    unused = [each for each in draws if each.runs == trace.runs and each.cell.tensor is not None]
+    for each in unused:
+        cell = each.cell
+        assert cell.rows is not None
+        each.chosen = cell.tensor[cell.rows.index(row)]
+        cell.tensor = each.chosen.expand_as(cell.tensor)
+    return len(unused) == len(draws) or len(trace.rows) == 1

@@ -31,7 +31,10 @@ class Escapes:
         trace, name, role = self._trace, request.about.name, request.about.role
         first = alias_of(request.tensors[0], trace) if request.tensors else None
         if first is None or role not in (Role.NEEDS_STRIDES, Role.NEEDS_AUTOGRAD):
-            trace.fail(f"uses {name}")
+            owner = getattr(request.about.function, "__self__", None)
+            trace.fail(
+                f"sets {getattr(owner, '__name__', 'an attribute')}" if name == "__set__" else f"uses {name}"
+            )
         trace.give_up(f"uses {name}", since=first.storage.born, needs_strides=role is Role.NEEDS_STRIDES)
         return self._pretend(request)
 

@@ -7,6 +7,8 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
+from torch import Tensor
+
 from anybatch.torch._exact._operations import attribute
 
 
@@ -92,6 +94,8 @@ class About:
 @lru_cache(maxsize=4096)
 def about(function: Any) -> About:
     name = getattr(function, "__name__", str(function))
+    if name == "__set__" and getattr(function.__self__, "__name__", "") == "requires_grad":
+        function, name = Tensor.requires_grad_, "requires_grad_"
     if name == "__get__":
         owner = function.__self__
         name = getattr(owner, "__name__", None) or owner.fget.__name__

@@ -56,7 +56,7 @@ def _install() -> None:
 
 def _enter(module: nn.Module, args: Any) -> None:
     if _listeners.current is not None:
-        _listeners.current.enter(module)
+        _listeners.current.enter(module, args)
 
 
 def _leave(module: nn.Module, *call: Any) -> Any:

@@ -35,6 +35,9 @@ def refuse_misread(
     unsized: Mapping[Path, Tensor],
 ) -> None:
     """`tables` are the shapes of the tensors that have sizes, and `starts` the left padding that is known."""
+    for path in tables:
+        if path not in starts:
+            _refuse_if_left_mask(path, tables, starts, sizes)
     for path, shapes in tables.items():
         entry = sizes.tables[path]
         if path not in starts and _shows_left_padding(entry.tensor, shapes, path):
@@ -184,6 +187,33 @@ def _left_padded(path: Path, shapes: Array, sizes: GivenSizes) -> BatchError:
         f"{some(np.flatnonzero(is_padded).tolist())}, and its sizes do not say so. If it is, pass:\n"
         f"{sizes.fix({key: 'True'})}\n"
         f"If it is padded on the right, pass:\n{sizes.fix({key: 'False'})}"
+    )
+
+
+def _refuse_if_left_mask(
+    path: Path, tables: Mapping[Path, Array], starts: Mapping[Path, Array], sizes: GivenSizes
+) -> None:
+    """Raise if the tensor at `path` is a mask that marks its own padding as being on the left."""
+    mask, shapes = sizes.tables[path].tensor, tables[path]
+    padding = mask.shape[1:] - shapes
+    if len(tables) == 1 or not padding.any() or not _may_read(mask, (path, "left")):
+        return
+    row = int((padding.any(axis=1) & shapes.all(axis=1)).argmax())
+    first, last = mask[(row, *[0] * (mask.ndim - 1))], mask[(row, *[-1] * (mask.ndim - 1))]
+    if not _are_flags(first.item(), last.item()):
+        return
+    values = _on_host(mask)
+    partners = [other for other, table in tables.items() if np.array_equal(table, shapes)]
+    # One short sample in half of its row has the left mask as the inverse of its right one.
+    is_ambiguous = _marks(values, shapes, np.zeros_like(padding))
+    is_said = any(other in starts and starts[other].any() for other in partners)
+    if not _marks(values, shapes, padding) or (is_ambiguous and not is_said):
+        return
+    flags = [(*other, LEFT_PADDING) for other in partners if other not in starts]
+    raise BatchError(
+        f"It looks as if {sizes.name(path)} is a mask that is padded on the left, and its sizes do not say so. "
+        f"If it is, pass:\n{sizes.fix(dict.fromkeys(flags, 'True'))}\n"
+        f"If it is padded on the right, pass:\n{sizes.fix({(*path, LEFT_PADDING): 'False'})}"
     )
 
 

@@ -31,7 +31,7 @@ from anybatch.torch._exact._input_sizes import (
     no_tensor,
     refuse_unpadded,
 )
-from anybatch.torch._exact._nested import flatten, inside, map_nested, refill
+from anybatch.torch._exact._nested import PLAIN, flatten, inside, map_nested, refill
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -111,6 +111,18 @@ class Inputs:
             tensors.append(sample.clone(memory_format=torch.contiguous_format))
         lists = [[map_nested(_copied, entries[row])] for _, entries in self._lists]
         return self.holding(tensors, self.scalars, lists)
+
+    def objects(self) -> list[Any]:
+        """The arguments that are neither tensors nor plain values. Every sample gets these very ones."""
+        leaves = flatten((self._args, self._kwargs))
+        return [leaf for leaf in leaves if not isinstance(leaf, (_Hole, *PLAIN))]
+
+    def keyword(self, name: str) -> tuple[Tensor, Array] | None:
+        """The batch that is given under this keyword, with its shapes."""
+        hole = self._kwargs.get(name)
+        if type(hole) is not _Hole or hole.group != _TENSORS:
+            return None
+        return self.tensors[hole.index], self.shapes[hole.index]
 
     def describe(self, row: int) -> str:
         """A sample as errors name it."""

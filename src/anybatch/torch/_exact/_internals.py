@@ -40,6 +40,11 @@ def dataless_tensor(
     return tensor
 
 
+def is_pytorchs(attribute: str) -> bool:
+    """Whether an attribute of a dataless tensor is its handler, or a shape that PyTorch has stored there."""
+    return attribute == "__torch_dispatch__" or "_capsule" in attribute
+
+
 def constant_node(number: float) -> Any:
     """What a `torch.SymInt` holds for a known number. To raise instead could end the process, from C++."""
     import sympy

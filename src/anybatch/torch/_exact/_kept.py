@@ -4,42 +4,28 @@ When the call ends, each turns into the real thing in place. A tensor that depen
 would be as an output: the padded batch. A tensor or size that only sizes decide, such as a cached table of
 positions, becomes the last sample's, as after a loop.
 
-A later call may read such a batch, as a model with a recurrent state does. Each sample then gets its own row.
+If the samples ran in groups, a list gets an entry for each group. Where each group's tensor took the place of the
+one before, as in `self.loss = ...`, the one that is left becomes the whole batch.
 """
 
 import traceback
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import ref
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
-from anybatch._exact import BATCH, Dim, Rows, Scope, Variable, leaving
-from anybatch.torch._exact._aliases import ALIAS, Family, alias_of, may_share, read, stand_in
-from anybatch.torch._exact._kernels import crop
+from anybatch._exact import BATCH, Rows, Scope, Variable, leaving
+from anybatch.torch._exact._aliases import ALIAS, Alias, alias_of, read
+from anybatch.torch._exact._carried import remember
+from anybatch.torch._exact._choices import draw_once
+from anybatch.torch._exact._internals import is_pytorchs
 from anybatch.torch._exact._list_stand_in import SampleList
-from anybatch.torch._exact._nested import flatten
-from anybatch.torch._exact._samples import from_samples, samples_of, shape_for, stacked
+from anybatch.torch._exact._outputs import Stacked, joined_tensor
+from anybatch.torch._exact._samples import samples_of, stacked
 from anybatch.torch._exact._size_stand_ins import KeptSize, Size
-from anybatch.torch._exact._trace import BEFORE_THE_CALL, DEAD, Trace
-
-
-@dataclass(frozen=True)
-class Carried:
-    """A batch that a call left behind."""
-
-    tensor: "ref[Tensor]"
-    shapes: Array
-    axis: int | None
-    """The model's own batch axis. None if it has none, or if the batch holds only some of the call's samples."""
-
-
-CARRIED: dict[int, Carried] = {}
-"""By identity."""
+from anybatch.torch._exact._trace import DEAD, Note, Trace
 
 
 def alive(trace: Trace, since: int) -> list[Any]:
@@ -60,8 +46,14 @@ class KeptTensor(NamedTuple):
     stand_in: Tensor
     variable: Variable
     rows: Rows
-    is_batch: bool
-    """Whether the values of several samples decide it."""
+    is_each_samples: bool
+    """False if sizes and weights alone decide it."""
+
+
+class _Settled(NamedTuple):
+    tensor: "ref[Tensor]"
+    variable: Variable
+    rows: Rows
 
 
 class Kept:
@@ -69,6 +61,8 @@ class Kept:
         self._trace, self._model = trace, model
         self.tensors: list[KeptTensor] = []
         """Those that are still stand-ins."""
+        self._earlier: dict[Rows, list[_Settled]] = {}
+        """For each group that has run, what it kept of its samples."""
 
     def collect(self, since: int) -> bool:
         """Take what the run that is ending has left alive. Returns whether a tensor is among it."""
@@ -76,26 +70,34 @@ class Kept:
         has_sizes = False
         for item in alive(trace, since):
             if isinstance(item, Size):
-                item.settle(trace.table.of(rows).of_each(item.formula)[-1])
+                values = trace.table.of(rows).of_each(item.formula)
+                if trace.has_custom_backward and len(set(values)) > 1:
+                    trace.give_up("keeps a ragged size for the backward pass of a weight")
+                item.settle(values[-1])
                 has_sizes = True
             elif type(item) is SampleList:
                 item.settle(rows)
             elif (alias := alias_of(item, trace)) is not None:
-                variable = read(alias) if trace.stopped is None else alias.variable
-                own = rows
-                if trace.pinned:
-                    # It may come from a submodule's run for only some of these samples.
-                    made_for = trace.graph.rows_of(variable.cell) or rows
-                    own = tuple(row for row in rows if row in made_for) or made_for
-                (result,) = trace.graph.add(
-                    leaving(variable.spec, trace.backend.mode()), [variable], Scope(own)
-                )
-                self.tensors.append(KeptTensor(item, result, own, variable.origin is None and len(own) > 1))
+                self.tensors.append(self._kept(item, alias))
         # A tensor cannot change its contents while anything holds a weak reference to it.
         trace.issued[since:] = [DEAD] * (len(trace.issued) - since)
         if has_sizes:
             _replace_sizes(self._model)
         return len(self.tensors) > before
+
+    def _kept(self, tensor: Tensor, alias: Alias) -> KeptTensor:
+        trace, rows = self._trace, self._trace.rows
+        variable = read(alias) if trace.stopped is None else alias.variable
+        if trace.pinned:
+            # It may come from a submodule's run for only some of these samples.
+            made_for = trace.graph.rows_of(variable.cell) or rows
+            rows = tuple(row for row in rows if row in made_for) or made_for
+        is_each_samples = variable.origin is None or bool(variable.origin and _axis(variable) is not None)
+        # Random numbers without a batch axis, such as a projection made on the first call, are the model's own.
+        if variable.origin and not is_each_samples and not draw_once(variable.origin, rows[-1], trace):
+            trace.give_up("keeps random numbers that it has drawn")
+        (result,) = trace.graph.add(leaving(variable.spec, trace.backend.mode()), [variable], Scope(rows))
+        return KeptTensor(tensor, result, rows, is_each_samples)
 
     def settle(self) -> None:
         """Turn each stand-in whose value has been computed into a real tensor."""
@@ -103,28 +105,57 @@ class Kept:
         for kept in self.tensors:
             if kept.variable.cell.tensor is None:
                 waiting.append(kept)
-            elif kept.is_batch:
-                self._settle_as_batch(kept)
-            else:
+            elif not kept.is_each_samples:
                 _become(kept.stand_in, samples_of(self._trace, kept.variable, kept.rows[-1:])[0])
+            elif self._settle_as_batch(kept.stand_in, [kept]) and kept.rows != self._trace.table.rows:
+                settled = _Settled(ref(kept.stand_in), kept.variable, kept.rows)
+                self._earlier.setdefault(kept.rows, []).append(settled)
         self.tensors = waiting
 
-    def _settle_as_batch(self, kept: KeptTensor) -> None:
-        table, shape = self._trace.table, kept.variable.spec.shape
-        batch = stacked(self._trace, kept.variable, kept.rows)
-        axis = next((axis for axis, length in enumerate(shape) if length is BATCH), None)
-        batch = batch[:] if axis is None else batch.squeeze(axis + 1).movedim(0, axis)
-        if _become(kept.stand_in, batch):
-            key = id(kept.stand_in)
-            reference = ref(kept.stand_in, lambda _: CARRIED.pop(key, None))
-            shapes = table.of(kept.rows).shapes(shape)
-            CARRIED[key] = Carried(reference, shapes, axis if kept.rows == table.rows else None)
+    def settle_at_the_end(self) -> None:
+        trace = self._trace
+        if self._earlier and not trace.has_isolated:
+            last = [kept for kept in self.tensors if kept.is_each_samples]
+            groups = list(self._earlier.values())
+            is_complete = all(len(group) == len(last) for group in groups)
+            for place, settled in enumerate(zip(*groups)):
+                if any(entry.tensor() is not None for entry in settled):
+                    continue
+                if is_complete and self._settle_as_batch(last[place].stand_in, [*settled, last[place]]):
+                    self.tensors = [kept for kept in self.tensors if kept is not last[place]]
+                elif last:
+                    trace.notes.append(Note((), "runs in groups, and keeps a tensor of only the last"))
+        self.settle()
+
+    def _settle_as_batch(self, tensor: Tensor, pieces: list[KeptTensor | _Settled]) -> bool:
+        trace = self._trace
+        variables = [piece.variable for piece in pieces]
+        kinds = {(len(variable.spec.shape), variable.spec.elements) for variable in variables}
+        if len(kinds) > 1 or any(variable.cell.tensor is None for variable in variables):
+            return False
+        rows, axis = [row for piece in pieces for row in piece.rows], _axis(variables[0])
+        if len(rows) == 1 and (axis is None or len(trace.table.rows) == 1):
+            # This is what a plain call on that sample would have left.
+            return _become(tensor, samples_of(trace, variables[0], pieces[0].rows)[0])
+        column = []
+        for piece in pieces:
+            shapes = trace.table.of(piece.rows).shapes(piece.variable.spec.shape)
+            column.append(Stacked(stacked(trace, piece.variable, piece.rows), shapes))
+        order = np.argsort(rows).tolist()
+        batch, _ = joined_tensor(column, order, [axis])
+        if not _become(tensor, batch[:]):
+            return False
+        shapes = np.concatenate([entry.shapes for entry in column])[order]
+        remember(tensor, shapes, axis if len(rows) == len(trace.table.rows) else None)
+        return True
+
+
+def _axis(variable: Variable) -> int | None:
+    return next((axis for axis, length in enumerate(variable.spec.shape) if length is BATCH), None)
 
 
 def _become(tensor: Tensor, real: Tensor) -> bool:
-    attributes = {
-        name: value for name, value in vars(tensor).items() if name not in (ALIAS, "__torch_dispatch__")
-    }
+    attributes = own_attributes(tensor)
     try:
         torch.utils.swap_tensors(tensor, real)
     except RuntimeError:
@@ -134,48 +165,29 @@ def _become(tensor: Tensor, real: Tensor) -> bool:
     return True
 
 
+def own_attributes(tensor: Tensor) -> dict[str, Any]:
+    """What the model has set on a tensor."""
+    return {name: value for name, value in vars(tensor).items() if name != ALIAS and not is_pytorchs(name)}
+
+
 def _replace_sizes(model: nn.Module) -> None:
-    """Put real numbers where modules have stored sizes, alone or as a shape."""
+    """Put real numbers where modules have stored sizes: in attributes, or in the lists and dicts that those hold."""
     for module in model.modules():
-        attributes = vars(module)
-        for name, value in list(attributes.items()):
-            if type(value) is KeptSize:
-                attributes[name] = value.value
-            elif type(value) in (tuple, list, torch.Size) and any(type(item) is KeptSize for item in value):
-                numbers = [item.value if type(item) is KeptSize else item for item in value]
-                if type(value) is list:
-                    value[:] = numbers
-                else:
-                    attributes[name] = type(value)(numbers)
+        _with_numbers(vars(module), depth=3)
 
 
-def carried_over(tensor: Tensor, trace: Trace) -> Tensor:
-    """A stand-in for a batch that an earlier call left behind."""
-    carried, rows = CARRIED[id(tensor)], trace.table.rows
-    if carried.axis is None or len(carried.shapes) != len(rows):
-        trace.stop(_not_a_row_each(tensor))
-    batch = tensor.movedim(carried.axis, 0).unsqueeze(carried.axis + 1)
-    shapes = carried.shapes.tolist()
-    shape: list[Dim] = shape_for(trace, shapes, rows, trace.input_symbols)
-    shape[carried.axis] = BATCH
-    result = stand_in(trace, from_samples(trace, list(map(crop, batch.unbind(), shapes)), rows, shape))
-    may_share(result, [Family(BEFORE_THE_CALL, real=True)])
-    return result
-
-
-class RefusingCarried(TorchFunctionMode):
-    """For a plain call on one sample, which would take a batch that an earlier call left for its own."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for leaf in flatten((args, kwargs)):
-            if id(leaf) in CARRIED:
-                raise _not_a_row_each(leaf)
-        return func(*args, **(kwargs or {}))
-
-
-def _not_a_row_each(tensor: Tensor) -> BatchError:
-    return BatchError(
-        f"The model reads a tensor of shape {tuple(tensor.shape)} that it kept from other samples, and it has no "
-        "row for each of these.\nReset that state before the call. If samples should update it one after another, "
-        "make it a buffer:\n  self.register_buffer(NAME, INITIAL_VALUE)"
-    )
+def _with_numbers(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind is KeptSize:
+        return value.value
+    if not depth:
+        return value
+    if kind is dict or kind is list:
+        for key, item in list(value.items() if kind is dict else enumerate(value)):
+            if (replaced := _with_numbers(item, depth - 1)) is not item:
+                value[key] = replaced
+    elif kind is tuple or kind is torch.Size:
+        items = [_with_numbers(item, depth - 1) for item in value]
+        if any(new is not old for new, old in zip(items, value)):
+            return kind(items)
+    return value

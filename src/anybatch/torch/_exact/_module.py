@@ -2,28 +2,39 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Generator, MutableMapping
+from collections.abc import Callable, Generator
 from contextlib import suppress
-from functools import lru_cache, partial, partialmethod
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from anybatch._errors import BatchError
 from anybatch._exact import Job
 from anybatch._models import uncompiled
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._inputs import Inputs
-from anybatch.torch._exact._outputs import Part, join, split
-from anybatch.torch._exact._runner import Runner, drive
-from anybatch.torch._exact._transformers import Reduction
+from anybatch.torch._exact._one_loss import Reduction, with_one_loss
+from anybatch.torch._exact._outputs import join, split
+from anybatch.torch._exact._runner import Result, Runner, drive
 
-_TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+# These are the model's own at every moment. The hooks around a call are the wrapper's.
+_TABLES = (
+    *("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"),
+    *(
+        "_state_dict_hooks",
+        "_state_dict_pre_hooks",
+        "_load_state_dict_pre_hooks",
+        "_load_state_dict_post_hooks",
+    ),
+)
+# What a model may override. The first kind returns the module itself.
+_CHAINED = ("eval", "to", "_apply", "requires_grad_")
+_FORWARDED = ("state_dict", "load_state_dict", "_load_from_state_dict", "parameters", "named_parameters")
 # What Accelerate and the compiler set on a module to change how it is called, and mark their own wrappers with.
 _ABOUT_THE_CALL = frozenset(["forward", "_original_forward", "_compiled_call_impl", "_orig_mod", "_hf_hook"])
-_CONTAINER_METHODS = ("__getitem__", "__setitem__", "__len__", "__iter__", "__contains__")
+_CONTAINER_METHODS = ("__getitem__", "__setitem__", "__delitem__", "__len__", "__iter__", "__contains__")
 
 
 def exact(
@@ -85,7 +96,6 @@ class Exact(nn.Module):
     _options: tuple[bool, bool, Reduction]
 
     def __init__(self, model: nn.Module, strict: bool, with_sizes: bool, loss: Reduction) -> None:
-        # The wrapper has hooks of its own. Parameters, buffers and submodules are the model's, by the same names.
         own = dict(vars(nn.Module()))
         del own["training"]
         own.update({name: vars(model)[name] for name in _TABLES if name in vars(model)})
@@ -124,7 +134,7 @@ class Exact(nn.Module):
         """For the same arguments, a list of what the model returns for each sample as a batch of one."""
         if self._inner is not None:
             return list(self._distributed(_Function(self._inner.per_sample), args, kwargs))
-        return list(self._call(split, args, kwargs, needs_axes=False))
+        return list(self._call(_split, args, kwargs, needs_axes=False))
 
     def __getattr__(self, name: str) -> Any:
         if name in _ABOUT_THE_CALL or "_outer" not in vars(self):
@@ -132,7 +142,7 @@ class Exact(nn.Module):
         return getattr(self._outer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _ABOUT_THE_CALL or name in vars(self):
+        if name in _ABOUT_THE_CALL or (name in vars(self) and name not in _TABLES):
             vars(self)[name] = value
         else:
             setattr(self._outer, name, value)
@@ -159,31 +169,21 @@ class Exact(nn.Module):
         self._outer.train(mode)
         return self
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._outer.state_dict(*args, **kwargs)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Only release 0.1.0 pickled a wrapper's attributes."""
+        twin = _wrap(state["_outer"], state["_runner"].strict, state["_with_sizes"], None)
+        vars(self).update(vars(twin))
+        vars(object)["__class__"].__set__(self, type(twin))
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._outer.load_state_dict(*args, **kwargs)
-
-    def to(self, *args: Any, **kwargs: Any) -> "Exact":
-        self._outer.to(*args, **kwargs)
-        return self
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "Exact":
-        self._outer._apply(*args, **kwargs)
-        return self
-
-    def _joined(self, parts: list[Part]) -> Any:
-        outputs, sizes = join(parts)
+    def _joined(self, result: Result) -> Any:
+        outputs, sizes = join(result.parts)
         _, with_sizes, loss = self._options
-        if loss is None and isinstance(outputs, MutableMapping):
-            loss = parts[0].loss
-        if loss is not None:
-            outputs = _with_one_loss(outputs, loss)
+        outputs = with_one_loss(outputs, loss, result.items, result.inputs)
+        if loss is not None or result.items.is_given:
             sizes.pop("loss", None)
         return (outputs, sizes) if with_sizes else outputs
 
-    def _call(self, finish: Callable[[list[Part]], Any], args: Any, kwargs: Any, *, needs_axes: bool) -> Any:
+    def _call(self, finish: Callable[[Result], Any], args: Any, kwargs: Any, *, needs_axes: bool) -> Any:
         wrap = None
         if self._runner.model is not self._outer:
             wrap = getattr(self._outer, "dynamo_ctx", torch.compile)
@@ -199,9 +199,32 @@ class Exact(nn.Module):
             self._outer.module = model
 
 
+def _from_the_model(name: str) -> property:
+    return property(lambda wrapper: getattr(wrapper._outer, name))
+
+
+def _on_the_model(name: str, *, is_chained: bool = False) -> Callable[..., Any]:
+    def method(self: Exact, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._outer, name)(*args, **kwargs)
+        return self if is_chained else result
+
+    method.__name__ = name
+    return method
+
+
+for _name in _TABLES:
+    setattr(Exact, _name, _from_the_model(_name))
+for _name in (*_CHAINED, *_FORWARDED):
+    setattr(Exact, _name, _on_the_model(_name, is_chained=_name in _CHAINED))
+
+
+def _split(result: Result) -> list[Any]:
+    return split(result.parts)
+
+
 def _run(
     runner: Runner,
-    finish: Callable[[list[Part]], Any],
+    finish: Callable[[Result], Any],
     args: Any,
     kwargs: Any,
     compiled: bool,
@@ -234,27 +257,8 @@ def _wrapper_type(kind: type[nn.Module]) -> type:
     methods: dict[str, Any] = {"forward": forward}
     for name in _CONTAINER_METHODS:
         if hasattr(kind, name):
-            methods[name] = partialmethod(_on_the_model, name)
+            methods[name] = _on_the_model(name)
     return type("Exact", (Exact,), methods)
-
-
-def _on_the_model(wrapper: Exact, name: str, *args: Any) -> Any:
-    return getattr(wrapper._outer, name)(*args)
-
-
-def _with_one_loss(outputs: Any, how: str) -> Any:
-    """An output without a loss, as when no labels are given, stays as it is."""
-    reduce = torch.sum if how == "sum" else torch.mean
-    if isinstance(outputs, Tensor):
-        return reduce(outputs)
-    if not isinstance(outputs, MutableMapping):
-        raise BatchError(
-            f'loss={how!r} needs an output with the key "loss", but the model returns a {type(outputs).__name__}.\n'
-            "Leave the option out, and reduce the losses yourself."
-        )
-    if isinstance(outputs.get("loss"), Tensor):
-        outputs["loss"] = reduce(outputs["loss"])
-    return outputs
 
 
 def model_of(wrapper: Exact) -> nn.Module:
@@ -269,7 +273,8 @@ def lowerings_made(wrapper: Exact) -> int:
 def per_sample_with_axes(wrapper: Exact, /, *args: Any, **kwargs: Any) -> tuple[list[Any], list[Axes]]:
     """What `per_sample` gives, and for each sample the batch axis of each tensor."""
 
-    def finish(parts: list[Part]) -> tuple[list[Any], list[Axes]]:
+    def finish(result: Result) -> tuple[list[Any], list[Axes]]:
+        parts = result.parts
         axes = {row: part.axes or dict.fromkeys(part.tensor_paths()) for part in parts for row in part.rows}
         return split(parts), [axes[row] for row in sorted(axes)]
 

@@ -1,10 +1,12 @@
-"""Where a submodule could leave a number for its caller: in its attributes, its arguments or its globals.
+"""Telling whether a submodule has any effect beside its output, which would keep it from running again.
 
-Compared between two runs of the submodule, this tells whether the caller may go on for the samples of both. It is
-read only once samples have gone apart, it only chooses between two routes, and nothing is written or undone.
+What is read here only chooses between two routes: running that submodule again, or its caller. Nothing is written
+or undone. Every call looks at a module's own attributes. `ModuleState` looks further, once samples have gone apart.
 """
 
+import operator
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,41 +16,93 @@ from torch import Tensor, nn
 from anybatch.torch._exact._nested import PLAIN, alike
 
 _DEPTH = 3
-_SEQUENCES = (list, tuple, set, deque)
+_CONTAINERS = (dict, list, tuple, set, deque)
+_TABLES = frozenset(vars(nn.Module())) - {"training"}
+
+
+def attributes_of(module: nn.Module) -> list[Any]:
+    """Its attributes, and the lengths of its own lists and dicts."""
+    values = []
+    for name, value in vars(module).items():
+        if name not in _TABLES:
+            values.append(value)
+            if type(value) is list or type(value) is dict:
+                values.append(len(value))
+    return values
+
+
+def contents_of(arguments: Any) -> list[Any]:
+    """What the lists and dicts among some arguments hold."""
+    values: list[Any] = []
+    for argument in arguments:
+        if issubclass(type(argument), _CONTAINERS):
+            items = _items(argument)
+            values += [len(items), *items, *contents_of(items)]
+    return values
+
+
+def are_same(first: list[Any], second: list[Any]) -> bool:
+    if len(first) != len(second):
+        return False
+    return all(map(operator.is_, first, second)) or all(map(_is_same, first, second))
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (any(type(a) is kind for kind in PLAIN) and alike(a, b))
+
+
+def _items(container: Any) -> list[Any]:
+    """Through the built-in type, since a subclass's own methods may do anything."""
+    for kind in _CONTAINERS:
+        if issubclass(type(container), kind):
+            return list(dict.values(container) if kind is dict else kind.__iter__(container))
+    return []
 
 
 class ModuleState:
-    def __init__(self, module: nn.Module, arguments: Any = ()) -> None:
+    """Where a run could leave a number for its caller: attributes, classes, arguments, closures and globals."""
+
+    def __init__(self, module: nn.Module, callers: Iterable[nn.Module], arguments: Any = ()) -> None:
         self._values: list[Any] = []
         self._seen: set[int] = set()
         self._add(arguments, _DEPTH + 2)
-        for part in module.modules():
-            for value in (getattr(type(part), "forward", None), *list(vars(part).values())):
+        for part in dict.fromkeys([*module.modules(), *callers]):
+            for value in list(vars(part).values()):
                 self._add(value, _DEPTH, is_own=True)
+            for kind in type(part).__mro__:
+                if id(kind) not in self._seen and not kind.__module__.startswith(("torch.", "builtins")):
+                    self._seen.add(id(kind))
+                    for value in list(vars(kind).values()):
+                        self._add(value, _DEPTH, is_own=True)
 
     def is_like(self, other: "ModuleState") -> bool:
-        return len(self._values) == len(other._values) and all(map(_is_same, self._values, other._values))
+        return are_same(self._values, other._values)
 
     def _add(self, value: Any, depth: int, *, is_own: bool = False) -> None:
-        # Exact types only: looking into any other container would run its code.
-        is_container = type(value) is dict or type(value) in _SEQUENCES
-        self._values.append(len(value) if is_container else value)
-        if not depth or isinstance(value, (Tensor, nn.Module, type, ModuleType, *PLAIN)):
+        is_container = issubclass(type(value), _CONTAINERS)
+        items = _items(value) if is_container else []
+        self._values.append(len(items) if is_container else value)
+        if not depth or isinstance(value, (Tensor, nn.Module, ModuleType, *PLAIN)):
             return
         if is_container:
-            for item in list(value.values() if type(value) is dict else value):
+            for item in items:
                 self._add(item, depth - 1)
+        elif isinstance(value, type):
+            self._values += [item for item in list(vars(value).values()) if isinstance(item, PLAIN)]
         elif not isinstance(value, FunctionType):
             attributes = getattr(value, "__dict__", None)
             self._add(attributes if type(attributes) is dict else None, depth)
         elif is_own:
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):
-                    self._add(cell.cell_contents, depth - 1)
-            if id(value.__globals__) not in self._seen and not value.__module__.startswith("torch."):
-                self._seen.add(id(value.__globals__))
-                self._add(value.__globals__, depth)
+            self._add_surroundings(value, depth)
 
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) in PLAIN and alike(a, b))
+    def _add_surroundings(self, function: FunctionType, depth: int) -> None:
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):
+                contents = cell.cell_contents
+                self._add(contents, depth - 1)
+                if isinstance(contents, nn.Module):
+                    self._values += attributes_of(contents)
+        is_library = str(function.__module__).startswith("torch.")
+        if id(function.__globals__) not in self._seen and not is_library:
+            self._seen.add(id(function.__globals__))
+            self._add(function.__globals__, depth)

@@ -149,3 +149,8 @@ def paths_in_objects(node: Any, path: Path = ()) -> Iterator[Path]:
     else:
         for key, item in (inside(node) or {}).items():
             yield from paths_in_objects(item, (*path, key))
+
+
+def tensors_in(node: Any) -> list[torch.Tensor]:
+    """Those in objects too."""
+    return [leaf for leaf in flatten(open_objects(node)) if isinstance(leaf, torch.Tensor)]

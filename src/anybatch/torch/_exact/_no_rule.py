@@ -38,7 +38,8 @@ def run_without_rule(request: Request, trace: Trace, shared: SharedTensors, why:
     real = [tensor for tensor in request.tensors if alias_of(tensor, trace) is None]
     shared.before(request, real)
     calls = PerSample(trace, shared, (request.args, request.kwargs))
-    with trace.drawing():
+    device = calls.tensors[0].device if calls.tensors else torch.device("cpu")
+    with trace.drawing(device if about.is_noise else None, request.kwargs.get("generator")):
         if not _vectorised(request, calls, trace):
             calls.loop(about.function)
             has_rule = RULES.get(about.function) is not None

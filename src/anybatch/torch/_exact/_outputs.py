@@ -13,9 +13,9 @@ from anybatch._errors import BatchError
 from anybatch._exact import BATCH, Rows
 from anybatch._paths import Path, spell
 from anybatch.torch._exact._batch_axis import Axes
+from anybatch.torch._exact._carried import remember
 from anybatch.torch._exact._kernels import crop, pad_to
 from anybatch.torch._exact._nested import alike, close_objects, open_objects, paths_in_objects, refill, walk
-from anybatch.torch._exact._transformers import Reduction
 
 
 class Stacked(NamedTuple):
@@ -40,8 +40,6 @@ class Part:
     """None where the batch axes are not known yet."""
     untouched: list[Any] = field(default_factory=list)
     """What a plain call returned, if it was one."""
-    loss: Reduction = None
-    """How the samples' losses make the batch's, if the caller's arguments say so."""
     tracked: Axes | None = None
     """The axes as far as the reader could follow them."""
 
@@ -106,7 +104,9 @@ def join(parts: Sequence[Part]) -> tuple[Any, dict[Any, Tensor]]:
         leaf = column[0]
         if isinstance(leaf, Stacked):
             axes = [(part.axes or {}).get(path) for part in parts]
-            tensor, sizes[spell(path)] = _tensor(column, order, axes)
+            tensor, sizes[spell(path)] = joined_tensor(column, order, axes)
+            if path in in_objects and None not in axes:
+                remember(tensor, np.concatenate([entry.shapes for entry in column])[order], axes[0])
             leaves.append(tensor)
         else:
             values = [value for values in column for value in values]
@@ -138,7 +138,7 @@ def _unmarked(value: Any) -> Any:
     return 1 if value is BATCH else value
 
 
-def _tensor(column: list[Stacked], order: list[int], axes: list[int | None]) -> tuple[Tensor, Tensor]:
+def joined_tensor(column: list[Stacked], order: list[int], axes: list[int | None]) -> tuple[Tensor, Tensor]:
     shapes, tensor = np.concatenate([leaf.shapes for leaf in column])[order], column[0].tensor
     if len(column) > 1:
         shape = np.max([leaf.tensor.shape for leaf in column], axis=0).tolist()

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from anybatch._errors import BatchError
 from anybatch.torch._exact._batch_axis import is_ambiguous, probe
+from anybatch.torch._exact._carried import CARRIED, RefusingCarried
 from anybatch.torch._exact._inputs import Inputs
-from anybatch.torch._exact._kept import CARRIED, RefusingCarried
 from anybatch.torch._exact._nested import flatten, open_objects
 from anybatch.torch._exact._outputs import ASK_FOR_A_LIST, Part, split
 from anybatch.torch._exact._transformers import ItemCount

@@ -18,22 +18,24 @@ from torch.overrides import TorchFunctionMode
 
 from anybatch._exact import product
 from anybatch.torch._exact import _choices
-from anybatch.torch._exact._aliases import Alias, alias_of, read, rebind, stand_in
+from anybatch.torch._exact._aliases import Alias, alias_of, read, rebind
 from anybatch.torch._exact._backend import traits_of
 from anybatch.torch._exact._batch_norm import Sites
 from anybatch.torch._exact._by_rule import ByRule
+from anybatch.torch._exact._carried import CARRIED, carried_over, is_carried
 from anybatch.torch._exact._escapes import Escapes
 from anybatch.torch._exact._functions import About, Role, about
 from anybatch.torch._exact._internals import body_of
-from anybatch.torch._exact._kept import CARRIED, carried_over
-from anybatch.torch._exact._nested import flatten, map_nested
+from anybatch.torch._exact._nested import map_nested
 from anybatch.torch._exact._no_rule import read_values, run_on_empty, run_on_one_sample
 from anybatch.torch._exact._operations import REWRITES, RULES
 from anybatch.torch._exact._request import Request
 from anybatch.torch._exact._scripts import Script
 from anybatch.torch._exact._shared import SharedTensors, is_batch_count
 from anybatch.torch._exact._size_stand_ins import expose
-from anybatch.torch._exact._trace import Trace
+from anybatch.torch._exact._trace import Trace, apart
+
+_WRITES_SHARED = "writes a sample's values into a tensor that all share"
 
 
 class Reader(TorchFunctionMode):
@@ -43,8 +45,8 @@ class Reader(TorchFunctionMode):
         self.shared, self.sites = SharedTensors(trace), Sites(trace)
         self.escapes = Escapes(trace, self.shared)
         self._by_rule = ByRule(trace, self.shared, self.sites)
-        self.carried: dict[int, Tensor] = {}
-        """By identity, the stand-ins for batches that earlier calls left in the model."""
+        self.carried: dict[int, tuple[Tensor, Tensor]] = {}
+        """By identity, the batches that earlier calls have left, each with its stand-in."""
         self._inlining: Any = None
         self._script: Script | None = None
         trace.reader, trace.on_dispatch = self, self.escapes.on_dispatch
@@ -84,14 +86,21 @@ class Reader(TorchFunctionMode):
         trace = self.trace
         if function.role is Role.TELLS_TRAIT or (function.name == "type" and len(args) + len(kwargs) == 1):
             return function.function(*args, **kwargs)
-        if CARRIED:
-            args, kwargs = self._with_carried(args, kwargs)
         if function.role is Role.TELLS_SPEC and args and isinstance(args[0], Tensor):
-            alias = alias_of(args[0], trace)
+            alias = alias_of(self._own_rows(args[0]) if CARRIED else args[0], trace)
             if alias is None:
                 return function.function(*args, **kwargs)
             return self._tell(function.name, alias, *args[1:], **kwargs)
         request = Request(function, args, kwargs, trace)
+        if CARRIED and any(map(is_carried, request.tensors)):
+            args, kwargs = map_nested(self._own_rows, (args, kwargs))
+            request = Request(function, args, kwargs, trace)
+        if (
+            trace.has_batch_norm
+            and function.function is not F.batch_norm
+            and self.sites.has_moved(request.tensors)
+        ):
+            trace.stop(apart("reads running statistics in code that runs again for some samples"))
         if not request.varies and not self._is_per_sample(request):
             return self._run_shared(request)
         try:
@@ -137,6 +146,7 @@ class Reader(TorchFunctionMode):
         counts_a_batch = function.in_place and request.tensors and is_batch_count(request.tensors[0], trace)
         if counts_a_batch and self.sites.was_counted():
             return request.tensors[0]
+        trace.has_custom_backward |= function.name == "register_hook"
         if function.is_noise:
             with trace.drawing():
                 return self.shared.run(request)
@@ -152,14 +162,11 @@ class Reader(TorchFunctionMode):
         if function.name == "requires_grad_":
             return self._by_rule.require_grad(*request.args, **request.kwargs)
         if function.is_noise and _choices.is_single_draw(request):
-            with trace.drawing():
-                return stand_in(trace, _choices.draw(request, trace))
+            return self._by_rule.draw_single(request)
         if request.writes_first and request.tensors and alias_of(request.tensors[0], trace) is None:
             target = request.tensors[0]
             if not self.shared.make_per_sample(target):
-                trace.isolate(
-                    self.shared.born(target), "writes a sample's values into a tensor that all share"
-                )
+                trace.isolate(self.shared.born(target), _WRITES_SHARED)
                 return run_on_one_sample(request, trace, self.shared)
             request = Request(function, request.args, request.kwargs, trace)
         if request.has_empty and not function.takes_empty:
@@ -175,6 +182,9 @@ class Reader(TorchFunctionMode):
             return read_values(request, self.trace, self.shared)
         if function.role is Role.RESHAPES_IN_PLACE:
             return self._reshape_in_place(request)
+        if function.name == "__set__" and alias_of(request.args[0], self.trace) is None:
+            self.trace.isolate(self.shared.born(request.args[0]), _WRITES_SHARED)
+            return run_on_one_sample(request, self.trace, self.shared)
         if function.role is not Role.IS_DISPATCHED:
             return self.escapes.needs_real_tensor(request)
         if RULES.get(function.function) is not None:
@@ -215,14 +225,10 @@ class Reader(TorchFunctionMode):
                 self.trace.fail(f"lets {request.about.name} choose the shape or type of `out`")
             return out.copy_(result)
 
-    def _with_carried(self, args: Any, kwargs: Any) -> Any:
-        def replaced(leaf: Any) -> Any:
-            if id(leaf) not in CARRIED:
-                return leaf
-            if id(leaf) not in self.carried:
-                self.carried[id(leaf)] = carried_over(leaf, self.trace)
-            return self.carried[id(leaf)]
-
-        if not any(id(leaf) in CARRIED for leaf in flatten((args, kwargs))):
-            return args, kwargs
-        return map_nested(replaced, (args, kwargs))
+    def _own_rows(self, leaf: Any) -> Any:
+        """A stand-in for a batch that an earlier call has left. Anything else stays as it is."""
+        if not is_carried(leaf):
+            return leaf
+        if id(leaf) not in self.carried:
+            self.carried[id(leaf)] = leaf, carried_over(leaf, self.trace)
+        return self.carried[id(leaf)][1]

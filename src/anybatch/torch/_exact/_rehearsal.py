@@ -72,13 +72,13 @@ def plan_for(request: Request, operands: list[Variable], trace: Trace, *, pools:
     """The plan for the first of the current samples. The trace narrows to those that it also serves."""
     if not request.is_cacheable or RULES.get(request.about.function) is None:
         return Plan()
-    defaults = torch.get_default_dtype(), None if operands else torch.get_default_device()
+    device = None if operands else torch.get_default_device()
     specs = [operand.spec for operand in operands]
     key = (
         request.about.function,
         request.outline,
         trace.backend.mode(),
-        defaults,
+        device,
         pools,
         RULES.version,
         *specs,

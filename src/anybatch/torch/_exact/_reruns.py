@@ -10,7 +10,7 @@ That is right only if the module's one effect is its output. Otherwise the trace
 tried in the same way. At the top the whole model runs again, which is always right.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
@@ -20,11 +20,11 @@ from anybatch._exact import Dim, Rows, batch_axis
 from anybatch.torch._exact._aliases import ALIAS, alias_of
 from anybatch.torch._exact._backend import traits_of
 from anybatch.torch._exact._batch_axis import Axes
-from anybatch.torch._exact._kept import alive, clear_frames
+from anybatch.torch._exact._kept import alive, clear_frames, own_attributes
 from anybatch.torch._exact._list_stand_in import SampleList
 from anybatch.torch._exact._merging import Branch, merged
-from anybatch.torch._exact._module_state import ModuleState
-from anybatch.torch._exact._nested import PLAIN, flatten, walk
+from anybatch.torch._exact._module_state import ModuleState, are_same, contents_of
+from anybatch.torch._exact._nested import PLAIN, flatten, inside, walk
 from anybatch.torch._exact._reader import Reader
 from anybatch.torch._exact._samples import PerSample
 from anybatch.torch._exact._scripts import Script, Unified, agree
@@ -45,8 +45,14 @@ class Reruns:
     def can_follow(self, output: Any) -> bool:
         """Whether the module has left its arguments as they were, and nothing but its output."""
         trace, visit = self._trace, self._trace.visits[-1]
+        trace.look_for_changed_attributes()
+        args, kwargs = self._arguments
+        # No hook shows the keywords before the call, so a list or dict among them may have changed unseen.
+        if not are_same(list(self._first.contents), contents_of(args)) or _has_mutable(kwargs.values()):
+            return False
         for leaf in flatten(self._arguments):
-            if not (isinstance(leaf, (Tensor, nn.Module, FunctionType, *PLAIN)) or type(leaf) is SampleList):
+            is_function = isinstance(leaf, FunctionType) and not leaf.__closure__
+            if not (isinstance(leaf, (Tensor, nn.Module, *PLAIN)) or is_function or type(leaf) is SampleList):
                 return False
             alias = alias_of(leaf, trace) if isinstance(leaf, Tensor) else None
             if alias is not None and alias.born >= visit.born:
@@ -55,18 +61,20 @@ class Reruns:
         if not all(isinstance(leaf, (Tensor, *PLAIN)) for leaf in leaves):
             return False
         for leaf in leaves:
+            if isinstance(leaf, Tensor) and own_attributes(leaf):
+                return False
             # Reading may write a view back, or find that the output is unsure.
             if isinstance(leaf, Tensor) and alias_of(leaf, trace) and visit.escape is None:
                 self._reader.shared.variable(leaf)
         if visit.oldest_write < visit.born or (visit.needs_strides and not self._has_contiguous_arguments()):
             return False
-        returned = set(map(id, [*leaves, *self._reader.carried.values()]))
+        returned = set(map(id, [*leaves, *(own for _, own in self._reader.carried.values())]))
         return all(id(item) in returned for item in alive(trace, visit.born))
 
     def output_for_all(self, output: Any) -> Any:
         trace, first = self._trace, self._first
         self._escape = first.escape
-        self._state = ModuleState(self._module, self._arguments)
+        self._state = self._module_state()
         axes = tracked_axes(output, trace) if trace.axes_known and first.escape else None
         branches = [] if first.escape else [Branch(output, trace, self._reader.shared)]
         first_rows = trace.rows
@@ -91,6 +99,9 @@ class Reruns:
         trace.notes += [Note((*trace.modules(), self._module), reason) for reason in self._reasons]
         return merged(branches, trace, self._lengths())
 
+    def _module_state(self) -> ModuleState:
+        return ModuleState(self._module, self._trace.modules(), self._arguments)
+
     def _only_needs_numbers(self) -> bool:
         has_batch_norm = self._reader.sites.has_batch_norm_after(self._first.site)
         return set(self._reasons) == {NEEDS_NUMBER} and self._escape is None and not has_batch_norm
@@ -99,14 +110,14 @@ class Reruns:
         """Run these samples, in as many groups as they take paths."""
         trace, turns, branches = self._trace, Turns(self._trace, rows), []
         while turns.waiting and self._escape is None:
-            trace.site = self._first.site
-            visit = trace.begin(self._module, turns.next_rows())
-            visit.is_rerun = True
-            trace.admitted.clear()
-            if scripts is not None:
-                scripts.append(Script(trace))
-            branches += self._run_once(forward, visit, None if scripts is None else scripts[-1])
-            if not ModuleState(self._module, self._arguments).is_like(self._state):
+            with trace.choosing_as_in(self._first):
+                visit = trace.begin(self._module, turns.next_rows())
+                visit.is_rerun = True
+                trace.admitted.clear()
+                if scripts is not None:
+                    scripts.append(Script(trace))
+                branches += self._run_once(forward, visit, None if scripts is None else scripts[-1])
+            if not self._module_state().is_like(self._state):
                 raise Restart
             self._reasons += visit.reasons
             self._escape = visit.escape
@@ -157,7 +168,7 @@ class Reruns:
         # A plain call may read or write any tensor of the model, and draw random numbers.
         trace.run_what_can()
         with trace.running_plainly(module, reason):
-            calls.loop(module.forward, lambda: states.append(ModuleState(module)))
+            calls.loop(module.forward, lambda: states.append(ModuleState(module, trace.modules())))
             overwrites = any(calls.variables[at] for at in calls.written)
             if overwrites or not all(state.is_like(states[0]) for state in states):
                 raise Restart
@@ -179,6 +190,14 @@ class Reruns:
     def _lengths(self) -> list[Dim]:
         """The formulas that the module's numbers and output are most likely to follow."""
         return [*(formula for spec in self._specs() for formula in spec.formulas), *self._trace.input_symbols]
+
+
+def _has_mutable(values: Iterable[Any]) -> bool:
+    for value in values:
+        entries = inside(value)
+        if entries is not None and (not isinstance(value, tuple) or _has_mutable(entries.values())):
+            return True
+    return False
 
 
 def tracked_axes(output: Any, trace: Trace) -> Axes:

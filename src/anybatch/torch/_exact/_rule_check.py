@@ -1,9 +1,9 @@
 """Comparing the first use of a user's rule with one sample run alone, which catches most wrong rules."""
 
 import torch
-from torch import Tensor
 
 from anybatch._exact import Variable
+from anybatch.torch._exact._backend import is_close
 from anybatch.torch._exact._rehearsal import Plan
 from anybatch.torch._exact._request import Request
 from anybatch.torch._exact._samples import samples_of
@@ -28,24 +28,9 @@ def agrees_with_one_sample(
     tensors = [v.cell.tensor if v.spec.shared else samples_of(trace, v, rows)[0] for v in operands]
     args, kwargs = request.holding(tensors)
     with torch.no_grad():
-        plan.checked = _agree(samples_of(trace, results[0], rows)[0], request.about.function(*args, **kwargs))
+        plan.checked = is_close(
+            samples_of(trace, results[0], rows)[0], request.about.function(*args, **kwargs)
+        )
     if not plan.checked:
         plan.lowering = None
     return plan.checked
-
-
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    """Whether two results differ by no more than another order of summation explains."""
-    if found.dtype != expected.dtype or found.shape != expected.shape:
-        return False
-    if not (expected.is_floating_point() or expected.is_complex()):
-        # A near tie may fall the other way.
-        return int((found != expected).sum()) <= expected.numel() // 50
-    finite = expected.isfinite()
-    if not finite.any():
-        return True
-    is_coarse = expected.element_size() < 4 or torch.is_autocast_enabled(expected.device.type)
-    # GPUs multiply float32 with a 10-bit mantissa by default.
-    tolerance = 0.1 if is_coarse else 1e-3 if expected.is_cpu else 2e-2
-    scale = float(expected[finite].abs().max())
-    return float((found - expected)[finite].abs().max()) <= tolerance * max(scale, 1e-3)

@@ -4,7 +4,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Generator, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +17,15 @@ from anybatch.torch._exact._inputs import Inputs
 from anybatch.torch._exact._outputs import Part
 from anybatch.torch._exact._plain_calls import find_axes
 from anybatch.torch._exact._trace import Note
+from anybatch.torch._exact._transformers import ItemCount
 
 _MOST_SHOWN = 5
+
+
+class Result(NamedTuple):
+    parts: list[Part]
+    inputs: Inputs
+    items: ItemCount
 
 
 class Runner:
@@ -29,7 +36,7 @@ class Runner:
         self._seen: dict[Hashable, tuple[list[torch.Size], RaggedAxes]] = {}
         self._reported: set[str] = set()
 
-    def run(self, inputs: Inputs, *, compiled: bool, needs_axes: bool) -> Generator[Job, Any, list[Part]]:
+    def run(self, inputs: Inputs, *, compiled: bool, needs_axes: bool) -> Generator[Job, Any, Result]:
         self.fallbacks = ()
         call = ModelCall(self.model, inputs, self._ragged(inputs))
         parts = yield from call.run(compiled=compiled)
@@ -37,8 +44,7 @@ class Runner:
         self._report(call.trace.notes)
         if needs_axes and any(part.axes is None for part in parts):
             find_axes(parts, self.model, inputs, may_run=not call.trace.has_batch_norm)
-        parts[0].loss = call.count.reduction
-        return parts
+        return Result(parts, inputs, call.count)
 
     def _ragged(self, inputs: Inputs) -> RaggedAxes:
         """The axes whose padded lengths have differed between calls, and those that earlier calls found ragged."""
@@ -74,7 +80,7 @@ def _worded(note: Note, names: dict[int, str]) -> str:
     modules, reason, operation = note
     # A module that the model makes on the way has no name, so the nearest one around it stands in.
     named = [module for module in modules if names.get(id(module))]
-    module = (named or modules or [None])[-1]
+    module = (named or modules)[-1] if modules else None
     name = "" if module is None else names.get(id(module), type(module).__name__)
     if operation:
         return f"{operation} in {name!r} {reason}" if name else f"{operation} {reason}"

@@ -50,7 +50,7 @@ class Script:
         self._count = 0
         self._stand_ins: dict[int, _Made] = {}
         """By the time at which each was made."""
-        self._real: dict[int, tuple[Tensor, _Made]] = {}
+        self._real: dict[int, tuple[Tensor, _Made, object]] = {}
 
     def describe(self, arguments: Any) -> Any:
         return map_nested(self._token, arguments)
@@ -59,13 +59,17 @@ class Script:
         """Write down a call, with the arguments that `describe` gave before it."""
         if function.role in (Role.TELLS_TRAIT, Role.TELLS_SPEC, Role.READS_VALUES):
             return
-        if function.role is not Role.COMPUTES or function.is_noise or self._settings() != self._mode:
+        if function.is_noise:
+            # A choice that an earlier run has made would be made in the same way again.
+            alias = alias_of(result, self._trace) if isinstance(result, Tensor) else None
+            self.is_complete &= alias is not None and alias.variable.origin == frozenset()
+        if function.role is not Role.COMPUTES or self._settings() != self._mode:
             self.is_complete = False
         tensors = [leaf for leaf in flatten(result) if isinstance(leaf, Tensor)]
         for tensor in tensors:
             alias = alias_of(tensor, self._trace)
             if alias is None or id(tensor) in self._real:
-                self._real[id(tensor)] = tensor, _Made(self._count)
+                self._real[id(tensor)] = tensor, _Made(self._count), tensor.grad_fn
             elif alias.born >= self._born:
                 self._stand_ins[alias.born] = _Made(self._count)
             self._count += 1
@@ -86,7 +90,10 @@ class Script:
         if not isinstance(leaf, Tensor):
             return leaf
         if id(leaf) in self._real:
-            return self._real[id(leaf)][1]
+            _, made, node = self._real[id(leaf)]
+            # A custom autograd function gives its result a node that no line would make.
+            self.is_complete &= leaf.grad_fn is node
+            return made
         alias = alias_of(leaf, self._trace)
         if alias is None or alias.born < self._born:
             return leaf
@@ -94,8 +101,8 @@ class Script:
         return self._stand_ins.get(alias.born)
 
     def _settings(self) -> Any:
-        inference, _, autocast = self._trace.backend.mode()
-        return inference, autocast, torch.get_default_dtype(), torch.get_default_device()
+        inference, _, *others = self._trace.backend.mode()
+        return inference, others, torch.get_default_device()
 
 
 def agree(scripts: Sequence[Script]) -> bool:

@@ -15,6 +15,7 @@ from anybatch._exact import UNIT, Dim, Spec, Variable, spec_of
 from anybatch.torch._edits import version_of
 from anybatch.torch._exact._aliases import Family, alias_of, families_of, read, unissued
 from anybatch.torch._exact._backend import Traits, address_of, elements_of, is_plain
+from anybatch.torch._exact._functions import Role
 from anybatch.torch._exact._nested import flatten
 from anybatch.torch._exact._request import Request
 from anybatch.torch._exact._trace import BEFORE_THE_CALL, Trace
@@ -36,6 +37,8 @@ class SharedTensors:
         self.before(request, request.tensors)
         args, kwargs = request.args, request.kwargs
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in request.tensors):
+            for tensor in request.tensors:
+                self._look_for_custom_backward(tensor)
             with trace.unhooked():
                 result = function(*args, **kwargs)
         else:
@@ -53,7 +56,9 @@ class SharedTensors:
         out = request.kwargs.get("out")
         targets = flatten(out) if out is not None else request.tensors[:1] if request.writes_first else []
         targets = [tensor for tensor in operands if any(tensor is target for target in targets)]
-        for tensor in operands if request.may_write_any else targets:
+        # Through an exported array the model could write at any time.
+        may_write_any = request.may_write_any or request.about.role is Role.EXPORTS
+        for tensor in operands if may_write_any else targets:
             if address_of(tensor) in trace.shared_reads:
                 trace.flush()
         for tensor in targets:
@@ -76,6 +81,7 @@ class SharedTensors:
         if not is_plain(tensor):
             trace.fail(f"computes with a {type(tensor).__name__} that is more than dense values")
         storage = tensor.untyped_storage()
+        self._look_for_custom_backward(tensor)
         is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
         spec = _spec(
             tensor.shape,
@@ -134,6 +140,10 @@ class SharedTensors:
         alias.born = alias.storage.born = self._born.pop(address)
         trace.issued.append(ref(tensor))
         return True
+
+    def _look_for_custom_backward(self, tensor: Tensor) -> None:
+        if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
+            self._trace.has_custom_backward = True
 
     def _record(self, result: Tensor, operands: list[Tensor]) -> None:
         address = address_of(result)

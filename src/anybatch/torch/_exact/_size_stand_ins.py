@@ -127,11 +127,11 @@ class _PassesFor(type):
 
 
 # PyTorch's argument parser admits its own symbolic numbers, and hands them to the reader unread.
-class IntSize(Size, torch.SymInt, metaclass=_PassesFor):  # type: ignore[misc]
+class IntSize(Size, torch.SymInt, metaclass=_PassesFor):  # type: ignore[misc, override]
     __class__ = property(lambda _: int)
 
 
-class FloatSize(Size, torch.SymFloat, metaclass=_PassesFor):  # type: ignore[misc]
+class FloatSize(Size, torch.SymFloat, metaclass=_PassesFor):  # type: ignore[misc, override]
     __class__ = property(lambda _: float)
 
 

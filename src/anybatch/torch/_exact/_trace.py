@@ -6,7 +6,8 @@ the first sample and those that agree with it: the trace *narrows*. `_reruns` ru
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from weakref import ref
@@ -17,14 +18,15 @@ from torch import Tensor, nn
 from anybatch._errors import BatchError
 from anybatch._exact import Expr, Graph, Jobs, Rows, Scope, SizeTable, Variable, apply, finish
 from anybatch.torch._edits import version_of
-from anybatch.torch._exact._backend import backend_for
+from anybatch.torch._exact._backend import backend_for, kernel_choices
 from anybatch.torch._exact._internals import (
     is_batch_norm,
     may_be_in_a_pre_hook,
     outside_checkpoints,
     saved_tensors_hook,
 )
-from anybatch.torch._exact._randomness import Randomness
+from anybatch.torch._exact._module_state import are_same, attributes_of
+from anybatch.torch._exact._randomness import Randomness, is_at_its_seed
 
 if TYPE_CHECKING:
     from anybatch.torch._exact._aliases import Family
@@ -72,12 +74,19 @@ class Visit:
     """Why its results do not count, so that it must run as a plain call on each sample."""
     needs_strides = False
     is_rerun = False
+    choice = 0
+    python_random: Any = None
+    """The state of the `random` module when it began."""
+    contents: Sequence[Any] = ()
+    """What the lists and dicts among its positional arguments held when it began."""
     reasons: tuple[str, ...] = ()
     """Why it narrowed, other than by a branch on sizes."""
 
     def __init__(self, module: nn.Module, rows: Rows, born: int, site: int) -> None:
         self.module, self.rows, self.born, self.site = module, rows, born, site
         self.scope = Scope(rows)
+        self.attributes = attributes_of(module)
+        """As they were when the visit began."""
 
 
 class Trace:
@@ -108,10 +117,18 @@ class Trace:
         """False once results may have been made where the batch axis cannot be followed."""
         self.pinned = False
         """Whether waiting operations keep their samples when the trace narrows, as something needs them all."""
+        self.kernel_choices = kernel_choices()
+        self.has_isolated = False
+        self.has_custom_backward = False
+        """Whether code of the model's own will run in the backward pass of a shared tensor."""
         self.has_batch_norm = False
         """Whether this call has met a BatchNorm in training."""
         self.site = 0
         """How many of the sites in `_batch_norm` this run has passed."""
+        self.choices: list[tuple[Any, Any]] = []
+        """The single random numbers that were drawn, in order. See `_choices`."""
+        self.choice = 0
+        """How many of them this run has passed."""
         self.runs = 0
         """How often operations have run, and how often all that waited have."""
         self.full_runs = 0
@@ -138,15 +155,19 @@ class Trace:
     def start(self, visit: Visit) -> None:
         """Begin a run of the whole model."""
         self.visits[:] = [visit]
-        self.site, self.pinned, self.axes_known = 0, self.has_batch_norm, True
+        self.pinned, self.axes_known = self.has_batch_norm, True
         self._at_fault = _THE_EXAMPLE
+        for device in {torch.device("cpu"), self.backend.device}:
+            self.randomness.watch(device)
         self.admitted.clear()
 
     def close(self) -> None:
+        self.randomness.release()
         self.graph.waiting.clear()
         self.visits.clear()
         self.shared_reads.clear()
         self.exports.clear()
+        self.choices.clear()
         self.stopped = None
 
     @property
@@ -168,11 +189,29 @@ class Trace:
     def begin(self, module: nn.Module, rows: Rows) -> Visit:
         # The clock moves on, so that all tensors made so far are older than the visit.
         self.issued.append(DEAD)
-        self.visits.append(Visit(module, rows, len(self.issued), self.site))
-        return self.visits[-1]
+        visit = Visit(module, rows, len(self.issued), self.site)
+        visit.choice = self.choice
+        if not type(module).__module__.startswith("torch.nn.") or isinstance(module, nn.Sequential):
+            visit.python_random = random.getstate()
+        self.visits.append(visit)
+        return visit
+
+    @contextmanager
+    def choosing_as_in(self, first: Visit) -> Iterator[None]:
+        """For running code again: it makes the random choices in Python that its first run made."""
+        self.site, self.choice, after = first.site, first.choice, random.getstate()
+        has_drawn = first.python_random not in (None, after)
+        if has_drawn:
+            random.setstate(first.python_random)
+        try:
+            yield
+        finally:
+            if has_drawn:
+                random.setstate(after)
 
     def end(self) -> None:
         """End the innermost visit. What became of it becomes of its caller."""
+        self.look_for_changed_attributes()
         visit = self.visits.pop()
         caller = self.visits[-1]
         if visit.scope.rows != caller.scope.rows:
@@ -183,6 +222,12 @@ class Trace:
         if visit.escape is not None:
             caller.escape = caller.escape or visit.escape
             caller.needs_strides |= visit.needs_strides
+
+    def look_for_changed_attributes(self) -> None:
+        """A module that has changed itself would not run again as it has run now, and nor would its callers."""
+        visit = self.visits[-1]
+        if not are_same(visit.attributes, attributes_of(visit.module)):
+            visit.oldest_write = BEFORE_THE_CALL
 
     def unwind(self, visit: Visit) -> None:
         """End the visits inside this one, which errors have left open."""
@@ -231,6 +276,7 @@ class Trace:
         if self.given_up:
             self.fail(self.visits[-1].escape or reason)
         self.wrote(born)
+        self.has_isolated = True
         if any(visit.is_rerun and visit.born > born for visit in self.visits):
             self.stop(Restart())
         self.narrow([False] * len(self.rows), reason)
@@ -271,22 +317,24 @@ class Trace:
         if has_training_batch_norm(module):
             self.refuse_batch_norm(module, reason)
         self.plain = module, reason
+        self.randomness.release()
         try:
             yield
         finally:
             self.plain = None
+            self.randomness.watch(self.backend.device)
 
     def refuse_batch_norm(self, module: nn.Module, reason: str) -> NoReturn:
         """Even for a batch of one: the run that does not count has moved the statistics already."""
         place = "the model" if module is self.visits[0].module else f"its {type(module).__name__}"
         self.stop(apart(f"runs one sample at a time, as it {reason}", place))
 
-    def force(self, variables: Iterable[Variable]) -> None:
-        """Compute these now."""
+    def force(self, variables: Iterable[Variable], *, counts: bool = True) -> None:
+        """Compute these now. Drawing noise does not count as a run, since it uses no earlier draw."""
         cells = [variable.cell for variable in variables if variable.cell.tensor is None]
         if not cells:
             return
-        self.runs += 1
+        self.runs += counts
         self._check_shared_reads()
         with self.unhooked(), self.working_on(None):
             finish(self.graph.run_ahead(cells))
@@ -319,24 +367,33 @@ class Trace:
 
     def will_draw(self, device: torch.device) -> None:
         """Say that an operation which draws random numbers is about to wait."""
-        if not self.randomness.is_undisturbed():
-            self.run_what_can()
+        self._before_drawing(device, None)
         self.randomness.will_draw(device)
 
-    def drawing(self) -> AbstractContextManager[None]:
-        """For drawing random numbers at once."""
+    def drawing(
+        self, device: torch.device | None = None, generator: torch.Generator | None = None
+    ) -> AbstractContextManager[None]:
+        """For drawing random numbers at once. With a device, they are each sample's own."""
+        self._before_drawing(device, generator)
+        return self.randomness.drawing_now()
+
+    def _before_drawing(self, device: torch.device | None, generator: torch.Generator | None) -> None:
+        if device is not None and len(self.table.rows) > 1:
+            is_seeded = self.randomness.was_set(device) if generator is None else is_at_its_seed(generator)
+            if is_seeded:
+                self.fail("sets a seed, which gives every sample the same random numbers")
         if not self.randomness.is_undisturbed():
             self.run_what_can()
-        return self.randomness.drawing_now()
 
     def stuck(self) -> NoReturn:
         if self.given_up:
             self.fail(next(visit.escape for visit in self.visits if visit.escape))
         if not self.has_batch_norm:
             self.fail("uses a result of a submodule that had to run again")
-        self.stop(
-            apart("takes different paths for different samples, and they do not meet at its BatchNorm layers")
+        reason = (
+            "takes different paths for different samples, and then needs a result before all have passed it"
         )
+        self.stop(apart(reason))
 
     def unhooked(self) -> AbstractContextManager[Any]:
         return outside_checkpoints(self._hook)

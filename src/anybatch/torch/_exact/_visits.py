@@ -9,6 +9,7 @@ from anybatch._errors import BatchError
 from anybatch._exact import batch_axis
 from anybatch.torch._exact._aliases import alias_of
 from anybatch.torch._exact._internals import is_batch_norm
+from anybatch.torch._exact._module_state import contents_of
 from anybatch.torch._exact._reader import Reader
 from anybatch.torch._exact._reruns import Reruns
 from anybatch.torch._exact._samples import PerSample
@@ -28,12 +29,12 @@ class Listener:
         self._trace, self._reader = trace, reader
         self.reruns_modules = True
 
-    def enter(self, module: nn.Module) -> None:
+    def enter(self, module: nn.Module, args: Any) -> None:
         trace = self._trace
         if module.training and isinstance(module, nn.SyncBatchNorm) and _ranks() > 1:
             trace.stop(BatchError(_NO_SYNC_BATCH_NORM))
         if not trace.paused:
-            trace.begin(module, trace.rows)
+            trace.begin(module, trace.rows).contents = contents_of(args)
         elif trace.plain is not None and module.training and is_batch_norm(module):
             trace.refuse_batch_norm(*trace.plain)
 

@@ -227,7 +227,7 @@ class WindowRunner:
         message = (
             f"Samples {some(positions)} run one at a time, which is slower: they differ in {_names(list(fields))}, "
             "and only tensors can differ within a batch. Give a number that is a sample's own as a tensor. "
-            f"Leave out what the model does not need:\n  inputs={_leaving_out(window[0].value, list(fields))}"
+            f"If the model does not need them, leave them out:\n  inputs={_leaving_out(window[0].value, list(fields))}"
         )
         warnings.warn(message, BatchWarning, stacklevel=_USER_FRAME)
 
