@@ -72,6 +72,22 @@ def equal_groups(samples):
     return [(placed(torch.stack(group)),) for group in groups.values()]
 
 
+def tiny_images():
+    """Forward passes that are so short that the model's Python shows."""
+    model, rows = placed(torchvision.models.resnet18()).eval(), []
+    for side in (32, 64):
+        sizes = [(3, side, side + 8 - row % 3) for row in range(16)]
+        batch = placed(torch.rand(16, *sizes[0]))
+        work = {
+            "exact": partial(passes, exact(model, strict=True), [(batch, sizes)]),
+            "plain": partial(passes, model, [(batch,)]),
+        }
+        times = interleave(work, rounds=41)
+        more = times["exact"] - times["plain"]
+        rows.append([f"{side} by {side + 8}", f"{times['plain'] / times['exact']:.2f}", f"{more * 1e3:.0f}"])
+    return table(["Images", "Against plain padding", "Milliseconds more a call"], rows)
+
+
 def run(scale: int = 1) -> str:
     batches, rows = list(planned(scale * (12 if GPU else 1))), []
     for training in (False, True):
@@ -84,7 +100,7 @@ def run(scale: int = 1) -> str:
                 passes, model, [group for batch in batches for group in equal_groups(batch[0])]
             ),
         }
-        times = interleave(work, rounds=3 if training else 5)
+        times = interleave(work, rounds=5 if training else 9)
         rows.append(
             [
                 "Training" if training else "Forward",
@@ -106,7 +122,12 @@ ResNet-50 on {WHERE}, with COCO's shapes resized to {SHORT}/{LONG}, in planned b
 The ratios are the throughput of `exact` over that of the other way; "equal shapes" splits each batch into groups
 of one shape. Plain padding gives wrong results. Memory is the peak of `exact` over that of plain padding.
 
-{table([*header, "Memory"], rows)}"""
+{table([*header, "Memory"], rows)}
+
+The model's Python runs on stand-ins in every call, and that cost does not shrink with the samples. Forward passes of
+ResNet-18 on 16 tiny images show it:
+
+{tiny_images()}"""
 
 
 if __name__ == "__main__":

@@ -28,7 +28,6 @@ def test_a_dataless_tensor_is_a_tensor_that_reports_every_use():
 def test_a_size_may_reach_cpp_past_the_reader():
     unit = torch.jit.CompilationUnit("def ramp(length: int):\n    return torch.arange(length)\n")
     assert_exact(lambda x: x * unit.ramp(x.shape[3]), draw(BATCHES[0]), strict=False)
-    assert int(torch.SymInt(_internals.constant_node(3))) == 3
 
 
 def test_the_body_of_a_function_shows_its_operations():

@@ -492,3 +492,19 @@ def test_on_a_gpu():
     loss_of([found]).add(loss_of([expected])).backward()
     assert_close(found, expected)
     assert_close(twin[0].weight.grad.cpu(), model[0].weight.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_padding_that_is_written_by_bits_has_first_and_second_derivatives(dtype):
+    def model(x):
+        return F.max_pool2d(x.sin(), 3, 1, 1).square().flip(3)
+
+    samples = draw([(8, 30, 21), (8, 17, 40)], dtype=dtype)
+    fast = assert_exact(model, samples, grad=dtype != torch.bfloat16)
+    if dtype == torch.float64:
+        batch, sizes = pad(samples)
+        found = []
+        for x, run in [(batch, lambda x: fast(x, sizes)), (samples[0][None], model)]:
+            (slope,) = torch.autograd.grad(run(x.requires_grad_()).sum(), x, create_graph=True)
+            found.append(torch.autograd.grad(slope.square().sum(), x)[0][0, :, :30, :21])
+        assert_close(*found)

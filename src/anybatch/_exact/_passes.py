@@ -77,13 +77,16 @@ def find_spare_memory(program: Steps) -> Steps:
     for step in program.steps:
         readers.update(slots_read(step))
 
-    def answer(argument: Any) -> Any:
-        if isinstance(argument, Spare):
-            return argument.slot.fresh and readers[argument.slot] == 1
-        return argument
-
     steps = []
     for step in program.steps:
+        # No other reader minds zeros in the padding, so long as no later step takes the result for its own memory.
+        only_zeroes = step.function == "fill" and step.args[2] == 0 and not step.result.fresh
+
+        def answer(argument: Any, only_zeroes: bool = only_zeroes) -> Any:
+            if isinstance(argument, Spare):
+                return argument.slot.fresh and (only_zeroes or readers[argument.slot] == 1)
+            return argument
+
         args, kwargs = map_arguments(answer, (step.args, step.kwargs))
         steps.append(replace(step, args=args, kwargs=kwargs))
     return replace(program, steps=steps)

@@ -50,19 +50,15 @@ class TorchBackend:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        kinds = ["cpu", device.type, *(["cuda"] if torch.backends.cuda.is_built() else [])]
+        kinds = ["cpu", device.type, *(["cuda"] if torch.cuda.is_available() else [])]
         self._autocast = [kind for kind in dict.fromkeys(kinds) if torch.amp.is_autocast_available(kind)]
+        self._no_autocast: tuple[torch.dtype | None, ...] = (None,) * len(self._autocast)
 
     def mode(self) -> Mode:
-        types = []
-        for kind in self._autocast:
-            types.append(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None)
-        return (
-            torch.is_inference_mode_enabled(),
-            torch.is_grad_enabled(),
-            tuple(types),
-            torch.get_default_dtype(),
-        )
+        types = self._no_autocast
+        if any(map(torch.is_autocast_enabled, self._autocast)):
+            types = tuple(map(_autocast_dtype, self._autocast))
+        return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), types, torch.get_default_dtype()
 
     def spell_mode(self, mode: Mode, outer: Mode) -> str:
         contexts = []
@@ -98,6 +94,10 @@ class TorchBackend:
             if rows[-1] - rows[0] + 1 == len(rows):
                 return tensor.narrow(0, rows[0], len(rows))
             return tensor[list(rows)]
+
+
+def _autocast_dtype(kind: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 @cache

@@ -63,6 +63,8 @@ class Sites:
     def has_moved(self, tensors: list[Tensor]) -> bool:
         """Whether an earlier run has moved one of these statistics, at a site that this run has yet to reach."""
         ahead = self._sites[self._trace.site :]
+        if not ahead:
+            return False
         moved = {address for site in ahead for address in site.statistics}
         return bool(moved) and any(ALIAS not in x.__dict__ and address_of(x) in moved for x in tensors)
 

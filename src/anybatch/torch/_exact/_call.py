@@ -46,7 +46,6 @@ class ModelCall:
         self._shapes = symbolic_shapes(inputs, ragged, self.trace)
         self._kept = Kept(self.trace, model)
         self._start = Visit(model, self.trace.table.rows, born=0, site=0)
-        self._start.attributes.clear()
         self._start.python_random = random.getstate()
         self._objects = inputs.objects()
         self._held = tensors_in(self._objects)
@@ -119,7 +118,6 @@ class ModelCall:
         trace.unwind(visit)
         part = part_for(output, trace, self._reader)
         del args, kwargs, output
-        visit.attributes.clear()
         self._reader.carried.clear()
         has_kept = self._kept.collect(visit.born)
         if visit.escape is not None:

@@ -8,6 +8,7 @@ import operator
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -17,25 +18,25 @@ from anybatch.torch._exact._nested import PLAIN, alike
 
 _DEPTH = 3
 _CONTAINERS = (dict, list, tuple, set, deque)
-_TABLES = frozenset(vars(nn.Module())) - {"training"}
+
+
+@lru_cache(maxsize=1024)
+def is_stock_layer(kind: type) -> bool:
+    """Whether it is one of PyTorch's own layers, which neither change themselves nor make random choices."""
+    return kind.__module__.startswith("torch.nn.modules.") and not issubclass(kind, nn.Sequential)
 
 
 def attributes_of(module: nn.Module) -> list[Any]:
     """Its attributes, and the lengths of its own lists and dicts."""
-    values = []
-    for name, value in vars(module).items():
-        if name not in _TABLES:
-            values.append(value)
-            if type(value) is list or type(value) is dict:
-                values.append(len(value))
-    return values
+    values = list(module.__dict__.values())
+    return values + [len(value) for value in values if type(value) is list or type(value) is dict]
 
 
 def contents_of(arguments: Any) -> list[Any]:
     """What the lists and dicts among some arguments hold."""
     values: list[Any] = []
     for argument in arguments:
-        if issubclass(type(argument), _CONTAINERS):
+        if type(argument) is not Tensor and issubclass(type(argument), _CONTAINERS):
             items = _items(argument)
             values += [len(items), *items, *contents_of(items)]
     return values

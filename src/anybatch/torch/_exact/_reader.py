@@ -154,7 +154,8 @@ class Reader(TorchFunctionMode):
 
     def _run(self, request: Request) -> Any:
         function, trace = request.about, self.trace
-        self.escapes.look_for_custom_functions(request.tensors)
+        if self.escapes.saw_autograd:
+            self.escapes.look_for_custom_functions(request.tensors)
         if function.role is not Role.COMPUTES:
             return self._run_special(request)
         if request.kwargs.get("out") is not None:

@@ -70,7 +70,7 @@ _plans: dict[Hashable, list[Plan]] = {}
 
 def plan_for(request: Request, operands: list[Variable], trace: Trace, *, pools: bool = False) -> Plan:
     """The plan for the first of the current samples. The trace narrows to those that it also serves."""
-    if not request.is_cacheable or RULES.get(request.about.function) is None:
+    if not request.is_cacheable:
         return Plan()
     device = None if operands else torch.get_default_device()
     specs = [operand.spec for operand in operands]
@@ -83,13 +83,15 @@ def plan_for(request: Request, operands: list[Variable], trace: Trace, *, pools:
         RULES.version,
         *specs,
     )
-    plans = _plans.get(key, [])
+    plans = _plans.get(key, ())
     for plan in plans:
         if not plan.guards or plan in trace.admitted:
             return plan
         if all(bool(trace.example(condition)) == outcome for condition, outcome in plan.guards.items()):
             break
     else:
+        if RULES.get(request.about.function) is None:
+            return Plan()
         try:
             rehearsal = Rehearsal(request, operands, trace)
         except Exception:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from anybatch._exact import BATCH
 from anybatch.torch._exact._aliases import ALIAS
@@ -32,10 +33,10 @@ class Request:
     def __init__(self, about: About, args: tuple[Any, ...], kwargs: dict[str, Any], trace: Trace) -> None:
         self.about, self.args, self.kwargs, self._trace = about, args, kwargs, trace
         self.tensors: list[Tensor] = []
-        self.outline = self._outline(args)
+        self.outline: tuple[Any, ...] = self._outlines(args)
         """The arguments without their tensors. With the specs of those, it is all that a lowering depends on."""
         if kwargs:
-            self.outline = self.outline, tuple(kwargs), self._outline(tuple(kwargs.values()))
+            self.outline = self.outline, tuple(kwargs), self._outlines(kwargs.values())
 
     @property
     def needs_copy(self) -> bool:
@@ -65,38 +66,50 @@ class Request:
 
         return map_nested(replaced, (self.args, self.kwargs))
 
+    def _outlines(self, nodes: Iterable[Any]) -> tuple[Any, ...]:
+        """The commonest arguments are handled in this loop, as it runs for every call of the model's."""
+        outlines: list[Any] = []
+        for node in nodes:
+            kind = type(node)
+            if kind is int or node is None:
+                outlines.append(node)
+            elif kind is Tensor or kind is Parameter or (kind is not tuple and isinstance(node, Tensor)):
+                self.tensors.append(node)
+                alias = node.__dict__.get(ALIAS)
+                if alias is not None and alias.trace is self._trace:
+                    self.varies = True
+                    if 0 in alias.variable.spec.shape:
+                        self.has_empty = True
+                outlines.append(_TENSOR)
+            elif kind is tuple or kind is torch.Size:
+                outlines.append((tuple, self._outlines(node)))
+            elif kind is bool or kind is str:
+                outlines.append((kind, node))
+            else:
+                outlines.append(self._outline(node))
+        return tuple(outlines)
+
     def _outline(self, node: Any) -> Any:
         kind = type(node)
-        if kind is int or node is None:
-            return node
-        if kind is bool or kind is str:
-            return kind, node
-        if kind is tuple or kind is list or kind is torch.Size:
-            self.has_lists |= kind is list
-            return (kind is list, *map(self._outline, node))
-        if kind is Tensor or isinstance(node, Tensor):
-            self.tensors.append(node)
-            alias = node.__dict__.get(ALIAS)
-            if alias is not None and alias.trace is self._trace:
-                self.varies = True
-                self.has_empty |= 0 in alias.variable.spec.shape
-            return _TENSOR
+        if kind is list:
+            self.has_lists = True
+            return kind, self._outlines(node)
         if kind is IntSize or kind is FloatSize:
             self.varies = self.has_sizes = True
             return node.formula
         if kind is KeptSize:
-            return self._outline(node.value)
+            return self._outlines([node.value])[0]
         if isinstance(node, float):
             self.has_infinity |= not abs(node) < _HALF_PRECISION_OVERFLOWS
             # As text, NaN equals itself and -0.0 differs from 0.0.
             return kind, node.hex()
         if kind is slice:
-            return kind, self._outline((node.start, node.stop, node.step))
+            return kind, self._outlines((node.start, node.stop, node.step))
         if isinstance(node, _HASHABLE):
             self.has_batch |= node is BATCH
             return kind, node
         entries = inside(node)
         if entries is not None:
-            return kind, tuple(entries), self._outline(tuple(entries.values()))
+            return kind, tuple(entries), self._outlines(entries.values())
         self.is_cacheable = False
         return None

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from anybatch._exact import UNIT, Dim, Spec, Variable, spec_of
 from anybatch.torch._edits import version_of
-from anybatch.torch._exact._aliases import Family, alias_of, families_of, read, unissued
-from anybatch.torch._exact._backend import Traits, address_of, elements_of, is_plain
+from anybatch.torch._exact._aliases import ALIAS, Family, alias_of, families_of, read, unissued
+from anybatch.torch._exact._backend import Traits, address_of, elements_of
 from anybatch.torch._exact._functions import Role
 from anybatch.torch._exact._nested import flatten
 from anybatch.torch._exact._request import Request
 from anybatch.torch._exact._trace import BEFORE_THE_CALL, Trace
 
+_QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 NOT_FROM_DATA: frozenset[Any] = frozenset()
 """The origin of a variable that only weights and sizes decide. One that a sample's values decide has None."""
 
@@ -75,24 +76,23 @@ class SharedTensors:
     def variable(self, tensor: Tensor) -> Variable:
         """What a waiting operation reads for a tensor, real or not."""
         trace = self._trace
-        alias = alias_of(tensor, trace)
-        if alias is not None:
+        alias = tensor.__dict__.get(ALIAS)
+        if alias is not None and alias.trace is trace:
             return read(alias)
-        if not is_plain(tensor):
-            trace.fail(f"computes with a {type(tensor).__name__} that is more than dense values")
-        storage = tensor.untyped_storage()
-        self._look_for_custom_backward(tensor)
-        is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
-        spec = _spec(
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-            tensor.device,
-            tensor.requires_grad,
-            is_weight,
-            tensor.is_contiguous(),
-        )
-        if is_weight or storage.resizable():
+        # This runs for every weight of every call, so it asks PyTorch as little as it can.
+        kind, requires_grad = type(tensor), tensor.requires_grad
+        try:
+            storage = tensor.untyped_storage() if kind is nn.Parameter or kind is Tensor else None
+            spec = _spec(
+                tensor.shape, tensor.stride(), tensor.dtype, tensor.device, requires_grad, kind is Tensor
+            )
+        except (NotImplementedError, RuntimeError):
+            storage = spec = None
+        if storage is None or spec is None:
+            trace.fail(f"computes with a {kind.__name__} that is more than dense values")
+        if requires_grad and kind is Tensor:
+            self._look_for_custom_backward(tensor)
+        if kind is nn.Parameter or requires_grad or storage.resizable():
             trace.shared_reads[storage.data_ptr()] = tensor, version_of(tensor)
         else:
             # The memory is NumPy's, which can change without our seeing it.
@@ -165,13 +165,16 @@ def _spec(
     dtype: torch.dtype,
     device: torch.device,
     requires_grad: bool,
-    is_weight: bool,
-    contiguous: bool,
-) -> Spec:
+    is_plain_tensor: bool,
+) -> Spec | None:
+    """None for a quantised tensor."""
+    if dtype in _QUANTISED:
+        return None
     lengths: list[Dim] = list(shape)
     if lengths[:1] == [1]:
         lengths[0] = UNIT
+    contiguous = torch.empty_strided(shape, strides, device="meta").is_contiguous()
     # A buffer or a constant may be a mask of -inf.
-    bounded = is_weight or not dtype.is_floating_point
+    bounded = requires_grad or not is_plain_tensor or not dtype.is_floating_point
     traits = Traits(requires_grad, contiguous, strides)
     return spec_of(lengths, elements_of(dtype, device), shared=True, bounded=bounded, traits=traits)

@@ -25,7 +25,7 @@ from anybatch.torch._exact._internals import (
     outside_checkpoints,
     saved_tensors_hook,
 )
-from anybatch.torch._exact._module_state import are_same, attributes_of
+from anybatch.torch._exact._module_state import are_same, attributes_of, is_stock_layer
 from anybatch.torch._exact._randomness import Randomness, is_at_its_seed
 
 if TYPE_CHECKING:
@@ -74,6 +74,8 @@ class Visit:
     """Why its results do not count, so that it must run as a plain call on each sample."""
     needs_strides = False
     is_rerun = False
+    attributes: list[Any] | None = None
+    """The module's own, as they were when it began."""
     choice = 0
     python_random: Any = None
     """The state of the `random` module when it began."""
@@ -85,8 +87,6 @@ class Visit:
     def __init__(self, module: nn.Module, rows: Rows, born: int, site: int) -> None:
         self.module, self.rows, self.born, self.site = module, rows, born, site
         self.scope = Scope(rows)
-        self.attributes = attributes_of(module)
-        """As they were when the visit began."""
 
 
 class Trace:
@@ -191,8 +191,11 @@ class Trace:
         self.issued.append(DEAD)
         visit = Visit(module, rows, len(self.issued), self.site)
         visit.choice = self.choice
-        if not type(module).__module__.startswith("torch.nn.") or isinstance(module, nn.Sequential):
-            visit.python_random = random.getstate()
+        kind: type = type(module)
+        if not is_stock_layer(kind):
+            visit.attributes = attributes_of(module)
+            if module.training:
+                visit.python_random = random.getstate()
         self.visits.append(visit)
         return visit
 
@@ -211,14 +214,17 @@ class Trace:
 
     def end(self) -> None:
         """End the innermost visit. What became of it becomes of its caller."""
-        self.look_for_changed_attributes()
+        if self.visits[-1].attributes is not None:
+            self.look_for_changed_attributes()
         visit = self.visits.pop()
         caller = self.visits[-1]
-        if visit.scope.rows != caller.scope.rows:
+        if visit.scope.rows is not caller.scope.rows and visit.scope.rows != caller.scope.rows:
             self.restrict(caller, visit.scope.rows)
         visit.scope.into = caller.scope
-        caller.reasons += visit.reasons
-        caller.oldest_write = min(caller.oldest_write, visit.oldest_write)
+        if visit.reasons:
+            caller.reasons += visit.reasons
+        if visit.oldest_write < caller.oldest_write:
+            caller.oldest_write = visit.oldest_write
         if visit.escape is not None:
             caller.escape = caller.escape or visit.escape
             caller.needs_strides |= visit.needs_strides
@@ -226,7 +232,7 @@ class Trace:
     def look_for_changed_attributes(self) -> None:
         """A module that has changed itself would not run again as it has run now, and nor would its callers."""
         visit = self.visits[-1]
-        if not are_same(visit.attributes, attributes_of(visit.module)):
+        if visit.attributes is not None and not are_same(visit.attributes, attributes_of(visit.module)):
             visit.oldest_write = BEFORE_THE_CALL
 
     def unwind(self, visit: Visit) -> None:

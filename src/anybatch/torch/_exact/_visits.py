@@ -31,10 +31,12 @@ class Listener:
 
     def enter(self, module: nn.Module, args: Any) -> None:
         trace = self._trace
-        if module.training and isinstance(module, nn.SyncBatchNorm) and _ranks() > 1:
+        if isinstance(module, nn.SyncBatchNorm) and module.training and _ranks() > 1:
             trace.stop(BatchError(_NO_SYNC_BATCH_NORM))
         if not trace.paused:
-            trace.begin(module, trace.rows).contents = contents_of(args)
+            visit = trace.begin(module, trace.visits[-1].scope.rows)
+            if len(args) != 1 or type(args[0]) is not Tensor:
+                visit.contents = contents_of(args)
         elif trace.plain is not None and module.training and is_batch_norm(module):
             trace.refuse_batch_norm(*trace.plain)
 
@@ -48,7 +50,8 @@ class Listener:
             # The module has caught an error of one inside it.
             visit = next(visit for visit in reversed(trace.visits) if visit.module is module)
             trace.unwind(visit)
-        self._reader.escapes.look_for_custom_functions(output)
+        if self._reader.escapes.saw_autograd:
+            self._reader.escapes.look_for_custom_functions(output)
         if (visit.scope.rows != visit.rows or visit.escape is not None) and self._should_rerun(visit):
             with trace.pausing():
                 try:

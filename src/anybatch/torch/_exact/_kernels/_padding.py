@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anybatch.torch._exact._kernels._bit_masks import Filled, bits_for, can_use_bits, filled
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(getitem=operator.getitem, unsqueeze=torch.unsqueeze, squeeze=torch.squeeze)
@@ -23,6 +24,8 @@ class Region(NamedTuple):
     axes: tuple[int, ...]
     frame: Any
     keys: tuple[int, ...]
+    bits: dict[Any, Tensor]
+    """The masks that `_bit_masks` has made of it."""
 
     def lengths(self) -> list[list[int]]:
         """For each axis, every sample's length, on the host. Compiled code must not call this."""
@@ -46,7 +49,7 @@ def region(
     real = masks[0]
     for mask in masks[1:]:
         real = real & mask
-    return Region(real, axes, frame, keys)
+    return Region(real, axes, frame, keys, {})
 
 
 def column(size: Any, like: Tensor) -> Any:
@@ -76,7 +79,9 @@ def fill(x: Tensor, where: Region, value: Any, spare: bool) -> Tensor:
         value = int(value)
     if spare and not x.requires_grad and not torch.compiler.is_compiling():
         return overwrite(x, where, value)
-    # A product with the mask would be faster, but would keep NaN.
+    if can_use_bits(x) and not isinstance(value, Tensor):
+        result: Tensor = Filled.apply(x, bits_for(x, where.real, where.bits), value)
+        return result
     return torch.where(where.real, x, value)
 
 
@@ -104,6 +109,8 @@ def overwrite(x: Tensor, where: Region, value: Any) -> Tensor:
     if not slices_pay(x):
         if isinstance(value, Tensor):
             return torch.where(where.real, x, value, out=x)
+        if can_use_bits(x):
+            return filled(x, bits_for(x, where.real, where.bits), value, in_place=True)
         return fill_in_place(x, where, value)
     for axis, lengths in zip(where.axes, where.lengths()):
         before, full = (slice(None),) * (axis - 1), x.shape[axis]
