@@ -206,6 +206,22 @@ def test_a_submodule_that_edits_its_input_or_returns_it():
         assert_exact(model, draw(SHAPES), strict=False)
 
 
+def test_a_submodule_that_returns_a_new_tensor_and_a_view_of_it():
+    def totals(x):
+        total = torch.zeros(1, 4)
+        total[0] += x.sum()
+        return total, total[:, :2]
+
+    inner = Inside(totals)
+
+    def model(x):
+        whole, part = inner(x)
+        whole.mul_(3)
+        return part
+
+    assert_exact(model, draw(SHAPES), strict=False, grad=False)
+
+
 def test_a_caller_catches_an_error_of_only_some_samples():
     def picky(x):
         if x.shape[2] == 9:

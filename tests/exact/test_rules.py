@@ -698,6 +698,15 @@ def test_antialiased_interpolation(sizes, size, mode):
     assert_exact(model, draw(sizes), strict=size[1] > 1 and min(shape[2] for shape in sizes) > 3)
 
 
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("size", [(4, 8), (8, 4), (6, 6)])
+def test_antialiasing_spreads_an_infinity_only_over_its_window(mode, size):
+    def model(x):
+        return F.interpolate(x.masked_fill(x > 2, -torch.inf), size, mode=mode, antialias=True)
+
+    assert_exact(model, draw([(8, 6, 16), (8, 16, 6), (8, 4, 4)]), grad=False)
+
+
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 @few
 @given(st.data(), st.integers(1, 2), st.booleans(), st.booleans())

@@ -484,6 +484,23 @@ def test_an_empty_sample_runs_as_it_would_alone():
     assert_exact(lambda x: x.sum(2) + 1, draw([(2, 0), (2, 3), (2, 5)]), strict=False)
 
 
+@pytest.mark.filterwarnings("ignore::anybatch.BatchWarning")
+def test_the_gradient_of_an_empty_sample_passes_through_complex_views():
+    def model(x):
+        parts = torch.view_as_real(torch.view_as_complex(torch.stack([x, x], -1)) * 1j)
+        parts += x.shape[-1]
+        return parts
+
+    batch, sizes = pad(draw([(1, 2), (1, 0)]))
+    (gradient,) = torch.autograd.grad(exact(model)(batch.requires_grad_(), sizes)[..., 1].sum(), batch)
+    assert gradient.tolist() == [[[1, 1]], [[0, 0]]]
+
+
+def test_two_inputs_that_are_empty_in_every_sample():
+    samples = draw([(2, 0), (3, 0)])
+    assert_exact(lambda x, y: x + y, samples, samples)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu():
     model, (batch, sizes) = classifier().double().train(), pad(draw(SHAPES, dtype=torch.float64))

@@ -196,11 +196,7 @@ def _refuse_if_left_mask(
     """Raise if the tensor at `path` is a mask that marks its own padding as being on the left."""
     mask, shapes = sizes.tables[path].tensor, tables[path]
     padding = mask.shape[1:] - shapes
-    if len(tables) == 1 or not padding.any() or not _may_read(mask, (path, "left")):
-        return
-    row = int((padding.any(axis=1) & shapes.all(axis=1)).argmax())
-    first, last = mask[(row, *[0] * (mask.ndim - 1))], mask[(row, *[-1] * (mask.ndim - 1))]
-    if not _are_flags(first.item(), last.item()):
+    if len(tables) == 1 or not _has_flags_at_corners(mask, shapes, padding, (path, "left")):
         return
     values = _on_host(mask)
     partners = [other for other, table in tables.items() if np.array_equal(table, shapes)]
@@ -230,11 +226,7 @@ def _refuse_if_mask(
             continue
         lengths = shapes[:, columns]
         padding = core - lengths
-        if not padding.any() or not _may_read(mask, (mask_path, path, axes)):
-            continue
-        row = int((padding.any(axis=1) & lengths.all(axis=1)).argmax())
-        first, last = mask[(row, *[0] * (mask.ndim - 1))], mask[(row, *[-1] * (mask.ndim - 1))]
-        if not _are_flags(first.item(), last.item()):
+        if not _has_flags_at_corners(mask, lengths, padding, (mask_path, path, axes)):
             continue
         values = _on_host(mask).reshape(len(shapes), *core)
         on_left = _marks(values, lengths, padding)
@@ -262,8 +254,13 @@ def _without_outer_ones(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...], i
     return start, shape[start:stop], len(shape) - stop
 
 
-def _are_flags(first: complex, last: complex) -> bool:
-    """Whether these are 0 and 1, or the 0 and very low number of a mask that is added to scores."""
+def _has_flags_at_corners(mask: Tensor, lengths: Array, padding: Array, check: Hashable) -> bool:
+    """Whether a padded row starts and ends with 0 and 1, or with the 0 and very low number that scores are given."""
+    if not mask.numel() or not padding.any() or not _may_read(mask, check):
+        return False
+    row = int((padding.any(axis=1) & lengths.all(axis=1)).argmax())
+    first: complex = mask[(row, *[0] * (mask.ndim - 1))].item()
+    last: complex = mask[(row, *[-1] * (mask.ndim - 1))].item()
     if (first == 0) == (last == 0):
         return False
     other = first + last

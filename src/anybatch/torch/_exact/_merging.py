@@ -10,7 +10,7 @@ from torch import Tensor
 from anybatch._exact import Dim, Expr, Padding, Rows, Task, Variable, respec
 from anybatch._paths import Path
 from anybatch.torch._exact._aliases import Family, alias_of, may_overlap, may_share, stand_in
-from anybatch.torch._exact._backend import Traits, differentiably
+from anybatch.torch._exact._backend import Traits, address_of, differentiably
 from anybatch.torch._exact._kernels import fit
 from anybatch.torch._exact._nested import alike, map_nested, refill, walk
 from anybatch.torch._exact._samples import stacked
@@ -32,11 +32,15 @@ class Branch:
         self.rows = trace.rows
         self.structure = map_nested(lambda _: None, output)
         self.leaves: dict[Path, Any] = {}
+        # Real tensors that the submodule made become stand-ins, which share memory only with each other.
+        new_memories: dict[int, Family] = {}
         for path, leaf in walk(output):
             if isinstance(leaf, Tensor):
                 alias = alias_of(leaf, trace)
-                is_new = alias is None and shared.born(leaf) >= trace.visits[-1].born
-                families = [] if is_new else shared.families(leaf)
+                if alias is None and shared.born(leaf) >= trace.visits[-1].born:
+                    families = [new_memories.setdefault(address_of(leaf), Family(shared.born(leaf)))]
+                else:
+                    families = shared.families(leaf)
                 leaf = _Result(shared.variable(leaf), families, alias is not None and may_overlap(alias))
             self.leaves[path] = leaf.formula if isinstance(leaf, Size) else leaf
 

@@ -135,8 +135,8 @@ def pad_with(x: Tensor, amounts: list[int], value: Any) -> Tensor:
     shape = list(x.shape)
     for place, amount in enumerate(amounts):
         shape[-1 - place // 2] += amount
-    # The sum of nothing keeps the result in the graph.
-    return x.new_full(shape, value) + x.sum().to(x.dtype)
+    # The sum of nothing keeps the result in the graph. Flattening gives its gradient the strides that views need.
+    return x.new_full(shape, value) + x.flatten().sum().to(x.dtype)
 
 
 def take(x: Tensor, axis: int, index: Tensor) -> Tensor:

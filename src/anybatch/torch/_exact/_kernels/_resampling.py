@@ -41,7 +41,7 @@ def resample_axis(
             place = place + 0.5
         return _tap(x, axis, size, (place * scale).long())
     if widening is not None:
-        return _antialiased(x, axis, size, (place + 0.5) * scale, scale.clamp(min=1), method, widening)
+        return _antialiased(x, axis, size, (place + 0.5) * scale, scale, method, widening)
     source = place * scale if corners else (place + 0.5) * scale - 0.5
     if method == "linear":
         source = source.clamp(min=0)
@@ -58,19 +58,24 @@ def resample_axis(
 
 
 def _antialiased(
-    x: Tensor, axis: int, size: Tensor, centre: Tensor, stretch: Tensor, method: str, widening: int
+    x: Tensor, axis: int, size: Tensor, centre: Tensor, scale: Tensor, method: str, widening: int
 ) -> Tensor:
     radius = 2 if method == "cubic" else 1
-    start = (centre - radius * stretch + 0.5).long().clamp(min=0)
-    indices = []
-    weights = []
+    stretch = scale.clamp(min=1)
+    # Where the length stays, no neighbour is read.
+    support = torch.where(scale == 1, 0.5, radius * stretch)
+    start = (centre - support + 0.5).long().clamp(min=0)
+    stop = torch.minimum((centre + support + 0.5).long(), size)
+    total, weights = x.new_zeros(()), centre.new_zeros(())
     for offset in range(2 * radius * widening + 1):
         index = start + offset
         distance = (index + 0.5 - centre).abs() / stretch
         weight = _cubic(distance, -0.5) if method == "cubic" else (1 - distance).clamp(min=0)
-        indices.append(index)
-        weights.append(weight * (index < size))
-    return _blend(x, axis, size, indices, weights) / sum(weights[1:], weights[0]).clamp(min=1e-6)
+        # A weight of zero would not do: it turns an infinity outside the window into NaN.
+        is_read = index < stop
+        total = torch.addcmul(total, widened(_tap(x, axis, size, index)).where(is_read, 0), weight)
+        weights = weights + weight * is_read
+    return total / weights.clamp(min=1e-6)
 
 
 def _as_column(size: Tensor | int, like: Tensor) -> Tensor:
