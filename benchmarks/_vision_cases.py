@@ -86,6 +86,9 @@ def make_case(build: Callable[[], nn.Module]) -> Case:
                 model(sample[None])
         except (RuntimeError, AssertionError, ValueError):
             continue
+        if ".detection." in type(model).__module__:
+            # Untrained scores tie in float32, and then rounding decides the order of the boxes.
+            model, samples = model.double(), [sample.double() for sample in samples]
         return Case(model, samples, remark="takes one size" if len(set(shapes)) == 1 else "")
     raise ValueError(f"{type(model).__name__} takes none of the sizes.")
 
