@@ -75,6 +75,7 @@ def test_each_sample_goes_on_decoding_from_its_own_cache():
         assert_close(step.logits[:, -1], model(torch.cat([prompt, token], 1)).logits[:, -1])
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="Transformers reads the address of its input there")
 def test_a_mixture_of_experts_runs_batched():
     assert_batched_and_exact(cases.build("MixtralForCausalLM"), unmasked(cases.language))
 

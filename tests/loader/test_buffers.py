@@ -167,27 +167,28 @@ def test_a_batch_and_its_numpy_view_outlive_a_queue(loader, num_workers):
 
 def test_forking_in_the_loop_strands_no_buffer():
     loader = DataLoader(Images(80), 2, num_workers=1, persistent_workers=True)
-    most = 0
+    most, inherited = 0, segments()
     for batch in loader:
         child = multiprocessing.get_context("fork").Process(target=check, args=(batch,))
         child.start()
         child.join(30)
         assert child.exitcode == 0
-        most = max(most, len(segments(loader._iterator._workers[0].pid)))
+        most = max(most, len(segments(loader._iterator._workers[0].pid) - inherited))
     assert 0 < most <= 8
 
 
 def test_an_idle_worker_gives_back_the_buffers_of_batches_that_were_held(monkeypatch):
     monkeypatch.setattr(_segments, "_IDLE_SECONDS", 0.2)
     loader = DataLoader(Images(40), 2, num_workers=1, persistent_workers=True)
+    inherited = segments()
     held = list(loader)
     worker = loader._iterator._workers[0].pid
-    assert len(segments(worker)) >= 20
+    assert len(segments(worker) - inherited) >= 20
     del held
     deadline = time.monotonic() + 20
-    while len(segments(worker)) > 3 and time.monotonic() < deadline:
+    while len(segments(worker) - inherited) > 3 and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert len(segments(worker)) <= 3
+    assert len(segments(worker) - inherited) <= 3
 
 
 @LOADERS

@@ -25,7 +25,7 @@ def code(path):
 
 
 def uses(path, name):
-    return name in path.parts or re.search(rf"(import|from) (anybatch\.)?{name}\b", code(path))
+    return name in path.parts or re.search(rf"((import|from) (anybatch\.)?|\bab\.){name}\b", code(path))
 
 
 PAGES = [path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))] if code(path)]

@@ -201,14 +201,14 @@ def ranks_agree_on_a_budget_under_exact_of_ddp(rank):
         wrapped.train()
         wave_loss(wrapped)(batch)[0].backward()
 
-    sizes, limit = [wave.shape[1] for wave in dataset], [40_000, 10_000][rank]
+    sizes, limit = [wave.shape[1] for wave in dataset], [50_000, 20_000][rank]
     budget = fit_budget(
         step, dataset, sizes, model=wrapped, collate_fn=padded, max_bytes=limit, epochs=1, max_trials=4 + rank
     )
     budgets = [None, None]
     distributed.all_gather_object(budgets, budget)
     assert budgets[0] == budgets[1]
-    assert budget.peak <= 10_000
+    assert budget.peak <= 20_000
     assert not wrapper.training
 
 

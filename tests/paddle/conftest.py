@@ -2,7 +2,9 @@ import pytest
 
 from tests.support import need
 
-need("paddle")
+
+def pytest_pycollect_makemodule():
+    need("paddle")
 
 
 def pytest_collection_modifyitems(items):

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from anybatch.tensorflow import _scan
-from tests.support import run_python
+from tests.support import need, run_python
 from tests.tensorflow.streams import images, random_sizes, tf
 
+_scan = need("anybatch.tensorflow._scan")
 batch = ab.tensorflow.batch
 plain = tf.autograph.experimental.do_not_convert
 SIGNATURE = {"id": tf.TensorSpec((), tf.int64), "wave": tf.TensorSpec([None], tf.float32)}

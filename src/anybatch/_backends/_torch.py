@@ -80,7 +80,8 @@ class TorchBackend(Backend):
             return None
         try:
             return torch.stack(arrays)  # type: ignore[arg-type]
-        except RuntimeError:
+        except (RuntimeError, AssertionError):
+            # On the meta device, PyTorch 2.6 asserts.
             return None
 
     def check(self, arrays: Sequence[Any]) -> tuple[str, list[str]] | None:

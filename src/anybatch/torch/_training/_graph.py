@@ -10,7 +10,7 @@ written in Python runs, we watch for calls of `backward`, and treat their graphs
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ _REUSABLE_NODES = (
     "UnbindBackward",
     "ViewBackward",
 )
+_IS_NESTED = torch.Tensor.is_nested.__get__  # type: ignore[attr-defined]
 
 
 def backward(loss: torch.Tensor, inputs: Iterable[torch.Tensor], on_leaf: OnLeaf) -> None:
@@ -46,7 +47,8 @@ def backward(loss: torch.Tensor, inputs: Iterable[torch.Tensor], on_leaf: OnLeaf
     so it is kept only where something would be lost.
     """
     retain_graph = any(not node.name().startswith(_REUSABLE_NODES) for node in _nodes(inputs))
-    with _announcing_leaves([loss], on_leaf):
+    with ExitStack() as hooks:
+        _announce_leaves([loss], on_leaf, hooks)
         loss.backward(retain_graph=retain_graph)
 
 
@@ -71,24 +73,21 @@ def _nodes(roots: Iterable[Root]) -> Iterator[Node]:
             pending.append(following)
 
 
-@contextmanager
-def _announcing_leaves(roots: Iterable[Root], on_leaf: OnLeaf) -> Iterator[None]:
-    """Announce the graph's leaves now, and those of nested backward passes as they start."""
-    with ExitStack() as hooks:
-        for node in _nodes(roots):
-            if not isinstance(node, FunctionCtx):
-                # `variable` is undocumented in PyTorch 2.14, and nothing else leads from a node to its leaf:
-                # test_a_leaf_gets_the_gradient_of_the_overall_mean.
-                leaf = getattr(node, "variable", None)
-                if leaf is not None:
-                    on_leaf(leaf)
-            # A compiled graph starts no backward pass, but it may recompute a compiled function, which
-            # `torch.compile` would compile again on finding a mode: test_watching_compiles_nothing_again.
-            elif node.name() != "CompiledFunctionBackward":
-                watcher = _NestedPasses(on_leaf)
-                hooks.callback(node.register_prehook(watcher.start).remove)
-                hooks.callback(node.register_hook(watcher.stop).remove)
-        yield
+def _announce_leaves(roots: Iterable[Root], on_leaf: OnLeaf, hooks: ExitStack) -> None:
+    """Announce the graph's leaves now, and those of nested backward passes as they start, until `hooks` closes."""
+    for node in _nodes(roots):
+        if not isinstance(node, FunctionCtx):
+            # `variable` is undocumented in PyTorch 2.14, and nothing else leads from a node to its leaf:
+            # test_a_leaf_gets_the_gradient_of_the_overall_mean.
+            leaf = getattr(node, "variable", None)
+            if leaf is not None:
+                on_leaf(leaf)
+        # A compiled graph starts no backward pass, but it may recompute a compiled function, which
+        # `torch.compile` would compile again on finding a mode: test_watching_compiles_nothing_again.
+        elif node.name() != "CompiledFunctionBackward":
+            watcher = _NestedPasses(on_leaf, hooks)
+            hooks.callback(node.register_prehook(watcher.start).remove)
+            hooks.callback(node.register_hook(watcher.stop).remove)
 
 
 class _NestedPasses(TorchFunctionMode):
@@ -98,9 +97,10 @@ class _NestedPasses(TorchFunctionMode):
     the autograd engine puts that thread's modes back: test_a_failed_pass_leaves_no_mode_behind.
     """
 
-    def __init__(self, on_leaf: OnLeaf) -> None:
+    def __init__(self, on_leaf: OnLeaf, hooks: ExitStack) -> None:
         super().__init__()
         self.on_leaf = on_leaf
+        self.hooks = hooks
 
     def start(self, *_: object) -> None:
         self.__enter__()  # type: ignore[no-untyped-call]
@@ -115,11 +115,9 @@ class _NestedPasses(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        # PyTorch 2.6 tells no mode of `autograd.backward`, but that begins by asking whether each root is nested.
         if func is torch.autograd.backward:
-            roots = args[0]
-        elif func is torch.Tensor.backward:
-            roots = args[:1]
-        else:
-            return func(*args, **(kwargs or {}))
-        with _announcing_leaves(roots, self.on_leaf):
-            return func(*args, **(kwargs or {}))
+            _announce_leaves(args[0], self.on_leaf, self.hooks)
+        elif func is torch.Tensor.backward or func == _IS_NESTED:
+            _announce_leaves(args[:1], self.on_leaf, self.hooks)
+        return func(*args, **(kwargs or {}))
