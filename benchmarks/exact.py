@@ -100,7 +100,7 @@ def run(scale: int = 1) -> str:
                 passes, model, [group for batch in batches for group in equal_groups(batch[0])]
             ),
         }
-        times = interleave(work, rounds=5 if training else 9)
+        times = interleave(work, rounds=11)
         rows.append(
             [
                 "Training" if training else "Forward",

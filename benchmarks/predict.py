@@ -86,7 +86,7 @@ def run(scale):
     return (
         "## predict\n\n"
         f"Speed relative to a loop at batch size 1, with `batch_size=16`, on {place}. Each time is one whole call, "
-        "with its planning, its recording of the model and its trials.\n\n" + table(header, rows)
+        "with its planning, its first pass through `exact` and its trials.\n\n" + table(header, rows)
     )
 
 

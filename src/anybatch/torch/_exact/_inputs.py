@@ -9,8 +9,7 @@
 The rest is a template. Filled with stand-ins or with one sample's own values, it gives the model's arguments.
 """
 
-import copy
-from collections.abc import Hashable, MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from torch import Tensor
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
 from anybatch._paths import Path
-from anybatch._tree import rebuild
 from anybatch.torch._exact._input_checks import refuse_misread
 from anybatch.torch._exact._input_lists import ambiguous, are_alike, can_stack, is_per_sample, pad_and_stack
 from anybatch.torch._exact._input_sizes import (
@@ -31,7 +29,7 @@ from anybatch.torch._exact._input_sizes import (
     no_tensor,
     refuse_unpadded,
 )
-from anybatch.torch._exact._nested import PLAIN, flatten, inside, map_nested, refill
+from anybatch.torch._exact._nested import PLAIN, flatten, inside, map_nested, refill, with_items
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -144,7 +142,7 @@ class Inputs:
         items = inside(node)
         if items is None:
             return node
-        return _with_items(node, {key: self._template(item, (*path, key)) for key, item in items.items()})
+        return with_items(node, {key: self._template(item, (*path, key)) for key, item in items.items()})
 
     def _add_batch(self, tensor: Tensor, path: Path) -> _Hole:
         shapes = self._tables.get(path)
@@ -247,21 +245,6 @@ def _moved_to_start(tensor: Tensor, starts: Array) -> Tensor:
         index = torch.from_numpy(sources).to(tensor.device, non_blocking=True)
         tensor = tensor.gather(axis, index.view(shape).expand(tensor.shape))
     return tensor
-
-
-def _with_items(node: Any, items: dict[Hashable, Any]) -> Any:
-    """A container of the same type as `node` that holds `items`."""
-    kind = type(node)
-    if kind is not dict and isinstance(node, MutableMapping):
-        twin = copy.copy(node)
-        for key, item in items.items():
-            twin[key] = item
-        return twin
-    if kind is torch.Size:
-        return node
-    if hasattr(kind, "n_sequence_fields"):
-        return kind(list(items.values()))
-    return rebuild(node, items)
 
 
 def _copied(leaf: Any) -> Any:

@@ -59,10 +59,11 @@ def map_nested(function: Callable[[Any], Any], node: Any) -> Any:
     entries = inside(node)
     if entries is None:
         return function(node)
-    return _rebuilt(node, {key: map_nested(function, item) for key, item in entries.items()})
+    return with_items(node, {key: map_nested(function, item) for key, item in entries.items()})
 
 
-def _rebuilt(node: Any, items: dict[Hashable, Any]) -> Any:
+def with_items(node: Any, items: dict[Hashable, Any]) -> Any:
+    """A container of the same type as `node` that holds `items`."""
     kind = type(node)
     if kind is not dict and isinstance(node, MutableMapping):
         twin = copy.copy(node)
@@ -135,7 +136,7 @@ def close_objects(node: Any) -> Any:
     entries = inside(node)
     if entries is None or not has_objects(node):
         return node
-    return _rebuilt(node, {key: close_objects(item) for key, item in entries.items()})
+    return with_items(node, {key: close_objects(item) for key, item in entries.items()})
 
 
 def has_objects(node: Any) -> bool:
