@@ -65,7 +65,7 @@ def compare(name, model, samples):
     }
     work["loop"] = partial(loop, model, samples)
     loop(model, samples[:2])
-    seconds = interleave(work, rounds=2, warmup=0)
+    seconds = interleave(work, rounds=5, warmup=0)
     ours = [f"{seconds['loop'] / seconds[route]:.2f}x" for route in ("fastest", "batched")]
     return [name, f"{len(samples):,}", f"{len(samples) / seconds['loop']:,.1f}", *ours]
 

@@ -232,6 +232,7 @@ def run_race(seconds_each, count=2000):
         ({1: 1, 4: 1.3, 16: 2}, 1),
         ({1: 3, 4: 2, 16: 4}, 4),
         ({1: 2, 4: 2.1, 16: 1}, 16),
+        pytest.param({1: 0.0013, 4: 0.002, 16: 0.0009}, 16, id="a call costs more than four samples"),
     ],
 )
 def test_the_fastest_width_gets_nearly_all_the_samples(costs, winner):

@@ -16,6 +16,8 @@ _EXCUSES = 3
 """How many runs of a width are set aside because they did work that later runs are spared."""
 _PATIENCE = 30
 """The losers run again once the winner has had this many times the seconds that they took."""
+_SHORTEST_TRIAL = 0.03
+"""Seconds. A batch with less work than this mostly times the Python of `exact`, and says nothing of a wider one."""
 
 
 class Race:
@@ -28,10 +30,13 @@ class Race:
         self._costs: dict[int, deque[float]] = {width: deque(maxlen=5) for width in self.widths}
         self._seconds = dict.fromkeys(self.widths, 0.0)
         self._excused = dict.fromkeys(self.widths, 0)
+        self._quickest_single = float("inf")
 
     def next_width(self) -> int:
         best, lowest = 1, float("inf")
         for width in self.widths:
+            if 1 < width < self.widths[-1] and width * self._quickest_single < _SHORTEST_TRIAL:
+                continue
             costs = self._costs[width]
             # The very first run warms up the model, and a narrow loss may be chance.
             if not costs or (len(costs) == 1 and (width == 1 or lowest <= costs[0] < _CLEARLY * lowest)):
@@ -53,6 +58,8 @@ class Race:
         """Note a run. What is left over from a batch stands for the next width up."""
         width = next(width for width in self.widths if width >= count)
         self._seconds[width] += seconds
+        if count == 1:
+            self._quickest_single = min(self._quickest_single, seconds)
         if prepared and self._excused[width] < _EXCUSES:
             self._excused[width] += 1
         else:
