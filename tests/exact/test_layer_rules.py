@@ -1,5 +1,7 @@
 """The rules for layers against the loop: weights of a sample's own, infinities, autocast and direct spellings."""
 
+import itertools
+
 import pytest
 
 from tests.exact.loop import assert_exact, draw, exact, pad, torch
@@ -225,3 +227,27 @@ TOO_SMALL = {
 def test_a_sample_that_is_too_small_for_a_layer_raises_as_it_does_alone(name):
     with pytest.raises(Exception, match="size"):
         exact(TOO_SMALL[name])(*pad(draw([(4, 9, 9), (4, 2, 8)])))
+
+
+def laid_out(x, order):
+    """The same values, with the axes in this order in memory."""
+    return x.permute(order).clone(memory_format=torch.contiguous_format).movedim((0, 1, 2, 3), order)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize(
+    "shapes", [[(2, 3, 1), (2, 5, 1)], [(2, 1, 3), (2, 1, 3)], [(2, 3, 4)]], ids=["ragged", "equal", "one"]
+)
+def test_batch_norm_has_the_same_gradients_however_an_axis_of_length_one_lies_in_memory(shapes, training):
+    def gradients(order, gradient_order):
+        model = Layers(lambda x, norm: norm(x), nn.BatchNorm2d(2)).train(training)
+        batch, sizes = pad(draw(shapes), fill=0.0)
+        output = exact(model, strict=True)(laid_out(batch.requires_grad_(), order), sizes)
+        (gradient,) = draw([output.shape], seed=1)
+        return torch.autograd.grad(output, [batch, *model.parameters()], laid_out(gradient, gradient_order))
+
+    plain, *others = itertools.permutations(range(4))
+    expected = gradients(plain, plain)
+    for order in others:
+        torch.testing.assert_close(gradients(order, plain), expected)
+        torch.testing.assert_close(gradients(plain, order), expected)

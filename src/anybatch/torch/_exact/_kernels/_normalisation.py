@@ -56,8 +56,33 @@ def normalise_batch(
     """Batch normalisation where no statistic reads padding."""
     options = running_mean, running_var, weight, bias, training, momentum, eps
     if lead:
-        return folded(F.batch_norm, x, *options)
-    return F.batch_norm(x, *options)
+        return folded(_batch_norm, x, *options)
+    return _batch_norm(x, *options)
+
+
+def _batch_norm(x: Tensor, *options: Any) -> Tensor:
+    if not (torch.is_grad_enabled() and _may_be_misread(x)):
+        return F.batch_norm(x, *options)
+    y = F.batch_norm(_with_usual_strides(x), *options)
+    if y.requires_grad:
+        y.register_hook(lambda gradient: None if gradient is None else _with_usual_strides(gradient))
+    return y
+
+
+def _may_be_misread(x: Tensor) -> bool:
+    """BatchNorm's backward pass on the CPU tells the layout from all strides, even that of an axis of length 1.
+
+    With an unusual one, it reads a channels-last input or gradient as if it were contiguous (PyTorch 2.6 to 2.14).
+    """
+    return x.is_cpu and x.ndim > 3 and not torch.compiler.is_compiling() and 1 in x.shape
+
+
+def _with_usual_strides(x: Tensor) -> Tensor:
+    """A view of `x` that BatchNorm's backward pass reads rightly."""
+    if not _may_be_misread(x) or x.is_contiguous():
+        return x
+    rows = x.movedim(1, -1)
+    return rows.view(-1).view(rows.shape).movedim(-1, 1) if rows.is_contiguous() else x
 
 
 @kernel
@@ -192,7 +217,7 @@ class _MaskedBatchNorm(torch.autograd.Function):
         # Through `data`: a step that has saved x reads its padding only to multiply it by zero.
         x = overwrite(x.data, where, 0) if spare else fill(x, where, 0, spare=False)
         average = x.sum(axes, dtype=widened(weight).dtype) / count
-        x = overwrite(x, where, average.to(x.dtype)[spread])
+        x = _with_usual_strides(overwrite(x, where, average.to(x.dtype)[spread]))
         scaled, variance = weight * math.sqrt(share), torch.zeros_like(weight)
         y, average, inverse = torch.native_batch_norm(
             x, scaled, bias, torch.zeros_like(weight), variance, True, 1.0, eps * share
@@ -207,7 +232,7 @@ class _MaskedBatchNorm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
         x, scaled, average, inverse = ctx.saved_tensors
-        wanted = [ctx.needs_input_grad[0], True, True]
+        gradient, wanted = _with_usual_strides(gradient), [ctx.needs_input_grad[0], True, True]
         to_x, to_weight, to_bias = torch.ops.aten.native_batch_norm_backward(
             gradient, x, scaled, None, None, average, inverse, True, ctx.eps * ctx.share, wanted
         )
