@@ -1,6 +1,7 @@
 """The model's Python runs on every call, so its state, side effects and hooks are those of a plain call."""
 
 import collections
+import contextlib
 import gc
 import math
 import os
@@ -438,3 +439,64 @@ def test_a_layer_that_makes_its_weights_on_the_first_call():
     fast(*pad(draw(BATCHES[0])))
     assert_exact(model, draw(BATCHES[0]), fast=fast)
     assert math.prod(model[0].weight.shape) == 54
+
+
+def resizes_out(x):
+    """The traced run is left here, and the whole model runs plainly."""
+    return torch.sin(x.detach(), out=x.new_empty(0))
+
+
+def modes():
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+
+
+BLOCKS = {
+    "no_grad": torch.no_grad,
+    "enable_grad": torch.enable_grad,
+    "set_grad_enabled": lambda: torch.set_grad_enabled(not torch.is_grad_enabled()),
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu"),
+}
+
+
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("swallows", [False, True])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_a_block_that_a_fallback_leaves_puts_its_mode_back(block, swallows, grad):
+    seen = set()
+
+    def model(x):
+        seen.add(modes())
+        with BLOCKS[block](), contextlib.suppress(*[Exception] * swallows):
+            waves = resizes_out(x)
+        return x + waves.clone()
+
+    assert assert_exact(model, draw(BATCHES[0]), strict=False, grad=grad).fallbacks
+    assert seen == {(grad, False, False)}
+
+
+def test_an_error_inside_no_grad_leaves_gradients_on():
+    model = torch.no_grad()(lambda x: x.view(11, 13))
+    with torch.enable_grad():
+        with pytest.raises(BatchError, match="invalid for input"):
+            exact(model)(*pad(draw(BATCHES[0])))
+        assert torch.is_grad_enabled()
+
+
+def test_a_finally_clause_restores_weights_when_a_fallback_leaves_it():
+    class Borrows(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.ones(()))
+
+        def forward(self, x):
+            self.gain.requires_grad_(False).mul_(4)
+            try:
+                y = x * self.gain + resizes_out(x)
+            finally:
+                self.gain.div_(4).requires_grad_(True)
+            return y
+
+    model = Borrows()
+    assert assert_exact(model, draw(BATCHES[0]), strict=False, grad=False).fallbacks
+    assert (model.gain.item(), model.gain.requires_grad) == (1, True)

@@ -8,7 +8,7 @@ it needs a real tensor               the module runs plainly      `_escapes`
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -56,7 +56,8 @@ class Reader(TorchFunctionMode):
         if trace.paused:
             return func(*args, **kwargs)
         if trace.stopped is not None:
-            raise trace.stopped
+            with trace.pausing():
+                return self._clean_up(Request(about(func), args, kwargs, trace), trace.stopped)
         trace.paused = True
         script, self._script = self._script, None
         try:
@@ -81,6 +82,19 @@ class Reader(TorchFunctionMode):
     def spoil_script(self) -> None:
         if self._script is not None:
             self._script.is_complete = False
+
+    def _clean_up(self, request: Request, stopped: Exception) -> Any:
+        """A stopped run computes nothing more for its samples, but the blocks that it leaves must end.
+
+        The exit of `no_grad()` comes here, as does a `finally` clause that restores a weight.
+        """
+        if request.varies and request.about.role is not Role.TELLS_TRAIT:
+            raise stopped
+        if not request.varies:
+            # What waits may be the very thing that failed.
+            with suppress(Exception):
+                self.shared.before(request, request.tensors)
+        return request.about.function(*request.args, **request.kwargs)
 
     def _read(self, function: About, args: Any, kwargs: dict[str, Any]) -> Any:
         trace = self.trace
