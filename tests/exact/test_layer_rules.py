@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.exact.loop import assert_exact, draw, exact, pad, torch
+from tests.exact.loop import assert_close, assert_exact, draw, exact, pad, torch
 
 nn, F = torch.nn, torch.nn.functional
 SHAPES = [(4, 5, 9), (4, 8, 6), (4, 7, 7)]
@@ -251,3 +251,15 @@ def test_batch_norm_has_the_same_gradients_however_an_axis_of_length_one_lies_in
     for order in others:
         torch.testing.assert_close(gradients(order, plain), expected)
         torch.testing.assert_close(gradients(plain, order), expected)
+
+
+@pytest.mark.parametrize("length", [5, 4000])
+def test_data_that_a_layer_keeps_for_its_weights_gradient_may_be_read_again(length):
+    def function(x, layer):
+        waves = x.cos()
+        return layer(waves) + waves.mean(1, keepdim=True)
+
+    model, samples = Layers(function, nn.Linear(4, 4)), draw([(length, 4), (3, 4)])
+    found = sum(y.square().sum() for y in exact(model, strict=True).per_sample(*pad(samples)))
+    expected = sum(model(x[None]).square().sum() for x in samples)
+    assert_close(*(torch.autograd.grad(loss, model[0].weight)[0] for loss in (found, expected)))

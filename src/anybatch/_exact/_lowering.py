@@ -74,7 +74,7 @@ def lower(
         options: dict[str, Any] = {"lead": result.lead, "padding": padding, "bounded": is_bounded}
         specs.append(spec_of(_marked(result.shape), outcome.elements, traits=traits, **options))
 
-    steps = [replace(step, mode=known.mode) for step in tape.steps]
+    steps = [replace(step, mode=known.mode, differentiated=known.differentiated) for step in tape.steps]
     effect = any(step.effect for step in steps)
     return Lowering(
         steps,

@@ -77,10 +77,13 @@ def find_spare_memory(program: Steps) -> Steps:
     for step in program.steps:
         readers.update(slots_read(step))
 
-    steps = []
+    steps, may_be_kept = [], False
     for step in program.steps:
         # No other reader minds zeros in the padding, so long as no later step takes the result for its own memory.
         only_zeroes = step.function == "fill" and step.args[2] == 0 and not step.result.fresh
+        # But a backward pass rejects any write to what an earlier step has kept, which may be a view.
+        only_zeroes &= not may_be_kept
+        may_be_kept |= step.differentiated
 
         def answer(argument: Any, only_zeroes: bool = only_zeroes) -> Any:
             if isinstance(argument, Spare):

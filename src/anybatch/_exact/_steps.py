@@ -59,6 +59,8 @@ class Step:
     """Whether it must run even if nothing reads its result."""
     reusable: bool = False
     """Whether an equal step may take its result."""
+    differentiated: bool = False
+    """Whether a backward pass may keep what it reads."""
     mode: Hashable = None
     """The framework's settings when the model issued the operation, such as whether gradients are on."""
 

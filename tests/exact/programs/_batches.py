@@ -44,6 +44,8 @@ class Batch:
     grad: bool = False
     joined: bool = False
     """Ask for padded outputs and their sizes, rather than for each sample's own."""
+    only_weights: bool = False
+    """The inputs need no gradient, as in most training."""
 
 
 def pad(tensors, field, extra):
@@ -97,7 +99,8 @@ def random_batches(rng, fields, *, grad):
     for kind in kinds:
         samples = _random_samples(rng, length_names(fields), kind)
         extra = rng.choice([0, 0, 1, 2])
-        batches.append(Batch(samples, extra, grad and rng.random() < 0.7, rng.random() < 0.3))
+        differentiated, joined = grad and rng.random() < 0.7, rng.random() < 0.3
+        batches.append(Batch(samples, extra, differentiated, joined, only_weights=samples[0].seed % 3 == 0))
     return tuple(batches)
 
 

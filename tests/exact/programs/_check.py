@@ -3,7 +3,7 @@
 import itertools
 import math
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -110,6 +110,8 @@ class _Comparison:
         set_buffers(self._model, found.buffers)
 
     def _expect_error(self, error):
+        # The loop's inputs need gradients, which may be why it raises.
+        self._batch = replace(self._batch, only_weights=False)
         try:
             self._call(self._fast.per_sample)
         except Exception:
@@ -147,7 +149,8 @@ class _Comparison:
         sizes = []
         for field, tensors in zip(self._fields, zip(*self._samples)):
             padded, table = pad(tensors, field, self._batch.extra)
-            inputs.append(padded.requires_grad_(self._batch.grad and not field.integer))
+            is_constant = field.integer or self._batch.only_weights
+            inputs.append(padded.requires_grad_(self._batch.grad and not is_constant))
             sizes.append(table)
         copies = [padded.detach().clone() for padded in inputs]
         with torch.set_grad_enabled(self._batch.grad):
@@ -183,7 +186,7 @@ class _Comparison:
         for field, padded in enumerate(inputs):
             if padded.requires_grad:
                 leaves[field] = padded
-        gradients = gradients_of(outputs, leaves)
+        gradients = gradients_of(outputs, leaves) if leaves else {}
         for field in range(len(inputs)):
             for position, row in enumerate(gradients.pop(field, ())):
                 real = row[corner(self._samples[position][field].shape)]
@@ -205,7 +208,8 @@ class _Comparison:
             return
         self._result.differentiated += 1
         for name in expected.gradients:
-            self._agree("gradient", name, found, expected)
+            if isinstance(name, str) or not self._batch.only_weights:
+                self._agree("gradient", name, found, expected)
 
     def _agree(self, kind, name, found, expected):
         ours = _part(found, kind, name)

@@ -71,6 +71,8 @@ def _simpler_batches(batch):
         yield replace(batch, extra=0)
     if batch.grad:
         yield replace(batch, grad=False)
+    if batch.only_weights:
+        yield replace(batch, only_weights=False)
     if batch.joined:
         yield replace(batch, joined=False)
     for position, sample in enumerate(batch.samples):
