@@ -188,3 +188,11 @@ def test_labels_that_cannot_be_aligned_spoil_no_other_gradient():
     assert found[1].isinf()
     expected = torch.autograd.grad(model(rows[0][None], targets[0][None]), head.weight)
     assert_close(*torch.autograd.grad(found[0], head.weight), *expected)
+
+
+def test_nll_loss_takes_scores_that_a_rule_has_left_in_another_layout():
+    def loss(x):
+        picked = x.index_select(2, (x.flatten()[:5] > 0).long())
+        return F.nll_loss(picked, picked.argmax(1))
+
+    assert_exact(loss, draw([(2, 3, 2), (2, 2, 4)]))

@@ -280,3 +280,15 @@ def test_experts_that_python_picks_by_name_are_right():
     )
     encoder = transformers.SwitchTransformersEncoderModel(config).eval()
     assert_exact(encoder, tokens(), strict=False)
+
+
+REJECTED = {
+    "a source that does not fit": lambda x: x[..., :1].index_copy(1, torch.arange(x.shape[1]), x),
+    "an index into nothing": lambda x: x[:, :0, :0].index_select(2, torch.tensor([0])),
+}
+
+
+@pytest.mark.parametrize("name", REJECTED)
+def test_what_pytorch_rejects_is_rejected_though_vmap_would_take_it(name):
+    with pytest.raises(RuntimeError, match="as it would alone"):
+        exact(REJECTED[name])(*pad(draw([(4, 2), (4, 2)])))

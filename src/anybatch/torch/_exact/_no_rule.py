@@ -4,7 +4,7 @@ They run at once on real tensors: through `torch.vmap` if the samples agree in s
 """
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ READS_VALUES = "needs a sample's values in Python"
 _MOST_REMEMBERED = 10_000
 
 _vmap_works: dict[Hashable, bool] = {}
+_accepted: dict[Hashable, bool] = {}
 _batch_axes: dict[Hashable, Axes | None] = {}
 
 
@@ -161,6 +162,9 @@ def _vectorised(request: Request, calls: PerSample, trace: Trace) -> bool:
 
     axes = tuple(None if variable is None else 0 for variable in calls.variables)
     mapped = torch.vmap(one, axes, randomness="different")
+    first = [x if axis is None else x[0] for x, axis in zip(operands, axes)]
+    if not (request.about.may_draw or _is_accepted(one, first, key)):
+        return False
     try:
         with trace.unhooked():
             if key in _vmap_works:
@@ -179,4 +183,17 @@ def _vectorised(request: Request, calls: PerSample, trace: Trace) -> bool:
         for index in range(len(calls.rows)):
             calls.outputs.append(refill(result, [column[index] for column in columns]))
             calls.operands.append([x if axis is None else x[index] for x, axis in zip(operands, axes)])
+    return True
+
+
+def _is_accepted(function: Callable[..., Any], sample: list[Tensor], key: Hashable) -> bool:
+    """Whether PyTorch takes one sample of these shapes. `vmap` leaves out some of its checks."""
+    key = key, *[tensor.shape for tensor in sample]
+    if key not in _accepted:
+        try:
+            with torch.no_grad():
+                function(*sample)
+        except Exception:
+            return False
+        _remember(_accepted, key, True)
     return True

@@ -33,6 +33,9 @@ def class_loss(
         unknown = (labels >= column(classes, labels)) & (labels != ignored)
         labels = labels.masked_fill(unknown, max(x.shape[axis], ignored + 1))
     x, labels = x.flatten(0, axis - 1), labels.flatten(0, axis - 1)
+    if x.ndim == 4:
+        # The backward pass of `nll_loss` takes images in no other layout.
+        x = x.contiguous()
     return function(x, labels, ignore_index=ignored, reduction="none", **options).view(shape)
 
 
