@@ -123,7 +123,7 @@ class _Builder:
         if any("math.inf" in step.code for step in self.steps):
             return False
         for variable in self._pool:
-            if variable.kind == "float" and not all(value.isfinite().all() for value in variable.values):
+            if variable.kind == "float" and not all(value.data.isfinite().all() for value in variable.values):
                 return False
         return True
 

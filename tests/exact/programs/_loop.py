@@ -142,7 +142,7 @@ class _Lockstep:
             self._inputs.setdefault(layer, {})[self._position] = x
             raise _Reached
         # This has the real layer's strides, and like it needs x unchanged for backward.
-        carrier = F.batch_norm(x, x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]))
+        carrier = F.batch_norm(x, x.new_zeros(x.shape[1]), x.new_ones(x.shape[1]), layer.weight)
         return carrier.copy_(self._results[layer][self._position])
 
 
