@@ -11,6 +11,7 @@ from anybatch.torch._exact._nested import (
     map_nested,
     open_objects,
     refill,
+    tensors_in,
     walk,
 )
 from anybatch.torch._exact._operations import register_rule
@@ -28,5 +29,6 @@ __all__ = [
     "per_sample_with_axes",
     "refill",
     "register_rule",
+    "tensors_in",
     "walk",
 ]

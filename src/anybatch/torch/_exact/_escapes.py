@@ -24,7 +24,7 @@ _OUT_OF_SIGHT = "calls TorchScript, an extension or a custom autograd function"
 class Escapes:
     def __init__(self, trace: Trace, shared: SharedTensors) -> None:
         self._trace, self._shared = trace, shared
-        self.saw_autograd = False
+        self._saw_autograd = False
         """Whether a custom autograd function may have taken a stand-in."""
 
     def needs_real_tensor(self, request: Request) -> Any:
@@ -50,7 +50,7 @@ class Escapes:
             if alias is not None and name in ("sym_size", "size", "numel", "sym_numel"):
                 spec = alias.variable.spec
                 # Autograd notes the shapes around a custom function, and the parser counts an index's elements.
-                self.saw_autograd |= name == "sym_size"
+                self._saw_autograd |= name == "sym_size"
                 if name == "size" or (spec.formulas and name != "sym_size"):
                     trace.give_up(_OUT_OF_SIGHT)
                 shape = tuple(int(trace.example(length)) for length in spec.shape)
@@ -63,7 +63,7 @@ class Escapes:
 
     def look_for_custom_functions(self, values: Any) -> None:
         """Their forward passes are read like any code, but only a real call gets their backward passes."""
-        if not self.saw_autograd:
+        if not self._saw_autograd:
             return
         with self._trace.pausing():
             for leaf in flatten(values):

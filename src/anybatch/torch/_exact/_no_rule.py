@@ -162,8 +162,11 @@ def _vectorised(request: Request, calls: PerSample, trace: Trace) -> bool:
 
     axes = tuple(None if variable is None else 0 for variable in calls.variables)
     mapped = torch.vmap(one, axes, randomness="different")
-    first = [x if axis is None else x[0] for x, axis in zip(operands, axes)]
-    if not (request.about.may_draw or _is_accepted(one, first, key)):
+
+    def operands_of(index: int) -> list[Tensor]:
+        return [x if axis is None else x[index] for x, axis in zip(operands, axes)]
+
+    if not (request.about.may_draw or _is_accepted(one, operands_of(0), key)):
         return False
     try:
         with trace.unhooked():
@@ -182,7 +185,7 @@ def _vectorised(request: Request, calls: PerSample, trace: Trace) -> bool:
         columns = [tensor.unbind() for tensor in flatten(result)]
         for index in range(len(calls.rows)):
             calls.outputs.append(refill(result, [column[index] for column in columns]))
-            calls.operands.append([x if axis is None else x[index] for x, axis in zip(operands, axes)])
+            calls.operands.append(operands_of(index))
     return True
 
 

@@ -17,14 +17,15 @@ def with_one_loss(outputs: Any, asked: Reduction, count: ItemCount, inputs: Inpu
     """An output without a loss, as when no labels are given, stays as it is."""
     if asked is None and not count.is_given:
         return outputs
+    adds_up = asked == "sum" and not count.is_given
 
     def reduced(losses: Tensor) -> Tensor:
         weights = count.weights(inputs)
         if weights is None or losses.shape != weights.shape:
-            return losses.sum() if asked == "sum" and not count.is_given else losses.mean()
+            return losses.sum() if adds_up else losses.mean()
         weights = weights.to(losses.device)
         counted = torch.where(weights > 0, losses, 0)
-        if asked == "sum" and not count.is_given:
+        if adds_up:
             return counted.sum()
         return (counted * weights).sum() / weights.sum()
 

@@ -88,12 +88,12 @@ class Reader(TorchFunctionMode):
 
         The exit of `no_grad()` comes here, as does a `finally` clause that restores a weight.
         """
-        if request.varies and request.about.role is not Role.TELLS_TRAIT:
-            raise stopped
         if not request.varies:
             # What waits may be the very thing that failed.
             with suppress(Exception):
                 self.shared.before(request, request.tensors)
+        elif request.about.role is not Role.TELLS_TRAIT:
+            raise stopped
         return request.about.function(*request.args, **request.kwargs)
 
     def _read(self, function: About, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -168,8 +168,7 @@ class Reader(TorchFunctionMode):
 
     def _run(self, request: Request) -> Any:
         function, trace = request.about, self.trace
-        if self.escapes.saw_autograd:
-            self.escapes.look_for_custom_functions(request.tensors)
+        self.escapes.look_for_custom_functions(request.tensors)
         if function.role is not Role.COMPUTES:
             return self._run_special(request)
         if request.kwargs.get("out") is not None:

@@ -214,8 +214,7 @@ class Trace:
 
     def end(self) -> None:
         """End the innermost visit. What became of it becomes of its caller."""
-        if self.visits[-1].attributes is not None:
-            self.look_for_changed_attributes()
+        self.look_for_changed_attributes()
         visit = self.visits.pop()
         caller = self.visits[-1]
         if visit.scope.rows is not caller.scope.rows and visit.scope.rows != caller.scope.rows:

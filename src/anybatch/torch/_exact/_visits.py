@@ -50,8 +50,7 @@ class Listener:
             # The module has caught an error of one inside it.
             visit = next(visit for visit in reversed(trace.visits) if visit.module is module)
             trace.unwind(visit)
-        if self._reader.escapes.saw_autograd:
-            self._reader.escapes.look_for_custom_functions(output)
+        self._reader.escapes.look_for_custom_functions(output)
         if (visit.scope.rows != visit.rows or visit.escape is not None) and self._should_rerun(visit):
             with trace.pausing():
                 try:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from anybatch._models import caller, forward_of, signature_of, uncompiled
 from anybatch._tree import map_leaves, rebuild
-from anybatch.torch._exact import flatten, map_nested, open_objects
+from anybatch.torch._exact import flatten, map_nested, tensors_in
 from anybatch.torch._predict._items import Option, as_tensor
 from anybatch.torch._predict._tokenized import is_tokenized, without_batch_axis
 
@@ -109,7 +109,7 @@ class ArgumentReader:
             return True
         # Transformers hands other keywords down to layers that may use them. Flags and arrays are of that
         # sort, and so is a cache under an older name. A text or an id would give each sample its own batch.
-        if isinstance(value, bool) or _holds_tensors(value):
+        if isinstance(value, bool) or tensors_in(value):
             return True
         return type(value) not in _NUMBERS and isinstance(as_tensor(value), Tensor)
 
@@ -138,10 +138,6 @@ class ArgumentReader:
 def as_tensors(value: Any) -> Any:
     """A sample with tensors for its arrays, numbers and lists of numbers."""
     return map_leaves(lambda _, leaf: as_tensor(leaf), value)
-
-
-def _holds_tensors(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in flatten(open_objects(value)))
 
 
 def _is_option(value: Any, parameter: Parameter | None, is_keyword: bool) -> bool:

@@ -27,6 +27,7 @@ from anybatch.torch._exact import (
     open_objects,
     per_sample_with_axes,
     refill,
+    tensors_in,
     walk,
 )
 from anybatch.torch._predict._arguments import ArgumentReader, Arguments, as_tensors
@@ -222,7 +223,7 @@ class _Indirect(nn.Module):
 def _holds_tensors(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
         return False
-    return any(isinstance(inner, Tensor) for inner in flatten(open_objects(leaf)))
+    return bool(tensors_in(leaf))
 
 
 def _copy_of_object(leaf: Any) -> Any:

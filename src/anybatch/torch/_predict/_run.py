@@ -7,13 +7,12 @@ from contextlib import suppress
 from typing import Any, Literal, overload
 
 import torch
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from anybatch._models import Select, evaluating, read_inputs
 from anybatch._plan import whole
 from anybatch._sizes import PROGRESS_DELAY
-from anybatch.torch._exact import flatten, open_objects
+from anybatch.torch._exact import tensors_in
 from anybatch.torch._predict._detection import Detector, is_detector
 from anybatch.torch._predict._items import Item
 from anybatch.torch._predict._plain import Plain, device_of
@@ -150,4 +149,4 @@ def _window(items: Iterator[Item], most: int, least: int | None) -> list[Item]:
 
 
 def _count_bytes(results: list[Any]) -> int:
-    return sum(leaf.nbytes for leaf in flatten(open_objects(results)) if isinstance(leaf, Tensor))
+    return sum(tensor.nbytes for tensor in tensors_in(results))
