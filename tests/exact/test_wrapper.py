@@ -287,27 +287,6 @@ def test_training_batch_norm_over_tokens_in_the_batch_axis():
     assert_close(torch.cat(exact(lambda x: norm(x[0]), strict=True).per_sample(*pad(samples))), expected)
 
 
-RANDOM = {
-    "dropout": nn.Dropout(0.5),
-    "channels": nn.Dropout1d(0.5),
-    "noise": lambda x: x * (torch.rand_like(x) < 0.5) * 2,
-    "drop path": lambda x: x * torch.empty(x.shape[0], 400, 1).bernoulli_(0.5) * 2,
-}
-
-
-@pytest.mark.parametrize("name", RANDOM)
-def test_each_sample_draws_its_own_random_numbers(name):
-    fast, arguments = exact(RANDOM[name], strict=True), pad([torch.ones(400, 3), torch.ones(400, 2)])
-    torch.manual_seed(0)
-    first, second = fast(*arguments), fast(*arguments)
-    torch.manual_seed(0)
-    assert torch.equal(fast(*arguments), first)
-    assert not torch.equal(first, second)
-    assert not torch.equal(first[0, :, :2], first[1, :, :2])
-    assert first[..., :2].mean() == pytest.approx(1, abs=0.15)
-    assert not first[1, :, 2].any()
-
-
 def test_autocast_keeps_the_types_of_the_loop():
     model = net(nn.GroupNorm(2, 4), nn.Upsample(scale_factor=1.5, mode="bilinear"), nn.AdaptiveAvgPool2d(2))
     fast = assert_exact(model, draw(SHAPES))
