@@ -99,6 +99,23 @@ def test_a_result_that_rounding_decides_is_not_called_wrong():
     assert programs.check(Model, SEQUENCE, [Batch(RAGGED, extra=2)]).verdict in ("right", "ill-conditioned")
 
 
+@pytest.mark.parametrize(("fault", "verdict"), [(0, "ill-conditioned"), (1e-5, "wrong")])
+def test_a_gradient_through_float32_may_differ_by_its_rounding_and_no_more(fault, verdict):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.empty(20))
+
+        def forward(self, x):
+            weight = self.weight.float().double()
+            # Only under `exact` is a ragged size not a plain int. The term changes the gradient alone.
+            share = 0 if type(x.shape[-1]) is int else fault
+            return [x, weight + share * (weight - weight.detach())]
+
+    result = programs.check(Model, SEQUENCE, [Batch(RAGGED, grad=True)], stops_gradients=True)
+    assert result.verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "winner"),
     [(1.0, 0.5, "exact"), (0.5, 1.0, "loop"), (0.3, 0.5, "loop"), (torch.nan, 1.0, "loop")],

@@ -122,7 +122,16 @@ class _Rounding(TorchFunctionMode):
             if _CANCELS.search(name):
                 values += _NOISE / 100 * torch.randn(tensor.shape, generator=self._generator)
             tensor.data.copy_(values)
+        if isinstance(tensor, torch.Tensor) and tensor.dtype == torch.float32 and tensor.requires_grad:
+            tensor.register_hook(self._round_otherwise)
         return result
+
+    def _round_otherwise(self, gradient):
+        """In float32 the loop rounds each sample's gradient of a weight, where a batch rounds their sum."""
+        if gradient is None:
+            return None
+        steps = torch.randint(-1, 2, gradient.shape, generator=self._generator)
+        return torch.nextafter(gradient, gradient + steps * gradient.abs())
 
 
 class _ContiguousGradients(TorchFunctionMode):
