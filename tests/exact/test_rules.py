@@ -628,6 +628,7 @@ few = settings(max_examples=12)
 
 
 @each_rank
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel lengths:UserWarning")
 @few
 @given(st.data())
 def test_convolution(count, data):
