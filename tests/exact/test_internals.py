@@ -80,3 +80,10 @@ def test_batch_norm_is_known_in_all_its_forms():
     ]
     assert all(map(_internals.is_batch_norm, norms))
     assert not _internals.is_batch_norm(nn.InstanceNorm1d(2))
+
+
+def test_a_transform_of_torch_func_is_noticed():
+    seen = []
+    for transform in (torch.func.grad, torch.func.vmap):
+        transform(lambda x: seen.append(_internals.is_transforming()) or x.sum())(torch.ones(2))
+    assert [*seen, _internals.is_transforming()] == [True, True, False]

@@ -14,6 +14,7 @@ from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._entering import RaggedAxes, arguments_for, symbolic_shapes
 from anybatch.torch._exact._hooks import listening
 from anybatch.torch._exact._inputs import Inputs
+from anybatch.torch._exact._internals import is_transforming
 from anybatch.torch._exact._kept import Kept, clear_frames
 from anybatch.torch._exact._leaving import fill, is_computed, opaque_type, part_for
 from anybatch.torch._exact._module_state import are_same
@@ -109,6 +110,8 @@ class ModelCall:
         trace = self.trace
         visit = Visit(self._model, rows, len(trace.issued), site=0)
         trace.start(visit)
+        if is_transforming():
+            raise Unsupported("is called inside a transform of torch.func")
         self._refuse_changed_objects()
         args, kwargs = arguments_for(self._inputs, self._shapes, trace)
         with trace.choosing_as_in(self._start), trace.as_model_code(), self.count.watching(kwargs):

@@ -18,6 +18,7 @@ from anybatch._dtypes import Array
 from anybatch._errors import BatchError, some
 from anybatch._paths import Path
 from anybatch.torch._exact._input_sizes import GivenSizes, SizeEntry
+from anybatch.torch._exact._internals import is_transforming
 
 # Reading a device waits for its queue. A pipeline pads every batch in the same way, so a few looks are enough.
 _FIRST_LOOKS = 3
@@ -49,7 +50,7 @@ def refuse_misread(
 
 
 def _may_read(tensor: Tensor, check: Hashable) -> bool:
-    if tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if tensor.is_meta or is_transforming():
         return False
     if isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_quantized:
         return False

@@ -67,6 +67,11 @@ def _never(*arguments: Any) -> bool:
     return False
 
 
+def is_transforming() -> bool:
+    """Whether this runs inside one of `torch.func`'s transforms, where no tensor shows its memory."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def saved_tensors_hook() -> object:
     """Something that tells which hooks save tensors for the backward pass. Before PyTorch 2.8, a new object."""
     top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)

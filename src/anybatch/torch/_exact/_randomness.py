@@ -19,6 +19,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anybatch.torch._exact._internals import is_transforming
+
 
 class Randomness:
     def __init__(self) -> None:
@@ -28,7 +30,7 @@ class Randomness:
 
     def watch(self, device: torch.device) -> None:
         """If the caller has just set a seed, move on from it, so that a seed which the model sets will show."""
-        if device.type != "meta" and is_at_its_seed(_generator(device)):
+        if device.type != "meta" and not is_transforming() and is_at_its_seed(_generator(device)):
             self.will_draw(device)
 
     def is_undisturbed(self) -> bool:
