@@ -154,6 +154,9 @@ def _vectorised(request: Request, calls: PerSample, trace: Trace) -> bool:
             if variable is not None:
                 shape = [len(calls.rows), *sizes.shapes(variable.spec.shape)[0].tolist()]
                 tensor = crop(stacked(trace, variable, calls.rows), shape)
+                if tensor.requires_grad:
+                    # What vmap runs in a function's place may keep an operand that the model then overwrites.
+                    tensor = tensor.clone()
             operands.append(tensor)
 
     def one(*tensors: Tensor) -> Any:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch.torch._exact._kernels._bit_masks import Filled, bits_for, can_use_bits, filled
+from anybatch.torch._exact._kernels._gathering import gather
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(getitem=operator.getitem, unsqueeze=torch.unsqueeze, squeeze=torch.squeeze)
@@ -142,7 +143,7 @@ def pad_with(x: Tensor, amounts: list[int], value: Any) -> Tensor:
 def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """Gather along one axis, with each sample's own indices. Those of the padding may be anything."""
     shape = [index.shape[a] if a == axis else x.shape[a] for a in range(x.ndim)]
-    return x.gather(axis, index.clamp(0, x.shape[axis] - 1).expand(shape))
+    return gather(x, axis, index.clamp(0, x.shape[axis] - 1).expand(shape))
 
 
 @kernel

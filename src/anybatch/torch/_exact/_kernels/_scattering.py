@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anybatch.torch._exact._kernels._gathering import gather
 from anybatch.torch._exact._kernels._padding import Region, column, fit
 from anybatch.torch._exact._kernels._registry import kernel
 
@@ -129,5 +130,5 @@ def masked_scatter(
     place = chosen.cumsum(1) - 1
     # A source that is too short raises, as it would alone.
     place = torch.where(place < column(size, place), place, source.shape[1])
-    picked = source.gather(1, torch.where(chosen, place, 0))
+    picked = gather(source, 1, torch.where(chosen, place, 0))
     return torch.where(mask, picked.view(shape), x)

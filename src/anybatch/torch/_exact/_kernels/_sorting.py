@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anybatch.torch._exact._kernels._gathering import gather
 from anybatch.torch._exact._kernels._padding import column, fit, positions, take
 from anybatch.torch._exact._kernels._registry import kernel
 
@@ -23,7 +24,7 @@ def top(x: Tensor, axis: int, count: int, largest: bool, ordered: bool) -> Seque
 @kernel
 def ragged_sort(x: Tensor, axis: int, size: Any, descending: bool) -> Sequence[Tensor]:
     order = _order(x.detach(), axis, size, descending)
-    return x.gather(axis, order), order
+    return gather(x, axis, order), order
 
 
 def _order(x: Tensor, axis: int, size: Any, descending: bool) -> Tensor:
@@ -48,7 +49,7 @@ def ragged_top(
 ) -> Sequence[Tensor]:
     if not x.is_cpu or torch.compiler.is_compiling():
         order = fit(_order(x.detach(), axis, size, largest), axis, count)
-        return x.gather(axis, order), order
+        return gather(x, axis, order), order
     # On a CPU, which of several equal elements topk picks depends on the length of the axis.
     size_key, count_key = keys
     sizes = [x.shape[axis]] * len(x) if size_key is None else frame.lengths(size_key)
@@ -58,4 +59,4 @@ def ragged_top(
         best = sample.narrow(axis - 1, 0, own_size).topk(own_count, axis - 1, largest, ordered)
         orders.append(fit(best.indices, axis - 1, count))
     order = torch.stack(orders)
-    return x.gather(axis, order), order
+    return gather(x, axis, order), order

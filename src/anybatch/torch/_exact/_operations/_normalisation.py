@@ -1,5 +1,6 @@
 """PyTorch's normalisations, both in `torch.nn.functional` and under their direct names in `torch`."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -74,14 +75,22 @@ def instance_norm(
     eps: float = 1e-5,
 ) -> Value:
     tape = call.tape
+    # PyTorch's backward pass reads copies of these, so a model may overwrite them before it.
+    weight = _copied(call, weight)
     if not use_input_stats:
-        running = running_mean, running_var
+        running = _copied(call, running_mean), _copied(call, running_var)
         return rules.batch_norm(call, input, running, weight, bias, training=False, momentum=0.0, eps=eps)
     # A loop would move the running statistics once for each sample.
     tape.require(running_mean is None and tape.at_least(product(input.shape[2:]), 2))
     input = tape.fixed(input, [1])
     (channels,) = constants(input.shape[1], 1)
     return rules.group_norm(call, input, channels, weight, bias, eps=eps)
+
+
+def _copied(call: Call, value: Value | None) -> Value | None:
+    if value is None:
+        return None
+    return replace(value, slot=call.tape.emit("writable", value.slot, False))
 
 
 @rewrite(torch.instance_norm)
