@@ -1,5 +1,7 @@
 """Derivatives other than a plain backward pass, and what a program may overwrite before one."""
 
+import copy
+
 import pytest
 
 from anybatch import BatchWarning
@@ -7,10 +9,12 @@ from tests.exact.loop import assert_close, assert_exact, draw, exact, loss_of, p
 
 from torch.autograd import forward_ad  # isort: skip
 from torch.func import functional_call  # isort: skip
+from torch.utils.checkpoint import checkpoint  # isort: skip
 
 nn, F = torch.nn, torch.nn.functional
 # PyTorch scripts some functions when it first takes a forward derivative.
 SCRIPT_IS_DEPRECATED = "ignore:.*torch.jit.script"
+GRADCHECK_ON_2_6 = "ignore:Please use `torch.vmap` instead:FutureWarning"
 SHAPES = [(4, 5), (4, 8), (4, 7)]
 # Each takes a sample, and a [1, 4, 20] tensor that all samples share.
 USES = {
@@ -54,7 +58,7 @@ def test_a_shared_tensor_may_be_overwritten_after_its_use(name, shapes):
     assert_close(*(torch.autograd.grad(loss_of(outputs), weight)[0] for outputs in (found, expected)))
 
 
-@pytest.mark.filterwarnings(SCRIPT_IS_DEPRECATED)
+@pytest.mark.filterwarnings(SCRIPT_IS_DEPRECATED, GRADCHECK_ON_2_6)
 def test_a_gathering_kernel_has_every_kind_of_derivative():
     batch, sizes = pad(draw(SHAPES, dtype=torch.float64), fill=0)
     fast = exact(lambda x: F.pad(x, (1, 2), "circular").sin(), strict=True)
@@ -108,3 +112,39 @@ def test_a_model_may_use_a_transform_itself(seeded):
     if seeded:
         torch.manual_seed(0)
     assert_exact(torch.func.grad(lambda x: x.sin().mean()), draw(SHAPES), strict=False)
+
+
+# Large enough for padding to be filled by bitwise operations.
+LONG = [(4, 300), (4, 900), (4, 450)]
+
+
+def convolutions():
+    layers = [nn.Conv1d(4, 4, 3, padding=1), nn.Tanh(), nn.Conv1d(4, 4, 3, padding=1)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1))
+
+
+@pytest.mark.filterwarnings(SCRIPT_IS_DEPRECATED)
+def test_the_tangents_of_weights_do_not_pass_through_the_padding():
+    model, samples = convolutions(), draw(LONG)
+    with forward_ad.dual_level():
+        weights = {}
+        for name, weight in model.named_parameters():
+            weights[name] = forward_ad.make_dual(weight.detach(), torch.ones_like(weight))
+        found = functional_call(exact(model, strict=True), weights, pad(samples))
+        expected = torch.cat([functional_call(model, weights, x[None]) for x in samples])
+        assert_close(*(forward_ad.unpack_dual(output).tangent for output in (found, expected)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_whole_call_may_be_checkpointed(reentrant):
+    if not reentrant and torch.__version__ < "2.8":
+        pytest.skip("PyTorch does not tell whose hooks are set")
+    # A width of its own, so that these operations are first rehearsed inside the checkpoint.
+    width = 23 + reentrant
+    model = nn.Sequential(nn.Conv1d(4, width, 3, padding=1), nn.Tanh(), nn.Conv1d(width, 2, 3, padding=1))
+    twin, samples = copy.deepcopy(model), draw(SHAPES)
+    batch, sizes = pad(samples)
+    output = checkpoint(exact(model, strict=True), batch.requires_grad_(), sizes, use_reentrant=reentrant)
+    output.square().sum().backward()
+    sum(twin(x[None]).square().sum() for x in samples).backward()
+    assert_close(model[0].weight.grad, twin[0].weight.grad)

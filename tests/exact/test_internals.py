@@ -87,3 +87,25 @@ def test_a_transform_of_torch_func_is_noticed():
     for transform in (torch.func.grad, torch.func.vmap):
         transform(lambda x: seen.append(_internals.is_transforming()) or x.sum())(torch.ones(2))
     assert [*seen, _internals.is_transforming()] == [True, True, False]
+
+
+def test_a_dispatch_mode_sees_what_each_operator_overwrites():
+    class Noting(_internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            written.extend(map(id, _internals.written_by(func, args, kwargs or {})))
+            return func(*args, **(kwargs or {}))
+
+    written, x, y = [], torch.ones(2), torch.ones(2)
+    with Noting():
+        x.add_(y.sin())
+        torch.neg(x, out=y)
+    assert written == [id(x), id(y)]
+
+
+def test_the_callers_own_hooks_get_the_saved_tensors():
+    saved, (batch, sizes) = [], pad(draw(BATCHES[0]))
+    fast = exact(torch.sin)
+    fast(batch.requires_grad_(), sizes)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.shape) or x, lambda x: x):
+        fast(batch, sizes)
+    assert batch.shape in saved

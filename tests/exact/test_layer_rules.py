@@ -263,3 +263,19 @@ def test_data_that_a_layer_keeps_for_its_weights_gradient_may_be_read_again(leng
     found = sum(y.square().sum() for y in exact(model, strict=True).per_sample(*pad(samples)))
     expected = sum(model(x[None]).square().sum() for x in samples)
     assert_close(*(torch.autograd.grad(loss, model[0].weight)[0] for loss in (found, expected)))
+
+
+def test_interpolation_keeps_an_infinity_that_has_passed_a_convolution():
+    def model(x):
+        scores = F.conv1d(x.masked_fill(x < 0, -torch.inf), torch.ones(2, 1, 1), groups=2)
+        return F.interpolate(scores, scale_factor=2, mode="linear")
+
+    assert_exact(model, draw([(2, 5), (2, 9)]), grad=False)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_a_call_on_large_samples_can_be_traced():
+    model = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.Conv1d(4, 4, 3, padding=1)).requires_grad_(False)
+    fast, (batch, sizes) = exact(model), pad(draw([(4, 500), (4, 1200)]))
+    traced = torch.jit.trace(lambda x: fast(x, sizes), batch, check_trace=False)
+    assert_close(traced(2 * batch), fast(2 * batch, sizes))

@@ -40,7 +40,7 @@ def resample(
         if antialias:
             widening = padded(-(-old // new) if factor is None else math.ceil(1 / factor))
         sizes = each(old), each(new), padded(new)
-        options = factor, method, align_corners, widening, bool(x.bounded)
+        options = factor, method, align_corners, widening
         slot = tape.emit("resample_axis", slot, axis + lead, *sizes, *options)
     return tape.value(call.typed(slot), [*x.shape[:2], *wanted], lead, fresh=True)
 

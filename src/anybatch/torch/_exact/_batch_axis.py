@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anybatch._exact import BATCH
 from anybatch._paths import Path
 from anybatch.torch._exact._nested import map_nested, open_objects, walk
 from anybatch.torch._exact._randomness import taken_back
+from anybatch.torch._exact._trial_run import tensors_restored
 
 Axes = dict[Path, int | None]
 """For each tensor of an output, its batch axis."""
@@ -36,8 +37,12 @@ def probe(
     axes: Sequence[int | None],
     output: Any,
     device: torch.device,
+    module: nn.Module | None = None,
 ) -> Axes | None:
-    """The batch axes of `output`, given those of the tensors in `(args, kwargs)`. None if two samples fail."""
+    """The batch axes of `output`, given those of the tensors in `(args, kwargs)`. None if two samples fail.
+
+    `module` is the one that `function` runs. It may have state, and may need the gradients of its activations.
+    """
     supply = iter(axes)
 
     def doubled(leaf: Any) -> Any:
@@ -47,7 +52,7 @@ def probe(
         return leaf.clone() if axis is None else torch.cat([leaf, leaf], axis)
 
     try:
-        with torch.no_grad(), taken_back(device):
+        with torch.no_grad() if module is None else tensors_restored(module), taken_back(device):
             args, kwargs = map_nested(doubled, arguments)
             twice = dict(walk(open_objects(function(*args, **kwargs))))
     except Exception:

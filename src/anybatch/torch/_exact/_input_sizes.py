@@ -17,6 +17,7 @@ from anybatch._collate import DROPPED_BEFORE, LEFT_PADDING, PACKED_ROW
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError, some
 from anybatch._paths import ANY, Path, nearest, parse, spell
+from anybatch.torch._exact._internals import is_transforming
 from anybatch.torch._exact._nested import inside, walk
 
 EACH = "each"
@@ -354,11 +355,14 @@ def _quoted(key: Hashable) -> str:
 
 
 def _array(sizes: Any) -> Array:
+    if isinstance(sizes, Tensor) and is_transforming():
+        # In PyTorch 2.6 even `tolist` needs the memory.
+        return np.reshape([length.item() for length in sizes.flatten()], sizes.shape)
     if isinstance(sizes, Tensor):
         try:
             return sizes.numpy()
         except (RuntimeError, TypeError):
-            # It is on a device, or the call is inside a transform of `torch.func`.
+            # It is on a device, or NumPy lacks its type.
             return np.array(sizes.tolist())
     if isinstance(sizes, (list, tuple)):
         return np.array([_array(item) for item in sizes])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
@@ -67,6 +68,21 @@ def _never(*arguments: Any) -> bool:
     return False
 
 
+class DispatchMode(TorchDispatchMode):
+    """Its `__torch_dispatch__` gets every operator, those of TorchScript and of a backward pass too."""
+
+    supports_higher_order_operators = True
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator's signature says it overwrites."""
+    written = []
+    for place, parameter in enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ()):
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            written.append(args[place] if place < len(args) else kwargs.get(parameter.name))
+    return written
+
+
 def is_transforming() -> bool:
     """Whether this runs inside one of `torch.func`'s transforms, where no tensor shows its memory."""
     return torch._C._are_functorch_transforms_active()
@@ -85,6 +101,18 @@ def outside_checkpoints(at_start: object) -> AbstractContextManager[Any]:
     """
     if saved_tensors_hook() == at_start:
         return nullcontext()
+    return _saving_plainly()
+
+
+def outside_callers_checkpoint() -> AbstractContextManager[Any]:
+    """A checkpoint around a call needs the second run to save what the first did, which our caches prevent."""
+    hooks = saved_tensors_hook()
+    if isinstance(hooks, tuple) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
+        return _saving_plainly()
+    return nullcontext()
+
+
+def _saving_plainly() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 

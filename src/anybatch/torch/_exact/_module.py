@@ -15,6 +15,7 @@ from anybatch._exact import Job
 from anybatch._models import uncompiled
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._inputs import Inputs
+from anybatch.torch._exact._internals import outside_callers_checkpoint
 from anybatch.torch._exact._one_loss import Reduction, with_one_loss
 from anybatch.torch._exact._outputs import join, split
 from anybatch.torch._exact._runner import Result, Runner, drive
@@ -230,7 +231,8 @@ def _run(
     compiled: bool,
     needs_axes: bool,
 ) -> Generator[Job, Any, Any]:
-    return finish((yield from runner.run(Inputs(args, kwargs), compiled=compiled, needs_axes=needs_axes)))
+    with outside_callers_checkpoint():
+        return finish((yield from runner.run(Inputs(args, kwargs), compiled=compiled, needs_axes=needs_axes)))
 
 
 def _wrap(model: nn.Module, strict: bool, with_sizes: bool, loss: Reduction) -> Exact:

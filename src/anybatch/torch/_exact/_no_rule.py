@@ -52,7 +52,7 @@ def run_without_rule(request: Request, trace: Trace, shared: SharedTensors, why:
         if variable is not None and alias is not None:
             column = [operands[at] for operands in calls.operands]
             write(alias, from_samples(trace, column, calls.rows, variable.spec.shape))
-    return calls.result(None if calls.written else _axes(request, calls))
+    return calls.result(_axes(request, calls))
 
 
 def run_on_empty(request: Request, trace: Trace, shared: SharedTensors) -> Any:
@@ -68,7 +68,7 @@ def run_on_one_sample(request: Request, trace: Trace, shared: SharedTensors) -> 
     shared.before(request, [tensor for tensor in request.tensors if alias_of(tensor, trace) is None])
     calls = PerSample(trace, shared, (request.args, request.kwargs))
     calls.loop(request.about.function)
-    return calls.result(None)
+    return calls.result(_axes(request, calls))
 
 
 def read_values(request: Request, trace: Trace, shared: SharedTensors) -> Any:
@@ -119,6 +119,9 @@ def _remember(table: dict[Hashable, Any], key: Hashable, value: Any) -> None:
 
 
 def _axes(request: Request, calls: PerSample) -> Axes | None:
+    if request.writes_first:
+        # Its result is its operand.
+        return None
     if request.about.name in SHAPED_BY_DATA and request.about.name != "__getitem__":
         return None
     if request.about.name == "__getitem__" and any(x.dtype == torch.bool for x in calls.tensors[1:]):

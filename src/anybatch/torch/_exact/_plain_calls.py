@@ -51,7 +51,7 @@ def find_axes(parts: list[Part], model: nn.Module, inputs: Inputs, *, may_run: b
     arguments = inputs.alone(min(part.rows[0] for part in unknown))
     tensors = [leaf for leaf in flatten(arguments) if isinstance(leaf, Tensor)]
     axes = [0 if tensor.shape[:1] == (1,) else None for tensor in tensors]
-    found = probe(model, arguments, axes, outputs[0], inputs.device) if may_run else None
+    found = probe(model, arguments, axes, outputs[0], inputs.device, model) if may_run else None
     if found is None and any(part.untouched for part in unknown):
         raise BatchError(
             "The model runs one sample at a time and fails on two, so nothing tells whether an axis of "

@@ -175,7 +175,7 @@ class Reruns:
             calls.keep_alike(None, integers_are_sizes=True)
             tensors = {path for path, leaf in walk(calls.outputs[0]) if isinstance(leaf, Tensor)}
             if axes is None or axes.keys() != tensors:
-                axes = calls.batch_axes(module.forward)
+                axes = calls.batch_axes(module.forward, module)
         trace.axes_known = True
         trace.notes.append(Note((*trace.modules(), module), reason))
         return calls.result(axes)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from anybatch._exact import BATCH, Dim, Padding, Rows, Variable, batch_axis, spec_of
 from anybatch.torch._edits import version_of
@@ -110,13 +110,13 @@ class PerSample:
                 self.written.update(at for at, x in enumerate(operands) if version_of(x) != versions[at])
                 after_each()
 
-    def batch_axes(self, function: Callable[..., Any]) -> Axes | None:
+    def batch_axes(self, function: Callable[..., Any], module: nn.Module | None = None) -> Axes | None:
         """Ask the function for its results' batch axes, unless there can be none."""
         axes = [None if variable is None else batch_axis(variable.spec.shape) for variable in self.variables]
         has_batch = any(axis is not None for axis in axes) or any(leaf is BATCH for leaf in self._leaves)
         if not (has_batch and is_ambiguous(self.outputs)):
             return None
-        return probe(function, self.arguments(0), axes, self.outputs[0], self._trace.backend.device)
+        return probe(function, self.arguments(0), axes, self.outputs[0], self._trace.backend.device, module)
 
     def candidates(self) -> list[Dim]:
         """The formulas that a result's lengths are most likely to follow."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _INTEGERS = {
     torch.float64: torch.int64,
@@ -22,6 +23,10 @@ _PAYS_FROM = 8192
 
 def can_use_bits(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or not x.is_cpu or x.dtype not in _INTEGERS or x.numel() < _PAYS_FROM:
+        return False
+    # A write through integers would miss a tangent, and the tracer has no operator for it.
+    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced or forward_ad.unpack_dual(x).tangent is not None:
         return False
     try:
         x.untyped_storage()

@@ -20,11 +20,10 @@ def resample_axis(
     method: str,
     corners: bool,
     widening: int | None,
-    bounded: bool,
 ) -> Tensor:
     """From `old` to `new` elements a sample, padded to `length`.
 
-    `widening` is None without antialiasing. Unless it is `bounded`, `x` may hold the model's own infinities.
+    `widening` is None without antialiasing.
     """
     nearest = method.startswith("nearest")
     real = torch.float64 if x.dtype == torch.float64 and not nearest else torch.float32
@@ -47,8 +46,6 @@ def resample_axis(
         source = source.clamp(min=0)
     below = source.floor()
     part, index = source - below, below.long()
-    if method == "linear" and bounded:
-        return torch.lerp(_tap(x, axis, size, index), _tap(x, axis, size, index + 1), part.to(x.dtype))
     if method == "linear":
         # `lerp` subtracts its ends, which turns -inf into NaN. Where the length stays, no neighbour is read.
         return _blend(x, axis, size, [index, index + (size != wanted)], [1 - part, part])
