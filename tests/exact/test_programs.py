@@ -16,6 +16,7 @@ from tests.exact import programs  # noqa: E402
 from tests.exact.programs import Batch, Field, Recipe, Sample  # noqa: E402
 from tests.exact.programs._disputes import judge_gradient  # noqa: E402
 from tests.exact.programs._loop import float64, run_loop  # noqa: E402
+from tests.exact.routes import ROUTES  # noqa: E402
 
 SEEDS = range(80)
 SEQUENCE = (Field((2, "T")),)
@@ -41,7 +42,7 @@ def test_generated_programs_agree_with_the_loop():
     # Agreement proves little if the engine falls back, or the loop raises, most of the time.
     assert sum(result.verdict == "right" for result in results) > 0.9 * len(SEEDS)
     assert sum(result.batched for result in results) > 0.5 * len(SEEDS)
-    assert sum(result.differentiated for result in results) > len(SEEDS)
+    assert sum(result.differentiated for result in results) > len(SEEDS) * len(ROUTES)
 
 
 def test_the_recipes_reach_every_kind_of_rule(monkeypatch):
@@ -144,4 +145,4 @@ def test_the_loops_own_fault_in_batch_norm_is_not_held_against_exact(stops_gradi
 
     images = (Field((2, "T", 3)),)
     result = programs.check(Model, images, [Batch(RAGGED, grad=True)], stops_gradients=stops_gradients)
-    assert (result.verdict, result.differentiated) == ("right", 1)
+    assert (result.verdict, result.differentiated) == ("right", len(ROUTES))

@@ -3,14 +3,20 @@
 _symbols   sizes as formulas              _kinds, _rules   what each kind of operation needs and gives
 _spec      a tensor without its data      _tape, _steps    what a rule writes
 _sizes     the formulas' values           _lowering        one operation's steps, and their cache
-_graph     operations that wait to run    _passes          improvements to a run of steps
-_program   steps as one function
+_graph     operations that wait to run    _forms           steps for padded, unpadded or packed samples
+_costs     how long each form would take  _packing         which operations run packed
+_groups    splitting samples by size      _passes          improvements to a run of steps
+_routes    the choice of groups and forms _program         steps as one function
+_running   programs along a route
 """
 
 from anybatch._exact import _rules as rules
+from anybatch._exact._backend import Effort, Portion, Rates
 from anybatch._exact._graph import Cell, Graph, Job, Jobs, Scope, Task, Variable, finish
+from anybatch._exact._groups import Candidates, candidate, tight_groups
 from anybatch._exact._kinds import KINDS, Call, Outcome, kind
 from anybatch._exact._lowering import Circumstances, Lowering, entering, leaving, lower, lower_plainly
+from anybatch._exact._routes import ROUTES, Estimate, RouteName
 from anybatch._exact._sizes import Rows, Sizes, SizeTable
 from anybatch._exact._spec import Category, Elements, Padding, Spec, respec, spec_of
 from anybatch._exact._steps import FRAME, ROWS, Each, Key, Slot, Spare, each, map_arguments, padded
@@ -31,16 +37,20 @@ __all__ = [
     "BATCH",
     "FRAME",
     "KINDS",
+    "ROUTES",
     "ROWS",
     "UNIT",
     "Call",
+    "Candidates",
     "Category",
     "Cell",
     "Circumstances",
     "Declined",
     "Dim",
     "Each",
+    "Effort",
     "Elements",
+    "Estimate",
     "Expr",
     "Graph",
     "Job",
@@ -49,6 +59,9 @@ __all__ = [
     "Lowering",
     "Outcome",
     "Padding",
+    "Portion",
+    "Rates",
+    "RouteName",
     "Rows",
     "Scope",
     "SizeTable",
@@ -62,6 +75,7 @@ __all__ = [
     "Variable",
     "apply",
     "batch_axis",
+    "candidate",
     "each",
     "entering",
     "finish",
@@ -78,4 +92,5 @@ __all__ = [
     "round_down",
     "rules",
     "spec_of",
+    "tight_groups",
 ]

@@ -1,12 +1,41 @@
 """What the core asks of a framework, beside its reader."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from anybatch._dtypes import Array
 
 Physical = Any
 """One of the framework's arrays, with a row for each sample."""
+Portion = tuple[Sequence[int], Mapping[int, int]]
+"""Some rows of a physical tensor, and a length for each of its ragged axes."""
+
+
+class Rates(NamedTuple):
+    """A device in a few numbers. They choose among routes that give the same results, so they may be rough."""
+
+    call: float
+    """Seconds to start one kernel."""
+    byte: float
+    """Seconds to read or write a byte of a sample."""
+    weight: float
+    """Seconds for a byte of the weights of a product, which every call has to read."""
+    multiply: tuple[float, float, float]
+    """Seconds for a multiplication and an addition in half, single and double precision."""
+    cache: float = math.inf
+    """The bytes beyond which a tensor is slow to make."""
+    spill: float = 0
+    """Seconds for a byte of such a tensor."""
+    keeps_shapes: bool = False
+    """Whether the framework tunes its kernels for each new shape, so that groups would cost more than they save."""
+
+
+class Effort(NamedTuple):
+    calls: float
+    """How many kernels it starts. A view counts for a part of one."""
+    passes: float
+    """Its time over that of a simple function of each element."""
 
 
 class Backend(Hashable, Protocol):
@@ -27,8 +56,28 @@ class Backend(Hashable, Protocol):
     def on_host(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, hidden from the framework's compiler."""
 
-    def upload(self, table: Array) -> Physical:
-        """Sizes on the device, without waiting for it."""
+    def upload(self, table: Array) -> Sequence[Physical]:
+        """Each row of a table on the device, without waiting for it."""
 
-    def select(self, tensor: Physical, rows: Sequence[int], lengths: Mapping[int, int]) -> Physical:
-        """Some rows, with some axes cut or padded with zeros to these lengths."""
+    def split(self, tensor: Physical, parts: Sequence[Portion]) -> list[Physical]:
+        """Parts of a batch that share no row, with their axes cut or padded with zeros to those lengths."""
+
+    def put(self, batch: Physical | None, part: Physical, rows: Sequence[int], whole: Portion) -> Physical:
+        """The batch, with a part written to some rows. For None, a new one of zeros with the extent of `whole`."""
+
+    def checkpoint(self) -> Hashable:
+        """Something that names the checkpointed block which the model is in now. None outside of any."""
+
+    def checkpointed(
+        self, run: Callable[[list[Physical]], list[Physical]], shared: Sequence[bool], inputs: list[Physical]
+    ) -> list[Physical]:
+        """`run(inputs)`, which keeps nothing for the backward pass and runs again in it."""
+
+    def rates(self) -> Rates:
+        """What work costs on the device."""
+
+    def effort(self, function: str | Callable[..., Any]) -> Effort:
+        """What a kernel, or a function of the framework, does beside multiplying matrices."""
+
+    def itemsize(self, dtype: Any) -> int:
+        """The bytes of one element."""

@@ -10,18 +10,19 @@ tensor, the graph can tell that no one will ask for it, and a program frees it o
 
 from collections import Counter
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
-from functools import lru_cache
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import ref
 
 from anybatch._exact._backend import Backend, Physical
+from anybatch._exact._forms import Form
 from anybatch._exact._lowering import Lowering
-from anybatch._exact._passes import Wiring, prepare
-from anybatch._exact._program import Program
+from anybatch._exact._passes import Wiring
+from anybatch._exact._routes import Estimate, RouteName, choose
+from anybatch._exact._running import programs_for
 from anybatch._exact._sizes import Rows, SizeTable
 from anybatch._exact._spec import Spec
-from anybatch._exact._symbols import Expr
 
 Job = tuple[Callable[..., list[Physical]], tuple[Any, ...]]
 Jobs = Generator[Job, list[Physical], None]
@@ -72,6 +73,8 @@ class Operation(NamedTuple):
     results: Sequence[Cell]
     lowering: Lowering
     scope: Scope
+    checkpoint: Hashable
+    """The block of the model whose values are to be computed again in the backward pass, if it is in one."""
 
 
 class Task:
@@ -89,25 +92,25 @@ class Task:
 
 
 class Graph:
-    def __init__(self, table: SizeTable, backend: Backend) -> None:
-        self.table, self.backend = table, backend
+    def __init__(self, table: SizeTable, backend: Backend, route: RouteName) -> None:
+        self.table, self.backend, self.route = table, backend, route
+        self.estimate = Estimate()
         self.waiting: list[Operation | Task] = []
 
     def add(self, lowering: Lowering, operands: Iterable[Variable], scope: Scope) -> list[Variable]:
         results = [Variable(spec) for spec in lowering.specs]
         cells = [variable.cell for variable in operands]
-        self.waiting.append(Operation(cells, [variable.cell for variable in results], lowering, scope))
+        made = [variable.cell for variable in results]
+        self.waiting.append(Operation(cells, made, lowering, scope, self.backend.checkpoint()))
+        self.estimate.operations += 1
         return results
 
     def tensor(self, cell: Cell, rows: Rows) -> Physical:
         """The physical tensor of a cell that has been computed, for these of its samples."""
         if cell.rows is None or cell.rows == rows:
             return cell.tensor
-        sizes, lengths = self.table.of(rows), {}
-        for axis, length in enumerate(cell.spec.shape):
-            if isinstance(length, Expr):
-                lengths[axis + cell.spec.lead] = sizes.padded(length)
-        return self.backend.select(cell.tensor, [cell.rows.index(row) for row in rows], lengths)
+        part = [cell.rows.index(row) for row in rows], self.table.of(rows).lengths(cell.spec)
+        return self.backend.split(cell.tensor, [part])[0]
 
     def rows_of(self, cell: Cell) -> Rows | None:
         """The samples that a cell has or will have, where that is known."""
@@ -145,11 +148,13 @@ class Graph:
 
     def _run(self, entries: list[Operation | Task], compiled: bool) -> Jobs:
         pieces: list[_Piece | Task] = []
-        for rows, run in groupby(entries, _rows_of):
+        # A compiler decides for itself what to compute again.
+        for (rows, checkpoint), run in groupby(entries, partial(_piece_of, checkpoints=not compiled)):
             if rows is None:
                 pieces += [entry for entry in run if isinstance(entry, Task)]
             else:
-                pieces.append(_Piece(rows, [entry for entry in run if isinstance(entry, Operation)]))
+                operations = [entry for entry in run if isinstance(entry, Operation)]
+                pieces.append(_Piece(rows, operations, is_checkpointed=checkpoint is not None))
         del entries
         readers: Counter[Cell] = Counter()
         for reader in (*pieces, *self.waiting):
@@ -175,19 +180,28 @@ class Graph:
         for number, cell in enumerate(piece.results):
             if cell in readers or cell.variable() is not None:
                 outputs.append(number)
-        backend = self.backend
-        program = _program(piece.wiring, len(piece.operands), tuple(outputs), backend.mode(), backend)
+        backend, sizes = self.backend, self.table.of(piece.rows)
+        programs = programs_for(piece.wiring, tuple(outputs), backend.mode(), backend)
         inputs = [self.tensor(cell, piece.rows) for cell in piece.operands]
-        tensors = yield program.function(compiled), program.arguments(inputs, self.table.of(piece.rows))
+        if compiled:
+            # Groups would be compiled again for each new number of them.
+            program = programs.program(Form.PADDED)
+            tensors = yield program.function(compiled), program.arguments(inputs, sizes)
+        else:
+            route = choose(programs.costs(backend.rates()), sizes, self.route, self.estimate)
+            run = partial(programs.run, route, self.table, piece.rows)
+            if piece.is_checkpointed:
+                run = partial(backend.checkpointed, run, [cell.spec.shared for cell in piece.operands])
+            tensors = yield run, (inputs,)
         for number, tensor in zip(outputs, tensors):
             piece.results[number].tensor, piece.results[number].rows = tensor, piece.rows
 
 
 class _Piece:
-    """Operations in a row for the same samples: one program."""
+    """Operations in a row for the same samples, which take one route."""
 
-    def __init__(self, rows: Rows, operations: list[Operation]) -> None:
-        self.rows, self.operations = rows, operations
+    def __init__(self, rows: Rows, operations: list[Operation], *, is_checkpointed: bool) -> None:
+        self.rows, self.operations, self.is_checkpointed = rows, operations, is_checkpointed
         self.operands: list[Cell] = []
         self.results: list[Cell] = []
         numbers: dict[Cell, int] = {}
@@ -211,11 +225,10 @@ def _rows_of(entry: Operation | Task) -> Rows | None:
     return None if isinstance(entry, Task) else entry.scope.outermost().rows
 
 
-@lru_cache(maxsize=512)
-def _program(
-    wiring: Wiring, inputs: int, outputs: tuple[int, ...], mode: Hashable, backend: Backend
-) -> Program:
-    return Program(prepare(wiring, inputs, outputs), mode, backend)
+def _piece_of(entry: Operation | Task, *, checkpoints: bool) -> tuple[Rows | None, Hashable]:
+    if isinstance(entry, Task):
+        return None, None
+    return entry.scope.outermost().rows, entry.checkpoint if checkpoints else None
 
 
 def finish(jobs: Jobs) -> None:

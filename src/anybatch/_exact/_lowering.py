@@ -1,7 +1,7 @@
 """One operation as steps on a padded batch. This is all that `exact` keeps from one call to the next."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -24,6 +24,17 @@ class Lowering:
     """Whether it must run even if nothing reads its results."""
     movable: bool
     """Whether it may run ahead of the operations that were issued before it."""
+    operand_specs: Sequence[Spec] = ()
+    mode: Hashable = None
+    packable: tuple[bool, ...] = ()
+    """For each operand, whether it is packed when the operation is. Empty if the operation cannot be."""
+    is_packed: bool = False
+    """Whether its results are packed."""
+    products: Sequence[tuple[Dim, ...]] = ()
+    turns: Dim = 0
+    """`Tape` explains these two."""
+    derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    """What has been worked out from it, such as its steps in each form."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +62,7 @@ def lower(
     slots = [Slot() for _ in operands]
     values = []
     for slot, spec in zip(slots, operands):
-        value = Value(slot, spec.shape, spec.lead, spec.elements, spec.shared, spec.padding, spec.bounded)
+        value = value_of(slot, spec)
         if known.differentiated and spec.padding is Padding.ANYTHING:
             value = tape.zeroed(value)
         values.append(value)
@@ -72,6 +83,7 @@ def lower(
             is_bounded = True
             padding = Padding.FINITE if padding is Padding.ANYTHING else padding
         options: dict[str, Any] = {"lead": result.lead, "padding": padding, "bounded": is_bounded}
+        options["nonnegative"] = result.nonnegative
         specs.append(spec_of(_marked(result.shape), outcome.elements, traits=traits, **options))
 
     steps = [replace(step, mode=known.mode, differentiated=known.differentiated) for step in tape.steps]
@@ -84,7 +96,26 @@ def lower(
         tape.guards,
         effect,
         known.movable and not effect,
+        operands,
+        known.mode,
+        _packable(slots, results),
+        products=tape.products,
+        turns=tape.turns,
     )
+
+
+def value_of(slot: Slot, spec: Spec) -> Value:
+    known = spec.shared, spec.padding, spec.bounded, spec.nonnegative
+    return Value(slot, spec.shape, spec.lead, spec.elements, *known, follows=frozenset([slot]))
+
+
+def _packable(operands: Sequence[Slot], results: Sequence[Value]) -> tuple[bool, ...]:
+    followed: set[Slot] = set()
+    for result in results:
+        if result.follows is None or not result.ragged():
+            return ()
+        followed |= result.follows
+    return tuple(slot in followed for slot in operands)
 
 
 def _without_empty_formulas(tape: Tape, value: Value) -> Value:
@@ -102,10 +133,11 @@ def lower_plainly(
 ) -> Lowering:
     """Steps of our own on one tensor, which are right for all sizes."""
     tape, slot = Tape(lambda size: size, operand.elements), Slot()
-    value = Value(slot, operand.shape, operand.lead, operand.elements, operand.shared, operand.padding)
-    made = record(tape, value)
+    made = record(tape, value_of(slot, operand))
     steps = [replace(step, mode=mode) for step in tape.steps]
-    return Lowering(steps, [slot], [made], [result], {}, effect=False, movable=True)
+    return Lowering(
+        steps, [slot], [made], [result], {}, effect=False, movable=True, operand_specs=[operand], mode=mode
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -5,11 +5,13 @@ No pass changes a result, and none runs the model's Python.
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from anybatch._exact._lowering import Lowering
-from anybatch._exact._steps import Slot, Spare, Step, map_arguments, slots_read
+from anybatch._exact._steps import Slot, Spare, Step, needed_for, renamed, slots_read
 
 Wiring = tuple[tuple[Lowering, tuple[int, ...]], ...]
 """Operations with their operands. Results are numbered from 0 as they come, and inputs from -1 downward."""
@@ -36,9 +38,8 @@ def link(wiring: Wiring, count: int, outputs: Sequence[int]) -> Steps:
     for lowering, operands in wiring:
         names = {slot: slots[number] for slot, number in zip(lowering.operands, operands)}
         for step in lowering.steps:
-            names[step.result] = Slot()
-            names[step.result].fresh = step.result.fresh
-            steps.append(_renamed(step, names))
+            names[step.result] = copy(step.result)
+            steps.append(renamed(step, names))
         for result in lowering.results:
             slots[len(slots) - count] = names[result]
     return Steps(steps, inputs, [slots[number] for number in outputs])
@@ -50,7 +51,10 @@ def reuse_equal_steps(program: Steps) -> Steps:
     made: dict[Hashable, Slot] = {}
     steps = []
     for original in program.steps:
-        step = _renamed(original, names)
+        step = renamed(original, names)
+        if _writes_zeros(step) and step.args[0].unpacked:
+            names[step.result] = step.args[0]
+            continue
         if step.reusable:
             first = made.setdefault(
                 (step.function, step.mode, _frozen((step.args, step.kwargs))), step.result
@@ -63,46 +67,40 @@ def reuse_equal_steps(program: Steps) -> Steps:
 
 
 def drop_unread_steps(program: Steps) -> Steps:
-    needed, kept = set(program.outputs), []
-    for step in reversed(program.steps):
-        if step.effect or step.result in needed:
-            needed.update(slots_read(step))
-            kept.append(step)
-    return replace(program, steps=kept[::-1])
+    return replace(program, steps=needed_for(program.outputs, program.steps))
 
 
 def find_spare_memory(program: Steps) -> Steps:
     """Answer each `Spare`, so that fills and operations in place copy only what something else reads."""
-    readers = Counter(program.outputs)
-    for step in program.steps:
-        readers.update(slots_read(step))
-
+    reads = [list(slots_read(step)) for step in program.steps]
+    readers = Counter(chain(program.outputs, *reads))
+    read_so_far: set[Slot] = set()
     steps, may_be_kept = [], False
-    for step in program.steps:
-        # No other reader minds zeros in the padding, so long as no later step takes the result for its own memory.
-        only_zeroes = step.function == "fill" and step.args[2] == 0 and not step.result.fresh
-        # But a backward pass rejects any write to what an earlier step has kept, which may be a view.
-        only_zeroes &= not may_be_kept
+    for step, slots in zip(program.steps, reads):
+        spare = {slot for slot in slots if slot.fresh and readers[slot] == 1}
+        if _writes_zeros(step) and (source := step.args[0]).fresh:
+            # No other reader minds zeros in the padding, unless a later step takes the result for its own memory.
+            is_harmless = source in spare or not step.result.fresh
+            if is_harmless and source.refillable and source not in read_so_far:
+                step = replace(step, function="zero_in_place", args=step.args[:2])
+            elif is_harmless and not may_be_kept:
+                # A backward pass rejects any other write to what an earlier step has kept, which may be a view.
+                spare.add(source)
         may_be_kept |= step.differentiated
-
-        def answer(argument: Any, only_zeroes: bool = only_zeroes) -> Any:
-            if isinstance(argument, Spare):
-                return argument.slot.fresh and (only_zeroes or readers[argument.slot] == 1)
-            return argument
-
-        args, kwargs = map_arguments(answer, (step.args, step.kwargs))
-        steps.append(replace(step, args=args, kwargs=kwargs))
+        read_so_far.update(slots)
+        steps.append(_answered(step, spare))
     return replace(program, steps=steps)
 
 
-def _renamed(step: Step, names: dict[Slot, Slot]) -> Step:
-    def rename(argument: Any) -> Any:
-        if isinstance(argument, Spare):
-            return Spare(names.get(argument.slot, argument.slot))
-        return names.get(argument, argument) if isinstance(argument, Slot) else argument
+def _writes_zeros(step: Step) -> bool:
+    return step.function == "fill" and step.args[2] == 0
 
-    args, kwargs = map_arguments(rename, (step.args, step.kwargs))
-    return replace(step, args=args, kwargs=kwargs, result=names.get(step.result, step.result))
+
+def _answered(step: Step, spare: set[Slot]) -> Step:
+    if not any(isinstance(argument, Spare) for argument in step.args):
+        return step
+    args = [argument.slot in spare if isinstance(argument, Spare) else argument for argument in step.args]
+    return replace(step, args=tuple(args))
 
 
 def _frozen(argument: Any) -> tuple[Any, ...]:

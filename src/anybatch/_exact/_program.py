@@ -5,10 +5,14 @@ def batched(inputs, constants, frame, rows, ints, reals, padded):
     v1 = f1(inputs[0], v0, 0, False)
     del v0
     ...
+
+For one of several groups, a program with pooled steps is a generator. At each it yields a function and its own
+part, and is sent its part of the result.
 """
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -35,8 +39,10 @@ class Frame:
 class Program:
     """Call `function(...)(*arguments(...))`, in the mode that the program was written for."""
 
-    def __init__(self, steps: Steps, mode: Hashable, backend: Backend) -> None:
+    def __init__(self, steps: Steps, mode: Hashable, backend: Backend, *, shares: bool = False) -> None:
         self._backend = backend
+        self.pauses = shares and any(step.pooled for step in steps.steps)
+        """Whether it waits for the other groups at pooled steps."""
         self._constants: list[Any] = []
         self._functions: dict[tuple[Any, bool], str] = {}
         self._tables: dict[str, dict[Expr, int]] = {"ints": {}, "reals": {}, "padded": {}, "keys": {}}
@@ -52,10 +58,10 @@ class Program:
 
     def arguments(self, inputs: list[Physical], sizes: Sizes) -> tuple[Any, ...]:
         """All the sizes cross to the device in one copy."""
-        uploaded = []
+        uploaded: list[Sequence[Physical]] = []
         for table, dtype in (("ints", np.int64), ("reals", np.float64)):
             values = [sizes.values(size)[:-1] for size in self._tables[table]]
-            uploaded.append(self._backend.upload(np.array(values, dtype)) if values else None)
+            uploaded.append(self._backend.upload(np.array(values, dtype)) if values else ())
         padded = [sizes.padded(size) for size in self._tables["padded"]]
         frame = Frame(sizes, list(self._tables["keys"]))
         return inputs, self._constants, frame, frame.rows, *uploaded, padded
@@ -69,12 +75,16 @@ class Program:
         lines = ["def batched(inputs, constants, frame, rows, ints, reals, padded):"]
         mode = outer
         for index, step in enumerate(program.steps):
-            if step.mode not in (mode, outer):
-                lines.append(f"    with {self._backend.spell_mode(step.mode, outer)}:")
-            mode = step.mode
-            indent = "    " if mode == outer else "        "
             self._names[step.result] = f"v{index}"
-            lines.append(f"{indent}v{index} = {self._call(step)}")
+            if step.pooled and self.pauses:
+                lines += self._pause(step, outer)
+                mode, indent = outer, "    "
+            else:
+                if step.mode not in (mode, outer):
+                    lines.append(f"    with {self._backend.spell_mode(step.mode, outer)}:")
+                mode = step.mode
+                indent = "    " if mode == outer else "        "
+                lines.append(f"{indent}v{index} = {self._call(step)}")
             dead = []
             for slot in dict.fromkeys([*reads[index], step.result]):
                 if last_read.get(slot, index) == index and slot not in lasting:
@@ -83,6 +93,16 @@ class Program:
                 lines.append(f"{indent}del {', '.join(dead)}")
         lines.append(f"    return {self._spell(program.outputs)}")
         return "\n".join(lines)
+
+    def _pause(self, step: Step, outer: Hashable) -> list[str]:
+        """The other groups run during a `yield`, so it stands outside of any block that sets a mode."""
+        parts = Slot()
+        self._names[parts] = "parts"
+        body = f"return {self._call(replace(step, args=(parts, *step.args[1:])))}"
+        if step.mode != outer:
+            body = f"with {self._backend.spell_mode(step.mode, outer)}: {body}"
+        result, own = self._names[step.result], self._spell(step.args[0])
+        return ["    def pooled(parts):", f"        {body}", f"    {result} = yield pooled, {own}"]
 
     def _call(self, step: Step) -> str:
         args = [self._spell(arg) for arg in step.args]

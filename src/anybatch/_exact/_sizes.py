@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._dtypes import Array
+from anybatch._exact._spec import Spec
 from anybatch._exact._symbols import Dim, Expr, Memo, evaluate, symbol
 
 Rows = tuple[int, ...]
@@ -41,6 +42,11 @@ class Sizes:
     def padded(self, size: Dim) -> int:
         return max(self.values(size).tolist()) if isinstance(size, Expr) else int(size)
 
+    def lengths(self, spec: Spec) -> dict[int, int]:
+        """The padded length of each ragged axis of a physical tensor."""
+        axes = enumerate(spec.shape, start=spec.lead)
+        return {axis: self.padded(length) for axis, length in axes if isinstance(length, Expr)}
+
     def shapes(self, shape: Sequence[Dim]) -> Array:
         """A row for each sample."""
         columns = np.array([self.values(size)[:-1] for size in shape], np.int64)
@@ -53,7 +59,7 @@ class SizeTable:
     def __init__(self, count: int) -> None:
         self.rows: Rows = tuple(range(count))
         self._symbols: list[tuple[Expr, Array, int | None]] = []
-        self._subsets: dict[Rows, Sizes] = {}
+        self._subsets: dict[tuple[Rows, bool], Sizes] = {}
 
     def add(
         self, lengths: Sequence[float], rows: Rows, padded: int | None = None, *, real: bool = False
@@ -65,16 +71,18 @@ class SizeTable:
         self._symbols.append((size, values, padded))
         return size
 
-    def of(self, rows: Rows) -> Sizes:
-        """A part of the batch is padded only as far as its own samples need."""
-        sizes = self._subsets.get(rows)
+    def of(self, rows: Rows, *, tight: bool = False) -> Sizes:
+        """A part of the batch is padded only as far as its own samples need. With `tight`, so is the whole."""
+        is_as_given = not tight and len(rows) == len(self.rows)
+        sizes = self._subsets.get((rows, is_as_given))
         if sizes is None:
-            sizes = self._subsets[rows] = Sizes(rows)
+            sizes = self._subsets[rows, is_as_given] = Sizes(rows)
         while sizes.symbols < len(self._symbols):
             size, values, padded = self._symbols[sizes.symbols]
             own = values[list(rows)].tolist()
-            is_whole = padded is not None and len(rows) == len(self.rows)
-            sizes.memo[size] = np.array([*own, padded if is_whole else max(own)], values.dtype)
+            if padded is None or not is_as_given:
+                padded = max(own)
+            sizes.memo[size] = np.array([*own, padded], values.dtype)
             sizes.symbols += 1
         return sizes
 

@@ -47,6 +47,7 @@ class Spec:
     padding: Padding
     bounded: bool
     """False if real elements may be infinite on purpose, as in a mask of logits, and so may spread into padding."""
+    nonnegative: bool
     traits: Hashable
     """What else the framework's reader needs to know."""
     formulas: tuple[Expr, ...]
@@ -64,19 +65,20 @@ def spec_of(
     shared: bool = False,
     padding: Padding = Padding.ZEROS,
     bounded: bool = False,
+    nonnegative: bool = False,
     traits: Hashable = None,
 ) -> Spec:
     shape = tuple(shape)
     formulas = tuple(length for length in shape if isinstance(length, Expr))
     if not formulas:
         padding = Padding.ZEROS
-    fields = (shape, elements, lead, shared, padding, bounded, traits)
+    fields = (shape, elements, lead, shared, padding, bounded, nonnegative, traits)
     # BATCH and UNIT equal 1, and only their types tell them apart.
     key = (*fields, *map(type, shape))
     return _specs.get(key) or _specs.setdefault(key, Spec(*fields, formulas))
 
 
 def respec(spec: Spec, **changes: Any) -> Spec:
-    fields = {**vars(spec), **changes}
+    fields = {**vars(spec), "nonnegative": False, **changes}
     del fields["formulas"]
     return spec_of(**fields)

@@ -1,7 +1,7 @@
 """The steps that run on a padded batch, and what may stand in their arguments."""
 
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anybatch._exact._symbols import Dim, Expr
@@ -12,6 +12,10 @@ class Slot:
 
     fresh = False
     """Whether it owns its memory, and the step that made it needs that memory no more than the model's own would."""
+    refillable = False
+    """Whether the backward pass of the step that made it stays right if zeros are written into its padding."""
+    unpacked = False
+    """Whether it was made from a packed tensor. Its padding then holds zeros, and passes no gradient."""
 
 
 ROWS, FRAME = Slot(), Slot()
@@ -59,6 +63,10 @@ class Step:
     """Whether it must run even if nothing reads its result."""
     reusable: bool = False
     """Whether an equal step may take its result."""
+    for_padding: bool = False
+    """Whether it gives the values of its first argument where no sample has padding."""
+    pooled: bool = False
+    """Whether it needs all the samples. Its first argument and its result are lists, with an entry for each group."""
     differentiated: bool = False
     """Whether a backward pass may keep what it reads."""
     mode: Hashable = None
@@ -85,7 +93,32 @@ def map_arguments(function: Callable[[Any], Any], argument: Any) -> Any:
     return function(argument)
 
 
-def slots_read(step: Step) -> Iterator[Slot]:
+def arguments_of(step: Step) -> list[Any]:
     leaves: list[Any] = []
     map_arguments(leaves.append, (step.args, step.kwargs))
-    return (leaf for leaf in leaves if isinstance(leaf, Slot))
+    return leaves
+
+
+def slots_read(step: Step) -> Iterator[Slot]:
+    return (leaf for leaf in arguments_of(step) if isinstance(leaf, Slot))
+
+
+def renamed(step: Step, names: Mapping[Slot, Any]) -> Step:
+    def rename(argument: Any) -> Any:
+        if isinstance(argument, Spare):
+            return Spare(names.get(argument.slot, argument.slot))
+        return names.get(argument, argument) if isinstance(argument, Slot) else argument
+
+    args, kwargs = map_arguments(rename, (step.args, step.kwargs))
+    return replace(step, args=args, kwargs=kwargs, result=names.get(step.result, step.result))
+
+
+def needed_for(results: Iterable[Slot], steps: Sequence[Step]) -> list[Step]:
+    """The steps that these results depend on, and those that must run anyway."""
+    needed, kept = set(results), []
+    for step in reversed(steps):
+        # Every group must come to a pooled step, whichever of them reads its result.
+        if step.effect or step.pooled or step.result in needed:
+            needed.update(slots_read(step))
+            kept.append(step)
+    return kept[::-1]

@@ -6,7 +6,7 @@ such as the two branches of a residual block, thus give the same object, and nee
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -134,6 +134,20 @@ def evaluate(size: Any, memo: Memo) -> Any:
         else:
             memo[size] = size.op(*(evaluate(arg, memo) for arg in size.args))
     return memo[size]
+
+
+def symbols_in(formulas: Iterable[Any]) -> list[Expr]:
+    """The symbols that these formulas are made of, in the order of their numbers."""
+    seen: set[Expr] = set()
+    waiting = list(formulas)
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, tuple):
+            waiting += item
+        elif isinstance(item, Expr) and item not in seen:
+            seen.add(item)
+            waiting += item.args
+    return sorted((item for item in seen if item.op == "symbol"), key=lambda item: item.args)
 
 
 def _terms(size: Dim) -> Terms:

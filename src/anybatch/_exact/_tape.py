@@ -10,9 +10,12 @@ Rules keep three invariants:
 
 - The physical length of an axis depends on its formula alone (see `Padded`).
 - A rule that would read the padding fills it first, and leaves finite numbers there if it found them.
-- The gradient that arrives at padding is zero.
+- The gradient that arrives at padding is zero, unless the padding holds `ZEROS`. The step that wrote those drops it.
 
 A rule never writes to an operand. For an operation in place it returns the new value, and the reader sees to views.
+
+The rest only buys speed. `multiplies` tells the cost model of heavy arithmetic, `by_position` lets the steps run
+packed, and `either` gives cheaper steps for samples without padding.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -23,7 +26,7 @@ import numpy as np
 
 from anybatch._exact._spec import Category, Elements, Padding
 from anybatch._exact._steps import FRAME, ROWS, Each, Key, Padded, Slot, Spare, Step, padded
-from anybatch._exact._symbols import BATCH, UNIT, Dim, Expr, apply
+from anybatch._exact._symbols import BATCH, UNIT, Dim, Expr, apply, product
 
 
 class Declined(Exception):
@@ -43,6 +46,14 @@ class Value:
     """None for a result whose padding is finite if that of the operands is."""
     bounded: bool | None = None
     """None for a result whose real elements are finite if those of the operands are."""
+    nonnegative: bool = False
+    follows: frozenset[Slot] | None = None
+    """The operands that it was computed from, if each of its positions reads only the same position of those."""
+
+    @property
+    def positions(self) -> Dim:
+        """How many places a sample has along its ragged axes: its tokens, frames or pixels."""
+        return product(self.shape[axis] for axis in self.ragged())
 
     @property
     def rank(self) -> int:
@@ -79,6 +90,10 @@ class Tape:
         self.guards: dict[Expr, bool] = {}
         self.example = example
         """The value of a formula for one sample. A rule that acts on it adds a guard, as `holds` does."""
+        self.products: list[tuple[Dim, ...]] = []
+        """Each is the factors of a number of multiplications for one sample."""
+        self.turns: Dim = 0
+        """How many calls the framework makes one after another inside these steps, as along a sequence."""
         self._elements = elements
 
     def emit(
@@ -89,15 +104,43 @@ class Tape:
         host: bool = False,
         effect: bool = False,
         reusable: bool = False,
+        for_padding: bool = False,
+        pooled: bool = False,
         **kwargs: Any,
     ) -> Slot:
         """Add a call. `Step` explains the options."""
-        step = Step(function, args, kwargs, Slot(), host, effect, reusable)
+        step = Step(function, args, kwargs, Slot(), host, effect, reusable, for_padding, pooled)
         self.steps.append(step)
         return step.result
 
     def unpack(self, slot: Slot, count: int) -> list[Slot]:
         return [self.emit("getitem", slot, index) for index in range(count)]
+
+    def either(self, padded: Slot, *, unpadded: Slot | None = None, packed: Slot | None = None) -> Slot:
+        """One result, with other steps for samples of one size or for packed ones. `_forms` takes one of them."""
+        return self.emit("either", padded, unpadded or padded, packed or unpadded or padded)
+
+    def multiplies(self, *factors: Dim) -> None:
+        self.products.append(factors)
+
+    def by_position(self, result: Value, *sources: Value, provided: bool = True) -> Value:
+        """Say that each position of `result` reads only that position of the sources, in the same order.
+
+        A source without ragged axes serves all its sample's positions.
+        """
+        own = [source for source in sources if not source.shared]
+        if provided and {source.positions for source in own if source.ragged()} == {result.positions}:
+            return self.following(result, *own)
+        return result
+
+    def following(self, result: Value, *sources: Value) -> Value:
+        """Say that the steps for packed samples take these sources packed, and give `result` packed."""
+        follows: frozenset[Slot] = frozenset()
+        for source in sources:
+            if source.follows is None:
+                return result
+            follows |= source.follows
+        return replace(result, follows=follows)
 
     def holds(self, test: Callable[..., Any], *args: Any) -> bool:
         """Test sizes on the example, and keep the steps to samples for which the answer is the same."""
@@ -123,11 +166,13 @@ class Tape:
         lead: int,
         *,
         fresh: bool = False,
+        refillable: bool = False,
         bounded: bool | None = None,
         elements: Elements | None = None,
     ) -> Value:
-        """A result. Unless told, it has the elements of the operation's first result."""
-        slot.fresh |= fresh
+        """A result. Unless told, it has the elements of the operation's first result. `Slot` explains the flags."""
+        slot.fresh |= fresh or refillable
+        slot.refillable |= refillable
         return Value(slot, tuple(shape), lead, elements or self._elements, bounded=bounded)
 
     def view(self, base: Value, slot: Slot, shape: Sequence[Dim], lead: int) -> Value:
@@ -170,7 +215,7 @@ class Tape:
             return source
         where = self.region(value, lead, ragged)
         fill = bool(fill) if value.category == "bool" else fill
-        return self.emit("fill", source, where, fill, Spare(source), reusable=True)
+        return self.emit("fill", source, where, fill, Spare(source), reusable=True, for_padding=True)
 
     def zeroed(self, value: Value) -> Value:
         """`value` with zeros in its padding, for a result whose padding may not be finite."""
@@ -225,4 +270,4 @@ class Tape:
         if value.shared or not extra:
             return value
         slot = self.emit("getitem", self.tensor(value, 1), (slice(None), *[None] * extra))
-        return self.view(value, slot, (1,) * extra + value.shape, 1)
+        return self.following(self.view(value, slot, (1,) * extra + value.shape, 1), value)

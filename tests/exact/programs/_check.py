@@ -1,8 +1,9 @@
-"""Run batches through one `exact` wrapper and through the loop, and give a verdict."""
+"""Run batches through `exact`, on each route in turn, and through the loop, and give a verdict."""
 
 import itertools
 import math
 import traceback
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from tests.exact.programs._loop import (
     training_norms,
 )
 from tests.exact.programs._program import initialise
+from tests.exact.routes import ROUTES, as_if_large
 
 # From best to worst. A program has the worst verdict of its batches.
 VERDICTS = ("right", "accepted", "ill-conditioned", "refused", "crashed", "wrong")
@@ -40,7 +42,7 @@ class Result:
     batched: bool = True
     """No batch had a fallback."""
     compared: int = 0
-    """Batches whose outputs were compared. In the others the loop raises."""
+    """Runs of a batch on a route whose outputs were compared. In the others the loop raises."""
     differentiated: int = 0
     loop_faults: int = 0
     """Gradients about which `exact` is right and the loop is not."""
@@ -67,20 +69,22 @@ def check(model_class, fields, batches, *, stops_gradients=False):
     result = Result()
     with float64():
         model = initialise(model_class())
-        fast = exact(model, with_sizes=True)
+        wrappers = {route: exact(model, with_sizes=True, route=route) for route in ROUTES}
         for batch in batches:
-            _Comparison(model, fast, fields, batch, result, stops_gradients).run()
+            seed = batch.samples[0].seed
+            with as_if_large(seed) if seed % 2 else nullcontext():
+                _Comparison(model, fields, batch, result, stops_gradients).run(wrappers)
             if result.failed:
                 break
     return result
 
 
 class _Comparison:
-    """One batch, both ways."""
+    """One batch, by the loop and on each route."""
 
-    def __init__(self, model, fast, fields, batch, result, stops_gradients):
+    def __init__(self, model, fields, batch, result, stops_gradients):
         self._model = model
-        self._fast = fast
+        self._fast = None
         self._fields = fields
         self._batch = batch
         self._result = result
@@ -88,26 +92,37 @@ class _Comparison:
         self._samples = [sample.draw(fields) for sample in batch.samples]
         self._nearby = None
 
-    def run(self):
-        before = buffers_of(self._model)
+    def run(self, wrappers):
+        before = after = buffers_of(self._model)
         try:
             expected = run_loop(self._model, self._samples, grad=self._batch.grad)
         except Exception as error:
-            self._expect_error(error)
+            expected = error
+        if not isinstance(expected, Exception) and not _are_usable(expected.outputs):
+            return
+        for route, self._fast in wrappers.items():
             set_buffers(self._model, before)
-            return
-        if not _are_usable(expected.outputs):
-            return
+            if isinstance(expected, Exception):
+                self._expect_error(expected)
+            else:
+                after = self._run_route(expected, before)
+            if self._result.failed:
+                self._result.detail = f"route {route!r}: {self._result.detail}"
+                break
+        set_buffers(self._model, after)
+
+    def _run_route(self, expected, before):
+        """Gives the buffers to go on with."""
         try:
             found = self._run_exact(expected)
         except Exception as error:
             set_buffers(self._model, before)
             self._note_error(error)
-            return
+            return before
         set_buffers(self._model, before)
         self._note_fallbacks()
         self._compare(found, expected)
-        set_buffers(self._model, found.buffers)
+        return found.buffers
 
     def _expect_error(self, error):
         # The loop's inputs need gradients, which may be why it raises.

@@ -48,7 +48,7 @@ def summary(results):
     for name, counts in [*sorted(rows.items()), ("all", total)]:
         lines.append(f"{name:10}" + "".join(f"{counts[column]:16}" for column in _COLUMNS))
     lines.append(
-        f"Outputs were compared for {total['compared']} batches, gradients for {total['gradients']}."
+        f"Outputs were compared for {total['compared']} runs of a batch, gradients for {total['gradients']}."
     )
     lines.append(f"The loop was wrong about {total['faults']} gradients.")
     return "\n".join(lines)

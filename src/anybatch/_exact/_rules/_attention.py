@@ -1,5 +1,7 @@
 """Scaled dot-product attention. No query attends to a key in the padding."""
 
+from typing import Any
+
 import numpy as np
 
 from anybatch._exact._kinds import Call, kind
@@ -51,17 +53,24 @@ def attention(
         mask_slot = mask.slot if mask.shared else tape.filled(mask, lead, mask.category == "bool")
     # A causal query sees no key after itself, and so no padding.
     sees_padding = isinstance(keys, Expr) and not (causal and mask is None and queries[-1] == keys)
-    slot = tape.emit(
-        "attend",
+    operands = (
         tape.filled(query, lead, 0, [rank - 1]),
         tape.filled(key, lead, 0, [rank - 2, rank - 1]),
         tape.filled(value, lead, 0, [rank - 2]),
         mask_slot,
-        each(keys) if sees_padding else None,
-        causal=causal,
-        scale=None if isinstance(scale, Expr) else tape.weight(scale),
-        scales=each(scale) if isinstance(scale, Expr) else None,
-        dropout=tape.weight(dropout),
-        grouped=grouped,
     )
-    return tape.value(slot, [*queries, value.shape[-1]], lead, bounded=True)
+    options: dict[str, Any] = {"causal": causal, "dropout": tape.weight(dropout), "grouped": grouped}
+    if isinstance(scale, Expr):
+        options.update(scale=None, scales=each(scale))
+    else:
+        options.update(scale=tape.weight(scale))
+    plain = tape.emit("attend", *operands, None, **options)
+    masked = tape.emit("attend", *operands, each(keys), **options) if sees_padding else plain
+    tape.multiplies(*queries, keys, features + value.shape[-1])
+    shape = [*queries, value.shape[-1]]
+    if isinstance(scale, Expr) or not all(x.ragged() == (rank - 2,) for x in (query, key, value)):
+        return tape.value(tape.either(masked, unpadded=plain), shape, lead, bounded=True)
+    regions = [tape.region(x, lead, [rank - 2]) for x in (query, key)]
+    packed = tape.emit("attend_packed", *operands, mask is not None and mask.shared, *regions, **options)
+    result = tape.value(tape.either(masked, unpadded=plain, packed=packed), shape, lead, bounded=True)
+    return tape.following(result, query, key, value)

@@ -16,14 +16,19 @@ def permute(call: Call, x: Value, order: Sequence[int]) -> Value:
     lead = form(x) if order and order[0] == 0 else 1
     physical = [0, *(axis + lead for axis in order[1 - lead :])]
     slot = tape.emit("permute", tape.tensor(x, lead), physical)
-    return tape.view(x, slot, [x.shape[axis] for axis in order], lead)
+    keeps_order = tuple(axis for axis in order if axis in x.ragged()) == x.ragged()
+    return tape.by_position(
+        tape.view(x, slot, [x.shape[axis] for axis in order], lead), x, provided=keeps_order
+    )
 
 
 @kind
 def unsqueeze(call: Call, x: Value, axis: int) -> Value:
     tape, lead = call.tape, form(x, axes=[axis])
     slot = tape.emit("unsqueeze", tape.tensor(x, lead), axis + lead)
-    return tape.view(x, slot, [*x.shape[:axis], 1 if axis else UNIT, *x.shape[axis:]], lead)
+    return tape.by_position(
+        tape.view(x, slot, [*x.shape[:axis], 1 if axis else UNIT, *x.shape[axis:]], lead), x
+    )
 
 
 @kind
@@ -34,7 +39,9 @@ def squeeze(call: Call, x: Value, among: Sequence[int]) -> Value:
     x = tape.fixed(x, axes)
     lead = form(x, axes=axes)
     slot = tape.emit("squeeze", tape.tensor(x, lead), tuple(axis + lead for axis in axes))
-    return tape.view(x, slot, [n for axis, n in enumerate(x.shape) if axis not in axes], lead)
+    return tape.by_position(
+        tape.view(x, slot, [n for axis, n in enumerate(x.shape) if axis not in axes], lead), x
+    )
 
 
 @kind
@@ -54,7 +61,7 @@ def expand(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     slot = tape.emit("expand", tape.tensor(x, lead), [-1, *map(padded, shape[1 - lead :])])
     if any(isinstance(wanted, Expr) and have == 1 for have, wanted in zip(x.shape, shape)):
         return tape.value(slot, shape, lead)
-    return tape.view(x, slot, shape, lead)
+    return tape.by_position(tape.view(x, slot, shape, lead), x)
 
 
 @kind
@@ -63,7 +70,7 @@ def alias(call: Call, x: Value) -> Value:
     tape, lead = call.tape, 1 if x.shared else x.lead
     shape = (*x.shape, *call.result.shape[x.rank :])
     view = tape.view(x, tape.emit(call.function, tape.tensor(x, lead)), shape, lead)
-    return replace(view, elements=call.result.elements)
+    return tape.by_position(replace(view, elements=call.result.elements), x)
 
 
 @kind
@@ -72,7 +79,7 @@ def as_complex(call: Call, x: Value) -> Value:
     tape = call.tape
     x = tape.fixed(x, [-1])
     view = tape.view(x, tape.emit("as_complex", tape.tensor(x, 1)), x.shape[:-1], 1)
-    return replace(view, elements=call.result.elements)
+    return tape.by_position(replace(view, elements=call.result.elements), x)
 
 
 @kind

@@ -41,7 +41,14 @@ def convolution(
     options = {"stride": strides, "padding": padding, "dilation": dilations}
     slot, lead = _convolve(call, x, weight, bias, reads_padding, groups, options)
     shape = [*x.shape[: first - 1], weight.shape[0], *spatial]
-    return tape.value(slot, shape, lead, fresh=True, bounded=True)
+    tape.multiplies(*shape, *weight.shape[1:])
+    # Along a sequence, a window of one is a linear layer. Packed pixels would have their channels turned around.
+    is_linear = weight.shape[2:] == (1,) and groups == strides[0] == 1 and not reads_padding
+    if not (is_linear and weight.shared and (bias is None or bias.shared) and x.ragged() == (first,)):
+        return tape.value(slot, shape, lead, refillable=True, bounded=True)
+    packed = tape.emit("convolve_positions", tape.tensor(x, lead), weight.slot, tape.weight(bias))
+    result = tape.value(tape.either(slot, packed=packed), shape, lead, refillable=True, bounded=True)
+    return tape.by_position(result, x)
 
 
 @kind
@@ -79,7 +86,8 @@ def transposed_convolution(
         for axis, length in enumerate(spatial, start=first + lead):
             slot = tape.emit("fit", slot, axis, padded(length))
     shape = [*x.shape[: first - 1], weight.shape[1] * groups, *spatial]
-    return tape.value(slot, shape, lead, fresh=True, bounded=True)
+    tape.multiplies(*x.shape, *weight.shape[1:])
+    return tape.value(slot, shape, lead, refillable=True, bounded=True)
 
 
 @kind
@@ -104,7 +112,9 @@ def image_patches(
     slot = tape.emit("unfold_images", source, window, dilations, padding, strides)
     total = product(counts)
     if isinstance(counts[1], Expr):
-        slot = tape.emit("close_rows", slot, each(counts[1]), padded(counts[1]), padded(total))
+        slot = tape.emit(
+            "close_rows", slot, each(counts[1]), padded(counts[1]), padded(total), for_padding=True
+        )
     return tape.value(slot, [*x.shape[:-3], x.shape[-3] * product(window), total], lead)
 
 

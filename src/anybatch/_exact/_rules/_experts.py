@@ -19,4 +19,5 @@ def grouped_product(call: Call, x: Value, weight: Value, ends: Value, **options:
     x, ends = tape.fixed(x, [1]), tape.fixed(ends, [0])
     operands = tape.tensor(x, 1), each(x.shape[0]), tape.weight(weight), tape.tensor(ends, 1)
     slot = tape.emit("grouped_product", call.function, *operands, **options)
+    tape.multiplies(x.shape[0], *weight.shape[1:])
     return tape.value(slot, [x.shape[0], weight.shape[2]], 1, bounded=True)

@@ -17,11 +17,9 @@ def grid_sample(call: Call, x: Value, grid: Value, mode: str, outside: str, alig
     x = tape.conform(x, [images, *x.shape[1:]])
     grid = tape.conform(grid, [images, *grid.shape[1:-1], x.rank - 2])
     source, points = tape.filled(x, 1, 0, [0, 1]), tape.filled(grid, 1, 0)
+    slot = tape.emit("grid_sample", source, points, mode, outside, align_corners)
     if x.ragged(range(2, x.rank)):
         sizes = [*map(each, x.shape[2:])]
-        slot = call.typed(
-            tape.emit("ragged_grid_sample", source, sizes, points, mode, outside, align_corners)
-        )
-    else:
-        slot = tape.emit("grid_sample", source, points, mode, outside, align_corners)
+        ragged = tape.emit("ragged_grid_sample", source, sizes, points, mode, outside, align_corners)
+        slot = tape.either(call.typed(ragged), unpadded=slot)
     return tape.value(slot, [images, x.shape[1], *grid.shape[1:-1]], 1)

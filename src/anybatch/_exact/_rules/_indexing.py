@@ -66,7 +66,8 @@ def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value
     tape, lead = call.tape, form(indices)
     options = {name: tape.weight(option) for name, option in options.items()}
     slot = tape.emit(call.function, tape.filled(indices, lead, 0), tape.weight(table), **options)
-    return tape.value(slot, [*indices.shape, *table.shape[1:]], lead, fresh=True, bounded=True)
+    result = tape.value(slot, [*indices.shape, *table.shape[1:]], lead, refillable=True, bounded=True)
+    return tape.by_position(result, indices)
 
 
 @kind

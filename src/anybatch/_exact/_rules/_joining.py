@@ -24,9 +24,10 @@ def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
         slot = call.typed(slot)
     if any(isinstance(size, Expr) for size in occupied[:-1]):
         rooms = [(each(size), padded(size)) for size in occupied[:-1]]
-        slot = tape.emit("close_gaps", slot, axis + lead, rooms, padded(shape[axis]))
-        return tape.value(slot, shape, lead, fresh=True)
-    result = tape.value(slot, shape, lead, fresh=True)
+        closed = tape.emit("close_gaps", slot, axis + lead, rooms, padded(shape[axis]))
+        return tape.value(tape.either(closed, unpadded=slot), shape, lead, refillable=True)
+    result = tape.value(slot, shape, lead, refillable=True)
+    result = tape.by_position(result, *pieces, provided=not result.ragged([axis]))
     if all(piece.padding is Padding.ZEROS or not piece.ragged() for piece in pieces):
         return replace(result, padding=Padding.ZEROS)
     return result
@@ -43,7 +44,7 @@ def split(call: Call, x: Value, axis: int, lengths: Sequence[int]) -> list[Value
         shape = list(x.shape)
         if length != shape[axis]:
             shape[axis] = length
-        pieces.append(tape.view(x, slot, shape, lead))
+        pieces.append(tape.by_position(tape.view(x, slot, shape, lead), x))
     return pieces
 
 
@@ -53,7 +54,7 @@ def unbind(call: Call, x: Value, axis: int) -> list[Value]:
     tape.require(not x.ragged([axis]))
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     slots = tape.unpack(tape.emit("unbind", tape.tensor(x, lead), axis + lead), len(call.results))
-    return [tape.view(x, slot, shape, lead) for slot in slots]
+    return [tape.by_position(tape.view(x, slot, shape, lead), x) for slot in slots]
 
 
 @kind
@@ -80,4 +81,7 @@ def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, n
         tape.require(x.shape[axis] != 0)
         extent = each(sides[axis][0]), each(x.shape[axis]), padded(shape[axis])
         slot = tape.emit("pad_each", slot, axis + lead, *extent, mode, number)
+    if mode != "constant" and sides and all(isinstance(n, int) for pair in sides.values() for n in pair):
+        amounts = [sides.get(axis, (0, 0)) for axis in range(min(sides), x.rank)]
+        slot = tape.either(slot, unpadded=tape.emit("pad_alike", tape.tensor(x, lead), amounts, mode))
     return tape.value(slot, shape, lead, fresh=True)

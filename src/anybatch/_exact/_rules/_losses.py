@@ -9,6 +9,9 @@ from anybatch._exact._spec import Padding
 from anybatch._exact._steps import each
 from anybatch._exact._tape import Value
 
+_AN_EXPONENTIAL = 20
+"""As so many multiplications of a matrix product."""
+
 
 @kind
 def pointwise_loss(
@@ -18,13 +21,11 @@ def pointwise_loss(
     tape = call.tape
     shape = tape.broadcast([operand.shape for operand in (x, target, *weights.values())])
     lead = int(shape[:1] != (1,))
-    slots = []
-    for operand in (x, target, *weights.values()):
-        operand = tape.towards(operand, shape)
-        slots.append(operand.slot if operand.shared else tape.filled(operand, lead, safe))
+    operands = [tape.towards(operand, shape) for operand in (x, target, *weights.values())]
+    slots = [operand.slot if operand.shared else tape.filled(operand, lead, safe) for operand in operands]
     device = call.result.elements.device
     slot = tape.emit("pointwise_loss", call.function, slots, tuple(weights), device, **options)
-    return tape.zeroed(tape.value(call.typed(slot), shape, lead))
+    return tape.zeroed(tape.by_position(tape.value(call.typed(slot), shape, lead), *operands))
 
 
 @kind
@@ -41,7 +42,12 @@ def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bo
     source = tape.tensor(x, 1) if x.padding is Padding.FINITE else tape.filled(x, 1, 0)
     labels = tape.filled(target, 1, ignored)
     slot = tape.emit("class_loss", call.function, source, each(x.shape[axis]), labels, ignored, **options)
-    return replace(tape.value(slot, shape, 1), padding=Padding.ZEROS)
+    if normalises:
+        tape.multiplies(_AN_EXPONENTIAL, *x.shape)
+    result = replace(tape.value(slot, shape, 1), padding=Padding.ZEROS)
+    # Packing the pixels of an image would turn its channels around in memory.
+    is_sequence = len(x.ragged()) == 1 and not (x.ragged([axis]) or target.shared)
+    return tape.by_position(result, x, target, provided=is_sequence)
 
 
 @kind

@@ -4,10 +4,12 @@ Channels are on axis 1. A weight or bias that differs between samples is applied
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import Slot, Spare, each
+from anybatch._exact._spec import Padding
+from anybatch._exact._steps import Slot, each
 from anybatch._exact._symbols import Dim, product
 from anybatch._exact._tape import Tape, Value, form
 
@@ -41,7 +43,7 @@ def layer_norm(
     lead = form(x, axes=axes)
     options = map(tape.weight, (weight, bias, eps))
     slot = tape.emit("normalise_layers", tape.tensor(x, lead), x.shape[first:], *options, centre)
-    return _normalised(tape, slot, x, lead)
+    return tape.by_position(_normalised(tape, slot, x, lead), x)
 
 
 @kind
@@ -55,14 +57,14 @@ def group_norm(
             call, group_norm(call, x, groups, None, None, eps=eps), weight, bias, x.rank - 2
         )
     axes = range(1, x.rank)
-    if x.ragged(axes):
-        return _standardised(call, x, axes, eps, weight, bias, trailing=x.rank - 2, groups=groups)
     _require_finite_padding(tape, x, axes, eps)
     lead = form(x)
     options = map(tape.weight, (weight, bias, eps))
-    return _normalised(
-        tape, tape.emit("normalise_groups", tape.tensor(x, lead), lead, groups, *options), x, lead
-    )
+    slot = tape.emit("normalise_groups", tape.tensor(x, lead), lead, groups, *options)
+    if x.ragged(axes):
+        ragged = _standardised(call, x, axes, eps, weight, bias, trailing=x.rank - 2, groups=groups)
+        slot = tape.either(ragged.slot, unpadded=call.typed(slot))
+    return _normalised(tape, slot, x, lead)
 
 
 @kind
@@ -99,21 +101,19 @@ def batch_norm(
         return _standardised(call, x, others, eps, weight, bias, trailing=x.rank - 2)
     options = [tape.weight(option) for option in (*running, weight, bias, momentum, eps)]
     lead = form(x)
-    if not (training and x.ragged()):
-        slot = tape.emit("normalise_batch", tape.tensor(x, lead), lead, training, *options, effect=moves)
-        return _normalised(tape, slot, x, lead)
+    if not training:
+        slot = tape.emit("normalise_batch", tape.tensor(x, lead), lead, *options)
+        return tape.by_position(_normalised(tape, slot, x, lead), x)
     channels_second = x
     if lead:
         swapped = tape.emit("swap_channels", tape.tensor(x, 1))
         channels_second = tape.view(x, swapped, [1, x.shape[1], x.shape[0], *x.shape[2:]], 0)
-    source = tape.tensor(channels_second, 0)
-    where = tape.region(channels_second, 0, channels_second.ragged())
-    slot = tape.emit(
-        "normalise_ragged_batch", source, where, each(count), Spare(source), *options, effect=moves
-    )
+    where = tape.region(channels_second, 0, channels_second.ragged()) if x.ragged() else None
+    parts = [(tape.tensor(channels_second, 0), where)]
+    (slot,) = tape.unpack(tape.emit("normalise_pooled", parts, *options, effect=moves, pooled=True), 1)
     if lead:
         slot = tape.emit("swap_channels", slot)
-    return _normalised(tape, slot, x, lead)
+    return replace(_normalised(tape, slot, x, lead), padding=Padding.ZEROS)
 
 
 def _are_shared(*values: Value | None) -> bool:
@@ -121,7 +121,7 @@ def _are_shared(*values: Value | None) -> bool:
 
 
 def _normalised(tape: Tape, slot: Slot, x: Value, lead: int) -> Value:
-    return tape.value(slot, x.shape, lead, fresh=True, bounded=True)
+    return tape.value(slot, x.shape, lead, refillable=True, bounded=True)
 
 
 def _require_finite_padding(tape: Tape, x: Value, axes: Sequence[int], eps: float) -> None:

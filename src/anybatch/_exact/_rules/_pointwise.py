@@ -27,6 +27,9 @@ class Elementwise:
     bounded: bool | None = None
     copies: bool = True
     """False if the function may return its operand."""
+    keeps_zeros: bool = False
+    """Whether it gives zero where all its tensors are zero."""
+    nonnegative: bool = False
 
 
 @kind
@@ -44,6 +47,7 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
     # A random function of shared operands draws for each sample.
     all_shared = not has_sizes and all(value.shared for value in values)
     waiting = [first]
+    sources = []
 
     def operand(leaf: Any) -> Any:
         if isinstance(leaf, Expr):
@@ -55,11 +59,13 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
         waiting.clear()
         safe = None if is_first and traits.first_is_safe else traits.safe
         if is_first and call.writes:
+            sources.append(leaf)
             return _target(call, leaf, lead, safe)
         value = leaf
         if is_first and all_shared:
             value = tape.view(leaf, tape.tensor(leaf, 1), leaf.shape, 1)
         value = tape.towards(value, shape)
+        sources.append(value)
         if value.shared:
             return value.slot
         slot = tape.tensor(value, lead) if safe is None else tape.filled(value, lead, safe)
@@ -73,7 +79,19 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
     # Sizes, and 0-d operands with a batch axis, may have widened the type.
     if not call.writes and (has_sizes or any(not value.rank for value in values)):
         slot = call.typed(slot)
-    return tape.value(slot, shape, lead, fresh=traits.copies, bounded=traits.bounded)
+    # The derivative of a function that is not finite everywhere may divide by its result.
+    refillable = traits.copies and traits.safe is None
+    result = tape.value(slot, shape, lead, fresh=traits.copies, refillable=refillable, bounded=traits.bounded)
+    result = replace(result, nonnegative=traits.nonnegative)
+    if traits.keeps_zeros and not has_sizes and all(_has_zeros_like(source, result) for source in sources):
+        result = replace(result, padding=Padding.ZEROS)
+    return tape.by_position(result, *sources, provided=not has_sizes)
+
+
+def _has_zeros_like(source: Value, result: Value) -> bool:
+    return (
+        source.padding is Padding.ZEROS and source.rank == result.rank and source.ragged() == result.ragged()
+    )
 
 
 def _target(call: Call, x: Value, lead: int, safe: float | None) -> Slot:
@@ -98,7 +116,7 @@ def convert(call: Call, x: Value, *, copies: bool, layout: Any = None) -> Value:
     """The same numbers in the result's type, on its device, and in a layout of the framework's, if one is given."""
     tape, elements, lead = call.tape, call.result.elements, form(x)
     slot = tape.emit("convert", tape.tensor(x, lead), elements.device, elements.dtype, copies, layout)
-    result = tape.value(slot, x.shape, lead, fresh=copies)
+    result = tape.by_position(tape.value(slot, x.shape, lead, refillable=copies), x)
     if x.padding is Padding.ZEROS:
         return replace(result, padding=Padding.ZEROS)
     return result

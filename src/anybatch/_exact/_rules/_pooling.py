@@ -31,14 +31,15 @@ def max_pool(
     count = len(window)
     shape = _pooled_shape(tape, x, window, strides, padding, dilations, ceil_mode)
     overhangs = ceil_mode or any(padding)
-    # Of equal maxima the first wins, and a window starts on a real cell. So the padding wins no tie at -inf.
-    source, lead = _source(tape, x, count, -math.inf if overhangs else None)
+    # Of equal maxima the first wins, and a window starts on a real cell. So the padding wins no tie.
+    lowest = 0 if x.nonnegative else -math.inf
+    source, lead = _source(tape, x, count, lowest if overhangs else None)
     options = window, strides, padding, dilations, ceil_mode
     if with_indices:
         slot, places = tape.unpack(tape.emit("pool_maxima_with_indices", source, *options), 2)
     else:
         slot = tape.emit("pool_maxima", source, *options)
-    maxima = tape.value(slot, shape, lead, fresh=True)
+    maxima = tape.value(slot, shape, lead, refillable=True)
     if overhangs:
         maxima = tape.zeroed(maxima)
     if not with_indices:
@@ -76,8 +77,8 @@ def average_pool(
                 (axis + lead, each(length), padded(length), window[index], strides[index], padding[index])
             )
     if divisors_vary and ragged:
-        slot = tape.emit("redivide", slot, ragged, count_padding)
-    return tape.value(slot, shape, lead, fresh=True)
+        slot = tape.emit("redivide", slot, ragged, count_padding, for_padding=True)
+    return tape.value(slot, shape, lead, refillable=True)
 
 
 @kind
@@ -88,9 +89,10 @@ def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool)
     axes = range(first, x.rank)
     shape = [*x.shape[:first], *wanted]
     tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
+    source, own_lead = _source(tape, x, len(wanted), None)
+    plain = tape.emit("pool_to_size", source, [*map(padded, wanted)], average)
     if not any(isinstance(length, Expr) for length in (*wanted, *x.shape[first:])):
-        source, lead = _source(tape, x, len(wanted), None)
-        return tape.value(tape.emit("pool_to_size", source, list(wanted), average), shape, lead, fresh=True)
+        return tape.value(plain, shape, own_lead, fresh=True)
     lead = form(x)
     if average and all(length == 1 for length in wanted):
         return tape.value(averaged(call, x, lead, axes, keepdim=True), shape, lead, fresh=True)
@@ -102,7 +104,8 @@ def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool)
         width = old if new == 1 else apply(np.minimum, old, -(-old // new) + 1)
         sizes = each(old), each(new), padded(new), padded(width)
         slot = tape.emit("pool_axis", slot, axis + lead, *sizes, lowest)
-    return tape.zeroed(tape.value(call.typed(slot), shape, lead))
+    plain = tape.tensor(tape.value(plain, shape, own_lead), lead)
+    return tape.zeroed(tape.value(tape.either(call.typed(slot), unpadded=plain), shape, lead))
 
 
 def _pooled_shape(

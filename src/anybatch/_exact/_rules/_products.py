@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from anybatch._exact._kinds import Call, kind
 from anybatch._exact._steps import Slot, each
-from anybatch._exact._symbols import Dim
+from anybatch._exact._symbols import Dim, Expr
 from anybatch._exact._tape import Tape, Value, form
 
 
@@ -19,9 +19,10 @@ def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
         lead = form(x, axes=[x.rank - 1])
         fused = bias is None or bias.shared
         slot = tape.emit("affine", tape.tensor(x, lead), weight.slot, tape.weight(bias) if fused else None)
-        result = tape.value(slot, [*x.shape[:-1], *weight.shape[:-1]], lead, fresh=True, bounded=True)
+        result = tape.value(slot, [*x.shape[:-1], *weight.shape[:-1]], lead, refillable=True, bounded=True)
+        tape.multiplies(*x.shape, *weight.shape[:-1])
         if fused:
-            return result
+            return tape.by_position(result, x)
     else:
         x, weight = _with_common_length(tape, x, -1, weight, -1)
         result = einsum(call, "...i,oi->...o" if weight.rank == 2 else "...i,i->...", [x, weight])
@@ -49,7 +50,9 @@ def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
     left = _factor(tape, a, lead, [a.rank - 1])
     right = _factor(tape, b, lead, [b.rank - 2])
     slot = tape.emit("matrix_product", left, right)
-    return tape.value(slot, [*outer, a.shape[-2], b.shape[-1]], lead, fresh=True, bounded=True)
+    result = tape.value(slot, [*outer, a.shape[-2], b.shape[-1]], lead, refillable=True, bounded=True)
+    tape.multiplies(*result.shape, a.shape[-1])
+    return tape.by_position(result, a, provided=b.shared and b.rank == 2)
 
 
 @kind
@@ -65,14 +68,22 @@ def einsum(call: Call, equation: str, factors: Sequence[Value]) -> Value:
     sizes = {letter: tape.common(dims, broadcast=True) for letter, dims in found.items()}
     slots = []
     inputs = []
+    factors = [
+        tape.towards(factor, [sizes[letter] for letter in term]) for term, factor in zip(terms, factors)
+    ]
+    ragged = [letter for letter in output if isinstance(sizes[letter], Expr)]
+    keeps_positions = True
     for term, factor in zip(terms, factors):
-        factor = tape.towards(factor, [sizes[letter] for letter in term])
+        keeps_positions &= factor.shared or [term[axis] for axis in factor.ragged()] == ragged
         summed = [axis for axis, letter in enumerate(term) if letter not in output]
         slots.append(_factor(tape, factor, 1, summed))
         inputs.append(term if factor.shared else batch + term)
     slot = tape.emit("contract", f"{','.join(inputs)}->{batch}{output}", slots, call.result.elements.dtype)
     shape = [sizes[letter] for letter in output]
-    return tape.value(slot, shape, 1, bounded=True if len(factors) > 1 else None)
+    if len(factors) == 2:
+        tape.multiplies(*sizes.values())
+    result = tape.value(slot, shape, 1, bounded=True if len(factors) > 1 else None)
+    return tape.by_position(result, *factors, provided=keeps_positions)
 
 
 @kind
@@ -88,6 +99,7 @@ def distances(call: Call, a: Value, b: Value, *, order: float, products_above: f
     rows = [a.shape[-2], b.shape[-2]]
     sources = _factor(tape, a, 1, [a.rank - 1]), _factor(tape, b, 1, [b.rank - 1])
     slot = tape.emit("row_distances", *sources, tape.weight(order), [*map(each, rows)], products_above)
+    tape.multiplies(*outer, *rows, a.shape[-1])
     return tape.value(slot, [*outer, *rows], 1, bounded=True)
 
 

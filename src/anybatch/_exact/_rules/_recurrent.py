@@ -5,7 +5,7 @@ from typing import Any
 
 from anybatch._exact._kinds import Call, kind
 from anybatch._exact._steps import FRAME, Key
-from anybatch._exact._symbols import Expr
+from anybatch._exact._symbols import Expr, product
 from anybatch._exact._tape import Value
 
 
@@ -40,7 +40,13 @@ def recurrent(
         initial.append(tape.tensor(tape.conform(state, shapes[-1]), 1))
     key = Key(steps) if isinstance(steps, Expr) else None
     arguments = initial, [*map(tape.weight, weights)], [*map(tape.weight, settings)], batch_first
-    slot = tape.emit("recur", call.function, tape.tensor(x, 1), *arguments, FRAME, key, host=True)
+    source = tape.tensor(x, 1)
+    slot = tape.either(
+        tape.emit("recur", call.function, source, *arguments, FRAME, key, host=True),
+        unpadded=tape.emit("recur", call.function, source, *arguments, FRAME, None, host=True),
+    )
+    tape.multiplies(steps, sequences, sum(product(weight.shape) for weight in weights))
+    tape.turns = steps * len(weights)
     results = []
     for part, own_shape, outcome in zip(tape.unpack(slot, len(shapes)), shapes, call.results):
         # Under autocast, packed sequences may come out in another type.

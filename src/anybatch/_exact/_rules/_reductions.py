@@ -41,7 +41,8 @@ class Reduction:
         return self._call.tape.filled(self.x, self.lead, fill, self.axes)
 
     def result(self, slot: Slot, index: int = 0) -> Value:
-        return self._call.tape.value(slot, self.shape, self.lead, elements=self._call.results[index].elements)
+        tape, elements = self._call.tape, self._call.results[index].elements
+        return tape.by_position(tape.value(slot, self.shape, self.lead, elements=elements), self.x)
 
 
 def extreme(tape: Tape, x: Value, *, largest: bool) -> Any:
@@ -64,7 +65,9 @@ def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdi
     slot = tape.emit("reduce_axes", reduction.filled(fill), how, *options)
     if is_extreme and x.category == "float" and reduction.x.ragged(reduction.axes):
         lengths = [padded(x.shape[axis]) for axis in reduction.axes]
-        slot = tape.emit("exclude_padding_from_ties", slot, fill, each(reduction.count), lengths)
+        slot = tape.emit(
+            "exclude_padding_from_ties", slot, fill, each(reduction.count), lengths, for_padding=True
+        )
     return reduction.result(slot)
 
 
@@ -78,10 +81,12 @@ def averaged(call: Call, x: Value, lead: int, axes: Sequence[int], keepdim: bool
     tape = call.tape
     physical = [axis + lead for axis in axes]
     dtype = call.result.elements.dtype
+    plain = tape.emit("reduce_axes", tape.tensor(x, lead), "mean", physical, keepdim, dtype)
     if not x.ragged(axes):
-        return tape.emit("reduce_axes", tape.tensor(x, lead), "mean", physical, keepdim, dtype)
+        return plain
     count = product(x.shape[axis] for axis in axes)
-    return tape.emit("ragged_mean", tape.filled(x, lead, 0, axes), physical, keepdim, each(count), dtype)
+    ragged = tape.emit("ragged_mean", tape.filled(x, lead, 0, axes), physical, keepdim, each(count), dtype)
+    return tape.either(ragged, unpadded=plain)
 
 
 @kind
@@ -142,7 +147,7 @@ def logits(tape: Tape, x: Value, lead: int, axes: Iterable[int]) -> Slot:
     if along == x.ragged():
         return tape.filled(x, lead, -math.inf)
     regions = tape.region(x, lead, x.ragged()), tape.region(x, lead, along)
-    return tape.emit("fill_logits", tape.tensor(x, lead), *regions)
+    return tape.emit("fill_logits", tape.tensor(x, lead), *regions, for_padding=True)
 
 
 @kind
@@ -155,7 +160,7 @@ def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
     slot = tape.emit("softmax_of_axis", source, axis + lead, log, call.result.elements.dtype)
     result = tape.value(slot, x.shape, lead, bounded=not log)
     if not x.ragged([axis]):
-        return result
+        return tape.by_position(result, x)
     if log:
         return tape.zeroed(result)
     if x.bounded:

@@ -42,7 +42,7 @@ def resample(
         sizes = each(old), each(new), padded(new)
         options = factor, method, align_corners, widening
         slot = tape.emit("resample_axis", slot, axis + lead, *sizes, *options)
-    return tape.value(call.typed(slot), [*x.shape[:2], *wanted], lead, fresh=True)
+    return tape.value(call.typed(slot), [*x.shape[:2], *wanted], lead, refillable=True)
 
 
 def scaled_length(length: Dim, factor: float) -> Dim:

@@ -31,14 +31,27 @@ def reshape(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     slot = tape.tensor(x, 1 if x.shared else x.lead)
     groups = _groups([n for n in x.shape if n != 1], [n for n in shape if n != 1])
     physical = [ROWS, *map(padded, shape[1 - lead :])]
+    keeps_positions = _around_positions(x.shape) == _around_positions(shape) is not None
     if all(map(_stays, groups)):
-        return tape.view(x, tape.emit("reshape", slot, physical), shape, lead)
+        view = tape.view(x, tape.emit("reshape", slot, physical), shape, lead)
+        return tape.by_position(view, x, provided=keeps_positions)
+    as_it_lies = tape.emit("reshape", slot, physical)
     slot = tape.emit("merge_axes", slot, [[*map(padded, before)] for before, _ in groups])
     for axis, group in enumerate(groups, start=1):
         if not _stays(group):
             layouts = [[(each(n), padded(n)) for n in axes] for axes in group]
             slot = tape.emit("reflatten", slot, axis, *layouts)
-    return tape.value(tape.emit("reshape", slot, physical), shape, lead, elements=x.elements)
+    slot = tape.either(tape.emit("reshape", slot, physical), unpadded=as_it_lies)
+    return tape.by_position(tape.value(slot, shape, lead, elements=x.elements), x, provided=keeps_positions)
+
+
+def _around_positions(shape: Sequence[Dim]) -> tuple[Dim, Dim] | None:
+    """How many elements lie before the ragged axes and after them, if those are neighbours."""
+    lengths = [length for length in shape if length != 1]
+    ragged = [axis for axis, length in enumerate(lengths) if isinstance(length, Expr)]
+    if not ragged or ragged[-1] - ragged[0] >= len(ragged):
+        return None
+    return product(lengths[: ragged[0]]), product(lengths[ragged[-1] + 1 :])
 
 
 def _with_batch(before: Sequence[Dim], after: list[Dim], inferred: int | None) -> list[Dim]:

@@ -35,6 +35,13 @@ class Span(NamedTuple):
             return False
         return not isinstance(self.length, Expr) or self.length == -((self.start - self.size) // self.step)
 
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether it takes all of a ragged axis, or the same of a constant one in every sample."""
+        if isinstance(self.size, Expr):
+            return (self.start, self.length, self.step) == (0, self.size, 1)
+        return not (isinstance(self.start, Expr) or isinstance(self.length, Expr))
+
     def physical(self) -> slice:
         if isinstance(self.start, Expr):
             return WHOLE
@@ -124,7 +131,8 @@ def _read(tape: Tape, x: Value, entries: Sequence[Entry], spans: Sequence[Span])
         rest = [_role(entry, new=None, removed=0) for entry in entries[1 - lead :]]
         slot = tape.emit("getitem", slot, (WHOLE, *rest))
     if all(span.is_view or not isinstance(span.length, Expr) for span in spans):
-        return tape.view(x, slot, _shape(entries, spans), lead)
+        view = tape.view(x, slot, _shape(entries, spans), lead)
+        return tape.by_position(view, x, provided=all(span.keeps_positions for span in spans))
     return tape.value(slot, _shape(entries, spans), lead, elements=x.elements)
 
 

@@ -5,12 +5,16 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from anybatch._dtypes import Array
-from anybatch._exact import Category, Elements, Spec
-from anybatch.torch._exact._kernels import KERNELS, fit
+from anybatch._exact import Category, Elements, Portion, Rates, Spec
+from anybatch.torch._exact._checkpoints import checkpointed
+from anybatch.torch._exact._internals import checkpoint_in_force
+from anybatch.torch._exact._kernels import KERNELS, on_device, put, split
+from anybatch.torch._exact._rates import effort_of, rates_of
 
 Mode = tuple[bool, bool, tuple[torch.dtype | None, ...], torch.dtype]
 """Whether inference mode is on, whether gradients are, autocast's type on each kind of device, the default dtype."""
@@ -47,6 +51,9 @@ class DefaultDtype:
 class TorchBackend:
     kernels: Mapping[str, Callable[..., Any]] = KERNELS
     namespace: Mapping[str, Any] = {"torch": torch, "DefaultDtype": DefaultDtype}
+    checkpoint = staticmethod(checkpoint_in_force)
+    checkpointed = staticmethod(checkpointed)
+    effort = staticmethod(effort_of)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -81,19 +88,24 @@ class TorchBackend:
         hidden: Callable[..., Any] = torch.compiler.disable(function)
         return hidden
 
-    def upload(self, table: Array) -> Tensor:
-        tensor = torch.from_numpy(table)
-        if self.device.type == "mps" and tensor.is_floating_point():
-            tensor = tensor.float()
-        return tensor.to(self.device, non_blocking=True)
+    def upload(self, table: Array) -> Sequence[Tensor]:
+        if self.device.type == "mps" and table.dtype == np.float64:
+            table = table.astype(np.float32)
+        return on_device(table, self.device).unbind()
 
-    def select(self, tensor: Tensor, rows: Sequence[int], lengths: Mapping[int, int]) -> Tensor:
+    def split(self, tensor: Tensor, parts: Sequence[Portion]) -> list[Tensor]:
         with differentiably():
-            for axis, length in lengths.items():
-                tensor = fit(tensor, axis, length)
-            if rows[-1] - rows[0] + 1 == len(rows):
-                return tensor.narrow(0, rows[0], len(rows))
-            return tensor[list(rows)]
+            return split(tensor, parts)
+
+    def put(self, batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: Portion) -> Tensor:
+        with differentiably():
+            return put(batch, part, rows, whole)
+
+    def rates(self) -> Rates:
+        return rates_of(self.device)
+
+    def itemsize(self, dtype: torch.dtype) -> int:
+        return dtype.itemsize
 
 
 def _autocast_dtype(kind: str) -> torch.dtype | None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from anybatch._errors import BatchError
-from anybatch._exact import Job, Rows, finish
+from anybatch._exact import Job, RouteName, Rows, finish
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._entering import RaggedAxes, arguments_for, symbolic_shapes
 from anybatch.torch._exact._hooks import listening
@@ -38,9 +38,9 @@ from anybatch.torch._training._memory import is_out_of_memory
 
 
 class ModelCall:
-    def __init__(self, model: nn.Module, inputs: Inputs, ragged: RaggedAxes) -> None:
+    def __init__(self, model: nn.Module, inputs: Inputs, ragged: RaggedAxes, route: RouteName) -> None:
         self._model, self._inputs = model, inputs
-        self.trace = Trace(inputs.rows, inputs.device)
+        self.trace = Trace(inputs.rows, inputs.device, route)
         self.count = ItemCount(inputs.rows)
         self._reader = Reader(self.trace)
         self._listener = Listener(self.trace, self._reader)

@@ -2,10 +2,11 @@
 
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -104,12 +105,27 @@ def outside_checkpoints(at_start: object) -> AbstractContextManager[Any]:
     return _saving_plainly()
 
 
-def outside_callers_checkpoint() -> AbstractContextManager[Any]:
-    """A checkpoint around a call needs the second run to save what the first did, which our caches prevent."""
+def checkpoint_in_force() -> Hashable:
+    """Something that names the innermost activation checkpoint, and holds none of its tensors. None outside of any."""
     hooks = saved_tensors_hook()
-    if isinstance(hooks, tuple) and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint":
-        return _saving_plainly()
-    return nullcontext()
+    if not isinstance(hooks, tuple):
+        return None
+    is_checkpoint = getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+    return ref(hooks[0]) if is_checkpoint or hooks[0] is _saved_in_callers_checkpoint else None
+
+
+def outside_callers_checkpoint() -> AbstractContextManager[Any]:
+    """A checkpoint around a call needs the second run to save what the first did, which our caches prevent.
+
+    So it sees nothing of the call, whose programs run under checkpoints of their own.
+    """
+    if checkpoint_in_force() is None:
+        return nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(_saved_in_callers_checkpoint, lambda tensor: tensor)
+
+
+def _saved_in_callers_checkpoint(tensor: Tensor) -> Tensor:
+    return tensor.detach()
 
 
 def _saving_plainly() -> AbstractContextManager[Any]:

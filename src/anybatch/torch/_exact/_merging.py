@@ -11,7 +11,7 @@ from anybatch._exact import Dim, Expr, Padding, Rows, Task, Variable, respec
 from anybatch._paths import Path
 from anybatch.torch._exact._aliases import Family, alias_of, may_overlap, may_share, stand_in
 from anybatch.torch._exact._backend import Traits, address_of, differentiably
-from anybatch.torch._exact._kernels import fit
+from anybatch.torch._exact._kernels import fit, on_device
 from anybatch.torch._exact._nested import alike, map_nested, refill, walk
 from anybatch.torch._exact._samples import stacked
 from anybatch.torch._exact._shared import SharedTensors
@@ -130,4 +130,7 @@ class _Merge(Task):
             order = np.argsort([row for rows in self._groups for row in rows])
             tensor = torch.cat(tensors)
             is_in_order = (order == np.arange(len(order))).all()
-            cell.tensor, cell.rows = tensor if is_in_order else tensor[order.tolist()], self._rows
+            cell.tensor, cell.rows = (
+                tensor if is_in_order else tensor[on_device(order, tensor.device)],
+                self._rows,
+            )

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from anybatch._exact import Job
+from anybatch._exact import ROUTES, Job, RouteName
 from anybatch._models import uncompiled
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._inputs import Inputs
@@ -39,7 +39,12 @@ _CONTAINER_METHODS = ("__getitem__", "__setitem__", "__delitem__", "__len__", "_
 
 
 def exact(
-    model: Callable[..., Any], *, strict: bool = False, with_sizes: bool = False, loss: Reduction = None
+    model: Callable[..., Any],
+    *,
+    strict: bool = False,
+    with_sizes: bool = False,
+    loss: Reduction = None,
+    route: RouteName = "fastest",
 ) -> "Exact":
     """Make a model give each sample of a padded batch the result that it would give that sample alone.
 
@@ -56,6 +61,9 @@ def exact(
         with_sizes: Return `(outputs, sizes)`, where `sizes` maps each output's path to its samples' shapes.
         loss: `"sum"` or `"mean"` makes one number of the output's `loss`, which otherwise has one for each sample.
             The `Trainer` of Transformers needs neither where it passes `num_items_in_batch`.
+        route: How the batch runs, which changes only speed, memory and rounding. By default a cost model chooses
+            for each call. `"padded"` keeps the batch as it came, `"packed"` lays the real positions end to end
+            wherever it can, and `"groups"` splits the batch by size.
 
     Examples:
         >>> import torch
@@ -70,11 +78,13 @@ def exact(
         raise TypeError(f"exact takes a model, such as an nn.Module; got {model!r:.80}.")
     if loss not in (None, "sum", "mean"):
         raise ValueError(f'loss must be "sum", "mean" or None; got {loss!r}.')
+    if route not in ROUTES:
+        raise ValueError(f"route must be one of {ROUTES}; got {route!r}.")
     if isinstance(model, Exact):
         model = model._outer
     if isinstance(model, nn.DataParallel):
         raise TypeError("exact does not run under DataParallel. Use DistributedDataParallel(exact(model)).")
-    return _wrap(model if isinstance(model, nn.Module) else _Function(model), strict, with_sizes, loss)
+    return _wrap(model if isinstance(model, nn.Module) else _Function(model), strict, with_sizes, loss, route)
 
 
 class _Function(nn.Module):
@@ -94,20 +104,22 @@ class Exact(nn.Module):
     _outer: nn.Module
     _inner: "Exact | None"
     _runner: Runner
-    _options: tuple[bool, bool, Reduction]
+    _options: tuple[bool, bool, Reduction, RouteName]
 
-    def __init__(self, model: nn.Module, strict: bool, with_sizes: bool, loss: Reduction) -> None:
+    def __init__(
+        self, model: nn.Module, strict: bool, with_sizes: bool, loss: Reduction, route: RouteName
+    ) -> None:
         own = dict(vars(nn.Module()))
         del own["training"]
         own.update({name: vars(model)[name] for name in _TABLES if name in vars(model)})
         plain = uncompiled(model)
         inner = None
         if isinstance(plain, DistributedDataParallel):
-            inner = _wrap(plain.module, strict, with_sizes, loss)
+            inner = _wrap(plain.module, strict, with_sizes, loss, route)
         # A compiled model is read in its original form, and the batched operations are compiled in its place.
-        runner = Runner(plain, strict) if inner is None else inner._runner
+        runner = Runner(plain, strict, route) if inner is None else inner._runner
         vars(self).update(
-            own, _outer=model, _inner=inner, _runner=runner, _options=(strict, with_sizes, loss)
+            own, _outer=model, _inner=inner, _runner=runner, _options=(strict, with_sizes, loss, route)
         )
 
     @property
@@ -178,7 +190,7 @@ class Exact(nn.Module):
 
     def _joined(self, result: Result) -> Any:
         outputs, sizes = join(result.parts)
-        _, with_sizes, loss = self._options
+        _, with_sizes, loss, _ = self._options
         outputs = with_one_loss(outputs, loss, result.items, result.inputs)
         if loss is not None or result.items.is_given:
             sizes.pop("loss", None)
@@ -235,9 +247,11 @@ def _run(
         return finish((yield from runner.run(Inputs(args, kwargs), compiled=compiled, needs_axes=needs_axes)))
 
 
-def _wrap(model: nn.Module, strict: bool, with_sizes: bool, loss: Reduction) -> Exact:
+def _wrap(
+    model: nn.Module, strict: bool, with_sizes: bool, loss: Reduction, route: RouteName = "fastest"
+) -> Exact:
     kind: Any = type(uncompiled(model))
-    wrapper: Exact = _wrapper_type(kind)(model, strict, with_sizes, loss)
+    wrapper: Exact = _wrapper_type(kind)(model, strict, with_sizes, loss, route)
     return wrapper
 
 

@@ -14,7 +14,7 @@ from anybatch._exact import BATCH, Rows
 from anybatch._paths import Path, spell
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._carried import remember
-from anybatch.torch._exact._kernels import crop, pad_to
+from anybatch.torch._exact._kernels import crop, on_device, pad_to
 from anybatch.torch._exact._nested import alike, close_objects, open_objects, paths_in_objects, refill, walk
 
 
@@ -144,7 +144,7 @@ def joined_tensor(column: list[Stacked], order: list[int], axes: list[int | None
         shape = np.max([leaf.tensor.shape for leaf in column], axis=0).tolist()
         tensor = torch.cat([pad_to(leaf.tensor, [len(leaf.tensor), *shape[1:]]) for leaf in column])
         if order != sorted(order):
-            tensor = tensor[order]
+            tensor = tensor[on_device(np.array(order), tensor.device)]
     for axis in axes:
         if axis is not None and axis < shapes.shape[1] and (shapes[:, axis] == 1).all():
             batch = (

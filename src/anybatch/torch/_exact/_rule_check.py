@@ -23,7 +23,13 @@ def agrees_with_one_sample(
     smallest = int(shapes.prod(axis=1).argmin())
     if plan.draws or request.has_sizes or shapes[smallest].tolist() == [sizes.padded(n) for n in shape]:
         return True
-    trace.force([*operands, *results])
+    trace.force(operands)
+    # On another route the rule might meet no padding.
+    route, trace.graph.route = trace.graph.route, "padded"
+    try:
+        trace.force(results)
+    finally:
+        trace.graph.route = route
     rows = trace.rows[smallest : smallest + 1]
     tensors = [v.cell.tensor if v.spec.shared else samples_of(trace, v, rows)[0] for v in operands]
     args, kwargs = request.holding(tensors)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from anybatch._errors import BatchError, BatchWarning
-from anybatch._exact import Job
+from anybatch._exact import Estimate, Job, RouteName
 from anybatch.torch._exact._call import ModelCall
 from anybatch.torch._exact._entering import RaggedAxes
 from anybatch.torch._exact._inputs import Inputs
+from anybatch.torch._exact._kernels import is_traced
 from anybatch.torch._exact._outputs import Part
 from anybatch.torch._exact._plain_calls import find_axes
 from anybatch.torch._exact._trace import Note
@@ -29,8 +30,9 @@ class Result(NamedTuple):
 
 
 class Runner:
-    def __init__(self, model: nn.Module, strict: bool) -> None:
-        self.model, self.strict = model, strict
+    def __init__(self, model: nn.Module, strict: bool, route: RouteName = "fastest") -> None:
+        self.model, self.strict, self.route = model, strict, route
+        self.estimate = Estimate()
         self.fallbacks: tuple[str, ...] = ()
         self.lowerings = 0
         self._seen: dict[Hashable, tuple[list[torch.Size], RaggedAxes]] = {}
@@ -38,7 +40,8 @@ class Runner:
 
     def run(self, inputs: Inputs, *, compiled: bool, needs_axes: bool) -> Generator[Job, Any, Result]:
         self.fallbacks = ()
-        call = ModelCall(self.model, inputs, self._ragged(inputs))
+        call = ModelCall(self.model, inputs, self._ragged(inputs), "padded" if is_traced() else self.route)
+        self.estimate = call.trace.graph.estimate
         parts = yield from call.run(compiled=compiled)
         self.lowerings += call.trace.lowerings
         self._report(call.trace.notes)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from anybatch._errors import BatchError
-from anybatch._exact import Expr, Graph, Jobs, Rows, Scope, SizeTable, Variable, apply, finish
+from anybatch._exact import Expr, Graph, Jobs, RouteName, Rows, Scope, SizeTable, Variable, apply, finish
 from anybatch.torch._edits import version_of
 from anybatch.torch._exact._backend import backend_for, kernel_choices
 from anybatch.torch._exact._internals import (
@@ -90,10 +90,10 @@ class Visit:
 
 
 class Trace:
-    def __init__(self, count: int, device: torch.device) -> None:
+    def __init__(self, count: int, device: torch.device, route: RouteName) -> None:
         self.backend = backend_for(device)
         self.table = SizeTable(count)
-        self.graph = Graph(self.table, self.backend)
+        self.graph = Graph(self.table, self.backend, route)
         self.randomness = Randomness()
         self.visits: list[Visit] = []
         self.issued: list[ref[Any]] = []

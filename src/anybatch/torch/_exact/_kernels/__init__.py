@@ -3,6 +3,7 @@
 from anybatch.torch._exact._kernels import (  # noqa: F401
     _attention,
     _axes,
+    _batch_statistics,
     _convolution,
     _creation,
     _experts,
@@ -10,7 +11,9 @@ from anybatch.torch._exact._kernels import (  # noqa: F401
     _indexing,
     _joining,
     _losses,
+    _moving,
     _normalisation,
+    _packed_attention,
     _pointwise,
     _pooling,
     _products,
@@ -22,7 +25,9 @@ from anybatch.torch._exact._kernels import (  # noqa: F401
     _selection,
     _sorting,
 )
-from anybatch.torch._exact._kernels._padding import crop, fit, pad_to, stack_padded
+from anybatch.torch._exact._kernels._bit_masks import is_traced
+from anybatch.torch._exact._kernels._moving import put, split
+from anybatch.torch._exact._kernels._padding import crop, fit, on_device, pad_to, stack_padded
 from anybatch.torch._exact._kernels._registry import KERNELS
 
-__all__ = ["KERNELS", "crop", "fit", "pad_to", "stack_padded"]
+__all__ = ["KERNELS", "crop", "fit", "is_traced", "on_device", "pad_to", "put", "split", "stack_padded"]

@@ -18,9 +18,9 @@ def attend(
     *,
     causal: bool,
     scale: float | None,
-    scales: Tensor | None,
     dropout: float,
     grouped: bool,
+    scales: Tensor | None = None,
 ) -> Tensor:
     """`key_counts` and `scales` have one number a sample. The latter takes the place of `scale`."""
     if scales is not None:

@@ -7,26 +7,23 @@ with all ones or all zeros keeps or clears each.
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_INTEGERS = {
-    torch.float64: torch.int64,
-    torch.float32: torch.int32,
-    torch.float16: torch.int16,
-    torch.bfloat16: torch.int16,
-}
+from anybatch._dtypes import Array
+
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # Below this many elements, the further calls cost more than the slow pass.
 _PAYS_FROM = 8192
 
 
 def can_use_bits(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or not x.is_cpu or x.dtype not in _INTEGERS or x.numel() < _PAYS_FROM:
+    if is_traced() or not x.is_cpu or x.dtype not in _FLOATS or x.numel() < _PAYS_FROM:
         return False
-    # A write through integers would miss a tangent, and the tracer has no operator for it.
-    is_traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    if is_traced or forward_ad.unpack_dual(x).tangent is not None:
+    # A write through integers would miss a tangent.
+    if has_tangent(x):
         return False
     try:
         x.untyped_storage()
@@ -36,14 +33,25 @@ def can_use_bits(x: Tensor) -> bool:
     return True
 
 
-def bits_for(x: Tensor, real: Tensor, made: dict[Any, Tensor]) -> Tensor:
+def has_tangent(x: Tensor) -> bool:
+    return forward_ad.unpack_dual(x).tangent is not None
+
+
+def is_traced() -> bool:
+    """Whether a compiler or the tracer is recording, and so would not follow work on the host."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+def bits_for(x: Tensor, real: Array, made: dict[Any, Any]) -> Tensor:
     """All ones where `real` is true. `made` keeps it for the next tensor of this layout."""
     # A short last axis would make a short inner loop, unless the mask spans the axes before it too.
     spans = x.shape[2:] if x.ndim > 3 and real.shape[-1] > 1 else real.shape[2:]
-    key = (x.dtype, real.shape, spans)
+    key = (x.dtype, spans)
     if key not in made:
-        made[key] = real.expand(*real.shape[:2], *spans).to(_INTEGERS[x.dtype]).neg_()
-    return made[key]
+        bits = np.empty((*real.shape[:2], *spans), f"int{8 * x.itemsize}")
+        made[key] = torch.from_numpy(np.negative(real, out=bits, dtype=bits.dtype))
+    found: Tensor = made[key]
+    return found
 
 
 def filled(x: Tensor, bits: Tensor, value: float, *, in_place: bool) -> Tensor:
@@ -54,18 +62,3 @@ def filled(x: Tensor, bits: Tensor, value: float, *, in_place: bool) -> Tensor:
     if value != 0:
         integers.bitwise_or_(~bits & x.new_full((), value).view(bits.dtype))
     return result
-
-
-class Filled(torch.autograd.Function):
-    """`filled`, with a gradient that is zero in the padding."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bits: Tensor, value: float) -> Tensor:
-        ctx.bits = bits
-        return filled(x.detach(), bits, value, in_place=False)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        if torch.is_grad_enabled() or not can_use_bits(gradient):
-            return torch.where(ctx.bits.bool(), gradient, 0), None, None
-        return filled(gradient, ctx.bits, 0, in_place=False), None, None

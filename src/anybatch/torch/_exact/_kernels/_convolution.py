@@ -25,6 +25,12 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, option
 
 
 @kernel
+def convolve_positions(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A convolution with a window of one, on packed positions."""
+    return F.linear(x.squeeze(-1), weight.squeeze(-1), bias).unsqueeze(-1)
+
+
+@kernel
 def convolve_each(
     x: Tensor, weights: Tensor, biases: Tensor | None, groups: int, options: dict[str, Any]
 ) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch.torch._exact._kernels._padding import column, pad_with, positions, take
@@ -31,6 +32,19 @@ def extend(x: Tensor, extents: Sequence[tuple[int, int, int]], number: float) ->
         amounts[place] = before
         amounts[place + 1] = length - x.shape[axis] - before
     return pad_with(x, amounts, number)
+
+
+@kernel
+def pad_alike(x: Tensor, sides: Sequence[tuple[int, int]], mode: str) -> Tensor:
+    """PyTorch's own padding of the last axes, which takes one or two axes in front of those."""
+    amounts = [amount for pair in sides[::-1] for amount in pair]
+    if not x.numel():
+        return pad_with(x, amounts, 0)
+    front = x.shape[: -len(sides)]
+    if len(front) == 2:
+        return F.pad(x, amounts, mode)
+    y = F.pad(x.flatten(0, len(front) - 1)[None], amounts, mode)
+    return y.view(*front, *y.shape[2:])
 
 
 @kernel

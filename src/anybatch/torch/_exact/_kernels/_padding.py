@@ -1,21 +1,25 @@
 """What every kernel does with padded tensors. Axes here are physical: axis 0 holds the samples."""
 
+import math
 import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._bit_masks import Filled, bits_for, can_use_bits, filled
+from anybatch._dtypes import Array
+from anybatch.torch._exact._kernels._bit_masks import bits_for, can_use_bits, filled, has_tangent, is_traced
 from anybatch.torch._exact._kernels._gathering import gather
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(getitem=operator.getitem, unsqueeze=torch.unsqueeze, squeeze=torch.squeeze)
 
-# Below this many elements a sample, one masked write beats one slice write a sample and axis.
-_SLICES_PAY_FROM = 20_000
+# Up to this many elements, a mask is made on the host: one copy then does the work of five kernels.
+_MASKS_ON_THE_HOST = 1 << 20
 
 
 class Region(NamedTuple):
@@ -25,12 +29,20 @@ class Region(NamedTuple):
     axes: tuple[int, ...]
     frame: Any
     keys: tuple[int, ...]
-    bits: dict[Any, Tensor]
-    """The masks that `_bit_masks` has made of it."""
+    made: dict[Any, Any]
+    """What kernels have worked out from it, for the next that needs the same."""
 
     def lengths(self) -> list[list[int]]:
         """For each axis, every sample's length, on the host. Compiled code must not call this."""
         return [self.frame.lengths(key) for key in self.keys]
+
+    def on_host(self) -> Array:
+        """`real`, without waiting for the device."""
+        if "real" not in self.made:
+            padded = [self.real.shape[axis] for axis in self.axes]
+            self.made["real"] = _mask(self.real.ndim, self.axes, self.lengths(), padded)
+        real: Array = self.made["real"]
+        return real
 
 
 @kernel
@@ -43,14 +55,33 @@ def region(
     keys: tuple[int, ...],
     device: torch.device,
 ) -> Region:
+    if not is_traced() and frame.rows * math.prod(lengths) <= _MASKS_ON_THE_HOST:
+        mask = _mask(rank, axes, [frame.lengths(key) for key in keys], lengths)
+        return Region(on_device(mask, device), axes, frame, keys, {"real": mask})
     masks = []
     for axis, size, length in zip(axes, sizes, lengths):
         place = torch.arange(length, device=device).view([length if a == axis else 1 for a in range(rank)])
         masks.append(place < column(size, place))
     real = masks[0]
-    for mask in masks[1:]:
-        real = real & mask
+    for other in masks[1:]:
+        real = real & other
     return Region(real, axes, frame, keys, {})
+
+
+def _mask(rank: int, axes: Sequence[int], sizes: Sequence[Sequence[int]], lengths: Sequence[int]) -> Array:
+    masks = []
+    for axis, size, length in zip(axes, sizes, lengths):
+        along = np.arange(length) < np.array(size)[:, None]
+        masks.append(along.reshape([len(size)] + [length if a == axis else 1 for a in range(1, rank)]))
+    return reduce(np.logical_and, masks)
+
+
+def on_device(array: Array, device: torch.device) -> Tensor:
+    """A copy from memory that is not pinned would wait for all that the device has queued."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def column(size: Any, like: Tensor) -> Any:
@@ -78,12 +109,37 @@ def fill(x: Tensor, where: Region, value: Any, spare: bool) -> Tensor:
     """`x` with `value` in its padding, which passes no gradient. A `spare` tensor may be overwritten."""
     if isinstance(value, float) and not (x.is_floating_point() or x.is_complex()):
         value = int(value)
-    if spare and not x.requires_grad and not torch.compiler.is_compiling():
+    if spare and not x.requires_grad and not is_traced():
         return overwrite(x, where, value)
     if can_use_bits(x) and not isinstance(value, Tensor):
-        result: Tensor = Filled.apply(x, bits_for(x, where.real, where.bits), value)
+        if not (x.requires_grad and torch.is_grad_enabled()):
+            return filled(x.detach(), _bits(x, where), value, in_place=False)
+        result: Tensor = _Filled.apply(x, where, value, False)
         return result
     return torch.where(where.real, x, value)
+
+
+@kernel
+def zero_in_place(x: Tensor, where: Region) -> Tensor:
+    """`fill` with zeros that goes behind autograd's back, so that a backward pass need not keep `x` and a copy."""
+    if not x.requires_grad or is_traced() or has_tangent(x):
+        return fill(x, where, 0, spare=True)
+    result: Tensor = _Filled.apply(x, where, 0, True)
+    return result
+
+
+class _Filled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, where: Region, value: float, in_place: bool) -> Tensor:
+        ctx.where = where
+        if not in_place:
+            return fill(x, where, value, spare=False)
+        overwrite(x.data, where, value)
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return fill(gradient, ctx.where, 0, spare=False), None, None, None
 
 
 @kernel
@@ -96,29 +152,17 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def fill_in_place(x: Tensor, where: Region, value: Any) -> Tensor:
-    return x.masked_fill_(~where.real, value)
-
-
-def slices_pay(x: Tensor) -> bool:
-    """Whether a kernel call on each sample's slice costs less than masked passes over the batch."""
-    return x.is_cpu and not torch.compiler.is_compiling() and x.numel() >= _SLICES_PAY_FROM * len(x)
-
-
 def overwrite(x: Tensor, where: Region, value: Any) -> Tensor:
-    """Write a number, or a tensor of one number a channel, into the padding. Not for autograd."""
-    if not slices_pay(x):
-        if isinstance(value, Tensor):
-            return torch.where(where.real, x, value, out=x)
-        if can_use_bits(x):
-            return filled(x, bits_for(x, where.real, where.bits), value, in_place=True)
-        return fill_in_place(x, where, value)
-    for axis, lengths in zip(where.axes, where.lengths()):
-        before, full = (slice(None),) * (axis - 1), x.shape[axis]
-        for row, length in enumerate(lengths):
-            if length < full:
-                x[row][(*before, slice(length, None))] = value
-    return x
+    """Write a number into the padding. Not for autograd."""
+    if can_use_bits(x):
+        return filled(x, _bits(x, where), value, in_place=True)
+    if "padding" not in where.made:
+        where.made["padding"] = torch.from_numpy(~where.on_host()) if where.real.is_cpu else ~where.real
+    return x.masked_fill_(where.made["padding"], value)
+
+
+def _bits(x: Tensor, where: Region) -> Tensor:
+    return bits_for(x, where.on_host(), where.made)
 
 
 @kernel

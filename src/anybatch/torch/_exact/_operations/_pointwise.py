@@ -43,6 +43,7 @@ _SAFE_AT = {
     **dict.fromkeys(_names("acosh arccosh"), 2),
 }
 _BOUNDED = {**dict.fromkeys(_names("sigmoid expit tanh sin cos"), True), **dict.fromkeys(_LOGARITHMS, False)}
+_KEEP_ZEROS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardswish tanh")
 _TAKE_SIZES = _ARITHMETIC | _DIVISIONS | _names("pow where clamp_min clamp_max")
 _TAKE_TENSORS = _TAKE_SIZES | _BITWISE | _OF_SEVERAL | _names("atan2 arctan2 hypot xlogy addcdiv max min")
 # A 0-d tensor may stand for these numbers, but a tensor with a batch axis may not.
@@ -99,8 +100,14 @@ def pointwise(call: Call, /, *args: Any, **kwargs: Any) -> Value:
         first_is_safe=stem in _DIVISIONS and not reflected and bool(args) and isinstance(args[0], Value),
         bounded=_BOUNDED.get(stem),
         copies=stem not in ("positive", "conj_physical"),
+        keeps_zeros=stem in _KEEP_ZEROS or (stem in ("add", "sub") and _are_tensors(args[:2])),
+        nonnegative=stem in ("relu", "relu6"),
     )
     return rules.pointwise(call, args, kwargs, traits)
+
+
+def _are_tensors(operands: Sequence[Any]) -> bool:
+    return [isinstance(operand, Value) for operand in operands] == [True, True]
 
 
 def _with_nonzero_divisor(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

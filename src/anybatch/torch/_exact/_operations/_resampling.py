@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from anybatch._exact import Call, Expr, Value, form, rules
+from anybatch._exact import Call, Expr, Value, form, padded, rules
 from anybatch.torch._exact._operations._table import lengths, per_axis, rule
 
 _METHODS = {
@@ -39,11 +39,12 @@ def interpolate(
         wanted = lengths(per_axis(size, count))
     nearest = mode.startswith("nearest")
     repeats = nearest and all(factor in (1, 2, 4, 8, 16, 32) for factor in factors)
+    lead = form(input)
+    extent = None if size is None else [*map(padded, wanted)]
+    options = extent, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    plain = call.on_batch(tape.tensor(input, lead), lead, *options)
     if repeats or not any(isinstance(length, Expr) for length in (*wanted, *spatial)):
-        lead = form(input)
-        options = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-        slot = call.on_batch(tape.tensor(input, lead), lead, *options)
-        return tape.value(slot, [*input.shape[:2], *wanted], lead, fresh=True)
+        return tape.value(plain, [*input.shape[:2], *wanted], lead, refillable=True)
     if mode == "area":
         return rules.adaptive_pool(call, input, wanted, average=True)
     tape.require(mode in _METHODS)
@@ -55,7 +56,7 @@ def interpolate(
         if factor is not None and factor != int(factor):
             # Some of PyTorch's kernels ignore the factor where the length stays or doubles.
             tape.require(not tape.equal(new, old) and not (nearest and tape.equal(new, 2 * old)))
-    return rules.resample(
+    result = rules.resample(
         call,
         input,
         wanted,
@@ -64,3 +65,4 @@ def interpolate(
         align_corners=bool(align_corners),
         antialias=antialias,
     )
+    return tape.value(tape.either(result.slot, unpadded=plain), result.shape, lead, refillable=True)

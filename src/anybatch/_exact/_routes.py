@@ -1,0 +1,88 @@
+"""The chooser: in which groups some samples run, and each group in which form. All routes give the same results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
+
+import numpy as np
+
+from anybatch._dtypes import Array
+from anybatch._exact._costs import Costs
+from anybatch._exact._forms import Form
+from anybatch._exact._groups import Candidates, candidate, tight_groups
+from anybatch._exact._sizes import Sizes
+
+RouteName = Literal["fastest", "padded", "packed", "groups"]
+ROUTES: tuple[RouteName, ...] = get_args(RouteName)
+
+_WORTH_A_CHANGE = 0.97
+"""The costs are rough, so the batch stays as it came unless another route promises to take less than this part."""
+
+
+class Group(NamedTuple):
+    places: Sequence[int]
+    """Its samples, by their places among those that run."""
+    form: Form
+
+
+class Route(NamedTuple):
+    groups: list[Group]
+    is_as_given: bool = False
+    """Whether one group has all the samples, with the padding that they came with."""
+    packs_everything: bool = False
+
+
+@dataclass
+class Estimate:
+    """What the cost model makes of one call, summed over its samples."""
+
+    operations: int = 0
+    """How many the model issued."""
+    fixed: float = 0
+    """The seconds that a loop would spend on starting kernels and reading weights."""
+    work: float = 0
+    """Its other seconds."""
+    largest: float = 0
+    """The bytes of the largest tensor, without padding."""
+
+
+def choose(costs: Costs, sizes: Sizes, name: RouteName, estimate: Estimate) -> Route:
+    count = len(sizes.rows)
+    lengths, extents = costs.measure(sizes)
+    totals = extents[:, :-1].sum(axis=1)
+    work, largest = costs.real_work(totals)
+    estimate.fixed += count * costs.fixed
+    estimate.work += work
+    estimate.largest = max(estimate.largest, largest)
+    if name == "padded":
+        return Route([Group(range(count), Form.PADDED)], is_as_given=True)
+    if name == "packed":
+        return Route([Group(range(count), Form.PACKED)], is_as_given=True, packs_everything=True)
+
+    forms = [form for form in costs.forms if name == "fastest" or form is not Form.PACKED]
+    is_even = np.array([(lengths == lengths[:, -1:]).all()])
+    as_given = Candidates(lengths[:, -1:], totals[:, None], np.array([count]), is_even)
+    seconds, form = _best_form(costs, as_given, forms)
+    unchanged = Route([Group(range(count), form)], is_as_given=True)
+    is_near_the_limit = _WORTH_A_CHANGE * seconds <= work + costs.fixed
+    if name == "fastest" and (is_near_the_limit or costs.rates.keeps_shapes):
+        return unchanged
+
+    def price(groups: Candidates) -> tuple[Array, Array]:
+        as_it_is, at_best = costs.seconds(groups, forms)
+        return as_it_is.min(axis=0), at_best.min(axis=0)
+
+    lengths, extents = lengths[:, :-1], extents[:, :-1]
+    groups, total = [], 0.0
+    for places in tight_groups(lengths, extents, price, must_split=name == "groups"):
+        own, form = _best_form(costs, candidate(lengths[:, places], extents[:, places]), forms)
+        groups.append(Group(places.tolist(), form))
+        total += own
+    return Route(groups) if name == "groups" or total < _WORTH_A_CHANGE * seconds else unchanged
+
+
+def _best_form(costs: Costs, group: Candidates, forms: Sequence[Form]) -> tuple[float, Form]:
+    if group.is_even[0]:
+        forms = [Form.UNPADDED]
+    seconds = costs.seconds(group, forms)[0][:, 0]
+    return float(seconds.min()), forms[seconds.argmin()]

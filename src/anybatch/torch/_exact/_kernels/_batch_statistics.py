@@ -1,0 +1,257 @@
+"""BatchNorm in training, over the real elements of all the groups of a batch. Results have zeros in their padding.
+
+There are three ways to the same numbers:
+
+    gathered    the real elements are laid end to end for PyTorch's own function. It takes the fewest kernels.
+    by sums     each group is reduced where it lies. On a CPU this is faster for all but small tensors.
+    fusable     the plain formula, for a compiler.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anybatch.torch._exact._kernels._bit_masks import has_tangent, is_traced
+from anybatch.torch._exact._kernels._moving import moved, pick_rows, place_rows
+from anybatch.torch._exact._kernels._normalisation import batch_norm, with_usual_strides
+from anybatch.torch._exact._kernels._padding import Region, fill, on_device, overwrite, widened
+from anybatch.torch._exact._kernels._registry import kernel
+
+Part = tuple[Tensor, Region | None]
+"""One group's `[B, C, ...]`, and where it is real. None if it has no padding."""
+
+_SUMS_PAY_FROM = 50_000
+"""Elements of a group."""
+
+
+class _Layer(NamedTuple):
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    momentum: float
+    eps: float
+
+    def train(self, x: Tensor) -> Tensor:
+        return batch_norm(x, *self[:4], True, self.momentum, self.eps)
+
+    def remember(self, mean: Tensor, variance: Tensor, count: Any) -> None:
+        if self.running_mean is not None and self.running_var is not None:
+            with torch.no_grad():
+                unbiased = variance * count / (count - 1)
+                self.running_mean.lerp_(mean.to(self.running_mean.dtype), self.momentum)
+                self.running_var.lerp_(unbiased.to(self.running_var.dtype), self.momentum)
+
+
+@kernel
+def normalise_pooled(parts: Sequence[Part], *options: Any) -> list[Tensor]:
+    layer, (first, where) = _Layer(*options), parts[0]
+    if len(parts) == 1 and where is None:
+        return [layer.train(first)]
+    if is_traced():
+        assert where is not None
+        return [_fusable(first, where, layer)]
+    tensors, regions = zip(*parts)
+    is_large = sum(x.numel() for x in tensors) >= _SUMS_PAY_FROM * len(parts)
+    if first.is_cpu and is_large and sum(_count(*part) for part in parts) > 1:
+        operands = layer.weight, layer.bias, *tensors
+        if not any(has_tangent(x) for x in operands if x is not None):
+            return list(_BySums.apply(layer, regions, *operands))
+    return _gathered(parts, layer)
+
+
+def _count(x: Tensor, where: Region | None) -> int:
+    """The real elements of one channel."""
+    if where is None:
+        return len(x) * math.prod(x.shape[2:])
+    fixed = math.prod(length for axis, length in enumerate(x.shape) if axis > 1 and axis not in where.axes)
+    return fixed * sum(map(math.prod, zip(*where.lengths())))
+
+
+def _fusable(x: Tensor, where: Region, layer: _Layer) -> Tensor:
+    if not x.numel():
+        return x.clone()
+    axes, spread = _others(x), _for_channels(x)
+    count = where.real.sum() * (x[:, 0].numel() // where.real.numel())
+    mean = torch.where(where.real, widened(x), 0).sum(axes) / count
+    deviations = torch.where(where.real, x - mean[spread], 0)
+    variance = deviations.square().sum(axes) / count
+    layer.remember(mean, variance, count)
+    scale = torch.rsqrt(variance + layer.eps)
+    y = deviations * (scale if layer.weight is None else layer.weight * scale)[spread]
+    return (y if layer.bias is None else torch.where(where.real, y + layer.bias[spread], 0)).to(x.dtype)
+
+
+def _others(x: Tensor) -> list[int]:
+    return [0, *range(2, x.ndim)]
+
+
+def _for_channels(x: Tensor) -> tuple[Any, ...]:
+    """The index that makes one number a channel broadcast against `x`."""
+    return (..., *[None] * (x.ndim - 2))
+
+
+def _gathered(parts: Sequence[Part], layer: _Layer) -> list[Tensor]:
+    """On `[N, C]` if the channels lie last in memory, and else on `[1, C, N]`."""
+    first = parts[0][0]
+    by_rows = first.ndim == 2 or (first.stride(1) == 1 and not first.is_contiguous())
+    to_line, from_line, axis = (_to_rows, _from_rows, 0) if by_rows else (_to_columns, _from_columns, 2)
+    lines = [to_line(x, where) for x, where in parts]
+    if len(lines) == 1:
+        normalised: Sequence[Tensor] = [layer.train(lines[0])]
+    else:
+        normalised = layer.train(torch.cat(lines, axis)).split([line.shape[axis] for line in lines], axis)
+    return [from_line(line, x.shape, where) for line, (x, where) in zip(normalised, parts)]
+
+
+def _places(shape: torch.Size, where: Region, *, by_sample: bool) -> tuple[Tensor, ...]:
+    """The real elements of one channel: as places in the flattened batch, or as samples and places in those."""
+    name = "elements", shape[2:], by_sample
+    if name not in where.made:
+        real = np.broadcast_to(where.on_host(), (shape[0], 1, *shape[2:]))
+        places = np.array(real.reshape(shape[0], -1).nonzero()) if by_sample else np.flatnonzero(real)[None]
+        where.made[name] = on_device(places, where.real.device).unbind()
+    found: tuple[Tensor, ...] = where.made[name]
+    return found
+
+
+def _to_rows(x: Tensor, where: Region | None) -> Tensor:
+    rows = x.movedim(1, -1).flatten(0, -2)
+    return rows if where is None else pick_rows(rows, *_places(x.shape, where, by_sample=False))
+
+
+def _from_rows(rows: Tensor, shape: torch.Size, where: Region | None) -> Tensor:
+    if where is None:
+        rows = rows.clone()
+    else:
+        rows = place_rows(rows, _places(shape, where, by_sample=False)[0], shape[0] * math.prod(shape[2:]))
+    return rows.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
+def _to_columns(x: Tensor, where: Region | None) -> Tensor:
+    if where is None:
+        return x.transpose(0, 1).flatten(1)[None]
+    places = _places(x.shape, where, by_sample=True)
+    return moved(x, partial(_picked_columns, places), partial(_placed_columns, places, x.shape))[None]
+
+
+def _from_columns(line: Tensor, shape: torch.Size, where: Region | None) -> Tensor:
+    columns = line.squeeze(0)
+    if where is None:
+        turned = columns.unflatten(1, (shape[0], *shape[2:])).transpose(0, 1)
+        return turned.clone(memory_format=torch.contiguous_format)
+    places = _places(shape, where, by_sample=True)
+    return moved(columns, partial(_placed_columns, places, shape), partial(_picked_columns, places))
+
+
+def _picked_columns(places: tuple[Tensor, ...], x: Tensor) -> Tensor:
+    return x.flatten(2).transpose(0, 1)[:, places[0], places[1]]
+
+
+def _placed_columns(places: tuple[Tensor, ...], shape: torch.Size, columns: Tensor) -> Tensor:
+    x = columns.new_zeros(shape)
+    x.flatten(2).transpose(0, 1)[:, places[0], places[1]] = columns
+    return x
+
+
+class _BySums(torch.autograd.Function):
+    """It keeps what PyTorch's function keeps: the inputs, the weight and two numbers a channel."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        layer: _Layer,
+        regions: Sequence[Region | None],
+        weight: Tensor | None,
+        bias: Tensor | None,
+        *tensors: Tensor,
+    ) -> tuple[Tensor, ...]:
+        counts = list(map(_count, tensors, regions))
+        mean, variance = _statistics(list(map(_moments, tensors, regions, counts)), counts)
+        layer.remember(mean, variance, sum(counts))
+        ctx.save_for_backward(weight, mean, variance, *tensors)
+        ctx.regions, ctx.count, ctx.eps = regions, sum(counts), layer.eps
+        affine = [None if values is None else values.to(mean.dtype) for values in (weight, bias)]
+        results = []
+        for x, where in zip(tensors, regions):
+            y = F.batch_norm(x, mean, variance, affine[0], affine[1], eps=layer.eps)
+            results.append(y if where is None else overwrite(y, where, 0))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        weight, mean, variance, *tensors = ctx.saved_tensors
+        if torch.is_grad_enabled() or any(map(has_tangent, gradients)):
+            return None, None, *_differentiable_gradients(ctx, weight, tensors, gradients)
+        inverse = torch.rsqrt(variance + ctx.eps)
+        sums = [_sums(*part, mean, inverse) for part in zip(tensors, ctx.regions, gradients)]
+        to_weight, to_bias = sums[0] if len(sums) == 1 else (torch.stack(each).sum(0) for each in zip(*sums))
+        to_inputs: list[Tensor | None] = [None] * len(tensors)
+        if any(ctx.needs_input_grad[4:]):
+            scale = inverse if weight is None else weight * inverse
+            # What each element gets through the variance and the mean is itself a normalisation of it.
+            slope, offset = to_weight * scale / -ctx.count, to_bias * scale / -ctx.count
+            for index, (x, where, gradient) in enumerate(zip(tensors, ctx.regions, gradients)):
+                to_x = F.batch_norm(x, mean, variance, slope, offset, eps=ctx.eps)
+                to_x.addcmul_(gradient, scale[_for_channels(x)])
+                to_inputs[index] = to_x if where is None else overwrite(to_x, where, 0)
+        wanted = ctx.needs_input_grad
+        return None, None, to_weight if wanted[2] else None, to_bias if wanted[3] else None, *to_inputs
+
+
+def _moments(x: Tensor, where: Region | None, count: int) -> tuple[Tensor, Tensor]:
+    """For each channel, the mean and the variance."""
+    axes, x = _others(x), widened(x)
+    if where is None:
+        mean = x.mean(axes)
+        deviations = x - mean[_for_channels(x)]
+    else:
+        deviations = fill(x, where, 0, spare=False)
+        mean = deviations.sum(axes) / count
+        overwrite(deviations.sub_(mean[_for_channels(x)]), where, 0)
+    return mean, deviations.square_().sum(axes) / count
+
+
+def _statistics(moments: list[tuple[Tensor, Tensor]], counts: list[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of all the groups, from each one's own."""
+    if len(moments) == 1:
+        return moments[0]
+    means, variances = map(torch.stack, zip(*moments))
+    shares = means.new_tensor(counts)[:, None] / sum(counts)
+    mean = (shares * means).sum(0)
+    return mean, (shares * (variances + (means - mean).square())).sum(0)
+
+
+def _sums(x: Tensor, where: Region | None, gradient: Tensor, mean: Tensor, inverse: Tensor) -> list[Tensor]:
+    """One group's part of the gradients of the weight and the bias."""
+    if where is not None:
+        gradient = fill(gradient, where, 0, spare=False)
+    operands = with_usual_strides(gradient), with_usual_strides(x), torch.ones_like(mean), None, None
+    _, *sums = torch.ops.aten.native_batch_norm_backward(
+        *operands, mean, inverse, True, 0, [False, True, True]
+    )
+    return sums
+
+
+def _differentiable_gradients(
+    ctx: Any, weight: Tensor | None, tensors: list[Tensor], gradients: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """For second derivatives, which PyTorch's own function has."""
+    wanted = ctx.needs_input_grad[2:]
+    keeps_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        dtype = widened(tensors[0][:0]).dtype if weight is None else weight.dtype
+        bias = tensors[0].new_zeros(tensors[0].shape[1], dtype=dtype).requires_grad_()
+        # Views, so that a gradient stops here even if one group's input was computed from the weight.
+        operands = [None if x is None else x.view_as(x) for x in (weight, bias, *tensors)]
+        layer = _Layer(None, None, operands[0], operands[1], 0, ctx.eps)
+        results = _gathered(list(zip(operands[2:], ctx.regions)), layer)
+        inputs = [x for x, is_wanted in zip(operands, wanted) if is_wanted]
+        found = iter(torch.autograd.grad(results, inputs, gradients, create_graph=keeps_graph))
+    return [next(found) if is_wanted else None for is_wanted in wanted]
