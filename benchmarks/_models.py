@@ -76,7 +76,9 @@ class UNet(nn.Module):
         self.down = nn.ModuleList(map(_two_convolutions, [3, *widths], widths))
         self.grow, self.up = nn.ModuleList(), nn.ModuleList()
         for own in widths[-2::-1]:
-            self.grow.append(nn.Conv2d(2 * own, own, 1) if bilinear else nn.ConvTranspose2d(2 * own, own, 2, 2))
+            self.grow.append(
+                nn.Conv2d(2 * own, own, 1) if bilinear else nn.ConvTranspose2d(2 * own, own, 2, 2)
+            )
             self.up.append(_two_convolutions(2 * own, own))
         self.head, self.bilinear = nn.Conv2d(width, 5, 1), bilinear
 
@@ -98,7 +100,11 @@ class UNet(nn.Module):
 def _two_convolutions(inputs, outputs):
     layers = []
     for channels in (inputs, outputs):
-        layers += [nn.Conv2d(channels, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(True)]
+        layers += [
+            nn.Conv2d(channels, outputs, 3, padding=1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.ReLU(True),
+        ]
     return nn.Sequential(*layers)
 
 
@@ -106,7 +112,9 @@ class ConformerLayer(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.first, self.second = (
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width))
+            nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width)
+            )
             for _ in range(2)
         )
         self.attention = nn.MultiheadAttention(width, 4, batch_first=True)

@@ -30,7 +30,10 @@ def padding_of(samples):
 def passes(model, function, calls):
     """One forward pass for each call, and in training a backward pass. A GPU computes in bfloat16."""
     device = next(model.parameters()).device
-    with torch.set_grad_enabled(model.training), torch.autocast(device.type, enabled=device.type == "cuda", dtype=torch.bfloat16):
+    with (
+        torch.set_grad_enabled(model.training),
+        torch.autocast(device.type, enabled=device.type == "cuda", dtype=torch.bfloat16),
+    ):
         for arguments in calls:
             output = function(*arguments)
             if model.training:

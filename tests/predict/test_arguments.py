@@ -38,7 +38,7 @@ def test_options_stay_plain_and_a_samples_own_numbers_become_tensors(route):
         samples.append({"x": x, "length": len(x), "label": at, "gain": np.float32(at), **options})
     results, report = predict(model, samples, route=route, with_report=True)
     assert_close(results, [s["x"][:2] * 0.5 + s["length"] + 2 * s["label"] + 3 for s in samples])
-    assert report.batched == (4 if route == "batched" else 0)
+    assert report.batched == 4
 
 
 @routes
@@ -125,9 +125,8 @@ def test_the_report_counts_every_sample_and_says_why_some_ran_alone():
     model, samples = classifier(), images()
     _, report = predict(model, samples, batch_size=2, route="batched", with_report=True)
     assert (report.samples, report.batched, report.alone, report.batches) == (5, 4, 1, 2)
-    for options, words in [({}, "fewer than 32"), ({"batch_size": 1}, "batch_size")]:
-        _, report = predict(model, samples, with_report=True, **options)
-        assert [(words in reason, count) for reason, count in report.reasons.items()] == [(True, 5)]
+    _, report = predict(model, samples, with_report=True, batch_size=1)
+    assert report.reasons == {"batch_size is 1": 5}
     _, report = predict(model, samples, route="batched", budget=10, with_report=True)
     assert (report.alone, "budget" in str(report)) == (5, True)
     _, report = predict(model, samples * 8, with_report=True)

@@ -54,7 +54,7 @@ def test_samples_that_run_alone_run_once():
     calls = []
     model = nn.Conv1d(1, 2, 1)
     model.register_forward_hook(lambda *_: calls.append(None))
-    predict(model, [torch.rand(1, length) for length in (4, 5, 6)])
+    predict(model, [torch.rand(1, length) for length in (4, 5, 6)], batch_size=1)
     assert len(calls) == 3
 
 

@@ -13,7 +13,6 @@ from anybatch._models import uncompiled
 from anybatch.torch import exact, predict
 from anybatch.torch._exact import lowerings_made
 from anybatch.torch._predict._plain import Plain
-from anybatch.torch._predict._race import Race
 from tests.predict.models import RowByRow, classifier, images
 
 routes = pytest.mark.parametrize("route", ["fastest", "batched"])
@@ -202,45 +201,33 @@ def test_what_exact_cannot_batch_is_warned_of_only_if_batches_were_asked_for():
         assert_close(predict(model, samples, route="batched"), expected)
 
 
-def test_batches_are_tried_only_if_there_are_samples_enough_to_pay_for_lowering(batches):
-    predict(classifier(), images())
-    assert not batches
-    predict(classifier(), images() * 8)
-    assert batches
+def test_a_handful_of_small_samples_is_batched(batches):
+    model, samples = classifier(), images()
+    assert_close(predict(model, samples), loop(model, samples))
+    assert len(batches) == 1
 
 
-def run_race(seconds_each, count=2000):
-    """The share of samples run at each width, where `seconds_each(width, done)` is what a sample costs."""
-    race, done = Race(16), {1: 0, 4: 0, 16: 0}
-    while sum(done.values()) < count:
-        width = race.next_width()
-        first = 20 * (not done[width])
-        race.record(
-            width,
-            100 * width,
-            first + width * seconds_each(width, sum(done.values())),
-            prepared=bool(first) and width > 1,
-        )
-        done[width] += width
-    return {width: samples / count for width, samples in done.items()}
+def test_samples_that_fill_the_cache_run_alone():
+    model, samples = classifier(), [torch.rand(3, 700, 700 + n) for n in range(3)]
+    results, report = predict(model, samples, with_report=True)
+    assert_close(results, loop(model, samples))
+    assert report.reasons["a batch would be no faster"] == 2
 
 
-@pytest.mark.parametrize(
-    ("costs", "winner"),
-    [
-        ({1: 9, 4: 3, 16: 1}, 16),
-        ({1: 1, 4: 1.3, 16: 2}, 1),
-        ({1: 3, 4: 2, 16: 4}, 4),
-        ({1: 2, 4: 2.1, 16: 1}, 16),
-        pytest.param({1: 0.0013, 4: 0.002, 16: 0.0009}, 16, id="a call costs more than four samples"),
-    ],
-)
-def test_the_fastest_width_gets_nearly_all_the_samples(costs, winner):
-    assert run_race(lambda width, _: costs[width])[winner] > 0.93
+def test_batches_go_on_while_they_save_time_and_stop_where_the_model_falls_back():
+    class Stepwise(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * (x.data_ptr() > 0)
+
+    layers, samples = [nn.Linear(600, 600) for _ in range(4)], [torch.rand(3 + n % 7, 600) for n in range(48)]
+    assert predict(nn.Sequential(*layers), samples, with_report=True)[1].batched == 48
+    report = predict(Stepwise(*layers), samples, with_report=True)[1]
+    assert (report.partly_batched, report.alone) == (16, 32)
 
 
-def test_a_width_that_lost_by_chance_gets_another_turn():
-    assert run_race(lambda width, done: 2 if width == 1 else 3 if done < 20 else 4 / width, 8000)[16] > 0.7
+def test_equal_calls_give_equal_bits():
+    model, samples = classifier(), images() * 8
+    assert all(map(torch.equal, predict(model, samples), predict(model, samples)))
 
 
 @pytest.mark.parametrize(

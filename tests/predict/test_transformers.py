@@ -48,7 +48,7 @@ def test_tokenizer_output_is_taken_as_it_comes(route, options, tokenizer, bert):
     results, report = predict(bert, samples, route=route, with_report=True)
     expected = logits_alone(bert, [tokenizer(text, return_tensors="pt") for text in TEXTS])
     assert_close([result.logits for result in results], expected)
-    assert report.alone == (0 if route == "batched" else 3)
+    assert report.alone == 0
 
 
 def test_a_list_of_one_text_and_an_encoding_without_its_batch_axis_are_one_sample(tokenizer, bert):
@@ -123,7 +123,7 @@ def test_options_reach_a_decoder_and_its_adapter_unchanged(route, adapted):
     options = {"logits_to_keep": 1, "output_hidden_states": True, "use_cache": False}
     samples = [{"input_ids": ids, "text": str(ids), **options} for ids in tokens(7, 3, 5)]
     results, report = predict(model, samples, route=route, with_report=True)
-    assert report.batched == (3 if route == "batched" else 0)
+    assert report.batched == 3
     for sample, result in zip(samples, results, strict=True):
         alone = model(input_ids=sample["input_ids"][None], **options)
         assert_close(result.logits, alone.logits[0])

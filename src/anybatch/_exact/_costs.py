@@ -71,6 +71,15 @@ class _Terms(NamedTuple):
     tensor_counts: Array
 
 
+class Loop(NamedTuple):
+    fixed: float
+    """The seconds for each run, of one sample or of many."""
+    work: float
+    """The other seconds, for all the samples."""
+    largest: float
+    """The bytes of the largest tensor, for all the samples."""
+
+
 class Costs:
     def __init__(self, forms: Mapping[Form, Iterable[Lowering]], rates: Rates, backend: Backend) -> None:
         self.rates, self.forms = rates, list(forms)
@@ -78,8 +87,6 @@ class Costs:
         self._extents = list(dict.fromkeys(term[0] for tally in tallies.values() for term in tally.seconds))
         self.symbols = symbols_in(formula for tally in tallies.values() for formula in tally.formulas)
         self._terms = {form: self._as_arrays(tally) for form, tally in tallies.items()}
-        self.fixed = self._terms[Form.UNPADDED].fixed
-        """The seconds that any group costs."""
 
     def measure(self, sizes: Sizes) -> tuple[Array, Array]:
         """The symbols and the extents, with a column for each sample and a last one for the padded input."""
@@ -107,11 +114,14 @@ class Costs:
                 at_best[row] += np.minimum(spilled, (runs - 1) * once)
         return as_it_is, at_best
 
-    def real_work(self, totals: Array) -> tuple[float, float]:
-        """For these sums of the extents: the seconds beside the fixed ones, and the bytes of the largest tensor."""
-        terms, places = self._terms[Form.UNPADDED], np.tile(totals, len(_Paid))
-        largest = (terms.tensor_bytes[:, 0] * places[terms.tensor_places]).max(initial=0)
-        return float(terms.seconds @ places), float(largest)
+    def looped(self, extents: Array) -> Loop:
+        """For samples that run one at a time. `extents` has a column for each."""
+        terms, totals = self._terms[Form.UNPADDED], extents.sum(axis=1)
+        padded, _, once = terms.seconds.reshape(len(_Paid), -1)
+        largest = (terms.tensor_bytes[:, 0] * totals[terms.tensor_places]).max(initial=0)
+        return Loop(
+            terms.fixed + float(once @ totals) / extents.shape[1], float(padded @ totals), float(largest)
+        )
 
     def _places(self, groups: Candidates) -> Array:
         """For each way of paying and each extent, how many places each group pays for."""

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from anybatch._dtypes import Array
-from anybatch._exact._costs import Costs
+from anybatch._exact._costs import Costs, Loop
 from anybatch._exact._forms import Form
 from anybatch._exact._groups import Candidates, candidate, tight_groups
 from anybatch._exact._sizes import Sizes
@@ -38,22 +38,30 @@ class Estimate:
 
     operations: int = 0
     """How many the model issued."""
+    own_calls: int = 0
+    """How often a function or a submodule was called for one sample."""
     fixed: float = 0
     """The seconds that a loop would spend on starting kernels and reading weights."""
+    shared: float = 0
+    """Those of them that samples which run together could save."""
     work: float = 0
-    """Its other seconds."""
+    """The other seconds of a loop."""
     largest: float = 0
     """The bytes of the largest tensor, without padding."""
+
+    def add(self, loop: Loop, samples: int) -> None:
+        self.fixed += samples * loop.fixed
+        self.shared += (samples - 1) * loop.fixed
+        self.work += loop.work
+        self.largest = max(self.largest, loop.largest)
 
 
 def choose(costs: Costs, sizes: Sizes, name: RouteName, estimate: Estimate) -> Route:
     count = len(sizes.rows)
     lengths, extents = costs.measure(sizes)
     totals = extents[:, :-1].sum(axis=1)
-    work, largest = costs.real_work(totals)
-    estimate.fixed += count * costs.fixed
-    estimate.work += work
-    estimate.largest = max(estimate.largest, largest)
+    loop = costs.looped(extents[:, :-1])
+    estimate.add(loop, count)
     if name == "padded":
         return Route([Group(range(count), Form.PADDED)], is_as_given=True)
     if name == "packed":
@@ -64,7 +72,7 @@ def choose(costs: Costs, sizes: Sizes, name: RouteName, estimate: Estimate) -> R
     as_given = Candidates(lengths[:, -1:], totals[:, None], np.array([count]), is_even)
     seconds, form = _best_form(costs, as_given, forms)
     unchanged = Route([Group(range(count), form)], is_as_given=True)
-    is_near_the_limit = _WORTH_A_CHANGE * seconds <= work + costs.fixed
+    is_near_the_limit = _WORTH_A_CHANGE * seconds <= loop.work + loop.fixed
     if name == "fastest" and (is_near_the_limit or costs.rates.keeps_shapes):
         return unchanged
 

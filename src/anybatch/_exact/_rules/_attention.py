@@ -1,5 +1,6 @@
 """Scaled dot-product attention. No query attends to a key in the padding."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,11 @@ def attention(
     else:
         options.update(scale=tape.weight(scale))
     plain = tape.emit("attend", *operands, None, **options)
-    masked = tape.emit("attend", *operands, each(keys), **options) if sees_padding else plain
+    masked = plain
+    if sees_padding:
+        scores = replace(query, shape=(*queries, keys))
+        real_keys = tape.emit("mask_of", tape.region(scores, lead, [rank - 1]))
+        masked = tape.emit("attend", *operands, real_keys, **options)
     tape.multiplies(*queries, keys, features + value.shape[-1])
     shape = [*queries, value.shape[-1]]
     if isinstance(scale, Expr) or not all(x.ragged() == (rank - 2,) for x in (query, key, value)):

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import each, padded
-from anybatch._exact._symbols import Dim, apply, round_down
+from anybatch._exact._steps import FRAME, Key, each, padded
+from anybatch._exact._symbols import Dim, Expr, apply, round_down
 from anybatch._exact._tape import Value, form
 
 
@@ -39,7 +39,8 @@ def resample(
         widening = None
         if antialias:
             widening = padded(-(-old // new) if factor is None else math.ceil(1 / factor))
-        sizes = each(old), each(new), padded(new)
+        keys = [Key(length) if isinstance(length, Expr) else None for length in (old, new)]
+        sizes = [each(old), each(new)], FRAME, keys, padded(new)
         options = factor, method, align_corners, widening
         slot = tape.emit("resample_axis", slot, axis + lead, *sizes, *options)
     return tape.value(call.typed(slot), [*x.shape[:2], *wanted], lead, refillable=True)

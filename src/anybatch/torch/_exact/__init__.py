@@ -3,7 +3,15 @@
 docs/exact-internals.md follows a call through these files.
 """
 
-from anybatch.torch._exact._module import Exact, exact, lowerings_made, model_of, per_sample_with_axes
+from anybatch.torch._exact._module import (
+    Exact,
+    estimate_of,
+    exact,
+    is_strict,
+    lowerings_made,
+    model_of,
+    per_sample_with_axes,
+)
 from anybatch.torch._exact._nested import (
     PLAIN,
     close_objects,
@@ -15,18 +23,22 @@ from anybatch.torch._exact._nested import (
     walk,
 )
 from anybatch.torch._exact._operations import register_rule
+from anybatch.torch._exact._rates import rates_of
 
 __all__ = [
     "PLAIN",
     "Exact",
     "close_objects",
+    "estimate_of",
     "exact",
     "flatten",
+    "is_strict",
     "lowerings_made",
     "map_nested",
     "model_of",
     "open_objects",
     "per_sample_with_axes",
+    "rates_of",
     "refill",
     "register_rule",
     "tensors_in",

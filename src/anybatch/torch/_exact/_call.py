@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from anybatch._errors import BatchError
-from anybatch._exact import Job, RouteName, Rows, finish
+from anybatch._exact import Estimate, Job, RouteName, Rows, finish
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._entering import RaggedAxes, arguments_for, symbolic_shapes
 from anybatch.torch._exact._hooks import listening
@@ -181,5 +181,7 @@ class ModelCall:
                     output = run_alone(self._model, self._inputs, row, self.count)
                     self._parts.append(single(row, output, self._axes))
         trace.notes.append(Note((), reason))
+        # Nothing that ran before has saved any time.
+        trace.graph.estimate = Estimate()
         # Its frames hold the batch.
         cause.__traceback__ = None

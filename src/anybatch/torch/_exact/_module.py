@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from anybatch._exact import ROUTES, Job, RouteName
+from anybatch._exact import ROUTES, Estimate, Job, RouteName
 from anybatch._models import uncompiled
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._inputs import Inputs
@@ -284,6 +284,15 @@ def model_of(wrapper: Exact) -> nn.Module:
 def lowerings_made(wrapper: Exact) -> int:
     """How many operations its calls have had to lower. A call that adds to this was slower than the next will be."""
     return wrapper._runner.lowerings
+
+
+def estimate_of(wrapper: Exact) -> Estimate:
+    """What the cost model made of its last call."""
+    return wrapper._runner.estimate
+
+
+def is_strict(wrapper: Exact) -> bool:
+    return wrapper._runner.strict
 
 
 def per_sample_with_axes(wrapper: Exact, /, *args: Any, **kwargs: Any) -> tuple[list[Any], list[Axes]]:

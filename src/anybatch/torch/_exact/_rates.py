@@ -15,7 +15,7 @@ from anybatch._exact import Effort, Rates
 _SIMPLE = Effort(calls=1, passes=1)
 _VIEW = Effort(calls=0.25, passes=0)
 _VIEWS = """getitem unsqueeze squeeze permute reshape merge_axes expand split unbind spread swap_channels fit cast
-    diagonal unfold writable contiguous numbers integer_limit"""
+    diagonal unfold writable contiguous numbers integer_limit mask_of"""
 _EFFORTS: dict[Any, Effort] = {
     **dict.fromkeys(_VIEWS.split(), _VIEW),
     "region": Effort(0.5, 0),
@@ -30,7 +30,7 @@ _EFFORTS: dict[Any, Effort] = {
     "pool_maxima": Effort(1, 8),
     "standardise": Effort(12, 8),
     "spread_and_mean": Effort(8, 6),
-    "resample_axis": Effort(20, 12),
+    "resample_axis": Effort(10, 12),
     "pool_axis": Effort(15, 15),
     "ragged_grid_sample": Effort(60, 30),
     **dict.fromkeys(["reflatten", "close_gaps", "close_rows", "window", "roll", "pad_each"], Effort(8, 6)),

@@ -41,8 +41,8 @@ class Runner:
     def run(self, inputs: Inputs, *, compiled: bool, needs_axes: bool) -> Generator[Job, Any, Result]:
         self.fallbacks = ()
         call = ModelCall(self.model, inputs, self._ragged(inputs), "padded" if is_traced() else self.route)
-        self.estimate = call.trace.graph.estimate
         parts = yield from call.run(compiled=compiled)
+        self.estimate = call.trace.graph.estimate
         self.lowerings += call.trace.lowerings
         self._report(call.trace.notes)
         if needs_axes and any(part.axes is None for part in parts):

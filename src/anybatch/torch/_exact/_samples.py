@@ -94,6 +94,7 @@ class PerSample:
         return refill(self._arguments, leaves)
 
     def loop(self, function: Callable[..., Any], after_each: Callable[[], None] = lambda: None) -> None:
+        self._trace.graph.estimate.own_calls += len(self.rows)
         columns = []
         for tensor, variable in zip(self.tensors, self.variables):
             if variable is None:

@@ -5,7 +5,7 @@ _report      what ran in batches, and why not     _plain       any model, alone 
 _items       a sample that is ready to run        _detection   torchvision's detectors, which pad inside
 _arguments   which fields the model gets, and how _axes        where a result's batch axis is
 _tokenized   what tokenizers and processors give  _subclasses  tensors that carry more than values
-_race        which batch size is fastest          _fixes       errors and their advice
+_forecast    whether a batch beats the loop       _fixes       errors and their advice
 """
 
 from anybatch.torch._predict._arguments import ArgumentReader

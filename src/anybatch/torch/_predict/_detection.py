@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from anybatch._models import uncompiled
 from anybatch.geometry import resized_size
 from anybatch.torch._edits import version_of
-from anybatch.torch._exact import exact, map_nested, walk
+from anybatch.torch._exact import estimate_of, exact, map_nested, walk
 from anybatch.torch._predict._axes import Axes
 from anybatch.torch._predict._fixes import choose_inputs
 from anybatch.torch._predict._items import Item, Kind, as_tensor
@@ -80,6 +80,7 @@ class Detector(Plain):
         if self._last_wrapper is None:
             self._last_wrapper = self._wrappers["backbone"] = exact(self.model.backbone)
         features = self._last_wrapper.per_sample(*pad([each.tensors[0] for each, _ in resized], self.device))
+        self._estimate = estimate_of(self._last_wrapper)
         twin = copy.copy(uncompiled(self.model))
         results: list[tuple[Any, Axes | None]] = []
         for image, transformed, own in zip(images, resized, features):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from anybatch._collate import Pad
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError, BatchWarning
+from anybatch._exact import Estimate
 from anybatch._loader import Collate
 from anybatch._models import owner_of
 from anybatch._paths import Path
@@ -19,9 +20,10 @@ from anybatch._tree import children
 from anybatch.torch._exact import (
     Exact,
     close_objects,
+    estimate_of,
     exact,
     flatten,
-    lowerings_made,
+    is_strict,
     map_nested,
     model_of,
     open_objects,
@@ -64,11 +66,16 @@ class Plain:
         self._wrappers: dict[Hashable, Exact] = {}
         self._last_wrapper: Exact | None = None
         self._axes = KnownAxes()
-        self._searches = 0
+        self._estimate: Estimate | None = None
 
-    def preparations(self) -> int:
-        """A count that grows when a call does work that later calls are spared."""
-        return self._searches + sum(lowerings_made(fast) for fast in self._wrappers.values())
+    def take_estimate(self) -> Estimate | None:
+        """What the cost model made of the last call through `exact`, if there was one since this was asked."""
+        estimate, self._estimate = self._estimate, None
+        return estimate
+
+    @property
+    def is_strict(self) -> bool:
+        return self._given_wrapper is not None and is_strict(self._given_wrapper)
 
     def fallbacks(self) -> tuple[str, ...]:
         """What `exact` ran one sample at a time in the last batch."""
@@ -132,14 +139,16 @@ class Plain:
             except BatchError:
                 pass  # If anything but an axis is at fault, the call below raises it again.
             else:
+                self._estimate = estimate_of(fast)
                 self._axes.add_tracked(kind, outputs[0], axes[0])
                 return list(zip(outputs, axes))
         fast, args, kwargs = self._exact_call(items)
-        return [(output, None) for output in fast.per_sample(*args, **kwargs)]
+        outputs = fast.per_sample(*args, **kwargs)
+        self._estimate = estimate_of(fast)
+        return [(output, None) for output in outputs]
 
     def _track(self, item: Item) -> tuple[Any, Axes] | None:
         """Run one sample through `exact`, with plain tensors. None if that fails."""
-        self._searches += 1
         tensors = [tensor.as_subclass(Tensor) for tensor in item.tensors]
         plain = item._replace(value=map_nested(_copy_of_object, item.value), tensors=tensors)
         try:
@@ -151,6 +160,7 @@ class Plain:
         except Exception:
             # If the sample is at fault, the plain call raises the model's own error.
             return None
+        self._estimate = estimate_of(fast)
         self._axes.add_tracked(item.kind, outputs[0], axes[0])
         return outputs[0], axes[0]
 
@@ -159,7 +169,6 @@ class Plain:
             tracked = self._track(item)
             if tracked is not None and have_same_form(tracked[0], output):
                 return tracked[1]
-        self._searches += 1
         copies = [move(tensor[None][[0, 0]], self.device, copy=False) for tensor in item.tensors]
         value = map_nested(_copy_of_object, _holding(item, copies))
         try:

@@ -76,8 +76,8 @@ def predict(  # type: ignore[misc]
         budget: The most elements in a batch's padded inputs. A larger sample runs alone.
         inputs: The path of the model's input within a sample, such as `0` or `"image"`, or a function that gives it.
         lazy: Return an iterator, which holds only one buffer of samples and results, rather than a list.
-        route: `"fastest"` times batches against single samples as it goes, and takes what is faster.
-            `"batched"` always runs the planned batches, so that rounding is the same in every run.
+        route: `"fastest"` runs samples one at a time where a cost model says that a batch would be slower.
+            `"batched"` always sends the planned batches through `exact`.
         device: Where to send the inputs. By default to the model's parameters.
         buffer_size: How many samples to plan together. By default up to 1,024, within about 1 GB.
         progress: Show a bar during a long run.
@@ -101,7 +101,7 @@ def predict(  # type: ignore[misc]
     place = device_of(model) if device is None else torch.device(device)
     adapter_type = Detector if is_detector(model) else Plain
     adapter = adapter_type(model, place, keep_batch_axis)
-    runner = WindowRunner(adapter, batch_size, budget, racing=route == "fastest")
+    runner = WindowRunner(adapter, batch_size, budget, chooses=route == "fastest")
     total = None
     with suppress(TypeError):
         total = len(samples)

@@ -1,6 +1,5 @@
 """Running one window of samples: which share a batch, how many run at once, and why some run alone."""
 
-import time
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -11,18 +10,16 @@ from torch import Tensor
 from anybatch._errors import BatchWarning, some
 from anybatch._loader import BatchSampler
 from anybatch._paths import Path, spell
-from anybatch.torch._exact import close_objects, map_nested, open_objects
+from anybatch.torch._exact import close_objects, map_nested, open_objects, rates_of, tensors_in
 from anybatch.torch._predict._axes import Axes
 from anybatch.torch._predict._fixes import name_sample
+from anybatch.torch._predict._forecast import Forecast
 from anybatch.torch._predict._items import Item, Kind, count_elements
 from anybatch.torch._predict._plain import Plain
-from anybatch.torch._predict._race import Race
 from anybatch.torch._predict._report import PredictReport, count_run
 from anybatch.torch._predict._subclasses import move
 from anybatch.torch._training._memory import is_out_of_memory
 
-_WORTH_BATCHING = 32
-"""The first batch also lowers the model's operations, which fewer samples than these would not earn back."""
 _USER_FRAME = 5
 """How far up the stack a warning finds the caller of `predict`."""
 
@@ -30,13 +27,15 @@ _USER_FRAME = 5
 class WindowRunner:
     """What is learned about speed and memory in one window serves the next."""
 
-    def __init__(self, adapter: Plain, batch_size: int, budget: float | None, *, racing: bool) -> None:
+    def __init__(self, adapter: Plain, batch_size: int, budget: float | None, *, chooses: bool) -> None:
         self.adapter = adapter
         self.batch_size = batch_size
         self.report = PredictReport()
         self._budget = budget
-        self._racing = racing
-        self._races: dict[int, Race] = {}
+        self._chooses = chooses
+        self._forecast = Forecast(rates_of(adapter.device or torch.device("cpu")))
+        self._refusal: str | None = None
+        """Why a batch has failed whose samples each ran alone."""
         self._fits = float("inf")
         """Fewer elements than any batch that ran out of memory."""
         self._model_has_run = False
@@ -63,20 +62,17 @@ class WindowRunner:
 
     def _run(self, window: list[Item], advance: Callable[[int], Any]) -> list[Any]:
         results: dict[int, Any] = {}
-        few = window[-1].position + 1 < _WORTH_BATCHING
         groups = _by_kind(window)
         differing = _differing_fields(list(groups))
         for kind, items in groups.items():
-            why_alone = self._why_all_alone(items, differing[kind], len(window), few)
+            why_alone = self._why_all_alone(items, differing[kind], len(window))
             for batch in self._plan(items):
                 for part, found in self._run_batch(batch, why_alone):
                     results.update(zip((item.position for item in part), found))
                     advance(len(part))
         return [results[item.position] for item in window]
 
-    def _why_all_alone(
-        self, items: list[Item], fields: Sequence[Path], in_window: int, few: bool
-    ) -> str | None:
+    def _why_all_alone(self, items: list[Item], fields: Sequence[Path], in_window: int) -> str | None:
         """Why no two samples of a kind will share a batch, if that is so."""
         subclass = items[0].kind.subclass
         if self.batch_size == 1:
@@ -87,8 +83,6 @@ class WindowRunner:
             return f"no other sample has the same {_names(fields)}"
         if len(items) == 1 and in_window > 1:
             return "no other sample has the same fields, ranks and dtypes"
-        if self._racing and few:
-            return f'fewer than {_WORTH_BATCHING} samples are batched only with route="batched"'
         return None
 
     def _plan(self, items: list[Item]) -> Iterator[list[Item]]:
@@ -112,20 +106,15 @@ class WindowRunner:
 
     def _run_batch(self, batch: list[Item], why_alone: str | None) -> Iterator[tuple[list[Item], list[Any]]]:
         """Run a planned batch, whole or in parts. Gives each part with its results."""
-        size = count_elements(batch) // len(batch)
-        race = self._races.setdefault(size.bit_length() // 2, Race(self.batch_size))
         while batch:
-            width, reason = self._width(batch, race, why_alone)
+            width, reason = self._width(batch, why_alone)
             part = batch[:width]
-            prepared = self.adapter.preparations()
-            started = time.perf_counter()
             results = self._results(part)
             if results is None:
                 continue
-            seconds = time.perf_counter() - started
-            race.record(
-                len(part), count_elements(part), seconds, prepared=self.adapter.preparations() > prepared
-            )
+            if (estimate := self.adapter.take_estimate()) is not None:
+                result_bytes = sum(tensor.nbytes for tensor in tensors_in(results))
+                self._forecast.learn(part, estimate, result_bytes, fell_back=bool(self.adapter.fallbacks()))
             if len(part) == 1:
                 count_run(self.report, 1, [reason])
             else:
@@ -133,15 +122,16 @@ class WindowRunner:
             batch = batch[len(part) :]
             yield part, results
 
-    def _width(self, batch: list[Item], race: Race, why_alone: str | None) -> tuple[int, str]:
+    def _width(self, batch: list[Item], why_alone: str | None) -> tuple[int, str]:
         """How many samples to run next, and the reason to give if that is one."""
+        why_alone = why_alone or self._refusal
         if why_alone is not None:
             return 1, why_alone
         width = len(batch)
-        if self._racing:
-            width = race.next_width()
+        if self._chooses and width > 1:
+            width = self._forecast.width(batch)
             if width == 1:
-                return 1, "single samples were faster than batches, or were being timed"
+                return 1, "a batch would be no faster"
         room = self._fits / max(count_elements(batch[:1]), 1)
         if room < 2:
             return 1, "a batch ran out of memory"
@@ -160,9 +150,6 @@ class WindowRunner:
         for item, (output, axes) in zip(items, outputs):
             result = self.adapter.unbatch(item, output, axes)
             results.append(_beside(result, item, copy=len(items) > 1))
-        device = self.adapter.device
-        if self._racing and device is not None and device.type != "cpu":
-            torch.accelerator.synchronize(device)
         return results
 
     def _alone(self, item: Item) -> tuple[Any, Axes | None]:
@@ -178,9 +165,9 @@ class WindowRunner:
 
     def _together(self, items: list[Item]) -> Sequence[tuple[Any, Axes | None]] | None:
         try:
-            if not self._racing:
+            if not self._chooses:
                 return self.adapter.together(items)
-            # What runs per sample inside a batch shows in its time.
+            # What runs per sample inside a batch counts in the forecast.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", BatchWarning)
                 return self.adapter.together(items)
@@ -193,10 +180,13 @@ class WindowRunner:
         for item in items:
             self._call(item)
             self._model_has_run = True
-        raise failure
+        if not self._chooses or self.adapter.is_strict:
+            raise failure
+        self._refusal = f"a batch failed: {failure!r:.200}"
+        return None
 
     def _warn_of_subclasses(self, window: list[Item]) -> None:
-        if self._racing or self.batch_size == 1:
+        if self._chooses or self.batch_size == 1:
             return
         for kind, items in _by_kind(window).items():
             if kind.subclass is None or len(items) == 1 or kind.subclass in self._warned:

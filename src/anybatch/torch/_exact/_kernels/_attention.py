@@ -14,7 +14,7 @@ def attend(
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    key_counts: Tensor | None,
+    real_keys: Tensor | None,
     *,
     causal: bool,
     scale: float | None,
@@ -22,15 +22,15 @@ def attend(
     grouped: bool,
     scales: Tensor | None = None,
 ) -> Tensor:
-    """`key_counts` and `scales` have one number a sample. The latter takes the place of `scale`."""
+    """`real_keys` broadcasts against the scores. `scales` has a number for each sample, in place of `scale`."""
     if scales is not None:
         precise = widened(query)
         query = (precise * column(scales, query).to(precise.dtype)).to(query.dtype)
         scale = 1.0
-    if key_counts is not None:
-        place = positions(query, query.ndim - 1, key.shape[-2])
-        allowed = place < column(key_counts, query)
+    if real_keys is not None:
+        allowed = real_keys
         if causal:
+            place = positions(query, query.ndim - 1, key.shape[-2])
             allowed = allowed & (place <= positions(query, query.ndim - 2, query.shape[-2]))
             causal = False
         if mask is None:

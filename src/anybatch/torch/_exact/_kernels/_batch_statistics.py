@@ -44,7 +44,7 @@ class _Layer(NamedTuple):
     def remember(self, mean: Tensor, variance: Tensor, count: Any) -> None:
         if self.running_mean is not None and self.running_var is not None:
             with torch.no_grad():
-                unbiased = variance * count / (count - 1)
+                unbiased = variance * (count / (count - 1))
                 self.running_mean.lerp_(mean.to(self.running_mean.dtype), self.momentum)
                 self.running_var.lerp_(unbiased.to(self.running_var.dtype), self.momentum)
 
@@ -196,7 +196,8 @@ class _BySums(torch.autograd.Function):
         if any(ctx.needs_input_grad[4:]):
             scale = inverse if weight is None else weight * inverse
             # What each element gets through the variance and the mean is itself a normalisation of it.
-            slope, offset = to_weight * scale / -ctx.count, to_bias * scale / -ctx.count
+            share = scale / -ctx.count
+            slope, offset = to_weight * share, to_bias * share
             for index, (x, where, gradient) in enumerate(zip(tensors, ctx.regions, gradients)):
                 to_x = F.batch_norm(x, mean, variance, slope, offset, eps=ctx.eps)
                 to_x.addcmul_(gradient, scale[_for_channels(x)])
@@ -232,7 +233,8 @@ def _sums(x: Tensor, where: Region | None, gradient: Tensor, mean: Tensor, inver
     """One group's part of the gradients of the weight and the bias."""
     if where is not None:
         gradient = fill(gradient, where, 0, spare=False)
-    operands = with_usual_strides(gradient), with_usual_strides(x), torch.ones_like(mean), None, None
+    # The weight, which is given third, decides only the type of these two.
+    operands = with_usual_strides(gradient), with_usual_strides(x), inverse, None, None
     _, *sums = torch.ops.aten.native_batch_norm_backward(
         *operands, mean, inverse, True, 0, [False, True, True]
     )

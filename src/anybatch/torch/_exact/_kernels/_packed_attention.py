@@ -64,10 +64,8 @@ def attend_packed(
     is_blind = options["causal"] and mask is None and queries.keys == keys.keys
     operands = groups.queries.apart(query), groups.keys.apart(key), groups.keys.apart(value), masks
     results = []
-    for own_query, own_key, own_value, own_mask, counts in zip(*operands, groups.key_counts):
-        results.append(
-            attend(own_query, own_key, own_value, own_mask, None if is_blind else counts, **options)
-        )
+    for own_query, own_key, own_value, own_mask, real in zip(*operands, groups.real_keys):
+        results.append(attend(own_query, own_key, own_value, own_mask, None if is_blind else real, **options))
     return groups.queries.together(results).unsqueeze(-2)
 
 
@@ -95,7 +93,7 @@ class _Groups(NamedTuple):
     rows: list[list[int]]
     queries: _Layout
     keys: _Layout
-    key_counts: list[Tensor | None]
+    real_keys: list[Tensor | None]
     """None for a group whose keys have no padding."""
 
     def portion(self, index: int, mask: Tensor) -> tuple[list[int], dict[int, int]]:
@@ -119,12 +117,13 @@ def _groups(lengths: Array, width: int, like: Tensor) -> _Groups:
     seconds += _PASSES_TO_REGROUP * lengths.mean(axis=0).sum() * width * like.itemsize * rates.byte / 2
     if (_CALLS_FOR_A_GROUP * rates.call + for_a_pair * lengths.prod(axis=0)).sum() < seconds:
         chosen = list(np.arange(lengths.shape[1])[:, None])
-    counts = []
+    masks = []
     for rows in chosen:
-        own = lengths[1, rows]
-        counts.append(None if own.min() == own.max() else on_device(own, like.device))
+        counts = lengths[1, rows].reshape(-1, *[1] * like.ndim)
+        real = np.arange(counts.max()) < counts
+        masks.append(None if real.all() else on_device(real, like.device))
     layouts = [_layout(side, chosen, like.device) for side in lengths]
-    return _Groups([rows.tolist() for rows in chosen], layouts[0], layouts[1], counts)
+    return _Groups([rows.tolist() for rows in chosen], layouts[0], layouts[1], masks)
 
 
 def _layout(lengths: Array, groups: list[Array], device: torch.device) -> _Layout:

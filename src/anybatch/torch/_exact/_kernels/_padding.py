@@ -68,6 +68,11 @@ def region(
     return Region(real, axes, frame, keys, {})
 
 
+@kernel
+def mask_of(where: Region) -> Tensor:
+    return where.real
+
+
 def _mask(rank: int, axes: Sequence[int], sizes: Sequence[Sequence[int]], lengths: Sequence[int]) -> Array:
     masks = []
     for axis, size, length in zip(axes, sizes, lengths):

@@ -1,57 +1,97 @@
-"""Interpolation along one axis, with each sample's own scale. The arithmetic of positions is PyTorch's."""
+"""Interpolation along one axis, with each sample's own scale. The arithmetic of positions is PyTorch's.
+
+That arithmetic is some twenty steps on a few numbers. So it is written for NumPy and PyTorch alike, and runs on the
+host unless a compiler is there to fuse it.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import column, positions, take, widened
+from anybatch.torch._exact._kernels._bit_masks import is_traced
+from anybatch.torch._exact._kernels._gathering import gather
+from anybatch.torch._exact._kernels._padding import column, on_device, positions, take, widened
 from anybatch.torch._exact._kernels._registry import kernel
+
+Numbers = Any
+"""An array of NumPy's or a tensor, which broadcasts against the batch."""
 
 
 @kernel
 def resample_axis(
     x: Tensor,
     axis: int,
-    old: Tensor | int,
-    new: Tensor | int,
+    sizes: Sequence[Tensor | int],
+    frame: Any,
+    keys: Sequence[int | None],
     length: int,
     factor: float | None,
     method: str,
     corners: bool,
     widening: int | None,
 ) -> Tensor:
-    """From `old` to `new` elements a sample, padded to `length`.
-
-    `widening` is None without antialiasing.
-    """
-    nearest = method.startswith("nearest")
-    real = torch.float64 if x.dtype == torch.float64 and not nearest else torch.float32
-    place = positions(x, axis, length).to(real)
-    size, wanted = _as_column(old, x), _as_column(new, x)
-    if corners:
-        scale = (size - 1).to(real) / (wanted - 1).clamp(min=1).to(real)
-    elif factor is None:
-        scale = size.to(real) / wanted.to(real)
+    """From the first of `sizes` to the second, padded to `length`. `widening` is None without antialiasing."""
+    on_host = widening is None and not is_traced()
+    library: Any = np if on_host else torch
+    real = (
+        library.float64 if x.dtype == torch.float64 and not method.startswith("nearest") else library.float32
+    )
+    place: Numbers
+    if on_host:
+        place = np.arange(length, dtype=real).reshape([length if a == axis else 1 for a in range(x.ndim)])
+        own = [size if key is None else frame.lengths(key) for size, key in zip(sizes, keys)]
+        size, wanted = (np.reshape(each, [-1] + [1] * (x.ndim - 1)) for each in own)
     else:
-        scale = place.new_full((), 1 / factor)
-    if nearest:
-        if method == "nearest-exact":
-            place = place + 0.5
-        return _tap(x, axis, size, (place * scale).long())
+        place = positions(x, axis, length).to(real)
+        size, wanted = (_as_column(each, x) for each in sizes)
+    if corners:
+        scale = _as(size - 1, real) / _as((wanted - 1).clip(min=1), real)
+    elif factor is None:
+        scale = _as(size, real) / _as(wanted, real)
+    else:
+        scale = library.full_like(size, 1 / factor, dtype=real)
     if widening is not None:
         return _antialiased(x, axis, size, (place + 0.5) * scale, scale, method, widening)
+
+    indices, weights = _taps(library, place, scale, size != wanted, method, corners)
+    indices = [library.minimum(index, size - 1).clip(min=0) for index in indices]
+    if on_host:
+        indices = list(on_device(np.stack(indices), x.device))
+        weights = list(on_device(np.stack(weights), x.device)) if weights else []
+    shape = [length if a == axis else x.shape[a] for a in range(x.ndim)]
+    if not weights:
+        return gather(x, axis, indices[0].expand(shape))
+    total = widened(gather(x, axis, indices[0].expand(shape))) * weights[0]
+    for index, weight in zip(indices[1:], weights[1:]):
+        total = torch.addcmul(total, widened(gather(x, axis, index.expand(shape))), weight)
+    return total
+
+
+def _taps(
+    library: Any, place: Numbers, scale: Numbers, changes: Numbers, method: str, corners: bool
+) -> tuple[list[Numbers], list[Numbers]]:
+    """The elements that each place reads, and their weights. A single element has none."""
+    if method.startswith("nearest"):
+        if method == "nearest-exact":
+            place = place + 0.5
+        return [_as(place * scale, library.int64)], []
     source = place * scale if corners else (place + 0.5) * scale - 0.5
     if method == "linear":
-        source = source.clamp(min=0)
-    below = source.floor()
-    part, index = source - below, below.long()
+        source = source.clip(min=0)
+    below = library.floor(source)
+    part, index = source - below, _as(below, library.int64)
     if method == "linear":
         # `lerp` subtracts its ends, which turns -inf into NaN. Where the length stays, no neighbour is read.
-        return _blend(x, axis, size, [index, index + (size != wanted)], [1 - part, part])
-    indices = [index + offset for offset in range(-1, 3)]
-    weights = [_cubic((part - offset).abs(), -0.75) for offset in range(-1, 3)]
-    return _blend(x, axis, size, indices, weights)
+        return [index, index + changes], [1 - part, part]
+    offsets = range(-1, 3)
+    return [index + step for step in offsets], [_cubic(library, abs(part - step), -0.75) for step in offsets]
+
+
+def _as(numbers: Numbers, dtype: Any) -> Numbers:
+    return numbers.to(dtype) if isinstance(numbers, Tensor) else numbers.astype(dtype)
 
 
 def _antialiased(
@@ -67,10 +107,11 @@ def _antialiased(
     for offset in range(2 * radius * widening + 1):
         index = start + offset
         distance = (index + 0.5 - centre).abs() / stretch
-        weight = _cubic(distance, -0.5) if method == "cubic" else (1 - distance).clamp(min=0)
+        weight = _cubic(torch, distance, -0.5) if method == "cubic" else (1 - distance).clamp(min=0)
         # A weight of zero would not do: it turns an infinity outside the window into NaN.
         is_read = index < stop
-        total = torch.addcmul(total, widened(_tap(x, axis, size, index)).where(is_read, 0), weight)
+        tap = take(x, axis, torch.minimum(index, size - 1))
+        total = torch.addcmul(total, widened(tap).where(is_read, 0), weight)
         weights = weights + weight * is_read
     return total / weights.clamp(min=1e-6)
 
@@ -82,20 +123,7 @@ def _as_column(size: Tensor | int, like: Tensor) -> Tensor:
     return sizes
 
 
-def _tap(x: Tensor, axis: int, size: Tensor, index: Tensor) -> Tensor:
-    return take(x, axis, torch.minimum(index, size - 1))
-
-
-def _blend(
-    x: Tensor, axis: int, size: Tensor, indices: Sequence[Tensor], weights: Sequence[Tensor]
-) -> Tensor:
-    total = widened(_tap(x, axis, size, indices[0])) * weights[0]
-    for index, weight in zip(indices[1:], weights[1:]):
-        total = torch.addcmul(total, widened(_tap(x, axis, size, index)), weight)
-    return total
-
-
-def _cubic(distance: Tensor, sharpness: float) -> Tensor:
+def _cubic(library: Any, distance: Numbers, sharpness: float) -> Numbers:
     near = ((sharpness + 2) * distance - (sharpness + 3)) * distance * distance + 1
     far = sharpness * (((distance - 5) * distance + 8) * distance - 4)
-    return torch.where(distance < 1, near, far * (distance < 2))
+    return library.where(distance < 1, near, far * (distance < 2))
