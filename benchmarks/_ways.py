@@ -29,24 +29,21 @@ def padding_of(samples):
 
 def passes(model, function, calls):
     """One forward pass for each call, and in training a backward pass. A GPU computes in bfloat16."""
-    device = next(model.parameters()).device
-    with (
-        torch.set_grad_enabled(model.training),
-        torch.autocast(device.type, enabled=device.type == "cuda", dtype=torch.bfloat16),
-    ):
-        for arguments in calls:
+    kind = next(model.parameters()).device.type
+    for arguments in calls:
+        with torch.set_grad_enabled(model.training), torch.autocast(kind, torch.bfloat16, kind == "cuda"):
             output = function(*arguments)
-            if model.training:
-                (output if isinstance(output, torch.Tensor) else output[0]).mean().backward()
-            del output
+        if model.training:
+            (output if isinstance(output, torch.Tensor) else output[0]).mean().backward()
+        del output
     if model.training:
         model.zero_grad()
-    if device.type == "cuda":
+    if kind == "cuda":
         torch.cuda.synchronize()
 
 
 def ways(model, batches, *routes):
-    """By name: `exact`, each of the routes, the loop and plain padding. Tokens get the usual mask with their padding."""
+    """By name: `exact`, each of the routes, the loop and plain padding. Padded tokens get the usual mask."""
     pairs = [padded(samples) for samples in batches]
     plain = []
     for batch, sizes in pairs:
@@ -97,3 +94,8 @@ def operators(work):
     with Operators() as counted:
         work()
     return counted.names
+
+
+def sentence_lengths(count, longest, seed=0):
+    """Mostly short, with a long tail. A batch of them has about 60% padding."""
+    return (6 + np.random.default_rng(seed).beta(1.2, 2.2, count) * (longest - 6)).astype(int).tolist()

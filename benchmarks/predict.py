@@ -1,16 +1,19 @@
-"""`predict` against a loop at batch size 1, for models on which batches win and models on which they lose."""
+"""`predict` against a loop at batch size 1, with pretrained models and real data. It downloads the weights."""
 
 import warnings
 from functools import partial
 
 import numpy as np
+import soundfile
 import torch
 import torchvision
+import transformers
 from torch import nn
+from torchvision.io import decode_image
+from torchvision.transforms.functional import resize
 
-from anybatch.geometry import resized_size
 from anybatch.torch import predict
-from benchmarks._harness import interleave, main, shape_table, table
+from benchmarks._harness import DATA, interleave, main, shape_table, table
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -23,11 +26,6 @@ class Tagger(nn.Module):
 
     def forward(self, ids):
         return self.head(self.lstm(self.embed(ids))[0])
-
-
-def encoder():
-    layer = nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-    return nn.Sequential(nn.Embedding(1000, 256), nn.TransformerEncoder(layer, 2, enable_nested_tensor=False))
 
 
 def faster_rcnn():
@@ -44,50 +42,81 @@ def sentences(count):
     return [torch.randint(1000, (length,)) for length in lengths.tolist()]
 
 
-def photos(count, short):
-    coco = shape_table("coco_val2017")
-    sizes = np.random.default_rng(0).choice(np.stack([coco["height"], coco["width"]], 1), count)
-    return [torch.rand(3, *size) for size in resized_size(sizes, short=short, long=short * 5 // 3).tolist()]
+def photos(count, short, long):
+    paths = np.random.default_rng(0).permutation(sorted((DATA / "coco" / "images").iterdir()))
+    images = [decode_image(str(path), mode="RGB") for path in np.resize(paths, count)]
+    return [resize(image, short, max_size=long) / 255 for image in images]
+
+
+def recordings(count):
+    paths = sorted((DATA / "audio").glob("*.flac"))[:count]
+    return [torch.from_numpy(soundfile.read(path, dtype="float32")[0]) for path in paths]
 
 
 @torch.no_grad()
 def loop(model, samples):
     if hasattr(model, "roi_heads"):
-        return [{key: x.cpu() for key, x in model([image.to(DEVICE)])[0].items()} for image in samples]
-    return [model(sample[None].to(DEVICE))[0].cpu() for sample in samples]
+        outputs = [model([image.to(DEVICE)]) for image in samples]
+    else:
+        outputs = [model(sample[None].to(DEVICE)) for sample in samples]
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return outputs
 
 
 def compare(name, model, samples):
     model = model.eval().to(DEVICE)
     work = {
-        route: partial(predict, model, samples, route=route, progress=False)
-        for route in ("fastest", "batched")
+        "predict": partial(predict, model, samples, progress=False),
+        "loop": partial(loop, model, samples),
     }
-    work["loop"] = partial(loop, model, samples)
-    loop(model, samples[:2])
-    seconds = interleave(work, rounds=5, warmup=0)
-    ours = [f"{seconds['loop'] / seconds[route]:.2f}x" for route in ("fastest", "batched")]
-    return [name, f"{len(samples):,}", f"{len(samples) / seconds['loop']:,.1f}", *ours]
+    once = interleave({"loop": work["loop"]}, rounds=1)["loop"]
+    first = interleave({"predict": work["predict"]}, rounds=1, warmup=0)["predict"]
+    seconds = interleave(work, rounds=int(np.clip(10 / once, 7, 25)), warmup=0)
+    report = predict(model, samples, progress=False, with_report=True)[1]
+    row = [name, f"{len(samples):,}", report.samples - report.alone, f"{len(samples) / seconds['loop']:,.1f}"]
+    row += [f"{seconds['loop'] / seconds['predict']:.2f}", f"{max(first - seconds['predict'], 0):.2f}"]
+    print(*row, sep="  ", flush=True)
+    return row
 
 
 def run(scale):
-    warnings.simplefilter("error", UserWarning)  # A fallback would not be the route that the table names.
+    warnings.simplefilter("error", UserWarning)
+    transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
-    resnet, large = torchvision.models.resnet18, 192 if DEVICE.type == "cpu" else 600
+    text = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    speech = transformers.AutoModelForCTC.from_pretrained("facebook/wav2vec2-base-960h")
+    detector = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50")
+    classifier = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    resnet18 = torchvision.models.resnet18()
     rows = [
-        compare("Bidirectional LSTM, Multi30k lengths", Tagger(), sentences(400 * scale)),
-        compare("Transformer encoder, Multi30k lengths", encoder(), sentences(400 * scale)),
-        compare("ResNet-18, COCO shapes, short side 48", resnet(), photos(96 * scale, 48)),
-        compare(f"ResNet-18, COCO shapes, short side {large}", resnet(), photos(40 * scale, large)),
-        compare("Faster R-CNN on ResNet-18, COCO shapes", faster_rcnn(), photos(32 * scale, 96)),
+        compare("MiniLM, Multi30k's lengths", text, sentences(5)),
+        compare("The same", text, sentences(200 * scale)),
+        compare("wav2vec2-base, LibriSpeech", speech, recordings(6) * scale),
+        compare("DETR, COCO at 800/1333", detector, photos(4 * scale, 800, 1333)),
+        compare("ResNet-50, COCO at 224/384", classifier, photos(32 * scale, 224, 384)),
+        compare("ResNet-50, COCO at 600/1024", classifier, photos(6 * scale, 600, 1024)),
+        compare("ResNet-18, COCO at 600/1024", resnet18, photos(8 * scale, 600, 1024)),
+        compare("ResNet-18, COCO at 48/80", resnet18, photos(96 * scale, 48, 80)),
+        compare("Bidirectional LSTM, Multi30k's lengths", Tagger(), sentences(400 * scale)),
+        compare("Faster R-CNN on ResNet-18, COCO at 64/128", faster_rcnn(), photos(32 * scale, 96, 160)),
     ]
-    header = ["Model and data", "Samples", "Loop, samples a second", "`predict`", '`route="batched"`']
+    header = [
+        "Model and data",
+        "Samples",
+        "In batches",
+        "Loop, samples a second",
+        "Speed-up",
+        "First call, seconds more",
+    ]
     place = f"{torch.get_num_threads()} CPU threads" if DEVICE.type == "cpu" else torch.cuda.get_device_name()
-    return (
-        "## predict\n\n"
-        f"Speed relative to a loop at batch size 1, with `batch_size=16`, on {place}. Each time is one whole call, "
-        "with its planning, its first pass through `exact` and its trials.\n\n" + table(header, rows)
-    )
+    return f"""## predict
+
+The speed of `predict` with its defaults over that of a loop at batch size 1, on {place}. The first four models have
+their published weights. Each time is one whole call, with its planning. The first call in a process also lowers the
+model's operations, which the last column shows from a single run.
+
+{table(header, rows)}"""
 
 
 if __name__ == "__main__":

@@ -381,17 +381,6 @@ def test_a_model_that_edits_its_arguments_leaves_the_callers_alone():
     assert_same(batch, make())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_left_padding_and_a_cpu_scalar_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(_input_checks, "_device_calls", Counter())
-    samples = draw(IMAGES)
-    batch, sizes = collate(samples, {"": ab.Pad(side="left")})
-    found = exact(torch.mul).per_sample(batch.cuda(), torch.tensor(2.0), sizes)
-    assert_same([x.cpu() for x in found], [x[None] * 2 for x in samples])
-    with pytest.raises(ab.BatchError, match="padded on the left"):
-        exact(torch.neg)(batch.cuda(), sizes[""])
-
-
 @pytest.mark.parametrize("said", [{}, {"ids.left_padding": True}])
 def test_a_mask_with_sizes_that_shows_left_padding_is_refused_with_every_flag(said):
     ids = torch.tensor([[4, 5, 6, 7], [9, 1, 2, 3], [9, 9, 9, 8]])

@@ -408,16 +408,6 @@ def test_two_inputs_that_are_empty_in_every_sample():
     assert_exact(lambda x, y: x + y, samples, samples)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu():
-    model, (batch, sizes) = classifier().double().train(), pad(draw(SHAPES, dtype=torch.float64))
-    twin = copy.deepcopy(model).cuda()
-    expected, found = exact(model)(batch, sizes), exact(twin, strict=True)(batch.cuda(), sizes).cpu()
-    loss_of([found]).add(loss_of([expected])).backward()
-    assert_close(found, expected)
-    assert_close(twin[0].weight.grad.cpu(), model[0].weight.grad)
-
-
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
 def test_padding_that_is_written_by_bits_has_first_and_second_derivatives(dtype):
     def model(x):

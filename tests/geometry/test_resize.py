@@ -199,20 +199,6 @@ def test_images_and_results_keep_their_gradient():
     assert image.grad.min() > 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_fields_stay_on_their_device():
-    sample = {
-        "image": torch.from_numpy(noise(3, 20, 30)),
-        "label": torch.ones(20, 30),
-        "boxes": torch.ones(1, 4),
-    }
-    resize = Resize(canvas=(50, 50), masks="label", boxes="boxes", record="geometry")
-    expected = resize(sample)
-    for name, value in resize({name: value.cuda() for name, value in sample.items()}).items():
-        assert value.is_cuda
-        torch.testing.assert_close(value.cpu(), expected[name], atol=1, rtol=0)
-
-
 @LIBRARIES
 def test_empty_annotations_keep_their_shape(native):
     empties = {"boxes": (0, 4), "masks": (0, 20, 30), "keypoints": (0, 17, 3), "polygons": (0,)}

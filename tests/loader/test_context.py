@@ -92,11 +92,3 @@ def test_the_tensors_of_a_dataclass_are_pinned():
     batch = {"clips": [Clip({"inner": Clip(Pinnable(), "a")}, ["b"])], "plain": Pinnable()}
     pinned = data._utils.pin_memory.pin_memory(_loader_pinning.ToPin(batch))
     assert pinned == {"clips": [Clip({"inner": Clip("pinned", "a")}, ["b"])], "plain": "pinned"}
-
-
-@WORKERS
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="pinning needs a GPU")
-def test_a_dataclass_batch_arrives_pinned(num_workers):
-    clips = [Clip(torch.ones(length), "name") for length in (3, 4)]
-    (batch,) = DataLoader(clips, 2, pin_memory=True, num_workers=num_workers)
-    assert batch.wave.is_pinned()

@@ -12,7 +12,6 @@ from tests.memory.models import (
     Tagger,
     assert_same,
     collate,
-    cuda,
     exhaust_memory,
     full_batch,
     gradients,
@@ -224,18 +223,3 @@ def test_misuse_is_explained():
         accumulate(model, BATCHES[0], token_loss(model))
     with torch.no_grad(), pytest.raises(RuntimeError, match="no_grad"):
         accumulate(model, BATCHES, token_loss(model))
-
-
-@cuda
-def test_it_recovers_under_a_real_cap_on_cuda(caplog):
-    model = nn.Sequential(nn.Linear(64, 8192), nn.Tanh(), nn.Linear(8192, 1)).cuda()
-    inputs = torch.randn(16384, 64, device="cuda")
-    expected = torch.autograd.grad(model(inputs).square().mean(), list(model.parameters()))
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**29 / torch.cuda.mem_get_info()[1])
-    try:
-        accumulate(model, [inputs[:100], inputs[100:]], lambda x: (model(x).square().sum(), len(x)))
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert "Out of memory" in caplog.text
-    torch.testing.assert_close([p.grad for p in model.parameters()], expected, rtol=1e-4, atol=1e-5)

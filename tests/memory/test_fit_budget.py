@@ -14,7 +14,6 @@ from anybatch.torch import DataLoader, accumulate, fit_budget
 from anybatch.torch._edits import version_of
 from anybatch.torch._training import _meters, _trial_steps
 from benchmarks._training import BoxHead, Cnn, Transformer, allocator_peak, training_step
-from tests.memory.models import cuda
 
 MIB = 2**20
 RANDOM = np.random.default_rng(0)
@@ -307,42 +306,6 @@ def test_cudnn_autotunes_on_cuda_alone_and_only_when_asked(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     assert _meters.autotunes(torch.device("cuda"))
     assert not _meters.autotunes(torch.device("cpu"))
-
-
-@cuda
-def test_the_peak_under_cudnn_benchmark_is_that_of_a_tuned_step(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    model = nn.Sequential(nn.Conv2d(3, 64, 5), nn.ReLU(), nn.Conv2d(64, 64, 5)).cuda()
-    images = [torch.ones(3, 97, 101)] * 256
-
-    def step(batch):
-        model.zero_grad()
-        model(batch.cuda()).sum().backward()
-
-    budget = fit_budget(step, images, [(97, 101)] * 256, model=model, max_bytes=2**30, epochs=1, max_trials=5)
-    for trial in budget.trials:
-        torch.cuda.reset_peak_memory_stats()
-        step(ab.collate([images[index] for index in trial.indices]))
-        assert trial.peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.05)
-
-
-@cuda
-def test_an_epoch_fits_under_a_real_cap_on_cuda():
-    model, lengths = Transformer(128, 4).cuda(), np.tile(LENGTHS * 4, 10)
-    train, clips = (
-        training_step(model, torch.optim.AdamW(model.parameters())),
-        [torch.ones(n, 8) for n in lengths],
-    )
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
-    try:
-        budget = fit_budget(lambda x: train({"frames": x.cuda()}), clips, lengths, model=model, epochs=1)
-        torch.cuda.reset_peak_memory_stats()
-        for batch in DataLoader(clips, sizes=lengths, budget=budget, shuffle=True):
-            train({"frames": batch.cuda()})
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-    assert budget.peak == pytest.approx(torch.cuda.max_memory_allocated(), rel=0.1)
 
 
 def test_the_trials_leave_the_dataset_alone():

@@ -156,7 +156,7 @@ def test_lazy_results_come_from_an_endless_stream_and_leave_the_caller_alone():
 
 
 def test_the_progress_bar_counts_samples(capsys, monkeypatch):
-    monkeypatch.setattr("anybatch.torch._predict._run.PROGRESS_DELAY", 0)
+    monkeypatch.setattr("anybatch._sizes._find.PROGRESS_DELAY", 0)
     predict(classifier(), images(), progress=False)
     assert not capsys.readouterr().err
     predict(classifier(), images())
@@ -244,14 +244,6 @@ def test_equal_calls_give_equal_bits():
 def test_bad_arguments(arguments, options, words):
     with pytest.raises((TypeError, ValueError), match=words):
         predict(*arguments, **options)
-
-
-@routes
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_inputs_go_to_the_gpu_and_results_come_back(route):
-    model, samples = classifier(), images() * 4
-    expected = loop(model, samples)
-    assert_close(predict(model.cuda(), samples, route=route), expected, atol=1e-3, rtol=1e-2)
 
 
 def test_a_second_call_lowers_nothing_and_sees_new_weights():

@@ -93,4 +93,4 @@ def _best_form(costs: Costs, group: Candidates, forms: Sequence[Form]) -> tuple[
     if group.is_even[0]:
         forms = [Form.UNPADDED]
     seconds = costs.seconds(group, forms)[0][:, 0]
-    return float(seconds.min()), forms[seconds.argmin()]
+    return float(seconds.min()), forms[int(seconds.argmin())]

@@ -6,7 +6,7 @@ from anybatch._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from anybatch._sizes._copy import READ_IT_HERE, CannotCopy, DatasetCopy, load_sample, read_batch
-    from anybatch._sizes._find import PROGRESS_DELAY, Reader, SizesChange, find_sizes
+    from anybatch._sizes._find import Reader, SizesChange, find_sizes, progress_bar
     from anybatch._sizes._headers import IMAGE_SUFFIXES, Header, is_image_path, read_header
     from anybatch._sizes._measure import Axes, Seen, Survey, elements, look, shapes_in, size_of
     from anybatch._sizes._probe import PROBED, probe, read_spread
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 __all__ = [
     "IMAGE_SUFFIXES",
     "PROBED",
-    "PROGRESS_DELAY",
     "READ_IT_HERE",
     "Axes",
     "CannotCopy",
@@ -32,6 +31,7 @@ __all__ = [
     "load_sizes",
     "look",
     "probe",
+    "progress_bar",
     "read_batch",
     "read_header",
     "read_spread",
@@ -45,7 +45,7 @@ if not TYPE_CHECKING:
         __name__,
         {
             "_copy": "READ_IT_HERE CannotCopy DatasetCopy load_sample read_batch",
-            "_find": "PROGRESS_DELAY Reader SizesChange find_sizes",
+            "_find": "Reader SizesChange find_sizes progress_bar",
             "_headers": "IMAGE_SUFFIXES Header is_image_path read_header",
             "_measure": "Axes Seen Survey elements look shapes_in size_of",
             "_probe": "PROBED probe read_spread",

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from anybatch._collate import Collator, Layout, options_of
 from anybatch._dtypes import Array
@@ -30,6 +29,13 @@ _WORTH_PROCESSES = 2.0
 """Seconds of loading below which starting workers would save nothing."""
 
 _PROBE, _SCAN, _AGAIN = range(3)
+
+
+def progress_bar(total: int | None, title: str) -> Any:
+    """It appears only if the work takes long."""
+    from tqdm.auto import tqdm
+
+    return tqdm(total=total, desc=title, delay=PROGRESS_DELAY, leave=False)
 
 
 def find_sizes(
@@ -175,7 +181,7 @@ class Reader:
     def _all_records(self) -> Array | None:
         parts = []
         tasks = [(chunk,) for chunk in self._chunks(_RECORDS_CHUNK)]
-        with tqdm(total=self.count, desc="Reading stored sizes", delay=PROGRESS_DELAY, leave=False) as bar:
+        with progress_bar(self.count, "Reading stored sizes") as bar:
             for part in self._copy.scan(_read_records, tasks, workers=1):
                 if part is None:
                     return None
@@ -192,7 +198,7 @@ class Reader:
         tasks = [(chunk, self._collator, _SCAN) for chunk in chunks]
         if self._seconds_each * self.count < _WORTH_PROCESSES:
             workers = 1
-        with tqdm(total=self.count, desc="Finding sizes", delay=PROGRESS_DELAY, leave=False) as bar:
+        with progress_bar(self.count, "Finding sizes") as bar:
             results = self._copy.scan(_read_shapes, tasks, workers)
             for chunk in chunks:
                 found = _next_chunk(results, chunk)

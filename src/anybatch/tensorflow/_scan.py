@@ -21,12 +21,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tqdm.auto import tqdm
 
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
 from anybatch._random import preserved_random_state
-from anybatch._sizes import PROGRESS_DELAY
+from anybatch._sizes import progress_bar
 from anybatch.tensorflow._carry import Carrier
 from anybatch.tensorflow._fields import traced
 from anybatch.tensorflow._source import Ending, end_iterator, find_ending, generator_passes, reads_generator
@@ -52,7 +51,7 @@ def scan_shapes(carrier: Carrier, *, whole: bool) -> tuple[Array | None, bool]:
     deadline = time.monotonic() + _SECONDS_TO_END
     found = []
     total = count if whole and count > 0 else None
-    with tqdm(total=total, desc="Finding sizes", delay=PROGRESS_DELAY, leave=False) as bar:
+    with progress_bar(total, "Finding sizes") as bar:
         for chunk in chunks:
             found.append(chunk)
             bar.update(len(chunk))

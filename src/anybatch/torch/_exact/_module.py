@@ -18,7 +18,7 @@ from anybatch.torch._exact._inputs import Inputs
 from anybatch.torch._exact._internals import outside_callers_checkpoint
 from anybatch.torch._exact._one_loss import Reduction, with_one_loss
 from anybatch.torch._exact._outputs import join, split
-from anybatch.torch._exact._runner import Result, Runner, drive
+from anybatch.torch._exact._runner import Result, Runner, SeenAxes, drive
 
 # These are the model's own at every moment. The hooks around a call are the wrapper's.
 _TABLES = (
@@ -275,6 +275,22 @@ def _wrapper_type(kind: type[nn.Module]) -> type:
         if hasattr(kind, name):
             methods[name] = _on_the_model(name)
     return type("Exact", (Exact,), methods)
+
+
+def exact_as_before(model: Callable[..., Any]) -> Exact:
+    """For a caller that makes a new wrapper each time. It starts with the axes that varied for earlier ones.
+
+    Otherwise a call on one sample would take its sizes for constants, and lower the model again for each new size.
+    """
+    wrapper = exact(model)
+    kind: Any = type(model)
+    wrapper._runner.seen = _seen_for(kind)
+    return wrapper
+
+
+@lru_cache(maxsize=64)
+def _seen_for(kind: type) -> SeenAxes:
+    return {}
 
 
 def model_of(wrapper: Exact) -> nn.Module:

@@ -21,6 +21,8 @@ from anybatch.torch._exact._trace import Note
 from anybatch.torch._exact._transformers import ItemCount
 
 _MOST_SHOWN = 5
+SeenAxes = dict[Hashable, tuple[list[torch.Size], RaggedAxes]]
+"""By the ranks of the inputs: their first shapes, and the axes that have varied since."""
 
 
 class Result(NamedTuple):
@@ -35,7 +37,7 @@ class Runner:
         self.estimate = Estimate()
         self.fallbacks: tuple[str, ...] = ()
         self.lowerings = 0
-        self._seen: dict[Hashable, tuple[list[torch.Size], RaggedAxes]] = {}
+        self.seen: SeenAxes = {}
         self._reported: set[str] = set()
 
     def run(self, inputs: Inputs, *, compiled: bool, needs_axes: bool) -> Generator[Job, Any, Result]:
@@ -52,7 +54,7 @@ class Runner:
     def _ragged(self, inputs: Inputs) -> RaggedAxes:
         """The axes whose padded lengths have differed between calls, and those that earlier calls found ragged."""
         shapes = [tensor.shape[1:] for tensor in inputs.tensors]
-        first, ragged = self._seen.setdefault(tuple(map(len, shapes)), (shapes, set()))
+        first, ragged = self.seen.setdefault(tuple(map(len, shapes)), (shapes, set()))
         for index, (shape, other) in enumerate(zip(shapes, first)):
             ragged.update((index, axis) for axis in range(len(shape)) if shape[axis] != other[axis])
         return ragged

@@ -22,6 +22,7 @@ from anybatch.torch._exact import (
     close_objects,
     estimate_of,
     exact,
+    exact_as_before,
     flatten,
     is_strict,
     map_nested,
@@ -209,7 +210,7 @@ class Plain:
         else:
             if None not in self._wrappers:
                 self._wrappers[None] = (
-                    exact(self.model) if self._given_wrapper is None else self._given_wrapper
+                    exact_as_before(self.model) if self._given_wrapper is None else self._given_wrapper
                 )
             self._last_wrapper = self._wrappers[None]
         return self._last_wrapper, args, {**kwargs, "sizes": _sizes((args, kwargs), tables)}

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Literal, overload
 
 import torch
-from tqdm.auto import tqdm
 
 from anybatch._models import Select, evaluating, read_inputs
 from anybatch._plan import whole
-from anybatch._sizes import PROGRESS_DELAY
+from anybatch._sizes import progress_bar
 from anybatch.torch._exact import tensors_in
 from anybatch.torch._predict._detection import Detector, is_detector
 from anybatch.torch._predict._items import Item
@@ -124,10 +123,10 @@ def _results(
     items = (runner.adapter.prepare(position, sample) for position, sample in enumerate(stream))
     # Until some results are there, nothing says how large they are: a mask for each detection can be 100 MB.
     room = 2 * runner.batch_size if lazy else _WINDOW_SAMPLES
-    with tqdm(total=total, desc="Predicting", disable=not progress, delay=PROGRESS_DELAY, leave=False) as bar:
+    with progress_bar(total, "Predicting") if progress else nullcontext() as bar:
         while window := _window(items, limit or room, None if limit else runner.batch_size):
             with evaluating(runner.adapter.model), torch.no_grad():
-                results = runner.run(window, bar.update)
+                results = runner.run(window, bar.update if bar is not None else lambda count: None)
             if lazy:
                 each = _count_bytes(results) / len(results)
                 room = max(runner.batch_size, min(_WINDOW_SAMPLES, int(_WINDOW_BYTES / (each or 1))))

@@ -144,7 +144,7 @@ def _to_columns(x: Tensor, where: Region | None) -> Tensor:
 def _from_columns(line: Tensor, shape: torch.Size, where: Region | None) -> Tensor:
     columns = line.squeeze(0)
     if where is None:
-        turned = columns.unflatten(1, (shape[0], *shape[2:])).transpose(0, 1)
+        turned = torch.unflatten(columns, 1, (shape[0], *shape[2:])).transpose(0, 1)
         return turned.clone(memory_format=torch.contiguous_format)
     places = _places(shape, where, by_sample=True)
     return moved(columns, partial(_placed_columns, places, shape), partial(_picked_columns, places))
@@ -199,8 +199,8 @@ class _BySums(torch.autograd.Function):
             share = scale / -ctx.count
             slope, offset = to_weight * share, to_bias * share
             for index, (x, where, gradient) in enumerate(zip(tensors, ctx.regions, gradients)):
-                to_x = F.batch_norm(x, mean, variance, slope, offset, eps=ctx.eps)
-                to_x.addcmul_(gradient, scale[_for_channels(x)])
+                to_x = F.batch_norm(widened(x), mean, variance, slope, offset, eps=ctx.eps)
+                to_x = to_x.addcmul_(gradient, scale[_for_channels(x)]).to(x.dtype)
                 to_inputs[index] = to_x if where is None else overwrite(to_x, where, 0)
         wanted = ctx.needs_input_grad
         return None, None, to_weight if wanted[2] else None, to_bias if wanted[3] else None, *to_inputs
@@ -234,11 +234,11 @@ def _sums(x: Tensor, where: Region | None, gradient: Tensor, mean: Tensor, inver
     if where is not None:
         gradient = fill(gradient, where, 0, spare=False)
     # The weight, which is given third, decides only the type of these two.
-    operands = with_usual_strides(gradient), with_usual_strides(x), inverse, None, None
+    operands = with_usual_strides(widened(gradient)), with_usual_strides(widened(x)), inverse, None, None
     _, *sums = torch.ops.aten.native_batch_norm_backward(
         *operands, mean, inverse, True, 0, [False, True, True]
     )
-    return sums
+    return list(sums)
 
 
 def _differentiable_gradients(
@@ -251,7 +251,7 @@ def _differentiable_gradients(
         dtype = widened(tensors[0][:0]).dtype if weight is None else weight.dtype
         bias = tensors[0].new_zeros(tensors[0].shape[1], dtype=dtype).requires_grad_()
         # Views, so that a gradient stops here even if one group's input was computed from the weight.
-        operands = [None if x is None else x.view_as(x) for x in (weight, bias, *tensors)]
+        operands: list[Any] = [None if x is None else x.view_as(x) for x in (weight, bias, *tensors)]
         layer = _Layer(None, None, operands[0], operands[1], 0, ctx.eps)
         results = _gathered(list(zip(operands[2:], ctx.regions)), layer)
         inputs = [x for x, is_wanted in zip(operands, wanted) if is_wanted]

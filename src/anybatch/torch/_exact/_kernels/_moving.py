@@ -119,7 +119,7 @@ def _zeros_like(part: Tensor, shape: Sequence[int]) -> Tensor:
     """With the axes in the same order in memory, so that channels which were last stay so."""
     order = list(range(1, part.ndim))
     if not part.is_contiguous():
-        order.sort(key=lambda axis: -part.stride(axis))
+        order.sort(key=part.stride().__getitem__, reverse=True)
     return torch.empty_permuted(shape, [0, *order], dtype=part.dtype, device=part.device).zero_()
 
 

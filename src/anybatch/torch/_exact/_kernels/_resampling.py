@@ -40,6 +40,8 @@ def resample_axis(
         library.float64 if x.dtype == torch.float64 and not method.startswith("nearest") else library.float32
     )
     place: Numbers
+    size: Numbers
+    wanted: Numbers
     if on_host:
         place = np.arange(length, dtype=real).reshape([length if a == axis else 1 for a in range(x.ndim)])
         own = [size if key is None else frame.lengths(key) for size, key in zip(sizes, keys)]
@@ -64,7 +66,7 @@ def resample_axis(
     shape = [length if a == axis else x.shape[a] for a in range(x.ndim)]
     if not weights:
         return gather(x, axis, indices[0].expand(shape))
-    total = widened(gather(x, axis, indices[0].expand(shape))) * weights[0]
+    total: Tensor = widened(gather(x, axis, indices[0].expand(shape))) * weights[0]
     for index, weight in zip(indices[1:], weights[1:]):
         total = torch.addcmul(total, widened(gather(x, axis, index.expand(shape))), weight)
     return total

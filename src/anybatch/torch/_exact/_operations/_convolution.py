@@ -1,15 +1,31 @@
 """PyTorch's convolutions, and `F.unfold`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
 from anybatch.torch._exact._operations._table import constants, lengths, per_axis, rule
 
+_WORTH_SPARING = 100_000
+"""Elements of an input."""
 
-@rule(torch.conv1d, torch.conv2d, torch.conv3d)
+
+def _on_no_samples(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A rehearsal that checks the arguments and finds the result's shape and type, but multiplies nothing."""
+
+    def rehearse(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if input.numel() < _WORTH_SPARING or (input.ndim, input.dtype) != (weight.ndim, weight.dtype):
+            return function(input, weight, *args, **kwargs)
+        empty = function(input[:0], weight, *args, **kwargs)
+        return empty.new_empty((len(input), *empty.shape[1:]), requires_grad=empty.requires_grad)
+
+    return rehearse
+
+
 def convolution(
     call: Call,
     input: Value,
@@ -34,6 +50,10 @@ def convolution(
         dilations=constants(dilation, count),
         groups=groups,
     )
+
+
+for _function in (torch.conv1d, torch.conv2d, torch.conv3d):
+    rule(_function, rehearse=_on_no_samples(_function))(convolution)
 
 
 @rule(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
