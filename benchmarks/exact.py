@@ -1,133 +1,81 @@
-"""ResNet-50 through `exact`, against the plain padded model, batch size 1, and groups of equal shapes."""
+"""`exact` against the loop, plain padding and hand-packed code, at real sizes."""
 
-from collections import defaultdict
 from functools import partial
 
 import numpy as np
 import torch
-import torchvision
 
-import anybatch as ab
-from anybatch.torch import exact
 from benchmarks._harness import interleave, main, table
-from benchmarks._plan_tables import coco
+from benchmarks._models import Bert, packed_tokens
+from benchmarks._ragged_cases import BERT, CASES
+from benchmarks._ways import padding_of, passes, peak_bytes, ways
 
-GPU = torch.cuda.is_available()
-DEVICE, SHORT, LONG = ("cuda", 600, 1024) if GPU else ("cpu", 100, 171)
-WHERE = f"{torch.cuda.get_device_name()}, bfloat16, channels last" if GPU else "one CPU thread, float32"
-
-
-def planned(count):
-    """Batches of 16 at evenly spaced ranks of padding, among those that have any. Each is (samples, batch, sizes)."""
-    sizes = coco(SHORT, LONG)
-    plan = [
-        batch
-        for batch in ab.BatchSampler(sizes, batch_size=16)
-        if len(batch) == 16 and np.ptp(sizes[batch], 0).any()
-    ]
-    plan.sort(key=lambda batch: sizes[batch].max(axis=0).prod() / sizes[batch].prod(axis=1).sum())
-    for rank in (np.arange(count) + 0.5) / count * len(plan):
-        samples = [torch.rand(3, *sizes[index]) for index in plan[int(rank)]]
-        yield samples, placed(ab.collate(samples)), [sample.shape for sample in samples]
+SECONDS = 12
+"""For the rounds of one comparison."""
+TEXTS = next(iter(CASES))
 
 
-def placed(item):
-    return item.to(DEVICE, memory_format=torch.channels_last) if GPU else item
+def timed(work):
+    """Medians. Plain padding gets a single run where it is far behind."""
+    once = interleave(work, rounds=1)
+    close = {
+        name: run for name, run in work.items() if name != "plain" or once[name] < max(2, 2 * once["exact"])
+    }
+    rounds = int(np.clip(SECONDS / sum(once[name] for name in close), 5, 31))
+    return {**once, **interleave(close, rounds=rounds, warmup=0)}
 
 
-def resnet(training):
-    torch.set_num_threads(1)
-    return placed(torchvision.models.resnet50()).train(training)
+def compare(name, scale):
+    model, samples = CASES[name]()
+    row, by_hand = [name, f"{padding_of(samples):.0%}"], []
+    for training in (False, True):
+        work = ways(model.train(training), [samples] * scale)
+        if name == TEXTS:
+            twin = Bert(**BERT, attention_dropout=0.1).train(training)
+            work["hand"] = partial(passes, twin, twin.packed, [packed_tokens(samples)] * scale)
+        seconds = timed(work)
+        row += [
+            f"{seconds['exact'] * 1e3:,.0f}",
+            *(f"{seconds[way] / seconds['exact']:.2f}" for way in ("loop", "plain")),
+        ]
+        row.append(f"{peak_bytes(work['exact']) / peak_bytes(work['plain']):.2f}")
+        if name == TEXTS:
+            by_hand.append(seconds["hand"] / seconds["exact"])
+    print(*row, *by_hand, sep="  ", flush=True)
+    return row, by_hand
 
 
-def passes(model, calls):
-    """One forward pass for each call, and in training a backward pass."""
-    for arguments in calls:
-        with torch.set_grad_enabled(model.training), torch.autocast(DEVICE, torch.bfloat16, enabled=GPU):
-            loss = model(*arguments).sum()
-        if model.training:
-            loss.backward()
-            model.zero_grad()
-    if GPU:
-        torch.cuda.synchronize()
-
-
-def peak_bytes(work):
-    """The most memory that tensors made during the work hold at once."""
-    if GPU:
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
-
-
-def equal_groups(samples):
-    groups = defaultdict(list)
-    for sample in samples:
-        groups[sample.shape].append(sample)
-    return [(placed(torch.stack(group)),) for group in groups.values()]
-
-
-def tiny_images():
-    """Forward passes that are so short that the model's Python shows."""
-    model, rows = placed(torchvision.models.resnet18()).eval(), []
-    for side in (32, 64):
-        sizes = [(3, side, side + 8 - row % 3) for row in range(16)]
-        batch = placed(torch.rand(16, *sizes[0]))
-        work = {
-            "exact": partial(passes, exact(model, strict=True), [(batch, sizes)]),
-            "plain": partial(passes, model, [(batch,)]),
-        }
-        times = interleave(work, rounds=41)
-        more = times["exact"] - times["plain"]
-        rows.append([f"{side} by {side + 8}", f"{times['plain'] / times['exact']:.2f}", f"{more * 1e3:.0f}"])
-    return table(["Images", "Against plain padding", "Milliseconds more a call"], rows)
+def checkpointing():
+    """For `exact` and for plain padding: the peak of a training step with checkpoints over that without."""
+    model, samples = CASES[TEXTS]()
+    work = ways(model.train(), [samples])
+    before = [peak_bytes(work[way]) for way in ("exact", "plain")]
+    model.activation_checkpointing_enable()
+    work["exact"]()
+    return [peak_bytes(work[way]) / peak for way, peak in zip(("exact", "plain"), before)]
 
 
 def run(scale: int = 1) -> str:
-    batches, rows = list(planned(scale * (12 if GPU else 1))), []
-    for training in (False, True):
-        model = resnet(training)
-        work = {
-            "exact": partial(passes, exact(model, strict=True), [batch[1:] for batch in batches]),
-            "plain": partial(passes, model, [batch[1:2] for batch in batches]),
-            "alone": partial(passes, model, [(placed(x[None]),) for batch in batches for x in batch[0]]),
-            "groups": partial(
-                passes, model, [group for batch in batches for group in equal_groups(batch[0])]
-            ),
-        }
-        times = interleave(work, rounds=11)
-        rows.append(
-            [
-                "Training" if training else "Forward",
-                f"{16 * len(batches) / times['exact']:.1f}",
-                *(f"{times[name] / times['exact']:.2f}" for name in ("plain", "alone", "groups")),
-                f"{peak_bytes(work['exact']) / peak_bytes(work['plain']):.2f}",
-            ]
-        )
-    header = [
-        "Pass",
-        "Images a second",
-        "Against plain padding",
-        "Against batch size 1",
-        "Against equal shapes",
-    ]
+    torch.manual_seed(0)
+    rows, by_hand = zip(*(compare(name, scale) for name in CASES))
+    (forward, training), (ours, theirs) = by_hand[0], checkpointing()
+    threads = torch.get_num_threads()
+    columns = ["Against the loop", "Against plain padding", "Memory"]
     return f"""## Exact batches
 
-ResNet-50 on {WHERE}, with COCO's shapes resized to {SHORT}/{LONG}, in planned batches of 16 that have padding.
-The ratios are the throughput of `exact` over that of the other way; "equal shapes" splits each batch into groups
-of one shape. Plain padding gives wrong results. Memory is the peak of `exact` over that of plain padding.
+One ragged batch through `exact` with its defaults, in float32 on {threads} CPU threads. Images have COCO's
+shapes, and BERT and Llama are those of Transformers. The ratios are the speed of `exact` over that of the other way.
+Plain padding has the usual attention mask for texts, and gives wrong results for the rest. Where it is far behind, it
+is timed once. In training the loop gives BatchNorm one sample at a time, which is another result. Memory is the peak
+of `exact` over that of plain padding.
 
-{table([*header, "Memory"], rows)}
+{table(["Forward", "Padding", "Milliseconds", *columns], [row[:6] for row in rows])}
 
-The model's Python runs on stand-ins in every call, and that cost does not shrink with the samples. Forward passes of
-ResNet-18 on 16 tiny images show it:
+{table(["Forward and backward", "Milliseconds", *columns], [row[:1] + row[6:] for row in rows])}
 
-{tiny_images()}"""
+Against a BERT that is rewritten by hand to take packed tokens, the first row runs at {forward:.2f} of its speed
+forward, and {training:.2f} in training. With activation checkpointing its peak falls to {ours:.2f} of what it was,
+and that of plain padding to {theirs:.2f}."""
 
 
 if __name__ == "__main__":
