@@ -80,11 +80,9 @@ def coco_sizes(count, short, long):
 
 def image_batches(*, planned):
     sizes = coco_sizes(5000, 600, 1024) if GPU else coco_sizes(100, 40, 68)
-    size, count = (16, 4) if GPU else (2, 1)
+    size, count = (16, 12) if GPU else (2, 3)
     plan = (
-        list(ab.BatchSampler(sizes, batch_size=size))
-        if planned
-        else np.arange(size * count).reshape(count, -1)
+        list(ab.BatchSampler(sizes, batch_size=size)) if planned else np.arange(size * 40).reshape(-1, size)
     )
     plan = [rows for rows in plan if len(rows) == size and np.ptp(sizes[rows], axis=0).any()]
     return [[torch.rand(3, *sizes[row], device=DEVICE) for row in rows] for rows in plan[:count]]
@@ -99,15 +97,22 @@ def equal_shapes(samples):
 
 
 def compare(name, model, batches, by_hand):
-    rows = []
+    """`by_hand` makes work of some batches. The first third are timed, and the others serve as new shapes."""
+    rows, count = [], len(batches) // 3
     for training in (False, True):
-        work = {**ways(model.train(training), batches, *FORCED), "hand": by_hand}
+        known, new = batches[:count], batches[count * (1 + training) : count * (2 + training)]
+        work = {**ways(model.train(training), known, *FORCED), "hand": by_hand(known)}
         seconds = interleave(work, rounds=5 if GPU else 1, warmup=2 * GPU)
         ratios = [seconds[way] / seconds["exact"] for way in ("loop", "plain", "hand", *FORCED)]
         ratios.append(peak_bytes(work["exact"], on_gpu=GPU) / peak_bytes(work["plain"], on_gpu=GPU))
+        # Libraries make a plan for each new shape. `exact` goes first, so that it finds none of plain padding's.
+        work = ways(model, new)
+        ours, theirs = (interleave({way: work[way]}, rounds=1, warmup=0)[way] for way in ("exact", "plain"))
         label = f"{name}, {'training' if training else 'forward'}"
-        padding, speed = np.mean(list(map(padding_of, batches))), sum(map(len, batches)) / seconds["exact"]
-        rows.append([label, f"{padding:.0%}", f"{speed:,.0f}", *(f"{ratio:.2f}" for ratio in ratios)])
+        padding, speed = np.mean(list(map(padding_of, known))), sum(map(len, known)) / seconds["exact"]
+        rows.append(
+            [label, f"{padding:.0%}", f"{speed:,.0f}", *(f"{x:.2f}" for x in (*ratios, theirs / ours))]
+        )
         print(*rows[-1], sep="  ", flush=True)
     return rows
 
@@ -115,10 +120,14 @@ def compare(name, model, batches, by_hand):
 def resnet_rows():
     model, rows = torchvision.models.resnet50() if GPU else narrow_resnet(), []
     model = model.to(DEVICE, memory_format=torch.channels_last)
+
+    def by_hand(batches):
+        return partial(
+            passes, model, model, [group for samples in batches for group in equal_shapes(samples)]
+        )
+
     for name, planned in (("planned", True), ("random", False)):
-        batches = image_batches(planned=planned)
-        groups = [group for samples in batches for group in equal_shapes(samples)]
-        rows += compare(f"ResNet-50, {name} batches", model, batches, partial(passes, model, model, groups))
+        rows += compare(f"ResNet-50, {name} batches", model, image_batches(planned=planned), by_hand)
     return rows
 
 
@@ -130,21 +139,24 @@ def bert_rows():
     model = (Bert() if GPU else Bert(32, 2, 2, words=1000)).to(DEVICE).eval()
     count, longest = (64, 512) if GPU else (4, 32)
     batches = []
-    for seed in range(4 if GPU else 1):
+    for seed in range(12 if GPU else 3):
         batches.append(
             [torch.randint(1000, (n,), device=DEVICE) for n in sentence_lengths(count, longest, seed)]
         )
-    calls = [packed_tokens(samples) for samples in batches]
     with torch.no_grad(), torch.autocast(DEVICE.type, torch.bfloat16, enabled=GPU):
         # The timings mean nothing unless both compute the same.
         ours = exact(model, strict=True).per_sample(*padded(batches[0]))
-        assert_near(torch.cat(ours, 1)[0], model.packed(*calls[0]))
-    return compare("BERT-base", model, batches, partial(passes, model, model.packed, calls))
+        assert_near(torch.cat(ours, 1)[0], model.packed(*packed_tokens(batches[0])))
+
+    def by_hand(batches):
+        return partial(passes, model, model.packed, list(map(packed_tokens, batches)))
+
+    return compare("BERT-base", model, batches, by_hand)
 
 
 def section():
     header = ["Work", "Padding", "Samples a second", "The loop", "Plain padding", "By hand"]
-    header += [*(f"`{route}`" for route in FORCED), "Memory"]
+    header += [*(f"`{route}`" for route in FORCED), "Memory", "Plain padding, new shapes"]
     place = f"{torch.cuda.get_device_name()}, in bfloat16" if GPU else "a CPU, with small models and samples"
     return f"""## Exact batches on a GPU
 
@@ -152,6 +164,7 @@ On {place}, with torch {torch.__version__}. Images have COCO's shapes at 600/102
 batch, with channels last. Texts have up to 512 tokens and come 64 to a batch, with no dropout inside attention. Each
 ratio is the speed of `exact` over that of another way, or of one of its own routes. By hand, images run in groups of
 equal shapes, and texts are packed for `varlen_attn`. Memory is the peak of `exact` over that of plain padding.
+The last column is a single pass over batches that have not run before.
 
 {table(header, resnet_rows() + bert_rows())}"""
 

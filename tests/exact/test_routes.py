@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -12,6 +13,7 @@ from tests.exact.routes import ROUTES, as_if_large
 from tests.support import need
 
 from torch.autograd import forward_ad  # isort: skip
+from torch.nn.attention import SDPBackend, sdpa_kernel  # isort: skip
 from torch.utils.checkpoint import checkpoint  # isort: skip
 from torch.utils.flop_counter import FlopCounterMode  # isort: skip
 from anybatch._exact import tight_groups  # isort: skip
@@ -285,3 +287,74 @@ def test_a_route_is_kept_by_a_copy_and_a_wrong_one_is_refused():
     assert multiplications(fast, batch, sizes) == 2 * 203 * 8 * 8
     with pytest.raises(ValueError, match="route must be one of"):
         exact(fast, route="quick")
+
+
+class Block(nn.Module):
+    """A checkpointed function of the module and its input."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.is_on = function, True
+        self.norm, self.shift = nn.BatchNorm1d(4), nn.Parameter(torch.rand(4, 1))
+        with torch.inference_mode():
+            self.table = torch.rand(4, 70_000)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.shift.clamp_(0, 1)
+        return (
+            checkpoint(self.function, self, x, use_reentrant=False) if self.is_on else self.function(self, x)
+        )
+
+
+def with_a_chosen_kernel(module, x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*[x.mT[:, None].contiguous()] * 3)
+
+
+BLOCKS = {
+    "chooses a kernel": with_a_chosen_kernel,
+    "reads an edited weight": lambda module, x: (x + module.shift).sin(),
+    "reads a table from inference mode": lambda module, x: (x + module.table[:, : x.shape[2]]).sin(),
+    "reads what it has moved": lambda module, x: F.batch_norm(
+        module.norm(x).sin(), module.norm.running_mean, module.norm.running_var
+    ).sin(),
+}
+
+
+@routes
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_checkpoint_runs_again_as_it_first_ran(name, route):
+    model, gradients = Block(BLOCKS[name]), []
+    batch, sizes = pad(draw([(4, length) for length in LENGTHS]))
+    for is_on in (False, True):
+        model.is_on = is_on
+        model.norm.reset_running_stats()
+        fast = exact(model, strict=True, route=route)
+        outputs = [fast(batch.requires_grad_(), sizes) for _ in range(1 + ("edited" in name))]
+        gradients += torch.autograd.grad(loss_of(outputs), batch)
+    assert_close(*gradients)
+
+
+@routes
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.filterwarnings("ignore:.*(performance drop|torch.vmap)")
+def test_a_backward_pass_may_be_vectorised(route, is_large, is_checkpointed):
+    layers = nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.Sigmoid(), nn.Conv1d(4, 2, 3, padding=1)
+    model, (batch, sizes) = Checkpointed(nn.Sequential(*layers)), pad(draw([(4, n) for n in LENGTHS]))
+    model.is_on = is_checkpointed
+    with as_if_large() if is_large else nullcontext():
+        output = exact(model, strict=True, route=route)(batch.requires_grad_(), sizes)
+        seeds = torch.randn(3, *output.shape)
+
+        def pull(seed, **options):
+            return torch.autograd.grad(output, batch, seed, retain_graph=True, **options)[0]
+
+        expected = torch.stack([pull(seed) for seed in seeds])
+        assert_close(pull(seeds, is_grads_batched=True), expected)
+        assert_close(torch.vmap(pull)(seeds), expected)
+
+
+def test_a_dilated_window_without_a_real_cell_is_minus_infinity_after_a_relu():
+    assert_exact(lambda x: F.max_pool1d(x.relu(), 2, 1, 1, 3), draw([(2, 2), (2, 7)]), grad=False)

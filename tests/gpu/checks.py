@@ -25,7 +25,8 @@ from benchmarks._training import Transformer, training_step
 from benchmarks._ways import operators, padded
 
 ANYWHERE, CUDA_ONLY = [], []
-LENGTHS = (23, 4, 61, 9, 60, 1)
+# Beyond 128, attention may take other kernels.
+LENGTHS = (23, 4, 161, 9, 140, 1)
 
 
 def anywhere(check):
@@ -108,7 +109,9 @@ def packed_attention_in_half_precision_is_that_of_each_sample(device):
 
         def attend(query, key, causal=causal, scale=scale):
             options = {"is_causal": causal, "scale": scale, "enable_gqa": True}
-            return F.scaled_dot_product_attention(query, key, key.cos(), **options)
+            mixed = F.scaled_dot_product_attention(query, key, key.cos(), **options)
+            # Its gradient then has other strides than it has itself.
+            return torch.cat([mixed, query], 1)
 
         queries = [torch.randn(4, length, 16, requires_grad=True) for length in LENGTHS]
         keys = [torch.randn(heads, length, 16, requires_grad=True) for length in key_lengths]
@@ -120,6 +123,15 @@ def packed_attention_in_half_precision_is_that_of_each_sample(device):
         assert_near(found, expected)
         gradients = [torch.autograd.grad(x.float().sin().sum(), queries + keys) for x in (found, expected)]
         assert_near(*(torch.cat([x.flatten() for x in each]) for each in gradients))
+
+
+@anywhere
+def a_samples_own_number_gets_its_whole_gradient_in_half_precision(device):
+    gains = torch.ones(2, 1, dtype=torch.bfloat16, device=device, requires_grad=True)
+    batch = torch.ones(2, 2048, dtype=torch.bfloat16, device=device)
+    for route in ROUTES:
+        output = exact(lambda x, gain: x * gain[0, 0], route=route)(batch, gains, ([2048, 512], None))
+        assert torch.autograd.grad(output.sum(), gains)[0].tolist() == [[2048], [512]]
 
 
 @cuda_only

@@ -12,6 +12,7 @@ import anybatch as ab
 from anybatch._models import uncompiled
 from anybatch.torch import exact, predict
 from anybatch.torch._exact import lowerings_made
+from anybatch.torch._predict import _plain
 from anybatch.torch._predict._plain import Plain
 from tests.predict.models import RowByRow, classifier, images
 
@@ -255,3 +256,20 @@ def test_a_second_call_lowers_nothing_and_sees_new_weights():
     results = predict(fast, samples, route="batched")
     assert lowerings_made(fast) == lowered
     assert_close(results, loop(model, samples))
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_result_may_be_sparse(lazy):
+    samples = [torch.rand(2, length) for length in (3, 5, 4)]
+    results = predict(lambda x: x[0].to_sparse(), samples, lazy=lazy, keep_batch_axis=True)
+    assert_close([result.to_dense() for result in results], samples)
+
+
+def test_calls_on_single_samples_of_new_sizes_soon_lower_nothing(monkeypatch):
+    model = classifier()
+    for side in (20, 21):
+        predict(model, [torch.rand(3, side, side)])
+    wrappers = []
+    monkeypatch.setattr(_plain, "estimate_of", wrappers.append)
+    predict(model, [torch.rand(3, 25, 31)])
+    assert [(lowerings_made(fast), fast.fallbacks) for fast in wrappers] == [(0, ())]

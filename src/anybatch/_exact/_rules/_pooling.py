@@ -32,7 +32,8 @@ def max_pool(
     shape = _pooled_shape(tape, x, window, strides, padding, dilations, ceil_mode)
     overhangs = ceil_mode or any(padding)
     # Of equal maxima the first wins, and a window starts on a real cell. So the padding wins no tie.
-    lowest = 0 if x.nonnegative else -math.inf
+    # A dilated window may hold no real cell at all.
+    lowest = 0 if x.nonnegative and max(dilations) == 1 else -math.inf
     source, lead = _source(tape, x, count, lowest if overhangs else None)
     options = window, strides, padding, dilations, ceil_mode
     if with_indices:

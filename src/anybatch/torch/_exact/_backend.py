@@ -172,10 +172,3 @@ def is_close(found: Tensor, expected: Tensor) -> bool:
     tolerance = 0.1 if is_coarse else 1e-3 if expected.is_cpu else 2e-2
     scale = float(expected.detach()[finite].abs().max())
     return float((found - expected).detach()[finite].abs().max()) <= tolerance * max(scale, 1e-3)
-
-
-def kernel_choices() -> tuple[bool, ...]:
-    """Settings that choose among kernels, of which some have no second derivative."""
-    cuda = torch.backends.cuda
-    attention = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
-    return *attention, cuda.math_sdp_enabled(), bool(torch.backends.cudnn.enabled)

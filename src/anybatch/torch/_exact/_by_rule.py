@@ -21,10 +21,11 @@ from anybatch.torch._exact._aliases import (
     stand_in,
     write,
 )
-from anybatch.torch._exact._backend import Mode, Traits, address_of, kernel_choices, traits_of
+from anybatch.torch._exact._backend import Mode, Traits, address_of, traits_of
 from anybatch.torch._exact._batch_norm import Sites
 from anybatch.torch._exact._choices import Draw, draw
 from anybatch.torch._exact._internals import is_batch_norm
+from anybatch.torch._exact._kernel_choices import kernel_choices
 from anybatch.torch._exact._nested import refill
 from anybatch.torch._exact._no_rule import run_without_rule
 from anybatch.torch._exact._rehearsal import Plan, plan_for

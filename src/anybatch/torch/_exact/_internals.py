@@ -89,6 +89,15 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def outside_transforms() -> AbstractContextManager[Any]:
+    """For work on plain tensors that a backward pass asks for, which may itself run under `torch.vmap`."""
+    if not is_transforming():
+        return nullcontext()
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
+
+
 def saved_tensors_hook() -> object:
     """Something that tells which hooks save tensors for the backward pass. Before PyTorch 2.8, a new object."""
     top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)

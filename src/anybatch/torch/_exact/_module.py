@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -36,6 +37,7 @@ _FORWARDED = ("state_dict", "load_state_dict", "_load_from_state_dict", "paramet
 # What Accelerate and the compiler set on a module to change how it is called, and mark their own wrappers with.
 _ABOUT_THE_CALL = frozenset(["forward", "_original_forward", "_compiled_call_impl", "_orig_mod", "_hf_hook"])
 _CONTAINER_METHODS = ("__getitem__", "__setitem__", "__delitem__", "__len__", "__iter__", "__contains__")
+_seen_axes: "WeakKeyDictionary[Any, SeenAxes]" = WeakKeyDictionary()
 
 
 def exact(
@@ -278,19 +280,15 @@ def _wrapper_type(kind: type[nn.Module]) -> type:
 
 
 def exact_as_before(model: Callable[..., Any]) -> Exact:
-    """For a caller that makes a new wrapper each time. It starts with the axes that varied for earlier ones.
+    """For a caller that makes a new wrapper each time. It starts with the axes that varied for the model before.
 
     Otherwise a call on one sample would take its sizes for constants, and lower the model again for each new size.
     """
     wrapper = exact(model)
-    kind: Any = type(model)
-    wrapper._runner.seen = _seen_for(kind)
+    # Not every callable can be a weak key.
+    with suppress(TypeError):
+        wrapper._runner.seen = _seen_axes.setdefault(model, {})
     return wrapper
-
-
-@lru_cache(maxsize=64)
-def _seen_for(kind: type) -> SeenAxes:
-    return {}
 
 
 def model_of(wrapper: Exact) -> nn.Module:

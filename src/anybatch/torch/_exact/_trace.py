@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from anybatch._errors import BatchError
 from anybatch._exact import Expr, Graph, Jobs, RouteName, Rows, Scope, SizeTable, Variable, apply, finish
 from anybatch.torch._edits import version_of
-from anybatch.torch._exact._backend import backend_for, kernel_choices
+from anybatch.torch._exact._backend import backend_for
 from anybatch.torch._exact._internals import (
     is_batch_norm,
     may_be_in_a_pre_hook,
     outside_checkpoints,
     saved_tensors_hook,
 )
+from anybatch.torch._exact._kernel_choices import kernel_choices
 from anybatch.torch._exact._module_state import are_same, attributes_of, is_stock_layer
 from anybatch.torch._exact._randomness import Randomness, is_at_its_seed
 

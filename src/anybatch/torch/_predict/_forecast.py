@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from anybatch._exact import Estimate, Rates
-from anybatch.torch._predict._items import Item, count_elements
+from anybatch.torch._predict._items import Item, count_bytes, count_elements
 
 _FOR_A_CALL = 1e-3
 _FOR_AN_OPERATION = 5e-5
@@ -50,6 +50,6 @@ class Forecast:
 
         python = _FOR_A_CALL + _FOR_AN_OPERATION * estimate.operations
         python += _FOR_A_SAMPLES_OWN_CALL * estimate.own_calls * count / self._samples
-        moved = scale * self._result_bytes + sum(x.nbytes for item in batch for x in item.tensors)
+        moved = scale * self._result_bytes + count_bytes([item.tensors for item in batch])
         spent = python + _COPIES * moved * rates.byte + self._fell_back * _DONE_TWICE * scale * estimate.work
         return count if saved > spent else 1

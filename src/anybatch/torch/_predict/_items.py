@@ -11,7 +11,7 @@ from torch import Tensor
 from anybatch._backends import backend_of, get_backend
 from anybatch._paths import Path
 from anybatch._tree import is_number
-from anybatch.torch._exact import PLAIN
+from anybatch.torch._exact import PLAIN, tensors_in
 
 
 class Option:
@@ -69,6 +69,12 @@ def identity_of(value: Any) -> Hashable:
     if isinstance(value, PLAIN):
         return repr(value)
     return id(value)
+
+
+def count_bytes(values: Any) -> int:
+    """Of the dense tensors among them."""
+    dense = [x for x in tensors_in(values) if x.layout is torch.strided]
+    return sum(x.numel() * x.element_size() for x in dense)
 
 
 def count_elements(items: Sequence[Item]) -> int:

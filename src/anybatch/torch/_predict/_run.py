@@ -11,9 +11,8 @@ import torch
 from anybatch._models import Select, evaluating, read_inputs
 from anybatch._plan import whole
 from anybatch._sizes import progress_bar
-from anybatch.torch._exact import tensors_in
 from anybatch.torch._predict._detection import Detector, is_detector
-from anybatch.torch._predict._items import Item
+from anybatch.torch._predict._items import Item, count_bytes
 from anybatch.torch._predict._plain import Plain, device_of
 from anybatch.torch._predict._report import PredictReport
 from anybatch.torch._predict._runner import WindowRunner
@@ -128,7 +127,7 @@ def _results(
             with evaluating(runner.adapter.model), torch.no_grad():
                 results = runner.run(window, bar.update if bar is not None else lambda count: None)
             if lazy:
-                each = _count_bytes(results) / len(results)
+                each = count_bytes(results) / len(results)
                 room = max(runner.batch_size, min(_WINDOW_SAMPLES, int(_WINDOW_BYTES / (each or 1))))
             del window
             results.reverse()
@@ -145,7 +144,3 @@ def _window(items: Iterator[Item], most: int, least: int | None) -> list[Item]:
         if len(window) == most or (least and len(window) >= least and held >= _WINDOW_BYTES):
             break
     return window
-
-
-def _count_bytes(results: list[Any]) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(results))

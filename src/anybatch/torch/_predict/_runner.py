@@ -10,11 +10,11 @@ from torch import Tensor
 from anybatch._errors import BatchWarning, some
 from anybatch._loader import BatchSampler
 from anybatch._paths import Path, spell
-from anybatch.torch._exact import close_objects, map_nested, open_objects, rates_of, tensors_in
+from anybatch.torch._exact import close_objects, map_nested, open_objects, rates_of
 from anybatch.torch._predict._axes import Axes
 from anybatch.torch._predict._fixes import name_sample
 from anybatch.torch._predict._forecast import Forecast
-from anybatch.torch._predict._items import Item, Kind, count_elements
+from anybatch.torch._predict._items import Item, Kind, count_bytes, count_elements
 from anybatch.torch._predict._plain import Plain
 from anybatch.torch._predict._report import PredictReport, count_run
 from anybatch.torch._predict._subclasses import move
@@ -113,8 +113,9 @@ class WindowRunner:
             if results is None:
                 continue
             if (estimate := self.adapter.take_estimate()) is not None:
-                result_bytes = sum(tensor.nbytes for tensor in tensors_in(results))
-                self._forecast.learn(part, estimate, result_bytes, fell_back=bool(self.adapter.fallbacks()))
+                self._forecast.learn(
+                    part, estimate, count_bytes(results), fell_back=bool(self.adapter.fallbacks())
+                )
             if len(part) == 1:
                 count_run(self.report, 1, [reason])
             else:

@@ -151,12 +151,12 @@ def _from_columns(line: Tensor, shape: torch.Size, where: Region | None) -> Tens
 
 
 def _picked_columns(places: tuple[Tensor, ...], x: Tensor) -> Tensor:
-    return x.flatten(2).transpose(0, 1)[:, places[0], places[1]]
+    return x.reshape(*x.shape[:2], math.prod(x.shape[2:])).transpose(0, 1)[:, places[0], places[1]]
 
 
 def _placed_columns(places: tuple[Tensor, ...], shape: torch.Size, columns: Tensor) -> Tensor:
     x = columns.new_zeros(shape)
-    x.flatten(2).transpose(0, 1)[:, places[0], places[1]] = columns
+    x.view(*shape[:2], math.prod(shape[2:])).transpose(0, 1)[:, places[0], places[1]] = columns
     return x
 
 

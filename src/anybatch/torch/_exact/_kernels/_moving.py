@@ -14,7 +14,7 @@ from torch import Tensor
 
 from anybatch._exact import Portion
 from anybatch.torch._exact._kernels._bit_masks import has_tangent
-from anybatch.torch._exact._kernels._padding import Region, fit, on_device
+from anybatch.torch._exact._kernels._padding import Region, fit, on_device, widened
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(contiguous=Tensor.contiguous)
@@ -90,8 +90,14 @@ def unpack(x: Tensor, where: Region) -> Tensor:
 
 @kernel
 def repeat_for_positions(x: Tensor, where: Region) -> Tensor:
-    samples = real_places(where) // where.real[0].numel()
-    return x.index_select(0, samples.to(x.device))
+    samples = (real_places(where) // where.real[0].numel()).to(x.device)
+    return moved(x, partial(_picked, samples), partial(_summed, samples, len(x)))
+
+
+def _summed(index: Tensor, count: int, x: Tensor) -> Tensor:
+    """One by one, so a sum of ones in bfloat16 would stop at 256."""
+    precise = widened(x)
+    return precise.new_zeros(count, *x.shape[1:]).index_add(0, index, precise).to(x.dtype)
 
 
 def split(x: Tensor, portions: Sequence[Portion]) -> list[Tensor]:

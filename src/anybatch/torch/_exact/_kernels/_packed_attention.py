@@ -179,6 +179,9 @@ def with_variable_lengths(
     operands = [x.to(dtype).contiguous() for x in (query, key, value)]
     longest = [max(side.lengths()[0]) for side in (queries, keys)]
     result: Tensor = function(*operands, _offsets(queries), _offsets(keys), *longest, **options)
+    if result.requires_grad:
+        # Its kernels may read the gradient by the strides of the result.
+        result.register_hook(lambda gradient: None if gradient is None else gradient.contiguous())
     return result
 
 
