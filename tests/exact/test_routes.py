@@ -358,3 +358,17 @@ def test_a_backward_pass_may_be_vectorised(route, is_large, is_checkpointed):
 
 def test_a_dilated_window_without_a_real_cell_is_minus_infinity_after_a_relu():
     assert_exact(lambda x: F.max_pool1d(x.relu(), 2, 1, 1, 3), draw([(2, 2), (2, 7)]), grad=False)
+
+
+def written_after_no_grad(x):
+    with torch.no_grad():
+        y = x * 2
+    y[..., 1:] = x[..., 1:]
+    return y
+
+
+@routes
+@pytest.mark.parametrize("model", [written_after_no_grad, lambda x: torch.fft.ifft(x, dim=1).imag])
+def test_a_kernels_result_may_be_a_view_that_resists_writes(model, route):
+    with as_if_large():
+        assert_exact(model, draw(IMAGES), fast=exact(model, strict=True, route=route))

@@ -22,8 +22,8 @@ _PAYS_FROM = 8192
 def can_use_bits(x: Tensor) -> bool:
     if is_traced() or not x.is_cpu or x.dtype not in _FLOATS or x.numel() < _PAYS_FROM:
         return False
-    # A write through integers would miss a tangent.
-    if has_tangent(x):
+    # A write through integers would miss a tangent, or a negation that PyTorch has put off.
+    if has_tangent(x) or x.is_neg():
         return False
     try:
         x.untyped_storage()

@@ -149,7 +149,12 @@ class _Filled(torch.autograd.Function):
 
 @kernel
 def writable(x: Tensor, spare: bool) -> Tensor:
-    return x if spare else x.clone()
+    if not spare:
+        return x.clone()
+    if x.requires_grad or not torch.is_grad_enabled() or is_traced():
+        return x
+    # A kernel may have made it as a view under `no_grad`, and autograd lets nothing be written to such a one.
+    return x.clone() if has_tangent(x) else x.detach()
 
 
 @kernel
