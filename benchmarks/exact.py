@@ -67,7 +67,8 @@ One ragged batch through `exact` with its defaults, in float32 on {threads} CPU 
 shapes, and BERT and Llama are those of Transformers. The ratios are the speed of `exact` over that of the other way.
 Plain padding has the usual attention mask for texts, and gives wrong results for the rest. Where it is far behind, it
 is timed once. In training the loop gives BatchNorm one sample at a time, which is another result. Memory is the peak
-of `exact` over that of plain padding.
+of `exact` over that of plain padding. Each batch is run several times, so the libraries know its shapes;
+[training on random batches](#training-on-random-batches) measures new ones.
 
 {table(["Forward", "Padding", "Milliseconds", *columns], [row[:6] for row in rows])}
 

@@ -36,6 +36,8 @@ class Effort(NamedTuple):
     """How many kernels it starts. A view counts for a part of one."""
     passes: float
     """Its time over that of a simple function of each element."""
+    setup: float = 0
+    """Seconds to prepare a kernel for a shape that is new, as that of a group nearly always is."""
 
 
 class Backend(Hashable, Protocol):

@@ -1,8 +1,8 @@
 """How long a run of operations would take, for any group of samples and in each form.
 
-Time is taken to be a sum of terms. One is fixed: starting the kernels and reading the weights. Each other is some
-seconds for each place of an *extent*, a product of ragged lengths such as `(h // 2, w // 2)` or `(t, t)`. A padded
-operation pays for the largest extent of the group once for each sample, and a packed one for the real places.
+Time is taken to be a sum of terms. One is fixed: preparing and starting the kernels, and reading the weights. Each
+other is some seconds for each place of an *extent*, a product of ragged lengths such as `(h // 2, w // 2)` or `(t, t)`.
+A padded operation pays for the largest extent of the group once for each sample, and a packed one for the real places.
 
 Nothing is timed, so equal batches always take the same route, and get the same rounding and the same dropout.
 """
@@ -46,7 +46,7 @@ class _Tally:
     """The terms of some operations."""
 
     def __init__(self) -> None:
-        self.fixed = 0.0
+        self.fixed = self.setup = 0.0
         self.seconds: dict[tuple[Extent, _Paid], float] = defaultdict(float)
         self.tensors: Counter[tuple[Extent, _Paid, int]] = Counter()
         """How many tensors are made, by their extent and their bytes for each place."""
@@ -54,6 +54,8 @@ class _Tally:
 
     def add(self, other: "_Tally", times: int) -> None:
         self.fixed += times * other.fixed
+        # Equal operations share a kernel.
+        self.setup += other.setup
         for term, seconds in other.seconds.items():
             self.seconds[term] += times * seconds
         for tensor, count in other.tensors.items():
@@ -65,6 +67,7 @@ class _Terms(NamedTuple):
     """A `_Tally` as arrays, whose places are rows of `Costs._places`."""
 
     fixed: float
+    setup: float
     seconds: Array
     tensor_places: Array
     tensor_bytes: Array
@@ -100,7 +103,7 @@ class Costs:
         as_it_is, at_best = np.empty((2, len(forms), len(groups.counts)))
         for row, form in enumerate(forms):
             terms = self._terms[form]
-            once = terms.fixed + _TO_SET_UP_A_GROUP
+            once = terms.fixed + terms.setup + _TO_SET_UP_A_GROUP
             seconds = once + terms.seconds @ places
             if form is Form.UNPADDED:
                 seconds[~groups.is_even] = math.inf
@@ -147,7 +150,9 @@ class Costs:
             seconds[paid * count + rows[extent]] = amount
         places = np.array([paid * count + rows[extent] for extent, paid, _ in tally.tensors], np.int64)
         sizes = np.array([size for *_, size in tally.tensors], np.float64).reshape(-1, 1)
-        return _Terms(tally.fixed, seconds, places, sizes, np.array(list(tally.tensors.values())))
+        return _Terms(
+            tally.fixed, tally.setup, seconds, places, sizes, np.array(list(tally.tensors.values()))
+        )
 
 
 def _total(lowerings: Iterable[Lowering], rates: Rates, backend: Backend) -> _Tally:
@@ -163,6 +168,7 @@ def _tally(lowering: Lowering, rates: Rates, backend: Backend) -> _Tally:
     times = _WITH_BACKWARD if is_differentiated else 1
     efforts = [backend.effort(step.function) for step in lowering.steps]
     tally.fixed = times * rates.call * sum(effort.calls for effort in efforts)
+    tally.setup = times * sum(effort.setup for effort in efforts)
     passes = times * sum(effort.passes for effort in efforts)
 
     for place, spec in enumerate([*lowering.specs, *lowering.operand_specs]):

@@ -23,7 +23,7 @@ _EFFORTS: dict[Any, Effort] = {
     "fill": Effort(1, 0.4),
     "pack": Effort(3, 1),
     "unpack": Effort(3, 2),
-    "convolve": Effort(3, 1),
+    "convolve": Effort(3, 1, setup=6e-4),
     "attend": Effort(3, 2),
     "attend_packed": Effort(15, 3),
     "normalise_pooled": Effort(5, 3),
