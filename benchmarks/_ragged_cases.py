@@ -31,7 +31,7 @@ def llama():
         "num_key_value_heads": 2,
     }
     return transformers.LlamaModel(
-        transformers.LlamaConfig(8000, num_hidden_layers=4, use_cache=False, **sizes)
+        transformers.LlamaConfig(vocab_size=8000, num_hidden_layers=4, use_cache=False, **sizes)
     )
 
 

@@ -1,5 +1,6 @@
 """The ways to run one ragged batch, as work to be timed. It needs only PyTorch."""
 
+import os
 from functools import partial
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from anybatch.torch import exact
+
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or the profiler announces each start and stop.
 
 
 def padded(samples):

@@ -111,7 +111,7 @@ Each of scikit-learn's handwritten digits lies on a blank page of 128 to 267 pix
 digit's value. So a planned batch holds few classes. A network of five convolutions with BatchNorm trains on
 {TRAINED_ON:,} pages for {EPOCHS} epochs in batches of {BATCH}, and is tested on the other 517 with `predict`. Accuracy
 is in per cent, with the standard deviation over {seeds} seeds. Speed is that of the training steps, on
-{torch.get_num_threads()} CPU threads, over the first row's. Each training has a process of its own, and they take turns.
+{torch.get_num_threads()} CPU threads, over the first row's. Each training has a process of its own.
 
 {table(["Batches", "Accuracy", "Speed"], digit_rows(seeds))}
 

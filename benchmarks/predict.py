@@ -72,7 +72,7 @@ def compare(name, model, samples):
     }
     once = interleave({"loop": work["loop"]}, rounds=1)["loop"]
     first = interleave({"predict": work["predict"]}, rounds=1, warmup=0)["predict"]
-    seconds = interleave(work, rounds=int(np.clip(10 / once, 7, 25)), warmup=0)
+    seconds = interleave(work, rounds=int(np.clip(8 / once, 5, 25)), warmup=0)
     report = predict(model, samples, progress=False, with_report=True)[1]
     row = [name, f"{len(samples):,}", report.samples - report.alone, f"{len(samples) / seconds['loop']:,.1f}"]
     row += [f"{seconds['loop'] / seconds['predict']:.2f}", f"{max(first - seconds['predict'], 0):.2f}"]
@@ -92,10 +92,10 @@ def run(scale):
     rows = [
         compare("MiniLM, Multi30k's lengths", text, sentences(5)),
         compare("The same", text, sentences(200 * scale)),
-        compare("wav2vec2-base, LibriSpeech", speech, recordings(6) * scale),
+        compare("wav2vec2-base, LibriSpeech", speech, recordings(5) * scale),
         compare("DETR, COCO at 800/1333", detector, photos(4 * scale, 800, 1333)),
-        compare("ResNet-50, COCO at 224/384", classifier, photos(32 * scale, 224, 384)),
-        compare("ResNet-50, COCO at 600/1024", classifier, photos(6 * scale, 600, 1024)),
+        compare("ResNet-50, COCO at 224/384", classifier, photos(24 * scale, 224, 384)),
+        compare("ResNet-50, COCO at 600/1024", classifier, photos(4 * scale, 600, 1024)),
         compare("ResNet-18, COCO at 600/1024", resnet18, photos(8 * scale, 600, 1024)),
         compare("ResNet-18, COCO at 48/80", resnet18, photos(96 * scale, 48, 80)),
         compare("Bidirectional LSTM, Multi30k's lengths", Tagger(), sentences(400 * scale)),
