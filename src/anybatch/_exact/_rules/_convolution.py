@@ -11,6 +11,9 @@ from anybatch._exact._steps import Slot, each, padded
 from anybatch._exact._symbols import Dim, Expr, product
 from anybatch._exact._tape import Tape, Value, form
 
+_NARROWEST_GROUP = 8
+"""A group with fewer channels, as in a depthwise convolution, takes about as long as one with so many."""
+
 
 @kind
 def convolution(
@@ -41,7 +44,8 @@ def convolution(
     options = {"stride": strides, "padding": padding, "dilation": dilations}
     slot, lead = _convolve(call, x, weight, bias, reads_padding, groups, options)
     shape = [*x.shape[: first - 1], weight.shape[0], *spatial]
-    tape.multiplies(*shape, *weight.shape[1:])
+    inputs = weight.shape[1] if groups == 1 else max(tape.example(weight.shape[1]), _NARROWEST_GROUP)
+    tape.multiplies(*shape, inputs, *weight.shape[2:])
     # Along a sequence, a window of one is a linear layer. Packed pixels would have their channels turned around.
     is_linear = weight.shape[2:] == (1,) and groups == strides[0] == 1 and not reads_padding
     if not (is_linear and weight.shared and (bias is None or bias.shared) and x.ragged() == (first,)):
