@@ -197,6 +197,26 @@ def test_batch_norm_pools_its_statistics_over_the_groups(route, layout, affine):
 
 
 @routes
+@pytest.mark.parametrize("heights", [(16, 16, 13, 14, 16), (9, 16, 16, 16, 16), (15, 16, 16, 16, 13)])
+def test_padding_that_strides_remove_from_some_samples_or_from_all(route, heights):
+    model = nn.Sequential()
+    for _ in range(3):
+        model.extend([nn.Conv2d(2, 2, 3, 2, 1), nn.BatchNorm2d(2), nn.ReLU(True)])
+    disturb(model).double()
+    samples = [x.double() for x in draw([(2, height, 9) for height in heights])]
+    twin, expected = copy.deepcopy(model), [x[None] for x in samples]
+    for convolve, norm in zip(twin[::3], twin[1::3]):
+        maps = [convolve(x) for x in expected]
+        expected = norm(torch.cat(maps, 2)).relu().split([x.shape[2] for x in maps], 2)
+    with as_if_large():
+        found = exact(model, strict=True, route=route).per_sample(*pad(samples))
+        slopes = torch.autograd.grad(loss_of(found), model.parameters())
+    wanted = torch.autograd.grad(loss_of(expected), twin.parameters())
+    for ours, theirs in zip([*found, *slopes], [*expected, *wanted], strict=True):
+        torch.testing.assert_close(ours, theirs)
+
+
+@routes
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_route_carries_tangents(route):
     model, samples = Gated(), draw(IMAGES)

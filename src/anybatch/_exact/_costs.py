@@ -67,7 +67,6 @@ class _Terms(NamedTuple):
     """A `_Tally` as arrays, whose places are rows of `Costs._places`."""
 
     fixed: float
-    setup: float
     seconds: Array
     tensor_places: Array
     tensor_bytes: Array
@@ -90,6 +89,8 @@ class Costs:
         self._extents = list(dict.fromkeys(term[0] for tally in tallies.values() for term in tally.seconds))
         self.symbols = symbols_in(formula for tally in tallies.values() for formula in tally.formulas)
         self._terms = {form: self._as_arrays(tally) for form, tally in tallies.items()}
+        # Kernels are set up only for new shapes. That speaks against more groups, and is too unsure to decide a form.
+        self._setup = tallies[Form.PADDED].setup + _TO_SET_UP_A_GROUP
 
     def measure(self, sizes: Sizes) -> tuple[Array, Array]:
         """The symbols and the extents, with a column for each sample and a last one for the padded input."""
@@ -103,7 +104,7 @@ class Costs:
         as_it_is, at_best = np.empty((2, len(forms), len(groups.counts)))
         for row, form in enumerate(forms):
             terms = self._terms[form]
-            once = terms.fixed + terms.setup + _TO_SET_UP_A_GROUP
+            once = terms.fixed + self._setup
             seconds = once + terms.seconds @ places
             if form is Form.UNPADDED:
                 seconds[~groups.is_even] = math.inf
@@ -150,9 +151,7 @@ class Costs:
             seconds[paid * count + rows[extent]] = amount
         places = np.array([paid * count + rows[extent] for extent, paid, _ in tally.tensors], np.int64)
         sizes = np.array([size for *_, size in tally.tensors], np.float64).reshape(-1, 1)
-        return _Terms(
-            tally.fixed, tally.setup, seconds, places, sizes, np.array(list(tally.tensors.values()))
-        )
+        return _Terms(tally.fixed, seconds, places, sizes, np.array(list(tally.tensors.values())))
 
 
 def _total(lowerings: Iterable[Lowering], rates: Rates, backend: Backend) -> _Tally:

@@ -51,6 +51,8 @@ class _Layer(NamedTuple):
 
 @kernel
 def normalise_pooled(parts: Sequence[Part], *options: Any) -> list[Tensor]:
+    if not is_traced():
+        parts = [(x, where if where is not None and where.padded_rows() else None) for x, where in parts]
     layer, (first, where) = _Layer(*options), parts[0]
     if len(parts) == 1 and where is None:
         return [layer.train(first)]

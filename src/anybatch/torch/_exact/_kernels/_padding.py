@@ -44,6 +44,15 @@ class Region(NamedTuple):
         real: Array = self.made["real"]
         return real
 
+    def padded_rows(self) -> range:
+        """From the first sample that has padding to the last. After a few strides, similar sizes often leave none."""
+        if "rows" not in self.made:
+            full = tuple(self.real.shape[axis] for axis in self.axes)
+            rows = [row for row, own in enumerate(zip(*self.lengths())) if own != full]
+            self.made["rows"] = range(rows[0], rows[-1] + 1) if rows else range(0)
+        found: range = self.made["rows"]
+        return found
+
 
 @kernel
 def region(
@@ -144,7 +153,9 @@ class _Filled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return fill(gradient, ctx.where, 0, spare=False), None, None, None
+        if ctx.where.padded_rows():
+            gradient = fill(gradient, ctx.where, 0, spare=False)
+        return gradient, None, None, None
 
 
 @kernel
@@ -164,8 +175,15 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def overwrite(x: Tensor, where: Region, value: Any) -> Tensor:
     """Write a number into the padding. Not for autograd."""
+    rows = where.padded_rows()
+    if not rows:
+        return x
     if can_use_bits(x):
-        return filled(x, _bits(x, where), value, in_place=True)
+        part, bits = x, _bits(x, where)
+        if len(rows) < len(bits):
+            part, bits = x[rows.start : rows.stop], bits[rows.start : rows.stop]
+        filled(part, bits, value, in_place=True)
+        return x
     if "padding" not in where.made:
         where.made["padding"] = torch.from_numpy(~where.on_host()) if where.real.is_cpu else ~where.real
     return x.masked_fill_(where.made["padding"], value)
