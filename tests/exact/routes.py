@@ -1,18 +1,27 @@
-"""Making small tensors take the routes and the kernels of large ones."""
+"""For tests on every route: making small tensors take the routes and the kernels of large ones."""
 
 import random
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+import pytest
+
 from tests.support import need
 
-need("torch")
+torch = need("torch")
 
 from anybatch._exact import ROUTES, Rates  # noqa: E402
 from anybatch.torch._exact import _rates  # noqa: E402
 from anybatch.torch._exact._kernels import _batch_statistics, _bit_masks, _normalisation  # noqa: E402
 
-__all__ = ["ROUTES", "as_if_large"]
+routes = pytest.mark.parametrize("route", ROUTES)
+LENGTHS = (9, 30, 2, 30, 17, 1)
+
+
+def tokens(lengths):
+    return [
+        torch.randint(50, (length,), generator=torch.Generator().manual_seed(length)) for length in lengths
+    ]
 
 
 @contextmanager
