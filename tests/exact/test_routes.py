@@ -147,6 +147,18 @@ def test_padding_that_strides_remove_from_some_samples_or_from_all(route, height
 
 
 @routes
+@pytest.mark.parametrize("shapes", [IMAGES, IMAGES[:1] * 2])
+def test_group_norm_trains_on_channels_that_lie_last_and_need_no_gradient(route, shapes):
+    norm, samples = disturb(nn.GroupNorm(1, 3)), draw(shapes)
+    batch, sizes = pad(samples)
+    with as_if_large():
+        fast = exact(norm, strict=True, route=route)
+        found = fast.per_sample(batch.contiguous(memory_format=torch.channels_last), sizes)
+    expected = [norm(x[None]) for x in samples]
+    assert_close(*(torch.autograd.grad(loss_of(outputs), norm.weight)[0] for outputs in (found, expected)))
+
+
+@routes
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_route_carries_tangents(route):
     model, samples = Gated(), draw(IMAGES)

@@ -28,8 +28,16 @@ def normalise_layers(
 @kernel
 def normalise_groups(x: Tensor, lead: int, groups: int, *options: Any) -> Tensor:
     if lead:
-        return folded(torch.group_norm, x, groups, *options)
-    return torch.group_norm(x, groups, *options)
+        return folded(_group_norm, x, groups, *options)
+    return _group_norm(x, groups, *options)
+
+
+def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """PyTorch 2.6 and 2.11 crash on a CPU if only the weights get gradients and the channels lie last."""
+    is_trained = any(values is not None and values.requires_grad for values in (weight, bias))
+    if is_trained and x.is_cpu and torch.is_grad_enabled() and not x.requires_grad:
+        x = x.contiguous()
+    return torch.group_norm(x, groups, weight, bias, eps)
 
 
 @kernel
@@ -137,5 +145,5 @@ def _group_norm_by_slices(x: Tensor, where: Region, *options: Any) -> Tensor:
     shapes[:, [axis - 1 for axis in where.axes]] = np.transpose(where.lengths())
     results = []
     for row, shape in zip(x.unbind(), shapes.tolist()):
-        results.append(torch.group_norm(crop(row, shape)[None], *options)[0])
+        results.append(_group_norm(crop(row, shape)[None], *options)[0])
     return stack_padded(results, x.shape[1:])
