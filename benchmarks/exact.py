@@ -10,7 +10,7 @@ from benchmarks._models import Bert, packed_tokens
 from benchmarks._ragged_cases import BERT, CASES
 from benchmarks._ways import padding_of, passes, peak_bytes, ways
 
-SECONDS = 7
+SECONDS = 24
 """For the rounds of one comparison."""
 TEXTS = next(iter(CASES))
 
@@ -21,7 +21,7 @@ def timed(work):
     close = {
         name: run for name, run in work.items() if name != "plain" or once[name] < max(2, 2 * once["exact"])
     }
-    rounds = int(np.clip(SECONDS / sum(once[name] for name in close), 3, 31))
+    rounds = int(np.clip(SECONDS / sum(once[name] for name in close), 5, 31))
     return {**once, **interleave(close, rounds=rounds, warmup=0)}
 
 

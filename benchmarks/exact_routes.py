@@ -55,7 +55,7 @@ The time of a forward pass on each forced route, over that on the route that `ex
 The kernels that `exact` runs on the padded route, over those of the plain model, for four samples of different sizes.
 Views and allocations are not counted. Each group of a split batch runs the model's kernels once more. On small samples
 BatchNorm trains in the way that it does on a GPU. On larger ones a CPU takes a way with more kernels,
-which is faster there.
+which is faster there. A layer at which strides have made all sizes equal adds none, as is common at size 24.
 
 {table(["Model", "Forward", "Training, size 24", "Training, size 100"], counts)}"""
 

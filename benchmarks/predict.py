@@ -72,7 +72,7 @@ def compare(name, model, samples):
     }
     once = interleave({"loop": work["loop"]}, rounds=1)["loop"]
     first = interleave({"predict": work["predict"]}, rounds=1, warmup=0)["predict"]
-    seconds = interleave(work, rounds=int(np.clip(8 / once, 5, 25)), warmup=0)
+    seconds = interleave(work, rounds=int(np.clip(12 / once, 9, 25)), warmup=0)
     report = predict(model, samples, progress=False, with_report=True)[1]
     row = [name, f"{len(samples):,}", report.samples - report.alone, f"{len(samples) / seconds['loop']:,.1f}"]
     row += [f"{seconds['loop'] / seconds['predict']:.2f}", f"{max(first - seconds['predict'], 0):.2f}"]
