@@ -1,0 +1,1 @@
+"""PaddleSeg and PaddleDetection: their configs, their batches and their evaluation."""
