@@ -31,9 +31,10 @@ def text_of(caught):
 def test_stock_arguments_keep_their_names_and_places():
     stock = list(inspect.signature(paddle.io.DataLoader).parameters)
     assert list(inspect.signature(DataLoader).parameters)[:10] == stock[:10]
-    loader = DataLoader(Rows(5), None, None, True, None, 2, False, True, None, 0, True, 2, prefetch_factor=3)
+    loader = DataLoader(Rows(5), None, None, True, None, 2, False, True, None, 0, False, prefetch_factor=3)
     assert isinstance(loader, paddle.io.DataLoader)
-    assert (len(loader), len(iter(loader)), loader.prefetch_factor) == (2, 2, 3)
+    assert (len(loader), len(iter(loader))) == (2, 2)
+    assert (loader.use_buffer_reader, loader.prefetch_factor) == (False, 3)
     assert ids(loader()) == [[0, 1], [2, 3]]
 
 
@@ -292,11 +293,14 @@ def static_graph():
 @workers
 def test_a_static_graph_is_fed_through_paddles_own_queue(static_graph, workers):
     boxes = paddle.static.data("boxes", [None, None, 4], "float32")
-    total = boxes.sum()
+    shape = paddle.shape(boxes)
+    # Paddle 2.6 cannot add up a tensor with no elements.
+    total = paddle.concat([boxes, paddle.zeros([2, 1, 4])], axis=1).sum()
     samples = [{"boxes": np.ones((count, 4), "float32"), "name": "a"} for count in (1, 3, 0, 0)]
     loader = DataLoader(samples, [boxes], return_list=False, batch_size=2, num_workers=workers)
     executor = paddle.static.Executor()
-    assert [executor.run(feed=feed[0], fetch_list=[total])[0] for feed in loader] == [16, 0]
+    results = [executor.run(feed=feed[0], fetch_list=[total, shape]) for feed in loader]
+    assert [(each[0], each[1].tolist()) for each in results] == [(16, [2, 3, 4]), (0, [2, 0, 4])]
     with pytest.raises(KeyError, match="no such file"):
         list(DataLoader(Rows(4, broken=2), num_workers=workers))
 

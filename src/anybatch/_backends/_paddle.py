@@ -8,12 +8,20 @@ import numpy as np
 import paddle
 
 from anybatch._backends._base import Backend, Shape
+from anybatch._backends._paddle_versions import HAS_FLOAT8, create, host_array, same_place
 from anybatch._dtypes import Array, is_raw, name_of, storage
 
-_name = cache(name_of)
+_CPU = paddle.CPUPlace()
 _INTEGERS = {"bool", "uint8", "int8", "int16", "int32", "int64"}
-_FLOATS = {"float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "float32", "float64"}
-_DTYPES = frozenset({*_INTEGERS, *_FLOATS, "complex64", "complex128"})
+_FLOATS = {"bfloat16", "float16", "float32", "float64"}
+_FLOAT8 = {"float8_e4m3fn", "float8_e5m2"} if HAS_FLOAT8 else set()
+_DTYPES = frozenset({*_INTEGERS, *_FLOATS, *_FLOAT8, "complex64", "complex128"})
+
+
+@cache
+def _name(dtype: Any) -> str:
+    # A dtype's own `name` may be "FP32". Its text is always "paddle.float32".
+    return name_of(str(dtype))
 
 
 def check_dtype(name: str) -> None:
@@ -38,21 +46,22 @@ class PaddleBackend(Backend):
         if is_raw(name):
             return array.numpy().view(storage(name))  # type: ignore[no-any-return]
         if array.place.is_cpu_place() and array.size:
-            return np.from_dlpack(array if array.stop_gradient else array.detach())
+            return host_array(array)
         return array.numpy()  # type: ignore[no-any-return]
 
     def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
         name = dtype or array.dtype.name
         check_dtype(name)
         if not array.size:
-            return paddle.Tensor(np.zeros(array.shape, "float32"), place=paddle.CPUPlace()).astype(name)
+            return paddle.Tensor(np.zeros(array.shape, "float32"), place=_CPU).astype(name)
         if not (array.flags.carray and array.dtype.isnative):
             # Paddle 3.3 takes strides in, but its loader and some kernels then ignore them.
             array = np.array(array, array.dtype.newbyteorder("="), order="C")
-        if is_raw(name):
-            bits = paddle.from_dlpack(array.view(f"i{array.itemsize}").reshape(-1))
+        if name in _FLOAT8:
+            bits = paddle.Tensor(array.view(np.int8).reshape(-1), place=_CPU, zero_copy=True)
             return bits.view(name).reshape(array.shape)
-        return paddle.from_dlpack(array)
+        # To Paddle, uint16 is bfloat16.
+        return paddle.Tensor(array.view(np.uint16) if is_raw(name) else array, place=_CPU, zero_copy=True)
 
     def check(self, arrays: Sequence[Any]) -> tuple[str, list[str]] | None:
         if not all(array.is_dense() for array in arrays):
@@ -67,15 +76,15 @@ class PaddleBackend(Backend):
         return not arrays[0].place.is_cpu_place() or not all(array.stop_gradient for array in arrays)
 
     def native_empty(self, shape: Shape, dtype: str, like: Any) -> Any:
-        return paddle.empty(shape, dtype, device=like.place)
+        return create(paddle.empty, shape, dtype=dtype, like=like)
 
     def beside(self, value: Any, like: Any) -> Any:
-        if isinstance(value, paddle.Tensor) and value.place == like.place:
+        if isinstance(value, paddle.Tensor) and same_place(value, like):
             return value
         return paddle.to_tensor(value if self.owns(value) else np.array(value), place=like.place)
 
     def arange(self, length: Any, like: Any) -> Any:
-        return paddle.arange(length, dtype="int64", device=like.place)
+        return create(paddle.arange, length, dtype="int64", like=like)
 
     def where(self, condition: Any, array: Any, other: float) -> Any:
         return paddle.where(condition, array, array.new_full([], other))

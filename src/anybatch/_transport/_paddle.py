@@ -67,7 +67,8 @@ def _check_queueable(dtype: str) -> None:
 def _why_unsendable(value: Any) -> str:
     try:
         if type(value) is not np.ndarray or value.dtype.hasobject:
-            pickle.dumps(value)
+            # Tensors leave as arrays. Paddle 2.6 could not pickle them.
+            pickle.dumps(map_nested(lambda _, leaf: None if _PADDLE.owns(leaf) else leaf, value))
     except Exception as error:
         return str(error) or type(error).__name__
     return ""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
+from anybatch._backends._paddle_versions import in_auto_data_parallel_mode
 from anybatch._collate import Layout
 from anybatch._loader import (
     BatchSampler,
@@ -26,7 +27,7 @@ from anybatch._loader import Pass as PlannedPass
 from anybatch._sizes import PROBED, DatasetCopy
 from anybatch.paddle._fetch import Fetch, Turn
 from anybatch.paddle._job import NumpyGenerator, paddle_job
-from anybatch.paddle._pass import Engine, Pass
+from anybatch.paddle._pass import Engine, Pass, StockLoader
 
 if TYPE_CHECKING:
     from anybatch._plan import Sizes
@@ -37,7 +38,7 @@ _NOT_GIVEN: Any = ...
 _passes = count()
 
 
-class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
+class DataLoader(StockLoader):  # type: ignore[misc]
     """`paddle.io.DataLoader` with every stock argument, for samples of any shape.
 
     An error in the dataset, the sampler or `collate_fn` is raised by the loop, in its turn, with or without
@@ -123,7 +124,7 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
             self._progress = Progress(batch_sampler._schedule, batch_sampler._schedule)
         else:
             self._progress = Progress(loading.schedule, None, dataset if stream else None)
-        if self._planned and paddle.distributed.auto_parallel.auto_dp_utils.in_auto_dp_mode():
+        if self._planned and in_auto_data_parallel_mode():
             raise ValueError(
                 "Automatic data parallelism replaces the batch sampler, so batches cannot be planned. Leave out "
                 "bucket, budget and sizes, or train with paddle.DataParallel, where each rank gets its share."

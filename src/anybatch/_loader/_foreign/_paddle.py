@@ -19,6 +19,7 @@ import numpy as np
 import paddle
 
 from anybatch._backends import get_backend
+from anybatch._backends._paddle_versions import DenseTensor, DenseTensorArray
 from anybatch._collate import Spec
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
@@ -225,7 +226,7 @@ def _report_death(thread: threading.Thread, iterator: Any) -> None:
     if iterator._thread_done_event.is_set():
         return
     with suppress(Exception):  # The caller may leave at any moment, and close the queue.
-        arrays = paddle.base.core.DenseTensorArray()
+        arrays = DenseTensorArray()
         arrays.append(_dense(TOKEN))
         iterator._structure_infos.append([_Raises.of(iterator._anybatch_error)])
         iterator._blocking_queue.push(arrays)
@@ -233,7 +234,7 @@ def _report_death(thread: threading.Thread, iterator: Any) -> None:
 
 
 def _dense(array: Array, copy: bool = True) -> Any:
-    tensor = paddle.base.core.DenseTensor()
+    tensor = DenseTensor()
     tensor.set(array, paddle.CPUPlace(), not copy)
     return tensor
 
@@ -241,6 +242,7 @@ def _dense(array: Array, copy: bool = True) -> Any:
 @cache
 def _mend_empty_arrays() -> None:
     """In this worker, send an array with no elements by value: shared memory drops its shape, and fails."""
-    kind = paddle.base.core.DenseTensor
-    if shared := getattr(ForkingPickler, "_extra_reducers", {}).get(kind):
-        ForkingPickler.register(kind, lambda t: (_dense, (np.array(t),)) if 0 in t.shape() else shared(t))
+    if shared := getattr(ForkingPickler, "_extra_reducers", {}).get(DenseTensor):
+        ForkingPickler.register(
+            DenseTensor, lambda t: (_dense, (np.array(t),)) if 0 in t.shape() else shared(t)
+        )

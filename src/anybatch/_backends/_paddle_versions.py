@@ -1,0 +1,66 @@
+"""What differs between Paddle 2.6 and 3.x. No other module asks which of them it runs on.
+
+tests/paddle runs on the oldest and on the newest release that we support.
+"""
+
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import core
+
+from anybatch._dtypes import Array
+
+# What the loader's queue carries. Paddle 3.0 renamed both.
+DenseTensor: Any = getattr(core, "DenseTensor", None) or core.LoDTensor
+DenseTensorArray: Any = getattr(core, "DenseTensorArray", None) or core.LoDTensorArray
+
+HAS_FLOAT8 = hasattr(paddle, "float8_e4m3fn")
+
+# Paddle 3.2 gave `device=` to the functions that make tensors, along with `new_empty`.
+_TAKES_DEVICE = hasattr(paddle.Tensor, "new_empty")
+
+
+def host_array(tensor: Any) -> Array:
+    """A CPU tensor that has elements, in NumPy: a view, or in Paddle 2.6 a copy."""
+    if hasattr(tensor, "__dlpack__"):
+        return np.from_dlpack(tensor if tensor.stop_gradient else tensor.detach())
+    return tensor.numpy()  # type: ignore[no-any-return]
+
+
+def same_place(one: Any, other: Any) -> bool:
+    """Whether two tensors are on one device. In Paddle 2.6, `==` on their places compares identities."""
+    return str(one.place) == str(other.place)
+
+
+def create(function: Any, *arguments: Any, dtype: str, like: Any) -> Any:
+    """Call a function such as `paddle.empty`, for a tensor on the device of `like`."""
+    if _TAKES_DEVICE:
+        return function(*arguments, dtype=dtype, device=like.place)
+    tensor = function(*arguments, dtype=dtype)
+    return tensor if same_place(tensor, like) else paddle.to_tensor(tensor, place=like.place)
+
+
+def in_auto_data_parallel_mode() -> bool:
+    """Whether `enable_auto_dp` has been called, on a Paddle that has it."""
+    module = getattr(paddle.distributed.auto_parallel, "auto_dp_utils", None)
+    return module is not None and bool(module.in_auto_dp_mode())
+
+
+def _mend_set_rng_state() -> None:
+    """Paddle 2.6 raises AttributeError whenever `set_rng_state` is given a device, as the probe gives it."""
+    stock = paddle.set_rng_state
+
+    def set_rng_state(state_list: Any, device: Any = None) -> None:
+        if device == "cpu":
+            core.default_cpu_generator().set_state(*state_list)
+        else:
+            stock(state_list, device)
+
+    try:
+        stock(paddle.get_rng_state("cpu"), "cpu")
+    except AttributeError:
+        paddle.set_rng_state = set_rng_state
+
+
+_mend_set_rng_state()
