@@ -20,11 +20,11 @@ if TYPE_CHECKING:
         mask,
         uncollate,
     )
-    from anybatch._doctor import doctor
     from anybatch._leaks import check_padding
     from anybatch._loader import BatchSampler, Collate, collate
     from anybatch._plan import bucket
     from anybatch._sizes import find_sizes, load_sizes, save_sizes
+    from anybatch._toolkits.configs import doctor
 
 __version__ = "0.1.0"
 
@@ -62,7 +62,7 @@ if not TYPE_CHECKING:
             "_loader": "BatchSampler Collate collate",
             "_plan": "bucket",
             "_sizes": "find_sizes load_sizes save_sizes",
-            "_doctor": "doctor",
+            "_toolkits.configs": "doctor",
             "_leaks": "check_padding",
         },
         submodules="masked geometry torch paddle tensorflow jax",

@@ -56,12 +56,6 @@ def test_labels_that_were_read_as_images_are_named_and_not_converted(tmp_path):
     assert "def mend" not in str(report)
 
 
-def test_a_folder_of_videos_is_refused_with_what_it_holds(tmp_path):
-    (tmp_path / "a.mp4").touch()
-    with pytest.raises(ab.BatchError, match=r"1 video: a\.mp4"):
-        examine(tmp_path)
-
-
 def test_samples_fields_and_checks_that_were_left_out():
     nan = np.full(3, np.nan)
     dataset = [

@@ -49,7 +49,7 @@ def test_json_has_a_version_and_every_index():
     )
     assert (content["version"], content["ok"], content["faulty"]) == (1, False, [3])
     finding = content["findings"][0]
-    assert " ".join(finding) == "kind severity path message indices files seen details advice fix"
+    assert " ".join(finding) == "kind severity path message indices files seen details advice fix split"
     assert (finding["kind"], finding["indices"], finding["files"]) == ("channels", [3], ["image3.jpg"])
 
 

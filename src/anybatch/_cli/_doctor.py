@@ -6,6 +6,10 @@ examples:
   anybatch doctor photos/
   anybatch doctor images/ labels/
   anybatch doctor instances.json --images val2017/
+  anybatch doctor my_config.yml --batch-size 4
+  anybatch doctor data/train_list.txt
+  anybatch doctor train.record-*
+  anybatch doctor clips/
 
 exit codes: 0 no fault in what was checked, 1 errors or warnings, 2 bad input, 130 interrupted
 """
@@ -22,7 +26,7 @@ from pathlib import Path
 from anybatch._cli import INTERRUPTED
 from anybatch._cli._arguments import at_least
 from anybatch._cli._target import load_target
-from anybatch._doctor._finding import KINDS
+from anybatch._doctor import KINDS, is_location
 from anybatch._errors import BatchError, require
 
 FAULTS = 1
@@ -30,18 +34,21 @@ FAULTS = 1
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("target", help="module:name or file.py:name of a dataset or its factory; a folder; a COCO file")
-    add("labels", nargs="?", help="after a folder of images, the folder of their label files")
-    add("--images", metavar="FOLDER", help="the images of a COCO file, if they are not beside it")
-    add("--decode", action="store_true", help="decode image files instead of reading their headers")
+    add(
+        "target",
+        help="module:name or file.py:name of a dataset or its factory; a folder of images or videos; a COCO "
+        "file; a PaddleSeg or PaddleDetection config; a PaddleSeg list; TFRecords",
+    )
+    add("labels", nargs="*", help="after a folder of images, that of their labels; after a shard, the others")
+    add("--images", metavar="FOLDER", help="the images of a COCO file or a list, if they are not beside it")
+    add("--decode", action="store_true", help="decode every image and frame instead of reading headers")
     add("--limit", type=at_least(1), metavar="N", help="read only the first N samples")
     add("--num-workers", type=at_least(0), default=0, metavar="N", help="processes that read samples")
     add(
         "--batch-size",
         type=at_least(1),
-        default=16,
         metavar="N",
-        help="for the costs and the loader call (16)",
+        help="for the costs and the loader call (16), or in place of a config's",
     )
     add("--ignore-index", type=int, metavar="N", help="the class your loss ignores (the dataset's, or 255)")
     add("--framework", choices=("torch", "paddle", "tensorflow", "jax", "numpy"), help="for the loader call")
@@ -58,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anybatch._doctor import doctor
+    from anybatch._toolkits.configs import doctor
 
     if options.html:
         # Said now, not after a long scan.
@@ -74,11 +81,17 @@ def run(options: argparse.Namespace) -> int:
     # What the dataset prints must not end up in the report.
     with redirect_stdout(sys.stderr):
         dataset = load_target(options.target) if is_code else options.target
-        names = ("labels", "images", "decode", "limit", "batch_size", "ignore_index", "framework")
+        names = ("images", "decode", "limit", "batch_size", "ignore_index", "framework", "num_workers")
+        given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
+        # The shell has turned a pattern of shards into several arguments.
+        if options.labels and is_location([options.target, *options.labels]):
+            dataset = [options.target, *options.labels]
+        elif len(options.labels) > 1:
+            raise BatchError("Only shards of TFRecords can be given together. Name their folder instead.")
+        elif options.labels:
+            given["labels"] = options.labels[0]
         try:
-            report = doctor(
-                dataset, num_workers=options.num_workers, **{name: getattr(options, name) for name in names}
-            )
+            report = doctor(dataset, **given)
         except TypeError as error:
             raise BatchError(str(error)) from error
     findings = [replace(f, severity="note") if f.kind in options.allow else f for f in report.findings]

@@ -1,5 +1,62 @@
-"""Finding out which field, which files and which transform break a batch."""
+"""Finding out which field, which files and which transform break a batch.
 
-from anybatch._doctor._examine import doctor
+`examine` takes a dataset or its files. The other names are for `_toolkits.configs`, which makes one report from
+the datasets of a config.
+"""
 
-__all__ = ["doctor"]
+from anybatch._doctor._case import Case
+from anybatch._doctor._check_forms import check_forms
+from anybatch._doctor._check_masks import white_files_to_one
+from anybatch._doctor._check_reading import check_failures
+from anybatch._doctor._check_values import check_values
+from anybatch._doctor._coverage import what_was_skipped
+from anybatch._doctor._examine import USUAL_BATCH_SIZE, Options, examine, run_checks, scanned, summarise
+from anybatch._doctor._exhibits import Exhibits
+from anybatch._doctor._finding import KINDS, SEVERITIES, Finding, Severity
+from anybatch._doctor._flaws import Flaw, Remark, Sample
+from anybatch._doctor._listing import Location
+from anybatch._doctor._open import is_location
+from anybatch._doctor._pairs import ListFile, Pairs
+from anybatch._doctor._pipeline import Pipeline, Step
+from anybatch._doctor._prescribe import with_fixes
+from anybatch._doctor._report import Report
+from anybatch._doctor._skipped import Skipped, counted
+from anybatch._doctor._trace import Call, sides, trace
+from anybatch._doctor._track import Track
+
+__all__ = [
+    "KINDS",
+    "SEVERITIES",
+    "USUAL_BATCH_SIZE",
+    "Call",
+    "Case",
+    "Exhibits",
+    "Finding",
+    "Flaw",
+    "ListFile",
+    "Location",
+    "Options",
+    "Pairs",
+    "Pipeline",
+    "Remark",
+    "Report",
+    "Sample",
+    "Severity",
+    "Skipped",
+    "Step",
+    "Track",
+    "check_failures",
+    "check_forms",
+    "check_values",
+    "counted",
+    "examine",
+    "is_location",
+    "run_checks",
+    "scanned",
+    "sides",
+    "summarise",
+    "trace",
+    "what_was_skipped",
+    "white_files_to_one",
+    "with_fixes",
+]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Iterator, Mapping
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any
 
 import anybatch.geometry  # noqa: F401  A package is entered before its parts: see `anybatch._lazy`.
+from anybatch._doctor._flaws import Flaw
 from anybatch._errors import BatchError
 from anybatch.geometry._segmentation import decompress
 
@@ -15,13 +16,6 @@ Box = tuple[float, float, float, float]
 Size = tuple[int, int]
 
 _NO_PIXEL = "has run lengths of background alone"
-
-
-class Flaw(NamedTuple):
-    """`topic` is a key of `_check_records.TOPICS`, and `seen` says what the record holds."""
-
-    topic: str
-    seen: str
 
 
 def brief(value: object) -> str:

@@ -18,8 +18,9 @@ from math import isfinite
 from typing import Any
 
 from anybatch._backends import backend_of
-from anybatch._doctor._annotations import Box, Flaw, Size, as_box, brief, flaws_beside_the_box, name_of
+from anybatch._doctor._annotations import Box, Size, as_box, brief, flaws_beside_the_box, name_of
 from anybatch._doctor._coco import Annotations
+from anybatch._doctor._flaws import Flaw
 from anybatch._dtypes import decode
 
 _COCO_KEYS = frozenset({"category_id", "image_id", "iscrowd", "segmentation", "bbox_mode"})

@@ -13,7 +13,9 @@ import numpy as np
 from anybatch._collate import Keep, Layout, Pad
 from anybatch._collate._column import Column
 from anybatch._collate._field import Field, Origin
+from anybatch._collate._layouts import source
 from anybatch._doctor._finding import Finding, Severity
+from anybatch._doctor._flaws import Remark
 from anybatch._doctor._inspect import layout_at
 from anybatch._doctor._ledger import EXAMPLES
 from anybatch._doctor._names import files_in, listed_files, on_disk
@@ -32,6 +34,7 @@ Descriptions: TypeAlias = Mapping[int, str] | Callable[[int], str]
 """What a sample holds, by its index."""
 
 _NAMED = 1000
+_WRITTEN_OUT = 20
 _GLANCE = 256
 
 
@@ -47,6 +50,10 @@ class Case:
     ignore_index: int
     ignore_index_is_known: bool
     """Whether the caller or the dataset gave it. Otherwise it is only the usual one."""
+    again: str
+    """The source of a call that examines the dataset as this one does."""
+    split: str = ""
+    """The dataset's name in a config."""
     findings: list[Finding] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     """The checks that were not made, or not on every sample."""
@@ -71,6 +78,10 @@ class Case:
     @property
     def source(self) -> Source | None:
         return self.dataset if isinstance(self.dataset, Source) else None
+
+    @property
+    def is_read_by_toolkit(self) -> bool:
+        return self.source is not None and self.source.is_read_by_toolkit
 
     @property
     def tracks(self) -> list[Track]:
@@ -162,6 +173,26 @@ class Case:
                 Skipped("check", f"{question}, in all but {checked} of {len(rows):,} samples.")
             )
 
+    def remark(self, remark: Remark, path: Path = ()) -> None:
+        details = [f"  {line}" for line in remark.details[:EXAMPLES]]
+        if len(remark.details) > EXAMPLES:
+            details.append(f"  and {len(remark.details) - EXAMPLES:,} more")
+        kind, severity, message, advice, _ = remark
+        self.report(kind, severity, path, (), message, advice=advice, seen={}, details=details)
+
+    def files_of(self, kind: str, files: Sequence[str]) -> tuple[str, str]:
+        """Source for the label files of a finding: lines that must come first, and an expression."""
+        if len(files) <= _WRITTEN_OUT:
+            return "", source(list(dict.fromkeys(files)))
+        again = self.again if self.scan.stopped is None else f"{self.again[:-1]}, limit={self.count})"
+        wanted = source((kind, "label", self.split))
+        lines = [
+            "import anybatch as ab",
+            "",
+            f"findings = [f for f in {again}.findings if (f.kind, f.path, f.split) == {wanted}]",
+        ]
+        return "\n".join(lines) + "\n", "{file for finding in findings for file in finding.files}"
+
     def report(
         self,
         kind: str,
@@ -207,5 +238,6 @@ class Case:
                 tuple(details),
                 advice,
                 fix,
+                self.split,
             )
         )

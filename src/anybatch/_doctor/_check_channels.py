@@ -18,13 +18,11 @@ from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._masks import channels_agree
 from anybatch._doctor._roles import plane
-from anybatch._doctor._sources import OnDisk
+from anybatch._doctor._sources import OnDisk, is_8_bit_png
 from anybatch._doctor._track import Track
 from anybatch._dtypes import Array, kind
 
 _MOST_CHECKED = 20
-_PNG_DEPTH = 24
-"""The byte of a PNG file that holds its bits a channel."""
 _AT_THE_FILE = (
     "Bring them to one colour mode where the files are opened. ab.doctor on their folder prints the code for "
     "the modes that it finds."
@@ -201,10 +199,14 @@ def _one_channel(case: Case, track: Track, rows: Array) -> tuple[str, str]:
     if "P" in {form.mode for form in forms} and any(form.rank == 3 for form in forms):
         return "The others hold palette indices and these hold colours, so map each colour to its index.", ""
     advice = "One channel holds the numbers of each."
-    if len(rows) <= _MOST_CHECKED:
+    if len(rows) <= _MOST_CHECKED or case.is_read_by_toolkit:
         files = [_grey_png(case, track, row) for row in rows.tolist()]
         if all(files):
-            return f"{advice} This rewrites the files:", fixes.resave_labels(files)
+            return f"{advice} This rewrites the files:", fixes.resave_labels(
+                *case.files_of("channels", files)
+            )
+    if case.is_read_by_toolkit:
+        return f"{advice} Save that one alone, as PNG.", ""
     axes = set()
     for group in track.groups:
         if group.form.rank == 3:
@@ -226,10 +228,9 @@ def _grey_png(case: Case, track: Track, row: int) -> str:
         return ""
     if header.format != "PNG" or header.mode not in ("RGB", "RGBA"):
         return ""
-    with open(file, "rb") as stream:
-        # Pillow reads only the upper byte of 16-bit colour.
-        if stream.read(_PNG_DEPTH + 1)[_PNG_DEPTH] != 8:
-            return ""
+    # Pillow reads only the upper byte of 16-bit colour.
+    if not is_8_bit_png(file):
+        return ""
     stored, loaded = _host(OnDisk(file)), _host(case.value(row, track.path))
     if stored is None or loaded is None or not channels_agree(stored):
         return ""

@@ -23,6 +23,13 @@ def check_forms(case: Case) -> None:
             _sparse(case, track)
         odd: dict[str, Array] = {}
         for group in track.groups:
+            # A toolkit takes the numbers in a label, whether or not they have a palette.
+            if (
+                case.is_read_by_toolkit
+                and track.role == "mask"
+                and {group.form.mode, track.usual.mode} <= {"L", "P"}
+            ):
+                continue
             if reason := track.difference(group.form):
                 odd.setdefault(reason, np.zeros(case.count, bool))[group.rows] = True
         if track.role == "boxes" and track.is_array and track.usual.rank == 2:

@@ -11,7 +11,7 @@ from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._masks import WHITE, Content
 from anybatch._doctor._scan import guarded
-from anybatch._doctor._sources import OnDisk
+from anybatch._doctor._sources import OnDisk, is_8_bit_png
 from anybatch._doctor._track import Track
 from anybatch._dtypes import Array
 
@@ -84,15 +84,28 @@ def _white(case: Case, track: Track, white: Array, noisy: Array, ones: Array) ->
     if len(ones):
         message += f". In {case.share(ones)} it holds 0 and 1 instead"
     if case.ignore_index == WHITE:
-        message += (
-            ". With an ignore index of 255, the usual one, the foreground gets no gradient and the model "
-            "learns background alone"
+        cause = (
+            "The dataset's ignore_index is 255, so"
+            if case.split
+            else "With an ignore index of 255, the usual one,"
         )
+        message += f". {cause} the foreground gets no gradient and the model learns background alone"
     fix = fixes.white_to_one(track.usual, some_are_ones=len(ones) > 0)
     advice = "If 255 is the foreground, make it class 1 as each label is loaded, before any padding"
     advice += ":" if fix else "."
     rows = white if case.ignore_index == WHITE or len(ones) else noisy
+    if case.is_read_by_toolkit:
+        advice, fix = white_files_to_one(case, "mask-values", rows, is_clean=not len(noisy))
     case.report("mask-values", "warning", track.path, rows, f"{message}.", advice=advice, fix=fix)
+
+
+def white_files_to_one(case: Case, kind: str, rows: Array, *, is_clean: bool) -> tuple[str, str]:
+    """Advice and a fix for label files in which 255 stands for class 1."""
+    files = [case.file(row, ("label",), load=False) for row in rows.tolist()]
+    if not is_clean or not all(file and is_8_bit_png(file) for file in files):
+        return "If 255 is the foreground, save the labels again as PNG, with 1 for every value above 127.", ""
+    advice = "If 255 is the foreground, make it class 1. This rewrites the files:"
+    return advice, fixes.resave_white_as_one(*case.files_of(kind, files))
 
 
 def _blank(case: Case, track: Track) -> None:

@@ -1,4 +1,4 @@
-"""Faulty records in a COCO file, and malformed boxes and annotations in any dataset."""
+"""Faulty records in the formats that the doctor reads, and malformed boxes and annotations in any dataset."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._coco import Coco
 from anybatch._doctor._finding import Severity
-from anybatch._doctor._ledger import EXAMPLES
+from anybatch._doctor._flaws import Remark
 from anybatch._doctor._names import annotations_of
 from anybatch._doctor._skipped import counted
 from anybatch._dtypes import Array
@@ -135,6 +135,55 @@ TOPICS = {
         "It will not open on other machines. Write it relative to the images' folder, with forward slashes.",
         leave_out=False,
     ),
+    "feature": Topic(
+        "record",
+        "error",
+        "A feature is not what the Object Detection API's decoder parses",
+        "Write it with the type that is named.",
+    ),
+    "lengths": Topic(
+        "record",
+        "error",
+        "The lists that describe the objects have different lengths",
+        "Give every list under image/object one entry for each object.",
+    ),
+    "format": Topic(
+        "record",
+        "error",
+        "An image is not JPEG, PNG, GIF or BMP, which the Object Detection API decodes,",
+        "Convert it to JPEG. A file's suffix does not say what is in it.",
+    ),
+    "stated-size": Topic(
+        "record",
+        "warning",
+        "The height and width on record are not the image's",
+        "Put in the image's own. Boxes that were divided by the wrong size miss their objects.",
+    ),
+    "background": Topic(
+        "record",
+        "warning",
+        "A class is below 1",
+        "The Object Detection API keeps 0 for the background. Number the classes from 1, as in the label map.",
+    ),
+    "not-fractions": Topic(
+        "boxes",
+        "warning",
+        "A box lies outside 0 to 1",
+        "Divide x by the image's width and y by its height, and clip what is cut off by the edge.",
+    ),
+    "frame-size": Topic(
+        "size",
+        "error",
+        "The frames change their size",
+        "Such frames cannot be stacked into one clip. Encode the video again at one size.",
+    ),
+    "turned-video": Topic(
+        "exif",
+        "note",
+        "A video has a rotation tag",
+        "OpenCV and players turn its frames, and PyAV does not. The sizes here are as stored.",
+        leave_out=False,
+    ),
 }
 
 _ANNOTATIONS: Path = ("annotations",)
@@ -147,6 +196,8 @@ def check_records(case: Case) -> None:
         _remarks_on_the_file(case, case.source)
     else:
         _lost_in_the_index(case)
+    for remark in case.source.remarks if case.source else ():
+        case.remark(remark)
     for path, topic, rows, examples in case.ledger.marked("flaw"):
         # Four numbers in a field without a name are boxes only if most of them could be.
         has_name = bool(path) and isinstance(path[-1], str)
@@ -211,12 +262,9 @@ def _flaws_of_the_file(case: Case, coco: Coco) -> None:
 
 def _remarks_on_the_file(case: Case, coco: Coco) -> None:
     if orphans := coco.content.orphans:
-        details = [f"  {line}" for line in orphans[:EXAMPLES]]
-        if len(orphans) > EXAMPLES:
-            details.append(f"  and {len(orphans) - EXAMPLES:,} more")
         message = f"No image in the file owns {counted(len(orphans), 'annotation')}."
         advice = "Loaders pass over them, so their objects are lost. Add their images, or remove them."
-        case.report("record", "warning", _ANNOTATIONS, (), message, advice=advice, seen={}, details=details)
+        case.remark(Remark("record", "warning", message, advice, orphans), _ANNOTATIONS)
     if coco.content.absent:
         keys = some([f'"{key}"' for key in coco.content.absent])
         advice = "pycocotools and most detection datasets read these keys. Add them if yours does."

@@ -51,6 +51,8 @@ def check_sizes(case: Case) -> None:
         if _changing(case, track):
             continue
         _huge(case, track)
+        if case.source and not case.source.has_one_size:
+            continue
         if not _few_differ(case, track):
             _keeps_aspect(case, track)
 

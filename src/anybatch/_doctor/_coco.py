@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from anybatch._doctor._annotations import Flaw, Size, brief
+from anybatch._doctor._annotations import Size, brief
 from anybatch._doctor._coco_file import ImageRecord, parse_coco
+from anybatch._doctor._flaws import Flaw
 from anybatch._doctor._listing import Location
-from anybatch._doctor._locate import Locator, is_foreign
+from anybatch._doctor._locate import Locator, is_foreign, likeliest_folder
+from anybatch._doctor._skipped import counted
 from anybatch._doctor._sources import Folder, OnDisk, Source
 from anybatch._errors import BatchError
 from anybatch._sizes import Header
-
-_PROBED = 50
 
 
 class Annotations(list[dict[str, Any]]):
@@ -45,14 +45,14 @@ class Coco(Source):
         """Image files that have no record, and that are read after those that have one."""
         self._labels: dict[str, str] = {}
 
-        locator = Locator()
         if images is None:
-            self.root = _likeliest([*_usual_folders(Path(file)), *nearby], self.records, locator)
+            names = [record.name for record in self.records if record.name]
+            self.root = likeliest_folder([*_usual_folders(Path(file)), *nearby], names)
         else:
             self.root = os.fspath(images)
         if not self.root:
             self.title += " (sizes on record; the image files were not found)"
-        self._files = self._locate(locator)
+        self._files = self._locate(Locator())
 
     def __len__(self) -> int:
         return len(self.records)
@@ -74,6 +74,11 @@ class Coco(Source):
         if self._labels and (label := self._labels.get(os.path.abspath(image))):
             return [image, label]
         return [image]
+
+    def checked(self, count: int) -> list[str]:
+        images = super().checked(count) if self.root else ["the image sizes on record"]
+        annotations = sum(len(record.annotations) for record in self.records[:count])
+        return [*images, f"{counted(annotations, 'annotation')} in {os.path.basename(self.file)}"]
 
     def join(self, folder: Folder) -> bool:
         """Take in the folder's label files and its other images, unless this file lists none of its images."""
@@ -118,19 +123,3 @@ def _usual_folders(file: Path) -> list[str]:
     if home.resolve().name.lower().startswith("annotation"):
         folders += [above / "images" / split, above / "images", above]
     return [os.fspath(folder) for folder in folders if folder.is_dir()]
-
-
-def _likeliest(folders: Sequence[str], records: Sequence[ImageRecord], locator: Locator) -> str:
-    """The first folder that holds the most of a spread of the names, or nothing if none holds any."""
-    names = [record.name for record in records if record.name]
-    names = names[:: len(names) // _PROBED + 1]
-    best, best_score = "", (0, 0)
-    for folder in folders:
-        found = as_written = 0
-        for name in names:
-            local = locator.find(folder, name)
-            found += local is not None
-            as_written += local == name
-        if (found, as_written) > best_score:
-            best, best_score = folder, (found, as_written)
-    return best

@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from anybatch._doctor._annotations import Flaw, Size, brief, name_of
+from anybatch._doctor._annotations import Size, brief, name_of
+from anybatch._doctor._flaws import Flaw
 from anybatch._doctor._listing import Location
 from anybatch._errors import BatchError
 

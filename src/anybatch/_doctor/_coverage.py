@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from anybatch._collate._layouts import source
 from anybatch._doctor._case import Case
 from anybatch._doctor._coco import Coco
@@ -30,18 +28,9 @@ def what_was_checked(case: Case) -> tuple[str, ...]:
                 checked.append(f"{words} {some(names)}")
         checked.append("NaN and infinity in floats")
         return tuple(checked)
-    checked = []
-    if not case.source.root:
-        checked.append("the image sizes on record")
-    elif case.source.decode:
-        checked.append("the pixels of the image files")
-    else:
-        checked.append("the headers of the image files")
+    checked = case.source.checked(case.count)
     if ("label",) in case.all_tracks:
         checked.append("the pixels of the label files")
-    if isinstance(case.source, Coco):
-        count = sum(len(record.annotations) for record in case.source.records[: case.count])
-        checked.append(f"{counted(count, 'annotation')} in {os.path.basename(case.source.file)}")
     return tuple(checked)
 
 
@@ -81,10 +70,8 @@ def _of_files(case: Case, files: Source) -> list[Skipped]:
         )
         skipped.append(Skipped("pixels", message, "image"))
     elif not files.decode:
-        message = (
-            "The pixels of the images, so damage inside a file may be missed. Use decode=True, or --decode."
-        )
-        skipped.append(Skipped("pixels", message, "image"))
+        message = f"{files.not_decoded()} Use decode=True, or --decode."
+        skipped.append(Skipped("pixels", message, case.image.spelling if case.image else "image"))
     is_annotated = isinstance(files, Coco) and any(record.annotations for record in files.records)
     if isinstance(files, Coco) and is_annotated and not files.content.has_objects:
         message = "The content of the annotations, which are captions or panoptic segments and not objects."

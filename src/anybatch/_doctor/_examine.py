@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from math import prod
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from anybatch._backends import FRAMEWORKS
 from anybatch._collate import Layout, Pad, refuse_table
 from anybatch._collate._layouts import source
 from anybatch._doctor._case import Case
@@ -35,7 +35,7 @@ from anybatch._doctor._ledger import BRANCHES
 from anybatch._doctor._listing import Location
 from anybatch._doctor._masks import WHITE
 from anybatch._doctor._names import annotations_of, inherited
-from anybatch._doctor._open import open_source
+from anybatch._doctor._open import is_location, open_source
 from anybatch._doctor._pipeline import Pipeline
 from anybatch._doctor._prescribe import (
     check_layouts,
@@ -48,10 +48,10 @@ from anybatch._doctor._report import FieldSummary, Report
 from anybatch._doctor._scan import is_stream, length_of, scan, stand_in
 from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._track import Track
+from anybatch._doctor._videos import Videos
 from anybatch._errors import BatchError, require
 from anybatch._loader import Collate
 from anybatch._paths import Path, spell
-from anybatch._plan._options import whole
 from anybatch._sizes import Axes
 
 _CHECKS = (
@@ -73,63 +73,81 @@ _CHECKS = (
 )
 """In order: each may flag samples as faulty, which later ones then leave aside."""
 
+USUAL_BATCH_SIZE = 16
 _WORTH_BUCKETING = 0.02
 _MOST_UNBATCHABLE = 4
 _FEWEST_UNTRIED = 12
 
 
-def doctor(
-    dataset: Any,
-    *,
-    batch_size: int = 16,
-    layouts: Mapping[Any, Layout] | None = None,
-    fill: float | Sequence[float] | str | None = None,
-    ignore_index: int | None = None,
-    framework: str | None = None,
-    labels: Location | None = None,
-    images: Location | None = None,
-    decode: bool = False,
-    limit: int | None = None,
-    num_workers: int = 0,
-    progress: bool = True,
-) -> Report:
-    """Read a dataset, and say which field, which files and which transform break its batches.
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `anybatch.doctor`, checked. `batch_size` is None if the caller gave none."""
 
-    A sample that raises is a finding, and Ctrl-C gives the report so far. `report.skipped` lists what was
-    not read. The dataset and the random generators are left as they were, except that an iterator is used up.
+    collator: Collate
+    layouts: Mapping[Any, Layout] | None
+    batch_size: int | None
+    ignore_index: int | None
+    framework: str | None
+    labels: Location | None
+    images: Location | None
+    decode: bool
+    limit: int | None
+    workers: int
+    progress: bool
 
-    Args:
-        dataset: Anything that can be indexed or iterated, a folder of images, or a COCO file.
-        batch_size: For the costs and the loader call.
-        layouts: The layouts that you batch with, and `fill` your fill. What they settle is not reported.
-        ignore_index: The class that your loss ignores in masks. By default the dataset's own, or 255.
-        framework: Which one to write the loader call for. By default the dataset's.
-        labels: With a folder of images, the folder of their label files.
-        images: With a COCO file, the folder of its images.
-        decode: With a folder or a COCO file, decode every image instead of reading its header.
-        limit: Read only the first this many samples. A stream of unknown length has a default.
-        num_workers: Processes that read a dataset with indices.
-        progress: Show a bar during a long scan, in a terminal or a notebook.
+    def call_on(self, first: str) -> str:
+        """The source of a call that reads `first` as these options do."""
+        arguments = [first]
+        for key, folder in (("labels", self.labels), ("images", self.images)):
+            if folder:
+                arguments.append(f"{key}={source(os.fspath(folder))}")
+        if self.decode:
+            arguments.append("decode=True")
+        if self.layouts:
+            entries = [f"{source(path)}: ab.{layout!r}" for path, layout in self.layouts.items()]
+            arguments.append(f"layouts={{{', '.join(entries)}}}")
+        return f"ab.doctor({', '.join(arguments)})"
 
-    Examples:
-        >>> import numpy as np, anybatch as ab
-        >>> dataset = [{"image": np.zeros((1 if index == 7 else 3, 32, 32))} for index in range(10)]
-        >>> report = ab.doctor(dataset)
-        >>> report.ok, [(finding.kind, finding.path, finding.indices) for finding in report.findings]
-        (False, [('channels', 'image', (7,))])
-    """
-    batch_size, workers = whole("batch_size", batch_size, 1), whole("num_workers", num_workers, 0)
-    limit = None if limit is None else whole("limit", limit, 1)
-    if framework not in (None, *FRAMEWORKS):
-        raise ValueError(f"framework must be one of {FRAMEWORKS}; got {framework!r}.")
-    collator = Collate(layouts, fill=fill)
-    folders = {"labels": labels, "images": images}
-    if isinstance(dataset, (str, os.PathLike)):
-        require("PIL.Image", extra="images")
-        first, dataset = source(os.fspath(dataset)), open_source(dataset, labels, images, decode)
+
+@contextmanager
+def scanned(
+    dataset: Any, options: Options, again: str, *, split: str = "", judge_labels: bool = True
+) -> Iterator[Case]:
+    """Read the dataset. It may be read again inside the block, after which its random state is put back."""
+    stream = is_stream(dataset) or length_of(dataset) is None
+    ignore_index = options.ignore_index
+    if ignore_index is None and isinstance(own := inherited(dataset, "ignore_index"), Integral):
+        ignore_index = int(own)
+    ignored = WHITE if ignore_index is None else ignore_index
+
+    pipeline, twin = Pipeline(dataset), stand_in(dataset)
+    inspector = Inspector(options.collator, annotations_of(dataset), judge_labels=judge_labels)
+    with pipeline.untouched():
+        found = scan(twin, inspector, limit=options.limit, workers=options.workers, progress=options.progress)
+        if not found.ledger.count and found.stopped == "interrupted":
+            raise KeyboardInterrupt
+        if not found.ledger.count:
+            raise BatchError("The dataset has no samples.")
+        is_known = ignore_index is not None
+        yield Case(twin, found, stream, pipeline, options.collator, ignored, is_known, again, split)
+
+
+def run_checks(case: Case) -> None:
+    for check in _CHECKS:
+        check(case)
+
+
+def examine(dataset: Any, options: Options) -> Report:
+    """The report on a dataset, or on the files at a path."""
+    if is_location(dataset):
+        is_one = isinstance(dataset, (str, os.PathLike))
+        first = source(os.fspath(dataset) if is_one else list(map(os.fspath, dataset)))
+        dataset = open_source(dataset, options.labels, options.images, options.decode, options.limit)
+        if not isinstance(dataset, Videos):
+            require("PIL.Image", extra="images")
         name = dataset.title
-    elif decode or any(folders.values()):
-        raise TypeError("labels, images and decode go with the path of a folder or of a COCO file.")
+    elif options.decode or options.labels or options.images:
+        raise TypeError("labels, images and decode go with the path of a folder or of a file.")
     else:
         first, name = "dataset", type(dataset).__name__
     if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
@@ -138,29 +156,8 @@ def doctor(
             f"  ab.doctor(dataset[{source(next(iter(dataset)))}])"
         )
     refuse_table(dataset)
-    stream = is_stream(dataset) or length_of(dataset) is None
-    if ignore_index is None and isinstance(own := inherited(dataset, "ignore_index"), Integral):
-        ignore_index = int(own)
-    ignored = WHITE if ignore_index is None else whole("ignore_index", ignore_index, -(2**63))
-
-    pipeline, twin = Pipeline(dataset), stand_in(dataset)
-    with pipeline.untouched():
-        found = scan(
-            twin,
-            Inspector(collator, annotations_of(dataset), judge_labels=True),
-            limit=limit,
-            workers=workers,
-            progress=progress,
-        )
-        if not found.ledger.count:
-            raise (
-                KeyboardInterrupt
-                if found.stopped == "interrupted"
-                else BatchError("The dataset has no samples.")
-            )
-        case = Case(twin, found, stream, pipeline, collator, ignored, ignore_index is not None)
-        for check in _CHECKS:
-            check(case)
+    with scanned(dataset, options, options.call_on(first)) as case:
+        run_checks(case)
         for _ in range(_MOST_UNBATCHABLE):
             kept = len(case.kept)
             samples = sound_samples(case)
@@ -178,18 +175,10 @@ def doctor(
             case.skipped.append(Skipped("check", message))
         note_ragged(case)
         chosen = choose_layouts(case, samples)
-    options = [f"{key}={source(os.fspath(folder))}" for key, folder in folders.items() if folder]
-    options += ["decode=True"] * decode
-    if layouts:
-        options.append(
-            f"layouts={{{', '.join(f'{source(path)}: ab.{layout!r}' for path, layout in layouts.items())}}}"
-        )
-    return _conclude(case, chosen, name, batch_size, framework, f"ab.doctor({', '.join([first, *options])})")
+    return _conclude(case, chosen, name, options.batch_size or USUAL_BATCH_SIZE, options.framework)
 
 
-def _conclude(
-    case: Case, layouts: Layouts, name: str, batch_size: int, framework: str | None, again: str
-) -> Report:
+def _conclude(case: Case, layouts: Layouts, name: str, batch_size: int, framework: str | None) -> Report:
     survey = case.survey()
     planned = survey.choose(only=Pad) if survey.tables else {}
     sizes = survey.sizes(planned)
@@ -208,14 +197,12 @@ def _conclude(
         framework=choose_framework(case, framework),
         batch_size=batch_size,
         bucket_by=next(iter(planned)) if worth and not case.flattens else None,
-        again=again,
     )
-    findings = sorted(with_fixes(case, loader, again), key=lambda finding: SEVERITIES.index(finding.severity))
-    fields = [_summary(case, t) for t in case.tracks if t.usual.kind not in BRANCHES or t.path in case.kept]
+    findings = sorted(with_fixes(case, loader), key=lambda finding: SEVERITIES.index(finding.severity))
     return Report(
         name,
         tuple(findings),
-        tuple(fields),
+        summarise(case),
         costs,
         loader,
         tuple(np.flatnonzero(case.faulty).tolist()),
@@ -224,7 +211,7 @@ def _conclude(
         case.scan.stopped,
         what_was_checked(case),
         what_was_skipped(case),
-        Exhibits(case, planned, batch_size),
+        {"": Exhibits(case, planned, batch_size)},
     )
 
 
@@ -236,6 +223,11 @@ def _in_full(case: Case, planned: Mapping[Path, Axes], cost: Cost) -> Cost:
         shapes.append(tuple((lengths | dict(zip(axes, padded))).values()))
     elements = cost.largest_count * sum(map(prod, shapes))
     return replace(cost, largest_shape=tuple(shapes), largest_elements=elements)
+
+
+def summarise(case: Case) -> tuple[FieldSummary, ...]:
+    leaves = [track for track in case.tracks if track.usual.kind not in BRANCHES or track.path in case.kept]
+    return tuple(_summary(case, track) for track in leaves)
 
 
 def _summary(case: Case, track: Track) -> FieldSummary:

@@ -15,7 +15,7 @@ KINDS = (
     *("raises", "unreadable", "bomb", "none", "missing", "empty", "type", "channels", "rank", "dtype"),
     *("mismatch", "exif", "unbatchable", "changing", "size", "off-by-one", "outlier", "nan"),
     *("mask-values", "fill", "boxes", "ragged", "aspect", "unused"),
-    *("record", "segmentation", "path", "blank", "axes"),
+    *("record", "segmentation", "path", "blank", "axes", "class"),
 )
 
 
@@ -33,7 +33,8 @@ class Finding:
         seen: What each of the first few indices holds.
         details: Further lines, such as the steps that were observed.
         advice: What to do, in words.
-        fix: Python source that does it.
+        fix: Python source that does it. For a toolkit's config it may be a line of YAML or a command.
+        split: For a config, the dataset that the indices belong to, such as "val_dataset".
     """
 
     kind: str
@@ -46,6 +47,7 @@ class Finding:
     details: tuple[str, ...] = field(default=(), repr=False)
     advice: str = field(default="", repr=False)
     fix: str = field(default="", repr=False)
+    split: str = field(default="", repr=False)
 
     def _examples(self) -> list[tuple[int, str, str]]:
         """The index, the file and the content of each of the first few samples."""

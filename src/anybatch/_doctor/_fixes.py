@@ -124,16 +124,27 @@ def to_one_channel(form: Form, axis: int, dtype: str) -> str:
     )
 
 
-def resave_labels(files: Sequence[str]) -> str:
-    """Rewrites PNG files of 8 bits whose channels are equal. An interruption leaves each old or new."""
-    loop = """
+def resave_labels(preamble: str, files: str) -> str:
+    """Rewrites PNG files of 8 bits whose channels are equal. The arguments are those of `Case.files_of`."""
+    return _rewrite(preamble, files, "label.getchannel(0)")
+
+
+def resave_white_as_one(preamble: str, files: str) -> str:
+    """Rewrites PNG files of 8 bits. A second run changes nothing."""
+    return _rewrite(preamble, files, "label.point(lambda value: 1 if value == 255 else value)")
+
+
+def _rewrite(preamble: str, files: str, classes: str) -> str:
+    """An interruption leaves each file old or new."""
+    loop = f"""
         with Image.open(file) as label:
-            classes, exif = label.getchannel(0), label.getexif()
+            classes, exif = {classes}, label.getexif()
         target = os.path.realpath(file)
         classes.save(target + ".new", "PNG", exif=exif, transparency=None, icc_profile=None)
         os.replace(target + ".new", target)"""
     body = "\n    ".join(dedent(loop).split("\n"))
-    return f"import os\nfrom PIL import Image\n\nfor file in {source(list(files))}:{body}"
+    before = preamble or "\n"
+    return f"import os\nfrom PIL import Image\n{before}for file in {files}:{body}"
 
 
 def to_mono(axis: int, keep_axis: bool) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,13 +30,17 @@ def render(report: Report, *, page: bool) -> str:
         lstrip_blocks=True,
     )
     environment.filters["text"] = printable
-    exhibits, shown = report._exhibits, report.findings[: 3 * MOST_FINDINGS]
-    with exhibits.case.pipeline.untouched():
-        findings = [
-            (finding, [(*one, exhibits.thumbnails(finding, one[0])) for one in finding._examples()])
-            for finding in shown
-        ]
-        figures = _figures(report, exhibits)
+    with ExitStack() as restore:
+        for exhibits in report._exhibits.values():
+            restore.enter_context(exhibits.case.pipeline.untouched())
+        findings = []
+        for finding in report.findings[: 3 * MOST_FINDINGS]:
+            examples = [
+                (*one, report._exhibits[finding.split].thumbnails(finding, one[0]))
+                for one in finding._examples()
+            ]
+            findings.append((finding, examples))
+        figures = _figures(report, next(iter(report._exhibits.values())))
     html: str = environment.get_template("report.html").render(
         page=page,
         report=report,

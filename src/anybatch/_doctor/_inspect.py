@@ -23,6 +23,7 @@ from anybatch._collate._numbers import NotNumbers, to_array
 from anybatch._collate._unwrap import unwrap
 from anybatch._doctor._boxes import flaws_of_boxes
 from anybatch._doctor._coco import Annotations
+from anybatch._doctor._flaws import Sample
 from anybatch._doctor._ledger import Form, Ledger
 from anybatch._doctor._locate import is_misspelt
 from anybatch._doctor._masks import WHITE, channels_agree, content_of
@@ -75,6 +76,8 @@ class Inspector:
         self._row, self._size, self._turned = row, None, False
         self._boxes, self._edges, self._longest = [], [], 0
         self._visit((), sample)
+        for path, flaw in sample.flaws if type(sample) is Sample else ():
+            self.ledger.mark(row, ("flaw", path, flaw.topic), flaw.seen)
         for path, edges in self._edges if self._longest else ():
             if edges.min() < 0 or edges.max() >= self._longest:
                 seen = f"{edges.min()} to {edges.max()}, and no field has over {self._longest} entries"
@@ -104,7 +107,7 @@ class Inspector:
         self.ledger.mark(row, (name, path, cause), f"{type(error).__name__}: {text}")
 
     def _visit(self, path: Path, value: Any) -> None:
-        what, add = "picture" if type(value) in _UNDECODED else kind_of(value), self.ledger.add
+        what, add = "picture" if isinstance(value, _UNDECODED) else kind_of(value), self.ledger.add
         if (what == "other" and container_of(value)) or (what == "array" and holds_objects(value)):
             value = _plain(path, value)
             what = kind_of(value)
@@ -268,7 +271,7 @@ class Inspector:
     def _picture(self, path: Path, value: Any) -> None:
         if type(value) is Header:
             header = value
-        elif type(value) is OnDisk:
+        elif isinstance(value, OnDisk):
             header = value.header()
         else:
             # Pillow reads a file on first use, and only then finds that it is cut short.
@@ -278,7 +281,7 @@ class Inspector:
         bands, dtype = _bands(mode)
         shape = size if bands == 1 else (*size, bands)
         role = role_of(path, shape, dtype, picture=True, after_image=self._size is not None)
-        if type(value) is OnDisk and path == ("label",):
+        if isinstance(value, OnDisk) and path == ("label",):
             role = "mask"
         self.ledger.add(self._row, path, _form("picture", len(shape), dtype, mode, None, role), shape)
         if header.has_frames:
@@ -287,12 +290,12 @@ class Inspector:
             self._size = size
             self._note_header(path, header)
         if role == "mask" and self.judge_labels:
-            values = np.asarray(value.open() if type(value) is OnDisk else value)
+            values = np.asarray(value.open() if isinstance(value, OnDisk) else value)
             self._values(path, values, kind(dtype), role)
             if header.format == "JPEG":
                 self.ledger.mark(self._row, ("jpeg", path, ""))
-        elif mode == "F" and (type(value) is not OnDisk or value.decode):
-            self._nonfinite(path, np.asarray(value.open() if type(value) is OnDisk else value))
+        elif mode == "F" and (not isinstance(value, OnDisk) or value.decode):
+            self._nonfinite(path, np.asarray(value.open() if isinstance(value, OnDisk) else value))
 
     def _note_header(self, path: Path, header: Header) -> None:
         if header.orientation != 1:

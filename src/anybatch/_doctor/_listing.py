@@ -16,7 +16,21 @@ Location: TypeAlias = str | os.PathLike[str]
 
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 _ANNOTATIONS = (".json", ".jsonl", ".ndjson", ".geojson", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml")
-_VIDEOS = (".mp4", ".avi", ".mov", ".mkv", ".webm", ".mpg", ".mpeg", ".m4v", ".wmv")
+_VIDEOS = (
+    ".mp4",
+    ".avi",
+    ".mov",
+    ".mkv",
+    ".webm",
+    ".mpg",
+    ".mpeg",
+    ".m4v",
+    ".wmv",
+    ".flv",
+    ".3gp",
+    ".ogv",
+    ".mts",
+)
 
 
 @dataclass
@@ -52,6 +66,10 @@ def list_folder(root: Location) -> Listing:
     return listing
 
 
+def is_video_path(file: str) -> bool:
+    return file.lower().endswith(_VIDEOS)
+
+
 def _is_visible(name: str) -> bool:
     # Hidden files include the "._name.jpg" that macOS leaves in archives, which are not images.
     return not name.startswith(".") and name.lower() not in _LITTER
@@ -63,7 +81,7 @@ def unopened(root: Location, files: Iterable[str], closed: Sequence[str] = ()) -
     for file in files:
         if file.lower().endswith(_ANNOTATIONS):
             annotations.append(file)
-        elif file.lower().endswith(_VIDEOS):
+        elif is_video_path(file):
             videos.append(file)
         elif is_image_path(file):
             images.append(file)
@@ -78,11 +96,11 @@ def unopened(root: Location, files: Iterable[str], closed: Sequence[str] = ()) -
     if annotations:
         message = (
             f"{counted(len(annotations), 'file')} that may hold annotations: {named(annotations)}. Of such "
-            "files the doctor reads COCO alone. For another format, pass the dataset that reads it."
+            "files the doctor finds COCO alone. Name a PaddleSeg list, or pass the dataset that reads the format."
         )
         skipped.append(Skipped("annotations", message, files=tuple(annotations)))
     if videos:
-        message = f"{counted(len(videos), 'video')}: {named(videos)}. Pass the dataset that decodes them."
+        message = f"{counted(len(videos), 'video')}: {named(videos)}. Examine them in a folder of their own."
         skipped.append(Skipped("files", message, files=tuple(videos)))
     if images:
         folders = list(dict.fromkeys(map(os.path.dirname, images)))

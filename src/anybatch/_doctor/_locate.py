@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 from unicodedata import normalize
 from urllib.parse import unquote
 
 _FOREIGN = re.compile(r"\\|^[A-Za-z]:|^/|://")
+_PROBED = 50
 
 
 def is_foreign(name: str) -> bool:
@@ -64,6 +66,22 @@ class Locator:
                 pass
             self._folders[folder] = entries
         return self._folders[folder]
+
+
+def likeliest_folder(folders: Sequence[str], names: Sequence[str]) -> str:
+    """The first folder that holds the most of a spread of the names, or nothing if none holds any."""
+    locator = Locator()
+    names = names[:: len(names) // _PROBED + 1]
+    best, best_score = "", (0, 0)
+    for folder in folders:
+        found = as_written = 0
+        for name in names:
+            local = locator.find(folder, name)
+            found += local is not None
+            as_written += local == name
+        if (found, as_written) > best_score:
+            best, best_score = folder, (found, as_written)
+    return best
 
 
 def is_misspelt(file: str) -> bool:

@@ -1,38 +1,110 @@
-"""Deciding what a path holds: a COCO file, a folder of images, or a folder with a COCO file in it."""
+"""Deciding what a path holds: images, a COCO file, a PaddleSeg list, TFRecords or videos."""
 
 from __future__ import annotations
 
+import glob
 import mmap
 import os
+from collections.abc import Sequence
 
 from anybatch._collate._layouts import source
 from anybatch._doctor._coco import Coco
-from anybatch._doctor._listing import Listing, Location, list_folder, unopened
+from anybatch._doctor._detection_records import DetectionRecords
+from anybatch._doctor._listing import Listing, Location, is_video_path, list_folder, unopened
+from anybatch._doctor._pairs import ListFile
 from anybatch._doctor._skipped import Skipped, counted
 from anybatch._doctor._sources import Folder, Source
-from anybatch._errors import BatchError
+from anybatch._doctor._tfrecord import begins_as_records, is_named_as_records
+from anybatch._doctor._videos import Videos
+from anybatch._errors import BatchError, some
 
+_LISTS = (".txt", ".list", ".lst", ".csv", ".tsv")
 _MOST_SEARCHED = 64
 _MOST_NAMED = 6
 _MOST_NEARBY = 16
 
 
-def open_source(location: Location, labels: Location | None, images: Location | None, decode: bool) -> Source:
-    if os.path.isdir(location):
+def is_location(dataset: object) -> bool:
+    """Whether this is a path, or the paths of some shards."""
+    if isinstance(dataset, (list, tuple)):
+        return bool(dataset) and all(_is_shard(entry) for entry in dataset)
+    return isinstance(dataset, (str, os.PathLike))
+
+
+def _is_shard(entry: object) -> bool:
+    if not isinstance(entry, (str, os.PathLike)) or not os.path.isfile(entry):
+        return False
+    return is_named_as_records(os.fspath(entry)) or begins_as_records(os.fspath(entry))
+
+
+def open_source(
+    location: Location | Sequence[Location],
+    labels: Location | None,
+    images: Location | None,
+    decode: bool,
+    limit: int | None,
+) -> Source:
+    if isinstance(location, (str, os.PathLike)):
+        opened = _open_path(os.fspath(location), labels, images, decode, limit)
+    else:
+        shards = [os.fspath(shard) for shard in location]
+        opened = DetectionRecords(some(shards, 2), shards, decode, limit)
+    if labels is not None and not os.path.isdir(opened.title):
+        raise BatchError(f"labels goes with a folder of images. {opened.title} is none.")
+    if images is not None and not isinstance(opened, (Coco, ListFile)):
+        raise BatchError("images goes with a COCO file or a list file.")
+    return opened
+
+
+def _open_path(
+    path: str, labels: Location | None, images: Location | None, decode: bool, limit: int | None
+) -> Source:
+    if os.path.isdir(path):
         if images is not None:
             raise BatchError("images goes with a COCO file. For a folder of images, give that folder first.")
-        return _open_folder(location, labels, decode)
-    if not os.path.exists(location):
-        raise BatchError(f"There is no file or folder {os.fspath(location)}.")
-    if not os.fspath(location).lower().endswith(".json"):
-        raise BatchError(f"{os.fspath(location)} is neither a folder of images nor a COCO file (.json).")
-    if labels is not None:
-        raise BatchError("labels goes with a folder of images. A COCO file holds its own.")
-    return Coco(location, images, decode)
+        listing = list_folder(path)
+        of_files = None if labels is not None else _videos_or_records(path, listing, decode, limit)
+        return _open_images(path, listing, labels, decode) if of_files is None else of_files
+    if not os.path.exists(path):
+        matches = sorted(filter(os.path.isfile, glob.glob(path)))
+        if not matches:
+            raise BatchError(f"There is no file or folder {path}.")
+        if all(map(is_video_path, matches)):
+            return Videos(path, matches, decode)
+        if shards := list(filter(_is_shard, matches)):
+            return DetectionRecords(path, shards, decode, limit)
+        raise BatchError(f"{path} matches {some(matches, 3)}. A pattern goes with TFRecords or videos.")
+    if is_video_path(path):
+        return Videos(path, [path], decode)
+    if path.lower().endswith(".json"):
+        return Coco(path, images, decode)
+    if _is_shard(path):
+        return DetectionRecords(path, [path], decode, limit)
+    if path.lower().endswith(_LISTS):
+        return ListFile(path, images, decode)
+    raise BatchError(
+        f"{path} is none of the files that the doctor reads: a COCO file (.json), a PaddleSeg list (.txt), a "
+        "PaddleSeg or PaddleDetection config (.yml), TFRecords or a video."
+    )
 
 
-def _open_folder(root: Location, labels: Location | None, decode: bool) -> Source:
-    listing = list_folder(root)
+def _videos_or_records(root: str, listing: Listing, decode: bool, limit: int | None) -> Source | None:
+    """The folder's TFRecords if it has no images, or its videos if the images may be their thumbnails."""
+    videos = list(filter(is_video_path, listing.others))
+    shards = list(filter(is_named_as_records, listing.others))
+    chosen: Source
+    if shards and not listing.images:
+        chosen, used = DetectionRecords(root, shards, decode, limit), set(shards)
+    elif videos and len(videos) >= len(listing.images):
+        chosen, used = Videos(root, videos, decode), set(videos)
+    else:
+        return None
+    rest = [file for file in listing.others if file not in used]
+    chosen.skipped += tuple(unopened(root, rest + listing.images, listing.closed))
+    return chosen
+
+
+def _open_images(root: Location, listing: Listing, labels: Location | None, decode: bool) -> Source:
     candidates = _coco_candidates(listing)
     if candidates and not listing.images and labels is None:
         return _without_images(root, listing, candidates, decode)

@@ -79,6 +79,8 @@ def check_layouts(case: Case, layouts: Mapping[Path, Layout], samples: Mapping[i
 
 def choose_framework(case: Case, wanted: str | None = None) -> str:
     """The one wanted if its loader takes this dataset, or else the dataset's own, its arrays', or one at hand."""
+    if case.source and (for_format := wanted or case.source.framework):
+        return for_format
     packages = (str(base.__module__).partition(".")[0] for base in type(case.dataset).__mro__)
     own = next((_BY_PACKAGE[package] for package in packages if package in _BY_PACKAGE), None)
     if case.stream and case.faulty.any() and own != "tensorflow":
@@ -105,9 +107,7 @@ def loader_call(
     framework: str,
     batch_size: int,
     bucket_by: Path | None,
-    again: str,
 ) -> str:
-    """`again` is the source of a call that examines the dataset as this one did."""
     entries = []
     for path, layout in layouts.by_path.items():
         if path in layouts.remarks:
@@ -116,7 +116,7 @@ def loader_call(
     table = "{\n" + "".join(f"    {entry}\n" for entry in entries) + "}"
     fill = [f"fill={source(case.collator.fill)}"] * (case.collator.fill is not None)
     options = ["layouts=layouts"] * bool(entries) + fill
-    imports, lines = ["import anybatch as ab"], _leave_out(case, framework, again)
+    imports, lines = ["import anybatch as ab"], _leave_out(case, framework)
     if framework == "torch" and layouts.for_pyg:
         imports += ["from torch_geometric.data import Batch"]
         entries, options, bucket_by = [], ["collate_fn=Batch.from_data_list"], None
@@ -156,12 +156,12 @@ def _accessor(case: Case, path: Path) -> str:
     )
 
 
-def _leave_out(case: Case, framework: str, again: str) -> list[str]:
+def _leave_out(case: Case, framework: str) -> list[str]:
     if not (count := int(case.faulty.sum())):
         return []
     if case.scan.stopped == "failing" or count == case.count:
         return ["# The errors above have to be mended first."]
-    listed = source(np.flatnonzero(case.faulty).tolist()) if count <= _LISTED else f"{again}.faulty"
+    listed = source(np.flatnonzero(case.faulty).tolist()) if count <= _LISTED else f"{case.again}.faulty"
     which = "faulty sample until it is" if count == 1 else f"{count:,} faulty samples until they are"
     lines = [f"# Leave out the {which} mended."]
     if case.stream:
@@ -189,16 +189,23 @@ def _leave_out(case: Case, framework: str, again: str) -> list[str]:
     return [*lines, f"dataset = map(dataset.__getitem__, {sound})"]
 
 
-def with_fixes(case: Case, loader: str, again: str) -> Sequence[Finding]:
+def with_fixes(case: Case, loader: str) -> Sequence[Finding]:
     """The findings, with the loader call as the fix of each that has none of its own."""
     findings = []
     for finding in case.findings:
         fix = finding.fix or loader
         leaves_out = bool(finding.indices) and bool(case.faulty[list(finding.indices)].all())
-        if case.source and leaves_out and not finding.fix:
+        if case.is_read_by_toolkit and "def mend(" in finding.fix:
+            # The user has no code of their own to put it in.
+            advice = "Change the files themselves, since the toolkit opens them. " + finding.advice
+            finding = replace(finding, advice=advice)
+        words = case.source.leave_out(finding.indices) if case.source and leaves_out else None
+        if words is not None and not finding.fix:
+            finding = replace(finding, advice=f"{finding.advice} {words}".rstrip())
+        elif case.source and leaves_out and not finding.fix:
             fix = f"faulty = {{{', '.join(map(source, finding.files[:_LISTED]))}}}"
             if len(finding.files) > _LISTED:
-                fix = f"import anybatch as ab\n\nfindings = {again}.findings\n"
+                fix = f"import anybatch as ab\n\nfindings = {case.again}.findings\n"
                 fix += f"faulty = {{file for f in findings if f.kind == {source(finding.kind)} for file in f.files}}"
             fix += "\nfiles = [file for file in files if str(file) not in faulty]"
             finding = replace(finding, advice=f"{finding.advice} Until then, leave their samples out:")

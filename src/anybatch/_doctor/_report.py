@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +55,8 @@ class Report:
         findings: Errors first, then warnings, then notes.
         fields: Each field's type, and the range of each axis.
         costs: The cost of random batches and of planned ones, if any field has axes.
-        loader: Python source for a loader that batches `dataset`.
+        loader: Python source for a loader that batches `dataset`. For a toolkit's config, the commands that pad
+            its ragged batches, if it has any.
         faulty: The dataset indices that this loader leaves out.
         read, total: The samples read, and the dataset's length if it is known.
         stopped: Why not all were read: "limit", "interrupted", "unbounded" or "failing"; else None.
@@ -73,7 +75,9 @@ class Report:
     stopped: str | None
     checked: tuple[str, ...]
     skipped: tuple[Skipped, ...]
-    _exhibits: Exhibits = field(compare=False)
+    _exhibits: Mapping[str, Exhibits] = field(compare=False)
+    """For each split. The first is the one that `fields` describes."""
+    _loader_title: str = "The loader call for this dataset"
 
     @property
     def ok(self) -> bool:

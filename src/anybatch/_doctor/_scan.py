@@ -40,7 +40,7 @@ class Scan:
 def is_stream(dataset: Any) -> bool:
     if not hasattr(dataset, "__getitem__") and not hasattr(dataset, "__iter__"):
         raise TypeError(
-            "The doctor takes a dataset that can be indexed or iterated, a folder of images or a COCO file; "
+            "The doctor takes a dataset that can be indexed or iterated, or the path of its files; "
             f"got {type(dataset).__name__}."
         )
     bases = [base.__name__ for base in type(dataset).__mro__]

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from anybatch._doctor._annotations import brief
 from anybatch._doctor._coco_file import load_coco, pixels
+from anybatch._doctor._flaws import Remark
 from anybatch._doctor._listing import Listing, Location, list_folder, unopened
 from anybatch._doctor._skipped import Skipped
 from anybatch._errors import BatchError, require, some
-from anybatch._sizes import IMAGE_SUFFIXES, Header, read_header
+from anybatch._sizes import IMAGE_SUFFIXES, Header
 
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND", "GIF": b"\x00;"}
 _LABEL_NAME = re.compile(
     r"(?<![a-z])(mask|label|segmentation|annotation|trimap|gt(?![a-z])|gtfine)", re.IGNORECASE
 )
 _TAIL = 32
+_PNG_DEPTH = 24
+"""The byte of a PNG file that holds its bits a channel."""
 _LABEL_FOLDERS = ("labels", "masks", "annotations")
 
 
@@ -31,19 +36,40 @@ class OnDisk:
     decode: bool = False
 
     def header(self) -> Header:
-        header = read_header(self.path)
+        with self._opened() as image:
+            header = Header.of(image)
         if self.decode or not self._ends_with(_ENDINGS.get(header.format or "", b"")):
             self.open()
         return header
 
     def open(self) -> Any:
-        with require("PIL.Image", extra="images").open(self.path) as image:
+        with self._opened() as image:
             return image.copy()
 
+    def stream(self) -> BinaryIO:
+        return open(self.path, "rb")
+
+    @contextmanager
+    def _opened(self) -> Iterator[Any]:
+        pillow = require("PIL.Image", extra="images")
+        with self.stream() as stream:
+            try:
+                image = pillow.open(stream)
+            except pillow.UnidentifiedImageError:
+                raise pillow.UnidentifiedImageError("cannot identify image file") from None
+            with image:
+                yield image
+
     def _ends_with(self, ending: bytes) -> bool:
-        with open(self.path, "rb", buffering=0) as file:
+        with self.stream() as file:
             file.seek(max(file.seek(0, os.SEEK_END) - _TAIL, 0))
             return ending in file.read(_TAIL)
+
+
+def is_8_bit_png(file: str) -> bool:
+    with open(file, "rb") as stream:
+        head = stream.read(_PNG_DEPTH + 1)
+    return head.startswith(b"\x89PNG") and head[_PNG_DEPTH:] == b"\x08"
 
 
 class Source:
@@ -59,9 +85,28 @@ class Source:
     """Files that seem to be labels, and are read as images."""
     skipped: tuple[Skipped, ...] = ()
     """The files beside the dataset that are no part of it."""
+    remarks: tuple[Remark, ...] = ()
+    framework: str | None = None
+    """The framework that this format belongs to."""
+    has_one_size = True
+    """Whether a few samples that miss the size of all others are suspect."""
+    is_read_by_toolkit = False
+    """Whether the user has no loading code to mend, so that a fix must change the files."""
 
     def files(self, index: int) -> list[str]:
         raise NotImplementedError
+
+    def checked(self, count: int) -> list[str]:
+        """What is looked at in the first `count` samples."""
+        return [f"the {'pixels' if self.decode else 'headers'} of the image files"]
+
+    def not_decoded(self) -> str:
+        """What is missed without `decode`."""
+        return "The pixels of the images, so damage inside a file may be missed."
+
+    def leave_out(self, rows: Sequence[int]) -> str | None:
+        """How to do without these samples, in words. None if they are files that the user's code can filter."""
+        return None
 
 
 class Folder(Source):

@@ -31,13 +31,14 @@ def as_text(report: Report) -> str:
         parts[-1].append(f"and {rest:,} more fields")
     if report.costs:
         parts.append(table(cost_rows(report.costs), right=(1, 2, 3, 5)))
-    parts.append(["The loader call for this dataset:", "", *report.loader.split("\n")])
+    if report.loader:
+        parts.append([f"{report._loader_title}:", "", *report.loader.split("\n")])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in parts)
 
 
 def _account(report: Report) -> list[str]:
     """What was checked and what was not. A line that holds a call is not wrapped, so that it can be pasted."""
-    lines = wrap(f"Checked: {'; '.join(report.checked)}.", _WIDTH, subsequent_indent="  ")
+    lines = wrap(f"Checked: {'; '.join(report.checked)}.", _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     if report.skipped:
         lines.append("Not checked:")
     for skipped in report.skipped[:MOST_SKIPPED]:
@@ -76,7 +77,9 @@ def _finding(finding: Finding, loader: str) -> list[str]:
     if rest := len(finding.indices) - len(examples):
         body.append(f"  and {rest:,} more")
     body += [*finding.details, *_paragraph(f"Fix: {finding.advice}")]
-    if finding.fix != loader:
+    if finding.fix not in ("", loader):
         body += [f"  {line}" for line in finding.fix.split("\n")]
-    title = f"{finding.severity.upper()} [{finding.kind}] {finding.path}"
+    title = f"{finding.severity.upper()} [{finding.kind}] {finding.path}".rstrip()
+    if finding.split:
+        title += f" in {finding.split}"
     return [line.rstrip() for line in (title, *(f"  {line}" for line in body))]

@@ -1,0 +1,83 @@
+"""`anybatch.doctor`: it checks the options, and passes a config or anything else to the code that reads it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from anybatch._backends import FRAMEWORKS
+from anybatch._collate import Layout
+from anybatch._doctor import USUAL_BATCH_SIZE, Location, Options, Report, examine
+from anybatch._loader import Collate
+from anybatch._plan._options import whole
+from anybatch._toolkits.configs._examine import examine_config
+
+
+class _Default(int):
+    """A number that can be told from the same one given by the caller."""
+
+
+_NOT_GIVEN = _Default(USUAL_BATCH_SIZE)
+
+
+def doctor(
+    dataset: Any,
+    *,
+    batch_size: int = _NOT_GIVEN,
+    layouts: Mapping[Any, Layout] | None = None,
+    fill: float | Sequence[float] | str | None = None,
+    ignore_index: int | None = None,
+    framework: str | None = None,
+    labels: Location | None = None,
+    images: Location | None = None,
+    decode: bool = False,
+    limit: int | None = None,
+    num_workers: int = 0,
+    progress: bool = True,
+) -> Report:
+    """Read a dataset, and say which field, which files and which transform break its batches.
+
+    A sample that raises is a finding, and Ctrl-C gives the report so far. `report.skipped` lists what was
+    not read. The dataset and the random generators are left as they were, except that an iterator is used up.
+
+    Args:
+        dataset: Anything that can be indexed or iterated. Or a path: a folder of images or of videos, a COCO
+            file, a PaddleSeg or PaddleDetection config, a PaddleSeg list file, or TFRecords of the
+            TensorFlow Object Detection API.
+        batch_size: For the costs and the loader call. With a config, it takes the place of the config's own.
+        layouts: The layouts that you batch with, and `fill` your fill. What they settle is not reported.
+        ignore_index: The class that your loss ignores in masks. By default the dataset's own, or 255.
+        framework: Which one to write the loader call for. By default the dataset's.
+        labels: With a folder of images, the folder of their label files.
+        images: With a COCO file, the folder of its images. With a list file, its `dataset_root`.
+        decode: With a path, decode every image and every frame instead of reading headers.
+        limit: Read only the first this many samples. A stream of unknown length has a default.
+        num_workers: Processes that read a dataset with indices.
+        progress: Show a bar during a long scan, in a terminal or a notebook.
+
+    Examples:
+        >>> import numpy as np, anybatch as ab
+        >>> dataset = [{"image": np.zeros((1 if index == 7 else 3, 32, 32))} for index in range(10)]
+        >>> report = ab.doctor(dataset)
+        >>> report.ok, [(finding.kind, finding.path, finding.indices) for finding in report.findings]
+        (False, [('channels', 'image', (7,))])
+    """
+    if framework not in (None, *FRAMEWORKS):
+        raise ValueError(f"framework must be one of {FRAMEWORKS}; got {framework!r}.")
+    options = Options(
+        collator=Collate(layouts, fill=fill),
+        layouts=layouts,
+        batch_size=None if batch_size is _NOT_GIVEN else whole("batch_size", batch_size, 1),
+        ignore_index=None if ignore_index is None else whole("ignore_index", ignore_index, -(2**63)),
+        framework=framework,
+        labels=labels,
+        images=images,
+        decode=decode,
+        limit=None if limit is None else whole("limit", limit, 1),
+        workers=whole("num_workers", num_workers, 0),
+        progress=progress,
+    )
+    if isinstance(dataset, (str, os.PathLike)) and os.fspath(dataset).lower().endswith((".yml", ".yaml")):
+        return examine_config(os.fspath(dataset), options)
+    return examine(dataset, options)
