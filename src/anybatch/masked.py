@@ -40,6 +40,8 @@ def mean(array: Any, mask: Any, *, axis: _Axis = None, keepdims: bool = False) -
 def var(array: Any, mask: Any, *, axis: _Axis = None, keepdims: bool = False, correction: float = 0) -> Any:
     """The variance of the real elements, divided by their count less `correction`; 0 if that is not positive."""
     real = _Real(array, mask, axis)
+    if real.empty:
+        return real.restore(real.total(real.array, keepdims))
     deviation = real.array - real.average(real.array, True)
     return real.restore(real.average(deviation * deviation, keepdims, correction))
 
@@ -53,6 +55,8 @@ def max(array: Any, mask: Any, *, axis: _Axis = None, keepdims: bool = False) ->
 def softmax(array: Any, mask: Any, *, axis: _Axis = None) -> Any:
     """Weights that add up to 1 over the real elements, and are 0 in the padding."""
     real = _Real(array, mask, axis)
+    if real.empty:
+        return real.restore(real.array)
     backend, top = real.backend, real.largest(True)
     shifted = real.array - backend.where(top > -np.inf, top, 0)
     weights = backend.exp(backend.where(real.mask, shifted, -np.inf))
@@ -75,6 +79,8 @@ class _Real:
         self.mask = self._align(
             backend.beside(mask, array) != 0 if _is_numeric(mask) else backend.beside(mask, array), array
         )
+        # Some libraries have no arithmetic for an array with no elements.
+        self.empty = 0 in tuple(array.shape)
         self.dtype = backend.dtype_name(array)
         if floats and kind(self.dtype) not in "fc":
             self.dtype = "float32"
@@ -109,11 +115,13 @@ class _Real:
     def average(self, values: Any, keepdims: bool, correction: float = 0) -> Any:
         backend = self.backend
         total = self.total(values if values is self.array else backend.where(self.mask, values, 0), keepdims)
+        if self.empty:
+            return total
         count = backend.cast(self.count(keepdims), self.wide) - correction
         return backend.where(count > 0, total / backend.where(count > 0, count, 1), 0)
 
     def largest(self, keepdims: bool) -> Any:
-        if any(self.array.shape[axis] == 0 for axis in self.axes):
+        if self.empty:
             return self.backend.cast(self.total(self.array, keepdims), self.wide)
         lowest = {"f": -np.inf, "b": False}.get(kind(self.wide))
         lowest = np.iinfo(self.wide).min if lowest is None else lowest

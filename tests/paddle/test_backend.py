@@ -4,6 +4,7 @@ import pytest
 
 import anybatch as ab
 from anybatch._backends import get_backend
+from tests.support import run_python
 
 backend = get_backend("paddle")
 
@@ -13,7 +14,8 @@ def test_conversions_share_memory():
     tensor = backend.from_numpy(array)
     array[1, 2] = 5
     assert tensor[1, 2] == 5
-    assert np.shares_memory(backend.to_numpy(tensor), array)
+    # Paddle 2.6 lends no memory to NumPy.
+    assert np.shares_memory(backend.to_numpy(tensor), array) == hasattr(tensor, "__dlpack__")
 
 
 def test_strided_and_read_only_arrays_keep_their_values():
@@ -49,6 +51,17 @@ def test_gradients_flow_through_a_batch(layout):
     np.testing.assert_allclose(tensors[0].grad.numpy(), 2 * arrays[0] * (3 if layout.fill == "edge" else 1))
 
 
+def test_a_gradient_is_not_lost_in_a_worker():
+    samples = [paddle.to_tensor(np.ones(n, "float32"), stop_gradient=False) for n in (1, 2)]
+    with pytest.raises(ab.BatchError, match="gradient cannot leave a worker"):
+        list(ab.paddle.DataLoader(samples, batch_size=2, num_workers=1))
+
+
+def test_a_layout_takes_paddles_own_dtypes():
+    batch = ab.Collate({"": ab.Pad(dtype=paddle.float64)})([paddle.ones([1]), paddle.ones([2])])
+    assert (batch.dtype, batch.tolist()) == (paddle.float64, [[1, 0], [1, 1]])
+
+
 def test_two_libraries_in_one_field_are_refused():
     with pytest.raises(ab.BatchError, match=r"a\.x"):
         ab.collate([{"a": {"x": paddle.ones([2])}}, {"a": {"x": np.ones(2, "float32")}}])
@@ -57,3 +70,9 @@ def test_two_libraries_in_one_field_are_refused():
 def test_sparse_tensors_are_refused():
     with pytest.raises(ab.BatchError, match=r"(?s)'x'.*dense"):
         ab.collate([{"x": paddle.ones([2, 2]).to_sparse_coo(2)}] * 2)
+
+
+def test_zlib_works_after_anybatch_has_loaded_paddle():
+    """In Paddle 2.6, `import paddle, zlib` alone would crash here."""
+    code = "import anybatch.paddle, zlib; print(zlib.decompress(zlib.compress(b'a' * 99)).count(b'a'))"
+    assert run_python(["-c", code]).stdout == "99\n"

@@ -121,6 +121,7 @@ def test_set_epoch_reaches_paddles_distributed_sampler():
     assert received == list(sampler)
 
 
+@pytest.mark.skipif(not hasattr(paddle.distributed, "enable_auto_dp"), reason="this Paddle has no such mode")
 def test_automatic_data_parallelism_cannot_replace_the_plan_unnoticed(monkeypatch):
     monkeypatch.setenv("PADDLE_TRAINERS_NUM", "2")
     monkeypatch.setattr(paddle.distributed.parallel, "_global_parallel_env", None)

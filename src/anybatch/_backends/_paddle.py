@@ -8,14 +8,15 @@ import numpy as np
 import paddle
 
 from anybatch._backends._base import Backend, Shape
-from anybatch._backends._paddle_versions import HAS_FLOAT8, create, host_array, same_place
+from anybatch._backends._paddle_versions import HAS_FLOAT8, create, host_array, refuses_empty, same_place
 from anybatch._dtypes import Array, is_raw, name_of, storage
 
 _CPU = paddle.CPUPlace()
-_INTEGERS = {"bool", "uint8", "int8", "int16", "int32", "int64"}
+# Paddle has few kernels for these, so they are computed as int32.
+_NARROW = {"bool", "uint8", "int8", "int16"}
 _FLOATS = {"bfloat16", "float16", "float32", "float64"}
 _FLOAT8 = {"float8_e4m3fn", "float8_e5m2"} if HAS_FLOAT8 else set()
-_DTYPES = frozenset({*_INTEGERS, *_FLOATS, *_FLOAT8, "complex64", "complex128"})
+_DTYPES = frozenset({*_NARROW, "int32", "int64", *_FLOATS, *_FLOAT8, "complex64", "complex128"})
 
 
 @cache
@@ -73,7 +74,12 @@ class PaddleBackend(Backend):
         return None
 
     def is_native(self, arrays: Sequence[Any]) -> bool:
-        return not arrays[0].place.is_cpu_place() or not all(array.stop_gradient for array in arrays)
+        if not arrays[0].place.is_cpu_place():
+            return True
+        return not all(array.stop_gradient or refuses_empty(array) for array in arrays)
+
+    def has_gradient(self, array: Any) -> bool:
+        return not array.stop_gradient
 
     def native_empty(self, shape: Shape, dtype: str, like: Any) -> Any:
         return create(paddle.empty, shape, dtype=dtype, like=like)
@@ -87,17 +93,34 @@ class PaddleBackend(Backend):
         return create(paddle.arange, length, dtype="int64", like=like)
 
     def where(self, condition: Any, array: Any, other: float) -> Any:
-        return paddle.where(condition, array, array.new_full([], other))
+        name = _name(array.dtype)
+        if refuses_empty(array):
+            return array
+        if name in _NARROW:
+            return self.where(condition, array.astype("int32"), int(other)).astype(name)
+        return paddle.where(condition, array, create(paddle.full, [], other, dtype=name, like=array))
 
     def exp(self, array: Any) -> Any:
         # On the CPU, Paddle 3.3 gives 3e-39 for exp(-inf).
         return self.where(array != -np.inf, paddle.exp(array), 0)
 
     def sum(self, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
-        return paddle.sum(array, axis=axes, keepdim=keepdims)
+        if _name(array.dtype) in {*_NARROW, "int32"}:
+            array = array.astype("int64")
+        return self._reduce(paddle.sum, array, axes, keepdims)
 
     def max(self, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
-        return paddle.amax(array, axis=axes, keepdim=keepdims)
+        name = _name(array.dtype)
+        if name in _NARROW:
+            return self.max(array.astype("int32"), axes, keepdims).astype(name)
+        return self._reduce(paddle.amax, array, axes, keepdims)
+
+    def _reduce(self, function: Any, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+        if not refuses_empty(array):
+            return function(array, axis=axes, keepdim=keepdims)
+        name = _name(array.dtype)
+        shape = np.zeros(array.shape).sum(axes, keepdims=keepdims).shape
+        return self.beside(self.from_numpy(np.zeros(shape, storage(name)), name), array)
 
 
 backend = PaddleBackend()

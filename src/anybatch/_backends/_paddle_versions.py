@@ -11,6 +11,8 @@ from paddle.base import core
 
 from anybatch._dtypes import Array
 
+_VERSION = tuple(int(part) for part in paddle.__version__.split(".")[:2])
+
 # What the loader's queue carries. Paddle 3.0 renamed both.
 DenseTensor: Any = getattr(core, "DenseTensor", None) or core.LoDTensor
 DenseTensorArray: Any = getattr(core, "DenseTensorArray", None) or core.LoDTensorArray
@@ -26,6 +28,11 @@ def host_array(tensor: Any) -> Array:
     if hasattr(tensor, "__dlpack__"):
         return np.from_dlpack(tensor if tensor.stop_gradient else tensor.detach())
     return tensor.numpy()  # type: ignore[no-any-return]
+
+
+def refuses_empty(tensor: Any) -> bool:
+    """Whether the tensor has no elements, on a Paddle where most operations then raise."""
+    return _VERSION < (3, 3) and 0 in tensor.shape
 
 
 def same_place(one: Any, other: Any) -> bool:
