@@ -10,9 +10,12 @@ if TYPE_CHECKING:
         PLAIN_TYPES,
         TOKEN,
         QueueAllocator,
+        add_note,
+        failure_of,
         for_queue,
         in_paddle_worker,
         map_nested,
+        protect_children,
     )
     from anybatch._transport._shipment import Shipment, unpack
     from anybatch._transport._torch import torch_allocator
@@ -25,9 +28,12 @@ __all__ = [
     "Parcel",
     "QueueAllocator",
     "Shipment",
+    "add_note",
+    "failure_of",
     "for_queue",
     "in_paddle_worker",
     "map_nested",
+    "protect_children",
     "torch_allocator",
     "unpack",
 ]
@@ -37,7 +43,10 @@ if not TYPE_CHECKING:
         __name__,
         {
             "_failure": "Failure",
-            "_paddle": "PLAIN_TYPES TOKEN QueueAllocator for_queue in_paddle_worker map_nested",
+            "_paddle": (
+                "PLAIN_TYPES TOKEN QueueAllocator add_note failure_of for_queue in_paddle_worker map_nested "
+                "protect_children"
+            ),
             "_shipment": "Shipment unpack",
             "_torch": "torch_allocator",
             "_torch_pickling": "Parcel",

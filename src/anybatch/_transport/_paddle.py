@@ -1,7 +1,10 @@
 """What the queue of Paddle's loader can carry, for the stock loader and for ours."""
 
+import gc
+import os
 import pickle
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,9 @@ from anybatch._backends._paddle import backend as _PADDLE
 from anybatch._backends._paddle import check_dtype
 from anybatch._collate import Allocator, Unsendable
 from anybatch._dtypes import Array, storage
+from anybatch._errors import BatchError
 from anybatch._paths import Path
+from anybatch._transport._failure import Failure
 from anybatch._tree import check_depth, children, rebuild
 
 TOKEN = np.zeros(1, np.float32)
@@ -23,6 +28,44 @@ PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
 
 def in_paddle_worker() -> bool:
     return paddle.io.get_worker_info() is not None
+
+
+@cache
+def protect_children() -> None:
+    """A forked process that collects an old iterator hangs, waiting in C++ for threads that it does not have.
+
+    So it keeps what it inherits. Collection pauses over the fork, since earlier hooks run before ours.
+    """
+    enabled: list[bool] = []
+
+    def pause() -> None:
+        enabled.append(gc.isenabled())
+        gc.disable()
+
+    def resume() -> None:
+        if enabled and enabled.pop():
+            gc.enable()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)
+        os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume)
+
+
+def failure_of(error: BaseException) -> Failure:
+    """An error in Paddle's thread or worker, as a value for the caller. Ctrl-C still ends a worker."""
+    if isinstance(error, KeyboardInterrupt) and in_paddle_worker():
+        raise error
+    if isinstance(error, StopIteration):
+        cause = error
+        error = BatchError("The dataset or collate_fn raised StopIteration, which would end the epoch.")
+        error.__cause__ = cause
+    return Failure(error)
+
+
+def add_note(error: BaseException, text: str) -> None:
+    """Add a line to an error's traceback, on Python 3.11 and later."""
+    if hasattr(error, "add_note"):
+        error.add_note(text)
 
 
 def map_nested(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import paddle
@@ -25,6 +25,8 @@ from anybatch._transport import (
     Failure,
     QueueAllocator,
     Shipment,
+    add_note,
+    failure_of,
     for_queue,
     in_paddle_worker,
     map_nested,
@@ -81,6 +83,9 @@ class Fetch:
     stream_epoch: int | None
     """The epoch that this copy of the dataset was last told."""
 
+    catches_errors: ClassVar[bool] = True
+    """Tells a `Padded` dataset below that this loader needs no guard."""
+
     _broken: Failure | None = None
     _stream: tuple[Turn, Iterator[Fetched]] | None = None
 
@@ -100,15 +105,7 @@ class Fetch:
             found = None if isinstance(request, End) else self._read(request)
             return [End(), TOKEN] if found is None else self._send(found)
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and in_paddle_worker():
-                raise
-            if isinstance(error, StopIteration):
-                cause = error
-                error = BatchError(
-                    "The dataset or collate_fn raised StopIteration, which would end the epoch."
-                )
-                error.__cause__ = cause
-            return [Failure(error), TOKEN]
+            return [failure_of(error), TOKEN]
 
     def _read(self, request: Any) -> Fetched | None:
         if isinstance(request, Turn):
@@ -124,7 +121,7 @@ class Fetch:
         try:
             return self.dataset[index]
         except Exception as error:
-            _note(error, f"Raised while reading dataset index {index}.")
+            add_note(error, f"Raised while reading dataset index {index}.")
             raise
 
     def _open(self, turn: Turn) -> Iterator[Fetched]:
@@ -157,7 +154,7 @@ class Fetch:
                 # A function of the user's must get real arrays from the collator, not the queue's own form.
                 batch = call_collate_fn(self.collate, fetched, private_memory)
             except Exception as error:
-                _note(error, f"Raised while collating {who}.")
+                add_note(error, f"Raised while collating {who}.")
                 raise
         queue: list[Array] = []
         parcel = Parcel(None, [])
@@ -192,11 +189,6 @@ def _follow(parent: int) -> None:
     while os.getppid() == parent and (caller is None or caller.is_alive()):
         time.sleep(1)
     os._exit(1)
-
-
-def _note(error: Exception, text: str) -> None:
-    if hasattr(error, "add_note"):
-        error.add_note(text)
 
 
 class _Allocator(QueueAllocator):

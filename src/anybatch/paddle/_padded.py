@@ -11,9 +11,14 @@ import paddle
 
 from anybatch._collate import Batch, Context, Layout, Pad, Stack, options_of
 from anybatch._loader import Collate, Fetched, collate_under_stock_loader
-from anybatch._paths import Path, parse, spell
+from anybatch._loader._foreign._paddle import guard_stock_loader
+from anybatch._paths import ANY, Path, matches, parse, spell
 from anybatch._sizes import DatasetCopy, probe
-from anybatch._tree import map_leaves
+from anybatch._transport import add_note
+from anybatch._tree import leaves, map_leaves, replace
+from anybatch.paddle._stack import stack
+
+Shape = tuple[int, ...]
 
 
 class Padded(paddle.io.Dataset):  # type: ignore[misc]
@@ -21,6 +26,7 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
 
     PaddleSeg's `train` and PaddleDetection's readers build their own loaders, which call `np.stack`.
     Given this dataset, each batch is padded to its own largest sample. Other attributes are the dataset's.
+    An error in reading or stacking a sample is raised by the loop over that loader, which would otherwise hang.
 
     Args:
         dataset: Anything with `len` and indexing.
@@ -36,6 +42,7 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
 
     _dataset: Any
     _collate: Collate
+    _empty: dict[Path, Shape]
 
     def __init__(
         self,
@@ -45,31 +52,30 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
         fill: float | Sequence[float] | str | None = None,
     ) -> None:
         collate = Collate(layouts, fill=fill, framework="numpy", _loader="padded")
+        empty = {}
         for path, layout in (layouts or {}).items():
             if not isinstance(layout, (Pad, Stack)) or layout._siblings:
                 raise ValueError(
                     f"Stacking gives one array a field, so {spell(parse(path))!r} cannot be {layout!r}. "
                     "Use Pad without a mask, or build the loader:\n  anybatch.paddle.DataLoader(dataset, layouts=...)"
                 )
-        # Raises now for a mistyped path or a missing fill. A worker would only print it.
+            if isinstance(layout, Pad) and layout.empty is not None:
+                empty[parse(path)] = layout.empty
+        # Raises now for a mistyped path or a missing fill.
         with DatasetCopy(dataset) as copy:
-            probe(copy, collate, mixed=True)
-        self.__dict__.update(_dataset=dataset, _collate=collate)
+            collate = probe(copy, collate, mixed=True)
+        self.__dict__.update(_dataset=dataset, _collate=collate, _empty=empty)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        sample = self._dataset[index]
-
-        def mark(path: Path, value: Any) -> Any:
-            if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
-                return value
-            marked = value.view(_Paddable)
-            marked.origin = _Origin(self._collate, path, index, sample)
-            return marked
-
-        return map_leaves(mark, sample)
+        fail = guard_stock_loader(self, stack)
+        try:
+            return _marked(self._dataset[index], index, self._collate, self._empty)
+        except BaseException as error:
+            add_note(error, f"Raised while reading dataset index {index}.")
+            return fail(error)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_dataset" not in vars(self):
@@ -78,6 +84,27 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._dataset, name, value)
+
+
+def _marked(sample: Any, index: Any, collate: Collate, empty: dict[Path, Shape]) -> Any:
+    """The sample with `_Paddable` arrays. `empty` gives the shapes of the fields that may be None or absent."""
+
+    def mark(path: Path, value: Any) -> Any:
+        if value is None:
+            shape = next((shape for pattern, shape in empty.items() if matches(pattern, path)), None)
+            # The collator reads the sample itself, so the dtype of this array never reaches a batch.
+            value = None if shape is None else np.zeros(shape, np.float32)
+        if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
+            return value
+        marked = value.view(_Paddable)
+        marked.origin = _Origin(collate, path, index, sample)
+        return marked
+
+    complete = sample
+    for pattern in empty:
+        if ANY not in pattern and not any(matches(pattern, path) for path, _ in leaves(sample)):
+            complete = replace(complete, pattern, None)
+    return map_leaves(mark, complete)
 
 
 class _Origin(NamedTuple):

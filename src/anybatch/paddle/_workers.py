@@ -12,19 +12,19 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import gc
 import os
 import signal
 import threading
 import time
 import weakref
 from collections.abc import Iterator
-from functools import cache
 from multiprocessing.connection import wait
 from typing import Any
 
 import paddle
 from paddle.io.dataloader import dataloader_iter
+
+from anybatch._transport import protect_children
 
 _Stock: Any = getattr(dataloader_iter, "_DataLoaderIterMultiProcess", object)
 _NEEDED = ("_init_workers", "_init_thread", "_reset", "_exit_thread_unexpectedly", "_shutdown_on_exit")
@@ -186,30 +186,9 @@ def _join(thread: threading.Thread, deadline: float) -> None:
     thread.join(max(deadline - time.monotonic(), 0))
 
 
-@cache
-def _protect_children() -> None:
-    """A forked process that collects an old iterator hangs, waiting in C++ for threads that it does not have.
-
-    So it keeps what it inherits. Collection pauses over the fork, since earlier hooks run before ours.
-    """
-    enabled: list[bool] = []
-
-    def pause() -> None:
-        enabled.append(gc.isenabled())
-        gc.disable()
-
-    def resume() -> None:
-        if enabled and enabled.pop():
-            gc.enable()
-
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=gc.freeze)
-        os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume)
-
-
 def begin(loader: Any, batches: Any) -> Any:
     """The iterator for a pass over a stock loader. `batches` is that of persistent workers, or None."""
-    _protect_children()
+    protect_children()
     if isinstance(batches, _Watched):
         batches._reset()
         return batches

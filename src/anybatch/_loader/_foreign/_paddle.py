@@ -2,28 +2,30 @@
 
 The loader collates in a thread or a worker, takes the arrays out of the batch, and sends them through a
 C++ queue. The caller's thread puts them back. An error on the way kills the thread, and the caller waits
-for ever. Paddle 3.3 has no hook for any of this, so the workarounds here lean on `paddle.io.dataloader`;
-tests/paddle/test_stock_loader.py covers each. Where its frames are not found, the collator is a plain call.
+for ever. Paddle has no hook for any of this, so the workarounds here lean on `paddle.io.dataloader`;
+tests/paddle/test_stock_loader.py and test_padded.py cover each. Where its frames are not found, the collator
+is a plain call and nothing is guarded.
 """
 
 import sys
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import paddle
+from paddle.io.dataloader.collate import default_collate_fn
 
 from anybatch._backends import get_backend
 from anybatch._backends._paddle_versions import DenseTensor, DenseTensorArray
-from anybatch._collate import Spec
+from anybatch._collate import Collator, Spec, Unsendable
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
-from anybatch._loader._caller import Caller, Indices, as_indices
+from anybatch._loader._caller import Caller, Fetched, Indices, as_indices
 from anybatch._paths import Path, spell
 from anybatch._transport import (
     PLAIN_TYPES,
@@ -31,8 +33,12 @@ from anybatch._transport import (
     Failure,
     QueueAllocator,
     Shipment,
+    add_note,
+    failure_of,
     for_queue,
     in_paddle_worker,
+    map_nested,
+    protect_children,
 )
 from anybatch._tree import check_depth, children, is_dataclass
 
@@ -42,26 +48,66 @@ _WORTH_LENDING = 1 << 17
 
 
 def find_caller(collator: object) -> Caller | None:
+    fetch = _fetch_frame()
+    if fetch is None:
+        return None
+    if in_paddle_worker():
+        _mend_empty_arrays()
+    given = fetch.f_locals["self"].collate_fn
+    if isinstance(given, _GuardedCollate):
+        given = given.collate_fn
+    if given is not collator or "data" not in fetch.f_locals or _nested_call(fetch):
+        return _WrappedCaller(fetch)
+    return _StockCaller(fetch)
+
+
+def guard_stock_loader(dataset: object, stack: Callable[[Fetched], Any]) -> Callable[[BaseException], Any]:
+    """Make the stock loader that is reading `dataset`, if one is, raise every error in the caller's loop.
+
+    The guards go on the fetcher, which belongs to one pass. `stack` takes the place of Paddle's default collator.
+    The read that is under way has no guard yet, so this returns what to do with an error in it.
+    """
+    fetch = _fetch_frame()
+    if fetch is None:
+        return _raise
+    fetcher = fetch.f_locals["self"]
+    if getattr(type(fetcher.dataset), "catches_errors", False):
+        return _raise
+    if not isinstance(fetcher.collate_fn, _GuardedCollate):
+        fetcher.collate_fn = _GuardedCollate(fetcher.collate_fn, stack)
+    read_by_fetcher = fetcher.dataset is dataset
+    if not _is_stream(fetcher):
+        fetcher.dataset = _GuardedDataset(fetcher.dataset)
+    return failure_of if read_by_fetcher else _WrappedCaller(fetch).fail
+
+
+def _raise(error: BaseException) -> NoReturn:
+    raise error
+
+
+def _fetch_frame() -> FrameType | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name == "fetch" and frame.f_globals["__name__"] == "paddle.io.dataloader.fetcher":
-            return _caller_under(frame, collator)
+            return frame
         frame = frame.f_back
     return None
 
 
-def _caller_under(fetch: FrameType, collator: object) -> Caller:
-    if in_paddle_worker():
-        _mend_empty_arrays()
+def _is_stream(fetcher: object) -> bool:
+    return hasattr(fetcher, "dataset_iter")
+
+
+def _indices(fetch: FrameType) -> Indices | None:
     names = fetch.f_locals
-    fetcher, around = names["self"], fetch.f_back.f_locals if fetch.f_back else {}
-    collating = "data" in names
-    indices = None
-    if collating and fetcher.auto_collate_batch and not hasattr(fetcher, "dataset_iter"):
-        indices = as_indices(names["batch_indices"])
-    if fetcher.collate_fn is not collator or not collating or _nested_call(fetch):
-        return _WrappedCaller(indices, around.get("self"))
-    return _StockCaller(indices, shared=bool(around.get("use_shared_memory")))
+    if "data" in names and names["self"].auto_collate_batch and not _is_stream(names["self"]):
+        return as_indices(names["batch_indices"])
+    return None
+
+
+def _around(fetch: FrameType, name: str) -> Any:
+    """A variable of the loop that fetches: the thread's, or the worker's."""
+    return fetch.f_back.f_locals.get(name) if fetch.f_back else None
 
 
 def _nested_call(fetch: FrameType) -> bool:
@@ -89,17 +135,36 @@ class _StockAllocator(QueueAllocator):
 class _StockCaller(Caller):
     """`paddle.io.DataLoader` is calling, and takes what the collator returns."""
 
-    def __init__(self, indices: Indices | None, *, shared: bool) -> None:
+    def __init__(self, fetch: FrameType) -> None:
         self._allocator = allocator = _StockAllocator()
-        super().__init__(indices, lambda: allocator, in_order=True)
-        self._shared = shared
+        super().__init__(_indices(fetch), lambda: allocator, in_order=True)
+        self._shared = bool(_around(fetch, "use_shared_memory"))
         self._arrays = 0
 
     def deliver(self, batch: Any) -> Any:
-        batch = self._prepare(batch, (), kept=False)
+        return self._with_an_array(self._prepare(batch, (), kept=False))
+
+    def deliver_foreign(self, batch: Any) -> Any:
+        """As `deliver`, for a batch that no collator of ours has made or checked."""
+        if in_paddle_worker():
+            _mend_empty_arrays()
+            map_nested(self._check_pickles, batch)
+        return self._with_an_array(self._prepare(batch, (), kept=True))
+
+    def _check_pickles(self, path: Path, value: Any) -> Any:
+        try:
+            self._allocator.keep([value])
+        except Unsendable as error:
+            raise BatchError(
+                f"Cannot batch {spell(path)!r}: it cannot be pickled, so it cannot leave the worker: "
+                f"{error.reasons[0]}.\nStore plain data in it, or load with num_workers=0."
+            ) from error
+        return value
+
+    def _with_an_array(self, batch: Any) -> Any:
         if self._arrays:
             return batch
-        if not batch:
+        if not (isinstance(batch, (dict, list)) and batch):
             raise BatchError(
                 f"This batch is {batch!r}, which Paddle's loader takes for the end of the epoch. Use:\n"
                 "  anybatch.paddle.DataLoader(dataset, ...)"
@@ -108,7 +173,7 @@ class _StockCaller(Caller):
         batch[key] = [_PutsBack.of(key, batch[key]), TOKEN]
         return batch
 
-    def fail(self, error: Exception) -> Any:
+    def fail(self, error: BaseException) -> Any:
         return [_Raises.of(error), TOKEN]
 
     def _prepare(self, node: Any, path: Path, *, kept: bool) -> Any:
@@ -145,6 +210,50 @@ class _StockCaller(Caller):
             ) from error
 
 
+class _GuardedDataset:
+    """Gives an error in place of its sample, for `_GuardedCollate` to pass on."""
+
+    catches_errors = True
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            return self._dataset[index]
+        except BaseException as error:
+            return failure_of(error)
+
+
+class _GuardedCollate:
+    """The loader's `collate_fn`, whose batch or error then gets through the queue as the collator's does."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any], stack: Callable[[Fetched], Any]) -> None:
+        self.collate_fn, self._stack = collate_fn, stack
+
+    def __call__(self, samples: Any) -> Any:
+        fetch = sys._getframe(1)
+        caller = _StockCaller(fetch)
+        for sample in samples if isinstance(samples, list) else [samples]:
+            if isinstance(sample, Failure):
+                return caller.fail(sample.error)
+        if isinstance(self.collate_fn, Collator):
+            return self.collate_fn(samples)
+        try:
+            return caller.deliver_foreign(self._collate(Fetched(samples, _indices(fetch))))
+        except BaseException as error:
+            return caller.fail(error)
+
+    def _collate(self, fetched: Fetched) -> Any:
+        if self.collate_fn is default_collate_fn:
+            return self._stack(fetched)
+        try:
+            return self.collate_fn(fetched.samples)
+        except Exception as error:
+            add_note(error, f"Raised while collating {fetched.describe()}.")
+            raise
+
+
 class _Uncopied(paddle.Tensor):  # type: ignore[misc]
     """A worker copies an array twice on its way to shared memory, but asks a tensor for what to put there."""
 
@@ -175,15 +284,17 @@ class _Raises(str):
     failure: Failure
 
     @classmethod
-    def of(cls, error: Exception) -> "_Raises":
+    def of(cls, error: BaseException) -> "_Raises":
         hook = cls(error)
-        hook.failure = Failure(error)
+        hook.failure = failure_of(error)
         return hook
 
     def startswith(self, *args: Any) -> bool:
         # With workers, Paddle counts a batch only after this step, and would wait for it again at the end.
         iterator = sys._getframe(3).f_locals.get("self")
         getattr(iterator, "_on_output_batch", tuple)()
+        # The traceback will hold the iterator in a cycle, which the next pass's workers must not collect.
+        protect_children()
         self.failure.throw()
 
 
@@ -206,11 +317,11 @@ class _PutsBack(str):
 class _WrappedCaller(Caller):
     """The user's code stands between Paddle and the collator, so errors are raised as anywhere else."""
 
-    def __init__(self, indices: Indices | None, iterator: Any) -> None:
-        super().__init__(indices)
-        self._iterator = iterator
+    def __init__(self, fetch: FrameType) -> None:
+        super().__init__(_indices(fetch))
+        self._iterator = _around(fetch, "self")
 
-    def fail(self, error: Exception) -> Any:
+    def fail(self, error: BaseException) -> Any:
         # A worker reports its own errors. Without workers, one that nobody catches ends this thread.
         if hasattr(self._iterator, "_thread_done_event"):
             watched = hasattr(self._iterator, "_anybatch_error")
