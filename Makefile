@@ -1,8 +1,9 @@
-# Each target sets up what it needs in .venv. Only Python and make have to be there.
+# Each target sets up what it needs in .venv, and the tests in .venv-oldest too. Only Python and make have to be there.
 PYTHON ?= python3
 BIN := .venv/bin
 # pip installs PyTorch, since it honours a machine's local wheels; uv is several times quicker for the rest.
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
+INSTALL_OLDEST := $(BIN)/uv pip install --quiet --python .venv-oldest/bin/python
 # Nothing is compiled at install time, so without this every process would compile its frameworks again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -14,22 +15,22 @@ demo: .venv/demo.ok
 test: setup
 	$(BIN)/python -m tests
 
-programs: setup
+programs: .venv/dev.ok
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.exact.programs --count 20000 --jobs 2
 
-lint: setup
+lint: .venv/dev.ok
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: setup
+docs: .venv/dev.ok
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --quiet
 
-benchmarks: setup
+benchmarks: .venv/dev.ok
 	$(BIN)/python -m benchmarks
 
-setup: .venv/dev.ok
+setup: .venv/dev.ok .venv-oldest/ok
 
 .venv/torch.ok: requirements/torch.txt
 	$(PYTHON) -m venv .venv
@@ -43,4 +44,12 @@ setup: .venv/dev.ok
 .venv/dev.ok: .venv/demo.ok requirements/dev.txt requirements/no-deps.txt
 	$(INSTALL) -r requirements/dev.txt
 	$(INSTALL) --no-deps -r requirements/no-deps.txt
+	touch $@
+
+# TensorFlow 2.15 has wheels up to Python 3.11.
+OLDEST_PYTHON ?= 3.11
+.venv-oldest/ok: requirements/oldest.txt requirements/oldest-no-deps.txt pyproject.toml | .venv/torch.ok
+	$(BIN)/uv venv --quiet --allow-existing --python $(OLDEST_PYTHON) .venv-oldest
+	$(INSTALL_OLDEST) -e . -r requirements/oldest.txt
+	$(INSTALL_OLDEST) --no-deps -r requirements/oldest-no-deps.txt
 	touch $@
