@@ -9,7 +9,7 @@ from importlib import import_module
 from anybatch import __version__
 from anybatch._errors import BatchError
 
-COMMANDS = ("doctor", "plan", "demo")
+COMMANDS = ("run", "doctor", "plan", "demo")
 
 BAD_INPUT = 2
 INTERRUPTED = 130

@@ -1,0 +1,96 @@
+"""Patching a toolkit when the program imports it, if it is a version that we know."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial, reduce
+from importlib import import_module
+from types import ModuleType
+
+from anybatch._patching import Patches
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    title: str
+    package: str
+    patched_by: str
+    releases: tuple[str, ...]
+    interface: Mapping[str, tuple[str, ...]]
+    """The functions that we wrap, and the parameters that each must begin with.
+
+    Checkouts from 2023 on call themselves 0.0.0, or nothing. They are known by these alone.
+    """
+
+
+_TOOLKITS = (
+    Toolkit(
+        "PaddleSeg",
+        "paddleseg",
+        "anybatch._toolkits.paddleseg",
+        ("2.6", "2.7", "2.8", "2.9"),
+        {
+            "core.train:train": ("model", "train_dataset"),
+            "core.val:evaluate": ("model", "eval_dataset"),
+            "core.infer:inference": ("model", "im", "trans_info"),
+            "core.infer:aug_inference": ("model", "im", "trans_info"),
+            "transforms:Compose.__call__": ("self", "data"),
+        },
+    ),
+    Toolkit(
+        "PaddleDetection",
+        "ppdet",
+        "anybatch._toolkits.paddledet",
+        ("2.5", "2.6", "2.7", "2.8"),
+        {
+            "data.reader:BaseDataLoader.__call__": ("self", "dataset", "worker_num", "batch_sampler"),
+            "data.reader:BatchCompose.__init__": ("self", "transforms", "num_classes", "collate_batch"),
+            "data.transform:PadGT.__init__": ("self", "return_gt_mask"),
+            "engine.trainer:Trainer._eval_with_loader": ("self", "loader"),
+        },
+    ),
+)
+
+
+def watch_toolkits(patches: Patches) -> None:
+    for toolkit in _TOOLKITS:
+        patches.when_imported(toolkit.package, partial(_patch, toolkit, patches))
+
+
+def _patch(toolkit: Toolkit, patches: Patches, package: ModuleType) -> None:
+    version = str(getattr(package, "__version__", "0.0"))
+    release = ".".join(version.split(".")[:2])
+    if release == "0.0":
+        name = f"the {toolkit.title} in {os.path.dirname(package.__file__ or '')}"
+    else:
+        name = f"{toolkit.title} {version}"
+
+    if release not in ("0.0", *toolkit.releases):
+        reason = f"anybatch knows {toolkit.releases[0]} to {toolkit.releases[-1]}"
+    else:
+        reason = _difference(toolkit)
+    if reason:
+        patches.tell_once(
+            f"{name} is not a version that anybatch knows ({reason}). Its loaders are treated as any "
+            "script's: nothing is taken from its config, and it evaluates as it always has."
+        )
+        return
+    import_module(toolkit.patched_by).install(patches)
+
+
+def _difference(toolkit: Toolkit) -> str:
+    """The first way in which the toolkit is not what we expect, or nothing."""
+    for place, expected in toolkit.interface.items():
+        module, _, attributes = place.partition(":")
+        try:
+            home = import_module(f"{toolkit.package}.{module}")
+            function = reduce(getattr, attributes.split("."), home)
+            parameters = tuple(inspect.signature(function).parameters)  # type: ignore[arg-type]
+        except (ImportError, AttributeError) as error:
+            return str(error)
+        if parameters[: len(expected)] != expected:
+            return f"its {attributes} takes ({', '.join(parameters)})"
+    return ""

@@ -1,0 +1,59 @@
+"""Wrapping PaddleDetection's readers, which tell us what a loader's batches are for, and its evaluation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, wraps
+from importlib import import_module
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import paddle
+
+from anybatch._patching import Batching, Patches
+from anybatch._toolkits._old_paddle import restore_old_paddle
+from anybatch._toolkits.paddledet._batches import Purpose, ReaderCollate, one_at_a_time_where_apart
+from anybatch._toolkits.paddledet._evaluation import evaluate_in_groups
+
+
+def install(patches: Patches) -> None:
+    restore_old_paddle(patches, "ppdet")
+    readers = import_module("ppdet.data.reader")
+    trainer = import_module("ppdet.engine.trainer").Trainer
+    purposes: WeakKeyDictionary[Any, Purpose] = WeakKeyDictionary()
+    patches.set(
+        readers.BaseDataLoader, "__call__", _noting_purpose(readers.BaseDataLoader.__call__, purposes)
+    )
+    patches.toolkits.append(partial(_batching, purposes, patches))
+    if patches.options.eval_batch_size is not None:
+        patches.set(trainer, "_eval_with_loader", evaluate_in_groups(trainer._eval_with_loader, patches))
+
+
+def _noting_purpose(start: Callable[..., Any], purposes: WeakKeyDictionary[Any, Purpose]) -> Any:
+    @wraps(start)
+    def noting(
+        reader: Any, dataset: Any, worker_num: int, batch_sampler: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        # The reader's batch transforms become its loader's `collate_fn`.
+        purposes[reader._batch_transforms] = _purpose(reader, dataset, batch_sampler)
+        return start(reader, dataset, worker_num, batch_sampler, *args, **kwargs)
+
+    return noting
+
+
+def _purpose(reader: Any, dataset: Any, batch_sampler: Any) -> Purpose:
+    """The compression scripts calibrate on an `EvalReader` with no sampler, and evaluate on one with a sampler."""
+    if isinstance(reader, import_module("ppdet.data.reader").TrainReader):
+        return Purpose.TRAINING
+    is_training_set = dataset is import_module("ppdet.core.workspace").global_config.get("TrainDataset")
+    if batch_sampler is None and (is_training_set or not paddle.in_dynamic_mode()):
+        return Purpose.CALIBRATION
+    return Purpose.EVALUATION
+
+
+def _batching(purposes: WeakKeyDictionary[Any, Purpose], patches: Patches, loader: Any) -> Batching | None:
+    if not isinstance(loader.collate_fn, import_module("ppdet.data.reader").BatchCompose):
+        return None
+    # In a loader of the program's own making, nothing tells us that padding would be harmless.
+    purpose = purposes.get(loader.collate_fn, Purpose.EVALUATION)
+    return Batching(ReaderCollate.of(loader, purpose, patches.options), one_at_a_time_where_apart)

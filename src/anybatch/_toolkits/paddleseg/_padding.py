@@ -1,0 +1,182 @@
+"""Padding PaddleSeg's samples as its own `Padding` transform would have.
+
+That transform runs before `Normalize`, and we run after it. So the config's grey, 127.5 unless it says
+otherwise, goes through the config's `Normalize` to give our fill.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.io.dataloader.collate import default_collate_fn
+
+from anybatch._collate import Collator, Context, Pad, collate_samples
+from anybatch._dtypes import Array
+from anybatch._errors import BatchError
+from anybatch._loader import Fetched
+from anybatch._patching import Notice, Patches
+from anybatch._paths import Path, parse, spell
+from anybatch._tree import get, leaves, replace
+
+_GREY = 127.5
+_IGNORE_INDEX = 255
+
+
+@dataclass(frozen=True)
+class Padding:
+    fills: Mapping[Path, Any]
+    """For each field that has the image's height and width."""
+    num_classes: int | None
+    notice: Notice = field(default_factory=Notice)
+
+    @classmethod
+    def of(cls, dataset: Any, patches: Patches) -> Padding:
+        steps = getattr(getattr(dataset, "transforms", None), "transforms", ())
+        ignore_index = getattr(dataset, "ignore_index", _IGNORE_INDEX)
+        fills = {
+            ("img",): _image_fill(steps, getattr(dataset, "img_channels", 3)),
+            ("label",): ignore_index,
+            # The loss for the dataset's own edges skips ignore_index. That for `AddEdgeLabel` does not.
+            ("edge",): ignore_index if getattr(dataset, "edge", False) else 0,
+            ("instances", "gt_masks"): 0,
+        }
+        for spelling, layout in patches.options.read_layouts().items():
+            if isinstance(layout, Pad) and layout.fill is not None:
+                fills[parse(spelling)] = layout.fill
+        return cls(fills, getattr(dataset, "num_classes", None))
+
+    def collate(self, fetched: Fetched) -> tuple[Any, list[Any], bool]:
+        """The batch, its dataset indices, and whether it is padded."""
+        samples, indices = fetched.samples, list(fetched.indices or ())
+        if not all(isinstance(sample, Mapping) and "img" in sample for sample in samples):
+            return default_collate_fn(samples), indices, False
+        ragged = []
+        for path, value in leaves(samples[0]):
+            if isinstance(value, np.ndarray) and any(np.shape(get(s, path)) != value.shape for s in samples):
+                ragged.append(path)
+        if not ragged:
+            return _stack(samples), indices, False
+
+        self._check_labels(samples, indices or range(len(samples)))
+        first_size = samples[0]["img"].shape[-2:]
+        padded = {}
+        for path in ragged:
+            arrays = [get(sample, path) for sample in samples]
+            padded[path] = self._pad(path, arrays, first_size, indices=fetched.indices)
+            # A number holds the field's place while the others are stacked.
+            samples = [replace(sample, path, 0) for sample in samples]
+        batch = _stack(samples)
+        for path, array in padded.items():
+            batch = replace(batch, path, array)
+        fills = " and ".join(f"{spell(path)!r} with {_show(self.fills[path])}" for path in ragged)
+        self.notice.print(f"PaddleSeg's samples differ in size. Padding {fills}, below and to the right")
+        return batch, indices, True
+
+    def grow(self, batch: dict[str, Any], multiple: int) -> dict[str, Any]:
+        """A batch of tensors whose sides are rounded up to a multiple."""
+        size = tuple(batch["img"].shape[-2:])
+        if not any(side % multiple for side in size):
+            return batch
+        for path, tensor in list(leaves(batch)):
+            if path in self.fills and _spatial_axes(tensor.shape[1:], size):
+                grown = self._pad(path, list(tensor.numpy()), size, multiple=multiple)
+                batch = replace(batch, path, paddle.to_tensor(grown, place=tensor.place))
+        return batch
+
+    def _pad(
+        self,
+        path: Path,
+        arrays: list[Array],
+        first_size: Sequence[int],
+        *,
+        multiple: int = 1,
+        indices: Sequence[Any] | None = None,
+    ) -> Any:
+        name = spell(path)
+        if path not in self.fills:
+            raise BatchError(
+                f"Cannot batch {name!r}: its size varies, and PaddleSeg has no fill for it. Put the value that "
+                f"your model ignores for VALUE:\n  anybatch run --fill {name}=VALUE ..."
+            )
+        fill = self.fills[path]
+        dtype = np.result_type(*arrays)
+        if dtype.kind != "f" and isinstance(fill, int) and np.array(fill).astype(dtype) != fill:
+            dtype = np.dtype("int64")
+        layout = Pad(fill=fill, axes=_spatial_axes(arrays[0].shape, first_size), dtype=dtype)
+        if layout.axes is not None:
+            layout = Pad(fill=fill, axes=layout.axes, dtype=dtype, multiple_of=multiple)
+        key = str(name)
+        samples = [{key: array} for array in arrays]
+        return collate_samples(Collator({(key,): layout}, framework="numpy"), samples, Context(indices))[key]
+
+    def _check_labels(self, samples: list[Any], indices: Sequence[Any]) -> None:
+        labels = [sample.get("label") for sample in samples]
+        some_are_flat = any(np.ndim(label) == 2 for label in labels)
+        for index, sample, label in zip(indices, samples, labels):
+            if not isinstance(label, np.ndarray):
+                continue
+            size = sample["img"].shape[-2:]
+            axes = _spatial_axes(label.shape, size)
+            channels = label.size // max(size[0] * size[1], 1)
+            if axes is None and _is_restored_later(sample):
+                raise BatchError(
+                    f"Cannot batch dataset index {index}: in evaluation its label keeps the size of its file, "
+                    f"{label.shape}, while its image becomes {size}. Evaluate with PaddleSeg's `evaluate`, "
+                    "under\n  anybatch run --eval-batch-size 8 ..."
+                )
+            if axes is None:
+                raise BatchError(
+                    f"Cannot batch dataset index {index}: its label has the shape {label.shape}, and its image "
+                    f"a height and width of {size}. Save both files at one size."
+                )
+            if channels > 1 and (some_are_flat or channels != self.num_classes):
+                raise BatchError(
+                    f"Cannot batch dataset index {index}: its label has {channels} channels, {label.shape}, as "
+                    "a file saved in colour does. Save it as an 8-bit grey or palette image of class numbers."
+                )
+
+
+def _is_restored_later(sample: Mapping[str, Any]) -> bool:
+    """Whether the transforms have left the label alone, as they do in the mode "val"."""
+    return "label" not in sample.get("gt_fields", ("label",))
+
+
+def _stack(samples: list[Any]) -> dict[str, Any]:
+    batch = {}
+    for key in samples[0]:
+        values = [sample[key] for sample in samples]
+        if key == "trans_info" and len({len(value) for value in values}) > 1:
+            # The samples have been through different steps. Only evaluation reads this, one sample at a time.
+            batch[key] = values
+        else:
+            batch[key] = default_collate_fn(values)
+    return batch
+
+
+def _spatial_axes(shape: Sequence[int], size: Sequence[int]) -> tuple[int, int] | None:
+    """Where a field has the image's height and width. PaddleSeg 2.6 leaves a label's channels last."""
+    if tuple(shape[-2:]) == tuple(size):
+        return len(shape) - 2, len(shape) - 1
+    if tuple(shape[:2]) == tuple(size):
+        return 0, 1
+    return None
+
+
+def _image_fill(steps: Sequence[Any], channels: int) -> tuple[float, ...]:
+    pixel = np.full((1, 1, channels), _GREY, "float32")
+    for step in steps:
+        if hasattr(step, "im_padding_value"):
+            pixel = np.empty_like(pixel)
+            pixel[...] = step.im_padding_value
+        elif any(kind.__name__ == "Normalize" for kind in type(step).__mro__):
+            pixel = step({"img": pixel})["img"]
+    return tuple(pixel.ravel().tolist())
+
+
+def _show(fill: Any) -> str:
+    values = [value if isinstance(value, str) else f"{value:.4g}" for value in np.ravel(fill).tolist()]
+    return values[0] if len(set(values)) == 1 else f"({', '.join(values)})"
