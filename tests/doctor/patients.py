@@ -103,3 +103,13 @@ def turned(image, file, orientation=6):
     exif = image.getexif()
     exif[0x0112] = orientation
     return save(image, file, exif=exif)
+
+
+def write_pairs(folder, count=4, values=(0, 1, 2), stem="p", size=lambda at: (32, 32)):
+    """Images, labels and PaddleSeg's list.txt of them. Returns the names on its lines."""
+    pairs = [(f"images/{stem}{at}.jpg", f"labels/{stem}{at}.png") for at in range(count)]
+    for at, (image, label) in enumerate(pairs):
+        save(picture(*size(at)), folder / image)
+        save(classes(*size(at), values), folder / label)
+    (folder / "list.txt").write_text("".join(f"{image} {label}\n" for image, label in pairs))
+    return pairs

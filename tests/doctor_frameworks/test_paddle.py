@@ -17,7 +17,13 @@ def segmentation(root, transforms, values=(0, 1), rgb=()):
         save(picture(64, 64), root / f"{at}.jpg")
         save(np.dstack([label] * 3) if at in rgb else label, root / f"{at}.png")
     (root / "train.txt").write_text("".join(f"{at}.jpg {at}.png\n" for at in range(6)))
-    return paddleseg.datasets.Dataset(transforms, str(root), 2, train_path=str(root / "train.txt"))
+    return paddleseg.datasets.Dataset(
+        transforms=transforms,
+        dataset_root=str(root),
+        num_classes=2,
+        mode="train",
+        train_path=str(root / "train.txt"),
+    )
 
 
 def stacks(dataset):

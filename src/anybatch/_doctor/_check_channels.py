@@ -68,6 +68,10 @@ def report_channels(case: Case, track: Track, flags: Array) -> None:
         )
     message = f"{track.name} has {what} in {case.share(rows)}. {rest}."
     seen = partial(_with_mode, case, track)
+    if case.is_read_by_toolkit and track is case.image:
+        advice = "PaddleSeg reads them all with the same channels, and other readers do not. Save them like the rest."
+        case.report(name, "warning", track.path, rows, message, advice=advice, seen=seen, leave_out=True)
+        return
     case.report(name, "error", track.path, rows, message, advice=advice, fix=fix, seen=seen, leave_out=True)
 
 

@@ -48,6 +48,7 @@ _TURN = (
     "image as it is opened, before any resize. Labels and boxes that were drawn upright stay as they are:"
 )
 _DO_NOT_TURN = "Their annotations fit the image as stored, so do not turn it. Pillow does not. With OpenCV:"
+_SAVE_UPRIGHT = "PaddleSeg turns an image by its tag, and never a label. Save both upright, with no tag."
 _COMPARED, _READS = 4, 8
 _GIVE_UP = 16
 _SIDE = 16
@@ -86,6 +87,8 @@ def report_swapped(case: Case, track: Track, rows: Array, message: str, seen: De
             cause = "The image files have no EXIF rotation.", advice, ""
         causes.setdefault(cause, []).append(row)
     for (reason, advice, fix), own in causes.items():
+        if fix and case.is_read_by_toolkit:
+            advice, fix = _SAVE_UPRIGHT, ""
         case.report(
             "exif",
             "warning",

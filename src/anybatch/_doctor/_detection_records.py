@@ -56,6 +56,7 @@ class DetectionRecords(Source):
     """The records of all the files, in order. With a `limit`, files beyond it are not opened."""
 
     framework = "tensorflow"
+    caution = "Scale the boxes to pixels first: as fractions they do not fit a padded image."
 
     def __init__(self, title: str, files: Sequence[str], decode: bool, limit: int | None) -> None:
         self.title, self.decode = title, decode

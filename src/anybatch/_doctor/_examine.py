@@ -158,6 +158,9 @@ def examine(dataset: Any, options: Options) -> Report:
     refuse_table(dataset)
     with scanned(dataset, options, options.call_on(first)) as case:
         run_checks(case)
+        if case.source and case.image and choose_framework(case, options.framework) == "tensorflow":
+            # There an image is a tensor of integers, which gets no fill by default.
+            case.changes.setdefault(case.image.path, {})["fill"] = 0
         for _ in range(_MOST_UNBATCHABLE):
             kept = len(case.kept)
             samples = sound_samples(case)

@@ -138,7 +138,8 @@ class ListFile(Pairs):
         entries = {}
         for number, text in texts.items():
             names, match = text.split(separator), matches[number]
-            if match and is_image_path(match[3]) and not _LINE.fullmatch(match[3])[3]:  # type: ignore[index]
+            label = _LINE.fullmatch(match[3] or "") if match else None
+            if match and label and label[2] is None:
                 entries[number] = [match[1], match[3]]
                 if match[2] != separator:
                     problem = f"the names are not parted by the separator {source(separator)} alone"

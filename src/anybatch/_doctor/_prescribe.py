@@ -123,6 +123,8 @@ def loader_call(
     if case.source:
         keys = ", ".join(f"{source(track.path[0])}: ..." for track in case.tracks if len(track.path) == 1)
         lines = [f"# For a dataset that returns {{{keys}}}{', once the files are mended' * bool(lines)}."]
+        if case.source.caution:
+            lines.append(f"# {case.source.caution}")
     lines += [f"layouts = {table}"] * bool(entries)
     size = f"batch_size={batch_size}"
     if framework in _SUBSETS:
@@ -195,10 +197,6 @@ def with_fixes(case: Case, loader: str) -> Sequence[Finding]:
     for finding in case.findings:
         fix = finding.fix or loader
         leaves_out = bool(finding.indices) and bool(case.faulty[list(finding.indices)].all())
-        if case.is_read_by_toolkit and "def mend(" in finding.fix:
-            # The user has no code of their own to put it in.
-            advice = "Change the files themselves, since the toolkit opens them. " + finding.advice
-            finding = replace(finding, advice=advice)
         words = case.source.leave_out(finding.indices) if case.source and leaves_out else None
         if words is not None and not finding.fix:
             finding = replace(finding, advice=f"{finding.advice} {words}".rstrip())

@@ -43,8 +43,14 @@ class OnDisk:
         return header
 
     def open(self) -> Any:
-        with self._opened() as image:
-            return image.copy()
+        # Importing PaddleDetection has Pillow accept a file that is cut short.
+        settings: Any = require("PIL.ImageFile", extra="images")
+        is_lenient, settings.LOAD_TRUNCATED_IMAGES = settings.LOAD_TRUNCATED_IMAGES, False
+        try:
+            with self._opened() as image:
+                return image.copy()
+        finally:
+            settings.LOAD_TRUNCATED_IMAGES = is_lenient
 
     def stream(self) -> BinaryIO:
         return open(self.path, "rb")
@@ -88,6 +94,8 @@ class Source:
     remarks: tuple[Remark, ...] = ()
     framework: str | None = None
     """The framework that this format belongs to."""
+    caution = ""
+    """What whoever pads these samples must know, for a comment in the loader call."""
     has_one_size = True
     """Whether a few samples that miss the size of all others are suspect."""
     is_read_by_toolkit = False

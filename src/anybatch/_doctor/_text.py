@@ -38,7 +38,13 @@ def as_text(report: Report) -> str:
 
 def _account(report: Report) -> list[str]:
     """What was checked and what was not. A line that holds a call is not wrapped, so that it can be pasted."""
-    lines = wrap(f"Checked: {'; '.join(report.checked)}.", _WIDTH, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    lines = wrap(
+        f"Checked: {'; '.join(report.checked)}.",
+        _WIDTH,
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
     if report.skipped:
         lines.append("Not checked:")
     for skipped in report.skipped[:MOST_SKIPPED]:

@@ -124,5 +124,7 @@ def _stated_length(file: BinaryIO) -> int:
         if end > os.fstat(file.fileno()).st_size:
             break
         file.seek(end)
-        head = file.read(8)
+        is_fragment, head = head[4:] == b"moof", file.read(8)
+        if is_fragment and len(head) < 8:
+            return end + 8  # The box with its data must follow.
     return end

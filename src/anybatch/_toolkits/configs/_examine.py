@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import random
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
@@ -45,7 +46,8 @@ def examine_config(file: str, options: Options) -> Report:
             "train_dataset, val_dataset, TrainDataset or EvalDataset. Give the file that you train with."
         )
     # Seeded, so that random transforms give the same report each time.
-    with Pipeline(None).untouched():
+    with Pipeline(None).untouched(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They are about the toolkit's own code.
         random.seed(0)
         np.random.seed(0)
         parts, is_interrupted = _run(jobs)

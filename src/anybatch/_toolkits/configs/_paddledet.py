@@ -104,8 +104,13 @@ class _Split:
         with _logged() as warned:
             with building(self.reader_what):
                 reader = self._reader()
-            with building(self.what):
-                dataset = self._dataset(reader)
+            try:
+                with building(self.what):
+                    dataset = self._dataset(reader)
+            except BatchError as error:
+                if not warned:
+                    raise
+                raise BatchError(f"{error}. Its first warning: {warned[0]}") from error
             passed_over = warned.copy()
             again = self.options.call_on(source(self.file))
             with scanned(dataset, self.options, again, split=self.name, judge_labels=False) as case:
@@ -115,9 +120,12 @@ class _Split:
                 case.findings = [
                     replace(f, advice=advice) if f.kind == "raises" else f for f in case.findings
                 ]
+                self._check_classes(case)
                 commands = self._check_batches(case, reader)
         if passed_over:
-            message = f"PaddleDetection passes over part of the annotations, with {counted(len(passed_over), 'warning')}."
+            message = (
+                f"PaddleDetection leaves out images or boxes, with {counted(len(passed_over), 'warning')}."
+            )
             case.remark(
                 Remark("record", "warning", message, "Correct these records, or remove them.", passed_over)
             )
@@ -162,6 +170,23 @@ class _Split:
         if not len(dataset):
             raise BatchError(f"{self.what} has no samples.")
         return dataset
+
+    def _check_classes(self, case: Case) -> None:
+        classes = self.config.get("num_classes")
+        if not isinstance(classes, int) or self.calibrates or not hasattr(case.dataset, "cname2cid"):
+            return
+        highest = {}
+        for row, record in enumerate(case.dataset.roidbs[: case.count]):
+            if (top := np.max(record.get("gt_class", 0), initial=0)) >= classes:
+                highest[row] = f"class {top}"
+        if highest:
+            place = self.config.places["num_classes"]
+            message = f"num_classes is {classes} ({place}), and 'gt_class' goes beyond it in {case.share([*highest])}."
+            fix = f"num_classes: {len(case.dataset.cname2cid)}"
+            advice = f"Classes are numbered as the annotations list them. Put this in {self.file}:"
+            case.report(
+                "class", "error", ("gt_class",), [*highest], message, advice=advice, fix=fix, seen=highest
+            )
 
     def _check_batches(self, case: Case, reader: Any) -> dict[str, str]:
         """Report what the reader cannot stack. Returns the commands that pad it."""

@@ -203,12 +203,10 @@ class _Split:
             )
             if not (is_about_white and is_remapped):
                 of_files.append(finding)
-        told = {
-            row
-            for finding in of_files
-            if finding.kind not in ("mask-values", "blank")
-            for row in finding.indices
-        }
+        told: set[int] = set()
+        for finding in of_files:
+            if finding.severity != "note" and finding.kind not in ("mask-values", "blank"):
+                told.update(finding.indices)
 
         for check in (check_failures, check_forms, check_values):
             check(case)
@@ -228,7 +226,9 @@ class _Split:
         ignore_index, classes = case.dataset.ignore_index, case.dataset.classes
         ignored = case.ledger.rows(("flaw", _LABEL, "ignored"))
         if files is None and len(ignored) and not len(case.ledger.rows(("flaw", _LABEL, "foreground"))):
-            message = f"'label' holds only 0 and the ignore_index, {ignore_index}, so the model learns background alone."
+            message = (
+                f"'label' holds only 0 and the ignore_index, {ignore_index}, so no foreground is learnt."
+            )
             advice = f"If {ignore_index} is the foreground, make it class 1."
             case.report("mask-values", "warning", _LABEL, ignored, message, advice=advice)
         rows = np.setdiff1d(_strays(case, "white", "strays"), list(told)).astype(np.int64)

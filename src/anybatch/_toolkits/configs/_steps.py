@@ -61,7 +61,7 @@ def find_cause(case: Case, rows: Sequence[int], transforms: Sequence[Any], items
     positions = _uneven_steps(reads)
     if not positions:
         return None
-    resizes = [at for read in reads for at, call in read.items() if call.before and _changes_size(call)]
+    resizes = [at for read in reads for at, call in read.items() if _changes_size(call)]
     last_resize = max(resizes, default=-1)
 
     def named(position: int) -> str:
@@ -82,7 +82,12 @@ def find_cause(case: Case, rows: Sequence[int], transforms: Sequence[Any], items
 
 
 def _changes_size(call: Call) -> bool:
-    return sides(call.before or ()) != sides(call.after or ())
+    return _is_given_an_image(call) and sides(call.before or ()) != sides(call.after or ())
+
+
+def _is_given_an_image(call: Call) -> bool:
+    """False for the step that decodes the file."""
+    return call.before is not None and len(call.before) == len(call.after or ())
 
 
 def _commonest(shapes: Sequence[tuple[int, ...] | None]) -> tuple[int, ...]:
@@ -107,8 +112,7 @@ def _random_step(reads: Sequence[dict[int, Call]]) -> tuple[int, dict[int, Call]
         by_input: dict[Any, dict[int, Call]] = {}
         for read in reads:
             call = read.get(position)
-            # A step that is given no image decodes the file.
-            if call is not None and call.before is not None and len(call.before) == len(call.after or ()):
+            if call is not None and _is_given_an_image(call):
                 earlier = by_input.setdefault(call.before, read)
                 if earlier[position].after != call.after:
                     return position, earlier, read
