@@ -137,7 +137,9 @@ def test_faulty_files_and_classes():
     Path("data/images/p0.png").unlink()
     Path("data/images/p1.png").write_text("<html>")
     save(picture(32, 40, "L"), Path("data/images/p2.png"))
-    report = ab.doctor(config("collate_batch: false", "EvalDataset: null"))
+    # Mixup puts the damaged image into other samples too.
+    mixed = "mixup_epoch: 0, sample_transforms: [{Decode: {}}, {Mixup: {}}, {Permute: {}}]"
+    report = ab.doctor(config(f"collate_batch: false, {mixed}", "EvalDataset: null"))
     assert only(report, "raises").files == ("data/images/p1.png",)
     assert "data/images/p0.png" in only(report, "record").details[0]
     assert (only(report, "class").fix, len(report.findings)) == ("num_classes: 2", 3)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -211,6 +212,7 @@ def test_nothing_is_downloaded():
         ("_base_: absent.yml", "absent.yml, a base of a.yml"),
         ("_base_: a.yml", "its own bases"),
         ("train_dataset: {type: Mine}", "import its module"),
+        ("batch_size: '4'", "a.yml:1: batch_size must be a whole number"),
         ("train_dataset: 3", "train_dataset .a.yml:1."),
     ],
 )
@@ -218,6 +220,12 @@ def test_bad_configs_get_a_message(text, words):
     Path("a.yml").write_text(text)
     with pytest.raises(ab.BatchError, match=words):
         ab.doctor("a.yml")
+
+
+def test_a_missing_toolkit_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "paddleseg", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install paddleseg"):
+        ab.doctor(config())
 
 
 def test_the_command_takes_a_checkout_in_the_working_folder(tmp_path):

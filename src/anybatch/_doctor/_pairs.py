@@ -139,7 +139,9 @@ class ListFile(Pairs):
         for number, text in texts.items():
             names, match = text.split(separator), matches[number]
             label = _LINE.fullmatch(match[3] or "") if match else None
-            if match and label and label[2] is None:
+            if len(names) == 2 and all(is_image_path(name) and name == name.strip() for name in names):
+                entries[number] = names
+            elif match and label and label[2] is None:
                 entries[number] = [match[1], match[3]]
                 if match[2] != separator:
                     problem = f"the names are not parted by the separator {source(separator)} alone"

@@ -34,6 +34,7 @@ def examine_config(file: str, options: Options) -> Report:
     config, is_compression = load_config(file), False
     if isinstance(config.get("Global"), Table) and "reader_config" in config["Global"]:
         config, is_compression = _reader_config(config["Global"]), True
+    _check_numbers(config)
     if any(split in config for split in _paddleseg.SPLITS):
         toolkit = import_toolkit("paddleseg")
         jobs = _paddleseg.plan(file, config, options)
@@ -62,6 +63,16 @@ def _reader_config(section: Table) -> Table:
             "from the working folder, so run the doctor where you run the script."
         )
     return load_config(file)
+
+
+def _check_numbers(config: Table) -> None:
+    """Those that the doctor computes with. The toolkits fail on them too, far from the line."""
+    sections = [config.get(name) for name in (*_paddleseg.SPLITS, "TrainReader", "EvalReader")]
+    for table in (config, *sections):
+        for key in ("batch_size", "num_classes", "ignore_index"):
+            value = table.get(key) if isinstance(table, Table) else None
+            if table and value is not None and not isinstance(value, int):
+                raise BatchError(f"{table.places[key]}: {key} must be a whole number, and is {value!r}.")
 
 
 def _run(jobs: Mapping[str, Callable[[], Part]]) -> tuple[dict[str, Part], bool]:

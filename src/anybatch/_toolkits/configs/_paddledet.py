@@ -67,6 +67,27 @@ def plan(
     return jobs
 
 
+class _Samples:
+    """A dataset in which only a sample's own files make it raise. Mixup and mosaic also read random others."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._mixes = any(getattr(dataset, f"{way}_epoch", -1) >= 0 for way in ("mixup", "cutmix", "mosaic"))
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        try:
+            return self.dataset[index]
+        except Exception:
+            if not self._mixes:
+                raise
+        alone = copy.copy(self.dataset)
+        alone.roidbs = [self.dataset.roidbs[index]]
+        return alone[0]
+
+
 @dataclass(frozen=True)
 class _Outcome:
     """What a reader made of the trial batches: the keys that it could not stack, or the step that raised."""
@@ -113,14 +134,14 @@ class _Split:
                 raise BatchError(f"{error}. Its first warning: {warned[0]}") from error
             passed_over = warned.copy()
             again = self.options.call_on(source(self.file))
-            with scanned(dataset, self.options, again, split=self.name, judge_labels=False) as case:
+            with scanned(_Samples(dataset), self.options, again, split=self.name, judge_labels=False) as case:
                 check_failures(case)
                 check_values(case)
                 advice = "Replace these files, or correct the step that raised."
                 case.findings = [
                     replace(f, advice=advice) if f.kind == "raises" else f for f in case.findings
                 ]
-                self._check_classes(case)
+                self._check_classes(case, dataset)
                 commands = self._check_batches(case, reader)
         if passed_over:
             message = (
@@ -171,18 +192,18 @@ class _Split:
             raise BatchError(f"{self.what} has no samples.")
         return dataset
 
-    def _check_classes(self, case: Case) -> None:
+    def _check_classes(self, case: Case, dataset: Any) -> None:
         classes = self.config.get("num_classes")
-        if not isinstance(classes, int) or self.calibrates or not hasattr(case.dataset, "cname2cid"):
+        if not isinstance(classes, int) or self.calibrates or not hasattr(dataset, "cname2cid"):
             return
         highest = {}
-        for row, record in enumerate(case.dataset.roidbs[: case.count]):
+        for row, record in enumerate(dataset.roidbs[: case.count]):
             if (top := np.max(record.get("gt_class", 0), initial=0)) >= classes:
                 highest[row] = f"class {top}"
         if highest:
             place = self.config.places["num_classes"]
             message = f"num_classes is {classes} ({place}), and 'gt_class' goes beyond it in {case.share([*highest])}."
-            fix = f"num_classes: {len(case.dataset.cname2cid)}"
+            fix = f"num_classes: {len(dataset.cname2cid)}"
             advice = f"Classes are numbered as the annotations list them. Put this in {self.file}:"
             case.report(
                 "class", "error", ("gt_class",), [*highest], message, advice=advice, fix=fix, seen=highest
