@@ -202,7 +202,9 @@ class _Split:
                 highest[row] = f"class {top}"
         if highest:
             place = self.config.places["num_classes"]
-            message = f"num_classes is {classes} ({place}), and 'gt_class' goes beyond it in {case.share([*highest])}."
+            message = (
+                f"'gt_class' goes beyond the num_classes of {classes} ({place}) in {case.share([*highest])}."
+            )
             fix = f"num_classes: {len(dataset.cname2cid)}"
             advice = f"Classes are numbered as the annotations list them. Put this in {self.file}:"
             case.report(
