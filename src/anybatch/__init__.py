@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from anybatch._leaks import check_padding
     from anybatch._loader import BatchSampler, Collate, collate
     from anybatch._plan import bucket
+    from anybatch._run import patch
     from anybatch._sizes import find_sizes, load_sizes, save_sizes
     from anybatch._toolkits.configs import doctor
 
@@ -50,6 +51,7 @@ __all__ = [
     "load_sizes",
     "mask",
     "masked",
+    "patch",
     "save_sizes",
     "uncollate",
 ]
@@ -64,6 +66,7 @@ if not TYPE_CHECKING:
             "_sizes": "find_sizes load_sizes save_sizes",
             "_toolkits.configs": "doctor",
             "_leaks": "check_padding",
+            "_run": "patch",
         },
         submodules="masked geometry torch paddle tensorflow jax",
     )

@@ -64,10 +64,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     command = _command(arguments.module, arguments.script)
     environment = environment_for(_options(arguments))
-    if os.name == "nt":
-        # There, `exec` would return to the shell at once.
-        return subprocess.call(command, env=environment)
-    os.execve(command[0], command, environment)
+    if os.name != "nt":
+        os.execve(command[0], command, environment)
+    # On Windows, `exec` would return to the shell at once.
+    return subprocess.call(command, env=environment)
 
 
 def _command(module: list[str] | None, script: list[str]) -> list[str]:

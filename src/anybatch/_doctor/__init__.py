@@ -1,7 +1,7 @@
 """Finding out which field, which files and which transform break a batch.
 
 `examine` takes a dataset or its files. The other names are for `_toolkits.configs`, which makes one report from
-the datasets of a config.
+the datasets of a config, and for `anybatch run`, which names a faulty sample's files.
 """
 
 from anybatch._doctor._case import Case
@@ -15,6 +15,7 @@ from anybatch._doctor._exhibits import Exhibits
 from anybatch._doctor._finding import KINDS, SEVERITIES, Finding, Severity
 from anybatch._doctor._flaws import Flaw, Remark, Sample
 from anybatch._doctor._listing import Location
+from anybatch._doctor._names import files_in, listed_files
 from anybatch._doctor._open import is_location
 from anybatch._doctor._pairs import ListFile, Pairs
 from anybatch._doctor._pipeline import Pipeline, Step
@@ -50,7 +51,9 @@ __all__ = [
     "check_values",
     "counted",
     "examine",
+    "files_in",
     "is_location",
+    "listed_files",
     "run_checks",
     "scanned",
     "sides",

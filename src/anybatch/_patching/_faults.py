@@ -15,7 +15,7 @@ _NAMED_INDICES = re.compile(r"dataset ind(?:ex|ices) ([\d, ]+)")
 
 def _files_of(dataset: Any, index: Any, sample: Any = None) -> list[str]:
     """The files that the dataset lists for a sample, or else those that the sample itself names."""
-    from anybatch._doctor._names import files_in, listed_files
+    from anybatch._doctor import files_in, listed_files
 
     # A dataset is free to give its attributes any meaning.
     with suppress(Exception):

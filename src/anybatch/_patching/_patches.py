@@ -36,7 +36,7 @@ class Patches:
         self.options = options
         self.toolkits: list[Callable[[Any], Batching | None]] = []
         """Each takes a Paddle loader, and gives None unless that is its toolkit's."""
-        self._told: set[str] = set()
+        self._occasions: set[str] = set()
         self._undo = ExitStack()
         self._watcher = ImportWatcher()
         sys.meta_path.insert(0, self._watcher)
@@ -45,9 +45,14 @@ class Patches:
     def undo(self) -> None:
         self._undo.close()
 
+    def is_first(self, occasion: str) -> bool:
+        """True the first time that it is asked about this occasion."""
+        is_first = occasion not in self._occasions
+        self._occasions.add(occasion)
+        return is_first
+
     def tell_once(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
+        if self.is_first(message):
             tell(message)
 
     def when_imported(self, name: str, callback: Callback) -> None:

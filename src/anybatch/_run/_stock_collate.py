@@ -45,6 +45,7 @@ class StockCollate:
     varying: frozenset[Path] = frozenset()
     """Fields that are ours in every batch, since the stock collator would fail on them in some."""
     notice: Notice = field(default_factory=Notice)
+    absence_notice: Notice = field(default_factory=Notice)
 
     @classmethod
     def of(
@@ -64,17 +65,20 @@ class StockCollate:
             with DatasetCopy(dataset) as dataset_copy, suppress(CannotCopy):
                 varying = dataset_copy.call(_varying_fields)
                 if varying:
-                    ours = probe(dataset_copy, ours, mixed=False)
+                    # It learns the dtypes that an empty field lacks. Any fault is for a real batch to report.
+                    with suppress(BatchError):
+                        ours = probe(dataset_copy, ours, mixed=False)
         return cls(stock, ours, new_allocator, type(dataset).__name__, varying)
 
     def __call__(self, fetched: Fetched) -> Any:
         samples = fetched.samples
-        layouts = self.ours.layouts or {}
-        if not all(map(_is_only_a_fill, layouts.values())):
-            self.notice.print(f"batching {self.dataset_name} with {self.ours!r}")
-            return self._collate_with_ours(fetched)
-        if not isinstance(samples, list):
+        if not isinstance(samples, list) or not samples:
             return self.stock(samples)
+        ours = self._for_fields_of(samples)
+        layouts = ours.layouts or {}
+        if not all(map(_is_only_a_fill, layouts.values())):
+            self.notice.print(f"batching {self.dataset_name} with {ours!r}")
+            return self._collate_with(ours, fetched)
 
         patterns = [parse(spelling) for spelling in layouts]
         failing = dict(_failing_fields(samples, (), self.varying, patterns))
@@ -87,7 +91,7 @@ class StockCollate:
             return self.stock(samples)
 
         as_tuples = [_lists_to_tuples(sample, (), failing) for sample in samples]
-        padded = self._collate_with_ours(replace(fetched, samples=as_tuples))
+        padded = self._collate_with(ours, replace(fetched, samples=as_tuples))
         for path, values in failing.items():
             is_expected = path in self.varying or any(matches(pattern, path) for pattern in patterns)
             if not is_expected:
@@ -96,9 +100,22 @@ class StockCollate:
         self.notice.print(f"batching {names} of {self.dataset_name}, which the stock collator cannot stack")
         return self._merge(samples, (), failing, padded)
 
-    def _collate_with_ours(self, fetched: Fetched) -> Any:
+    def _for_fields_of(self, samples: list[Any]) -> Collate:
+        """One set of layouts serves all of a program's loaders, and a test set may have no labels."""
+        layouts = self.ours.layouts or {}
+        absent = []
+        for spelling, layout in layouts.items():
+            may_be_missing = getattr(layout, "empty", None) is not None
+            if not may_be_missing and not any(_has_field(sample, parse(spelling)) for sample in samples):
+                absent.append(spelling)
+        if not absent:
+            return self.ours
+        self.absence_notice.print(f"{self.dataset_name} has no field {some(list(map(repr, absent)))}")
+        return replace(self.ours, layouts={key: layouts[key] for key in layouts if key not in absent})
+
+    def _collate_with(self, ours: Collate, fetched: Fetched) -> Any:
         try:
-            return call_collate_fn(self.ours, fetched, self.new_allocator)
+            return call_collate_fn(ours, fetched, self.new_allocator)
         except BatchError as error:
             if "Collate(" in str(error):
                 error.args = (f"{error}\n{_HOW_TO_PASS}",)
@@ -127,6 +144,13 @@ def _is_only_a_fill(layout: Layout) -> bool:
     return isinstance(layout, Pad) and layout == Pad(fill=layout.fill)
 
 
+def _has_field(node: Any, pattern: Path) -> bool:
+    if not pattern:
+        return True
+    inside: Mapping[Any, Any] = dict(enumerate(node)) if isinstance(node, list) else children(node) or {}
+    return any(matches(pattern[:1], (key,)) and _has_field(inside[key], pattern[1:]) for key in inside)
+
+
 def _is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
 
@@ -138,8 +162,8 @@ def _columns(values: list[Any]) -> dict[Hashable, list[Any]]:
         keys = dict.fromkeys(key for value in values for key in value)
         return {key: [value[key] if key in value else None for value in values] for key in keys}
     if all(_is_sequence(value) and len(value) == len(first) for value in values):
-        keys = first._fields if is_namedtuple(first) else range(len(first))
-        return dict(zip(keys, map(list, zip(*values))))
+        positions = first._fields if is_namedtuple(first) else range(len(first))
+        return dict(zip(positions, map(list, zip(*values))))
     return {}
 
 

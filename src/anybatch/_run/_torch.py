@@ -29,7 +29,7 @@ def iterate(loader: Any, stock_iter: Callable[[Any], Iterator[Any]], patches: Pa
         plain_sampler = None
 
     made_under, previous = _stand_ins.get(loader, (None, None))
-    if made_under is not patches:
+    if previous is None or made_under is not patches:
         any_may_meet = plain_sampler is not None and plain_sampler.batch_size > 1
         collate = StockCollate.of(
             loader.dataset,

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import paddle
 
 from anybatch._patching import Batching, Patches
@@ -20,6 +21,8 @@ def install(patches: Patches) -> None:
     restore_old_paddle(patches, "ppdet")
     readers = import_module("ppdet.data.reader")
     trainer = import_module("ppdet.engine.trainer").Trainer
+    voc = import_module("ppdet.metrics.map_utils").DetectionMAP
+    patches.set(voc, "update", _with_flat_labels(voc.update))
     purposes: WeakKeyDictionary[Any, Purpose] = WeakKeyDictionary()
     patches.set(
         readers.BaseDataLoader, "__call__", _noting_purpose(readers.BaseDataLoader.__call__, purposes)
@@ -27,6 +30,20 @@ def install(patches: Patches) -> None:
     patches.toolkits.append(partial(_batching, purposes, patches))
     if patches.options.eval_batch_size is not None:
         patches.set(trainer, "_eval_with_loader", evaluate_in_groups(trainer._eval_with_loader, patches))
+
+
+def _with_flat_labels(update: Callable[..., Any]) -> Any:
+    """The VOC metric calls `int` on rows of the shape [1], which NumPy 2.4 refuses."""
+
+    @wraps(update)
+    def flat(
+        metric: Any, bbox: Any, score: Any, label: Any, gt_box: Any, gt_label: Any, difficult: Any = None
+    ) -> Any:
+        if difficult is not None:
+            difficult = np.ravel(difficult)
+        return update(metric, bbox, score, label, gt_box, np.ravel(gt_label), difficult)
+
+    return flat
 
 
 def _noting_purpose(start: Callable[..., Any], purposes: WeakKeyDictionary[Any, Purpose]) -> Any:

@@ -9,6 +9,8 @@ from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
+import paddle
+
 from anybatch._patching import Batching, Patches, name_files
 from anybatch._toolkits._old_paddle import restore_old_paddle
 from anybatch._toolkits.paddleseg._evaluation import Evaluation
@@ -38,6 +40,7 @@ def install(patches: Patches) -> None:
     infer = import_module("paddleseg.core.infer")
     for name in ("inference", "aug_inference"):
         patches.set(infer, name, _batched(getattr(infer, name), calls))
+    patches.set(paddle.nn.functional, "one_hot", _ignoring_padding(paddle.nn.functional.one_hot, calls))
     patches.toolkits.append(partial(_batching, calls, patches))
 
 
@@ -72,6 +75,23 @@ def _batched(inference: Callable[..., Any], calls: list[_Call]) -> Any:
         return inference(model, im, *args, **kwargs)
 
     return batched
+
+
+def _ignoring_padding(one_hot: Callable[..., Any], calls: list[_Call]) -> Any:
+    """Until 2.9, `BCELoss` and `FocalLoss` one-hot the labels first, and only then mask out `ignore_index`."""
+
+    @wraps(one_hot)
+    def encode(x: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return one_hot(x, *args, **kwargs)
+        except ValueError:
+            if not calls or not hasattr(calls[-1].dataset, "ignore_index"):
+                raise
+        is_real = (x != calls[-1].dataset.ignore_index).astype(x.dtype)
+        encoded = one_hot(x * is_real, *args, **kwargs)
+        return encoded * is_real.unsqueeze(-1).astype(encoded.dtype)
+
+    return encode
 
 
 def _batching(calls: list[_Call], patches: Patches, loader: Any) -> Batching | None:

@@ -1,7 +1,7 @@
 """Which image sizes a segmentation model takes.
 
 A model that halves its input four times and joins the levels again needs sides that are multiples of 16.
-No config says so, so the model is tried: on 257 x 255, then 258 x 254, 260 x 252 and so on, until it gives
+No config says so, so the model is tried: on 129 x 127, then 130 x 126, 132 x 124 and so on, until it gives
 logits of the same size. Most of PaddleSeg's models pass the first trial.
 """
 
@@ -16,7 +16,7 @@ import paddle
 from anybatch._patching import Patches
 
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
-_TRIAL_SIDE = 256
+_TRIAL_SIDE = 128
 
 
 class InputSizes:
@@ -51,7 +51,8 @@ class InputSizes:
             # If no trial passes, the size is not what is wrong, and the model will raise its own error.
             self._multiple = 1
             for multiple in _MULTIPLES:
-                if self._runs_on(channels, _TRIAL_SIDE + multiple, _TRIAL_SIDE - multiple):
+                side = max(_TRIAL_SIDE, 4 * multiple)
+                if self._runs_on(channels, side + multiple, side - multiple):
                     self._multiple = multiple
                     break
         return self._multiple

@@ -37,7 +37,7 @@ class Padding:
     def of(cls, dataset: Any, patches: Patches) -> Padding:
         steps = getattr(getattr(dataset, "transforms", None), "transforms", ())
         ignore_index = getattr(dataset, "ignore_index", _IGNORE_INDEX)
-        fills = {
+        fills: dict[Path, Any] = {
             ("img",): _image_fill(steps, getattr(dataset, "img_channels", 3)),
             ("label",): ignore_index,
             # The loss for the dataset's own edges skips ignore_index. That for `AddEdgeLabel` does not.
