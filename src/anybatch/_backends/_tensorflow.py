@@ -39,7 +39,7 @@ class TensorFlowBackend(Backend):
 
     def dtype_name(self, array: Any) -> str:
         dtype = array.dtype
-        return str(dtype.name) if dtype.is_numeric or dtype.is_bool else "object"
+        return "object" if dtype in (tf.string, tf.variant, tf.resource) else str(dtype.name)
 
     def to_numpy(self, array: Any) -> Array:
         name = self.dtype_name(array)
@@ -55,7 +55,9 @@ class TensorFlowBackend(Backend):
             return tf.bitcast(self.from_numpy(array), tf.as_dtype(dtype))
         if not hasattr(tf.dtypes, array.dtype.name):
             raise ValueError(f"tensorflow has no {array.dtype}")
-        if array.size and array.flags.carray and array.dtype.isnative and not array.ctypes.data % _ALIGNMENT:
+        # DLPack has no booleans in TensorFlow 2.15: test_dtypes_are_kept.
+        can_share = array.size and array.flags.carray and array.dtype.isnative and array.dtype != bool
+        if can_share and not array.ctypes.data % _ALIGNMENT:
             return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
         return tf.constant(array.astype(array.dtype.name))
 
