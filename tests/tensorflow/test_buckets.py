@@ -74,7 +74,11 @@ def test_one_static_shape_is_known_to_the_graph():
     shapes = {name: tuple(spec.shape) for name, spec in dataset.element_spec.items()}
     assert shapes == {"id": (2,), "image": (2, 12, 20, 3), "mask": (2, 12, 20), "real": (2,)}
     even = batch(
-        images([(8, 8)] * 3).map(lambda s: tf.ensure_shape(s["image"], (8, 8, 3))), 2, max_shapes=1, real="r"
+        images([(8, 8)] * 3).map(lambda s: tf.ensure_shape(s["image"], (8, 8, 3))),
+        2,
+        max_shapes=1,
+        real="r",
+        fillers=True,
     )
     assert [(x.shape, real.numpy().tolist()) for x, real in even][-1] == ((2, 8, 8, 3), [True, False])
 

@@ -229,7 +229,7 @@ def test_the_private_map_is_found_and_the_public_one_gives_the_same(monkeypatch)
     def batches():
         return list(batch(images([(8, 9), (10, 8), (8, 8)]), 2, bucket=True).as_numpy_iterator())
 
-    assert _fields._inline_map() is not None
+    assert _fields.inline_map() is not None
     expected = batches()
-    monkeypatch.setattr(_fields, "_inline_map", lambda: None)
+    monkeypatch.setattr(_fields, "inline_map", lambda: None)
     np.testing.assert_equal(batches(), expected)

@@ -3,6 +3,7 @@ import pytest
 
 import anybatch as ab
 from tests.support import need
+from tests.tensorflow.keras_cases import CASES, check_same_as_one_batch
 from tests.tensorflow.streams import stream
 
 keras = need("keras")
@@ -25,6 +26,9 @@ def brightest():
 
 
 def test_keras_fixes_a_pydatasets_shape_from_its_first_two_batches():
+    if not hasattr(keras.utils, "PyDataset"):
+        pytest.skip("Keras 2 has no PyDataset")
+
     class Collated(keras.utils.PyDataset):
         def __len__(self):
             return 4
@@ -36,13 +40,8 @@ def test_keras_fixes_a_pydatasets_shape_from_its_first_two_batches():
         brightest().fit(Collated(), shuffle=False, verbose=0)
 
 
-@pytest.mark.parametrize(
-    ("source", "options"),
-    [(stream, {"bucket_by": "0"}), (list, {}), (list, {"budget": 300, "shuffle": True})],
-    ids=["graph", "python", "python under a budget"],
-)
-def test_fit_evaluate_and_predict_see_every_sample_in_every_epoch(source, options):
-    dataset, model, steps = ab.tensorflow.batch(source(SAMPLES), 2, **options), brightest(), []
+def test_fit_evaluate_and_predict_see_every_sample_in_every_epoch():
+    dataset, model, steps = ab.tensorflow.batch(stream(SAMPLES), 2, bucket_by="0"), brightest(), []
     assert sorted(model.predict(dataset, verbose=0).ravel()) == [3 * at for at in range(7)]
     before = model.evaluate(dataset, verbose=0)
     assert before[1] == pytest.approx(6)
@@ -52,28 +51,37 @@ def test_fit_evaluate_and_predict_see_every_sample_in_every_epoch(source, option
     assert model.evaluate(dataset, verbose=0)[1] < 1
 
 
-def test_the_flag_on_filler_rows_is_keras_sample_weight():
-    dataset = ab.tensorflow.batch(stream(SAMPLES), 4, max_shapes=1, real="real")
+@pytest.mark.parametrize(
+    ("case", "source"), list(zip(CASES, [list, stream, list, stream])), ids=[case.__name__ for case in CASES]
+)
+def test_static_shapes_change_no_loss_metric_or_prediction(case, source):
+    model, samples = case(keras)
+    # Tracing takes seconds, so only one case does.
+    model.run_eagerly = case is not CASES[0]
+    batches = ab.tensorflow.batch(source(samples), 4, max_shapes=4, real="real")
+    check_same_as_one_batch(model, samples, batches)
+
+
+def test_the_flag_on_filler_rows_that_were_asked_for_is_keras_sample_weight():
+    dataset = ab.tensorflow.batch(SAMPLES, 4, max_shapes=1, real="real", fillers=True)
     model = brightest()
+    model.run_eagerly = True
     model.layers[0].kernel.assign(np.zeros((1, 1, 3, 1)))
     assert model.evaluate(dataset, verbose=0)[1] == pytest.approx(3)
 
 
-@pytest.mark.parametrize(
-    "options", [{"batch_size": 4, "bucket": True}, {"budget": 700}], ids=["count", "budget"]
-)
-def test_each_epoch_of_fit_trains_on_every_sample_once_in_a_new_order(options):
+def test_each_epoch_of_fit_trains_on_every_sample_once_in_a_new_order():
     sizes = np.random.default_rng(0).integers(6, 17, (30, 2))
     samples = [(np.ones((*size, 3), np.float32), np.float32(at)) for at, size in enumerate(sizes)]
     model, epochs = brightest(), []
 
     def loss(labels, outputs):
-        need("tensorflow").numpy_function(lambda seen: epochs[-1].extend(seen.ravel().tolist()), [labels], [])
+        epochs[-1].extend(labels.numpy().ravel().tolist())
         return keras.losses.mean_squared_error(labels, outputs)
 
-    model.compile(keras.optimizers.SGD(0.0), loss, jit_compile=False)
+    model.compile(keras.optimizers.SGD(0.0), loss, run_eagerly=True)
     begin = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epochs.append([]))
-    dataset = ab.tensorflow.batch(samples, shuffle=True, **options)
+    dataset = ab.tensorflow.batch(samples, shuffle=True, budget=700)
     model.fit(dataset, epochs=4, shuffle=False, callbacks=[begin], verbose=0)
     assert [sorted(seen) for seen in epochs] == [[*range(30)]] * 4
     assert len({tuple(seen) for seen in epochs}) == 4

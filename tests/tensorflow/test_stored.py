@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import anybatch as ab
 from tests.tensorflow.streams import tf
@@ -39,6 +40,8 @@ def ids(batches):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_version_1_checkpoint_resumes_with_the_batches_that_followed_it(name):
+    if Version(tf.__version__) < Version("2.22" if name.startswith("graph") else "2.15"):
+        pytest.skip("TensorFlow 2.22 saved it, and this older one builds other iterators")
     resumed = iterator(name)
     tf.train.Checkpoint(iterator=resumed).read(str(STORED / f"{name}_v1")).assert_consumed()
     assert ids(resumed) == json.loads((STORED / "next_v1.json").read_text())[name]

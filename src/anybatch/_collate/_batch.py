@@ -41,8 +41,11 @@ from anybatch._tree import rebuild
 class Batch:
     """The fields of some samples, read and checked."""
 
-    def __init__(self, samples: list[Any], rules: Rules, origin: Origin) -> None:
+    def __init__(self, samples: list[Any], rules: Rules, origin: Origin, *, fillers: bool = True) -> None:
         self.count = self.rows = len(samples)
+        self.fillers = fillers
+        """Whether filler rows complete a static shape's batch size."""
+        self.first_sample = samples[0]
         self.origin = origin
         self.walk = Walk(samples, rules, origin)
         self.columns: list[Column] = []
@@ -66,7 +69,9 @@ class Batch:
     def plan(self, fill: Any, *, real: bool, with_sizes: bool, limit_memory: bool = True) -> None:
         """Decide the shape and dtype of every output."""
         ruled = bool(self.walk.rules.layouts)
-        entry, self.rows = choose_entry(self.columns, self.rows) if ruled else (None, self.rows)
+        entry, rows = choose_entry(self.columns, self.rows) if ruled else (None, self.rows)
+        if self.fillers:
+            self.rows = rows
         self._packed_rows = placed = prepare(self.columns) if ruled else []
         self._check_shapes()
         filling = Filling(fill, self.rows, real, self.columns)

@@ -10,13 +10,16 @@ import numpy as np
 from anybatch._backends import FRAMEWORKS
 from anybatch._collate import _options as options
 from anybatch._collate._batch import Batch
+from anybatch._collate._column import Column
 from anybatch._collate._context import Context
 from anybatch._collate._empty import require_dtypes
 from anybatch._collate._equal import stack_equal
 from anybatch._collate._field import Field, Origin
 from anybatch._collate._items import flatten
+from anybatch._collate._keras_form import has_keras_form, has_room_for_flag
 from anybatch._collate._layouts import Layout, source
 from anybatch._collate._rules import Given, Hint, Rules
+from anybatch._collate._walk import Walk
 from anybatch._errors import BatchError
 from anybatch._paths import Path
 
@@ -53,6 +56,8 @@ class Collator:
     """The user's own layouts, once a loader has fitted `layouts` to its plan."""
     _loader: str | None = None
     """See `Given.loader`."""
+    _fillers: bool | None = True
+    """Whether short batches get filler rows. With None they do, unless they have the form that Keras reads."""
     _rules: Rules = field(init=False)
     _plain: bool = field(init=False)
 
@@ -117,7 +122,21 @@ class Collator:
                 raise BatchError(
                     "Every list of samples in this batch is empty. To get None for it: skip_none=True"
                 )
-        return Batch(samples, self._rules, origin) if samples else None
+        if not samples:
+            return None
+        return Batch(samples, self._rules, origin, fillers=self._adds_fillers(samples[0]))
+
+    def _adds_fillers(self, sample: object) -> bool:
+        """Whether a short batch of such samples is completed with filler rows."""
+        if self._fillers is not None:
+            return self._fillers
+        return self.with_sizes or not has_keras_form(sample)
+
+    def _flag(self, sample: object, walk: Walk, columns: Sequence[Column]) -> str | None:
+        """The name of the flag on real rows. With no filler rows to mark, it gives way to Keras' own items."""
+        if self._adds_fillers(sample) or self.with_sizes or not has_keras_form(sample):
+            return self.real
+        return self.real if has_room_for_flag(walk, columns) else None
 
     def _as_written(self, **changes: Any) -> "Collator":
         return Collator(self._rules.spelt, **{**self._options(), **changes})
@@ -139,10 +158,11 @@ def collate_samples(collator: Collator, samples: list[Any], context: Context) ->
         return None
     if collator._probe_failed:
         require_dtypes(batch.walk)
-    batch.plan(collator.fill, real=bool(collator.real), with_sizes=collator.with_sizes)
+    real = collator.real and collator._flag(batch.first_sample, batch.walk, batch.columns)
+    batch.plan(collator.fill, real=bool(real), with_sizes=collator.with_sizes)
     extras = {}
     if isinstance(collator.skip_none, str):
         extras[collator.skip_none] = np.array(sum(sample is None for sample in samples))
     return batch.write(
-        context.allocator, collator.framework, extras, real=collator.real, with_sizes=collator.with_sizes
+        context.allocator, collator.framework, extras, real=real, with_sizes=collator.with_sizes
     )

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     )
     from anybatch._loader._caller import Fetched, Indices, as_indices, call_collate_fn, private_memory
     from anybatch._loader._collate_fn import Collate, collate, collate_under_stock_loader
+    from anybatch._loader._fillers import (
+        RESUME_WITH_FILLERS,
+        checked_fillers,
+        decide_fillers,
+        warn_of_price,
+    )
     from anybatch._loader._foreign._accelerate import EpochCounter, cannot_share_stream, find_prepared
     from anybatch._loader._foreign._torch import find_fetch
     from anybatch._loader._foreign._transformers import refuse_gathered_evaluation
@@ -28,6 +34,7 @@ if TYPE_CHECKING:
     from anybatch._loader._streams import count_batches, is_stream
 
 __all__ = [
+    "RESUME_WITH_FILLERS",
     "BatchSampler",
     "Collate",
     "EpochCounter",
@@ -46,9 +53,11 @@ __all__ = [
     "as_indices",
     "call_collate_fn",
     "cannot_share_stream",
+    "checked_fillers",
     "collate",
     "collate_under_stock_loader",
     "count_batches",
+    "decide_fillers",
     "find_fetch",
     "find_prepared",
     "given_options",
@@ -59,6 +68,7 @@ __all__ = [
     "private_memory",
     "refuse_gathered_evaluation",
     "wants_plan",
+    "warn_of_price",
     "warn_of_stock_order",
     "with_layouts",
 ]
@@ -70,6 +80,7 @@ if not TYPE_CHECKING:
             "_arguments": "Planning given_options is_configured wants_plan warn_of_stock_order",
             "_caller": "Fetched Indices as_indices call_collate_fn private_memory",
             "_collate_fn": "Collate collate collate_under_stock_loader",
+            "_fillers": "RESUME_WITH_FILLERS checked_fillers decide_fillers warn_of_price",
             "_foreign._accelerate": "EpochCounter cannot_share_stream find_prepared",
             "_foreign._torch": "find_fetch",
             "_foreign._transformers": "refuse_gathered_evaluation",

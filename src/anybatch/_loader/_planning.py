@@ -21,7 +21,7 @@ from anybatch._loader._schedule import PlannedSchedule, Schedule
 from anybatch._loader._seeds import Generator
 from anybatch._loader._streams import has_length
 from anybatch._paths import Spelling, spell
-from anybatch._plan import read_table, whole
+from anybatch._plan import ShortBatches, fit_short_batches, read_table, whole
 from anybatch._sizes import PROBED, READ_IT_HERE, DatasetCopy, Reader, SizesChange, load_sizes, probe
 
 CollateFn = Callable[[Any], Any]
@@ -49,6 +49,10 @@ class Request:
     """What shuffles where no seed is given. Without one that seed is 0."""
     counting_seed: int = 0
     """The seed that then fixes the number of steps."""
+    fillers: bool = True
+    """Whether short batches get filler rows. If not, their shapes count towards `max_shapes`."""
+    one_shape_a_step: bool = False
+    """Whether the ranks run one program, whose arrays have the same shapes on all of them."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class Loading:
     schedule: Schedule
     sampler: BatchSampler | None = None
     regroup: Regroup | None = None
+    short_batches: ShortBatches | None = None
+    """How `max_shapes` was kept without filler rows, if it had to be."""
 
 
 def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Request) -> Loading:
@@ -182,10 +188,15 @@ class _Planning:
         by_field = {field.name: multiples[field.axes].tolist() for field in schema.fields}
         if (multiples > 1).any():
             options["multiple_of"] = by_field if schema.named else by_field[None]
-        sampler, collator = self._sampler(ranks), self.collator
+        sampler, collator, short = self._sampler(ranks), self.collator, None
+        if "max_shapes" in options and not (self.request.fillers or self.request.drop_last):
+            short = fit_short_batches(sampler._planner)
+            if short.options != sampler._planner.options:
+                options |= {"max_shapes": short.options.max_shapes, "batch_size": short.options.batch_size}
+                sampler = self._sampler(ranks)
         if not reader.all_kept:
             collator = fit_collator(collator, sampler, links, by_field, survey)
-        return Loading(collator, sampler._schedule, sampler)
+        return Loading(collator, sampler._schedule, sampler, short_batches=short)
 
     def _ranks(self) -> RankSource:
         return RankSource(self.rank, self.world_size, self.request.find_job)

@@ -7,6 +7,7 @@ import json
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from itertools import islice
 from typing import Any
@@ -15,6 +16,7 @@ import numpy as np
 
 from anybatch._collate import learn
 from anybatch._errors import BatchError
+from anybatch._loader import _fillers
 from anybatch._loader._agreement import PlanCheck
 from anybatch._loader._arguments import wants_plan
 from anybatch._loader._caller import Fetched
@@ -24,7 +26,7 @@ from anybatch._loader._planning import Request, prepare_loading
 from anybatch._loader._ranks import RankSource
 from anybatch._loader._schedule import require_length
 from anybatch._loader._streams import Stream, count_batches
-from anybatch._plan import Batches, Plan, whole
+from anybatch._plan import Batches, Plan, full_batch_first, whole
 from anybatch._sizes import PROBED, CannotCopy, DatasetCopy, load_sample, read_spread
 
 _DEALING = ("seed", "rank", "world_size")
@@ -34,12 +36,16 @@ _PLANNING = threading.Lock()
 
 @dataclass(frozen=True)
 class Chunks:
-    """Batches of consecutive samples, in dataset order or in a seeded random one."""
+    """Batches of consecutive samples, in dataset order or in a seeded random one.
+
+    With `split`, the last few batches are divided where a rank would otherwise get a filler at the last step.
+    """
 
     batch_size: int
     shuffle: bool
     drop_last: bool
     seed: int
+    split: bool = False
 
     def steps(self, count: int, world_size: int) -> int:
         full, rest = divmod(count, self.batch_size * world_size)
@@ -50,6 +56,9 @@ class Chunks:
         samples = rng.permutation(count) if self.shuffle else np.arange(count)
         batches = Batches.chunks(samples, np.array([count]), np.array([self.batch_size]))
         slots = np.arange(self.steps(count, world_size) * world_size).reshape(-1, world_size)
+        if self.split:
+            from_the_end = Batches(samples, batches.counts[::-1]).split_to(slots.size)
+            batches = Batches(samples, from_the_end.counts[::-1])
         return Plan(batches, np.where(slots < len(batches), slots, -1))
 
 
@@ -81,16 +90,30 @@ class Steps:
         size = 1 if request.batch_size is None else whole("batch_size", request.batch_size, 1)
         seed = whole("seed", options.get("seed") or 0, 0)
         self.chunks = Chunks(size, request.shuffle, request.drop_last, seed)
+        self.examples: dict[int, Any] = {}
+        if self.stream is None:
+            with suppress(CannotCopy):
+                self.examples = copy.call(read_spread, PROBED)
+        self._request, self._fillers_forbidden = request, collator._fillers is False
+        collator = self._decide_fillers(collator)
+        request = replace(request, fillers=collator._fillers is not False)
         loading = prepare_loading(copy, collator, request if planned else replace(request, options=planning))
         self.collator: Collate = loading.collator
         self.sampler, self.regroup, self._schedule = loading.sampler, loading.regroup, loading.schedule
         self.indexed = self.stream is None and self.regroup is None
         self._plans: dict[int, Plan] = {}
         self._read_early: dict[int, Any] = {}
-        self.examples: dict[int, Any] = {}
+        self.short_batches = loading.short_batches
+        if self.collator._fillers is False:
+            self._do_without_fillers()
         self.example: Fetched | None = None
-        if self.stream is None:
-            self._copy_examples(copy)
+        if self.examples:
+            self._copy_example(copy)
+
+    @property
+    def avoids_fillers(self) -> bool:
+        """Whether the plan is another than it would be with filler rows."""
+        return self.short_batches is not None or self.chunks.split
 
     def __len__(self) -> int:
         """The batches in an epoch. Raises TypeError where that is not known beforehand."""
@@ -116,7 +139,10 @@ class Steps:
             if epoch not in self._plans:
                 self._plans = dict(list(self._plans.items())[-1:])
                 if self.sampler is not None:
-                    self._plans[epoch] = self.sampler._planner.plan(epoch, self.world_size)
+                    plan = self.sampler._planner.plan(epoch, self.world_size)
+                    if self.short_batches is not None:
+                        plan = full_batch_first(self.sampler._planner, plan)
+                    self._plans[epoch] = plan
                 elif self.regroup is not None and self.regroup.planner is not None:
                     self._plans[epoch] = self.regroup.planner.plan(epoch, self.world_size)
                 else:
@@ -126,8 +152,11 @@ class Steps:
     def identity(self) -> dict[str, Any]:
         """What decides the batches of an epoch, as JSON values. It is the same on all ranks."""
         if self.sampler is not None:
-            return self.sampler._schedule.identity()
+            identity = self.sampler._schedule.identity()
+            return identity if self.short_batches is None else identity | {"fillers": False}
         identity = {"samples": self.count, **vars(self.chunks), "world_size": self.world_size}
+        if not self.chunks.split:
+            del identity["split"]  # Version 1 checkpoints hold the checksum of an identity without it.
         if self.regroup is not None:
             identity["buffer_size"] = self.regroup.buffer_size
             for option in fields(self.regroup.options):
@@ -194,12 +223,51 @@ class Steps:
                 break
         self.examples = dict(self._read_early)
         self.example = _first_present(self.examples)
+        if self.collator._fillers is None:
+            self.collator = self._decide_fillers(self.collator)
+            if self.collator._fillers is False:
+                self._do_without_fillers()
 
-    def _copy_examples(self, copy: DatasetCopy) -> None:
+    def _decide_fillers(self, collator: Collate) -> Collate:
+        first = _first_present(self.examples)
+        return _fillers.decide_fillers(
+            collator,
+            None if first is None else first.samples[0],
+            max_shapes=self._request.options.get("max_shapes"),
+            drop_last=self._request.drop_last,
+            one_shape=self._request.one_shape_a_step and self.world_size > 1,
+        )
+
+    def _do_without_fillers(self) -> None:
+        """Give every rank real samples at each step, and warn of what the plan cannot promise."""
+        request = self._request
+        short, most = self.short_batches, request.options.get("max_shapes")
+        if short is not None:
+            _fillers.warn_of_price(short)
+        if most is not None and self.collator.skip_none:
+            _fillers.warn_of_more_shapes(_fillers.UNKNOWN_COUNTS)
+        if self.stream is not None or self.world_size == 1 or request.drop_last:
+            return
+        if self.sampler is None and self.regroup is None and not request.one_shape_a_step:
+            uneven = -(-self.count // self.chunks.batch_size) % self.world_size > 0
+            self.chunks = replace(self.chunks, split=uneven)
+        plan = self.plan(0)
+        if (plan.slots < 0).any():
+            self.collator = _fillers.with_needed_fillers(
+                self.collator, _fillers.RANK_LEFT_OVER, forbidden=self._fillers_forbidden
+            )
+        elif (
+            short is not None
+            and self.sampler is not None
+            and len(plan.batches) > self.sampler._planner.steps(1)
+        ):
+            self.short_batches = replace(short, bounded=False, rows=None)
+            _fillers.warn_of_more_shapes(_fillers.SPLIT_FOR_RANKS)
+
+    def _copy_example(self, copy: DatasetCopy) -> None:
         try:
-            self.examples = copy.call(read_spread, PROBED)
             found = self.examples
-            if self.examples and self.sampler is not None:
+            if self.sampler is not None:
                 # The plan may leave out a sample that is too large.
                 found = copy.call(_read_until_present, self._candidates())
         except CannotCopy:

@@ -33,8 +33,8 @@ _BATCHING, _ORDERING = 0, 1
 class Planner:
     """A pure function from epoch and world size to a plan.
 
-    `real` holds the sizes as given. `padded` holds the least that each sample is padded to: rounded
-    up, or its static shape, or cut to the row when packing truncates.
+    `real` holds the sizes as given, and `rounded` those rounded up to their multiples. `padded` holds the least
+    that each sample is padded to: rounded up, or its static shape, or cut to the row when packing truncates.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Planner:
         self.weights = check_weights(weights, self.count, shuffle=options.shuffle)
         self.groups = check_groups(groups, self.count)
 
-        self._rounded = self.padded
+        self.rounded = self.padded
         self.static: Array | None = None
         if options.max_shapes is not None:
             self.require_samples()
@@ -173,7 +173,7 @@ class Planner:
             firsts = np.arange(0, len(rows), options.batch_size or 1)
             parts = [Batches(rows.samples, np.add.reduceat(rows.counts, firsts))]
         elif self.static is not None and options.mixing == 0:
-            parts = [_group.equal(np.vstack((self.padded, self._rounded)), samples, self.limits)]
+            parts = [_group.equal(np.vstack((self.padded, self.rounded)), samples, self.limits)]
         elif self.static is not None or options.mixing == 0:
             parts = [_group.equal(self.padded, samples, self.limits)]
         else:

@@ -11,7 +11,7 @@ import grain
 
 from anybatch._collate import Collator, Layout
 from anybatch._errors import BatchWarning
-from anybatch._loader import Collate, Request, Steps, is_stream
+from anybatch._loader import Collate, Request, Steps, checked_fillers, is_stream
 from anybatch._plan import whole
 from anybatch._sizes import CannotCopy, DatasetCopy, load_sample, shapes_in
 from anybatch.jax._arrays import to_jax
@@ -41,6 +41,7 @@ def batch(
     budget: float | None = None,
     max_shapes: int | None = None,
     sizes: Sizes | None = None,
+    fillers: bool | None = None,
     **planning: Any,
 ) -> BatchDataset:
     """A `grain.IterDataset` of this process's batches, as JAX arrays.
@@ -55,9 +56,12 @@ def batch(
         epochs: The epochs in one pass, or None for no end. A finished pass is followed by the next epochs.
         bucket: Group samples of similar size. `budget`, `max_shapes`, `sizes` and `pack` imply it.
         budget: The most padded elements in a batch, counted over the axes that vary.
-        max_shapes: The most times that a jitted step compiles. Short batches get filler rows, packed
-            fields get static lengths, and all processes have one shape at each step.
+        max_shapes: The most times that a jitted step compiles. Packed fields get static lengths, and
+            all processes have one shape at each step.
         sizes: The samples' sizes, or a file from `save_sizes`. By default they are found.
+        fillers: Whether short batches of a static shape get filler rows. By default they do, unless the samples
+            are tuples or single arrays: Keras reads those by position, and would count the rows. Without
+            fillers, the short batches' shapes count towards `max_shapes`.
         **planning: The other options of `BatchSampler`. `rank` and `world_size` default to
             `jax.process_index()` and `jax.process_count()`.
 
@@ -77,6 +81,7 @@ def batch(
         real=real,
         skip_none=skip_none,
         _loader="jax",
+        _fillers=checked_fillers(fillers),
     )
     num_workers, epochs = (
         whole("num_workers", num_workers, 0),
@@ -97,6 +102,7 @@ def batch(
         stream=stream,
         num_workers=num_workers,
         find_job=jax_job,
+        one_shape_a_step=True,
     )
     with DatasetCopy(dataset) as copy:
         if max_shapes is None or stream:

@@ -12,7 +12,7 @@ from typing import Any
 import grain
 
 from anybatch._errors import BatchError, newer_format
-from anybatch._loader import Pass, Steps
+from anybatch._loader import RESUME_WITH_FILLERS, Pass, Steps
 from anybatch._plan import whole
 from anybatch.jax._arrays import to_jax
 from anybatch.jax._static import Static
@@ -128,9 +128,10 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         epoch, step = int(state["epoch"]), int(state["step"])
         # The first states held only the checksum of the plan.
         if step and any(state.get(key, value) != value for key, value in self._identity(epoch).items()):
+            hint = f"\n{RESUME_WITH_FILLERS}" if self._steps.avoids_fillers else ""
             raise ValueError(
                 f"Cannot resume in the middle of epoch {epoch}: the state was saved with other samples, options "
-                f"or number of processes. To start that epoch over:\n  batches.set_epoch({epoch})"
+                f"or number of processes. To start that epoch over:\n  batches.set_epoch({epoch}){hint}"
             )
         self._stop()
         self._first, self._epoch, self._step = int(state["first_epoch"]), epoch, step

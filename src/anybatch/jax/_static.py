@@ -10,10 +10,10 @@ import numpy as np
 from anybatch._collate import Batch, Context, Pack, Pad, options_of
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
-from anybatch._loader import BatchSampler, Collate, Request, Steps, with_layouts
+from anybatch._loader import BatchSampler, Collate, Request, Steps, decide_fillers, with_layouts
 from anybatch._paths import Path, parse
 from anybatch._plan import Plan, first_fit
-from anybatch._sizes import DatasetCopy, Reader, SizesChange, Survey
+from anybatch._sizes import DatasetCopy, Reader, SizesChange, Survey, load_sample
 from anybatch._static import Shapes
 
 
@@ -28,7 +28,7 @@ class Static:
 def plan_static(copy: DatasetCopy, collator: Collate, request: Request) -> tuple[Steps, Static]:
     """The steps for `max_shapes`, and their collators."""
 
-    def make(options: Mapping[str, Any]) -> Steps:
+    def make(options: Mapping[str, Any], collator: Collate = collator) -> Steps:
         return Steps(copy, collator, replace(request, options=options))
 
     options, reader = dict(request.options), Reader(copy, collator)
@@ -39,7 +39,9 @@ def plan_static(copy: DatasetCopy, collator: Collate, request: Request) -> tuple
         padded = survey.choose(minor=True, only=Pad)
         if not any(np.ptp(survey.tables[path], axis=0).any() for path in padded):
             most, given = options.pop("max_shapes"), options["sizes"]
-            steps = make(options | {"sizes": packed if given is None else given})
+            sample = copy.call(load_sample, reader.indices[0], 0)
+            decided = decide_fillers(collator, sample, max_shapes=most, drop_last=request.drop_last)
+            steps = make(options | {"sizes": packed if given is None else given}, decided)
             return steps, _by_totals(steps, survey, packed, most)
         options["sizes"] = survey.sizes(padded) if options["sizes"] is None else options["sizes"]
     steps = make(options)
@@ -51,7 +53,8 @@ def plan_static(copy: DatasetCopy, collator: Collate, request: Request) -> tuple
         # One program runs on all processes, so each step must have one shape.
         groups = entries if planner.groups is None else planner.groups * planner.static.shape[1] + entries
         sizes = {f.name: planner.real[f.axes.start if f.flat else f.axes].T for f in planner.schema.fields}
-        steps = make(options | {"sizes": sizes if planner.schema.named else sizes[None], "groups": groups})
+        options |= {"sizes": sizes if planner.schema.named else sizes[None], "groups": groups}
+        steps = make(options, replace(collator, _fillers=steps.collator._fillers))
     collators = []
     for entry, rows in enumerate(planner.static_rows(planner.static).tolist()):
         own = {

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from anybatch._collate import Layout
-from anybatch._loader import Collate, Request, given_options, is_stream, wants_plan
+from anybatch._loader import Collate, Request, checked_fillers, given_options, is_stream, wants_plan
 from anybatch._paths import Spelling
 from anybatch._plan import Options, whole
 from anybatch.tensorflow._graph import GraphBatcher
@@ -17,12 +17,13 @@ from anybatch.tensorflow._python import from_python
 if TYPE_CHECKING:
     from anybatch._plan import Sizes
 
-_IN_GRAPH = ("budget", "max_shapes", "multiple_of", "oversize")
+_IN_GRAPH = ("budget", "max_shapes", "mixing", "multiple_of", "oversize")
+_SHARD = "dataset.shard(world_size, rank)  # But not under tf.distribute, which shards the batches itself."
 _UPSTREAM = {
     "shuffle": "dataset.shuffle(buffer_size, seed=0)",
     "seed": "dataset.shuffle(buffer_size, seed=0)",
-    "rank": "dataset.shard(world_size, rank)",
-    "world_size": "dataset.shard(world_size, rank)",
+    "rank": _SHARD,
+    "world_size": _SHARD,
     "num_workers": "dataset.map(decode, num_parallel_calls=tf.data.AUTOTUNE)",
     "skip_none": "dataset.filter(predicate)",
 }
@@ -44,6 +45,7 @@ def batch(
     bucket_by: Spelling | list[Spelling] | None = None,
     budget: float | None = None,
     sizes: Sizes | None = None,
+    fillers: bool | None = None,
     **planning: Any,
 ) -> tf.data.Dataset:
     """A `tf.data.Dataset` of batches, from samples of any shape.
@@ -61,8 +63,11 @@ def batch(
         bucket_by: The path of the field to group by, or a list of paths. By default all large fields.
         budget: The most padded elements in a batch, counted over the axes that vary.
         sizes: The samples' sizes, or a file from `save_sizes`. By default they are read from the dataset.
-        **planning: The other options of `BatchSampler`. In the graph: `max_shapes`, `multiple_of`, and
-            `oversize="alone"`.
+        fillers: Whether short batches of a static shape get filler rows. By default they do, unless the samples
+            are tuples or single arrays: Keras reads those by position, and would count the rows. Without
+            fillers, the short batches' shapes count towards `max_shapes`.
+        **planning: The other options of `BatchSampler`. In the graph: `max_shapes`, `multiple_of`,
+            `mixing=0` and `oversize="alone"`.
 
     Examples:
         >>> import tensorflow as tf
@@ -75,7 +80,13 @@ def batch(
     """
     route = "graph" if isinstance(dataset, tf.data.Dataset) else "tensorflow"
     collator = Collate(
-        layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none, _loader=route
+        layouts,
+        fill=fill,
+        with_sizes=with_sizes,
+        real=real,
+        skip_none=skip_none,
+        _loader=route,
+        _fillers=checked_fillers(fillers),
     )
     planning |= {"bucket": bucket or bucket_by is not None, "budget": budget, "sizes": sizes}
     names = [] if bucket_by is None else bucket_by if isinstance(bucket_by, list) else [bucket_by]
@@ -97,6 +108,11 @@ def batch(
     planned = wants_plan(planning)
     if others := sorted(given.keys() - {"bucket", "sizes", *_IN_GRAPH}):
         raise ValueError(f"{', '.join(others)} needs a Python dataset with indices, which tf.data lacks.")
+    if given.get("mixing", 0) != 0:
+        raise ValueError(
+            "mixing above 0 needs a Python dataset with indices, which tf.data lacks. mixing=0 batches equal "
+            "shapes only."
+        )
     if given.get("oversize") == "skip":
         raise ValueError("In tf.data, leave large samples out before batching:\n  dataset.filter(predicate)")
     options = Options(

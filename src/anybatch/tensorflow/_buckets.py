@@ -14,9 +14,8 @@ from anybatch._dtypes import Array
 from anybatch._errors import BatchWarning
 from anybatch._loader import BatchSampler
 from anybatch._paths import Path, matches, parse, spell
+from anybatch._plan import Options, Planner, ShortBatches, fit_short_batches, read_table
 from anybatch._plan._limits import make_limits
-from anybatch._plan._options import Options
-from anybatch._plan._table import read_table
 from anybatch._sizes import Axes, Seen, Survey, load_sizes
 from anybatch._tree import no_such_path
 from anybatch.tensorflow._carry import Carrier
@@ -28,6 +27,8 @@ _MOST_BUCKETS = 16
 _BATCHES_A_BUCKET = 4
 _RUNGS = 1.2 ** np.arange(1, 65)
 _ANY_LENGTH = 2**40
+_MINOR_SHARE = 0.01
+"""Under `mixing=0`, fields with less than this share of the elements are still padded."""
 
 Planned = list[tuple[GraphField, Axes]]
 
@@ -36,19 +37,31 @@ Planned = list[tuple[GraphField, Axes]]
 class Buckets:
     """A sample goes to the first row of `shapes` that holds the `fields`' axes, where `rows` make a batch.
 
-    If `static`, batches are padded to that shape, and a sample that none holds is an error.
+    If `static`, batches are padded to that shape, and a sample that none holds is an error. `multiples` has,
+    for each field, what its axes are rounded up to before shapes are compared under `mixing=0`.
     """
 
     fields: Planned
     shapes: Array
     rows: Array
     static: bool
+    multiples: Sequence[Array]
+    short_batches: ShortBatches | None = None
 
 
 def choose_buckets(
-    carrier: Carrier, fields: Sequence[GraphField], bucket_by: Sequence[Any], sizes: Any, options: Options
+    carrier: Carrier,
+    fields: Sequence[GraphField],
+    bucket_by: Sequence[Any],
+    sizes: Any,
+    options: Options,
+    *,
+    short: bool,
 ) -> Buckets | None:
-    """The buckets, or None if no shape varies. The fields' layouts get the multiples and static shapes."""
+    """The buckets, or None if no shape varies. The fields' layouts get the multiples and static shapes.
+
+    `short` says that short batches get no filler rows, and so count towards `max_shapes`.
+    """
     named = [_find(fields, spelling) for spelling in bucket_by]
     varying = [f for f in fields if f.unknown and isinstance(f.example, tf.Tensor)]
     varying = [f for f in varying if isinstance(f.layout, (Pad, Pack, Nested))]
@@ -86,6 +99,10 @@ def choose_buckets(
     survey = Survey(tables, {f.path: Seen(f.shape, f.layout, ()) for f in known})  # type: ignore[arg-type]
     static = options.max_shapes is not None
     chosen = survey.choose(minor=static, only=Pad if static else None)
+    if options.mixing == 0:
+        # A field may have one shape in the samples that were read, and another later.
+        least = _MINOR_SHARE * sum(map(survey.weight, tables))
+        chosen |= {path: () for path in tables if survey.weight(path) >= least}
     leading = [f for f in named if f.path in tables] or [f for f in known if f.path in chosen] or known
     planned = [(field, _axes(field, tables[field.path])) for field in leading]
     table = {spell(field.path): tables[field.path][:, axes] for field, axes in planned}
@@ -94,9 +111,38 @@ def choose_buckets(
     if not static:
         count = len(tables[planned[0][0].path])
         return _loose(planned, table, options, count if complete else None)
-    buckets = _static(planned, table, options)
+    short_batches = None
+    if short:
+        short_batches = _fit_short_batches(
+            table, options, int(carrier.dataset.cardinality()), scanned=sizes is None
+        )
+        options = short_batches.options
+    buckets = replace(_static(planned, table, options), short_batches=short_batches)
     _fix_the_rest([f for f in varying if f not in leading or not isinstance(f.layout, Pad)], tables, buckets)
     return buckets
+
+
+def fit_one_shape(options: Options, count: int) -> ShortBatches:
+    """For samples that all get one static shape. `count` is the dataset's cardinality."""
+    if count <= 0:
+        return ShortBatches(options, bounded=options.max_shapes != 1)
+    return _fit_short_batches({"": np.ones((1, 1), np.int64)}, options, count, scanned=False)
+
+
+def _fit_short_batches(
+    table: Mapping[Any, Array], options: Options, count: int, *, scanned: bool
+) -> ShortBatches:
+    """Unless it was `scanned`, the table may hold any samples, and does not tell how many have each shape."""
+    if not scanned and options.max_shapes == 1 and options.mixing != 0 and count > 0:
+        # All samples get the one shape, so their number is enough.
+        table, scanned = {name: np.tile(rows.max(axis=0), (count, 1)) for name, rows in table.items()}, True
+    # The table is rounded up already.
+    planner = Planner(table, replace(options, multiple_of=1))
+    return fit_short_batches(planner, counted=scanned)
+
+
+def _multiples(planned: Planned) -> list[Array]:
+    return [np.array(getattr(field.layout, "multiple_of", None) or 1, np.int64) for field, _ in planned]
 
 
 def _find(fields: Sequence[GraphField], spelling: Any) -> GraphField:
@@ -169,7 +215,7 @@ def _from_layouts(fields: Sequence[GraphField], options: Options) -> Buckets:
         largest = tuple(padded[rows.argmin()].tolist())
         problem = f"one sample of the static shape {largest} is over the budget of {options.budget:,.0f}"
         raise planned[0][0].fault(problem, advice="Raise the budget, or allow it: oversize='alone'")
-    return Buckets(planned, shapes, rows.clip(min=1), static=True)
+    return Buckets(planned, shapes, rows.clip(min=1), static=True, multiples=_multiples(planned))
 
 
 def _loose(planned: Planned, table: Mapping[Any, Array], options: Options, count: int | None) -> Buckets:
@@ -185,16 +231,20 @@ def _loose(planned: Planned, table: Mapping[Any, Array], options: Options, count
     parts = np.split(rungs, np.cumsum([len(axes) for _, axes in planned])[:-1], axis=1)
     rungs = np.hstack([_rounded(field, part) for (field, _), part in zip(planned, parts)])
     shapes = np.vstack((np.hstack(list(chosen.values())), rungs, np.full(seen.shape[1], _ANY_LENGTH)))
-    return Buckets(planned, shapes, _capacities(planned, shapes, options).clip(min=1), static=False)
+    rows = _capacities(planned, shapes, options).clip(min=1)
+    return Buckets(planned, shapes, rows, static=False, multiples=_multiples(planned))
 
 
 def _static(planned: Planned, table: Mapping[Any, Array], options: Options) -> Buckets:
     limits = {name: getattr(options, name) for name in ("batch_size", "budget", "max_shapes")}
     chosen: Any = BatchSampler(table, **limits, rank=0, world_size=1).shapes
+    multiples = _multiples(planned)
     for (field, axes), shapes in zip(planned, chosen.values()):
         if isinstance(field.layout, Pad):
             field.layout = replace(field.layout, axes=axes, multiple_of=None, shapes=shapes)
-    return Buckets(planned, np.hstack(list(chosen.values())), np.array(shapes.rows), static=True)
+    return Buckets(
+        planned, np.hstack(list(chosen.values())), np.array(shapes.rows), static=True, multiples=multiples
+    )
 
 
 def _fix_the_rest(fields: Sequence[GraphField], tables: Mapping[Path, Array], buckets: Buckets) -> None:

@@ -1,9 +1,6 @@
 """The fields of a `tf.data` element as the graph knows them, and how their faults are raised."""
 
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from importlib import import_module
-from inspect import signature
 from typing import Any
 
 import tensorflow as tf
@@ -16,6 +13,7 @@ from anybatch._dtypes import holds_every
 from anybatch._errors import BatchError
 from anybatch._loader import Collate
 from anybatch._tree import get, no_such_path
+from anybatch.tensorflow._versions import inline_map
 
 Known = tuple[int | None, ...]
 """A shape with None for each length that is known only at run time."""
@@ -83,7 +81,7 @@ def map_elements(dataset: Any, function: Callable[[Any], Any]) -> Any:
         operations.update(operation.type for operation in tf.compat.v1.get_default_graph().get_operations())
         return result
 
-    if inline := _inline_map():
+    if inline := inline_map():
         mapped = inline(dataset, traced(whole))
         # The inline executor has no control flow: test_samples_of_rank_six_and_up.
         if not any(name.endswith(("While", "If", "Case")) for name in operations):
@@ -91,22 +89,8 @@ def map_elements(dataset: Any, function: Callable[[Any], Any]) -> Any:
     return dataset.map(traced(whole))
 
 
-def _inline_map() -> Callable[..., Any] | None:
-    """A map that runs its few operations on the calling thread, in about half the time of the public one.
-
-    It is private in TensorFlow 2.22: test_the_private_map_is_found_and_the_public_one_gives_the_same.
-    """
-    options = {"use_inter_op_parallelism": False, "preserve_cardinality": True, "force_synchronous": True}
-    try:
-        private = import_module("tensorflow.python.data.ops.map_op")._MapDataset
-        signature(private).bind_partial(**options)
-    except (ImportError, AttributeError, TypeError):
-        return None
-    return partial(private, **options)
-
-
-def read_fields(dataset: Any, collator: Collate) -> tuple[Walk, list[GraphField]]:
-    """The structure of the dataset's elements, and the fields that hold tensors and are not dropped."""
+def read_fields(dataset: Any, collator: Collate) -> tuple[Any, Walk, list[GraphField]]:
+    """A traced element of the dataset, its structure, and the fields that hold tensors and are not dropped."""
     examples: list[Any] = []
     map_elements(dataset, lambda sample: examples.append(sample) or 0)  # type: ignore[func-returns-value]
     if collator._rules.flattens:
@@ -130,7 +114,7 @@ def read_fields(dataset: Any, collator: Collate) -> tuple[Walk, list[GraphField]
         if not isinstance(field.layout, Drop) and field.example is not None:
             _check(field)
             fields.append(field)
-    return walk, fields
+    return examples[0], walk, fields
 
 
 def parts_of(field: GraphField, sample: Any) -> list[Any]:

@@ -20,16 +20,18 @@ from anybatch._collate import (
 )
 from anybatch._collate._batch import assemble
 from anybatch._errors import BatchError, BatchWarning
-from anybatch._loader import Collate
+from anybatch._loader import Collate, decide_fillers, warn_of_price
 from anybatch._paths import Path, spell
 from anybatch._plan._options import Options
-from anybatch.tensorflow._buckets import Buckets, choose_buckets
+from anybatch.tensorflow._buckets import Buckets, choose_buckets, fit_one_shape
 from anybatch.tensorflow._carry import Carrier
 from anybatch.tensorflow._checks import check_shapes, columns_of, is_largest_field
+from anybatch.tensorflow._equal_shapes import MOST_ROWS, make_key, number_in
 from anybatch.tensorflow._fields import GraphField, map_elements, read_fields, traced
 from anybatch.tensorflow._pack import finish_pack, finish_ragged, finish_sparse, indexed_field, packed_lengths
 from anybatch.tensorflow._pad import find_fill, finish_pad, fitting, too_large
 from anybatch.tensorflow._signature import only, output_shapes, planned_rows, round_up
+from anybatch.tensorflow._source import Ending, find_ending
 from anybatch.tensorflow._tensors import pad_to, shape_of
 
 
@@ -39,22 +41,37 @@ class GraphBatcher:
     def __init__(
         self, dataset: Any, collator: Collate, options: Options, *, bucket: bool, bucket_by: Any, sizes: Any
     ) -> None:
-        self.collator, self.options = collator, options
-        self.walk, self.fields = read_fields(dataset, collator)
+        sample, self.walk, self.fields = read_fields(dataset, collator)
         if not self.fields:
             raise BatchError("The dataset's elements hold no tensor to batch.")
-        self.carrier = Carrier(dataset, self.fields)
-        self.buckets = (
-            choose_buckets(self.carrier, self.fields, bucket_by, sizes, options) if bucket else None
+        collator = decide_fillers(
+            collator, sample, max_shapes=options.max_shapes, drop_last=options.drop_last
         )
+        self.collator, self.options = collator, options
+        self.carrier = Carrier(dataset, self.fields)
+        self.count = int(dataset.cardinality())
+        unfilled = options.max_shapes is not None and not collator._fillers
+        # A pass that never ends has no short batch.
+        self.all_full = options.drop_last or (unfilled and find_ending(dataset) is Ending.NEVER)
+        short = unfilled and not self.all_full
+        self.buckets = None
+        if bucket:
+            self.buckets = choose_buckets(self.carrier, self.fields, bucket_by, sizes, options, short=short)
+        self.short_batches = None if self.buckets is None else self.buckets.short_batches
+        if short and self.buckets is None:
+            self.short_batches = fit_one_shape(options, self.count)
+            self.options = options = self.short_batches.options
+        if self.short_batches is not None:
+            warn_of_price(self.short_batches)
         self.planned = [field for field in self.fields if planned_rows(field.column)]
         self.static_rows = planned_rows(self.planned[0].column) if self.planned else None
         if self.buckets is not None and options.max_shapes is not None:
             self.static_rows = self.buckets.rows.tolist()
         elif options.max_shapes is not None and not self.planned:
             self.static_rows = [options.batch_size or 1]
-        fillers = self.static_rows is not None and not options.drop_last
+        fillers = bool(collator._fillers) and self.static_rows is not None and not options.drop_last
         columns = columns_of(self.fields)
+        self.real = collator._flag(sample, self.walk, columns)
         self.fills = {
             field.path: find_fill(field, collator.fill, columns, fillers=fillers, flagged=bool(collator.real))
             for field in self.fields
@@ -84,22 +101,47 @@ class GraphBatcher:
         # A sample that no bucket holds goes on alone and unpadded, to be reported by `_finish`.
         shapes, counts = np.vstack((buckets.shapes, [-1] * len(places))), np.append(buckets.rows, 1)
 
+        def window_size(key: Any) -> Any:
+            if self.options.mixing == 0 and not buckets.static:
+                return number_in(key)
+            return tf.gather(counts, self._bucket_of(key))
+
         def reduce(key: Any, window: Any) -> Any:
             targets: dict[Path, dict[int, Any]] = {}
-            shape = tf.gather(shapes, key)
-            for at, (field, axis) in enumerate(places):
-                if buckets.static and isinstance(field.layout, Pad):
-                    targets.setdefault(field.path, {})[axis] = shape[at]
-            rows, drop_last = tf.gather(counts, key), self.options.drop_last
+            if buckets.static:
+                shape = tf.gather(shapes, self._bucket_of(key))
+                for at, (field, axis) in enumerate(places):
+                    if isinstance(field.layout, Pad):
+                        targets.setdefault(field.path, {})[axis] = shape[at]
+            rows, drop_last = window_size(key), self.options.drop_last
             return self.carrier.batch(window, rows, self.numbers, drop_last=drop_last, targets=targets)
 
         return self.carrier.keyed(lambda vector: self._key(vector, buckets)).group_by_window(
             traced(lambda *sample: sample[-1]),
             traced(reduce),
-            window_size_func=traced(lambda key: tf.gather(counts, key)),
+            window_size_func=traced(window_size),
         )
 
     def _key(self, vector: Any, buckets: Buckets) -> Any:
+        """Samples with the same key are batched together."""
+        if self.options.mixing != 0:
+            return self._first_bucket(vector, buckets)
+        rounded = []
+        for (field, axes), steps in zip(buckets.fields, buckets.multiples):
+            lengths = tf.gather(vector, self.carrier.columns(field, axes))
+            rounded.append((lengths + (steps - 1)) // steps * steps)
+        if buckets.static:
+            return make_key(tf.concat(rounded, 0), self._first_bucket(vector, buckets))
+        rows = tf.constant(min(self.options.batch_size or MOST_ROWS, MOST_ROWS), tf.int64)
+        if self.options.budget is not None:
+            cost = tf.maximum(sum(map(tf.reduce_prod, rounded)), 1)
+            rows = tf.clip_by_value(int(self.options.budget) // cost, 1, rows)
+        return make_key(tf.concat(rounded, 0), rows)
+
+    def _bucket_of(self, key: Any) -> Any:
+        return number_in(key) if self.options.mixing == 0 else key
+
+    def _first_bucket(self, vector: Any, buckets: Buckets) -> Any:
         """The first bucket that holds a sample, or the number of buckets if none does."""
         bounds = np.full((len(buckets.shapes) + 1, vector.shape[0]), np.iinfo(np.int64).max)
         bounds[:-1, [at for pair in buckets.fields for at in self.carrier.columns(*pair)]] = buckets.shapes
@@ -114,12 +156,12 @@ class GraphBatcher:
             if isinstance(field.layout, (Pad, Stack)) and field.shape:
                 checks += check_shapes(field, self.fields, sizes)
         with tf.control_dependencies(checks + self._check_budget(sizes, count)):
-            rows = (
-                None if self.static_rows is None else tf.gather(np.array(self.static_rows, np.int64), entry)
-            )
+            rows = None
+            if self.static_rows is not None and self.collator._fillers:
+                rows = tf.gather(np.array(self.static_rows, np.int64), entry)
             values = {field.path: self._outputs(field, parts, entry, rows) for field in self.fields}
         length, known = count if rows is None else rows, self._known_rows()
-        real = self.collator.real
+        real = self.real
         extras = {real: tf.ensure_shape(tf.range(length) < count, [known])} if real else {}
         nones = {
             f.path: [None] for f in self.walk.fields if f.values[0] is None and isinstance(f.layout, Keep)
@@ -154,8 +196,12 @@ class GraphBatcher:
         return {spell(path): table for path, table in tables.items()}
 
     def _known_rows(self) -> int | None:
-        if self.static_rows is not None:
+        if self.static_rows is not None and (self.collator._fillers or self.all_full):
             return only(self.static_rows)
+        # A random resize may fill several buckets otherwise in the next pass. One bucket gets all samples.
+        one_bucket = len(self.static_rows or ()) == 1 and self.options.mixing != 0
+        if self.short_batches is not None and one_bucket and self.count >= 0:
+            return self.short_batches.rows
         return self.options.batch_size if self.options.drop_last else None
 
     def _entry(self, keys: Any, sizes: Mapping[Path, Any], count: Any) -> tuple[Any, list[Any]]:
@@ -163,7 +209,7 @@ class GraphBatcher:
         if self.static_rows is None:
             return None, []
         if self.buckets is not None and self.options.max_shapes is not None:
-            entry, (field, *others) = keys[0], [f for f, _ in self.buckets.fields]
+            entry, (field, *others) = self._bucket_of(keys[0]), [f for f, _ in self.buckets.fields]
             fault = too_large(field, self.buckets.shapes, "".join(f" or {spell(f.path)!r}" for f in others))
             return entry, [field.require(entry < len(self.static_rows), fault, sizes[field.path])]
         if not self.planned:

@@ -3,7 +3,7 @@
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -31,12 +31,14 @@ from anybatch._collate._field import Field, Origin
 from anybatch._collate._kinds import describe
 from anybatch._collate._target import extents
 from anybatch._errors import BatchError, BatchWarning
-from anybatch._loader import Collate, Fetched, Request, Steps
+from anybatch._loader import RESUME_WITH_FILLERS, Collate, Fetched, Request, Steps
 from anybatch._paths import Path, parse, spell
 from anybatch._tree import leaves, map_leaves
 from anybatch.tensorflow._fields import Known, traced
 from anybatch.tensorflow._python_steps import plan_steps
+from anybatch.tensorflow._share import as_share
 from anybatch.tensorflow._signature import only, output_shapes, planned_rows
+from anybatch.tensorflow._versions import map_until_stopped
 
 _STEP_BITS = 32
 
@@ -68,26 +70,15 @@ def from_python(dataset: Any, collator: Collate, request: Request, num_workers: 
         # Reading ahead stays inside the pass: once `_epoch` is exhausted, its state is no longer saved.
         # The count is explicit, or tf.data would call a dataset that is not thread-safe from several threads.
         positions = tf.data.Dataset.range(batches.first_position, np.iinfo(np.int64).max)
-        return _map_until_stopped(positions, lambda position: load(epoch, position), max(num_workers, 1))
+        return map_until_stopped(
+            positions, traced(lambda position: load(epoch, position)), max(num_workers, 1)
+        )
 
     dataset = _epoch(steps.chunks.seed).flat_map(traced(one_pass))
     if steps.stream is None:
         with suppress(TypeError):
             dataset = dataset.apply(tf.data.experimental.assert_cardinality(len(steps)))
-    return dataset
-
-
-def _map_until_stopped(dataset: Any, function: Callable[[Any], Any], threads: int) -> Any:
-    """`dataset.map`, which ends where the function raises StopIteration.
-
-    Only the first API keeps that behaviour public, so this builds the private class behind both
-    (TensorFlow 2.22; tests/tensorflow/test_stored.py).
-    """
-    from tensorflow.python.data.ops.map_op import _ParallelMapDataset
-
-    return _ParallelMapDataset(
-        dataset, traced(function), threads, deterministic=None, preserve_cardinality=False
-    )
+    return dataset if steps.world_size == 1 else as_share(dataset)
 
 
 def _epoch(seed: int) -> Any:
@@ -139,10 +130,12 @@ class _Batches:
 
     def load(self, epoch: Any, position: Any) -> list[Any]:
         fingerprint, step = divmod(int(position), 1 << _STEP_BITS)
-        if fingerprint not in (0, self.first_position >> _STEP_BITS):
+        avoids_fillers = self.steps.avoids_fillers
+        if fingerprint != self.first_position >> _STEP_BITS and (fingerprint or avoids_fillers):
+            hint = f"\n{RESUME_WITH_FILLERS}" if avoids_fillers else ""
             raise BatchError(
                 "Cannot resume: the iterator's checkpoint was saved with other samples, options, rank or "
-                "world size. To start the epoch over, leave the iterator out when restoring."
+                f"world size. To start the epoch over, leave the iterator out when restoring.{hint}"
             )
         if not fingerprint and self._planned_otherwise:
             raise BatchError(
@@ -223,12 +216,20 @@ class _Batches:
         fix = pad_fix(column, axes=range(column.rank))
         return f"Mend those samples. Or, if that axis is not the channels, say that it may vary:\n{fix}"
 
+    def _known_rows(self, read: Batch) -> int | None:
+        """The number of rows, if every batch has the same."""
+        planned = next(filter(None, map(planned_rows, read.columns)), None)
+        if planned and read.fillers:
+            return only(planned)
+        if self.collator.skip_none or self.collator._rules.flattens:
+            return None
+        if self.steps.short_batches is not None:
+            return self.steps.short_batches.rows
+        return self.steps.chunks.batch_size if self.steps.chunks.drop_last else None
+
     def _infer(self, read: Batch, example: Any) -> Any:
         """The example's structure, with only the lengths that no later batch may change."""
-        planned = next(filter(None, map(planned_rows, read.columns)), None)
-        order = self.steps.chunks
-        full = order.drop_last and not self.collator.skip_none and not self.collator._rules.flattens
-        rows = only(planned) if planned else order.batch_size if full else None
+        rows = self._known_rows(read)
         batch, sizes = example if self.collator.with_sizes else (example, None)
         arrays = [column for column in read.columns if not isinstance(column.field.layout, Nested)]
         known: dict[Path, Known] = {}

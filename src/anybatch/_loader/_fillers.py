@@ -1,0 +1,84 @@
+"""Whether the TensorFlow and JAX loaders add filler rows, and what they say where doing without has a price."""
+
+import warnings
+from dataclasses import replace
+
+from anybatch._collate import Pack
+from anybatch._errors import BatchWarning
+from anybatch._loader._collate_fn import Collate
+from anybatch._plan import ShortBatches
+
+PACKED = "packed fields have static totals"
+ONE_SHAPE_A_STEP = "all processes need one shape at each step"
+RANK_LEFT_OVER = "a rank has no sample left at the last step"
+_INSTEAD = {
+    PACKED: "Pad those fields instead, or leave short batches out:\n  drop_last=True",
+    ONE_SHAPE_A_STEP: "Train with drop_last=True, and evaluate all samples in each process:\n  world_size=1",
+    RANK_LEFT_OVER: "Train with drop_last=True, and evaluate all samples in each process:\n  world_size=1",
+}
+
+UNKNOWN_COUNTS = "the number of samples of each shape is not known beforehand"
+SPLIT_FOR_RANKS = "some batches are split so that all ranks take the same number of steps"
+
+RESUME_WITH_FILLERS = "If it was saved from batches that had filler rows, pass:\n  fillers=True"
+_OWN_LOOP = 'For a loop of your own, which leaves out the rows that real="real" marks:\n  fillers=True'
+
+
+def checked_fillers(fillers: object) -> bool | None:
+    if fillers is not None and not isinstance(fillers, bool):
+        raise TypeError(f"fillers is True, False or None; got {fillers!r}.")
+    return fillers
+
+
+def decide_fillers(
+    collator: Collate, sample: object, *, max_shapes: int | None, drop_last: bool, one_shape: bool = False
+) -> Collate:
+    """The collator with its choice made. With no `sample` it may stay open, and each batch makes it.
+
+    `one_shape` says that several ranks must have the same static shape at each step.
+    """
+    packs = any(isinstance(layout, Pack) for layout in (collator.layouts or {}).values())
+    if sample is None and collator._fillers is None:
+        return replace(collator, _fillers=True) if packs else collator
+    if collator._adds_fillers(sample):
+        return replace(collator, _fillers=True)
+    if max_shapes is not None and (packs or one_shape):
+        if drop_last:
+            return replace(collator, _fillers=True)
+        reason = PACKED if packs else ONE_SHAPE_A_STEP
+        return with_needed_fillers(collator, reason, forbidden=collator._fillers is False)
+    return replace(collator, _fillers=packs and collator._fillers is None)
+
+
+def with_needed_fillers(collator: Collate, reason: str, *, forbidden: bool) -> Collate:
+    """For batches that should have no filler rows, and cannot do without."""
+    problem = f"These batches need filler rows, since {reason}."
+    advice = f"{_INSTEAD[reason]}\n{_OWN_LOOP}"
+    if forbidden:
+        raise ValueError(f"fillers=False cannot be kept. {problem} {advice}")
+    _warn(f"{problem} Keras would count them in its loss, its metrics and its predictions. {advice}")
+    return replace(collator, _fillers=True)
+
+
+def warn_of_more_shapes(reason: str) -> None:
+    _warn(
+        f"Short batches get no filler rows, and may add shapes beyond max_shapes, since {reason}. That costs "
+        f"compilations, and changes no result.\n{_OWN_LOOP}"
+    )
+
+
+def warn_of_price(short: ShortBatches) -> None:
+    """Say so if doing without filler rows gives up the bound on shapes, or over half of the batch size."""
+    if not short.bounded:
+        warn_of_more_shapes(UNKNOWN_COUNTS)
+    size = short.options.batch_size
+    if short.lowered_from is not None and size is not None and 2 * size < short.lowered_from:
+        _warn(
+            f"The batch size is {size} and not {short.lowered_from}, since short batches get no filler rows "
+            "and max_shapes leaves them no shapes of their own. Raise max_shapes, or leave them out:\n"
+            f"  drop_last=True\n{_OWN_LOOP}"
+        )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, BatchWarning, stacklevel=3)
