@@ -3,6 +3,7 @@
     python examples/train_keras_detector.py path/to/images path/to/instances.json
 
 Each cell of a stride-32 grid predicts whether a box is centred in it, that box's size, and its class.
+Evaluation batches only images of one padded shape, so its AP is that of batch size 1.
 """
 
 import argparse
@@ -44,6 +45,11 @@ def samples(folder, truth):
     return listed.shuffle(len(truth.imgs), seed=0).map(decode).map(RESIZE)
 
 
+def evaluation_batches(dataset, batch_size):
+    """Each image gets the padding that it would get alone, and no more."""
+    return ab.tensorflow.batch(dataset, batch_size, layouts=LAYOUTS, bucket_by="image", mixing=0)
+
+
 def with_targets(batch):
     """For each cell: whether it is real, whether it holds a centre, the box there, and its label."""
     real = tf.cast(batch["real"][:, ::STRIDE, ::STRIDE, None], tf.float32)
@@ -82,7 +88,8 @@ def small_detector(classes):
     )
 
 
-def evaluate(model, batches, truth):
+def detect(model, batches):
+    """The best boxes of each image in its own pixels, as COCO results."""
     results = []
     for batch in batches:
         outputs = model.predict_on_batch(batch["image"])
@@ -96,12 +103,16 @@ def evaluate(model, batches, truth):
             for at in scores.argsort()[-20:]:
                 found = {"bbox": own[at].tolist(), "category_id": int(labels[at]), "score": float(scores[at])}
                 results.append({"image_id": image_id, **found})
-        print(f"evaluated a batch of shape {tuple(batch['image'].shape)}")
+    return results
+
+
+def average_precision(results, truth):
     scoring = COCOeval(truth, truth.loadRes(results), "bbox")
     scoring.params.imgIds = sorted({result["image_id"] for result in results})
     scoring.evaluate()
     scoring.accumulate()
     scoring.summarize()
+    return scoring.stats[0]
 
 
 def main(arguments=None):
@@ -111,6 +122,7 @@ def main(arguments=None):
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--steps", type=int, default=10, help="in each epoch")
+    parser.add_argument("--eval-batch-size", type=int, default=8)
     parser.add_argument("--eval-batches", type=int, default=-1, help="by default, all")
     options = parser.parse_args(arguments)
 
@@ -122,7 +134,8 @@ def main(arguments=None):
     model.compile(keras.optimizers.Adam(3e-3), detection_loss, jit_compile=False)
     training = batches.map(with_targets).repeat()
     model.fit(training, epochs=options.epochs, steps_per_epoch=options.steps, shuffle=False, verbose=2)
-    evaluate(model, batches.take(options.eval_batches), truth)
+    evaluated = evaluation_batches(dataset, options.eval_batch_size).take(options.eval_batches)
+    average_precision(detect(model, evaluated), truth)
 
 
 if __name__ == "__main__":
