@@ -68,10 +68,3 @@ def test_tuples_of_packed_fields_keep_their_filler_rows_and_say_so():
     with pytest.warns(ab.BatchWarning, match="packed fields"):
         batches = ab.jax.batch(PAIRS, 4, layouts={"0": ab.Pack()}, max_shapes=1, real="real")
     assert {(x.shape, real.shape) for x, _, real in batches} == {((78, 2), (4,))}
-
-
-def test_a_state_of_batches_with_filler_rows_names_the_option_that_resumes_it():
-    saved = iter(ab.jax.batch(PAIRS, 4, max_shapes=4, real="real", fillers=True))
-    next(saved)
-    with pytest.raises(ValueError, match=r"(?s)Cannot resume.*fillers=True"):
-        iter(ab.jax.batch(PAIRS, 4, max_shapes=4, real="real")).set_state(saved.get_state())

@@ -63,3 +63,15 @@ def test_a_version_1_state_of_a_split_finishes_its_epoch_and_then_keeps_to_the_s
     batches = ids(resumed)
     assert batches[:2] == saved["rest of the epoch"]
     assert [index for batch in batches[2:] for index in batch] == [sample["id"] for sample in split]
+
+
+def test_a_version_1_state_of_pairs_finishes_its_pass_with_its_filler_rows():
+    pairs = [(np.ones(at * 37 % 23 + 1, np.float32), np.int32(at)) for at in range(22)]
+    saved = json.loads(Path(__file__).with_name("pairs_v1.json").read_text())
+    batches = ab.jax.batch(pairs, 4, max_shapes=4, shuffle=True, epochs=2, real="real")
+    resumed, again = iter(batches), iter(batches)
+    resumed.set_state(saved["state"])
+    again.set_state(resumed.get_state())
+    for iterator in (resumed, again):
+        assert [[list(x.shape), y.tolist(), real.tolist()] for x, y, real in iterator] == saved["next"]
+    assert all(real.all() for _, _, real in batches)

@@ -47,6 +47,32 @@ def test_a_version_1_checkpoint_resumes_with_the_batches_that_followed_it(name):
     assert ids(resumed) == json.loads((STORED / "next_v1.json").read_text())[name]
 
 
+PAIRS = {
+    "pairs_static": (
+        lambda: [(sample["wave"], np.int32(sample["id"])) for sample in SAMPLES],
+        {"shuffle": True},
+    ),
+    "graph_pairs_static": (lambda: in_graph().map(lambda sample: (sample["wave"], sample["id"])), {}),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_version_1_checkpoint_of_pairs_resumes_with_its_filler_rows_and_never_without(name):
+    if Version(tf.__version__) < Version("2.22"):
+        pytest.skip("TensorFlow 2.22 saved it, and this older one builds other iterators")
+
+    def resumed(**fillers):
+        source, options = PAIRS[name]
+        batches = ab.tensorflow.batch(source(), 4, max_shapes=4, real="real", **options, **fillers)
+        iterator = iter(batches.repeat(2))
+        tf.train.Checkpoint(iterator=iterator).read(str(STORED / f"{name}_v1"))
+        return [[list(x.shape), y.numpy().tolist(), real.numpy().tolist()] for x, y, real in iterator]
+
+    assert resumed(fillers=True) == json.loads((STORED / "pairs_next_v1.json").read_text())[name]
+    with pytest.raises(tf.errors.OpError, match=r"fillers=True|Failed to restore"):
+        resumed()
+
+
 @pytest.mark.parametrize(
     "change", [{"budget": 60}, {"seed": 1}, {"rank": 0}, {"world_size": 3}, {"shuffle": False}], ids=str
 )

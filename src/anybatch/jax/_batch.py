@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import grain
@@ -104,19 +106,26 @@ def batch(
         find_job=jax_job,
         one_shape_a_step=True,
     )
-    with DatasetCopy(dataset) as copy:
-        if max_shapes is None or stream:
-            steps, static = Steps(copy, collator, request), None
-        else:
-            steps, static = plan_static(copy, collator, request)
-        later_epochs = _has_later_epochs(copy, steps)
-    if num_workers and not steps.indexed:
+    load = _plan(dataset, given, collator, request)
+    if num_workers and not load.steps.indexed:
         raise ValueError(
             "num_workers needs a dataset with indices and steady sizes. Load in Grain's workers before batching:\n"
             f"  dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers={num_workers}))"
         )
-    _rehearse(steps)
-    return BatchDataset(Load(steps, static, later_epochs, given), epochs, num_workers)
+    _rehearse(load.steps)
+    with_fillers = None
+    if fillers is None and load.steps.avoids_fillers:
+        with_fillers = partial(_plan, dataset, given, replace(collator, _fillers=True), request)
+    return BatchDataset(load, epochs, num_workers, with_fillers)
+
+
+def _plan(dataset: Any, given: Any, collator: Collate, request: Request) -> Load:
+    with DatasetCopy(dataset) as copy:
+        if request.options["max_shapes"] is None or request.stream:
+            steps, static = Steps(copy, collator, request), None
+        else:
+            steps, static = plan_static(copy, collator, request)
+        return Load(steps, static, _has_later_epochs(copy, steps), given)
 
 
 def _rehearse(steps: Steps) -> None:
@@ -143,7 +152,7 @@ def _has_later_epochs(copy: DatasetCopy, steps: Steps) -> bool:
             "first one's samples. Pass shuffle=True in place of dataset.shuffle(); for a random resize, batch "
             "dataset.repeat().to_iter_dataset() with Pad(shapes=...)."
         )
-        warnings.warn(message, BatchWarning, stacklevel=3)
+        warnings.warn(message, BatchWarning, stacklevel=4)
     return steady
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import grain
 
 from anybatch._errors import BatchError, newer_format
-from anybatch._loader import RESUME_WITH_FILLERS, Pass, Steps
+from anybatch._loader import Pass, Steps
 from anybatch._plan import whole
 from anybatch.jax._arrays import to_jax
 from anybatch.jax._static import Static
@@ -50,10 +50,16 @@ class Load:
 
 
 class BatchDataset(grain.IterDataset):  # type: ignore[misc]
-    """Each pass has `epochs` epochs. One that runs to its end moves the next pass on to the epochs after it."""
+    """Each pass has `epochs` epochs. One that runs to its end moves the next pass on to the epochs after it.
 
-    def __init__(self, load: Load, epochs: int | None, num_workers: int) -> None:
+    `with_fillers` plans the same samples with filler rows, for a state that was saved from such batches.
+    """
+
+    def __init__(
+        self, load: Load, epochs: int | None, num_workers: int, with_fillers: Callable[[], Load] | None
+    ) -> None:
         super().__init__()
+        self._with_fillers = with_fillers
         self._load, self._epochs, self._num_workers, self._first = load, epochs, num_workers, 0
         self._named = False
 
@@ -81,7 +87,8 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
 
     def __init__(self, dataset: BatchDataset) -> None:
         super().__init__()
-        self._dataset, self._steps = dataset, dataset._load.steps.with_current_length()
+        self._dataset, self._load = dataset, dataset._load
+        self._steps = self._load.steps.with_current_length()
         self._named, self._full_batches = dataset._named, True
         self._given_epoch: int | None = None
         self._pass: Pass | None = None
@@ -118,7 +125,7 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
     def get_state(self) -> dict[str, Any]:
         position = {"first_epoch": self._first, "epoch": self._epoch, "step": self._step}
         reading = {"named": self._named, "full_batches": self._full_batches, "given_epoch": self._given_epoch}
-        return {"version": _VERSION, **position, **reading, **self._identity(self._epoch)}
+        return {"version": _VERSION, **position, **reading, **_identity(self._steps, self._epoch)}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         if isinstance(state.get("version"), int) and state["version"] > _VERSION:
@@ -126,12 +133,10 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         if state.get("version") != _VERSION:
             raise ValueError(f"Cannot resume: this is not a version {_VERSION} state of anybatch.jax.batch.")
         epoch, step = int(state["epoch"]), int(state["step"])
-        # The first states held only the checksum of the plan.
-        if step and any(state.get(key, value) != value for key, value in self._identity(epoch).items()):
-            hint = f"\n{RESUME_WITH_FILLERS}" if self._steps.avoids_fillers else ""
+        if step and not self._take_up_plan_of(state, epoch):
             raise ValueError(
                 f"Cannot resume in the middle of epoch {epoch}: the state was saved with other samples, options "
-                f"or number of processes. To start that epoch over:\n  batches.set_epoch({epoch}){hint}"
+                f"or number of processes. To start that epoch over:\n  batches.set_epoch({epoch})"
             )
         self._stop()
         self._first, self._epoch, self._step = int(state["first_epoch"]), epoch, step
@@ -154,11 +159,18 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         if hasattr(batches, "close"):
             batches.close()
 
-    def _identity(self, epoch: int) -> dict[str, int]:
-        steps = self._steps
-        if steps.indexed:
-            return {"plan": steps.plan(epoch).checksum, "world_size": steps.world_size}
-        return {"plan": 0, "world_size": steps.world_size, "options": steps.fingerprint()}
+    def _take_up_plan_of(self, state: Mapping[str, Any], epoch: int) -> bool:
+        """Whether the state is of these batches. If they had filler rows, they have them to the end of the pass."""
+        for plan in (lambda: self._dataset._load, self._dataset._with_fillers):
+            if plan is None:
+                continue
+            load = plan()
+            steps = self._steps if load is self._load else load.steps.with_current_length()
+            # The first states held only the checksum of the plan.
+            if all(state.get(key, value) == value for key, value in _identity(steps, epoch).items()):
+                self._load, self._steps = load, steps
+                return True
+        return False
 
     def _check_ranks(self, epoch: int, step: int) -> None:
         if self._pass is None or (self._steps.stream is None and self._pass.share.epoch != epoch):
@@ -174,7 +186,7 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
             return self._replay(self._epoch, self._step, end)
         start, stop = self._epoch * len(steps) + self._step, sys.maxsize if end is None else end * len(steps)
         positions = grain.MapDataset.range(min(start, stop), stop)
-        load = replace(dataset._load, steps=steps, given_epoch=self._given_epoch)
+        load = replace(self._load, steps=steps, given_epoch=self._given_epoch)
         batches = positions.map(load).to_iter_dataset(_READ_AHEAD)
         if dataset._num_workers and start < stop:
             batches = batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=dataset._num_workers))
@@ -198,3 +210,9 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
                 )
             if not found:
                 return
+
+
+def _identity(steps: Steps, epoch: int) -> dict[str, int]:
+    if steps.indexed:
+        return {"plan": steps.plan(epoch).checksum, "world_size": steps.world_size}
+    return {"plan": 0, "world_size": steps.world_size, "options": steps.fingerprint()}

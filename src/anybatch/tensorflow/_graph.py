@@ -93,6 +93,9 @@ class GraphBatcher:
             )
         else:
             batches = self._group(self.buckets)
+        if self.short_batches is not None:
+            # A checkpoint of batches with filler rows has other buckets. It lacks this step, and so fails to load.
+            batches = batches.take(np.iinfo(np.int64).max)
         return map_elements(batches, self._finish)
 
     def _group(self, buckets: Buckets) -> Any:
