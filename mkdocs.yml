@@ -29,6 +29,7 @@ validation:
 nav:
   - Start: index.md
   - Batching:
+      - run.md
       - collating.md
       - layouts.md
       - samples.md

@@ -52,7 +52,10 @@ PAIRS = {
         lambda: [(sample["wave"], np.int32(sample["id"])) for sample in SAMPLES],
         {"shuffle": True},
     ),
-    "graph_pairs_static": (lambda: in_graph().map(lambda sample: (sample["wave"], sample["id"])), {}),
+    "graph_pairs_static": (
+        lambda: tf.data.Dataset.range(22).map(lambda at: (tf.ones([at * 37 % 23 + 1]), at)),
+        {},
+    ),
 }
 
 

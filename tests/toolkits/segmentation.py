@@ -13,7 +13,10 @@ import paddleseg.core
 import paddleseg.cvlibs
 import yaml
 from paddle import nn
+from paddleseg.utils import metrics
 from PIL import Image
+
+import anybatch as ab
 
 SCALING = {
     "type": "ResizeStepScaling",
@@ -100,6 +103,17 @@ def train(path, **options):
         **options,
     )
     return parts.model
+
+
+def padded_miou(model, dataset):
+    """The score that plain padding gives."""
+    layouts = {"img": ab.Pad(fill=0), "label": ab.Pad(fill=255)}
+    areas = 0
+    for batch in ab.paddle.DataLoader(dataset, batch_size=8, layouts=layouts):
+        predicted = model(batch["img"])[0].argmax(1, keepdim=True)
+        found = metrics.calculate_area(predicted, batch["label"].astype("int64"), 2)
+        areas = areas + np.array([area.numpy() for area in found])
+    return np.mean(areas[0] / (areas[1] + areas[2] - areas[0]))
 
 
 def main(action, path, workers="0"):

@@ -8,12 +8,20 @@ import paddle
 import paddleseg.core
 import pytest
 from paddleseg.core import evaluate
-from paddleseg.utils import metrics
 from PIL import Image
 
 import anybatch as ab
 from tests.support import data_path
-from tests.toolkits.segmentation import NORMALIZE, SCALING, Halving, Pooling, build, train, write_project
+from tests.toolkits.segmentation import (
+    NORMALIZE,
+    SCALING,
+    Halving,
+    Pooling,
+    build,
+    padded_miou,
+    train,
+    write_project,
+)
 
 IMAGENET = {"type": "Normalize", "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 
@@ -191,16 +199,6 @@ def trained(tmp_path_factory):
     seed()
     with ab.patch():
         return folder, train(write_project(folder, iters=60), log_iters=1000)
-
-
-def padded_miou(model, dataset):
-    layouts = {"img": ab.Pad(fill=0), "label": ab.Pad(fill=255)}
-    areas = 0
-    for batch in ab.paddle.DataLoader(dataset, batch_size=8, layouts=layouts):
-        predicted = model(batch["img"])[0].argmax(1, keepdim=True)
-        found = metrics.calculate_area(predicted, batch["label"].astype("int64"), 2)
-        areas = areas + np.array([area.numpy() for area in found])
-    return np.mean(areas[0] / (areas[1] + areas[2] - areas[0]))
 
 
 RESIZE = {"type": "Resize", "target_size": [40, 40]}
