@@ -34,7 +34,22 @@ OLDEST = {
 }
 
 # The longest start first, so that the last ones to finish are short.
-SLOWEST = ("exact_models", "exact", "trainers", "product", "plan", "tensorflow", "paddle", "loader", "ranks")
+SLOWEST = (
+    "toolkits",
+    "tensorflow",
+    "exact",
+    "paddle",
+    "oldest/paddle",
+    "plan",
+    "memory",
+    "exact_models",
+    "doctor",
+    "product",
+    "predict",
+    "ranks",
+    "loader",
+    "manual",
+)
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "TF_CPP_MIN_LOG_LEVEL": "2", "NO_ALBUMENTATIONS_UPDATE": "1"}
 
 
@@ -70,7 +85,9 @@ def chosen(arguments):
         names.extend(oldest if argument == "oldest" else [argument])
     if not names:
         names = sorted({path.parent.name for path in HERE.glob("*/test_*.py")}) + oldest
-    return sorted(names, key=lambda name: SLOWEST.index(name) if name in SLOWEST else len(SLOWEST))
+    first = [name for name in SLOWEST if name in names]
+    # An environment's first import of a framework compiles it, so the other oldest folders are not short either.
+    return list(dict.fromkeys(first + [name for name in oldest if name in names] + names))
 
 
 def main():

@@ -46,14 +46,15 @@ def test_generated_programs_agree_with_the_loop():
 
 
 def test_the_recipes_reach_every_kind_of_rule(monkeypatch):
-    names = {rule.__code__: name for name, rule in KINDS.items()}
+    # By identity, since hashing the code of every frame would take longer than the programs do.
+    names = {id(rule.__code__): name for name, rule in KINDS.items()}
     missing = set(KINDS)
     emit = Tape.emit
 
     def noting_the_rule(*args, **kwargs):
         frame = sys._getframe()
         while frame is not None:
-            missing.discard(names.get(frame.f_code))
+            missing.discard(names.get(id(frame.f_code)))
             frame = frame.f_back
         return emit(*args, **kwargs)
 

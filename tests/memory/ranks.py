@@ -1,6 +1,7 @@
 """What each of two ranks does for test_ranks.py. One process group serves every case, as starting is slow."""
 
 import copy
+import gc
 import json
 import sys
 import traceback
@@ -312,6 +313,7 @@ CASES = [
 CUDA_CASES = [device_ids_are_honoured_on_cuda]
 
 if __name__ == "__main__":
+    gc.freeze()  # As in the tests' own process: each trial of a budget collects garbage.
     rank, folder, outcomes = int(sys.argv[1]), Path(sys.argv[2]), {}
     store = (folder / "store").as_uri()
     distributed.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)

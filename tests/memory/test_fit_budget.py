@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 import random
 import sys
@@ -145,6 +146,15 @@ def test_everything_is_left_as_it_was(trained, fails):
     assert state() != before
 
 
+@pytest.fixture
+def unfrozen():
+    """The search for leaves meets every object in the process, as it does for a user. conftest.py hides most."""
+    gc.unfreeze()
+    yield
+    gc.freeze()
+
+
+@pytest.mark.usefixtures("unfrozen")
 @pytest.mark.parametrize("earlier", [None, 3.0])
 @pytest.mark.parametrize("update", ["never", "optimiser", "named optimiser", "by hand"])
 @pytest.mark.parametrize("accumulated", [False, True])

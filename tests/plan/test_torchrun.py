@@ -2,10 +2,11 @@
 
 import json
 
-from tests.plan.launch import torchrun
+from tests.plan.launch import fork_ranks, torchrun
 from tests.support import need
 
 torch = need("torch")
+from tests.plan import torchrun_job  # noqa: E402
 
 
 def steps(folder, rank):
@@ -19,7 +20,7 @@ def test_a_killed_job_resumes_to_the_same_batches_and_weights(tmp_path):
     assert "SIGKILL" in torchrun("tests.plan.torchrun_job", tmp_path, check=False).stderr
     assert [epoch for epoch, _ in steps(killed, 1)][-3:] == [0, 1, 1]
 
-    torchrun("tests.plan.torchrun_job", tmp_path)
+    fork_ranks(torchrun_job.main, tmp_path)
     ranks = [steps(whole, rank) for rank in (0, 1)]
     assert [steps(killed, rank) for rank in (0, 1)] == ranks
     for epoch in range(3):

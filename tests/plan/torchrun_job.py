@@ -52,9 +52,12 @@ def train(folder, *, dies=False):
             dist.barrier()
 
 
-if __name__ == "__main__":
+def main(folder):
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
-    folder = Path(sys.argv[1])
     train(folder / "killed", dies=True)
     train(folder / "whole")
     dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

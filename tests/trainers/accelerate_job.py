@@ -151,6 +151,17 @@ def planned_evaluation(folder):
     return error_of(build_trainer(PlannedEvaluation, folder, []).evaluate)
 
 
-if __name__ == "__main__":
-    report(train, stock_loader, gather, skip, stateful, refusals, prepared, unprepared, planned_evaluation)
+def main(folder):
+    report(
+        folder,
+        train,
+        stock_loader,
+        gather,
+        skip,
+        stateful,
+        refusals,
+        prepared,
+        unprepared,
+        planned_evaluation,
+    )
     torch.distributed.destroy_process_group()

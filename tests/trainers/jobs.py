@@ -2,14 +2,12 @@
 
 import json
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 
 import anybatch as ab
 from anybatch.torch import DataLoader
-from tests.plan.launch import torchrun
+from tests.plan.launch import fork_ranks
 
 COUNT = 41
 LENGTHS = np.random.default_rng(0).integers(2, 30, COUNT)
@@ -39,16 +37,15 @@ def error_of(call):
     return "no error"
 
 
-def report(*scenarios):
+def report(folder, *scenarios):
     """In a rank: run each scenario, and write down what it returns."""
-    folder = Path(sys.argv[1])
     results = {scenario.__name__: scenario(folder / scenario.__name__) for scenario in scenarios}
     (folder / f"rank_{os.environ['RANK']}.json").write_text(json.dumps(results))
 
 
-def run(module, folder):
+def run(job, folder):
     """In a test: each scenario's results, by rank."""
-    torchrun(module, folder)
+    fork_ranks(job, folder)
     ranks = [json.loads((folder / f"rank_{rank}.json").read_text()) for rank in (0, 1)]
     return {name: [rank[name] for rank in ranks] for name in ranks[0]}
 

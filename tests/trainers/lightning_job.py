@@ -91,5 +91,5 @@ def fabric(folder):
     return [batch["index"].tolist() for _ in range(3) for batch in loader]
 
 
-if __name__ == "__main__":
-    report(fit_and_resume, from_hooks, predict, stock_loader, fabric)
+def main(folder):
+    report(folder, fit_and_resume, from_hooks, predict, stock_loader, fabric)

@@ -9,13 +9,13 @@ from tests.support import need
 accelerate = need("accelerate")
 need("transformers")
 from anybatch.torch import DataLoader  # noqa: E402
-from tests.trainers import jobs  # noqa: E402
+from tests.trainers import accelerate_job, jobs  # noqa: E402
 from tests.trainers.jobs import expected, once_each, three_epochs  # noqa: E402
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return jobs.run("tests.trainers.accelerate_job", tmp_path_factory.mktemp("accelerate"))
+    return jobs.run(accelerate_job.main, tmp_path_factory.mktemp("accelerate"))
 
 
 def test_prepare_does_not_shard_the_plan_again(ranks):

@@ -8,7 +8,7 @@ from tests.support import need
 
 need("lightning")
 from anybatch.torch import DataLoader  # noqa: E402
-from tests.trainers import jobs  # noqa: E402
+from tests.trainers import jobs, lightning_job  # noqa: E402
 from tests.trainers.jobs import expected, once_each, three_epochs  # noqa: E402
 from tests.trainers.lightning_job import Model, ModelCheckpoint, trainer  # noqa: E402
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*LeafSpec
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    return jobs.run("tests.trainers.lightning_job", tmp_path_factory.mktemp("lightning"))
+    return jobs.run(lightning_job.main, tmp_path_factory.mktemp("lightning"))
 
 
 def test_each_rank_trains_on_its_whole_share_in_a_new_order_each_epoch(ranks):
