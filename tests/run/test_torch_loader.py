@@ -1,5 +1,6 @@
 """PyTorch's stock loader under `ab.patch`."""
 
+import itertools
 from collections import OrderedDict, namedtuple
 
 import numpy as np
@@ -205,3 +206,51 @@ def test_a_second_patch_replaces_the_first_and_undo_restores_the_loader():
     assert next(iter(loader))[0, 1] == 6
     second.undo()
     assert data.DataLoader.__iter__ is stock
+
+
+def test_bucketing_reads_an_endless_sampler_in_parts():
+    class Endless(data.Sampler):
+        shuffle = True
+
+        def __iter__(self):
+            return itertools.cycle(range(400))
+
+    with ab.patch(bucket=True):
+        batches = list(itertools.islice(data.DataLoader(CLIPS[:400], batch_size=8, sampler=Endless()), 102))
+    assert {index for _, indices in batches for index in indices.tolist()} == set(range(400))
+
+
+def test_accelerate_resumes_a_bucketed_epoch_where_it_stopped():
+    accelerate = need("accelerate")
+    loader = data.DataLoader(
+        CLIPS, batch_size=8, sampler=data.DistributedSampler(CLIPS, num_replicas=1, rank=0)
+    )
+    with ab.patch(bucket=True):
+        whole = [indices.tolist() for _, indices in loader]
+        assert [indices.tolist() for _, indices in accelerate.skip_first_batches(loader, 20)] == whole[20:]
+
+
+def test_samples_that_agree_within_each_batch_are_unchanged():
+    samples = [{"ids": [1] * (2 + at // 4), **({"extra": np.ones(2)} if at % 4 else {})} for at in range(16)]
+    before = list(map(plain, data.DataLoader(samples, batch_size=4)))
+    with ab.patch(fill=0):
+        assert list(map(plain, data.DataLoader(samples, batch_size=4))) == before
+
+
+def test_a_subclass_keeps_its_own_state_and_workers():
+    class Own(data.DataLoader):
+        __hash__ = None
+
+        def __del__(self):
+            deleted.append(True)
+
+    deleted, samples = [], [torch.ones(1), torch.ones(2)]
+    loader = Own(samples, batch_size=2, num_workers=1, persistent_workers=True)
+    with ab.patch():
+        assert next(iter(loader)).shape == (2, 2)
+        samples[1] = torch.ones(3)
+        assert next(iter(loader)).shape == (2, 2)
+        # This is how trainers make persistent workers read a dataset that has changed.
+        loader._iterator = None
+        assert next(iter(loader)).shape == (2, 3)
+    assert (loader.dataset, loader.collate_fn, deleted) == (samples, data.default_collate, [])

@@ -54,11 +54,11 @@ class NoNeck(nn.Layer):
 _REGISTERED = {name: copy.copy(schema) for name, schema in workspace.global_config.items()}
 
 
-def write_coco(folder, count=24):
+def write_coco(folder, count=24, sizes=SIZES):
     """Red and green rectangles on noise, one to three in an image."""
     rng, images, annotations = np.random.default_rng(0), [], []
     for at in range(count):
-        height, width = SIZES[at % len(SIZES)]
+        height, width = sizes[at % len(sizes)]
         pixels = rng.integers(0, 90, (height, width, 3), dtype="uint8")
         for _ in range(1 + at * 5 // 4 % 3):
             w, h = (int(side) for side in rng.integers(min(height, width) // 4, min(height, width) // 2, 2))

@@ -10,7 +10,17 @@ from ppdet.modeling.heads import PPYOLOEHead
 
 import anybatch as ab
 from tests.support import data_path
-from tests.toolkits.detection import BOXES, KEEP_RATIO, SQUARE, evaluate, load, reader, train, write_project
+from tests.toolkits.detection import (
+    BOXES,
+    KEEP_RATIO,
+    SQUARE,
+    evaluate,
+    load,
+    reader,
+    train,
+    write_coco,
+    write_project,
+)
 
 PAD_BATCH = {"PadBatch": {"pad_to_stride": 32}}
 PAD_GT = {"PadGT": {}}
@@ -100,10 +110,17 @@ def test_a_head_is_known_by_its_base_class_or_named(tmp_path, monkeypatch):
                     next(loader)
 
 
-def test_images_are_not_padded_under_boxes_that_are_fractions(tmp_path):
-    path = write_project(tmp_path, TrainReader=reader(KEEP_RATIO, 4, {"NormalizeBox": {}}), **SSD)
-    with ab.patch(), pytest.raises(ab.BatchError, match="NormalizeBox"):
-        batches_of(path, "TrainReader")
+def test_under_boxes_that_are_fractions_images_are_padded_only_for_a_model_that_reads_the_mask(tmp_path):
+    def batches(transformer):
+        model = {"architecture": "DETR", "DETR": {"transformer": transformer, "detr_head": "DETRHead"}}
+        own = reader(KEEP_RATIO, 4, {"NormalizeBox": {}}, shuffle=False)
+        with ab.patch():
+            return batches_of(write_project(tmp_path, TrainReader=own, **model), "TrainReader")
+
+    first = batches("DETRTransformer")[0]
+    np.testing.assert_array_equal(first["pad_mask"].sum((1, 2)), first["im_shape"].round().prod(1))
+    with pytest.raises(ab.BatchError, match="NormalizeBox"):
+        batches("NoNeck")
 
 
 @pytest.fixture
@@ -144,6 +161,17 @@ def test_calibration_on_real_coco_has_one_shape_and_every_box(tmp_path, resize, 
         np.testing.assert_array_equal(batch["gt_class"][row, real], sample["gt_class"])
         _, height, width = sample["image"].shape
         np.testing.assert_array_equal(batch["image"][row, :, :height, :width], sample["image"])
+
+
+@pytest.mark.usefixtures("static_graph")
+def test_the_compression_scripts_evaluation_is_not_taken_for_calibration(tmp_path):
+    with ab.patch():
+        batches = batches_of(
+            calibration_config(tmp_path, KEEP_RATIO), "EvalReader", "EvalDataset", return_list=True
+        )
+    assert len(batches) >= 20
+    for batch in batches:
+        np.testing.assert_allclose([batch["image"].shape[2:]], batch["im_shape"], atol=1)
 
 
 def test_a_calibration_size_that_is_too_small_cuts_nothing(tmp_path):
@@ -218,6 +246,49 @@ def test_a_model_written_for_one_image_is_evaluated_so(trained, monkeypatch, cap
     with ab.patch(eval_batch_size=8):
         np.testing.assert_allclose(evaluate(write_project(folder), weights), alone, atol=5e-5)
     assert "other boxes in a batch than alone" in capfd.readouterr().err
+
+
+def test_masks_are_those_of_batch_size_one(tmp_path):
+    """The files of 48 x 64 and of 24 x 32 are resized to one shape. Mask R-CNN would mix up their sizes."""
+    write_coco(tmp_path, 8, sizes=[(48, 64), (24, 32)])
+    pooling = {"resolution": 7, "sampling_ratio": 0, "aligned": True}
+    mask_r_cnn = {
+        "architecture": "MaskRCNN",
+        "MaskRCNN": {
+            "backbone": "SmallBackbone",
+            "neck": "NoNeck",
+            "rpn_head": "RPNHead",
+            "bbox_head": "BBoxHead",
+            "mask_head": "MaskHead",
+            "bbox_post_process": "BBoxPostProcess",
+            "mask_post_process": "MaskPostProcess",
+        },
+        "RPNHead": {
+            "anchor_generator": {"anchor_sizes": [16], "strides": [8]},
+            "test_proposal": {"pre_nms_top_n": 20, "post_nms_top_n": 6},
+        },
+        "BBoxHead": {"head": "TwoFCHead", "bbox_assigner": "BBoxAssigner", "roi_extractor": pooling},
+        "TwoFCHead": {"out_channel": 8},
+        "MaskHead": {"head": "MaskFeat", "roi_extractor": pooling},
+        "MaskFeat": {"num_convs": 1, "out_channel": 8},
+        "BBoxPostProcess": {"decode": "RCNNBox", "nms": {"name": "MultiClassNMS", "keep_top_k": 3}},
+        "MaskPostProcess": {"binary_thresh": 0.3},
+    }
+
+    def masks(**options):
+        paddle.seed(0)
+        with ab.patch(**options):
+            trainer = Trainer(load(write_project(tmp_path, **mask_r_cnn)), mode="eval")
+            metric, found = trainer._metrics[0], []
+            metric.accumulate = lambda: found.extend(metric.results["mask"])
+            trainer.evaluate()
+        return sorted(
+            (mask["image_id"], mask["segmentation"]["size"], mask["segmentation"]["counts"]) for mask in found
+        )
+
+    alone = masks()
+    assert len(alone) == 24
+    assert masks(eval_batch_size=3) == alone
 
 
 def test_the_voc_metric_is_that_of_batch_size_one(trained, batch_sizes):

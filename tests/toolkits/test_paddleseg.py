@@ -130,9 +130,30 @@ def test_sides_are_padded_to_the_multiple_that_the_model_needs(tmp_path, monkeyp
     with ab.patch():
         model = train(path)
         assert {shape[2:] for shape in shapes if shape[0] == 4} == {(32, 32), (40, 40)}
-        assert "multiples of 8, which Halving needs" in capfd.readouterr().err
+        assert "multiples of 8, since Halving fails on" in capfd.readouterr().err
         # One size of the validation set is no multiple either.
-        assert 0 < evaluate(model, build(path)[1].val_dataset)[0] <= 1
+        dataset = build(path)[1].val_dataset
+        assert 0 < evaluate(model, dataset)[0] <= 1
+        paddleseg.core.predict(
+            model, None, dataset.transforms, [str(tmp_path / "val_4.png")], None, str(tmp_path)
+        )
+    with Image.open(tmp_path / "pseudo_color_prediction" / "val_4.png") as predicted:
+        assert predicted.size == (39, 25)
+
+
+def test_a_size_that_only_a_late_batch_has_is_tried_too(tmp_path, monkeypatch):
+    forward = Pooling.forward
+
+    def refuses_one_size(model, image):
+        assert image.shape[-1] != 35
+        return forward(model, image)
+
+    monkeypatch.setattr(Pooling, "forward", refuses_one_size)
+    shapes = shapes_seen(monkeypatch, Pooling)
+    scaling = SCALING | {"min_scale_factor": 0.6, "max_scale_factor": 1.1, "scale_step_size": 0.1}
+    with ab.patch():
+        train(write_project(tmp_path, train=(scaling, NORMALIZE), iters=12))
+    assert (4, 3, 36, 36) in shapes
 
 
 def test_trying_the_model_leaves_training_as_it_was(tmp_path):
@@ -178,7 +199,10 @@ def test_a_faulty_label_ends_training_with_its_name(tmp_path, workers, spoil, sa
 def test_a_label_that_only_the_loss_refuses_is_among_the_files_named(tmp_path):
     path = write_project(tmp_path, train=(NORMALIZE,))
     Image.new("L", (32, 32), 7).save(tmp_path / "train_6_label.png")
-    with ab.patch(), pytest.raises((IndexError, ValueError), match=r"(?s)batch in hand.*train_6_label\.png"):
+    with (
+        ab.patch(),
+        pytest.raises((IndexError, ValueError), match=r"(?s)is one of these.*train_6_label\.png"),
+    ):
         train(path)
 
 
@@ -248,6 +272,7 @@ def test_evaluation_in_batches_gives_the_scores_of_batch_size_one(trained, reque
     ("change", "reason"),
     [
         (lambda image: image - image.mean(), "other logits in a batch"),
+        (lambda image: image / image.abs().max().clip(min=1), "other logits in a batch"),
         (lambda image: image[:1], "does not give logits for each"),
         (lambda image: image.reshape([1, 3, *image.shape[2:]]), "raises ValueError"),
     ],

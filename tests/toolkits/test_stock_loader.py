@@ -121,3 +121,12 @@ def test_bucketing_keeps_each_ranks_share():
     *bucketed, less_padding = epoch(bucket=True)
     assert bucketed == stock
     assert less_padding < padding / 2
+
+
+def test_a_collator_that_is_set_between_epochs_is_used():
+    loader = paddle.io.DataLoader(Clips([2, 2]), batch_size=2)
+    with ab.patch():
+        assert isinstance(next(iter(loader)), dict)
+        loader.collate_fn = lambda samples: paddle.to_tensor([7.0], stop_gradient=False)
+        (batch,) = loader
+    assert (batch.tolist(), batch.stop_gradient) == ([7], True)

@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--layouts", metavar="DICT", help="layouts for a stock loader, such as '{\"boxes\": Keep()}'")
     add("--bucket", action="store_true", help="group samples of similar size, in loaders that shuffle")
+    add("-u", dest="unbuffered", action="store_true", help="unbuffered output, as `python -u` gives")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
     add(
         "script",
@@ -64,6 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     command = _command(arguments.module, arguments.script)
     environment = environment_for(_options(arguments))
+    if arguments.unbuffered:
+        environment["PYTHONUNBUFFERED"] = "1"
     if os.name != "nt":
         os.execve(command[0], command, environment)
     # On Windows, `exec` would return to the shell at once.

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,11 +19,11 @@ from anybatch._errors import BatchError
 from anybatch._patching import Patches
 from anybatch._plan import Options as PlanOptions
 from anybatch._plan import Planner
+from anybatch._run._order import Order
+from anybatch._run._per_loader import PerLoader
 from anybatch._sizes import find_sizes
 
-_SHUFFLING_SAMPLERS = {"RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"}
-
-_sizes_of_loader: WeakKeyDictionary[Any, dict[Any, Array]] = WeakKeyDictionary()
+_sizes: PerLoader[dict[Any, Array]] = PerLoader()
 
 
 class BucketedBatches:
@@ -34,11 +35,18 @@ class BucketedBatches:
         return len(self._batch_sampler)
 
     def __iter__(self) -> Iterator[list[int]]:
-        batches = [np.asarray(batch, np.int64) for batch in self._batch_sampler]
-        batch_size = max(map(len, batches), default=0)
+        # The sampler may be endless, so it is read a dataset's worth at a time.
+        samples = len(next(iter(self._sizes.values())))
+        at_a_time = samples // self._batch_sampler.batch_size + 1
+        drawn = iter(self._batch_sampler)
+        while batches := list(islice(drawn, at_a_time)):
+            yield from self._regroup(batches)
+
+    def _regroup(self, batches: list[list[int]]) -> Iterator[list[int]]:
+        batch_size = self._batch_sampler.batch_size
         full = [batch for batch in batches if len(batch) == batch_size]
         if full:
-            indices = np.concatenate(full)
+            indices = np.array(full, np.int64).ravel()
             sizes = {name: table[indices] for name, table in self._sizes.items()}
             # The sampler's own order is the seed, so the program's seed and epoch decide ours.
             options = PlanOptions(batch_size=batch_size, drop_last=True, seed=zlib.crc32(indices.tobytes()))
@@ -46,36 +54,34 @@ class BucketedBatches:
             for step in range(len(full)):
                 yield indices[plan.indices(step, rank=0)].tolist()
         for batch in batches:
-            if len(batch) < batch_size:
-                yield batch.tolist()
+            if len(batch) != batch_size:
+                yield batch
 
 
-def bucket_if_asked(loader: Any, plain_sampler: Any, patches: Patches) -> Iterable[list[int]]:
-    """The batch sampler to use. `plain_sampler` is the loader's own, if that only cuts a sequence of indices."""
-    own: Iterable[list[int]] = loader.batch_sampler
+def bucket_if_asked(
+    loader: Any, batch_sampler: Iterable[list[int]], order: Order | None, patches: Patches
+) -> Iterable[list[int]]:
+    """The batch sampler to use. `order` is None for a stream, and for a batch sampler of the program's own."""
     if not patches.options.bucket:
-        return own
-    name = type(loader.dataset).__name__
-    if plain_sampler is None:
+        return batch_sampler
+    dataset = loader.dataset
+    name = type(dataset).__name__
+    if order is None:
         patches.tell_once(f"not bucketing {name}, which is a stream or has a batch sampler of its own")
-        return own
-    if plain_sampler.batch_size == 1:
-        return own
-    if not _shuffles(plain_sampler):
+        return batch_sampler
+    if order.batch_size == 1:
+        return batch_sampler
+    if not order.shuffles:
         patches.tell_once(
             f"not bucketing a loader of {name} that does not shuffle, since its order may matter"
         )
-        return own
+        return batch_sampler
 
-    if loader not in _sizes_of_loader:
-        _sizes_of_loader[loader] = _find_sizes(loader.dataset, patches)
-    sizes = _sizes_of_loader[loader]
-    return BucketedBatches(own, sizes) if sizes else own
-
-
-def _shuffles(batch_sampler: Any) -> bool:
-    sampler = getattr(batch_sampler, "sampler", batch_sampler)
-    return type(sampler).__name__ in _SHUFFLING_SAMPLERS or bool(getattr(sampler, "shuffle", False))
+    sizes = _sizes.get(loader, (patches, dataset), partial(_find_sizes, dataset, patches))
+    # A dataset that has grown since has samples with no size.
+    if not sizes or any(len(table) != len(dataset) for table in sizes.values()):
+        return batch_sampler
+    return BucketedBatches(batch_sampler, sizes)
 
 
 def _find_sizes(dataset: Any, patches: Patches) -> dict[Any, Array]:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
@@ -14,6 +12,8 @@ from paddle.io.dataloader.collate import default_collate_fn
 from anybatch._loader import Fetched, call_collate_fn, private_memory
 from anybatch._patching import Batching, Patches
 from anybatch._run._bucket import bucket_if_asked
+from anybatch._run._order import Order
+from anybatch._run._per_loader import PerLoader
 from anybatch._run._reading import IndexedCollate, IndexedDataset, WorkerInit
 from anybatch._run._stock_collate import StockCollate
 from anybatch._transport import map_nested
@@ -32,14 +32,8 @@ _SETTINGS = (
 )
 
 
-@dataclass(frozen=True)
-class _StandIn:
-    patches: Patches
-    batching: Batching
-    loader: DataLoader
-
-
-_stand_ins: WeakKeyDictionary[Any, _StandIn] = WeakKeyDictionary()
+_batchings: PerLoader[Batching] = PerLoader()
+_with_persistent_workers: PerLoader[DataLoader] = PerLoader()
 
 
 def iterate(loader: Any, stock_iter: Callable[[Any], Iterator[Any]], patches: Patches) -> Iterator[Any]:
@@ -47,22 +41,17 @@ def iterate(loader: Any, stock_iter: Callable[[Any], Iterator[Any]], patches: Pa
     if is_ours or loader.batch_sampler is None or len(loader.places) > 1:
         return stock_iter(loader)
 
+    parts = (patches, loader.dataset, loader.batch_sampler, loader.collate_fn)
+    batching = _batchings.get(loader, parts, partial(_choose_batching, loader, patches))
     # Private in Paddle 3.3: test_persistent_workers_live_through_the_epochs.
-    persistent = loader._persistent_workers
-    stand_in = _stand_ins.get(loader)
-    if stand_in is None or stand_in.patches is not patches:
-        batching = _choose_batching(loader, patches)
-        stand_in = _StandIn(patches, batching, _our_loader(loader, batching, patches, persistent))
-    elif not persistent:
-        # The program may have changed a setting since the last pass.
-        stand_in = _StandIn(
-            patches, stand_in.batching, _our_loader(loader, stand_in.batching, patches, False)
+    if loader._persistent_workers:
+        ours = _with_persistent_workers.get(
+            loader, parts, partial(_our_loader, loader, batching, patches, True)
         )
-    _stand_ins[loader] = stand_in
-
-    batches = map(partial(map_nested, _unbox), iter(stand_in.loader))
-    finish = stand_in.batching.finish
-    return _Batches(batches if finish is None else finish(batches), loader)
+    else:
+        ours = _our_loader(loader, batching, patches, False)
+    batches = map(partial(map_nested, _unbox), iter(ours))
+    return _Batches(batches if batching.finish is None else batching.finish(batches), loader)
 
 
 def _choose_batching(loader: Any, patches: Patches) -> Batching:
@@ -72,22 +61,20 @@ def _choose_batching(loader: Any, patches: Patches) -> Batching:
             return batching
     if loader.collate_fn not in (None, default_collate_fn):
         return Batching(partial(call_collate_fn, loader.collate_fn, new_allocator=private_memory))
-    sampler = _plain_sampler(loader)
     collate = StockCollate.of(
         loader.dataset,
+        _order(loader),
         patches.options,
         default_collate_fn,
         framework="numpy",
         new_allocator=private_memory,
-        any_may_meet=sampler is not None and sampler.batch_size > 1,
     )
     return Batching(collate)
 
 
-def _plain_sampler(loader: Any) -> Any:
-    """The loader's batch sampler, if it only cuts a sequence of indices."""
-    is_plain = type(loader.batch_sampler) in (paddle.io.BatchSampler, paddle.io.DistributedBatchSampler)
-    return loader.batch_sampler if is_plain else None
+def _order(loader: Any) -> Order | None:
+    is_paddles = type(loader.batch_sampler) in (paddle.io.BatchSampler, paddle.io.DistributedBatchSampler)
+    return Order.of(loader.batch_sampler) if is_paddles else None
 
 
 def _our_loader(loader: Any, batching: Batching, patches: Patches, persistent: bool) -> DataLoader:
@@ -97,7 +84,7 @@ def _our_loader(loader: Any, batching: Batching, patches: Patches, persistent: b
     else:
         batch_sampler = batching.batch_sampler
         if batch_sampler is None:
-            batch_sampler = bucket_if_asked(loader, _plain_sampler(loader), patches)
+            batch_sampler = bucket_if_asked(loader, loader.batch_sampler, _order(loader), patches)
         settings.update(dataset=IndexedDataset(loader.dataset), batch_sampler=batch_sampler)
     return DataLoader(
         collate_fn=IndexedCollate(partial(_collate, batching.collate), loader.dataset),
@@ -112,7 +99,9 @@ def _collate(collate: Callable[[Fetched], Any], fetched: Fetched) -> Any:
 
 
 def _as_paddle_delivers(node: Any) -> Any:
-    """Paddle's loader turns mappings into dicts and sequences into lists, and leaves a dataclass alone."""
+    """Paddle's loader turns mappings into dicts and sequences into lists, detaches tensors, and skips a dataclass."""
+    if isinstance(node, paddle.Tensor):
+        return node.detach()
     if isinstance(node, Mapping):
         return {key: _as_paddle_delivers(value) for key, value in node.items()}
     if isinstance(node, Sequence) and not isinstance(node, (str, bytes)):

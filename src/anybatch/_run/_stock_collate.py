@@ -7,7 +7,7 @@ The program was written for the stock collator's structure, so only the failing 
 
 Lists are the hard case. The stock collator transposes lists of equal length, and ours gives one row, or one
 list, for each sample. A program must not get now one form and now the other. So a few samples are read
-beforehand, and a list whose length varies among them is ours in every batch. If that shows only later, the
+beforehand, and a list whose length varies within a batch of them is ours in every batch. If that shows only later, the
 collator asks for a layout.
 """
 
@@ -26,7 +26,8 @@ from anybatch._errors import BatchError, some
 from anybatch._loader import Collate, Fetched, call_collate_fn
 from anybatch._patching import Notice, Options
 from anybatch._paths import Path, matches, parse, spell
-from anybatch._sizes import CannotCopy, DatasetCopy, probe, read_spread
+from anybatch._run._order import Order
+from anybatch._sizes import CannotCopy, DatasetCopy, load_sample, probe, read_spread
 from anybatch._tree import check_depth, children, get, is_namedtuple, is_number
 
 _PROBED = 16
@@ -51,19 +52,18 @@ class StockCollate:
     def of(
         cls,
         dataset: Any,
+        order: Order | None,
         options: Options,
         stock: Callable[[Any], Any],
         *,
         framework: str,
         new_allocator: Callable[[], Allocator],
-        any_may_meet: bool,
     ) -> StockCollate:
-        """`any_may_meet` says that any two samples of the dataset may share a batch."""
         ours = Collate(options.read_layouts(), fill=options.fill, framework=framework)
         varying: frozenset[Path] = frozenset()
-        if any_may_meet:
+        if order is not None and order.batch_size > 1 and (order.any_may_meet or order.is_sequential):
             with DatasetCopy(dataset) as dataset_copy, suppress(CannotCopy):
-                varying = dataset_copy.call(_varying_fields)
+                varying = dataset_copy.call(_varying_fields, order)
                 if varying:
                     # It learns the dtypes that an empty field lacks. Any fault is for a real batch to report.
                     with suppress(BatchError):
@@ -203,13 +203,31 @@ def _form(value: Any) -> object:
     return ("sequence", len(value)) if _is_sequence(value) else type(value)
 
 
-def _varying_fields(dataset: Any) -> frozenset[Path]:
-    samples = list(read_spread(dataset, _PROBED).values())
+def _varying_fields(dataset: Any, order: Order) -> frozenset[Path]:
     varying: set[Path] = set()
-    # Each sample takes a turn at being the first, whose keys count.
-    for start in range(len(samples)):
-        varying.update(dict(_failing_fields(samples[start:] + samples[:start], ())))
+    for samples in _possible_batches(dataset, order):
+        varying.update(dict(_failing_fields(samples, ())))
     return frozenset(varying)
+
+
+def _possible_batches(dataset: Any, order: Order) -> Iterator[list[Any]]:
+    """A few lists of samples that the loader could be asked to batch."""
+    if order.any_may_meet:
+        samples = list(read_spread(dataset, _PROBED).values())
+        # Each sample takes a turn at being the first, whose keys count.
+        for start in range(len(samples)):
+            yield samples[start:] + samples[:start]
+        return
+
+    starts = range(0, len(dataset), order.batch_size)
+    length = min(order.batch_size, _PROBED // 2)
+    for start in starts[:: -(-len(starts) * length // _PROBED) or 1]:
+        # A sample that cannot be read is for the loader to report.
+        with suppress(Exception):
+            yield [
+                load_sample(dataset, index, index)
+                for index in range(start, min(start + length, len(dataset)))
+            ]
 
 
 def _lists_to_tuples(value: Any, path: Path, failing: Mapping[Path, Any]) -> Any:

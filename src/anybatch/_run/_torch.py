@@ -4,55 +4,69 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch.utils.data as stock
 
 from anybatch._patching import Patches
 from anybatch._run._bucket import bucket_if_asked
+from anybatch._run._order import Order
+from anybatch._run._per_loader import PerLoader
 from anybatch._run._reading import IndexedCollate, IndexedDataset, WorkerInit
 from anybatch._run._stock_collate import StockCollate
 from anybatch._transport import torch_allocator
 
-_stand_ins: WeakKeyDictionary[Any, tuple[Patches, Any]] = WeakKeyDictionary()
-"""The copy that each loader's last pass went through. It holds the collator, and any persistent workers."""
+_collators: PerLoader[StockCollate] = PerLoader()
 
 
 def iterate(loader: Any, stock_iter: Callable[[Any], Iterator[Any]], patches: Patches) -> Iterator[Any]:
     if loader.collate_fn is not stock.default_collate or loader.batch_sampler is None:
         return stock_iter(loader)
-    is_stream = isinstance(loader.dataset, stock.IterableDataset)
-    # Accelerate wraps the batch sampler, to share its batches among the ranks.
-    plain_sampler = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
-    if is_stream or type(plain_sampler) is not stock.BatchSampler:
-        plain_sampler = None
+    dataset = loader.dataset
+    is_stream = isinstance(dataset, stock.IterableDataset)
+    innermost = loader.batch_sampler
+    while _is_accelerates(innermost):
+        innermost = innermost.batch_sampler
+    order = Order.of(innermost) if type(innermost) is stock.BatchSampler and not is_stream else None
 
-    made_under, previous = _stand_ins.get(loader, (None, None))
-    if previous is None or made_under is not patches:
-        any_may_meet = plain_sampler is not None and plain_sampler.batch_size > 1
-        collate = StockCollate.of(
-            loader.dataset,
-            patches.options,
-            stock.default_collate,
-            framework="torch",
-            new_allocator=torch_allocator,
-            any_may_meet=any_may_meet,
-        )
-        collate_fn = IndexedCollate(collate, loader.dataset)
-    elif loader.persistent_workers:
-        return stock_iter(previous)
-    else:
-        collate_fn = previous.collate_fn
-
-    stand_in = copy.copy(loader)
-    # Not by assignment, which the stock loader refuses once it has been built.
-    vars(stand_in).update(
-        dataset=loader.dataset if is_stream else IndexedDataset(loader.dataset),
-        batch_sampler=bucket_if_asked(loader, plain_sampler, patches),
-        collate_fn=collate_fn,
-        worker_init_fn=WorkerInit(stock.get_worker_info, loader.worker_init_fn),
-        _iterator=None,
+    make_collator = partial(
+        StockCollate.of,
+        dataset,
+        order,
+        patches.options,
+        stock.default_collate,
+        framework="torch",
+        new_allocator=torch_allocator,
     )
-    _stand_ins[loader] = patches, stand_in
-    return stock_iter(stand_in)
+    stand_ins = {
+        "dataset": dataset if is_stream else IndexedDataset(dataset),
+        "batch_sampler": _around(loader.batch_sampler, bucket_if_asked(loader, innermost, order, patches)),
+        "collate_fn": IndexedCollate(_collators.get(loader, (patches, dataset), make_collator), dataset),
+        "worker_init_fn": WorkerInit(stock.get_worker_info, loader.worker_init_fn),
+    }
+
+    # The iterator takes these from the loader as it starts. The loader refuses them by assignment.
+    attributes = vars(loader)
+    originals = {name: attributes[name] for name in stand_ins}
+    attributes.update(stand_ins)
+    try:
+        return stock_iter(loader)
+    finally:
+        attributes.update(originals)
+
+
+def _is_accelerates(batch_sampler: Any) -> bool:
+    """Accelerate wraps a batch sampler to share its batches among the ranks, and to skip some when resuming."""
+    return type(batch_sampler).__module__.startswith("accelerate.") and hasattr(
+        batch_sampler, "batch_sampler"
+    )
+
+
+def _around(batch_sampler: Any, innermost: Any) -> Any:
+    """The same wrappers around another batch sampler."""
+    if not _is_accelerates(batch_sampler):
+        return innermost
+    wrapper = copy.copy(batch_sampler)
+    wrapper.batch_sampler = _around(batch_sampler.batch_sampler, innermost)
+    return wrapper

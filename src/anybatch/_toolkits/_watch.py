@@ -35,6 +35,7 @@ _TOOLKITS = (
         {
             "core.train:train": ("model", "train_dataset"),
             "core.val:evaluate": ("model", "eval_dataset"),
+            "core.predict:predict": ("model", "model_path", "transforms"),
             "core.infer:inference": ("model", "im", "trans_info"),
             "core.infer:aug_inference": ("model", "im", "trans_info"),
             "transforms:Compose.__call__": ("self", "data"),

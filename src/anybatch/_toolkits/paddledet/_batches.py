@@ -27,12 +27,15 @@ from anybatch._toolkits.paddledet._ground_truth import (
     Form,
     Sample,
     configured_architecture,
-    configured_form,
+    configured_parts,
+    form_for,
     is_ground_truth,
     pad_ground_truth,
 )
 
 _STRIDE = 32
+# RT-DETR's transformer is given the mask too, and ignores it.
+_READ_PAD_MASK = {"DETRTransformer", "DeformableTransformer", "DINOTransformer", "GroupDINOTransformer"}
 _APART = "anybatch: batches of one"
 
 
@@ -49,6 +52,8 @@ class ReaderCollate:
     purpose: Purpose
     architecture: str | None
     form: Form | None
+    reads_pad_mask: bool
+    """Whether the model takes boxes as fractions of the part of the image that `pad_mask` marks."""
     steps: frozenset[str]
     """The names of the reader's transforms."""
     boxes_vary: bool
@@ -80,8 +85,18 @@ class ReaderCollate:
             pads_images = bool(steps & {"PadBatch", "PadMaskBatch"})
             if boxes_vary or (len(sizes) > 1 and not pads_images):
                 fixed = FixedShapes(_canvas(sizes, stride), max(counts, default=0))
-        architecture = configured_architecture()
-        return cls(compose, purpose, architecture, configured_form(), steps, boxes_vary, stride, fixed)
+        parts = configured_parts()
+        return cls(
+            compose=compose,
+            purpose=purpose,
+            architecture=configured_architecture(),
+            form=form_for(parts),
+            reads_pad_mask=not _READ_PAD_MASK.isdisjoint(parts),
+            steps=steps,
+            boxes_vary=boxes_vary,
+            stride=stride,
+            fixed=fixed,
+        )
 
     def __call__(self, fetched: Fetched) -> Any:
         samples = fetched.samples
@@ -123,7 +138,7 @@ class ReaderCollate:
         if not _differ(samples, "image"):
             return samples
         operators = import_module("ppdet.data.transform")
-        if self.architecture == "DETR":
+        if self.reads_pad_mask:
             transform = operators.PadMaskBatch(self.stride, return_pad_mask=True)
         elif "NormalizeBox" in self.steps:
             raise BatchError(

@@ -42,7 +42,7 @@ def evaluate_in_groups(evaluate: Callable[[Any, Any], Any], patches: Patches) ->
             loader = _one_at_a_time(reader.dataloader, any_order=_ignores_order(trainer._metrics))
             # The trainer's callbacks run before the first sample and after the last, and find the real model.
             trainer.model = stand_in
-            for member in read_ahead(iter(loader), _shape, batch_size):
+            for member in read_ahead(iter(loader), stand_in.shape_of, batch_size):
                 stand_in.current = member
                 yield member.sample
             trainer.model = model
@@ -98,11 +98,17 @@ class _GroupedModel:
         self._model = model
         self._patches = patches
         self._gave_up = False
+        self._has_masks = False
         self._shown_right: set[bool] = set()
         """For groups whose images were all scaled alike (True), and for the others (False)."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
+
+    def shape_of(self, batch: Any) -> Hashable:
+        """Mask R-CNN pastes a batch's masks at the wrong images' sizes. So with masks, those must be equal too."""
+        shape = _shape(batch)
+        return (shape, _scaling(batch)) if self._has_masks and shape is not None else shape
 
     def __call__(self, batch: Any) -> Any:
         assert self.current is not None
@@ -127,12 +133,17 @@ class _GroupedModel:
             at for at, sample in enumerate(samples) if _scaling(sample) != _scaling(samples[0])
         ]
         scaled_alike = not scaled_otherwise
+        self._has_masks = "mask" in results[0]
+        if self._has_masks and not scaled_alike:
+            return None
         if scaled_alike in self._shown_right:
             return results
         at = scaled_otherwise[-1] if scaled_otherwise else len(samples) - 1
         alone = self._model(dict(samples[at]))
         if not _same_boxes(results[at], alone):
             return self._give_up("gives an image other boxes in a batch than alone")
+        if self._has_masks and not _same_masks(results[at], alone):
+            return self._give_up("gives an image other masks in a batch than alone")
         if len(_boxes(alone)):
             self._shown_right.update({True, scaled_alike})
         return results
@@ -145,8 +156,8 @@ class _GroupedModel:
         return None
 
 
-def _scaling(sample: Batch) -> list[Any]:
-    return [sample[key].tolist() for key in ("im_shape", "scale_factor") if key in sample]
+def _scaling(sample: Batch) -> Hashable:
+    return tuple(sample[key].numpy().tobytes() for key in ("im_shape", "scale_factor") if key in sample)
 
 
 def _split(outputs: Any, count: int) -> list[Batch] | None:
@@ -163,7 +174,8 @@ def _split(outputs: Any, count: int) -> list[Batch] | None:
     results = []
     for at, end in enumerate(np.cumsum(counts)):
         rows = {key: array[end - counts[at] : end] for key, array in arrays.items()}
-        results.append(rows | {"bbox_num": counts[at : at + 1]})
+        rows["bbox_num"] = counts[at : at + 1]
+        results.append({key: paddle.to_tensor(array, place="cpu") for key, array in rows.items()})
     return results
 
 
@@ -189,3 +201,9 @@ def _same_boxes(in_batch: Batch, alone: Batch) -> bool:
             if not alike.any():
                 return False
     return True
+
+
+def _same_masks(in_batch: Batch, alone: Batch) -> bool:
+    these, those = np.asarray(in_batch["mask"]), np.asarray(alone["mask"])
+    areas = (these == 1).sum(), (those == 1).sum()
+    return these.shape[1:] == those.shape[1:] and bool(np.isclose(*areas, rtol=_SCORE_TOLERANCE))

@@ -55,18 +55,21 @@ def configured_architecture() -> str | None:
     return architecture
 
 
-def configured_form() -> Form | None:
-    """The form for the model of the loaded config, if it has one of the heads above or a subclass."""
+def configured_parts() -> list[str]:
+    """The class of each part of the loaded config's model, followed by its base classes."""
     config = import_module("ppdet.core.workspace").global_config
+    names = []
     for part in config.get(configured_architecture(), {}).values():
         name = part.get("name") if isinstance(part, Mapping) else part
         module = getattr(config.get(name), "pymodule", None) if isinstance(name, str) else None
-        if module is None:
-            continue
-        for kind in getattr(getattr(module, str(name)), "__mro__", ()):
-            if kind.__name__ in _FORM_OF_HEAD:
-                return _FORM_OF_HEAD[kind.__name__]
-    return None
+        if module is not None:
+            names += [kind.__name__ for kind in getattr(getattr(module, str(name)), "__mro__", ())]
+    return names
+
+
+def form_for(parts: list[str]) -> Form | None:
+    """The form for a model that has one of the heads above, or a subclass."""
+    return next((_FORM_OF_HEAD[name] for name in parts if name in _FORM_OF_HEAD), None)
 
 
 def pad_ground_truth(samples: list[Sample], form: Form, least_rows: int) -> list[Sample]:

@@ -9,9 +9,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import paddle
 
-from anybatch._patching import Batching, Patches
+from anybatch._patching import Batching, Options, Patches
 from anybatch._toolkits._old_paddle import restore_old_paddle
 from anybatch._toolkits.paddledet._batches import Purpose, ReaderCollate, one_at_a_time_where_apart
 from anybatch._toolkits.paddledet._evaluation import evaluate_in_groups
@@ -25,7 +24,9 @@ def install(patches: Patches) -> None:
     patches.set(voc, "update", _with_flat_labels(voc.update))
     purposes: WeakKeyDictionary[Any, Purpose] = WeakKeyDictionary()
     patches.set(
-        readers.BaseDataLoader, "__call__", _noting_purpose(readers.BaseDataLoader.__call__, purposes)
+        readers.BaseDataLoader,
+        "__call__",
+        _noting_purpose(readers.BaseDataLoader.__call__, purposes, patches.options),
     )
     patches.toolkits.append(partial(_batching, purposes, patches))
     if patches.options.eval_batch_size is not None:
@@ -46,26 +47,28 @@ def _with_flat_labels(update: Callable[..., Any]) -> Any:
     return flat
 
 
-def _noting_purpose(start: Callable[..., Any], purposes: WeakKeyDictionary[Any, Purpose]) -> Any:
+def _noting_purpose(
+    start: Callable[..., Any], purposes: WeakKeyDictionary[Any, Purpose], options: Options
+) -> Any:
     @wraps(start)
     def noting(
         reader: Any, dataset: Any, worker_num: int, batch_sampler: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         # The reader's batch transforms become its loader's `collate_fn`.
-        purposes[reader._batch_transforms] = _purpose(reader, dataset, batch_sampler)
+        purposes[reader._batch_transforms] = _purpose(reader, dataset, batch_sampler, options)
         return start(reader, dataset, worker_num, batch_sampler, *args, **kwargs)
 
     return noting
 
 
-def _purpose(reader: Any, dataset: Any, batch_sampler: Any) -> Purpose:
-    """The compression scripts calibrate on an `EvalReader` with no sampler, and evaluate on one with a sampler."""
+def _purpose(reader: Any, dataset: Any, batch_sampler: Any, options: Options) -> Purpose:
+    """The compression scripts calibrate on an `EvalReader` with no sampler, over `TrainDataset`."""
     if isinstance(reader, import_module("ppdet.data.reader").TrainReader):
         return Purpose.TRAINING
+    if batch_sampler is not None:
+        return Purpose.EVALUATION
     is_training_set = dataset is import_module("ppdet.core.workspace").global_config.get("TrainDataset")
-    if batch_sampler is None and (is_training_set or not paddle.in_dynamic_mode()):
-        return Purpose.CALIBRATION
-    return Purpose.EVALUATION
+    return Purpose.CALIBRATION if is_training_set or options.calibration_size else Purpose.EVALUATION
 
 
 def _batching(purposes: WeakKeyDictionary[Any, Purpose], patches: Patches, loader: Any) -> Batching | None:

@@ -26,12 +26,12 @@ _TOLERANCE = 1e-2
 class Evaluation:
     """One call of `evaluate`."""
 
-    def __init__(self, sizes: InputSizes, patches: Patches) -> None:
+    def __init__(self, sizes: InputSizes, padding: Padding, patches: Patches) -> None:
         self._sizes = sizes
+        self._padding = padding
         self._patches = patches
         self._batch_size = patches.options.eval_batch_size or 1
         self._current: Member | None = None
-        self._padding: Padding | None = None
         self._batches_right: bool | None = None
         """Whether the model gives an image the same logits in a batch as alone. None until it has been tried."""
 
@@ -48,8 +48,7 @@ class Evaluation:
         # On several ranks the last may be a repeat, which `evaluate` knows by its place.
         return [[index] for index in by_stored_size(indices[:-1], size_of) + indices[-1:]]
 
-    def in_turn(self, collated: Iterator[Any], padding: Padding) -> Iterator[Any]:
-        self._padding = padding
+    def in_turn(self, collated: Iterator[Any]) -> Iterator[Any]:
         for member in read_ahead(collated, _shape, self._batch_size):
             self._current = member
             yield member.sample
@@ -64,7 +63,9 @@ class Evaluation:
         group, position = self._current.group, self._current.position
         if group.results is not None:
             calls = iter(group.results)
-            return _Model(model, lambda _: next(calls)[position : position + 1]), _image(self._current.sample)
+            return StandInModel(model, lambda _: next(calls)[position : position + 1]), _image(
+                self._current.sample
+            )
 
         group.results = []
 
@@ -75,46 +76,43 @@ class Evaluation:
             group.results.append(logits)
             return logits[:1]
 
-        return _Model(model, run_and_keep), paddle.concat([_image(sample) for sample in group.samples])
+        return StandInModel(model, run_and_keep), paddle.concat([_image(sample) for sample in group.samples])
 
     def _run_group(self, model: Any, images: Any) -> Any:
         count = images.shape[0]
         if count == 1:
-            return self._run(model, images)
+            return self._run(images)
         if self._batches_right is not False:
             try:
-                logits = self._run(model, images)
-                problem = (
-                    "" if self._batches_right else _difference(logits, self._run(model, images[-1:]), count)
-                )
+                logits = self._run(images)
+                problem = "" if self._batches_right else self._difference(images, logits)
             except Exception as error:
                 problem = f"raises {type(error).__name__} on {count} images at once"
             self._batches_right = not problem
             if self._batches_right:
                 return logits
             self._patches.tell_once(f"evaluating one image at a time, since {type(model).__name__} {problem}")
-        return paddle.concat([self._run(model, images[at : at + 1]) for at in range(count)])
+        return paddle.concat([self._run(images[at : at + 1]) for at in range(count)])
 
-    def _run(self, model: Any, images: Any) -> Any:
-        """The logits. Images of a size that the model refuses are padded, and their logits cut back."""
-        try:
-            return model(images)[0]
-        except Exception:
-            is_channels_last = getattr(model, "data_format", "NCHW") == "NHWC"
-            if is_channels_last:
-                images = images.transpose([0, 3, 1, 2])
-            multiple = self._sizes.multiple_for(images.shape, stacked=True)
-            if multiple == 1:
-                raise
-        assert self._padding is not None
-        height, width = images.shape[2:]
-        grown = self._padding.grow({"img": images}, multiple)["img"]
-        if is_channels_last:
-            return model(grown.transpose([0, 2, 3, 1]))[0][:, :height, :width]
-        return model(grown)[0][:, :, :height, :width]
+    def _run(self, images: Any) -> Any:
+        return self._sizes.logits(images, self._padding)
+
+    def _difference(self, images: Any, logits: Any) -> str:
+        """How the last image's logits depend on the rest of its batch, or nothing."""
+        last = images[-1:]
+        alone = self._run(last).astype("float32")
+        if list(logits.shape) != [images.shape[0], *alone.shape[1:]]:
+            return "does not give logits for each image of a batch"
+        # Real images may be too alike to show that a model takes statistics over its batch.
+        beside_another = self._run(paddle.concat([3 * last.flip([2]) + 1, last]))
+        for in_batch in (logits[-1:], beside_another[-1:]):
+            gap = float((in_batch.astype("float32") - alone).abs().max())
+            if not gap <= _TOLERANCE * float(alone.max() - alone.min()):
+                return "gives an image other logits in a batch than alone"
+        return ""
 
 
-class _Model:
+class StandInModel:
     """All that `inference` asks of a model."""
 
     def __init__(self, model: Any, logits_of: Callable[[Any], Any]) -> None:
@@ -133,13 +131,3 @@ def _image(collated: Any) -> Any:
 def _shape(collated: Any) -> Hashable:
     image = _image(collated)
     return None if image is None else (tuple(image.shape), image.dtype)
-
-
-def _difference(logits: Any, last_alone: Any, count: int) -> str:
-    if list(logits.shape) != [count, *last_alone.shape[1:]]:
-        return "does not give logits for each image of a batch"
-    alone = last_alone.astype("float32")
-    gap = (logits[-1:].astype("float32") - alone).abs().max()
-    if float(gap) <= _TOLERANCE * float(alone.max() - alone.min()):
-        return ""
-    return "gives an image other logits in a batch than alone"

@@ -1,4 +1,4 @@
-"""Wrapping PaddleSeg's `train` and `evaluate`, which tell us the model that a loader's batches are for."""
+"""Wrapping PaddleSeg's `train`, `evaluate` and `predict`, which tell us the model that the images are for."""
 
 from __future__ import annotations
 
@@ -7,24 +7,27 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial, wraps
 from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import paddle
 
 from anybatch._patching import Batching, Patches, name_files
 from anybatch._toolkits._old_paddle import restore_old_paddle
-from anybatch._toolkits.paddleseg._evaluation import Evaluation
+from anybatch._toolkits.paddleseg._evaluation import Evaluation, StandInModel
 from anybatch._toolkits.paddleseg._multiple import InputSizes
 from anybatch._toolkits.paddleseg._padding import Padding
 
 
 @dataclass
 class _Call:
-    """A call of `train` or `evaluate` that has not returned yet."""
+    """A call of `train`, `evaluate` or `predict` that has not returned yet."""
 
+    name: str
     dataset: Any
     sizes: InputSizes
-    evaluation: Evaluation | None
+    padding: Padding
+    evaluation: Evaluation | None = None
     in_hand: list[int] = field(default_factory=list)
     """The dataset indices that the loop is working on. Empty while it waits for the loader."""
 
@@ -32,11 +35,10 @@ class _Call:
 def install(patches: Patches) -> None:
     restore_old_paddle(patches, "paddleseg")
     calls: list[_Call] = []
-    # In `paddleseg.core`, the function `train` hides the module of that name.
-    train = import_module("paddleseg.core.train").train
-    evaluate = import_module("paddleseg.core.val").evaluate
-    patches.replace_function(train, _tracked(train, calls, patches, evaluates=False))
-    patches.replace_function(evaluate, _tracked(evaluate, calls, patches, evaluates=True))
+    # In `paddleseg.core`, the functions `train` and `predict` hide the modules of those names.
+    for module, name in (("train", "train"), ("val", "evaluate"), ("predict", "predict")):
+        function = getattr(import_module(f"paddleseg.core.{module}"), name)
+        patches.replace_function(function, _tracked(function, name, calls, patches))
     infer = import_module("paddleseg.core.infer")
     for name in ("inference", "aug_inference"):
         patches.set(infer, name, _batched(getattr(infer, name), calls))
@@ -44,21 +46,28 @@ def install(patches: Patches) -> None:
     patches.toolkits.append(partial(_batching, calls, patches))
 
 
-def _tracked(function: Callable[..., Any], calls: list[_Call], patches: Patches, *, evaluates: bool) -> Any:
+def _tracked(function: Callable[..., Any], name: str, calls: list[_Call], patches: Patches) -> Any:
     signature = inspect.signature(function)
 
     @wraps(function)
     def tracked(*args: Any, **kwargs: Any) -> Any:
-        model, dataset = signature.bind(*args, **kwargs).args[:2]
-        sizes = InputSizes(model, patches)
-        call = _Call(dataset, sizes, Evaluation(sizes, patches) if evaluates else None)
+        bound = signature.bind(*args, **kwargs)
+        model, dataset = bound.args[:2]
+        if name == "predict":
+            transforms = bound.arguments["transforms"]
+            dataset = SimpleNamespace(
+                transforms=transforms, img_channels=getattr(transforms, "img_channels", 3)
+            )
+        call = _Call(name, dataset, InputSizes(model, patches), Padding.of(dataset, patches))
+        if name == "evaluate":
+            call.evaluation = Evaluation(call.sizes, call.padding, patches)
         if calls:
             calls[-1].in_hand = []
         calls.append(call)
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            name_files(error, dataset, call.in_hand, heading="The batch in hand came from:")
+            name_files(error, dataset, call.in_hand, heading="If a sample is the cause, it is one of these:")
             raise
         finally:
             calls.pop()
@@ -69,9 +78,13 @@ def _tracked(function: Callable[..., Any], calls: list[_Call], patches: Patches,
 def _batched(inference: Callable[..., Any], calls: list[_Call]) -> Any:
     @wraps(inference)
     def batched(model: Any, im: Any, *args: Any, **kwargs: Any) -> Any:
-        evaluation = calls[-1].evaluation if calls else None
-        if evaluation is not None and evaluation.is_current(im):
-            model, im = evaluation.model_and_input(model)
+        # `aug_inference` calls `inference`, with the stand-in that it was given.
+        if calls and not isinstance(model, StandInModel):
+            call = calls[-1]
+            if call.evaluation is not None and call.evaluation.is_current(im):
+                model, im = call.evaluation.model_and_input(model)
+            elif call.name == "predict":
+                model = StandInModel(model, partial(call.sizes.logits, padding=call.padding))
         return inference(model, im, *args, **kwargs)
 
     return batched
@@ -102,30 +115,27 @@ def _batching(calls: list[_Call], patches: Patches, loader: Any) -> Batching | N
     if loader.collate_fn is not None or not (is_paddlesegs or call):
         return None
 
-    padding = Padding.of(dataset, patches)
     if call is None:
         # The program's own loop, whose model we are not told.
-        call = _Call(dataset, InputSizes(None, patches), None)
+        call = _Call("loop", dataset, InputSizes(None, patches), Padding.of(dataset, patches))
     if call.evaluation is None:
-        return Batching(padding.collate, partial(_training_batches, call, padding))
+        return Batching(call.padding.collate, partial(_training_batches, call))
     order = call.evaluation.order(dataset, loader.batch_sampler)
-    return Batching(padding.collate, partial(_evaluation_batches, call, call.evaluation, padding), order)
+    return Batching(call.padding.collate, partial(_evaluation_batches, call, call.evaluation), order)
 
 
-def _training_batches(call: _Call, padding: Padding, collated: Iterator[Any]) -> Iterator[Any]:
+def _training_batches(call: _Call, collated: Iterator[Any]) -> Iterator[Any]:
     for batch, indices, was_padded in collated:
         if isinstance(batch, dict) and "img" in batch:
             multiple = call.sizes.multiple_for(batch["img"].shape, stacked=not was_padded)
-            batch = padding.grow(batch, multiple)
+            batch = call.padding.grow(batch, multiple)
         call.in_hand = indices
         yield batch
         call.in_hand = []
 
 
-def _evaluation_batches(
-    call: _Call, evaluation: Evaluation, padding: Padding, collated: Iterator[Any]
-) -> Iterator[Any]:
-    for batch, indices, _ in evaluation.in_turn(collated, padding):
+def _evaluation_batches(call: _Call, evaluation: Evaluation, collated: Iterator[Any]) -> Iterator[Any]:
+    for batch, indices, _ in evaluation.in_turn(collated):
         call.in_hand = indices
         yield batch
         call.in_hand = []

@@ -1,8 +1,9 @@
 """Which image sizes a segmentation model takes.
 
 A model that halves its input four times and joins the levels again needs sides that are multiples of 16.
-No config says so, so the model is tried: on 129 x 127, then 130 x 126, 132 x 124 and so on, until it gives
-logits of the same size. Most of PaddleSeg's models pass the first trial.
+No config says so, and some models fail on only a few sizes. So each new size is tried on one blank image.
+If the model raises, or gives logits of another size, the sides are rounded up to multiples of 2, then of 4,
+and so on. Later batches begin with the multiple that was reached.
 """
 
 from __future__ import annotations
@@ -14,9 +15,11 @@ from typing import Any
 import paddle
 
 from anybatch._patching import Patches
+from anybatch._toolkits.paddleseg._padding import Padding
 
-_MULTIPLES = (1, 2, 4, 8, 16, 32, 64, 128)
-_TRIAL_SIDE = 128
+_LARGEST_MULTIPLE = 128
+_ENOUGH_TRIALS = 64
+"""After so many sizes in a row have passed, training goes on without trials."""
 
 
 class InputSizes:
@@ -25,41 +28,70 @@ class InputSizes:
     def __init__(self, model: Any, patches: Patches) -> None:
         self._model = model
         self._patches = patches
-        self._multiple: int | None = None
+        self._multiple = 1
+        self._passed_in_a_row = 0
         self._takes: dict[tuple[int, ...], bool] = {}
 
     def multiple_for(self, shape: Sequence[int], *, stacked: bool) -> int:
-        """What to round a batch's sides up to. One that `stacked` stays as it is if the model takes it."""
+        """What to round a training batch's sides up to. One that `stacked` stays as it is if the model takes it."""
         channels, height, width = shape[-3:]
         chosen = self._patches.options.multiple_of
         if self._model is None:
             return chosen or 1
-        largest = chosen or _MULTIPLES[-1]
-        if height % largest == width % largest == 0:
+        if height % (chosen or _LARGEST_MULTIPLE) == width % (chosen or _LARGEST_MULTIPLE) == 0:
             return 1
-        multiple = chosen or self._needed(channels)
-        if height % multiple == width % multiple == 0:
-            return 1
+        if (
+            chosen is None
+            and self._passed_in_a_row >= _ENOUGH_TRIALS
+            and (self._multiple == 1 or not stacked)
+        ):
+            return self._multiple
         if stacked and self._runs_on(channels, height, width):
             return 1
-        reason = "" if chosen else f", which {type(self._model).__name__} needs"
-        self._patches.tell_once(f"padding the sides of PaddleSeg's images to multiples of {multiple}{reason}")
-        return multiple
+        return self._find_multiple(channels, height, width)
 
-    def _needed(self, channels: int) -> int:
-        if self._multiple is None:
-            # If no trial passes, the size is not what is wrong, and the model will raise its own error.
-            self._multiple = 1
-            for multiple in _MULTIPLES:
-                side = max(_TRIAL_SIDE, 4 * multiple)
-                if self._runs_on(channels, side + multiple, side - multiple):
-                    self._multiple = multiple
-                    break
-        return self._multiple
+    def logits(self, images: Any, padding: Padding) -> Any:
+        """In evaluation. Images of a size that the model refuses are padded, and their logits cut back."""
+        is_channels_last = getattr(self._model, "data_format", "NCHW") == "NHWC"
+        try:
+            return self._model(images)[0]
+        except Exception:
+            if is_channels_last:
+                images = images.transpose([0, 3, 1, 2])
+            channels, height, width = images.shape[1:]
+            multiple = self._find_multiple(channels, height, width)
+            if height % multiple == width % multiple == 0:
+                raise
+        grown = padding.grow({"img": images}, multiple)["img"]
+        if is_channels_last:
+            return self._model(grown.transpose([0, 2, 3, 1]))[0][:, :height, :width]
+        return self._model(grown)[0][:, :, :height, :width]
+
+    def _find_multiple(self, channels: int, height: int, width: int) -> int:
+        chosen = self._patches.options.multiple_of
+        if chosen is not None:
+            self._patches.tell_once(f"padding the sides of PaddleSeg's images to multiples of {chosen}")
+            return chosen
+
+        multiple = self._multiple
+        while not self._runs_on(channels, height + -height % multiple, width + -width % multiple):
+            multiple *= 2
+            if multiple > _LARGEST_MULTIPLE:
+                # The size is not what is wrong, or not for want of padding. The model will raise its own error.
+                self._passed_in_a_row = _ENOUGH_TRIALS
+                return self._multiple
+        if multiple > self._multiple and self._patches.is_first(f"multiple {multiple}"):
+            self._patches.tell_once(
+                f"padding the sides of PaddleSeg's images to multiples of {multiple}, since "
+                f"{type(self._model).__name__} fails on {height} x {width}"
+            )
+        self._multiple = multiple
+        return multiple
 
     def _runs_on(self, channels: int, height: int, width: int) -> bool:
         if (height, width) not in self._takes:
             self._takes[height, width] = self._try(channels, height, width)
+            self._passed_in_a_row = self._passed_in_a_row + 1 if self._takes[height, width] else 0
         return self._takes[height, width]
 
     def _try(self, channels: int, height: int, width: int) -> bool:
