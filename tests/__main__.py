@@ -31,10 +31,20 @@ OLDEST = {
         "test_stock_loader.py",
         "test_tensors.py",
     ),
+    "toolkits": (".",),
+    "tensorflow": (
+        "test_conformance.py",
+        "test_distribute.py",
+        "test_equal_shapes.py",
+        "test_keras.py",
+        "test_stored.py",
+    ),
+    "doctor_frameworks": ("test_paddle.py", "test_paddledet_configs.py", "test_paddleseg_configs.py"),
 }
 
 # The longest start first, so that the last ones to finish are short.
 SLOWEST = (
+    "oldest/toolkits",
     "toolkits",
     "tensorflow",
     "exact",

@@ -1,5 +1,7 @@
 """Batch samples of any shape in PyTorch, Paddle, TensorFlow and JAX."""
 
+# Paddle 2.6 exports a zlib of its own. If it is the first to load the system's, the two mix and the next use crashes.
+import zlib  # noqa: F401
 from typing import TYPE_CHECKING
 
 from anybatch._errors import BatchError, BatchWarning

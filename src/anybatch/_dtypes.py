@@ -16,6 +16,9 @@ def name_of(dtype: Any) -> str:
     name = getattr(dtype, "name", None)
     if not isinstance(name, str):
         name = np.dtype(dtype).name if isinstance(dtype, type) or hasattr(dtype, "dtype") else str(dtype)
+    if type(dtype).__name__ == "VarType":
+        # Paddle 2.6 names float32 "FP32", and prints it as "paddle.float32".
+        name = str(dtype)
     name = name.rpartition(".")[2].lower()
     return name if is_raw(name) else np.dtype(name).name
 

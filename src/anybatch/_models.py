@@ -93,11 +93,20 @@ def caller(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]
     return arguments
 
 
+def _parts(model: Any) -> list[Any]:
+    """A model that has a training mode, followed by every module or layer inside it."""
+    if not hasattr(model, "eval"):
+        return []
+    if hasattr(model, "sublayers"):
+        return list(model.sublayers(include_self=True))
+    return list(model.modules()) if hasattr(model, "modules") else []
+
+
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
     """Put a PyTorch or Paddle model, or the owner of a method, in evaluation mode, and then back as it was."""
     model = owner_of(model)
-    parts = list(model.modules()) if hasattr(model, "modules") and hasattr(model, "eval") else []
+    parts = _parts(model)
     modes = [part.training for part in parts]
     if not any(modes):
         yield

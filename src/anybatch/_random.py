@@ -19,5 +19,7 @@ def preserved_random_state() -> Iterator[None]:
             if torch.cuda.is_initialized():
                 restore.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
         if paddle := sys.modules.get("paddle"):
-            restore.callback(paddle.set_rng_state, paddle.get_rng_state("cpu"), "cpu")
+            # Paddle 2.6's `set_rng_state` fails if given a device: test_probing_leaves_paddles_generator_alone.
+            generator = paddle.base.core.default_cpu_generator()
+            restore.callback(generator.set_state, generator.get_state())
         yield

@@ -69,6 +69,10 @@ class Backend(ABC):
         """Whether a trip through NumPy would lose the device or the gradient."""
         return False
 
+    def has_gradient(self, array: Any) -> bool:
+        """Whether autograd records what is computed from the array."""
+        return bool(getattr(array, "requires_grad", False))
+
     def native_empty(self, shape: Shape, dtype: str, like: Any) -> Any:
         """An array that `[...] =` can write, beside `like`. Needed where `is_native` can be true."""
         raise NotImplementedError

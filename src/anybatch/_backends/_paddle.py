@@ -19,10 +19,7 @@ _FLOAT8 = {"float8_e4m3fn", "float8_e5m2"} if HAS_FLOAT8 else set()
 _DTYPES = frozenset({*_NARROW, "int32", "int64", *_FLOATS, *_FLOAT8, "complex64", "complex128"})
 
 
-@cache
-def _name(dtype: Any) -> str:
-    # A dtype's own `name` may be "FP32". Its text is always "paddle.float32".
-    return name_of(str(dtype))
+_name = cache(name_of)
 
 
 def check_dtype(name: str) -> None:

@@ -52,22 +52,3 @@ def in_auto_data_parallel_mode() -> bool:
     """Whether `enable_auto_dp` has been called, on a Paddle that has it."""
     module = getattr(paddle.distributed.auto_parallel, "auto_dp_utils", None)
     return module is not None and bool(module.in_auto_dp_mode())
-
-
-def _mend_set_rng_state() -> None:
-    """Paddle 2.6 raises AttributeError whenever `set_rng_state` is given a device, as the probe gives it."""
-    stock = paddle.set_rng_state
-
-    def set_rng_state(state_list: Any, device: Any = None) -> None:
-        if device == "cpu":
-            core.default_cpu_generator().set_state(*state_list)
-        else:
-            stock(state_list, device)
-
-    try:
-        stock(paddle.get_rng_state("cpu"), "cpu")
-    except AttributeError:
-        paddle.set_rng_state = set_rng_state
-
-
-_mend_set_rng_state()

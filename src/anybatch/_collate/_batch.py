@@ -204,7 +204,7 @@ def _finish(output: Output, buffers: Any, backend: Backend, allocator: Allocator
             problem = f"converting it to {backend.name} would lose its device or its gradient"
             raise column.field.fault(problem, advice="Detach it and move it to the CPU in the dataset.")
         array = output.write(None)
-        if not allocator.carries_gradients and getattr(array, "requires_grad", False):
+        if not allocator.carries_gradients and backend.has_gradient(array):
             advice = "Return tensor.detach() from the dataset, or load with num_workers=0."
             raise column.field.fault("its gradient cannot leave a worker process", advice=advice)
         return array

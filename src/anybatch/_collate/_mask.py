@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from anybatch._backends import backend_of
 from anybatch._collate import _options as options
 
@@ -37,6 +39,10 @@ def mask(
     sizes = backend.beside(sizes, like)
     sizes = sizes[:, None] if len(sizes.shape) == 1 else sizes
     pairs = pair_axes(tuple(sizes.shape), tuple(like.shape), axes, stride)
+    shape = (like.shape[0], *(like.shape[axis + 1] for axis, _, _ in sorted(pairs)))
+    if 0 in shape and None not in shape:
+        # Some libraries cannot compare arrays with no elements.
+        return backend.beside(np.zeros(shape, bool), like)
     result = backend.arange(backend.extent(like, 0), like)[(slice(None), *[None] * len(pairs))] >= 0
     for at, (axis, column, step) in enumerate(sorted(pairs)):
         full = backend.extent(like, axis + 1)

@@ -189,7 +189,7 @@ def _pack(
     if column.native:
         samples = column.samples()
         if simple:
-            return backend.module.concatenate([s for s in samples if s.shape[axis]] or samples[:1], axis)
+            return backend.module.concat([s for s in samples if s.shape[axis]] or samples[:1], axis)
         out = backend.native_empty(shape, column.dtype, samples[0])
         fill = fill if fill is None else backend.beside(backend.from_numpy(fill.copy(), column.dtype), out)
     elif simple and axis == 0 and out.size:

@@ -96,7 +96,7 @@ def _pad_native(column: Column, shape: Shape, fill: Any, left: bool, _: None) ->
     like = samples[0]
     if isinstance(fill, np.ndarray):
         fill = backend.beside(backend.from_numpy(fill.copy(), column.dtype), like)
-    tracked = any(getattr(sample, "requires_grad", False) for sample in samples)
+    tracked = any(map(backend.has_gradient, samples))
     if tracked:
         # Writes into one tensor would each copy the whole batch's gradient on the way back.
         rows = [backend.native_empty(shape[1:], column.dtype, like) for _ in range(shape[0])]

@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends import get_backend
 from anybatch._random import preserved_random_state
 
 _MOST_OBJECTS = 5000
@@ -79,8 +78,6 @@ class Pipeline:
     @contextmanager
     def untouched(self) -> Iterator[None]:
         """Put back every random generator, and whatever the transforms store on themselves."""
-        if sys.modules.get("paddle"):
-            get_backend("paddle")  # Without it, Paddle 2.6 cannot put its generator back.
         with ExitStack() as restore:
             restore.enter_context(preserved_random_state())
             for generator in self._generators:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         warn_of_price,
     )
     from anybatch._loader._foreign._accelerate import EpochCounter, cannot_share_stream, find_prepared
+    from anybatch._loader._foreign._paddle import guard_stock_loader
     from anybatch._loader._foreign._torch import find_fetch
     from anybatch._loader._foreign._transformers import refuse_gathered_evaluation
     from anybatch._loader._layouts import with_layouts
@@ -61,6 +62,7 @@ __all__ = [
     "find_fetch",
     "find_prepared",
     "given_options",
+    "guard_stock_loader",
     "is_configured",
     "is_stream",
     "plan_loading",
@@ -82,6 +84,7 @@ if not TYPE_CHECKING:
             "_collate_fn": "Collate collate collate_under_stock_loader",
             "_fillers": "RESUME_WITH_FILLERS checked_fillers decide_fillers warn_of_price",
             "_foreign._accelerate": "EpochCounter cannot_share_stream find_prepared",
+            "_foreign._paddle": "guard_stock_loader",
             "_foreign._torch": "find_fetch",
             "_foreign._transformers": "refuse_gathered_evaluation",
             "_layouts": "with_layouts",

@@ -4,9 +4,9 @@ This package is imported before the user's script. It must not import NumPy, whi
 `OMP_NUM_THREADS` as it loads: the script may be about to set them.
 """
 
-from anybatch._patching._faults import add_note, name_files
+from anybatch._patching._faults import name_files
 from anybatch._patching._notices import Notice, tell
 from anybatch._patching._options import Options
 from anybatch._patching._patches import Batching, Patches
 
-__all__ = ["Batching", "Notice", "Options", "Patches", "add_note", "name_files", "tell"]
+__all__ = ["Batching", "Notice", "Options", "Patches", "name_files", "tell"]

@@ -23,13 +23,6 @@ def _files_of(dataset: Any, index: Any, sample: Any = None) -> list[str]:
     return []
 
 
-def add_note(error: BaseException, text: str) -> None:
-    if hasattr(error, "add_note"):
-        error.add_note(text)
-    else:
-        tell(text)
-
-
 def name_files(
     error: BaseException,
     dataset: Any,
@@ -47,5 +40,11 @@ def name_files(
         files = _files_of(dataset, index, sample_at.get(index))
         if files:
             lines.append(f"  dataset index {index}: {', '.join(files)}")
-    if lines:
-        add_note(error, "\n".join([heading, *lines]))
+    if not lines:
+        return
+    note = "\n".join([heading, *lines])
+    if hasattr(error, "add_note"):
+        error.add_note(note)
+    else:
+        # Errors have no notes in Python 3.10.
+        tell(note)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-# Paddle 2.6 crashes in a zlib of its own unless the system's is loaded first.
-import zlib  # noqa: F401
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from importlib import import_module

@@ -10,8 +10,7 @@ import numpy as np
 import paddle
 
 from anybatch._collate import Batch, Context, Layout, Pad, Stack, options_of
-from anybatch._loader import Collate, Fetched, collate_under_stock_loader
-from anybatch._loader._foreign._paddle import guard_stock_loader
+from anybatch._loader import Collate, Fetched, collate_under_stock_loader, guard_stock_loader
 from anybatch._paths import ANY, Path, matches, parse, spell
 from anybatch._sizes import DatasetCopy, probe
 from anybatch._transport import add_note

@@ -7,7 +7,6 @@ import shlex
 import subprocess
 import sys
 import warnings
-import zlib  # noqa: F401  Paddle 2.6 exports a zlib of its own, and crashes if it is loaded before the system's.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
