@@ -159,3 +159,56 @@ def test_nothing_is_downloaded():
         ab.BatchError, match=r"no folder dataset/spine_coco, the dataset_dir at datasets\.yml:3"
     ):
         ab.doctor(config())
+
+
+@pytest.mark.parametrize(
+    ("head", "fix"),
+    [
+        ("PPYOLOEHead", "batch_transforms: [{PadGT: {}}]"),
+        ("SSDHead", "batch_transforms: [{PadBox: {num_max_boxes: 2}}]"),
+        ("DETRHead", "collate_batch: false"),
+        ("RetinaHead", "collate_batch: false"),
+    ],
+)
+def test_the_fix_has_the_form_that_the_head_reads(head, fix):
+    model = f"architecture: Mine\nMine: {{backbone: ResNet, head: {head}}}"
+    assert ab.doctor(config(more=model)).findings[0].fix == fix
+    assert stacks(config(fix))
+
+
+def test_no_form_is_guessed_for_an_unknown_head():
+    report = ab.doctor(config(more="architecture: Mine\nMine: {head: MyHead}"))
+    assert (report.findings[0].path, report.findings[0].fix) == ("gt_bbox", "")
+    assert "train.py" not in report.loader
+
+
+def test_boxes_are_padded_before_the_targets_with_room_for_mixup():
+    before = "{NormalizeBox: {}}, {BboxXYXY2XYWH: {}}, {Permute: {}}"
+    targets = "{Gt2YoloTarget: {anchors: [[8, 8]], anchor_masks: [[0]], downsample_ratios: [8]}}"
+    train = f"mixup_epoch: 0, batch_transforms: [{before}, {targets}]"
+    train += (
+        ", sample_transforms: [{Decode: {}}, {Mixup: {}}, {Resize: {target_size: 32, keep_ratio: false}}]"
+    )
+    finding = ab.doctor(config(train, "YOLOv3: {yolo_head: YOLOv3Head}")).findings[0]
+    assert "{PadBox: {num_max_boxes: 4}}, {Gt2YoloTarget" in finding.fix
+
+
+def test_images_are_not_padded_where_that_changes_boxes_or_scores():
+    steps = "sample_transforms: [{Decode: {}}, {RandomResize: {target_size: [[32, 64], [48, 96]]}}, {Permute: {}}]"
+    train = f"{steps}, collate_batch: false, batch_transforms: [{{NormalizeBox: {{}}}}]"
+    report = ab.doctor(config(train, f"EvalReader: {{batch_size: 2, {steps}}}"))
+    assert [finding.fix for finding in report.findings] == ["", "batch_size: 1"]
+    assert "train.py" not in report.loader
+
+
+def test_a_key_that_the_reader_drops_is_not_called_ragged():
+    steps = "[{Decode: {}}, {RandomFlip: {}}, {Resize: {target_size: 32, keep_ratio: false}}]"
+    assert "flipped" not in ab.doctor(config(f"sample_transforms: {steps}")).findings[0].message
+
+
+def test_a_record_that_the_toolkit_cannot_parse_is_blamed_on_its_file():
+    content = json.loads(Path("data/instances.json").read_text())
+    content["annotations"][0]["category_id"] = 99
+    Path("data/instances.json").write_text(json.dumps(content))
+    with pytest.raises(ab.BatchError, match=r"KeyError: 99\. A record in data/instances\.json"):
+        ab.doctor(config())

@@ -2,7 +2,8 @@
 
 Whether ragged ground truth breaks a batch depends on the reader's batch transforms, of which there are many. So
 none is known by name: unlike samples are put through the reader's own batch step, and so is each change that the
-doctor would suggest.
+doctor would suggest. That a batch stacks does not show that the model can read it, so a change to TrainReader
+also has the form that the model's head takes.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -40,13 +42,17 @@ from anybatch._toolkits.configs._yaml import Items, Table, plain
 SPLITS = ("TrainDataset", "EvalDataset")
 
 _STEPS = "batch_transforms"
-_PAD_GT: dict[str, Any] = {"PadGT": {}}
 _PAD_BATCH: dict[str, Any] = {"PadBatch": {"pad_to_stride": 32}}
+_PAD_MASK_BATCH: dict[str, Any] = {"PadMaskBatch": {"pad_to_stride": 32, "return_pad_mask": True}}
+_IMAGES_IN_A_SAMPLE = {"mosaic": 5, "mixup": 2, "cutmix": 2}
 _ROUNDS = 3
 """Each pair is read this often, since a random crop may happen to leave both with as many boxes."""
 _MOST_PAIRS = 6
 
 Batch = list[Any]
+
+_PAD_GT, _PAD_BOX, _LISTS = "PadGT", "PadBox", "collate_batch: false"
+"""Forms of ground truth, named by what the model's own reader has in its config."""
 
 
 def plan(
@@ -72,7 +78,7 @@ class _Samples:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self._mixes = any(getattr(dataset, f"{way}_epoch", -1) >= 0 for way in ("mixup", "cutmix", "mosaic"))
+        self._mixes = any(getattr(dataset, f"{way}_epoch", -1) >= 0 for way in _IMAGES_IN_A_SAMPLE)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -86,6 +92,15 @@ class _Samples:
         alone = copy.copy(self.dataset)
         alone.roidbs = [self.dataset.roidbs[index]]
         return alone[0]
+
+    def most_boxes(self) -> int:
+        """The most that a sample can have, with those of the images that are mixed into it."""
+        counts = [len(record.get("gt_bbox", ())) for record in self.dataset.roidbs]
+        images = 1
+        for way, mixed in _IMAGES_IN_A_SAMPLE.items():
+            if getattr(self.dataset, f"{way}_epoch", -1) >= 0:
+                images = max(images, mixed)
+        return max(max(counts) * images, 1)
 
 
 @dataclass(frozen=True)
@@ -153,10 +168,7 @@ class _Split:
         skipped = [entry for entry in what_was_skipped(case) if entry.kind != "field"]
         if str(getattr(dataset, "anno_path", "")).endswith(".json") and hasattr(dataset, "catid2clsid"):
             file = os.path.join(dataset.dataset_dir, dataset.anno_path)
-            images = os.path.join(dataset.dataset_dir, dataset.image_dir)
-            message = (
-                f"The boxes against their images. Use ab.doctor({source(file)}, images={source(images)})."
-            )
+            message = f"The boxes against their images. Use {_check_coco(dataset)}."
             skipped.append(Skipped("annotations", message, files=(file,)))
         checked = f"the samples after the transforms of {self.reader_name}, and a few batches of unlike ones"
         return Part(case, case.findings, checked, skipped, commands)
@@ -184,7 +196,16 @@ class _Split:
                     f"There is no folder {folder}, the dataset_dir at {table.places['dataset_dir']}. It is looked "
                     "for from the working folder, so run the doctor where you train. The doctor downloads nothing."
                 )
-        dataset.parse_dataset()
+        try:
+            dataset.parse_dataset()
+        except KeyError as error:
+            if not str(getattr(dataset, "anno_path", "")).endswith(".json"):
+                raise
+            file = os.path.join(dataset.dataset_dir, dataset.anno_path)
+            raise BatchError(
+                f"{self.what} cannot be built: {describe(error)}. A record in {file} lacks that key, or names an "
+                f"id that the file does not have. For its ids, use {_check_coco(dataset)}."
+            ) from error
         dataset.set_transform(reader._sample_transforms)
         dataset.set_kwargs(**reader.kwargs)
         dataset.repeat = 1
@@ -235,7 +256,11 @@ class _Split:
                 where = f"{type(step).__name__} ({self.config[self.reader_name][_STEPS].places[outcome.position]})"
             message = f"{where} raised on a batch: {outcome.error}"
             advice = "Look at what it needs of the steps before it, and of the dataset's data_fields."
-            case.report("raises", "error", (), (), message, advice=advice, seen={})
+            fix = ""
+            # On NumPy 2.4, Gt2YoloTarget raises on boxes that PadBox has not padded.
+            if _PAD_BOX in self._forms() and (change := self._change(case.dataset, batches, ())):
+                advice, fix = f"It needs padded boxes, so {change[0]}:", change[1]
+            case.report("raises", "error", (), (), message, advice=advice, fix=fix, seen={})
             return {}
         return self._report_ragged(case, reader, batches, outcome, severity, batch_size)
 
@@ -268,15 +293,16 @@ class _Split:
                 message += f" {cause.words}"
 
         commands: dict[str, str] = {}
-        advice, change = "", self._change(batches, keys)
+        advice, change = "", self._change(case.dataset, batches, keys)
         if self.evaluates and severity == "note":
             advice, change = FOR_EVALUATION, None
             arguments = ["--eval-batch-size", EVAL_BATCH_SIZE, script("eval.py"), "-c", self.file]
             commands = {"Evaluate the config's `weights`.": run_command(*arguments)}
-        elif "image" not in keys and (commands := self._command(batch_size)):
-            advice = RUN
-        elif "image" not in keys:
+        elif self._run_mends(keys):
+            commands = self._command(batch_size)
             advice = "Put `anybatch run` in place of `python` in your command, and it pads each batch."
+            if commands:
+                advice = RUN
         if change:
             advice = f"{advice} Or {change[0]}:" if advice else f"{change[0][0].upper()}{change[0][1:]}:"
         advice = advice or "Add steps that give these one shape, as the configs of this model do."
@@ -299,31 +325,98 @@ class _Split:
             arguments += ["-o", f"TrainReader.batch_size={batch_size}"]
         return {"Train.": run_command(*arguments)}
 
-    def _change(self, batches: list[Batch], keys: Sequence[str]) -> tuple[str, str] | None:
-        """Where to change the config and to what, if a change that suits the model lets the batches stack."""
-        steps = self.arguments.get(_STEPS) or []
-        # The two-stage detectors take a list of each image's ground truth, and the others padded arrays.
-        takes_lists = "RCNN" in str(self.config.get("architecture"))
-        added = [_PAD_BATCH] if "image" in keys else []
-        candidates = [(added, True)] if added else []
-        if not takes_lists:
-            candidates.append(([*added, _PAD_GT], True))
+    def _run_mends(self, keys: Sequence[str]) -> bool:
+        """Whether `anybatch run` can batch these ragged keys. It does not guess at what a model reads."""
+        if self.reader_name != "TrainReader":
+            return True
+        if "image" in keys and self._image_step() is None:
+            return False
+        return bool(self._forms()) or not any(map(_ground_truth().is_ground_truth, keys))
+
+    def _image_step(self) -> dict[str, Any] | None:
+        """The step that pads images. None if their boxes are fractions, which padding would move."""
+        if self.config.get("architecture") == "DETR":
+            return _PAD_MASK_BATCH
+        steps = [*(self.arguments.get("sample_transforms") or []), *(self.arguments.get(_STEPS) or [])]
+        return None if any("NormalizeBox" in step for step in steps) else _PAD_BATCH
+
+    def _forms(self) -> list[str]:
+        """The forms of ground truth that what follows the reader can take, the likeliest first."""
+        architecture = self.config.get("architecture")
+        parts = self.config.get(architecture) if isinstance(architecture, str) else None
+        if self.reader_name == "TrainReader" and isinstance(parts, Table):
+            return _forms_of_heads(parts)
+        # The two-stage detectors take a list of each image's ground truth, and most others padded arrays.
+        forms = [] if "RCNN" in str(architecture) else [_PAD_GT]
         if not self.calibrates:
-            candidates.append((added, False))
-        for new, collates in candidates:
-            changes: dict[str, Any] = {_STEPS: [*steps, *new]}
-            if not collates:
+            forms.append(_LISTS)
+        return forms
+
+    def _change(self, samples: _Samples, batches: list[Batch], keys: Sequence[str]) -> tuple[str, str] | None:
+        """Where to change the config and to what, if a change that suits the model lets the batches stack."""
+        if self.evaluates and "image" in keys:
+            # Padding would change the detections, and so the score.
+            return set_key(self.config, self.reader_name, "batch_size", 1)
+        added = []
+        forms: list[str | None] = [*self._forms()]
+        if "image" in keys:
+            image_step = self._image_step()
+            if image_step is None:
+                return None
+            added.append(image_step)
+            forms.insert(0, None)
+
+        # Targets are made from the padded image and boxes, so the new steps come before them.
+        steps = self.arguments.get(_STEPS) or []
+        targets = [at for at, step in enumerate(steps) if any(name.startswith("Gt2") for name in step)]
+        position = min(targets, default=len(steps))
+        for form in forms:
+            new = list(added)
+            if form == _PAD_BOX:
+                # PadBox cuts off the boxes beyond its number.
+                new.append({form: {"num_max_boxes": samples.most_boxes()}})
+            elif form is not None and form != _LISTS:
+                new.append({form: {}})
+            changes: dict[str, Any] = {_STEPS: [*steps[:position], *new, *steps[position:]]}
+            if form == _LISTS:
                 changes["collate_batch"] = False
             if not _try(self._reader(**changes), batches).stacks:
                 continue
-            if collates:
-                return add_steps(self.config, self.reader_name, _STEPS, len(steps), *new)
+            if form != _LISTS:
+                return add_steps(self.config, self.reader_name, _STEPS, position, *new)
             where, line = set_key(self.config, self.reader_name, "collate_batch", False)
             if not new:
                 return where, line
-            first, lines = add_steps(self.config, self.reader_name, _STEPS, len(steps), *new)
+            first, lines = add_steps(self.config, self.reader_name, _STEPS, position, *new)
             return f"set `{line}` in {self.reader_name}, and {first}", lines
         return None
+
+
+def _check_coco(dataset: Any) -> str:
+    """The call that checks a dataset's COCO file."""
+    file = os.path.join(dataset.dataset_dir, dataset.anno_path)
+    images = os.path.join(dataset.dataset_dir, dataset.image_dir)
+    return f"ab.doctor({source(file)}, images={source(images)})"
+
+
+def _ground_truth() -> ModuleType:
+    """What `anybatch run` knows of each head. It is imported late, since its package loads Paddle."""
+    return import_module("anybatch._toolkits.paddledet._ground_truth")
+
+
+def _forms_of_heads(parts: Table) -> list[str]:
+    """The form for the first known head among an architecture's parts, or none."""
+    registry = import_module("ppdet.core.workspace").global_config
+    form_of_head = _ground_truth()._FORM_OF_HEAD
+    for part in parts.values():
+        name = part.get("name") if isinstance(part, Mapping) else part
+        if not isinstance(name, str):
+            continue
+        kind = getattr(getattr(registry.get(name), "pymodule", None), name, None)
+        for head in (name, *(base.__name__ for base in getattr(kind, "__mro__", ()))):
+            if head in form_of_head:
+                return [form_of_head[head].value]
+    return []
 
 
 def _unlike_pairs(case: Case) -> list[tuple[int, int]]:
@@ -363,7 +456,8 @@ def _try(reader: Any, batches: Sequence[Batch]) -> _Outcome:
             return _Outcome(error=failure)
         for key in samples[0]:
             try:
-                stack([{key: sample[key]} for sample in samples])
+                # A key that only some samples have may be one that the step drops, such as `flipped`.
+                stack([{key: sample[key]} if key in sample else {} for sample in samples])
             except TypeError:
                 return _Outcome(error=f"{failure} ({key!r})")
             except Exception:
