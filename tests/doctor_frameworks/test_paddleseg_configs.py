@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import anybatch as ab
 from tests.doctor.patients import classes, faults, only, picture, run, save, write_pairs
@@ -237,3 +238,27 @@ def test_the_command_takes_a_checkout_in_the_working_folder(tmp_path):
     assert done.returncode == 1, done.stderr
     assert str(tmp_path / "paddleseg") in done.stdout
     assert "configs/base.yml:10" in done.stdout
+
+
+def write_a_third_class():
+    file = Path("data", Path("data/list.txt").read_text().splitlines()[1].split()[1])
+    with Image.open(file) as image:
+        label = np.array(image)
+    label[0, 0] = 2
+    Image.fromarray(label).save(file)
+
+
+def test_a_class_that_the_crop_leaves_out_is_found():
+    write_a_third_class()
+    report = ab.doctor(config("transforms: [{type: RandomPaddingCrop, crop_size: [4, 4]}]"))
+    found = [(finding.split, finding.indices) for finding in report.findings if finding.kind == "class"]
+    assert found == [("train_dataset", (1,)), ("val_dataset", (1,))]
+
+
+def test_a_class_that_only_the_model_lacks_is_found():
+    write_a_third_class()
+    three = BASE.replace("num_classes: 2", "num_classes: 3")
+    Path("configs/base.yml").write_text(three)
+    assert ab.doctor(config(batch_size=1)).ok
+    Path("configs/base.yml").write_text(three.replace("UNet", "UNet, num_classes: 2"))
+    assert {fault[0] for fault in faults(ab.doctor(config(batch_size=1)))} == {"class"}

@@ -147,3 +147,14 @@ def test_other_files_are_refused(tmp_path):
     for name, words in (("text", "not a TFRecord"), ("other", "but 'tokens'"), ("empty", "no records")):
         with pytest.raises(ab.BatchError, match=words):
             ab.doctor(tmp_path / f"{name}.record")
+
+
+def test_an_absent_shard_is_listed_as_not_read(tmp_path):
+    def unread():
+        return [entry.message for entry in ab.doctor(tmp_path).skipped if entry.kind == "files"]
+
+    for shard in (0, 2):
+        write(tmp_path / f"train.record-0000{shard}-of-00003", [example(shard, {})], "")
+    assert unread() == [f"1 of the 3 shards of {tmp_path / 'train.record'}, missing or not given."]
+    write(tmp_path / "train.record-00001-of-00003", [example(1, {})], "")
+    assert not unread()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +41,7 @@ _KINDS = _OF_THE_IMAGE | _OF_EACH_OBJECT
 _DECODABLE = ("JPEG", "MPO", "PNG", "GIF", "BMP")
 _ROUNDING = 1e-3
 _PROBED = 20
+_SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<total>\d+)(\.\w+)*")
 
 
 @dataclass(slots=True)
@@ -86,6 +88,7 @@ class DetectionRecords(Source):
         if empty:
             message = f"{counted(len(empty), 'file')} with no record: {some(empty, 3)}."
             self.skipped += (Skipped("files", message, files=tuple(empty)),)
+        self.skipped += tuple(_absent_shards(files))
         self._check_features()
 
     def _check_features(self) -> None:
@@ -161,6 +164,17 @@ class DetectionRecords(Source):
 
     def leave_out(self, rows: Sequence[int]) -> str:
         return "Then write the records again."
+
+
+def _absent_shards(files: Sequence[str]) -> Iterator[Skipped]:
+    """A name such as train.record-00000-of-00003 says how many shards there are."""
+    numbers: dict[tuple[str, int], set[str]] = {}
+    for match in filter(None, map(_SHARD.fullmatch, files)):
+        numbers.setdefault((match["stem"], int(match["total"])), set()).add(match["number"])
+    for (stem, total), present in numbers.items():
+        if len(present) < total:
+            message = f"{total - len(present):,} of the {total:,} shards of {stem}, missing or not given."
+            yield Skipped("files", message)
 
 
 def _flaws_of_image(image: Embedded, values: Mapping[str, list[Any]]) -> Iterator[Flaw]:

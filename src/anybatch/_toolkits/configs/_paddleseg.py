@@ -36,6 +36,7 @@ from anybatch._doctor import (
     white_files_to_one,
     with_fixes,
 )
+from anybatch._dtypes import Array
 from anybatch._errors import BatchError, require, some
 from anybatch._toolkits.configs._part import EVAL_BATCH_SIZE, FOR_EVALUATION, RUN, Part
 from anybatch._toolkits.configs._steps import Cause, add_steps, find_cause, unlike_pair
@@ -58,12 +59,19 @@ def plan(file: str, config: Table, options: Options) -> dict[str, Callable[[], P
 
 
 class _Loaded:
-    """The arrays of a dataset's samples, with the classes in each label noted."""
+    """The arrays of a dataset's samples, with the classes in each label noted.
 
-    def __init__(self, dataset: Any, ignore_index: int) -> None:
-        self.dataset, self.ignore_index = dataset, ignore_index
+    One random crop shows only some of a label's classes. So those in `files` count too, if it is given.
+    """
+
+    def __init__(self, dataset: Any, ignore_index: int, model: Any, files: Pairs | None) -> None:
+        self.dataset, self.ignore_index, self._files = dataset, ignore_index, files
+        counts = [getattr(dataset, "num_classes", None)]
+        if isinstance(model, Table):
+            counts.append(model.get("num_classes"))
+        fewest = min((count for count in counts if isinstance(count, int) and count), default=np.inf)
         # With one class, the loss is binary.
-        self.classes = max(getattr(dataset, "num_classes", None) or np.inf, 2)
+        self.classes = max(fewest, 2)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -80,10 +88,17 @@ class _Loaded:
             sample.add(_LABEL, Flaw("ignored", ""))
         if counted.any():
             sample.add(_LABEL, Flaw("foreground", ""))
-        strays = np.unique(counted[(counted < 0) | (counted >= self.classes)]).tolist()
+        strays = self._strays(counted)
+        if not strays and self._files is not None:
+            strays = self._strays(_read_label(self._files.files(index)[-1]))
         if strays:
             sample.add(_LABEL, Flaw("white" if strays == [_WHITE] else "strays", f"holds {some(strays)}"))
         return sample
+
+    def _strays(self, label: Array) -> list[int]:
+        is_stray = ((label < 0) | (label >= self.classes)) & (label != self.ignore_index)
+        strays: list[int] = np.unique(label[is_stray]).tolist()
+        return strays
 
 
 @dataclass
@@ -127,7 +142,9 @@ class _Split:
             return Part(
                 files_case, list(with_fixes(files_case, "")), "the files", [*what_was_skipped(files_case)]
             )
-        loaded = _Loaded(dataset, ignore_index)
+        # PaddleSeg's own transforms keep the classes, and a user's may renumber them.
+        keeps_classes = all(type(step).__module__.startswith("paddleseg.") for step in self.transforms)
+        loaded = _Loaded(dataset, ignore_index, self.config.get("model"), pairs if keeps_classes else None)
         with scanned(loaded, self.options, self.again, split=self.name, judge_labels=False) as case:
             of_files = self._check_samples(case, files_case)
             commands = self._check_sizes(case)
@@ -238,7 +255,7 @@ class _Split:
             f"'label' holds values that are neither a class from 0 to {classes - 1} nor the ignore_index, "
             f"{ignore_index}, in {case.share(rows)}."
         )
-        advice, fix = "Number the classes from 0, and set num_classes to how many there are.", ""
+        advice, fix = "Number the classes from 0, and set each num_classes to how many there are.", ""
         if not len(_strays(case, "strays")):
             in_files = np.array(
                 [row for row in rows.tolist() if _holds_white(case.file(row, _LABEL))], np.int64
@@ -332,10 +349,15 @@ def _strays(case: Case, *topics: str) -> Any:
     return np.unique(np.concatenate([case.ledger.rows(("flaw", _LABEL, topic)) for topic in topics]))
 
 
-def _holds_white(file: str) -> bool:
+def _read_label(file: str) -> Array:
+    """Empty for a file that cannot be read."""
     with suppress(OSError, ValueError), require("PIL.Image", extra="images").open(file) as label:
-        return bool((np.asarray(label) == _WHITE).any())
-    return False
+        return np.asarray(label)
+    return np.zeros(0, np.uint8)
+
+
+def _holds_white(file: str) -> bool:
+    return bool((_read_label(file) == _WHITE).any())
 
 
 def _in_words(finding: Finding) -> str:
