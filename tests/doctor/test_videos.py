@@ -1,5 +1,8 @@
 """Folders of videos, written and read by PyAV."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -81,3 +84,14 @@ def test_a_playlist_is_not_followed(tmp_path, monkeypatch):
 def test_real_clips():
     report = ab.doctor(data_path("video"))
     assert (report.ok, report.read, report.fields[0].axes[0]) == (True, 7, (49, 332))
+
+
+def test_workers_read_videos_after_this_process_has(tmp_path):
+    for at in range(4):
+        write(tmp_path / f"{at}.mp4", frames=2)
+    script = (
+        "import anybatch as ab\n"
+        "for workers in (0, 2):\n"
+        f"    assert ab.doctor({str(tmp_path)!r}, num_workers=workers).ok\n"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

@@ -10,6 +10,7 @@ import numpy as np
 
 from anybatch._doctor._flaws import Flaw, Sample
 from anybatch._doctor._sources import Source
+from anybatch._dtypes import Array
 from anybatch._errors import require
 
 _UNKNOWN_LENGTHS = (0, 0xFFFFFFFF)
@@ -67,7 +68,7 @@ class Videos(Source):
                 if frame.is_corrupt:
                     raise DamagedVideo(f"frame {frames:,} is damaged")
                 if first is None:
-                    first = frame.to_ndarray(format="rgb24")
+                    first = _to_rgb(frame)
                     if turn := getattr(frame, "rotation", 0):
                         sample.add(("video",), Flaw("turned-video", f"to be turned by {turn} degrees"))
                 elif (frame.height, frame.width) != first.shape[:2]:
@@ -92,6 +93,14 @@ class Videos(Source):
             "The frames after the first, so damage inside a video may be missed. Frames were counted by their "
             "packets, and a decoder may give one or two fewer."
         )
+
+
+def _to_rgb(frame: Any) -> Array:
+    # PyAV 18 keeps the converter that a frame uses by itself, and a forked worker would wait for ever on its
+    # threads. See test_workers_read_videos_after_this_process_has.
+    converter = require("av.video.reformatter", extra="video").VideoReformatter()
+    pixels: Array = converter.reformat(frame, format="rgb24").to_ndarray()
+    return pixels
 
 
 def _stated_length(file: BinaryIO) -> int:
