@@ -142,3 +142,15 @@ def test_a_checkpoint_of_batches_with_filler_rows_resumes_under_the_option_that_
         tf.train.Checkpoint(iterator=refused).read(path) and list(refused)
     tf.train.Checkpoint(iterator=resumed).read(path)
     assert [y.numpy().tolist() for _, y, _ in resumed] == [y.numpy().tolist() for _, y, _ in saved]
+
+
+def test_a_pack_without_max_shapes_needs_no_filler_rows():
+    samples = [({"padded": x, "packed": x}, y) for x, y in PAIRS[:9]]
+    shapes = ab.BatchSampler([len(x) for x, _ in PAIRS[:9]], batch_size=4, max_shapes=1).shapes
+    packed = {"0.packed": ab.Pack(offsets="offsets")}
+    static = packed | {"0.padded": ab.Pad(axes=0, shapes=shapes)}
+    for source in (samples, lambda: iter(samples), stream(samples)):
+        batches = batch(source, 4, layouts=static, fill=0, real="real")
+        assert np.concatenate([y for _, y, _ in batches]).tolist() == list(range(9))
+    shares = [batch(samples, 4, layouts=packed, fill=0, real="real", rank=at, world_size=2) for at in (0, 1)]
+    assert sorted(np.concatenate([y for share in shares for _, y, _ in share])) == list(range(9))

@@ -37,7 +37,8 @@ def decide_fillers(
 
     `one_shape` says that several ranks must have the same static shape at each step.
     """
-    packs = any(isinstance(layout, Pack) for layout in (collator.layouts or {}).values())
+    layouts = (collator.layouts or {}).values()
+    packs = max_shapes is not None and any(isinstance(layout, Pack) for layout in layouts)
     if sample is None and collator._fillers is None:
         return replace(collator, _fillers=True) if packs else collator
     if collator._adds_fillers(sample):
@@ -47,7 +48,7 @@ def decide_fillers(
             return replace(collator, _fillers=True)
         reason = PACKED if packs else ONE_SHAPE_A_STEP
         return with_needed_fillers(collator, reason, forbidden=collator._fillers is False)
-    return replace(collator, _fillers=packs and collator._fillers is None)
+    return replace(collator, _fillers=False)
 
 
 def with_needed_fillers(collator: Collate, reason: str, *, forbidden: bool) -> Collate:
