@@ -77,6 +77,15 @@ def test_a_batch_with_equal_counts_has_the_form_of_the_others(tmp_path):
     assert {bool(mask.all()) for mask in masks} == {True, False}
 
 
+def test_images_that_happen_to_agree_are_rounded_to_the_stride_too(tmp_path):
+    write_coco(tmp_path, 4, sizes=[(48, 64), (48, 64), (64, 40), (48, 64)])
+    with ab.patch():
+        batches = batches_of(
+            write_project(tmp_path, TrainReader=reader(KEEP_RATIO, 2, shuffle=False)), "TrainReader"
+        )
+    assert [batch["image"].shape for batch in batches] == [(2, 3, 64, 64)] * 2
+
+
 def test_ssd_gets_the_zero_boxes_of_padbox(tmp_path):
     own = reader(SQUARE, 24, shuffle=False)
     own["sample_transforms"].append({"PadBox": {"num_max_boxes": 3}})

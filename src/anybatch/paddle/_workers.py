@@ -114,6 +114,9 @@ class _Watched(_Stock):  # type: ignore[misc]
     and not at all while the caller waits in C++ for the rest of a dead worker's message.
     """
 
+    # Paddle sets this last of all, and a worker may have died by then.
+    _shutdown = False
+
     def _init_workers(self) -> None:
         super()._init_workers()
         paddle.base.core._erase_process_pids(id(self))

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,7 @@ from anybatch._doctor import (
     what_was_skipped,
 )
 from anybatch._errors import BatchError, some
+from anybatch._toolkits._heads import class_names, form_for, is_ground_truth, reads_pad_mask
 from anybatch._toolkits.configs._part import EVAL_BATCH_SIZE, FOR_EVALUATION, RUN, Part
 from anybatch._toolkits.configs._steps import add_steps, find_cause, set_key, unlike_pair
 from anybatch._toolkits.configs._toolkit import building, describe, run_command, script
@@ -331,21 +331,28 @@ class _Split:
             return True
         if "image" in keys and self._image_step() is None:
             return False
-        return bool(self._forms()) or not any(map(_ground_truth().is_ground_truth, keys))
+        return bool(self._forms()) or not any(map(is_ground_truth, keys))
 
     def _image_step(self) -> dict[str, Any] | None:
         """The step that pads images. None if their boxes are fractions, which padding would move."""
-        if self.config.get("architecture") == "DETR":
+        if reads_pad_mask(self._classes()):
             return _PAD_MASK_BATCH
         steps = [*(self.arguments.get("sample_transforms") or []), *(self.arguments.get(_STEPS) or [])]
         return None if any("NormalizeBox" in step for step in steps) else _PAD_BATCH
 
+    def _classes(self) -> list[str]:
+        """The classes of the model's parts, if the config has a model."""
+        architecture = self.config.get("architecture")
+        parts = self.config.get(architecture) if isinstance(architecture, str) else None
+        return class_names(parts) if isinstance(parts, Table) else []
+
     def _forms(self) -> list[str]:
         """The forms of ground truth that what follows the reader can take, the likeliest first."""
         architecture = self.config.get("architecture")
-        parts = self.config.get(architecture) if isinstance(architecture, str) else None
-        if self.reader_name == "TrainReader" and isinstance(parts, Table):
-            return _forms_of_heads(parts)
+        classes = self._classes()
+        if self.reader_name == "TrainReader" and classes:
+            form = form_for(classes)
+            return [] if form is None else [form.value]
         # The two-stage detectors take a list of each image's ground truth, and most others padded arrays.
         forms = [] if "RCNN" in str(architecture) else [_PAD_GT]
         if not self.calibrates:
@@ -397,26 +404,6 @@ def _check_coco(dataset: Any) -> str:
     file = os.path.join(dataset.dataset_dir, dataset.anno_path)
     images = os.path.join(dataset.dataset_dir, dataset.image_dir)
     return f"ab.doctor({source(file)}, images={source(images)})"
-
-
-def _ground_truth() -> ModuleType:
-    """What `anybatch run` knows of each head. It is imported late, since its package loads Paddle."""
-    return import_module("anybatch._toolkits.paddledet._ground_truth")
-
-
-def _forms_of_heads(parts: Table) -> list[str]:
-    """The form for the first known head among an architecture's parts, or none."""
-    registry = import_module("ppdet.core.workspace").global_config
-    form_of_head = _ground_truth()._FORM_OF_HEAD
-    for part in parts.values():
-        name = part.get("name") if isinstance(part, Mapping) else part
-        if not isinstance(name, str):
-            continue
-        kind = getattr(getattr(registry.get(name), "pymodule", None), name, None)
-        for head in (name, *(base.__name__ for base in getattr(kind, "__mro__", ()))):
-            if head in form_of_head:
-                return [form_of_head[head].value]
-    return []
 
 
 def _unlike_pairs(case: Case) -> list[tuple[int, int]]:

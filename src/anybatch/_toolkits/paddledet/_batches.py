@@ -22,20 +22,17 @@ import numpy as np
 from anybatch._errors import BatchError
 from anybatch._loader import Fetched
 from anybatch._patching import Notice, Options
-from anybatch._toolkits.paddledet._calibration import FixedShapes, extreme_image_sizes
+from anybatch._toolkits._heads import Form, form_for, is_ground_truth, reads_pad_mask
+from anybatch._toolkits.paddledet._calibration import FixedShapes
 from anybatch._toolkits.paddledet._ground_truth import (
-    Form,
     Sample,
     configured_architecture,
     configured_parts,
-    form_for,
-    is_ground_truth,
     pad_ground_truth,
 )
+from anybatch._toolkits.paddledet._image_sizes import images_vary, largest_images, makes_targets
 
 _STRIDE = 32
-# RT-DETR's transformer is given the mask too, and ignores it.
-_READ_PAD_MASK = {"DETRTransformer", "DeformableTransformer", "DINOTransformer", "GroupDINOTransformer"}
 _APART = "anybatch: batches of one"
 
 
@@ -53,11 +50,12 @@ class ReaderCollate:
     architecture: str | None
     form: Form | None
     reads_pad_mask: bool
-    """Whether the model takes boxes as fractions of the part of the image that `pad_mask` marks."""
     steps: frozenset[str]
     """The names of the reader's transforms."""
     boxes_vary: bool
     """Whether any batch may be ragged. Then all get one form, also those that happen to stack."""
+    images_vary: bool
+    """The same for a training reader's images. All batches are then rounded up to the stride."""
     stride: int
     fixed: FixedShapes | None
     images_notice: Notice = field(default_factory=Notice)
@@ -74,6 +72,8 @@ class ReaderCollate:
         is_batched = getattr(loader.batch_sampler, "batch_size", 1) > 1
         pads_boxes = any(form.value in steps for form in Form)
         boxes_vary = is_batched and len(counts) > 1 and compose.collate_batch and not pads_boxes
+        pads_images = bool(steps & {"PadBatch", "PadMaskBatch"})
+        may_pad_images = purpose is Purpose.TRAINING and is_batched and not pads_images
         stride = options.multiple_of or _STRIDE
 
         fixed = None
@@ -81,8 +81,7 @@ class ReaderCollate:
             height, width = options.calibration_size
             fixed = FixedShapes((height, width), max(counts, default=0))
         elif purpose is Purpose.CALIBRATION and is_batched:
-            sizes = extreme_image_sizes(dataset, compose)
-            pads_images = bool(steps & {"PadBatch", "PadMaskBatch"})
+            sizes = largest_images(dataset, compose)
             if boxes_vary or (len(sizes) > 1 and not pads_images):
                 fixed = FixedShapes(_canvas(sizes, stride), max(counts, default=0))
         parts = configured_parts()
@@ -91,9 +90,10 @@ class ReaderCollate:
             purpose=purpose,
             architecture=configured_architecture(),
             form=form_for(parts),
-            reads_pad_mask=not _READ_PAD_MASK.isdisjoint(parts),
+            reads_pad_mask=reads_pad_mask(parts),
             steps=steps,
             boxes_vary=boxes_vary,
+            images_vary=may_pad_images and images_vary(dataset, compose),
             stride=stride,
             fixed=fixed,
         )
@@ -110,7 +110,7 @@ class ReaderCollate:
             transforms = self.compose._update_transforms_cls(samples[0])
         boxes_are_padded = False
         for transform in transforms:
-            if type(transform).__name__.startswith("Gt2") and self.purpose is Purpose.TRAINING:
+            if makes_targets(transform) and self.purpose is Purpose.TRAINING:
                 # Targets are laid out on the padded image, and YOLOv3's from the padded boxes.
                 samples = self._pad_images(samples)
                 if self.form is Form.ZERO_BOXES and not boxes_are_padded and self._needs_form(samples):
@@ -135,11 +135,15 @@ class ReaderCollate:
         return self._stack(samples) if boxes_are_padded else self._stack_in_form(samples)
 
     def _pad_images(self, samples: list[Sample]) -> list[Sample]:
-        if not _differ(samples, "image"):
+        if not self.images_vary and not _differ(samples, "image"):
+            return samples
+        if "pad_mask" in samples[0]:
             return samples
         operators = import_module("ppdet.data.transform")
         if self.reads_pad_mask:
             transform = operators.PadMaskBatch(self.stride, return_pad_mask=True)
+        elif "NormalizeBox" in self.steps and not _differ(samples, "image"):
+            return samples
         elif "NormalizeBox" in self.steps:
             raise BatchError(
                 "The images of this batch differ in size, and cannot be padded: NormalizeBox has made their boxes "

@@ -16,7 +16,7 @@ import paddle
 
 from anybatch._patching import Patches
 from anybatch._toolkits._equal_shapes import Member, by_stored_size, read_ahead
-from anybatch._toolkits.paddledet._ground_truth import is_ground_truth
+from anybatch._toolkits._heads import is_ground_truth
 
 Batch = dict[str, Any]
 

@@ -1,53 +1,15 @@
-"""The form in which each of PaddleDetection's models takes boxes whose number varies from image to image."""
+"""Padding ground truth with PaddleDetection's own transforms, for the model of the loaded config."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from enum import Enum
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from anybatch._toolkits._heads import Form, class_names
+
 Sample = dict[str, Any]
-
-
-class Form(Enum):
-    """Each value is what the model's own reader has in its config."""
-
-    MASKED = "PadGT"
-    MASKED_ROTATED = "PadRGT"
-    ZERO_BOXES = "PadBox"
-    LISTS = "collate_batch: false"
-
-
-# From the configs that PaddleDetection ships. Other heads read targets that a `Gt2...` transform makes.
-_HEADS = {
-    Form.MASKED: ("PPYOLOEHead", "PPYOLOEInsHead", "PicoHeadV2", "TOODHead"),
-    Form.MASKED_ROTATED: ("FCOSRHead", "PPYOLOERHead", "S2ANetHead"),
-    Form.ZERO_BOXES: ("FaceHead", "SSDHead", "YOLOv3Head"),
-    Form.LISTS: (
-        "DETRHead",
-        "DINOHead",
-        "DeformableDETRHead",
-        "EmbeddingRPNHead",
-        "MaskDINOHead",
-        "PicoHead",
-        "RPNHead",
-        "RetinaHead",
-        "SparseRCNNHead",
-        "YOLOFHead",
-        "YOLOXHead",
-    ),
-}
-_FORM_OF_HEAD = {head: form for form, heads in _HEADS.items() for head in heads}
-_GROUND_TRUTH = re.compile("gt_|is_crowd|difficult")
-
-
-def is_ground_truth(key: str) -> bool:
-    """The keys that `collate_batch: false` leaves as lists."""
-    return bool(_GROUND_TRUTH.search(key))
 
 
 def configured_architecture() -> str | None:
@@ -56,20 +18,9 @@ def configured_architecture() -> str | None:
 
 
 def configured_parts() -> list[str]:
-    """The class of each part of the loaded config's model, followed by its base classes."""
+    """The classes of the loaded config's model."""
     config = import_module("ppdet.core.workspace").global_config
-    names = []
-    for part in config.get(configured_architecture(), {}).values():
-        name = part.get("name") if isinstance(part, Mapping) else part
-        module = getattr(config.get(name), "pymodule", None) if isinstance(name, str) else None
-        if module is not None:
-            names += [kind.__name__ for kind in getattr(getattr(module, str(name)), "__mro__", ())]
-    return names
-
-
-def form_for(parts: list[str]) -> Form | None:
-    """The form for a model that has one of the heads above, or a subclass."""
-    return next((_FORM_OF_HEAD[name] for name in parts if name in _FORM_OF_HEAD), None)
+    return class_names(config.get(configured_architecture(), {}))
 
 
 def pad_ground_truth(samples: list[Sample], form: Form, least_rows: int) -> list[Sample]:
