@@ -27,7 +27,7 @@ PP_YOLOE_S = {
         "post_process": None,
     },
     "CSPResNet": {"return_idx": [1, 2, 3], "use_large_stem": True},
-    "CustomCSPPAN": {"out_channels": [768, 384, 192], "spp": True},
+    "CustomCSPPAN": {"out_channels": [768, 384, 192], "spp": True, "act": "swish"},
     # A new head scores every box 0.01. Under that threshold there are boxes to sort out, as after training.
     "PPYOLOEHead": {
         "nms": {"name": "MultiClassNMS", "nms_top_k": 10, "keep_top_k": 100, "score_threshold": 0.005}
