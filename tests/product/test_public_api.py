@@ -21,6 +21,7 @@ RETURNED = (
     "_doctor._skipped:Skipped",
     "_leaks:Leak",
     "_plan._stats:Stats",
+    "_run._patch:Patch",
     "jax._dataset:BatchDataset",
     "torch._predict._report:PredictReport",
     "torch._exact._module:Exact",
