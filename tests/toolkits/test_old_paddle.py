@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from paddle.static.quantization import PostTrainingQuantization
 from ppdet.data.transform import batch_operators
 
 import anybatch as ab
@@ -43,6 +44,15 @@ def test_the_toolkits_get_what_paddle_2_gave(source, expected):
 def test_a_programs_own_mistakes_still_raise(source):
     with ab.patch(), pytest.raises((IndexError, ValueError, TypeError, AssertionError)):
         evaluated(source, "__main__")
+
+
+def test_quantisation_takes_a_generator_function(tmp_path):
+    def batches():
+        yield {"image": np.ones((1, 3, 8, 8), "float32")}
+
+    with ab.patch():
+        executor = paddle.static.Executor(paddle.CPUPlace())
+        assert PostTrainingQuantization(executor, str(tmp_path), data_loader=batches)._data_loader is batches
 
 
 def test_undoing_leaves_paddle_and_the_toolkit_as_they_were():

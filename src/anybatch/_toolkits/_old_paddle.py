@@ -10,8 +10,8 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable
-from functools import wraps
-from types import ModuleType
+from functools import partial, wraps
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ _OPERATORS = (
     "gt",
     "ge",
 )
+_QUANTIZATION = "paddle.static.quantization.post_training_quantization"
 
 
 def restore_old_paddle(patches: Patches, package: str) -> None:
@@ -54,6 +55,7 @@ def restore_old_paddle(patches: Patches, package: str) -> None:
     for name, kind in (("__int__", int), ("__float__", float), ("__index__", operator.index)):
         patches.set(tensor, name, _one_element_is_a_number(getattr(tensor, name), kind))
     patches.set(paddle._C_ops, "argsort", _argsort_takes_names(paddle._C_ops.argsort))
+    patches.when_imported(_QUANTIZATION, partial(_calibrate_on_generators, patches))
 
 
 def _called_by_toolkit() -> bool:
@@ -158,3 +160,9 @@ def _one_element_is_a_number(convert: Callable[[Any], Any], kind: Callable[[Any]
         return kind(tensor.item())
 
     return to_number
+
+
+def _calibrate_on_generators(patches: Patches, quantization: ModuleType) -> None:
+    """The compression scripts calibrate on a generator function. Paddle 2.6 asserts that it is a loader."""
+    if hasattr(quantization, "io"):
+        patches.set(quantization, "io", SimpleNamespace(DataLoader=Callable))
