@@ -1,7 +1,7 @@
 """Which values of a sample are structure, and how to walk and rebuild it."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -15,6 +15,11 @@ MAX_DEPTH = 32
 
 def is_number(value: object) -> bool:
     return isinstance(value, (Number, np.bool_))
+
+
+def is_sequence(value: object) -> bool:
+    """What the stock collators transpose."""
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
 
 
 def is_namedtuple(value: object) -> bool:

@@ -11,7 +11,9 @@ from anybatch._collate._context import (
     Unsendable,
     aligned_empty,
 )
+from anybatch._collate._field import Field, Origin
 from anybatch._collate._items import as_samples, refuse_table
+from anybatch._collate._kinds import describe
 from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Nested, Pack, Pad, Stack
 from anybatch._collate._learn import learn, rehearse
 from anybatch._collate._mask import mask
@@ -41,6 +43,7 @@ __all__ = [
     "Collator",
     "Context",
     "Drop",
+    "Field",
     "FieldAxes",
     "Fields",
     "Flatten",
@@ -48,6 +51,7 @@ __all__ = [
     "Keep",
     "Layout",
     "Nested",
+    "Origin",
     "Pack",
     "Pad",
     "Spec",
@@ -57,6 +61,7 @@ __all__ = [
     "aligned_empty",
     "as_samples",
     "collate_samples",
+    "describe",
     "is_placement",
     "learn",
     "mask",

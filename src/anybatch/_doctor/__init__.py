@@ -18,7 +18,7 @@ from anybatch._doctor._listing import Location
 from anybatch._doctor._names import files_in, listed_files
 from anybatch._doctor._open import is_location
 from anybatch._doctor._pairs import ListFile, Pairs
-from anybatch._doctor._pipeline import Pipeline, Step
+from anybatch._doctor._pipeline import Step
 from anybatch._doctor._prescribe import with_fixes
 from anybatch._doctor._report import Report
 from anybatch._doctor._skipped import Skipped, counted
@@ -38,7 +38,6 @@ __all__ = [
     "Location",
     "Options",
     "Pairs",
-    "Pipeline",
     "Remark",
     "Report",
     "Sample",

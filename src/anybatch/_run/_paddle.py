@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from anybatch._run._per_loader import PerLoader
 from anybatch._run._reading import IndexedCollate, IndexedDataset, WorkerInit
 from anybatch._run._stock_collate import StockCollate
 from anybatch._transport import map_nested
-from anybatch._tree import is_dataclass
+from anybatch._tree import is_dataclass, is_sequence
 from anybatch.paddle import DataLoader
 
 _SETTINGS = (
@@ -37,7 +37,7 @@ _with_persistent_workers: PerLoader[DataLoader] = PerLoader()
 
 
 def iterate(loader: Any, stock_iter: Callable[[Any], Iterator[Any]], patches: Patches) -> Iterator[Any]:
-    is_ours = type(loader.dataset).__module__ == "anybatch.paddle._fetch"
+    is_ours = getattr(type(loader.dataset), "catches_errors", False)
     if is_ours or loader.batch_sampler is None or len(loader.places) > 1:
         return stock_iter(loader)
 
@@ -104,7 +104,7 @@ def _as_paddle_delivers(node: Any) -> Any:
         return node.detach()
     if isinstance(node, Mapping):
         return {key: _as_paddle_delivers(value) for key, value in node.items()}
-    if isinstance(node, Sequence) and not isinstance(node, (str, bytes)):
+    if is_sequence(node):
         return [_as_paddle_delivers(value) for value in node]
     return _Box(node) if is_dataclass(node) else node
 

@@ -28,7 +28,7 @@ from anybatch._patching import Notice, Options
 from anybatch._paths import Path, matches, parse, spell
 from anybatch._run._order import Order
 from anybatch._sizes import CannotCopy, DatasetCopy, load_sample, probe, read_spread
-from anybatch._tree import check_depth, children, get, is_namedtuple, is_number
+from anybatch._tree import check_depth, children, get, is_namedtuple, is_number, is_sequence
 
 _PROBED = 16
 _HOW_TO_PASS = (
@@ -151,17 +151,13 @@ def _has_field(node: Any, pattern: Path) -> bool:
     return any(matches(pattern[:1], (key,)) and _has_field(inside[key], pattern[1:]) for key in inside)
 
 
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
-
-
 def _columns(values: list[Any]) -> dict[Hashable, list[Any]]:
     """What the stock collator would look into, by key. Nothing if the values are not structures alike."""
     first = values[0]
     if all(isinstance(value, Mapping) for value in values):
         keys = dict.fromkeys(key for value in values for key in value)
         return {key: [value[key] if key in value else None for value in values] for key in keys}
-    if all(_is_sequence(value) and len(value) == len(first) for value in values):
+    if all(is_sequence(value) and len(value) == len(first) for value in values):
         positions = first._fields if is_namedtuple(first) else range(len(first))
         return dict(zip(positions, map(list, zip(*values))))
     return {}
@@ -200,7 +196,7 @@ def _form(value: Any) -> object:
         return ()
     if hasattr(value, "shape"):
         return tuple(value.shape)
-    return ("sequence", len(value)) if _is_sequence(value) else type(value)
+    return ("sequence", len(value)) if is_sequence(value) else type(value)
 
 
 def _varying_fields(dataset: Any, order: Order) -> frozenset[Path]:
@@ -236,7 +232,7 @@ def _lists_to_tuples(value: Any, path: Path, failing: Mapping[Path, Any]) -> Any
         return list(value) if type(value) is tuple else value
     if isinstance(value, Mapping):
         return {key: _lists_to_tuples(inner, (*path, key), failing) for key, inner in value.items()}
-    if not _is_sequence(value):
+    if not is_sequence(value):
         return value
     inside = children(value) or dict(enumerate(value))
     items = [_lists_to_tuples(inner, (*path, key), failing) for key, inner in inside.items()]
@@ -246,7 +242,7 @@ def _lists_to_tuples(value: Any, path: Path, failing: Mapping[Path, Any]) -> Any
 def _refuse_change_of_form(path: Path, values: list[Any], batched: Any, fetched: Fetched) -> None:
     """Raise if other batches may hold this field in the stock collator's form, and this one would not."""
     first = values[0]
-    are_lists = all(map(_is_sequence, values))
+    are_lists = all(map(is_sequence, values))
     became_a_list = all(hasattr(value, "shape") for value in values) and not hasattr(batched, "shape")
     if not are_lists and not became_a_list:
         return

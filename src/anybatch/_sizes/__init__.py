@@ -8,12 +8,13 @@ if TYPE_CHECKING:
     from anybatch._sizes._copy import READ_IT_HERE, CannotCopy, DatasetCopy, load_sample, read_batch
     from anybatch._sizes._find import Reader, SizesChange, find_sizes, progress_bar
     from anybatch._sizes._headers import IMAGE_SUFFIXES, Header, is_image_path, read_header
-    from anybatch._sizes._measure import Axes, Seen, Survey, elements, look, shapes_in, size_of
+    from anybatch._sizes._measure import MINOR_SHARE, Axes, Seen, Survey, elements, look, shapes_in, size_of
     from anybatch._sizes._probe import PROBED, probe, read_spread
     from anybatch._sizes._store import load_sizes, save_sizes
 
 __all__ = [
     "IMAGE_SUFFIXES",
+    "MINOR_SHARE",
     "PROBED",
     "READ_IT_HERE",
     "Axes",
@@ -47,7 +48,7 @@ if not TYPE_CHECKING:
             "_copy": "READ_IT_HERE CannotCopy DatasetCopy load_sample read_batch",
             "_find": "Reader SizesChange find_sizes progress_bar",
             "_headers": "IMAGE_SUFFIXES Header is_image_path read_header",
-            "_measure": "Axes Seen Survey elements look shapes_in size_of",
+            "_measure": "MINOR_SHARE Axes Seen Survey elements look shapes_in size_of",
             "_probe": "PROBED probe read_spread",
             "_store": "load_sizes save_sizes",
         },

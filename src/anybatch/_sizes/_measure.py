@@ -19,7 +19,7 @@ from anybatch._tree import no_such_path
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
 
-_MINOR_SHARE = 0.01
+MINOR_SHARE = 0.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +113,7 @@ class Survey:
         """
         paths = [path for path in self.tables if only is None or isinstance(self.layout(path), only)]
         ragged = {path: axes for path in paths if (axes := self.padded_axes(path))}
-        least = 0 if minor else _MINOR_SHARE * sum(map(self.weight, paths))
+        least = 0 if minor else MINOR_SHARE * sum(map(self.weight, paths))
         chosen = {path: axes for path, axes in ragged.items() if self.weight(path) >= least}
         if chosen or not paths:
             return chosen

@@ -84,7 +84,7 @@ class Fetch:
     """The epoch that this copy of the dataset was last told."""
 
     catches_errors: ClassVar[bool] = True
-    """Tells a `Padded` dataset below that this loader needs no guard."""
+    """Tells a `Padded` dataset below, and `anybatch run`, that this loader needs no guard."""
 
     _broken: Failure | None = None
     _stream: tuple[Turn, Iterator[Fetched]] | None = None

@@ -27,7 +27,7 @@ from anybatch._loader import Pass as PlannedPass
 from anybatch._sizes import PROBED, DatasetCopy
 from anybatch.paddle._fetch import Fetch, Turn
 from anybatch.paddle._job import NumpyGenerator, paddle_job
-from anybatch.paddle._pass import Engine, Pass, StockLoader
+from anybatch.paddle._pass import Engine, Pass
 
 if TYPE_CHECKING:
     from anybatch._plan import Sizes
@@ -38,7 +38,7 @@ _NOT_GIVEN: Any = ...
 _passes = count()
 
 
-class DataLoader(StockLoader):  # type: ignore[misc]
+class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
     """`paddle.io.DataLoader` with every stock argument, for samples of any shape.
 
     An error in the dataset, the sampler or `collate_fn` is raised by the loop, in its turn, with or without

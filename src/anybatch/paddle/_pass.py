@@ -21,9 +21,6 @@ from anybatch.paddle._workers import begin, death, shut_down
 
 _NUMPY, _PADDLE = get_backend("numpy"), get_backend("paddle")
 
-StockLoader = paddle.io.reader.DataLoader
-"""From the module that defines it, since `anybatch run` replaces `paddle.io.DataLoader`."""
-
 
 class Requests:
     """The batch sampler that Paddle sees. It ends with an `End`, and keeps a sampler's error for the caller."""
@@ -58,7 +55,7 @@ class Engine:
         self.persistent = settings["_persistent_workers"] and settings["num_workers"] > 0
         self.queued, self.place, self.current = fetch.queued, settings["places"][0], 0
         # Not constructed again, which would tune the workers and split the batches over ranks a second time.
-        self._loader = object.__new__(StockLoader)
+        self._loader = object.__new__(paddle.io.DataLoader)
         vars(self._loader).update(
             settings,
             dataset=fetch,

@@ -16,7 +16,7 @@ from anybatch._loader import BatchSampler
 from anybatch._paths import Path, matches, parse, spell
 from anybatch._plan import Options, Planner, ShortBatches, fit_short_batches, read_table
 from anybatch._plan._limits import make_limits
-from anybatch._sizes import Axes, Seen, Survey, load_sizes
+from anybatch._sizes import MINOR_SHARE, Axes, Seen, Survey, load_sizes
 from anybatch._tree import no_such_path
 from anybatch.tensorflow._carry import Carrier
 from anybatch.tensorflow._fields import GraphField
@@ -27,8 +27,6 @@ _MOST_BUCKETS = 16
 _BATCHES_A_BUCKET = 4
 _RUNGS = 1.2 ** np.arange(1, 65)
 _ANY_LENGTH = 2**40
-_MINOR_SHARE = 0.01
-"""Under `mixing=0`, fields with less than this share of the elements are still padded."""
 
 Planned = list[tuple[GraphField, Axes]]
 
@@ -101,7 +99,7 @@ def choose_buckets(
     chosen = survey.choose(minor=static, only=Pad if static else None)
     if options.mixing == 0:
         # A field may have one shape in the samples that were read, and another later.
-        least = _MINOR_SHARE * sum(map(survey.weight, tables))
+        least = MINOR_SHARE * sum(map(survey.weight, tables))
         chosen |= {path: () for path in tables if survey.weight(path) >= least}
     leading = [f for f in named if f.path in tables] or [f for f in known if f.path in chosen] or known
     planned = [(field, _axes(field, tables[field.path])) for field in leading]

@@ -16,12 +16,12 @@ from anybatch._doctor import (
     Exhibits,
     Finding,
     Options,
-    Pipeline,
     Report,
     Skipped,
     summarise,
 )
 from anybatch._errors import BatchError
+from anybatch._random import preserved_random_state
 from anybatch._toolkits.configs import _paddledet, _paddleseg
 from anybatch._toolkits.configs._part import Part
 from anybatch._toolkits.configs._toolkit import import_toolkit, origin
@@ -47,7 +47,7 @@ def examine_config(file: str, options: Options) -> Report:
             "train_dataset, val_dataset, TrainDataset or EvalDataset. Give the file that you train with."
         )
     # Seeded, so that random transforms give the same report each time.
-    with Pipeline(None).untouched(), warnings.catch_warnings():
+    with preserved_random_state(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They are about the toolkit's own code.
         random.seed(0)
         np.random.seed(0)

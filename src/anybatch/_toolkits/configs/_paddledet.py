@@ -33,7 +33,7 @@ from anybatch._doctor import (
     what_was_skipped,
 )
 from anybatch._errors import BatchError, some
-from anybatch._toolkits._heads import class_names, form_for, is_ground_truth, reads_pad_mask
+from anybatch._toolkits._heads import Form, class_names, form_for, is_ground_truth, reads_pad_mask
 from anybatch._toolkits.configs._part import EVAL_BATCH_SIZE, FOR_EVALUATION, RUN, Part
 from anybatch._toolkits.configs._steps import add_steps, find_cause, set_key, unlike_pair
 from anybatch._toolkits.configs._toolkit import building, describe, run_command, script
@@ -50,9 +50,6 @@ _ROUNDS = 3
 _MOST_PAIRS = 6
 
 Batch = list[Any]
-
-_PAD_GT, _PAD_BOX, _LISTS = "PadGT", "PadBox", "collate_batch: false"
-"""Forms of ground truth, named by what the model's own reader has in its config."""
 
 
 def plan(
@@ -258,7 +255,7 @@ class _Split:
             advice = "Look at what it needs of the steps before it, and of the dataset's data_fields."
             fix = ""
             # On NumPy 2.4, Gt2YoloTarget raises on boxes that PadBox has not padded.
-            if _PAD_BOX in self._forms() and (change := self._change(case.dataset, batches, ())):
+            if Form.ZERO_BOXES in self._forms() and (change := self._change(case.dataset, batches, ())):
                 advice, fix = f"It needs padded boxes, so {change[0]}:", change[1]
             case.report("raises", "error", (), (), message, advice=advice, fix=fix, seen={})
             return {}
@@ -346,17 +343,17 @@ class _Split:
         parts = self.config.get(architecture) if isinstance(architecture, str) else None
         return class_names(parts) if isinstance(parts, Table) else []
 
-    def _forms(self) -> list[str]:
+    def _forms(self) -> list[Form]:
         """The forms of ground truth that what follows the reader can take, the likeliest first."""
         architecture = self.config.get("architecture")
         classes = self._classes()
         if self.reader_name == "TrainReader" and classes:
             form = form_for(classes)
-            return [] if form is None else [form.value]
+            return [] if form is None else [form]
         # The two-stage detectors take a list of each image's ground truth, and most others padded arrays.
-        forms = [] if "RCNN" in str(architecture) else [_PAD_GT]
+        forms = [] if "RCNN" in str(architecture) else [Form.MASKED]
         if not self.calibrates:
-            forms.append(_LISTS)
+            forms.append(Form.LISTS)
         return forms
 
     def _change(self, samples: _Samples, batches: list[Batch], keys: Sequence[str]) -> tuple[str, str] | None:
@@ -365,7 +362,7 @@ class _Split:
             # Padding would change the detections, and so the score.
             return set_key(self.config, self.reader_name, "batch_size", 1)
         added = []
-        forms: list[str | None] = [*self._forms()]
+        forms: list[Form | None] = [*self._forms()]
         if "image" in keys:
             image_step = self._image_step()
             if image_step is None:
@@ -379,17 +376,17 @@ class _Split:
         position = min(targets, default=len(steps))
         for form in forms:
             new = list(added)
-            if form == _PAD_BOX:
+            if form is Form.ZERO_BOXES:
                 # PadBox cuts off the boxes beyond its number.
-                new.append({form: {"num_max_boxes": samples.most_boxes()}})
-            elif form is not None and form != _LISTS:
-                new.append({form: {}})
+                new.append({form.value: {"num_max_boxes": samples.most_boxes()}})
+            elif form is not None and form is not Form.LISTS:
+                new.append({form.value: {}})
             changes: dict[str, Any] = {_STEPS: [*steps[:position], *new, *steps[position:]]}
-            if form == _LISTS:
+            if form is Form.LISTS:
                 changes["collate_batch"] = False
             if not _try(self._reader(**changes), batches).stacks:
                 continue
-            if form != _LISTS:
+            if form is not Form.LISTS:
                 return add_steps(self.config, self.reader_name, _STEPS, position, *new)
             where, line = set_key(self.config, self.reader_name, "collate_batch", False)
             if not new:

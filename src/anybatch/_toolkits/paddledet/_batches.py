@@ -70,8 +70,7 @@ class ReaderCollate:
             len(record["gt_bbox"]) for record in getattr(dataset, "roidbs", None) or () if "gt_bbox" in record
         }
         is_batched = getattr(loader.batch_sampler, "batch_size", 1) > 1
-        pads_boxes = any(form.value in steps for form in Form)
-        boxes_vary = is_batched and len(counts) > 1 and compose.collate_batch and not pads_boxes
+        boxes_vary = is_batched and len(counts) > 1 and compose.collate_batch and not _pads_boxes(steps)
         pads_images = bool(steps & {"PadBatch", "PadMaskBatch"})
         may_pad_images = purpose is Purpose.TRAINING and is_batched and not pads_images
         stride = options.multiple_of or _STRIDE
@@ -80,9 +79,9 @@ class ReaderCollate:
         if purpose is Purpose.CALIBRATION and options.calibration_size is not None:
             height, width = options.calibration_size
             fixed = FixedShapes((height, width), max(counts, default=0))
-        elif purpose is Purpose.CALIBRATION and is_batched:
+        elif purpose is Purpose.CALIBRATION and is_batched and (boxes_vary or not pads_images):
             sizes = largest_images(dataset, compose)
-            if boxes_vary or (len(sizes) > 1 and not pads_images):
+            if boxes_vary or len(sizes) > 1:
                 fixed = FixedShapes(_canvas(sizes, stride), max(counts, default=0))
         parts = configured_parts()
         return cls(
@@ -135,14 +134,13 @@ class ReaderCollate:
         return self._stack(samples) if boxes_are_padded else self._stack_in_form(samples)
 
     def _pad_images(self, samples: list[Sample]) -> list[Sample]:
-        if not self.images_vary and not _differ(samples, "image"):
-            return samples
-        if "pad_mask" in samples[0]:
+        differ = _differ(samples, "image")
+        if not (differ or self.images_vary) or "pad_mask" in samples[0]:
             return samples
         operators = import_module("ppdet.data.transform")
         if self.reads_pad_mask:
             transform = operators.PadMaskBatch(self.stride, return_pad_mask=True)
-        elif "NormalizeBox" in self.steps and not _differ(samples, "image"):
+        elif "NormalizeBox" in self.steps and not differ:
             return samples
         elif "NormalizeBox" in self.steps:
             raise BatchError(
@@ -200,7 +198,7 @@ class ReaderCollate:
         reads_mask = self.purpose is Purpose.TRAINING and self.form in (Form.MASKED, Form.MASKED_ROTATED)
         if self.purpose is Purpose.TRAINING and self.form is None:
             return False
-        return self.boxes_vary or (reads_mask and not any(form.value in self.steps for form in Form))
+        return self.boxes_vary or (reads_mask and not _pads_boxes(self.steps))
 
     def _choose_form(self, samples: list[Sample]) -> Form:
         if self.form is not None:
@@ -221,6 +219,10 @@ def one_at_a_time_where_apart(batches: Iterator[Any]) -> Iterator[Any]:
             yield from batch[_APART]
         else:
             yield batch
+
+
+def _pads_boxes(steps: frozenset[str]) -> bool:
+    return any(form.value in steps for form in Form)
 
 
 def _differ(samples: Sequence[Sample], key: str) -> bool:

@@ -118,24 +118,17 @@ def _batching(calls: list[_Call], patches: Patches, loader: Any) -> Batching | N
     if call is None:
         # The program's own loop, whose model we are not told.
         call = _Call("loop", dataset, InputSizes(None, patches), Padding.of(dataset, patches))
-    if call.evaluation is None:
-        return Batching(call.padding.collate, partial(_training_batches, call))
-    order = call.evaluation.order(dataset, loader.batch_sampler)
-    return Batching(call.padding.collate, partial(_evaluation_batches, call, call.evaluation), order)
+    order = None if call.evaluation is None else call.evaluation.order(dataset, loader.batch_sampler)
+    return Batching(call.padding.collate, partial(_hand_over, call), order)
 
 
-def _training_batches(call: _Call, collated: Iterator[Any]) -> Iterator[Any]:
+def _hand_over(call: _Call, collated: Iterator[Any]) -> Iterator[Any]:
+    if call.evaluation is not None:
+        collated = call.evaluation.in_turn(collated)
     for batch, indices, was_padded in collated:
-        if isinstance(batch, dict) and "img" in batch:
+        if call.evaluation is None and isinstance(batch, dict) and "img" in batch:
             multiple = call.sizes.multiple_for(batch["img"].shape, stacked=not was_padded)
             batch = call.padding.grow(batch, multiple)
-        call.in_hand = indices
-        yield batch
-        call.in_hand = []
-
-
-def _evaluation_batches(call: _Call, evaluation: Evaluation, collated: Iterator[Any]) -> Iterator[Any]:
-    for batch, indices, _ in evaluation.in_turn(collated):
         call.in_hand = indices
         yield batch
         call.in_hand = []

@@ -14,7 +14,7 @@ from typing import Any
 
 import paddle
 
-from anybatch._patching import Patches
+from anybatch._patching import Patches, tell
 from anybatch._toolkits.paddleseg._padding import Padding
 
 _LARGEST_MULTIPLE = 128
@@ -81,7 +81,7 @@ class InputSizes:
                 self._passed_in_a_row = _ENOUGH_TRIALS
                 return self._multiple
         if multiple > self._multiple and self._patches.is_first(f"multiple {multiple}"):
-            self._patches.tell_once(
+            tell(
                 f"padding the sides of PaddleSeg's images to multiples of {multiple}, since "
                 f"{type(self._model).__name__} fails on {height} x {width}"
             )
@@ -110,6 +110,7 @@ class InputSizes:
 @contextmanager
 def _without_trace(model: Any) -> Iterator[None]:
     """In evaluation mode BatchNorm neither learns nor waits for other ranks. Random numbers are put back."""
+    # The flags are set directly, since a model's own `eval` may fuse its layers for good.
     modes = [(layer, layer.training) for layer in model.sublayers(include_self=True)]
     random_state = paddle.get_rng_state()
     try:

@@ -106,9 +106,8 @@ class Padding:
         dtype = np.result_type(*arrays)
         if dtype.kind != "f" and isinstance(fill, int) and np.array(fill).astype(dtype) != fill:
             dtype = np.dtype("int64")
-        layout = Pad(fill=fill, axes=_spatial_axes(arrays[0].shape, first_size), dtype=dtype)
-        if layout.axes is not None:
-            layout = Pad(fill=fill, axes=layout.axes, dtype=dtype, multiple_of=multiple)
+        axes = _spatial_axes(arrays[0].shape, first_size)
+        layout = Pad(fill=fill, axes=axes, dtype=dtype, multiple_of=None if axes is None else multiple)
         key = str(name)
         samples = [{key: array} for array in arrays]
         return collate_samples(Collator({(key,): layout}, framework="numpy"), samples, Context(indices))[key]
