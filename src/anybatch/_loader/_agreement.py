@@ -17,6 +17,9 @@ among those not left early, which ranks that leave at different times upset.
 
 Ranks on different plans would each wait for the other. A rank that has not been met therefore posts what its
 plan is made of, and the first to see that neither is just looking raises, for both, with their differences.
+
+Unless a launcher holds the store, it ends with process 0. That process therefore gives the others a moment to
+see that the ranks have met. After that they finish the pass without the store.
 """
 
 from __future__ import annotations
@@ -30,7 +33,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from anybatch._loader._messages import Messages, polls, run_alone
+from anybatch._loader._messages import Messages, StoreClosedError, polls, run_alone
 from anybatch._loader._ranks import Ranks
 from anybatch._loader._state import list_differences
 
@@ -53,6 +56,9 @@ class _Signature:
         self.lists = [self.this_pass, self._kept] if every_pass else [f"{key}/begun/1"]
         self.posted: dict[str, Any] | None = None
         self._pid = os.getpid()
+        self._stopped_looking = False
+        for name in (self.this_pass, self._kept):
+            self.messages.add(f"{name}/unaware")
         self._sign(self.this_pass, 1)
         self._sign(self._kept, 1)
 
@@ -61,7 +67,16 @@ class _Signature:
             self.messages.post(f"unmet/{self._member}", value)
             self.posted = value
 
+    def stop_looking(self) -> None:
+        """This rank has seen the others, or no longer needs to."""
+        if not self._stopped_looking:
+            self._stopped_looking = True
+            self.post(None)
+            for name in (self.this_pass, self._kept):
+                self.messages.add(f"{name}/unaware", -1)
+
     def finish(self) -> None:
+        self.stop_looking()
         self.messages.add(self._finished)
 
     def leave(self) -> None:
@@ -69,7 +84,7 @@ class _Signature:
         if os.getpid() == self._pid:
             with suppress(Exception):
                 self._sign(self._kept, -1)
-                self.post(None)
+                self.stop_looking()
 
     def _sign(self, name: str, amount: int) -> None:
         # With `rank` given, several processes may be the same member. It counts once.
@@ -103,7 +118,8 @@ class PlanCheck:
         self._messages = self._signature.messages
         self._on_leaving = weakref.finalize(self, self._signature.leave)
         self._on_leaving.atexit = False
-        self._met = self._finished = False
+        self._met_in: str | None = None
+        self._finished = False
         self._last_look: float | None = None
         self._first_absent = 0
         self._first_seen: dict[str, float] = {}
@@ -127,7 +143,18 @@ class PlanCheck:
             self._wait_for_all()
             self._finished = True
             self._on_leaving.detach()
-            self._signature.finish()
+            with suppress(StoreClosedError):
+                self._signature.finish()
+            if self._ranks.process == 0:
+                self._wait_until_seen()
+
+    def _wait_until_seen(self) -> None:
+        deadline = time.monotonic() + _SECONDS_OF_A_LOOK
+        for _ in polls(self._ranks, "for the other ranks to see this one"):
+            if self._met_in is None or not self._messages.count(f"{self._met_in}/unaware"):
+                return
+            if time.monotonic() > deadline:
+                return
 
     def _wait_for_all(self) -> None:
         started = time.monotonic()
@@ -147,10 +174,15 @@ class PlanCheck:
 
     def _all_have_begun(self) -> bool:
         global _seconds_unmet
-        if not self._met and max(map(self._messages.count, self._signature.lists)) >= self._ranks.members:
-            self._met, _seconds_unmet = True, 0.0
-            self._signature.post(None)
-        return self._met
+        if self._met_in is not None:
+            return True
+        for name in self._signature.lists:
+            if self._messages.count(name) >= self._ranks.members:
+                self._met_in, _seconds_unmet = name, 0.0
+                with suppress(StoreClosedError):
+                    self._signature.stop_looking()
+                return True
+        return False
 
     def _has_signed(self, member: int, lists: list[str]) -> bool:
         return any(self._messages.count(f"{name}/{member}") for name in lists)
@@ -227,6 +259,10 @@ class StepCheck:
             self._messages.add(f"{self._key}/begun")
 
     def at_end(self, steps: int) -> None:
+        with suppress(StoreClosedError):  # Process 0 has ended, so it is not waiting for this rank.
+            self._compare(steps)
+
+    def _compare(self, steps: int) -> None:
         messages, members = self._messages, self._ranks.members
         messages.add(self._finished)
         messages.add(f"{self._key}/ended_at/{steps}")

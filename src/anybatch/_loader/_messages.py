@@ -7,6 +7,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from anybatch._loader._ranks import Ranks
@@ -20,28 +21,49 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
 _log = logging.getLogger("anybatch")
 
 
+class StoreClosedError(ValueError):
+    """The job's store is gone. Unless a launcher holds it, it ends with process 0."""
+
+
 class Messages:
     """Counters and JSON values under our own prefix. No method waits for another rank."""
 
     def __init__(self, ranks: Ranks) -> None:
         assert ranks.store is not None
-        self._store = ranks.store
+        self._store, self._member = ranks.store, ranks.member
 
     def add(self, key: str, amount: int = 1) -> int:
-        return int(self._store.add(f"anybatch/count/{key}", amount))
+        with self._connection():
+            return int(self._store.add(f"anybatch/count/{key}", amount))
 
     def count(self, key: str) -> int:
         return self.add(key, 0)
 
     def post(self, key: str, value: object) -> None:
-        self._store.set(f"anybatch/value/{key}", json.dumps(value))
+        text = json.dumps(value)
+        with self._connection():
+            self._store.set(f"anybatch/value/{key}", text)
         self.add(f"posted/{key}")
 
     def read(self, key: str) -> Any:
         """The value posted last, or None. A store's own `get` would wait for one."""
         if not self.count(f"posted/{key}"):
             return None
-        return json.loads(self._store.get(f"anybatch/value/{key}"))
+        with self._connection():
+            text = self._store.get(f"anybatch/value/{key}")
+        return json.loads(text)
+
+    @contextmanager
+    def _connection(self) -> Iterator[None]:
+        try:
+            yield
+        # PyTorch and JAX report a lost connection as a RuntimeError, and Paddle as any of the three.
+        except (RuntimeError, ValueError, OSError) as error:
+            raise StoreClosedError(
+                f"Rank {self._member} cannot reach the job's store, so it seems that process 0 has ended "
+                "before this rank saw it run this loader. If only this rank is meant to run it, give it all "
+                "the samples:\n  world_size=1\nOtherwise put a barrier at the end of the program."
+            ) from error
 
 
 def timeout_of(ranks: Ranks) -> float:

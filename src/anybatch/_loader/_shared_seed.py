@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
-from anybatch._loader._messages import Messages, polls, run_alone
+from anybatch._loader._messages import Messages, StoreClosedError, polls, run_alone
 from anybatch._loader._ranks import Ranks
 
 
@@ -65,5 +66,6 @@ class SharedSeed:
             return
         (counter, slot), self._held = self._held, None
         messages = Messages(ranks)
-        if messages.count(counter) == slot:
-            messages.add(counter)
+        with suppress(StoreClosedError):  # Then no slot can be read again.
+            if messages.count(counter) == slot:
+                messages.add(counter)
