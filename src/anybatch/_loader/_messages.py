@@ -57,7 +57,7 @@ class Messages:
     def _connection(self) -> Iterator[None]:
         try:
             yield
-        # PyTorch and JAX report a lost connection as a RuntimeError, and Paddle as any of the three.
+        # PyTorch reports a lost connection as a RuntimeError, and Paddle 2.6 and 3.3 as a ValueError.
         except (RuntimeError, ValueError, OSError) as error:
             raise StoreClosedError(
                 f"Rank {self._member} cannot reach the job's store, so it seems that process 0 has ended "
