@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from anybatch.torch._exact import _input_checks
+from anybatch._exact._arguments import _conventions
 from tests.exact.loop import assert_close, draw, exact, loss_of, pad, torch
 
 pytestmark = pytest.mark.filterwarnings("ignore::anybatch.BatchWarning")
@@ -179,8 +179,8 @@ def test_right_padding_is_not_refused_whatever_it_holds():
 
 
 def test_a_device_is_read_on_few_calls(monkeypatch):
-    monkeypatch.setattr(_input_checks, "_device_calls", Counter())
-    looks = [_input_checks._is_due("one input") for _ in range(1000)]
+    monkeypatch.setattr(_conventions, "device_calls", Counter())
+    looks = [_conventions.is_due("one input") for _ in range(1000)]
     assert looks[0]
     assert sum(looks) < 12
 

@@ -17,9 +17,9 @@ from torch.testing import assert_close
 
 import anybatch as ab
 from anybatch._exact import ROUTES
+from anybatch._exact._arguments import _conventions
 from anybatch.geometry import Resize
 from anybatch.torch import DataLoader, accumulate, exact, fit_budget, predict
-from anybatch.torch._exact import _input_checks
 from benchmarks._models import Bert, UNet, conformer
 from benchmarks._training import Transformer, training_step
 from benchmarks._ways import operators, padded
@@ -149,7 +149,7 @@ def nothing_waits_for_the_device(device):
         for route in ROUTES:
             fast = exact(model.to(device), strict=True, route=route)
             # The first calls look at the batch, for padding on the wrong side.
-            _input_checks._device_calls.clear()
+            _conventions.device_calls.clear()
             for _ in range(4):
                 fast(batch, sizes).sum().backward()
             torch.cuda.set_sync_debug_mode("error")
@@ -165,7 +165,7 @@ def left_padding_is_moved_or_refused(device):
     batch, sizes = ab.Collate({"": ab.Pad(side="left")}, with_sizes=True)(samples)
     found = exact(torch.mul).per_sample(batch.to(device), torch.tensor(2.0), sizes)
     assert_close([x.cpu() for x in found], [x[None] * 2 for x in samples])
-    _input_checks._device_calls.clear()
+    _conventions.device_calls.clear()
     with TestCase().assertRaisesRegex(ab.BatchError, "padded on the left"):  # noqa: PT027
         exact(torch.neg)(batch.to(device), sizes[""])
 

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
+from anybatch._exact._arguments import EACH, SHARED, GivenSizes
 from anybatch._paths import Path
-from anybatch.torch._exact._input_sizes import EACH, SHARED, GivenSizes
 from anybatch.torch._exact._nested import PLAIN, flatten, inside
 
 

@@ -18,17 +18,10 @@ from torch import Tensor
 
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
+from anybatch._exact import _arguments as arguments
 from anybatch._paths import Path
-from anybatch.torch._exact._input_checks import refuse_misread
+from anybatch.torch._exact._conventions import CONVENTIONS, refuse_unpadded
 from anybatch.torch._exact._input_lists import ambiguous, are_alike, can_stack, is_per_sample, pad_and_stack
-from anybatch.torch._exact._input_sizes import (
-    USAGE,
-    GivenSizes,
-    checked_shapes,
-    checked_starts,
-    no_tensor,
-    refuse_unpadded,
-)
 from anybatch.torch._exact._nested import PLAIN, flatten, inside, map_nested, refill, with_items
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -50,7 +43,7 @@ class Inputs:
     """The arguments of one call, checked against their sizes."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        args, kwargs, given = _take_sizes(args, kwargs)
+        args, kwargs, given = arguments.take_sizes(args, kwargs)
         self.tensors: list[Tensor] = []
         """Each is `[B, ...]`, padded at the end of its axes."""
         self.shapes: list[Array] = []
@@ -61,10 +54,11 @@ class Inputs:
         """The tensors without axes, which go to every sample as they are."""
 
         self._lists: list[tuple[str, Sequence[Any]]] = []
-        self._sizes = sizes = GivenSizes(args, kwargs, given)
+        self._sizes = sizes = arguments.GivenSizes(args, kwargs, given, CONVENTIONS)
         self._tables: dict[Path, Array] = {}
         for path, entry in sizes.tables.items():
-            self._tables[path] = checked_shapes(entry.tensor, entry.value, sizes.name(path))
+            refuse_unpadded(entry.tensor, sizes.name(path))
+            self._tables[path] = arguments.checked_shapes(sizes, path)
         self._starts: dict[Path, Array] = {}
         self._unsized: dict[Path, Tensor] = {}
         self.rows, device = _count_rows(sizes)
@@ -72,10 +66,10 @@ class Inputs:
         self._kwargs = {name: self._template(value, (name,)) for name, value in kwargs.items()}
         if device is None:
             if not self.tensors:
-                raise no_tensor()
+                raise arguments.no_tensor()
             device = self.tensors[0].device
         self.device: torch.device = device
-        refuse_misread(sizes, self._tables, self._starts, self._unsized)
+        arguments.refuse_misread(sizes, self._tables, self._starts, self._unsized)
 
     @property
     def lists(self) -> list[tuple[str, list[Any]]]:
@@ -158,14 +152,12 @@ class Inputs:
         left_padding = self._sizes.left_padding.get(path)
         if shapes is None:
             if left_padding is not None:
-                raise BatchError(
-                    f"sizes gives the left padding of {self._sizes.name(path)}, but not its sizes.\n{USAGE}"
-                )
+                raise arguments.left_padding_without_sizes(self._sizes.name(path))
             self._unsized[path] = tensor
             shapes = np.empty((self.rows, tensor.ndim - 1), np.int64)
             shapes[:] = tensor.shape[1:]
         elif left_padding is not None:
-            self._starts[path] = checked_starts(tensor, shapes, left_padding, self._sizes.name(path))
+            self._starts[path] = arguments.checked_starts(self._sizes, path, shapes, left_padding)
             tensor = _moved_to_start(tensor, self._starts[path])
         return self._add_tensor(tensor, shapes, has_batch_axis=True)
 
@@ -188,25 +180,13 @@ class Inputs:
         return _Hole(_TENSORS, len(self.tensors) - 1)
 
 
-def _take_sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
-    sizes = None
-    if "sizes" in kwargs:
-        kwargs = dict(kwargs)
-        sizes = kwargs.pop("sizes")
-    elif len(args) > 1:
-        args, sizes = args[:-1], args[-1]
-    if sizes is None:
-        raise BatchError(f"exact needs the sizes of the samples.\n{USAGE}")
-    return args, kwargs, sizes
-
-
-def _count_rows(sizes: GivenSizes) -> tuple[int, torch.device | None]:
+def _count_rows(sizes: arguments.GivenSizes) -> tuple[int, torch.device | None]:
     """The number of samples, and the device of the tensor that tells it, if a tensor does."""
     for entry in sizes.tables.values():
         return entry.tensor.shape[0], entry.tensor.device
     if sizes.each_counts:
         if not sizes.each_counts[0]:
-            raise no_tensor()
+            raise arguments.no_tensor()
         return sizes.each_counts[0], None
     open_lists: list[tuple[Path, int]] = []
     tensor = _first_batch(sizes.arguments, (), sizes, open_lists)
@@ -214,11 +194,11 @@ def _count_rows(sizes: GivenSizes) -> tuple[int, torch.device | None]:
         return tensor.shape[0], tensor.device
     if open_lists:
         raise ambiguous(*open_lists[0], sizes)
-    raise no_tensor()
+    raise arguments.no_tensor()
 
 
 def _first_batch(
-    node: Any, path: Path, sizes: GivenSizes, open_lists: list[tuple[Path, int]]
+    node: Any, path: Path, sizes: arguments.GivenSizes, open_lists: list[tuple[Path, int]]
 ) -> Tensor | None:
     """The first tensor that must be a batch. Lists of tensors that may be samples go into `open_lists`."""
     if isinstance(node, Tensor) and node.ndim:

@@ -10,15 +10,11 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from anybatch._collate import DROPPED_BEFORE, LEFT_PADDING, PACKED_ROW
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, some
+from anybatch._errors import BatchError
+from anybatch._exact._arguments._conventions import Conventions, Tensor
 from anybatch._paths import ANY, Path, nearest, parse, spell
-from anybatch.torch._exact._internals import is_transforming
-from anybatch.torch._exact._nested import inside, walk
 
 EACH = "each"
 SHARED = "shared"
@@ -27,7 +23,7 @@ USAGE = """Pass each sample's shape before padding as the last argument, for exa
   batch, sizes = Collate(with_sizes=True)(samples)
   exact(model)(batch["image"], sizes["image"])"""
 
-_PAD_FIX = """  Collate({FIELD: Pad(fill=0)}, with_sizes=True)
+PAD_FIX = """  Collate({FIELD: Pad(fill=0)}, with_sizes=True)
 For FIELD, put its path. Any fill will do, since the model never sees it."""
 
 
@@ -46,11 +42,14 @@ class SizeEntry(NamedTuple):
 class GivenSizes:
     """What `sizes` says about the arguments, by their paths."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Any) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Any, conventions: Conventions
+    ) -> None:
+        self.conventions = conventions
         self.tables: dict[Path, SizeEntry] = {}
         self.left_padding: dict[Path, Any] = {}
         self.lists: dict[Path, str] = {}
-        """`EACH` or `SHARED`, for the lists that have such an entry."""
+        """`EACH` or `SHARED`, for the lists and other values that have such an entry."""
         self.each_counts: list[int] = []
         self.structures: set[Path] = set()
         """The containers that have an entry for something inside them."""
@@ -58,13 +57,13 @@ class GivenSizes:
         self.one_argument = len(args) == 1
         self.arguments: dict[Hashable, Any] = dict(enumerate(args))
         self.arguments.update(kwargs.items())
-        self._bare = self.one_argument and not self.by_path and not _is_boxed(sizes, args[0])
+        self._bare = self.one_argument and not self.by_path and not self._is_boxed(sizes, args[0])
         self._unmatched: dict[Path, Any] = {}
         if self._bare:
             self._take((0,), args[0], sizes, ())
         elif self.by_path:
             self._take_paths(sizes)
-        elif isinstance(sizes, (tuple, list)) and not isinstance(sizes, torch.Size):
+        elif isinstance(sizes, (tuple, list)) and not conventions.is_shape(sizes):
             self._take_inside((), self.arguments, dict(enumerate(sizes)), ())
         else:
             raise BatchError(
@@ -83,6 +82,12 @@ class GivenSizes:
         if len(path) == 1:
             return "the input"
         return repr(spell(path[1:]))
+
+    def is_shared(self, path: Path) -> bool:
+        """Whether the tensors at a path go to every sample whole, since they are under an entry `SHARED`."""
+        if not self.conventions.shares_tensors:
+            return False
+        return any(self.lists.get(path[:length]) == SHARED for length in range(1, len(path) + 1))
 
     def fix(self, added: Mapping[Path, str]) -> str:
         """The user's sizes with further entries, each given as source code, as a line to paste."""
@@ -105,7 +110,8 @@ class GivenSizes:
         """Paths start inside the only positional argument, if there is one, or else at the arguments."""
         root: Path = (0,)
         first = self.arguments.get(0)
-        if isinstance(first, tuple) and first and isinstance(first[0], Tensor) and _rank(sizes.get("")) == 2:
+        starts_with_tensor = isinstance(first, tuple) and first and self.conventions.is_tensor(first[0])
+        if starts_with_tensor and self.conventions.table_rank(sizes.get("")) == 2:
             # A bare array that gained a mask or flags comes first in a tuple, and keeps the path "".
             root = (0, 0)
         for key, value in sizes.items():
@@ -136,9 +142,9 @@ class GivenSizes:
         if not steps:
             self._take(path, node, value, keys)
             return True
-        if isinstance(node, Tensor):
+        if self.conventions.is_tensor(node):
             return self._take_placement(path, steps, value)
-        items = inside(node) or {}
+        items = self.conventions.inside(node) or {}
         found = False
         for key in _matching(steps[0], items):
             if self._follow((*path, key), items[key], steps[1:], value, keys):
@@ -158,16 +164,18 @@ class GivenSizes:
     def _take(self, path: Path, node: Any, value: Any, keys: Path) -> None:
         if value is None:
             return
-        if isinstance(node, Tensor) and node.ndim and not isinstance(value, Mapping):
+        if isinstance(value, str) and value == SHARED and self.conventions.shares_tensors:
+            self.lists[path] = SHARED
+        elif self.conventions.is_batch(node) and not isinstance(value, Mapping):
             self.tables[path] = SizeEntry(node, value, keys)
         elif isinstance(value, str) and isinstance(node, (list, tuple)):
             self._take_list(path, node, value)
-        elif isinstance(node, np.ndarray):
+        elif isinstance(node, np.ndarray) and not self.conventions.is_tensor(node):
             raise BatchError(
                 f"exact takes tensors, but {self.name(path)} is a NumPy array. Collate with:\n"
                 '  Collate(..., framework="torch")'
             )
-        elif (entries := inside(value)) is not None:
+        elif (entries := self.conventions.inside(value)) is not None:
             self._take_inside(path, node, entries, keys)
         else:
             raise self._no_input(path)
@@ -190,25 +198,40 @@ class GivenSizes:
         """Whether an entry can be that of a mask which the model does not get, and cannot be a typing error."""
         if path[-1:] == (LEFT_PADDING,):
             return path[:-1] in self._unmatched
-        if not self.by_path or _rank(value) != 2:
+        conventions = self.conventions
+        if not self.by_path or conventions.table_rank(value) != 2:
             return False
-        for own_path, leaf in walk(self.arguments):
-            if isinstance(leaf, Tensor) and leaf.ndim > 1 and own_path not in self.tables:
+        for own_path, leaf in conventions.walk(self.arguments):
+            has_no_entry = own_path not in self.tables and not self.is_shared(own_path)
+            if has_no_entry and conventions.is_tensor(leaf) and len(conventions.shape(leaf)) > 1:
                 return False
-        unused = _array(value)
+        unused = conventions.integers(value)
+        if unused is None:
+            # It is traced. Whatever it was meant for, no input is left without sizes.
+            return bool(self.tables)
         for entry in self.tables.values():
-            if _rank(entry.value) != 2:
+            table = conventions.integers(entry.value)
+            if table is None or table.ndim != 2:
                 continue
-            table = _array(entry.value)
             for columns in combinations(range(table.shape[1]), unused.shape[1]):
                 if np.array_equal(table[:, list(columns)], unused):
                     return True
         return False
 
+    def _is_boxed(self, sizes: Any, argument: Any) -> bool:
+        """Whether the sizes of an only argument come as a tuple of one table."""
+        if not isinstance(sizes, (tuple, list)) or len(sizes) != 1:
+            return False
+        if isinstance(sizes[0], str):
+            return True
+        if not self.conventions.is_tensor(argument):
+            return False
+        return isinstance(sizes[0], Mapping) or self.conventions.table_rank(sizes[0]) == 2
+
     def _no_input(self, path: Path) -> BatchError:
         known = []
-        for own_path, leaf in walk(self.arguments):
-            if isinstance(leaf, Tensor) and leaf.ndim:
+        for own_path, leaf in self.conventions.walk(self.arguments):
+            if self.conventions.is_batch(leaf) and not self.is_shared(own_path):
                 known.append(self._as_written(own_path))
         if not known:
             return no_tensor()
@@ -222,12 +245,25 @@ class GivenSizes:
         )
 
 
+def take_sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    """A call of `exact` as the model's arguments and the sizes."""
+    sizes = None
+    if "sizes" in kwargs:
+        kwargs = dict(kwargs)
+        sizes = kwargs.pop("sizes")
+    elif len(args) > 1:
+        args, sizes = args[:-1], args[-1]
+    if sizes is None:
+        raise BatchError(f"exact needs the sizes of the samples.\n{USAGE}")
+    return args, kwargs, sizes
+
+
 def no_tensor() -> BatchError:
     return BatchError(f"exact needs a padded tensor before the sizes.\n{USAGE}")
 
 
 def _packed(name: str) -> BatchError:
-    return BatchError(f"exact takes a row for each sample, but {name} is packed. Pad it instead:\n{_PAD_FIX}")
+    return BatchError(f"exact takes a row for each sample, but {name} is packed. Pad it instead:\n{PAD_FIX}")
 
 
 def _renumbered(path: Path) -> BatchError:
@@ -237,98 +273,6 @@ def _renumbered(path: Path) -> BatchError:
         "Give the entries of sizes in the order of the arguments, with None for one that is not padded, "
         f"for example:\n  exact(model)(images, labels, (sizes[{key}], None))"
     )
-
-
-def refuse_unpadded(tensor: Tensor, name: str) -> None:
-    if tensor.is_nested or tensor.layout != torch.strided:
-        raise BatchError(f"exact takes padded tensors, but {name} is nested or sparse. Pad it:\n{_PAD_FIX}")
-
-
-def checked_shapes(tensor: Tensor, sizes: Any, name: str) -> Array:
-    """The int64 `[B, ndim]` shapes of a tensor's samples."""
-    refuse_unpadded(tensor, name)
-    shape = tuple(tensor.shape)
-    given = _integers(sizes)
-    if given is None:
-        raise BatchError(f"The sizes of {name} must be a table of integers, not {sizes!r:.80}.\n{USAGE}")
-    table = _as_columns(given, shape)
-    if table.shape != (shape[0], len(shape) - 1):
-        advice = USAGE
-        if _adds_up_to(table, shape):
-            advice = f"If {name} is packed, pad it instead:\n{_PAD_FIX}"
-        raise BatchError(
-            f"As {name} has shape {shape}, its sizes need shape {(shape[0], len(shape) - 1)}: the "
-            f"whole shape of each sample. They have shape {given.shape}.\n{advice}"
-        )
-    # Read as unsigned, a negative size is too large.
-    misfits = table.view(np.uint64) > np.array(shape[1:], np.uint64)
-    if misfits.any():
-        raise BatchError(
-            f"These sizes do not fit {name}, whose samples are padded to {shape[1:]}:"
-            f"{_listed(table, misfits)}\n{USAGE}"
-        )
-    return table
-
-
-def checked_starts(tensor: Tensor, shapes: Array, left_padding: Any, name: str) -> Array:
-    """Where each sample starts along each axis. `left_padding` is that table, or True for all the padding."""
-    room = np.array(tensor.shape[1:], np.int64) - shapes
-    if isinstance(left_padding, bool):
-        starts: Array = room * left_padding
-        return starts
-    given = _integers(left_padding)
-    if given is None or _as_columns(given, tuple(tensor.shape)).shape != shapes.shape:
-        raise BatchError(
-            f"The {LEFT_PADDING} of {name} must be True, False, or a table of integers of shape "
-            f"{shapes.shape}, not {left_padding!r:.80}."
-        )
-    starts = given.reshape(shapes.shape)
-    misfits = (starts < 0) | (starts > room)
-    if misfits.any():
-        raise BatchError(
-            f"After this {LEFT_PADDING}, samples do not fit {name}, which is padded to "
-            f"{tuple(tensor.shape[1:])}:{_listed(starts, misfits)}\n"
-            "If all its padding is on the left, give True in place of that table."
-        )
-    return starts
-
-
-def _listed(table: Array, misfits: Array) -> str:
-    rows = np.flatnonzero(misfits.any(axis=1))
-    return some([f"\n  batch item {row}: {tuple(table[row].tolist())}" for row in rows])
-
-
-def _as_columns(table: Array, shape: tuple[int, ...]) -> Array:
-    """Samples with one axis may give their lengths as `[B]`."""
-    if table.ndim == 1 and len(shape) == 2:
-        return table[:, None]
-    return table
-
-
-def _adds_up_to(table: Array, shape: tuple[int, ...]) -> bool:
-    """Whether samples of these shapes can have been packed into an array of this shape."""
-    if table.ndim != 2 or not table.size:
-        return False
-    largest = table.max(axis=0)
-    if table.shape[1] == len(shape) - 1:
-        # Packed rows are fewer than their samples, and longer than any.
-        return len(table) > shape[0] and table.prod(axis=1).sum() <= np.prod(shape)
-    if table.shape[1] != len(shape):
-        return False
-    for axis, total in enumerate(table.sum(axis=0)):
-        others_agree = np.array_equal(np.delete(largest, axis), np.delete(shape, axis))
-        if others_agree and total <= shape[axis]:
-            return True
-    return False
-
-
-def _is_boxed(sizes: Any, argument: Any) -> bool:
-    """Whether the sizes of an only argument come as a tuple of one table."""
-    if not isinstance(sizes, (tuple, list)) or len(sizes) != 1:
-        return False
-    if isinstance(sizes[0], str):
-        return True
-    return isinstance(argument, Tensor) and (isinstance(sizes[0], Mapping) or _rank(sizes[0]) == 2)
 
 
 def _steps(key: Hashable) -> Path:
@@ -352,37 +296,3 @@ def _quoted(key: Hashable) -> str:
     if '"' in text or "\\" in text:
         return text
     return text.replace("'", '"')
-
-
-def _array(sizes: Any) -> Array:
-    if isinstance(sizes, Tensor) and is_transforming():
-        # In PyTorch 2.6 even `tolist` needs the memory.
-        return np.reshape([length.item() for length in sizes.flatten()], sizes.shape)
-    if isinstance(sizes, Tensor):
-        try:
-            return sizes.numpy()
-        except (RuntimeError, TypeError):
-            # It is on a device, or NumPy lacks its type.
-            return np.array(sizes.tolist())
-    if isinstance(sizes, (list, tuple)):
-        return np.array([_array(item) for item in sizes])
-    return np.asarray(sizes)
-
-
-def _integers(sizes: Any) -> Array | None:
-    """A copy of a table of integers as int64, or None for anything else."""
-    try:
-        table = _array(sizes)
-    except ValueError:
-        return None
-    if not table.ndim or (table.size and table.dtype.kind not in "iu"):
-        return None
-    return table.astype(np.int64, order="C")
-
-
-def _rank(sizes: Any) -> int:
-    """The number of axes of a table of integers, or 0 for anything else."""
-    table = _integers(sizes)
-    if table is None:
-        return 0
-    return table.ndim

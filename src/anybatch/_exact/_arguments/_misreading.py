@@ -5,25 +5,17 @@ without sizes, so the model would get a mask that is longer than its sample. Bot
 ever refuse. Each looks at a few elements first, and reads a whole tensor only if those are suspicious.
 """
 
-from collections import Counter
 from collections.abc import Hashable, Mapping
 from itertools import combinations
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from anybatch._collate import LEFT_PADDING
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError, some
+from anybatch._exact._arguments._conventions import Conventions, Tensor
+from anybatch._exact._arguments._given_sizes import GivenSizes
 from anybatch._paths import Path
-from anybatch.torch._exact._input_sizes import GivenSizes, SizeEntry
-from anybatch.torch._exact._internals import is_transforming
-
-# Reading a device waits for its queue. A pipeline pads every batch in the same way, so a few looks are enough.
-_FIRST_LOOKS = 3
-_CALLS_BETWEEN_LOOKS = 128
-_device_calls: Counter[Hashable] = Counter()
 
 # Left padding is refused only if real data would start with such runs less often than this.
 _CHANCE = 1e-3
@@ -36,48 +28,22 @@ def refuse_misread(
     unsized: Mapping[Path, Tensor],
 ) -> None:
     """`tables` are the shapes of the tensors that have sizes, and `starts` the left padding that is known."""
+    conventions = sizes.conventions
     for path in tables:
         if path not in starts:
             _refuse_if_left_mask(path, tables, starts, sizes)
     for path, shapes in tables.items():
         entry = sizes.tables[path]
-        if path not in starts and _shows_left_padding(entry.tensor, shapes, path):
+        if path not in starts and _shows_left_padding(conventions, entry.tensor, shapes, path):
             raise _left_padded(path, shapes, sizes)
     for mask_path, mask in unsized.items():
-        if mask.ndim > 1:
+        if len(conventions.shape(mask)) > 1:
             for path, shapes in tables.items():
                 _refuse_if_mask(mask, mask_path, path, shapes, starts.get(path), sizes)
 
 
-def _may_read(tensor: Tensor, check: Hashable) -> bool:
-    if tensor.is_meta or is_transforming():
-        return False
-    if isinstance(tensor, torch._subclasses.FakeTensor) or tensor.is_quantized:
-        return False
-    if tensor.is_cpu:
-        return True
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    return _is_due((check, tensor.ndim, tensor.dtype, tensor.device))
-
-
-def _is_due(key: Hashable) -> bool:
-    earlier_calls = _device_calls[key]
-    _device_calls[key] += 1
-    return earlier_calls < _FIRST_LOOKS or earlier_calls % _CALLS_BETWEEN_LOOKS == 0
-
-
-def _on_host(tensor: Tensor) -> Array:
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
-    try:
-        return tensor.numpy()
-    except TypeError:
-        # NumPy has no bfloat16 or float8.
-        return tensor.float().numpy()
-
-
-def _shows_left_padding(tensor: Tensor, shapes: Array, path: Path) -> bool:
-    padding = tensor.shape[1:] - shapes
+def _shows_left_padding(conventions: Conventions, tensor: Tensor, shapes: Array, path: Path) -> bool:
+    padding = conventions.shape(tensor)[1:] - shapes
     if not padding.size:
         return False
     row, column = divmod(int(padding.argmax()), padding.shape[1])
@@ -86,13 +52,13 @@ def _shows_left_padding(tensor: Tensor, shapes: Array, path: Path) -> bool:
         padding = padding * shapes.all(axis=1, keepdims=True)
         row, column = divmod(int(padding.argmax()), padding.shape[1])
     width = int(padding[row, column])
-    if not width or not _may_read(tensor, path):
+    if not width or not conventions.may_read(tensor, path):
         return False
 
     # The widest margin, on a line that meets the sample if it lies at the end of every axis.
     index: list[int | slice] = [row] + [-1] * padding.shape[1]
     index[column + 1] = slice(None)
-    line = _on_host(tensor[tuple(index)])
+    line = conventions.read(tensor, tuple(index))
     if width == 1:
         starts_with_fill = line[0] == 0
         ends_with_fill = line[-1] == 0
@@ -101,7 +67,7 @@ def _shows_left_padding(tensor: Tensor, shapes: Array, path: Path) -> bool:
         ends_with_fill = _same(line[-1], line[-2]) and _same(line[-1], line[-width])
     if ends_with_fill or not starts_with_fill:
         return False
-    return _is_left_padded(_on_host(tensor), shapes, column)
+    return _is_left_padded(conventions.read(tensor), shapes, column)
 
 
 def _same(first: complex, second: complex) -> bool:
@@ -181,7 +147,8 @@ def _chance_of_repeat(samples: list[Array], widths: list[int]) -> float:
 
 
 def _left_padded(path: Path, shapes: Array, sizes: GivenSizes) -> BatchError:
-    is_padded = (shapes < sizes.tables[path].tensor.shape[1:]).any(axis=1)
+    full = sizes.conventions.shape(sizes.tables[path].tensor)[1:]
+    is_padded = (shapes < full).any(axis=1)
     key = (*path, LEFT_PADDING)
     return BatchError(
         f"It looks as if {sizes.name(path)} is padded on the left, in batch items "
@@ -196,10 +163,11 @@ def _refuse_if_left_mask(
 ) -> None:
     """Raise if the tensor at `path` is a mask that marks its own padding as being on the left."""
     mask, shapes = sizes.tables[path].tensor, tables[path]
-    padding = mask.shape[1:] - shapes
-    if len(tables) == 1 or not _has_flags_at_corners(mask, shapes, padding, (path, "left")):
+    conventions = sizes.conventions
+    padding = conventions.shape(mask)[1:] - shapes
+    if len(tables) == 1 or not _has_flags_at_corners(conventions, mask, shapes, padding, (path, "left")):
         return
-    values = _on_host(mask)
+    values = conventions.read(mask)
     partners = [other for other, table in tables.items() if np.array_equal(table, shapes)]
     # One short sample in half of its row has the left mask as the inverse of its right one.
     is_ambiguous = _marks(values, shapes, np.zeros_like(padding))
@@ -219,21 +187,26 @@ def _refuse_if_mask(
 ) -> None:
     """Raise if `mask` has one value on the samples of the tensor at `path`, and another on their padding."""
     entry = sizes.tables[path]
-    full = tuple(entry.tensor.shape[1:])
-    before, core, after = _without_outer_ones(tuple(mask.shape[1:]))
+    conventions = sizes.conventions
+    full = conventions.shape(entry.tensor)[1:]
+    before, core, after = _without_outer_ones(conventions.shape(mask)[1:])
     for axes in combinations(range(len(full)), len(core)):
         columns = list(axes)
         if not core or tuple(full[axis] for axis in axes) != core:
             continue
         lengths = shapes[:, columns]
         padding = core - lengths
-        if not _has_flags_at_corners(mask, lengths, padding, (mask_path, path, axes)):
+        if not _has_flags_at_corners(conventions, mask, lengths, padding, (mask_path, path, axes)):
             continue
-        values = _on_host(mask).reshape(len(shapes), *core)
+        values = conventions.read(mask).reshape(len(shapes), *core)
         on_left = _marks(values, lengths, padding)
         if not on_left and not _marks(values, lengths, np.zeros_like(padding)):
             continue
-        added = {mask_path: _table_source(entry, columns, len(full), before, after)}
+        added = {mask_path: entry.source()}
+        if len(columns) < len(full) or before or after:
+            added[mask_path] = conventions.columns_source(
+                entry.source(), entry.value, columns, len(full), (before, after)
+            )
         # One short sample in half of its row has the left mask as the inverse of its right one.
         if on_left and (starts is not None or not _marks(values, lengths, np.zeros_like(padding))):
             added[(*mask_path, LEFT_PADDING)] = "True"
@@ -255,13 +228,16 @@ def _without_outer_ones(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...], i
     return start, shape[start:stop], len(shape) - stop
 
 
-def _has_flags_at_corners(mask: Tensor, lengths: Array, padding: Array, check: Hashable) -> bool:
+def _has_flags_at_corners(
+    conventions: Conventions, mask: Tensor, lengths: Array, padding: Array, check: Hashable
+) -> bool:
     """Whether a padded row starts and ends with 0 and 1, or with the 0 and very low number that scores are given."""
-    if not mask.numel() or not padding.any() or not _may_read(mask, check):
+    shape = conventions.shape(mask)
+    if 0 in shape or not padding.any() or not conventions.may_read(mask, check):
         return False
     row = int((padding.any(axis=1) & lengths.all(axis=1)).argmax())
-    first: complex = mask[(row, *[0] * (mask.ndim - 1))].item()
-    last: complex = mask[(row, *[-1] * (mask.ndim - 1))].item()
+    first: complex = conventions.read(mask, (row, *[0] * (len(shape) - 1))).item()
+    last: complex = conventions.read(mask, (row, *[-1] * (len(shape) - 1))).item()
     if (first == 0) == (last == 0):
         return False
     other = first + last
@@ -277,19 +253,3 @@ def _marks(values: Array, lengths: Array, starts: Array) -> bool:
     if not inner.size:
         return False
     return bool((inner == inner[0]).all() and (outer == outer[0]).all() and inner[0] != outer[0])
-
-
-def _table_source(entry: SizeEntry, columns: list[int], rank: int, before: int, after: int) -> str:
-    """Source code for the sizes of a mask, from those of its tensor."""
-    source = entry.source()
-    if len(columns) == rank and not before and not after:
-        return source
-    if not isinstance(entry.value, Tensor):
-        source = f"torch.tensor({source})"
-    if rank == 1:
-        source = f"{source}.reshape(-1, 1)"
-    elif len(columns) < rank:
-        source = f"{source}[:, {columns}]"
-    if before or after:
-        source = f"torch.nn.functional.pad({source}, ({before}, {after}), value=1)"
-    return source
