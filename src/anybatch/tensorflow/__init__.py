@@ -1,9 +1,10 @@
-"""anybatch for TensorFlow: batching in `tf.data`."""
+"""anybatch for TensorFlow: batching in `tf.data`, and exact results for padded batches."""
 
 from anybatch._errors import require
 
 require("tensorflow", extra="tensorflow")
 
 from anybatch.tensorflow._batch import batch  # noqa: E402
+from anybatch.tensorflow._check_padding import check_padding  # noqa: E402
 
-__all__ = ["batch"]
+__all__ = ["batch", "check_padding"]
