@@ -7,15 +7,22 @@ _graph     operations that wait to run    _forms           steps for padded, unp
 _costs     how long each form would take  _packing         which operations run packed
 _groups    splitting samples by size      _passes          improvements to a run of steps
 _routes    the choice of groups and forms _program         steps as one function
-_running   programs along a route
+_running   programs along a route         _probes          guesses about formulas, which guards then check
+
+_arguments reads a call's arguments and sizes, _predict is the driver of `predict`, and _traced applies the rules to
+the symbolic traces of JAX, TensorFlow and Paddle.
 """
 
+from anybatch._exact import _arguments as arguments
+from anybatch._exact import _predict as prediction
 from anybatch._exact import _rules as rules
+from anybatch._exact import _traced as traced
 from anybatch._exact._backend import Effort, Portion, Rates
 from anybatch._exact._graph import Cell, Graph, Job, Jobs, Scope, Task, Variable, finish
 from anybatch._exact._groups import Candidates, candidate, tight_groups
 from anybatch._exact._kinds import KINDS, Call, Outcome, kind
 from anybatch._exact._lowering import Circumstances, Lowering, entering, leaving, lower, lower_plainly
+from anybatch._exact._probes import probe, probed_range
 from anybatch._exact._routes import ROUTES, Estimate, RouteName
 from anybatch._exact._sizes import Rows, Sizes, SizeTable
 from anybatch._exact._spec import Category, Elements, Padding, Spec, respec, spec_of
@@ -30,6 +37,8 @@ from anybatch._exact._symbols import (
     is_real,
     product,
     round_down,
+    substitute,
+    symbols_in,
 )
 from anybatch._exact._tape import Declined, Tape, Value, form
 
@@ -74,6 +83,7 @@ __all__ = [
     "Value",
     "Variable",
     "apply",
+    "arguments",
     "batch_axis",
     "candidate",
     "each",
@@ -87,10 +97,16 @@ __all__ = [
     "lower_plainly",
     "map_arguments",
     "padded",
+    "prediction",
+    "probe",
+    "probed_range",
     "product",
     "respec",
     "round_down",
     "rules",
     "spec_of",
+    "substitute",
+    "symbols_in",
     "tight_groups",
+    "traced",
 ]

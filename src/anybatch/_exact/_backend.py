@@ -40,14 +40,13 @@ class Effort(NamedTuple):
     """Seconds to prepare a kernel for a shape that is new, as that of a group nearly always is."""
 
 
-class Backend(Hashable, Protocol):
+class Speller(Hashable, Protocol):
+    """What it takes to write steps as a function."""
+
     kernels: Mapping[str, Callable[..., Any]]
     """What each name that a rule emits does."""
     namespace: Mapping[str, Any]
     """The names that `spell_mode` uses."""
-
-    def mode(self) -> Hashable:
-        """The settings that change what an operation does, such as whether gradients are on."""
 
     def spell_mode(self, mode: Any, outer: Any) -> str:
         """The source of the context managers that lead from one mode to another."""
@@ -57,6 +56,11 @@ class Backend(Hashable, Protocol):
 
     def on_host(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The function, hidden from the framework's compiler."""
+
+
+class Backend(Speller, Protocol):
+    def mode(self) -> Hashable:
+        """The settings that change what an operation does, such as whether gradients are on."""
 
     def upload(self, table: Array) -> Sequence[Physical]:
         """Each row of a table on the device, without waiting for it."""

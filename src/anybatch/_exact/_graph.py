@@ -186,7 +186,7 @@ class Graph:
         if compiled:
             # Groups would be compiled again for each new number of them.
             program = programs.program(Form.PADDED)
-            tensors = yield program.function(compiled), program.arguments(inputs, sizes)
+            tensors = yield program.function(compiled), program.arguments(inputs, sizes, backend)
         else:
             route = choose(programs.costs(backend.rates()), sizes, self.route, self.estimate)
             run = partial(programs.run, route, self.table, piece.rows)

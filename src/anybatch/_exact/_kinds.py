@@ -15,6 +15,7 @@ class Outcome(NamedTuple):
     """One tensor that the framework's own function gives for the example."""
 
     shape: tuple[int, ...]
+    """A reader of a symbolic trace has no example's result. It gives what its rule reads of this, if anything."""
     elements: Elements
 
 

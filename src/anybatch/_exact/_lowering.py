@@ -50,6 +50,8 @@ class Circumstances:
     has_infinity: bool = False
     """Whether a plain argument is infinite, or so large that a sum of two is."""
     movable: bool = True
+    has_example: bool = True
+    """Whether the framework's function has run on the example, so that the rule must agree with the outcomes."""
 
 
 def lower(
@@ -73,7 +75,8 @@ def lower(
     spoiled = any(value.padding is Padding.ANYTHING for value in values)
     specs = []
     for index, (outcome, traits) in enumerate(zip(known.outcomes, known.traits)):
-        tape.require(tuple(map(tape.example, results[index].shape)) == outcome.shape)
+        if known.has_example:
+            tape.require(tuple(map(tape.example, results[index].shape)) == outcome.shape)
         result = results[index] = _without_empty_formulas(tape, results[index])
         if result.shared:
             result = results[index] = tape.view(result, tape.tensor(result, 1), result.shape, 1)

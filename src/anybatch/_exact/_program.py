@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._backend import Backend, Physical
+from anybatch._exact._backend import Backend, Physical, Speller
 from anybatch._exact._passes import Steps
 from anybatch._exact._sizes import Sizes
 from anybatch._exact._steps import FRAME, ROWS, Each, Key, Padded, Slot, Step, slots_read
@@ -39,13 +39,14 @@ class Frame:
 class Program:
     """Call `function(...)(*arguments(...))`, in the mode that the program was written for."""
 
-    def __init__(self, steps: Steps, mode: Hashable, backend: Backend, *, shares: bool = False) -> None:
+    def __init__(self, steps: Steps, mode: Hashable, backend: Speller, *, shares: bool = False) -> None:
         self._backend = backend
         self.pauses = shares and any(step.pooled for step in steps.steps)
         """Whether it waits for the other groups at pooled steps."""
-        self._constants: list[Any] = []
+        self.constants: list[Any] = []
         self._functions: dict[tuple[Any, bool], str] = {}
-        self._tables: dict[str, dict[Expr, int]] = {"ints": {}, "reals": {}, "padded": {}, "keys": {}}
+        self.tables: dict[str, dict[Expr, int]] = {"ints": {}, "reals": {}, "padded": {}, "keys": {}}
+        """The formulas whose values the function takes, in their order."""
         self._names = {ROWS: "rows", FRAME: "frame"}
         self.source = self._write(steps, mode)
         self._names.clear()
@@ -56,15 +57,22 @@ class Program:
             self._defined[compiled] = _define(self.source, tuple(self._functions), self._backend, compiled)
         return self._defined[compiled]
 
-    def arguments(self, inputs: list[Physical], sizes: Sizes) -> tuple[Any, ...]:
+    def own_function(self) -> Callable[..., list[Physical]]:
+        """The function, outside the cache that would keep alive whatever its steps hold."""
+        function: Callable[..., list[Physical]] = _define.__wrapped__(
+            self.source, tuple(self._functions), self._backend, False
+        )
+        return function
+
+    def arguments(self, inputs: list[Physical], sizes: Sizes, backend: Backend) -> tuple[Any, ...]:
         """All the sizes cross to the device in one copy."""
         uploaded: list[Sequence[Physical]] = []
         for table, dtype in (("ints", np.int64), ("reals", np.float64)):
-            values = [sizes.values(size)[:-1] for size in self._tables[table]]
-            uploaded.append(self._backend.upload(np.array(values, dtype)) if values else ())
-        padded = [sizes.padded(size) for size in self._tables["padded"]]
-        frame = Frame(sizes, list(self._tables["keys"]))
-        return inputs, self._constants, frame, frame.rows, *uploaded, padded
+            values = [sizes.values(size)[:-1] for size in self.tables[table]]
+            uploaded.append(backend.upload(np.array(values, dtype)) if values else ())
+        padded = [sizes.padded(size) for size in self.tables["padded"]]
+        frame = Frame(sizes, list(self.tables["keys"]))
+        return inputs, self.constants, frame, frame.rows, *uploaded, padded
 
     def _write(self, program: Steps, outer: Hashable) -> str:
         for index, slot in enumerate(program.inputs):
@@ -137,16 +145,16 @@ class Program:
             return repr(int(arg))
         if type(arg) is float:
             return repr(arg) if math.isfinite(arg) else f"float('{arg}')"
-        self._constants.append(arg)
-        return f"constants[{len(self._constants) - 1}]"
+        self.constants.append(arg)
+        return f"constants[{len(self.constants) - 1}]"
 
     def _place(self, table: str, size: Expr) -> int:
-        entries = self._tables[table]
+        entries = self.tables[table]
         return entries.setdefault(size, len(entries))
 
 
 @lru_cache(maxsize=128)
-def _define(source: str, functions: tuple[tuple[Any, bool], ...], backend: Backend, compiled: bool) -> Any:
+def _define(source: str, functions: tuple[tuple[Any, bool], ...], backend: Speller, compiled: bool) -> Any:
     """Equal programs share one function, so that it is compiled once."""
     scope = dict(backend.namespace)
     for index, (function, host) in enumerate(functions):

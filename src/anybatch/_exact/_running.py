@@ -54,7 +54,7 @@ class Programs:
         whole = table.of(rows)
         if route.is_as_given:
             program = self.program(route.groups[0].form, packs_everything=route.packs_everything)
-            return program.function(False)(*program.arguments(inputs, whole))
+            return program.function(False)(*program.arguments(inputs, whole, self._backend))
         extents = [(range(len(rows)), whole.lengths(spec)) for spec in self._output_specs]
         batches: list[Physical] = [None] * len(extents)
         results = self._results(route, table, rows, inputs)
@@ -80,7 +80,8 @@ class Programs:
         paused = []
         for index, group in enumerate(groups):
             program = self.program(group.form, shares=len(groups) > 1)
-            arguments = program.arguments([column[index] for column in columns], sizes[index])
+            parts = [column[index] for column in columns]
+            arguments = program.arguments(parts, sizes[index], self._backend)
             result: Any = program.function(False)(*arguments)
             if program.pauses:
                 paused.append(result)

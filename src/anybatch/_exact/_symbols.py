@@ -136,6 +136,25 @@ def evaluate(size: Any, memo: Memo) -> Any:
     return memo[size]
 
 
+def substitute(size: Any, replacements: dict[Expr, Any]) -> Any:
+    """A formula with numbers or other formulas in place of some symbols. `replacements` gains its parts."""
+    if not isinstance(size, Expr) or (size.op == "symbol" and size not in replacements):
+        return size
+    if size not in replacements:
+        if size.op == "polynomial":
+            total = 0
+            for factors, weight in size.args:
+                total += math.prod([substitute(atom, replacements) for atom in factors], start=weight)
+            replacements[size] = total
+        else:
+            args = [substitute(arg, replacements) for arg in size.args]
+            is_whole_division = size.op is np.floor_divide and not size.real
+            replacements[size] = (
+                args[0] // args[1] if is_whole_division else apply(size.op, *args, real=size.real)
+            )
+    return replacements[size]
+
+
 def symbols_in(formulas: Iterable[Any]) -> list[Expr]:
     """The symbols that these formulas are made of, in the order of their numbers."""
     seen: set[Expr] = set()
@@ -171,6 +190,9 @@ def _polynomial(terms: Terms) -> Dim:
 
 def _over_constant(size: Expr, divisor: int) -> Dim:
     terms = _terms(size)
+    if all(weight < 0 for factors, weight in terms.items() if factors):
+        # Rounding up is written both as -(-h // 2) and as (h + 1) // 2.
+        return -((divisor - 1 - size) // divisor)
     whole = _polynomial({factors: weight // divisor for factors, weight in terms.items()})
     rest = {factors: weight % divisor for factors, weight in terms.items() if weight % divisor}
     varying = [factors for factors in rest if factors]

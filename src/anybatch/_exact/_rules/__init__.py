@@ -14,6 +14,7 @@ from anybatch._exact._rules._axes import (
 from anybatch._exact._rules._convolution import convolution, image_patches, transposed_convolution
 from anybatch._exact._rules._creation import (
     arange,
+    draw,
     from_numbers,
     full,
     identity_matrix,
@@ -30,6 +31,8 @@ from anybatch._exact._rules._joining import concatenate, pad, split, unbind
 from anybatch._exact._rules._losses import alignment_loss, class_loss, pointwise_loss
 from anybatch._exact._rules._normalisation import batch_norm, group_norm, layer_norm
 from anybatch._exact._rules._pointwise import (
+    DIVISIONS,
+    SAFE_AT,
     Elementwise,
     classify,
     convert,
@@ -39,6 +42,7 @@ from anybatch._exact._rules._pointwise import (
     triangle,
 )
 from anybatch._exact._rules._pooling import adaptive_pool, average_pool, max_pool
+from anybatch._exact._rules._positions import each_position, with_first_repeated
 from anybatch._exact._rules._products import distances, einsum, linear, matmul
 from anybatch._exact._rules._recurrent import recurrent
 from anybatch._exact._rules._reductions import (
@@ -59,9 +63,13 @@ from anybatch._exact._rules._scattering import masked_scatter, put, scatter
 from anybatch._exact._rules._selection import histogram, nonzero
 from anybatch._exact._rules._slicing import flip, narrow, read_slice, roll, write_slice
 from anybatch._exact._rules._sorting import sort, top
+from anybatch._exact._rules._windows import Window, windows
 
 __all__ = [
+    "DIVISIONS",
+    "SAFE_AT",
     "Elementwise",
+    "Window",
     "adaptive_pool",
     "alias",
     "alignment_loss",
@@ -78,7 +86,9 @@ __all__ = [
     "declared",
     "diagonal",
     "distances",
+    "draw",
     "drop_channels",
+    "each_position",
     "einsum",
     "embedding",
     "expand",
@@ -138,5 +148,7 @@ __all__ = [
     "unsqueeze",
     "variance",
     "vector_norm",
+    "windows",
+    "with_first_repeated",
     "write_slice",
 ]

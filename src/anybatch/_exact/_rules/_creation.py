@@ -1,6 +1,6 @@
 """New tensors whose shape or contents depend on a sample's sizes, and random ones."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from anybatch._exact._tape import Tape, Value
 Number = int | float | Expr
 
 
-def _new(call: Call, kernel: str, size: Sequence[Dim], *args: Any) -> Value:
+def _new(call: Call, kernel: str | Callable[..., Any], size: Sequence[Dim], *args: Any) -> Value:
     tape, elements = call.tape, call.result.elements
     shape = with_unit([checked_length(tape, length) for length in size])
     lead = lead_for(shape)
@@ -49,6 +49,12 @@ def normal(call: Call, size: Sequence[Dim], generator: Any = None) -> Value:
 def random_integers(call: Call, size: Sequence[Dim], low: Dim, high: Dim, generator: Any = None) -> Value:
     call.tape.require(call.tape.at_least(high, low + 1))
     return _new(call, "random_integers", size, each(low), each(high), generator)
+
+
+@kind
+def draw(call: Call, size: Sequence[Dim], *args: Any) -> Value:
+    """Random numbers from `function(physical_shape, dtype, device, *args)`, with arguments that samples share."""
+    return _new(call, call.function, size, *map(call.tape.weight, args))
 
 
 @kind

@@ -16,9 +16,12 @@ from anybatch._exact._tape import Value, form
 class Elementwise:
     """What a reader knows of one call of a function on single elements."""
 
-    working_type: Any
-    """The type in which the operands meet. A 0-d operand yields to it, which it would not with a batch axis."""
-    size_type: Any
+    working_type: Any = None
+    """The type in which the operands meet. A 0-d operand yields to it, which it would not with a batch axis.
+
+    None if the framework converts nothing by itself.
+    """
+    size_type: Any = None
     """The type for sizes among the operands."""
     safe: float | None = None
     """A value for the padding at which the function and its derivative are finite. None if any will do."""
@@ -30,6 +33,37 @@ class Elementwise:
     keeps_zeros: bool = False
     """Whether it gives zero where all its tensors are zero."""
     nonnegative: bool = False
+
+    @classmethod
+    def named(cls, name: str) -> "Elementwise":
+        """Those of the function with this name in the tables below. Any other must be finite everywhere."""
+        return cls(
+            safe=SAFE_AT.get(name),
+            first_is_safe=name in DIVISIONS,
+            bounded=_BOUNDED.get(name),
+            keeps_zeros=name in _KEEP_ZEROS,
+            nonnegative=name in ("relu", "relu6"),
+        )
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+DIVISIONS = _names("div divide true_divide truediv floor_divide floordiv remainder mod fmod")
+SAFE_AT = {
+    **dict.fromkeys(_names("exp exp2 expm1 sinh cosh tan bernoulli poisson"), 0),
+    **dict.fromkeys(_names("log log2 log10 log1p sqrt rsqrt reciprocal pow lgamma digamma"), 1),
+    **dict.fromkeys(_names("atan2 arctan2 hypot xlogy addcdiv angle") | DIVISIONS, 1),
+    **dict.fromkeys(_names("asin acos atanh arcsin arccos arctanh erfinv logit"), 0.5),
+    **dict.fromkeys(_names("acosh arccosh"), 2),
+}
+"""A value for the padding at which the function and its derivative are finite."""
+_BOUNDED = {
+    **dict.fromkeys(_names("sigmoid expit tanh sin cos"), True),
+    **dict.fromkeys(_names("log log2 log10 log1p logit xlogy"), False),
+}
+_KEEP_ZEROS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardswish tanh")
 
 
 @kind
@@ -69,7 +103,8 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
         if value.shared:
             return value.slot
         slot = tape.tensor(value, lead) if safe is None else tape.filled(value, lead, safe)
-        dtype = leaf.dtype if leaf.rank or leaf.category == "bool" else traits.working_type
+        keeps_type = leaf.rank or leaf.category == "bool" or traits.working_type is None
+        dtype = leaf.dtype if keeps_type else traits.working_type
         if dtype != leaf.dtype or leaf.elements.device != device:
             return tape.emit("convert", slot, device, dtype)
         return slot

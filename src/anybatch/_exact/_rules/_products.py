@@ -3,6 +3,7 @@
 import string
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 from anybatch._exact._kinds import Call, kind
 from anybatch._exact._steps import Slot, each
@@ -56,7 +57,8 @@ def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
 
 
 @kind
-def einsum(call: Call, equation: str, factors: Sequence[Value]) -> Value:
+def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) -> Value:
+    """The `options` are for the framework's kernel."""
     tape = call.tape
     batch, *unused = [letter for letter in string.ascii_letters if letter not in equation]
     terms, output = _spelled_out(equation, factors, unused)
@@ -78,7 +80,8 @@ def einsum(call: Call, equation: str, factors: Sequence[Value]) -> Value:
         summed = [axis for axis, letter in enumerate(term) if letter not in output]
         slots.append(_factor(tape, factor, 1, summed))
         inputs.append(term if factor.shared else batch + term)
-    slot = tape.emit("contract", f"{','.join(inputs)}->{batch}{output}", slots, call.result.elements.dtype)
+    physical = f"{','.join(inputs)}->{batch}{output}"
+    slot = tape.emit("contract", physical, slots, call.result.elements.dtype, **options)
     shape = [sizes[letter] for letter in output]
     if len(factors) == 2:
         tape.multiplies(*sizes.values())

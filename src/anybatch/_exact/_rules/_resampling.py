@@ -1,4 +1,4 @@
-"""Interpolation of `[N, C, *spatial]`, one axis at a time, with each sample's own scale."""
+"""Interpolation of `[N, C, *spatial]` or `[N, *spatial, C]`, one axis at a time, with each sample's own scale."""
 
 import math
 from collections.abc import Sequence
@@ -21,11 +21,12 @@ def resample(
     method: str,
     align_corners: bool,
     antialias: bool,
+    first: int = 2,
 ) -> Value:
-    """Resize the spatial axes to `wanted`.
+    """Resize the spatial axes, which begin at `first`, to `wanted`.
 
-    `method` is "nearest", "nearest-exact", "linear" or "cubic". An axis is scaled by its factor, or by the ratio
-    of its lengths where that is None.
+    `method` is for the kernel: "nearest", "nearest-exact", "linear", "cubic" or one of the framework's own. An axis
+    is scaled by its factor, or by the ratio of its lengths where that is None.
     """
     tape = call.tape
     tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
@@ -33,8 +34,9 @@ def resample(
     tape.require(not (antialias and align_corners))
     lead = form(x)
     slot = tape.tensor(x, lead)
-    for axis in reversed(range(2, x.rank)):
-        old, new, factor = x.shape[axis], wanted[axis - 2], factors[axis - 2]
+    end = first + len(wanted)
+    for axis in reversed(range(first, end)):
+        old, new, factor = x.shape[axis], wanted[axis - first], factors[axis - first]
         # An antialiasing filter widens with the reduction.
         widening = None
         if antialias:
@@ -43,7 +45,7 @@ def resample(
         sizes = [each(old), each(new)], FRAME, keys, padded(new)
         options = factor, method, align_corners, widening
         slot = tape.emit("resample_axis", slot, axis + lead, *sizes, *options)
-    return tape.value(call.typed(slot), [*x.shape[:2], *wanted], lead, refillable=True)
+    return tape.value(call.typed(slot), [*x.shape[:first], *wanted, *x.shape[end:]], lead, refillable=True)
 
 
 def scaled_length(length: Dim, factor: float) -> Dim:

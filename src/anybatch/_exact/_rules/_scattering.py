@@ -17,7 +17,7 @@ from anybatch._exact._steps import Slot, each, padded
 from anybatch._exact._symbols import Dim
 from anybatch._exact._tape import Tape, Value
 
-Writing = Literal["replace", "add", "fill"]
+Writing = Literal["replace", "add", "fill", "multiply", "min", "max"]
 
 
 def _region(tape: Tape, like: Value, shape: Sequence[Dim]) -> Slot | None:

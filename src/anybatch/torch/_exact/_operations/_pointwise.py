@@ -20,7 +20,6 @@ def _names(text: str) -> frozenset[str]:
 _ARITHMETIC = _names(
     "add sub subtract mul multiply rsub eq ne lt le gt ge greater less greater_equal less_equal not_equal"
 )
-_DIVISIONS = _names("div divide true_divide truediv floor_divide floordiv remainder mod fmod")
 _BITWISE = _names("and or xor lshift rshift bitwise_left_shift bitwise_right_shift")
 _OF_SEVERAL = _names(
     """clamp clip clamp_min clamp_max maximum minimum fmax fmin lerp addcmul copysign heaviside isclose logaddexp
@@ -33,18 +32,7 @@ _OF_ONE = _names(
     hardsigmoid hardshrink softshrink softplus logsigmoid threshold zero conj_physical
     normal uniform exponential random cauchy log_normal geometric"""
 )
-_LOGARITHMS = _names("log log2 log10 log1p logit xlogy")
-# A value for the padding at which the function and its derivative are finite.
-_SAFE_AT = {
-    **dict.fromkeys(_names("exp exp2 expm1 sinh cosh tan bernoulli poisson"), 0),
-    **dict.fromkeys(_names("log log2 log10 log1p sqrt rsqrt reciprocal pow lgamma digamma"), 1),
-    **dict.fromkeys(_names("atan2 arctan2 hypot xlogy addcdiv angle") | _DIVISIONS, 1),
-    **dict.fromkeys(_names("asin acos atanh arcsin arccos arctanh erfinv logit"), 0.5),
-    **dict.fromkeys(_names("acosh arccosh"), 2),
-}
-_BOUNDED = {**dict.fromkeys(_names("sigmoid expit tanh sin cos"), True), **dict.fromkeys(_LOGARITHMS, False)}
-_KEEP_ZEROS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardswish tanh")
-_TAKE_SIZES = _ARITHMETIC | _DIVISIONS | _names("pow where clamp_min clamp_max")
+_TAKE_SIZES = _ARITHMETIC | rules.DIVISIONS | _names("pow where clamp_min clamp_max")
 _TAKE_TENSORS = _TAKE_SIZES | _BITWISE | _OF_SEVERAL | _names("atan2 arctan2 hypot xlogy addcdiv max min")
 # A 0-d tensor may stand for these numbers, but a tensor with a batch axis may not.
 _NUMBERS_ONLY = _names("alpha value rtol atol")
@@ -75,7 +63,7 @@ def _varies(leaf: Any) -> bool:
     return isinstance(leaf, Expr) or (isinstance(leaf, Value) and not leaf.shared)
 
 
-@rule(*_functions(_ARITHMETIC.union(_BITWISE, _OF_SEVERAL, _OF_ONE, _SAFE_AT)))
+@rule(*_functions(_ARITHMETIC.union(_BITWISE, _OF_SEVERAL, _OF_ONE, rules.SAFE_AT)))
 def pointwise(call: Call, /, *args: Any, **kwargs: Any) -> Value:
     tape, stem = call.tape, _stem(call.name)
     if not args and "input" in kwargs and stem != "where":
@@ -91,17 +79,17 @@ def pointwise(call: Call, /, *args: Any, **kwargs: Any) -> Value:
     if stem not in _TAKE_TENSORS and call.name != "bernoulli_":
         tape.require(not any(map(_varies, leaves[1:])))
     reflected = call.name.startswith("__r")
-    safe = _SAFE_AT.get(stem)
-    if stem == "pow" and not reflected and any(leaf in (1, 2, 3) for leaf in leaves[1:]):
-        safe = None
-    traits = rules.Elementwise(
-        *_types(leaves),
-        safe=safe,
-        first_is_safe=stem in _DIVISIONS and not reflected and bool(args) and isinstance(args[0], Value),
-        bounded=_BOUNDED.get(stem),
+    usual = rules.Elementwise.named(stem)
+    is_polynomial = stem == "pow" and not reflected and any(leaf in (1, 2, 3) for leaf in leaves[1:])
+    working_type, size_type = _types(leaves)
+    traits = replace(
+        usual,
+        working_type=working_type,
+        size_type=size_type,
+        safe=None if is_polynomial else usual.safe,
+        first_is_safe=usual.first_is_safe and not reflected and bool(args) and isinstance(args[0], Value),
         copies=stem not in ("positive", "conj_physical"),
-        keeps_zeros=stem in _KEEP_ZEROS or (stem in ("add", "sub") and _are_tensors(args[:2])),
-        nonnegative=stem in ("relu", "relu6"),
+        keeps_zeros=usual.keeps_zeros or (stem in ("add", "sub") and _are_tensors(args[:2])),
     )
     return rules.pointwise(call, args, kwargs, traits)
 
@@ -127,7 +115,7 @@ def _with_nonzero_divisor(function: Callable[..., Tensor]) -> Callable[..., Tens
     return rehearse
 
 
-for _function in _functions(_DIVISIONS):
+for _function in _functions(rules.DIVISIONS):
     rule(_function, rehearse=_with_nonzero_divisor(_function))(pointwise)
 
 

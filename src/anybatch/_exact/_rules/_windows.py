@@ -1,0 +1,106 @@
+"""Convolution and pooling in any layout, with amounts of padding that may follow each sample's size.
+
+With a window of 3 and a stride of 2, "SAME" adds one zero in front of an odd length and none in front of an even one:
+
+    length 5    0 a b c d e 0        length 4    a b c d 0
+
+No amount is right for both. So each sample is moved by its own, and the operation then adds nothing.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anybatch._exact._kinds import Call, kind
+from anybatch._exact._probes import probed_range
+from anybatch._exact._rules._convolution import window_count
+from anybatch._exact._steps import Slot, each, padded
+from anybatch._exact._symbols import Dim, Expr, apply
+from anybatch._exact._tape import Tape, Value, form
+
+
+class Window(NamedTuple):
+    """How an operation slides along one axis."""
+
+    size: int
+    """From its first element to its last, with the gaps of a dilation."""
+    stride: int = 1
+    before: Dim = 0
+    after: Dim = 0
+    spacing: int = 1
+    """How far apart the input's elements are first moved, as in a transposed convolution."""
+
+    @classmethod
+    def same(cls, length: Dim, size: int, stride: int) -> "Window":
+        """One result for each stride. An odd amount of padding has its larger half at the end."""
+        total = ((length + stride - 1) // stride - 1) * stride + size - length
+        if size < stride:
+            total = apply(np.maximum, total, 0)
+        return cls(size, stride, total // 2, total - total // 2)
+
+
+@kind
+def windows(
+    call: Call,
+    x: Value,
+    sliding: Mapping[int, Window],
+    *args: Any,
+    fill: float = 0,
+    lengths: Mapping[int, int] | None = None,
+) -> Value:
+    """`function(batch, sides, *args)`, where `sides` is what it must add before and after each axis in `sliding`.
+
+    The first axis is the function's batch axis. `fill` is what it pads with, and `lengths` are the result's new
+    constant ones, such as its channels.
+    """
+    tape = call.tape
+    tape.require(0 not in sliding)
+    shape = list(x.shape)
+    for axis, length in (lengths or {}).items():
+        shape[axis] = length
+    settled = {}
+    for axis, window in sliding.items():
+        window = window._replace(before=_constant(tape, window.before), after=_constant(tape, window.after))
+        extent = (x.shape[axis] - 1) * window.spacing + 1
+        shape[axis] = window_count(tape, extent, window.before + window.after - window.size, window.stride)
+        settled[axis] = window
+
+    lead = form(x)
+    # Where nothing is added at the end, no real result reads the padding.
+    reads_padding = [axis for axis, window in settled.items() if _overhangs(window)]
+    slot = tape.filled(x, lead, fill, reads_padding)
+    sides = []
+    for axis, window in settled.items():
+        if isinstance(window.before, Expr) or isinstance(window.after, Expr):
+            slot = _moved(tape, slot, axis + lead, window, shape[axis], fill)
+            sides.append((0, 0))
+        else:
+            sides.append((int(window.before), int(window.after)))
+    slot = call.on_batch(slot, lead, sides, *args)
+    if math.isfinite(fill):
+        return tape.value(slot, shape, lead, bounded=True if args else None)
+    return tape.zeroed(tape.value(slot, shape, lead))
+
+
+def _overhangs(window: Window) -> bool:
+    return isinstance(window.after, Expr) or window.after > 0
+
+
+def _constant(tape: Tape, amount: Dim) -> Dim:
+    """A number in place of a formula that always has the same value."""
+    if not isinstance(amount, Expr):
+        return amount
+    least, most = probed_range(amount)
+    return least if least == most and tape.equal(amount, least) else amount
+
+
+def _moved(tape: Tape, slot: Slot, axis: int, window: Window, count: Dim, fill: float) -> Slot:
+    """Each sample after its own padding, and as long as the last window needs."""
+    tape.require(window.spacing == 1)
+    least, most = probed_range(window.before)
+    tape.require(least >= 0 and most - least <= max(window.size, window.stride))
+    tape.require(tape.at_least(window.before, least) and tape.at_least(most, window.before))
+    length = (count - 1) * window.stride + window.size
+    return tape.emit("shift", slot, axis, each(window.before), least, most, padded(length), fill)

@@ -1,0 +1,306 @@
+"""What a reader writes on: the operations of a symbolic trace, each lowered by its rule.
+
+A reader of `y = relu(x @ weight)` does this:
+
+    weight = builder.constant(array)
+    product = builder.apply(rules.matmul, x, weight)
+    y = builder.pointwise("relu", framework.relu, [product])
+
+Operations on shared tensors alone, such as weights, need no rule: `builder.shared` runs them once, as they are.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from anybatch._exact import _rules as rules
+from anybatch._exact._kinds import Call, Outcome
+from anybatch._exact._lowering import Circumstances, Lowering, lower
+from anybatch._exact._spec import Elements, Padding, Spec, spec_of
+from anybatch._exact._steps import FRAME, Slot, map_arguments
+from anybatch._exact._symbols import BATCH, Dim, Expr
+from anybatch._exact._tape import Declined, Tape, Value
+from anybatch._exact._traced._arrays import DType, Tensor
+from anybatch._exact._traced._guards import Guards
+from anybatch._exact._traced._kernels import Kernels
+from anybatch._exact._traced._operands import Computed, Known, Operand
+from anybatch._exact._traced._routine import Routine
+
+# A sum of two such numbers overflows in float32, so they count as infinite.
+_HUGE = 1e30
+_FEW_ELEMENTS = 1 << 16
+
+Result = tuple[Sequence[int], DType]
+"""The shape and the type of a shared result."""
+
+
+class Builder:
+    """Rules raise `Declined` for what they do not cover, and so may a reader."""
+
+    def __init__(self, kernels: Kernels, guards: Guards, *, pools: bool) -> None:
+        self.kernels = kernels
+        self.arrays = kernels.arrays
+        self.guards = guards
+        self.pools = pools
+        """Whether batch statistics span the batch. If not, they are each sample's own."""
+        self.place: object = "the model"
+        """Its text names the operation that is being read."""
+        self.routines: list[Routine] = []
+        """All that this builder and its nested ones have finished."""
+        self.pooled_places: list[object] = []
+        """Where statistics have spanned the batch."""
+        self._wiring: list[tuple[Lowering, tuple[int, ...]]] = []
+        self._inputs = 0
+        self._results = 0
+
+    def nested(self, *, pools: bool = True) -> "Builder":
+        """A builder for a routine that a step of this one runs. It sees none of this one's tensors."""
+        inner = Builder(self.kernels, self.guards, pools=self.pools and pools)
+        inner.place, inner.routines, inner.pooled_places = self.place, self.routines, self.pooled_places
+        return inner
+
+    def input(self, spec: Spec) -> Computed:
+        self._inputs += 1
+        return Computed(-self._inputs, spec)
+
+    def input_like(self, x: Computed) -> Computed:
+        """An input that stands for a tensor of the enclosing builder."""
+        return replace(x, number=self.input(x.spec).number, for_batch=None)
+
+    def inputs_like(self, operands: Sequence[Operand]) -> list[Operand]:
+        """Known numbers need no input."""
+        return [self.input_like(x) if isinstance(x, Computed) else x for x in operands]
+
+    def finish(self, outputs: Sequence[Computed]) -> Routine:
+        numbers, specs = [x.number for x in outputs], [x.spec for x in outputs]
+        routine = Routine(tuple(self._wiring), self._inputs, numbers, specs, self.kernels)
+        self.routines.append(routine)
+        return routine
+
+    def elements(self, dtype: DType) -> Elements:
+        return Elements(dtype, self.arrays.category(dtype), None)
+
+    def holds(self, test: Callable[..., Any], *sizes: Any) -> bool:
+        """Test sizes with a NumPy function, such as `np.less`. The answer becomes a guard."""
+        return self.guards.holds(self.place, test, *sizes)
+
+    def apply(
+        self,
+        rule: Callable[..., Any],
+        /,
+        *args: Any,
+        function: Callable[..., Any] | None = None,
+        dtype: DType | None = None,
+        **kwargs: Any,
+    ) -> Computed:
+        """The one result of `rule(call, *args, **kwargs)`. It has the type of the first tensor, unless told.
+
+        `function` becomes `call.function`, for the rules that emit the framework's own.
+        """
+        if dtype is None:
+            dtype = _operands_in((args, kwargs))[0].dtype
+        (result,) = self.apply_several(rule, [dtype], *args, function=function, **kwargs)
+        return result
+
+    def apply_several(
+        self,
+        rule: Callable[..., Any],
+        dtypes: Sequence[DType],
+        /,
+        *args: Any,
+        function: Callable[..., Any] | None = None,
+        outcome_shape: Sequence[int] = (),
+        **kwargs: Any,
+    ) -> list[Computed]:
+        """A result for each of the types. `outcome_shape` is for the few rules that read `call.result.shape`."""
+        operands = [self.tensor(operand) for operand in _operands_in((args, kwargs))]
+        outcomes = tuple(Outcome(tuple(outcome_shape), self.elements(dtype)) for dtype in dtypes)
+        tape = Tape(self.guards.example, outcomes[0].elements)
+        call = Call(tape, function or rule, rule.__name__, outcomes, pools=self.pools)
+
+        def record(tape: Tape, values: list[Value]) -> Sequence[Value]:
+            waiting = iter(values)
+            own_args, own_kwargs = map_arguments(
+                lambda leaf: next(waiting) if isinstance(leaf, Operand) else leaf, (args, kwargs)
+            )
+            results = rule(call, *own_args, **own_kwargs)
+            return results if isinstance(results, list) else [results]
+
+        numbers: list[Any] = []
+        map_arguments(numbers.append, (args, kwargs))
+        has_infinity = any(isinstance(number, float) and not abs(number) < _HUGE for number in numbers)
+        known = Circumstances(None, outcomes, [None] * len(outcomes), True, has_infinity, has_example=False)
+        try:
+            lowering = lower(record, [x.spec for x in operands], tape, known)
+        finally:
+            for condition, expected in tape.guards.items():
+                self.guards.add(condition, expected, self.place)
+        if any(step.pooled for step in lowering.steps):
+            self.pooled_places.append(self.place)
+        results = self.add(lowering, operands)
+        for result in results:
+            result.holds_batch = _holds_batch(result, operands, merges=rule is rules.reshape)
+        return results
+
+    def add(self, lowering: Lowering, operands: Sequence[Computed]) -> list[Computed]:
+        self._wiring.append((lowering, tuple(x.number for x in operands)))
+        first, self._results = self._results, self._results + len(lowering.specs)
+        return [Computed(number, spec) for number, spec in enumerate(lowering.specs, start=first)]
+
+    def step(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        operands: Sequence[Computed],
+        specs: Sequence[Spec],
+        *,
+        effect: bool = False,
+    ) -> list[Computed]:
+        """`function(frame, tensors)` on the physical tensors, with results of which the caller knows the specs.
+
+        It is for running a `Routine`, as `routine.run(frame.sizes, tensors)`. A step with an `effect` runs even if
+        nothing reads its results. Steps run in the order in which they were added.
+        """
+        tape = Tape(self.guards.example, Elements(None, "float", None))
+        slots = [Slot() for _ in operands]
+        results = tape.unpack(tape.emit(function, FRAME, slots, effect=effect), len(specs))
+        return self.add(Lowering(tape.steps, slots, results, list(specs), {}, effect, False), operands)
+
+    def shared(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        operands: Sequence[Operand],
+        results: Sequence[Result],
+        *,
+        effect: bool = False,
+        bounded: bool | None = None,
+    ) -> list[Computed]:
+        """`function(*tensors)`, which gives a list, once for the batch. Operands and results are shared.
+
+        With no operands, this reads something that may change between runs, such as a weight.
+        """
+        tensors = [self.tensor(operand) for operand in operands]
+        assert all(x.shared for x in tensors)
+        if bounded is None:
+            bounded = all(x.spec.bounded for x in tensors)
+        specs = [
+            spec_of(shape, self.elements(dtype), shared=True, bounded=bounded) for shape, dtype in results
+        ]
+        return self.step(lambda frame, values: function(*values), tensors, specs, effect=effect)
+
+    def constant(self, value: Any, dtype: DType) -> Computed:
+        """A number, a NumPy array or a tensor, as a shared tensor."""
+        shape = tuple(value.shape) if hasattr(value, "shape") else ()
+        bounded = True
+        if self.arrays.category(dtype) == "float":
+            numbers = value
+            if self.arrays.is_array(value):
+                numbers = self.arrays.on_host(value) if np.prod(shape) <= _FEW_ELEMENTS else None
+            bounded = numbers is None or bool((np.abs(np.asarray(numbers, np.float64)) < _HUGE).all())
+        return self.shared(
+            lambda: [self.arrays.asarray(value, dtype)], [], [(shape, dtype)], bounded=bounded
+        )[0]
+
+    def tensor(self, operand: Operand) -> Computed:
+        if isinstance(operand, Computed):
+            return operand
+        if operand.shared:
+            return self.constant(np.array(operand.numbers.tolist()).reshape(operand.shape), operand.dtype)
+        elements = self.elements(operand.dtype)
+        numbers = [int(number) if number is BATCH else number for number in operand.lengths()]
+        return self.apply(_from_numbers, numbers, operand.shape, elements, dtype=operand.dtype)
+
+    def pointwise(
+        self,
+        traits: str | rules.Elementwise,
+        function: Callable[..., Tensor],
+        operands: Sequence[Operand],
+        dtype: DType | None = None,
+    ) -> Computed:
+        """`function(*tensors)` on single elements. It must broadcast as NumPy does, and write to no operand.
+
+        A name stands for `Elementwise.named(name)`. Look at its tables: any name that is not there says that the
+        function and its derivative are finite everywhere.
+        """
+        if isinstance(traits, str):
+            traits = rules.Elementwise.named(traits)
+        tensors = [self.tensor(operand) for operand in operands]
+        if dtype is None:
+            dtype = tensors[0].dtype
+        if not all(x.shared for x in tensors):
+            return self.apply(rules.pointwise, tensors, {}, traits, function=function, dtype=dtype)
+        shape = np.broadcast_shapes(*[x.shape for x in tensors])  # type: ignore[arg-type]
+        return self.shared(
+            lambda *values: [function(*values)], tensors, [(shape, dtype)], bounded=traits.bounded
+        )[0]
+
+    def conform(self, x: Operand, shape: Sequence[Dim]) -> Computed:
+        """`x` under other formulas, or numbers, for its lengths. A guard holds samples to their being equal."""
+        x = self.tensor(x)
+        return x if x.shape == tuple(shape) else self.apply(_conformed, x, shape)
+
+    def converted(self, x: Operand, spec: Spec) -> Computed:
+        """`x` as a tensor that keeps what `spec` promises, but for `bounded`."""
+        x = self.tensor(x)
+        if spec.shared or x.spec is spec:
+            assert x.shared == spec.shared
+            return x
+        return replace(self.apply(_converted, x, spec), spec=spec, holds_batch=x.holds_batch)
+
+    def each_sample(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        operands: Sequence[Operand],
+        results: Sequence[tuple[Sequence[Dim], DType]],
+    ) -> list[Computed]:
+        """Any `function(*tensors)` for one sample at a time. It is declined if anything is ragged."""
+        tensors = [self.tensor(operand) for operand in operands]
+        own = [x for x in tensors if not x.shared]
+        shared = [x for x in tensors if x.shared]
+
+        def on_rows(batches: list[Tensor], shapes: object, *weights: Tensor) -> list[Tensor]:
+            def on_one(*rows: Tensor) -> Sequence[Tensor]:
+                own_values, shared_values = iter(rows), iter(weights)
+                return function(*[next(shared_values if x.shared else own_values) for x in tensors])
+
+            return self.arrays.map_rows(on_one, batches)
+
+        shapes, dtypes = [shape for shape, _ in results], [dtype for _, dtype in results]
+        if not own or not results or any(isinstance(length, Expr) for shape in shapes for length in shape):
+            raise Declined
+        return self.apply_several(rules.each_position, dtypes, own, 0, shapes, *shared, function=on_rows)
+
+
+def _operands_in(arguments: Any) -> list[Operand]:
+    leaves: list[Any] = []
+    map_arguments(leaves.append, arguments)
+    return [leaf for leaf in leaves if isinstance(leaf, (Computed, Known))]
+
+
+def _holds_batch(result: Computed, operands: Sequence[Computed], *, merges: bool) -> bool:
+    if not result.rank or any(length is BATCH for length in result.shape):
+        return False
+    for x in operands:
+        if merges and x.rank and (x.holds_batch or x.shape[0] is BATCH):
+            return True
+        if x.holds_batch and x.shape[0] == result.shape[0]:
+            return True
+    return False
+
+
+def _from_numbers(call: Call, numbers: Sequence[Any], shape: Sequence[int], elements: Elements) -> Value:
+    """The shape is no batch's, even if it begins with 1."""
+    return replace(rules.from_numbers(call, numbers, shape, elements), shape=tuple(shape))
+
+
+def _conformed(call: Call, x: Value, shape: Sequence[Dim]) -> Value:
+    call.tape.require(x.rank == len(shape))
+    return call.tape.conform(x, shape)
+
+
+def _converted(call: Call, x: Value, spec: Spec) -> Value:
+    tape = call.tape
+    x = _conformed(call, x, spec.shape)
+    x = tape.view(x, tape.tensor(x, spec.lead), spec.shape, spec.lead)
+    return tape.zeroed(x) if spec.padding is Padding.ZEROS else x

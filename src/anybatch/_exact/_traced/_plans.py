@@ -1,0 +1,263 @@
+"""Finding a trace that can be lowered.
+
+A table of sizes does not say which axes the model needs to be constant, nor which lengths it needs to agree. Attempts
+find that out. For a U-Net on `[b, h, w, c]`:
+
+    attempt 1    fails where c meets the weights                 so c is 3 from now on
+    attempt 2    fails where h // 2 * 2 meets h                  so these are assumed to be equal
+    attempt 3    ...
+
+Whatever is assumed is a guard of the result. So a wrong assumption refuses a sample, and never changes its result.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import numpy as np
+
+from anybatch._errors import BatchError
+from anybatch._exact._arguments import Arguments
+from anybatch._exact._lowering import entering, leaving
+from anybatch._exact._probes import seems_to_rise, surely_rises
+from anybatch._exact._spec import Padding, spec_of
+from anybatch._exact._symbols import BATCH, Dim, Expr, apply, substitute, symbols_in
+from anybatch._exact._tape import Declined
+from anybatch._exact._traced._batch_sizes import BatchSizes, limit_of
+from anybatch._exact._traced._builder import Builder
+from anybatch._exact._traced._guards import Guard, Guards, nearest_example
+from anybatch._exact._traced._operands import Computed, counts_samples
+from anybatch._exact._traced._reader import Batched, NoRule, Reader, Reading
+from anybatch._exact._traced._routine import Routine
+
+_ATTEMPTS = 64
+_RECENT_DOUBTS = 12
+_REVISIONS = 4
+_ROUND_LENGTH = 256
+
+
+@dataclass(eq=False)
+class Plan:
+    """A lowered trace. The routine takes the batches and the shared arguments, and gives the outputs and the state."""
+
+    conditions: dict[Expr, Guard]
+    routine: Routine
+    reading: Reading
+    each: list[Expr]
+    padded: list[Expr]
+    """The formulas whose values a run needs."""
+    pooled_place: object
+    """Where statistics span the batch. None if they do nowhere."""
+    compiled: Batched | None = None
+
+
+@dataclass(eq=False)
+class Failure:
+    """Why samples that pass these guards have no plan."""
+
+    conditions: dict[Expr, Guard]
+    reason: str
+    error: Exception
+
+
+@dataclass(frozen=True)
+class Attempt:
+    example: Mapping[Expr, int]
+    fixed: frozenset[Expr] = frozenset()
+    """The symbols that the trace takes for constants."""
+    assumed: frozenset[Expr] = field(default_factory=frozenset)
+
+
+class Planner:
+    def __init__(self, reader: Reader, arguments: Arguments, sizes: BatchSizes, *, pools: bool) -> None:
+        self._reader = reader
+        self._arguments = arguments
+        self._sizes = sizes
+        self._pools = pools
+
+    def for_sample(self, row: int, fixed: frozenset[Expr]) -> Plan | Failure:
+        return self._search(Attempt(self._sizes.sample(row), fixed), invents=False)
+
+    def for_any_sizes(self) -> Plan | Failure:
+        """For traced sizes. The first example is the padded input, with a round number for an unknown length."""
+        example = {}
+        for size, limit in self._sizes.limits.items():
+            example[size] = limit if isinstance(limit, int) else _ROUND_LENGTH
+        fixed = {size for size, length in example.items() if length <= 1}
+        for axis, length in self._reader.fixed_axes(self._arguments).items():
+            if axis in self._sizes.symbols:
+                example[self._sizes.symbols[axis]] = length
+                fixed.add(self._sizes.symbols[axis])
+        first = self._search(Attempt(example, frozenset(fixed)), invents=True)
+        for channels in self._possible_channels():
+            if isinstance(first, Plan) or isinstance(first.error, NoRule):
+                break
+            if not channels <= fixed:
+                found = self._search(Attempt(example, channels | fixed), invents=True)
+                if isinstance(found, Plan) or isinstance(found.error, NoRule):
+                    return found
+        return first
+
+    def _possible_channels(self) -> Iterator[frozenset[Expr]]:
+        """Python may need the number of channels in a way that shows us nothing but an error."""
+        last, first = set(), set()
+        for (index, axis), size in self._sizes.symbols.items():
+            rank = len(self._arguments.batches[index].shape) - 1
+            if rank > 1 and isinstance(self._sizes.limits[size], int):
+                if axis == rank - 1:
+                    last.add(size)
+                elif axis == 0:
+                    first.add(size)
+        yield frozenset(last)
+        yield frozenset(first)
+
+    def _search(self, attempt: Attempt, *, invents: bool) -> Plan | Failure:
+        """With `invents`, the example is no real sample, and may be replaced by one that the model accepts."""
+        failure = None
+        asked: set[Expr] = set()
+        waiting: Iterator[Attempt] = iter([attempt])
+        for _ in range(_ATTEMPTS):
+            revised = next(waiting, None)
+            if revised is None:
+                break
+            guards = Guards(revised.example, revised.assumed)
+            builder = Builder(self._reader.kernels, guards, pools=self._pools)
+            try:
+                return self._plan(builder, revised)
+            except BatchError:
+                raise
+            except Exception as error:
+                latest = Failure(guards.conditions, _reason(error, builder.place), error)
+            if isinstance(latest.error, NoRule):
+                return latest
+            is_new = (
+                failure is None
+                or str(latest.error) != str(failure.error)
+                or not asked.issuperset(guards.doubted)
+            )
+            # A revision that has changed nothing is dropped, and the next is tried in its place.
+            if isinstance(latest.error, Declined):
+                failure, waiting = latest, _with_last_guard_true(revised, builder) if invents else iter(())
+            elif is_new:
+                failure, waiting = latest, islice(_with_a_doubt_assumed(revised, guards, invents), _REVISIONS)
+                asked.update(guards.doubted)
+        assert failure is not None
+        return failure
+
+    def _plan(self, builder: Builder, attempt: Attempt) -> Plan:
+        arrays = builder.arrays
+        batches = [self._input(builder, index) for index in range(len(self._arguments.batches))]
+        shared = []
+        for tensor in self._arguments.shared:
+            shape = arrays.static_shape(tensor)
+            shared.append(
+                builder.input(spec_of(shape, builder.elements(tensor.dtype), shared=True, bounded=True))
+            )
+        batches = [self._entered(builder, index, x, attempt) for index, x in enumerate(batches)]
+
+        builder.place = "the model"
+        reading = self._reader.read(builder, self._arguments, batches, shared)
+        builder.place = "the model's output"
+        outputs = []
+        for operand in reading.outputs:
+            x = builder.tensor(operand)
+            if not (x.shared and (x.pooled or self._reader.keeps_shared_outputs)):
+                (x,) = builder.add(leaving(x.spec, None), [x])
+            outputs.append(x)
+        state = [builder.tensor(operand) for operand in reading.state]
+        if not all(x.shared for x in state):
+            raise NoRule("the model writes one sample's values into its state")
+        routine = builder.finish(outputs + state)
+
+        each: dict[Expr, int] = {}
+        padded: dict[Expr, int] = {}
+        for part in builder.routines:
+            each |= part.program.tables["ints"] | part.program.tables["reals"]
+            padded |= part.program.tables["padded"]
+        for formula in padded:
+            _guard_padded_length(builder.guards, formula)
+        pooled_place = builder.pooled_places[0] if builder.pooled_places else None
+        return Plan(builder.guards.conditions, routine, reading, list(each), list(padded), pooled_place)
+
+    def _input(self, builder: Builder, index: int) -> Computed:
+        tensor = self._arguments.batches[index]
+        shape: list[Dim] = [BATCH]
+        for axis, length in enumerate(builder.arrays.shape(tensor)[1:]):
+            shape.append(self._sizes.symbols.get((index, axis), length))
+        elements = builder.elements(tensor.dtype)
+        is_exact = elements.category in ("bool", "int")
+        return builder.input(spec_of(shape, elements, padding=Padding.ANYTHING, bounded=is_exact))
+
+    def _entered(self, builder: Builder, index: int, x: Computed, attempt: Attempt) -> Computed:
+        name = self._arguments.names[index]
+        for axis, size in enumerate(x.shape[1:]):
+            if size in attempt.fixed:
+                length = attempt.example[size]
+                builder.place = f"axis {axis} of {name}, which was traced with the length {length}"
+                x = builder.conform(x, [length if own is size else own for own in x.shape])
+            elif isinstance(size, Expr):
+                builder.place = f"axis {axis} of {name}, which must not be empty"
+                if not builder.holds(np.greater_equal, size - 1, 0):
+                    raise NoRule(f"axis {axis} of {name} is empty")
+        return builder.add(entering(x.spec, None), [x])[0]
+
+
+def _reason(error: Exception, place: object) -> str:
+    if isinstance(error, NoRule):
+        return str(error)
+    if isinstance(error, Declined):
+        return f"no rule covers {place} for these operands"
+    text = str(error).strip().partition("\n")[0]
+    return f"{place} cannot be traced with unknown sizes ({type(error).__name__}: {text:.300})"
+
+
+def _guard_padded_length(guards: Guards, formula: Expr) -> None:
+    """`TracedSizes` takes the padded input for the longest wherever a formula seems to rise."""
+    if surely_rises(formula) or not seems_to_rise(formula):
+        return
+    at_limits = substitute(formula, {size: limit_of(size) for size in symbols_in([formula])})
+    guards.add(
+        apply(np.greater_equal, at_limits - formula, 0), True, "a length that shrinks as the input grows"
+    )
+
+
+def _with_last_guard_true(attempt: Attempt, builder: Builder) -> Iterator[Attempt]:
+    """A rule has declined. If the example's sizes are why, take other sizes."""
+    conditions = dict(builder.guards.conditions)
+    if not conditions:
+        return
+    last, guard = conditions.popitem()
+    if not guard.expected and guard.place is builder.place:
+        example = nearest_example(conditions, attempt.example, last)
+        if example is not None:
+            yield replace(attempt, example=example)
+
+
+def _with_a_doubt_assumed(attempt: Attempt, guards: Guards, invents: bool) -> Iterator[Attempt]:
+    """The framework has raised. Assume one of the last equalities that it asked about, if that can hold."""
+    doubts = list(dict.fromkeys(reversed(guards.doubted)))[:_RECENT_DOUBTS]
+    of_sizes = [difference for difference in doubts if not counts_samples(difference)]
+    for difference in of_sizes:
+        if guards.example(difference) == 0:
+            yield _assuming(attempt, difference)
+    for difference in of_sizes if invents else ():
+        # A length that equals a small number would stretch, or be empty. That is not what the model needs.
+        is_of_two = difference.op == "polynomial" and sum(bool(factors) for factors, _ in difference.args) > 1
+        if is_of_two and guards.example(difference) != 0:
+            example = nearest_example(guards.conditions, attempt.example, apply(np.equal, difference, 0))
+            if example is not None:
+                yield _assuming(replace(attempt, example=example), difference)
+    # The rest is for code that is written for a batch of one, or that merges the batch axis with others.
+    for difference in doubts:
+        if counts_samples(difference) and guards.example(difference) == 0:
+            yield _assuming(attempt, difference)
+
+
+def _assuming(attempt: Attempt, difference: Expr) -> Attempt:
+    """If the difference leaves a symbol one value, the trace takes that for a constant."""
+    (first, *others) = symbols_in([difference])
+    if not others and first in attempt.example:
+        slope = substitute(difference, {first: 1}) - substitute(difference, {first: 0})
+        if not isinstance(difference - slope * first, Expr):
+            return replace(attempt, fixed=attempt.fixed | {first})
+    return replace(attempt, assumed=attempt.assumed | {difference})

@@ -1,0 +1,114 @@
+"""What `Exact` asks of a framework."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anybatch._exact._arguments import Arguments
+from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._traced._builder import Builder
+from anybatch._exact._traced._kernels import Kernels
+from anybatch._exact._traced._operands import Computed, Operand
+from anybatch._paths import Path
+from anybatch._tree import children, rebuild
+
+InputAxis = tuple[int, int]
+"""The number of a batch among the arguments, and an axis of its samples."""
+Batched = Callable[[list[Tensor], list[Tensor], list[Tensor]], list[Tensor]]
+"""A function of the batches, the shared arguments and the tables of sizes."""
+
+
+class NoRule(Exception):
+    """The trace holds something that cannot run on a batch, for any sizes. The message names it."""
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A model's output without its arrays."""
+
+    paths: Sequence[Path]
+    rebuild: Callable[[Sequence[Tensor]], Any]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a reader made of one trace."""
+
+    outputs: Sequence[Operand]
+    """One for each path of the structure."""
+    structure: Structure
+    state: Sequence[Operand] = ()
+    """Shared tensors that the model writes, such as running statistics."""
+    write_state: Callable[[Sequence[Tensor]], None] | None = None
+
+
+class Reader(ABC):
+    """One model of one framework."""
+
+    kernels: Kernels
+    traces_each_shape = False
+    """Whether samples that cannot share a trace are traced for their own shapes, before plain calls are tried."""
+    keeps_shared_outputs = False
+    """Whether an output that no sample has a part in stays as it is. If not, it gains a batch axis.
+
+    Statistics of the whole batch always stay as they are.
+    """
+
+    @abstractmethod
+    def read(
+        self, builder: Builder, arguments: Arguments, batches: list[Computed], shared: list[Computed]
+    ) -> Reading:
+        """Trace the model for `arguments.holding(batches, shared)`, and lower each operation with the builder.
+
+        Axes whose lengths are formulas, and the batch axis, are unknown in the trace. It is called again after an
+        error, with fewer such axes or other answers to questions about sizes. It must change none of the model's state.
+        """
+
+    @abstractmethod
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A plain call of the model."""
+
+    @abstractmethod
+    def takes_batch_statistics(self, arguments: Arguments) -> bool:
+        """Whether a plain call would train a BatchNorm, so that samples cannot run one at a time."""
+
+    def key(self, arguments: Arguments) -> Hashable | None:
+        """All that a trace depends on beside the arguments, such as training flags. None to keep no trace."""
+        return None
+
+    def fixed_axes(self, arguments: Arguments) -> dict[InputAxis, int]:
+        """Lengths that the model declares, such as its channels."""
+        return {}
+
+    def compiled(self, function: Batched) -> Batched | None:
+        """For a trace that is kept, and sizes on the host: the function compiled, so that the sizes are traced.
+
+        None to run the steps one by one.
+        """
+        return None
+
+    def flatten(self, output: Any) -> tuple[list[Tensor], Structure]:
+        found: dict[Path, Tensor] = {}
+
+        def without_array(path: Path, leaf: Any) -> Any:
+            if not self.kernels.arrays.is_array(leaf):
+                return leaf
+            found[path] = leaf
+            return None
+
+        template = _map_leaves(without_array, output, ())
+        paths = list(found)
+
+        def rebuilt(tensors: Sequence[Tensor]) -> Any:
+            by_path = dict(zip(paths, tensors))
+            return _map_leaves(by_path.get, template, ())
+
+        return list(found.values()), Structure(paths, rebuilt)
+
+
+def _map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path) -> Any:
+    inside = children(node, lists=True)
+    if inside is None:
+        return function(path, node)
+    return rebuild(node, {key: _map_leaves(function, item, (*path, key)) for key, item in inside.items()})

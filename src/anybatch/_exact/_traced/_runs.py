@@ -1,0 +1,198 @@
+"""Running a plan on a batch.
+
+A filler row runs as a copy of a real row, and its results are dropped. Zeros would not do: a model may divide by
+them, and a gradient of zero times an infinite derivative would put NaN into the weights' gradients.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from anybatch._dtypes import Array
+from anybatch._errors import some
+from anybatch._exact._spec import Spec
+from anybatch._exact._symbols import Dim, Expr, Memo, batch_axis, evaluate
+from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._traced._batch_sizes import BatchSizes
+from anybatch._exact._traced._guards import Guard, failure
+from anybatch._exact._traced._kernels import Kernels
+from anybatch._exact._traced._outputs import Output, Outputs
+from anybatch._exact._traced._plans import Plan
+from anybatch._exact._traced._run_sizes import HostSizes, TracedSizes, as_numbers
+
+_REFUSED = (
+    "exact cannot run some samples of this batch: their sizes do not fit the tensor or the model's trace."
+)
+_ADVICE = (
+    "A sample that the model rejects fails alone too. If the model's Python takes another path for these sizes, call "
+    "exact with the sizes on the host, outside of a compiled function, or use predict."
+)
+
+
+def run_on_host(
+    kernels: Kernels, plan: Plan, batches: list[Tensor], shared: list[Tensor], sizes: BatchSizes, real: Array
+) -> list[Tensor]:
+    """The outputs and then the state. All real samples pass the plan's guards."""
+    arrays = kernels.arrays
+    sources = np.where(real, np.arange(len(real)), real.argmax())
+    values = {size: np.append(column[sources], sizes.limits[size]) for size, column in sizes.columns.items()}
+    is_real = None
+    if not real.all():
+        is_real = arrays.asarray(real)
+        batches = [arrays.take(batch, kernels.integers(sources), 0) for batch in batches]
+    run_sizes = HostSizes(arrays, len(real), is_real, values)
+    run_sizes.compute(plan.each, plan.padded)
+    results = plan.routine.run(run_sizes, [*batches, *shared])
+    return [_as_batch(kernels, x, spec, is_real, None) for x, spec in zip(results, plan.routine.specs)]
+
+
+def run_traced(
+    kernels: Kernels,
+    plan: Plan,
+    batches: list[Tensor],
+    shared: list[Tensor],
+    sizes: BatchSizes,
+    *,
+    checks: bool,
+) -> tuple[list[Tensor], TracedSizes]:
+    """The outputs and then the state. With `checks`, the run raises for a sample that does not pass the guards."""
+    arrays = kernels.arrays
+    real = arrays.broadcast_to(arrays.asarray(not sizes.given), [sizes.rows])
+    for size in sizes.given:
+        real = real | arrays.elementwise("not_equal", sizes.columns[size], kernels.integers(0))
+    refused = None
+    if checks:
+        passes = _checked(kernels, plan, sizes, real)
+        refused, real = ~passes, real & passes
+
+    first = arrays.cast(arrays.argmax(kernels.cast(real, arrays.index_dtype), 0, True), arrays.index_dtype)
+    is_source = real & arrays.elementwise("equal", arrays.arange(sizes.rows), first)
+    values = {}
+    for size, column in sizes.columns.items():
+        values[size] = _with_copies(kernels, column, real, is_source, kernels.integers(sizes.limits[size]))
+    inputs = [
+        _with_copies(kernels, batch, real, is_source, arrays.asarray(1, batch.dtype)) for batch in batches
+    ]
+
+    run_sizes = TracedSizes(arrays, sizes.rows, real, values, sizes.limits)
+    run_sizes.compute(plan.each, plan.padded)
+    results = plan.routine.run(run_sizes, [*inputs, *shared])
+    return [
+        _as_batch(kernels, x, spec, real, refused) for x, spec in zip(results, plan.routine.specs)
+    ], run_sizes
+
+
+def _checked(kernels: Kernels, plan: Plan, sizes: BatchSizes, real: Tensor) -> Tensor:
+    arrays = kernels.arrays
+    memo: Memo = {size: as_numbers(arrays, value) for size, value in sizes.values().items()}
+    passes = real
+    for size in sizes.given:
+        passes = passes & (sizes.columns[size] <= sizes.limits[size])
+    for condition, guard in plan.conditions.items():
+        answer = evaluate(condition, memo).tensor
+        passes = passes & (answer if guard.expected else ~answer)
+    tables = [kernels.integers(value) for value in sizes.values().values()]
+    explain = partial(_refusal, plan.conditions, sizes.symbols, list(sizes.values()), sizes.given)
+    return arrays.checked(passes | ~real, f"{_REFUSED}\n{_ADVICE}", explain, tables)
+
+
+def _refusal(
+    conditions: dict[Expr, Guard],
+    symbols: dict[Any, Expr],
+    order: list[Expr],
+    given: list[Expr],
+    *tables: Array,
+) -> str:
+    count = len(symbols)
+    limits = {size: int(np.max(table)) for size, table in zip(order[count:], tables[count:])}
+    lines = []
+    for row, lengths in enumerate(np.stack(tables[:count], axis=-1).reshape(-1, count).tolist()):
+        values = dict(zip(order, lengths))
+        if not any(values[size] for size in given):
+            continue
+        place = failure(conditions, values | limits)
+        if any(length > limit for length, limit in zip(lengths, limits.values())):
+            place = f"the padded lengths {tuple(limits.values())}"
+        if place is not None:
+            lines.append(f"\n  batch item {row}, of sizes {tuple(lengths)}, does not fit {place}")
+    return f"{_REFUSED}{some(lines)}\n{_ADVICE}"
+
+
+def _with_copies(kernels: Kernels, x: Tensor, real: Tensor, is_source: Tensor, otherwise: Tensor) -> Tensor:
+    """The source's row in those that are not real. A sum finds it, so that a sharded batch need not be gathered."""
+    arrays, rank = kernels.arrays, len(x.shape)
+    alone = arrays.where(kernels.column(is_source, rank), arrays.stop_gradient(x), arrays.asarray(0, x.dtype))
+    how = "any" if arrays.category(x.dtype) == "bool" else "sum"
+    source = kernels.cast(arrays.reduce(alone, how, [0], True), x.dtype)
+    source = arrays.where(arrays.reduce(is_source, "any", [0]), source, otherwise)
+    return arrays.where(kernels.column(real, rank), x, source)
+
+
+def _as_batch(kernels: Kernels, x: Tensor, spec: Spec, real: Tensor | None, refused: Tensor | None) -> Tensor:
+    """The samples along the model's batch axis, with zeros for the fillers."""
+    if spec.shared:
+        return x
+    arrays, rank = kernels.arrays, len(x.shape)
+    if real is not None:
+        other = arrays.asarray(0, x.dtype)
+        if refused is not None and spec.elements.category == "float":
+            # A compiler may drop the check.
+            other = arrays.where(kernels.column(refused, rank), math.nan, other)
+        x = arrays.where(kernels.column(real, rank), x, other)
+    axis = batch_axis(spec.shape)
+    if not spec.lead:
+        if axis == 0:
+            return x
+        x = kernels.unsqueeze(x, 1)
+    if axis is None:
+        return x
+    return kernels.moved_axis(kernels.squeeze(x, axis + 1), 0, axis)
+
+
+def outputs_on_host(plan: Plan, results: Sequence[Tensor], sizes: BatchSizes, real: Array) -> Outputs:
+    memo: Memo = dict(sizes.columns)
+
+    def table(lengths: Sequence[Dim]) -> Array:
+        shapes = np.zeros((len(real), len(lengths)), np.int64)
+        with np.errstate(all="ignore"):
+            for axis, length in enumerate(lengths):
+                shapes[:, axis] = evaluate(length, memo) * real
+        return shapes
+
+    return _outputs(plan, results, table)
+
+
+def traced_outputs(
+    kernels: Kernels, plan: Plan, results: Sequence[Tensor], sizes: TracedSizes | None
+) -> Outputs:
+    """With tables of shapes only if `sizes` is given."""
+    arrays = kernels.arrays
+
+    def table(lengths: Sequence[Dim]) -> Tensor:
+        if sizes is None:
+            return None
+        sizes.compute([length for length in lengths if isinstance(length, Expr)], [])
+        numbers = [sizes.each[length] if isinstance(length, Expr) else length for length in (0, *lengths)]
+        shapes = kernels.from_numbers(numbers, [sizes.rows, len(numbers)], arrays.index_dtype, None)
+        return arrays.where(kernels.column(sizes.real, 2), shapes[:, 1:], 0)
+
+    return _outputs(plan, results, table)
+
+
+def _outputs(plan: Plan, results: Sequence[Tensor], table: Callable[[Sequence[Dim]], Tensor]) -> Outputs:
+    """Write the model's state, and give its outputs."""
+    count = len(plan.reading.outputs)
+    if plan.reading.write_state is not None:
+        plan.reading.write_state(results[count:])
+    leaves = []
+    for x, spec in zip(results[:count], plan.routine.specs):
+        if spec.shared:
+            leaves.append(Output(x, None))
+            continue
+        axis = batch_axis(spec.shape)
+        lengths = [length for own, length in enumerate(spec.shape) if own != axis]
+        leaves.append(Output(x, axis or 0, axis is not None, table(lengths)))
+    return Outputs(leaves, plan.reading.structure)
