@@ -105,16 +105,40 @@ def check_padding(
     # Keras converts arrays itself, and has a base class from whichever framework it runs on.
     framework = framework or next((name for name in packages if name in ("paddle", "torch")), None)
 
+    returned: set[str] = set()
+
     def run(batch: Any, _: Visit | None) -> Any:
         args, kwargs = arguments(batch)
-        return model(*args, **kwargs)
+        output = model(*args, **kwargs)
+        for _path, array in arrays_in(output):
+            returned.add(getattr(backend_of(array), "name", "numpy"))
+        return output
+
+    def advice() -> str:
+        # The arrays that a function returns tell which framework it is written in.
+        return exact_advice(min(returned - {"numpy"}, default=None), inputs)
 
     with evaluating(model):
         check = Check(run, read_inputs(samples, inputs), fill, limit, tolerance, framework)
-        return check.report(
+        return check.report(advice)
+
+
+def exact_advice(framework: str | None, inputs: Select, *, has_exact: bool = True) -> str:
+    """How to get the results of batch size 1. Without a framework, only batches of equal shapes give them."""
+    if framework in (None, "numpy"):
+        return (
             "Batch equal shapes only, given the sizes after any resize:\n"
             "  ab.BatchSampler(sizes, batch_size=16, mixing=0)"
         )
+    lines = ["Run it exactly:"]
+    if has_exact:
+        lines.append(f"anybatch.{framework}.exact(model)(batch, sizes)")
+    if inputs is None:
+        lines.append(f"anybatch.{framework}.predict(model, samples)")
+    else:
+        given = "THE_SAME_FUNCTION" if callable(inputs) else repr(inputs)
+        lines.append(f"anybatch.{framework}.predict(model, samples, inputs={given})")
+    return "\n  ".join(lines)
 
 
 class Check:
@@ -161,7 +185,8 @@ class Check:
             raise no_such_path(path, list(shapes))
         self.fills = {path: given.get(path, 0) if isinstance(fill, Mapping) else fill for path in shapes}
 
-    def report(self, advice: str) -> Leak:
+    def report(self, advice: str | Callable[[], str]) -> Leak:
+        """`advice` ends the text about a leak. A function gives it once the model has run."""
         rows = range(len(self.samples))
         alone = [self._outputs(self._batch([row], None)) for row in rows]
         batch = self._outputs(self._batch(rows, 0))
@@ -192,6 +217,8 @@ class Check:
             for p, a in self.arrays[row].items()
             if self.ragged[p].any()
         )
+        if callable(advice):
+            advice = advice()
         lines = [
             f"A padded batch changes the outputs of {len(culprits)} of {len(rows)} samples.",
             f"  Worst: sample {row}, {shapes}: {output.label} is off by {error:.2g} of its scale.",

@@ -14,11 +14,12 @@ images = [rng.random((h, w, 3), "float32") for h, w in [(9, 14), (20, 11), (9, 1
 found = {}
 def check(name, model, samples=images, **options):
     report = ab.check_padding(model, samples, **options)
-    assert report.module is None and report.ok == ("mixing=0" not in str(report))
+    assert report.module is None and report.ok == (f"anybatch.{framework}.predict(" not in str(report))
     found[name] = report.cause
 """
 
 PADDLE = """
+framework = "paddle"
 import paddle
 from paddle import nn
 paddle.seed(0)
@@ -35,6 +36,7 @@ check("masked", masked, [(x, np.ones(x.shape[:2], bool)) for x in images], frame
 KERAS = """
 import keras
 from keras import layers
+framework = keras.backend.backend()
 keras.utils.set_random_seed(0)
 conv = lambda: layers.Conv2D(4, 3, padding="same", bias_initializer="ones")
 check("clean", keras.Sequential([conv(), layers.BatchNormalization(), layers.Dropout(0.5)]))
@@ -47,6 +49,7 @@ check("masked", model, [(np.arange(1, n, dtype="int32"), np.ones(1, "float32")) 
 
 JAX = """
 import jax, jax.numpy as jnp
+framework = "jax"
 kernel = jax.random.normal(jax.random.key(0), (3, 3, 3, 3))
 conv = lambda x: 1 + jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 check("clean", jax.jit(conv))

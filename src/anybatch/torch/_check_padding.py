@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from anybatch._errors import BatchError
-from anybatch._leaks import CHECKED, Check, Fill, Leak, Spot, Visit, arrays_in
+from anybatch._leaks import CHECKED, Check, Fill, Leak, Spot, Visit, arrays_in, exact_advice
 from anybatch._models import Select, evaluating, owner_of, read_inputs, uncompiled
 from anybatch._tree import map_leaves
 from anybatch.torch._edits import version_of
@@ -43,7 +43,7 @@ def check_padding(
         (False, '1', 'amount')
     """
     model = uncompiled(model)
-    advice = _advice(model, inputs)
+    advice = exact_advice("torch", inputs, has_exact=not is_detector(model))
     stream, device, prefix = read_inputs(samples, inputs), device_of(model), ""
     with evaluating(model), torch.no_grad():
         if is_detector(model):
@@ -84,18 +84,6 @@ def _read(reader: ArgumentReader, samples: list[Any]) -> Iterator[Any]:
                 "anybatch.torch.predict(model, samples) runs such samples exactly."
             )
         yield value
-
-
-def _advice(model: Any, inputs: Select) -> str:
-    lines = ["Run it exactly:"]
-    if not is_detector(model):
-        lines.append("anybatch.torch.exact(model)(batch, sizes)")
-    if inputs is None:
-        lines.append("anybatch.torch.predict(model, samples)")
-    else:
-        given = "THE_SAME_FUNCTION" if callable(inputs) else repr(inputs)
-        lines.append(f"anybatch.torch.predict(model, samples, inputs={given})")
-    return "\n  ".join(lines)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ _left_padding moving samples to the start
 """
 
 from anybatch._exact._arguments._call import Arguments
+from anybatch._exact._arguments._containers import with_items
 from anybatch._exact._arguments._conventions import Conventions, is_due
 from anybatch._exact._arguments._given_sizes import EACH, PAD_FIX, SHARED, GivenSizes, no_tensor, take_sizes
 from anybatch._exact._arguments._misreading import refuse_misread
@@ -26,4 +27,5 @@ __all__ = [
     "no_tensor",
     "refuse_misread",
     "take_sizes",
+    "with_items",
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
-from anybatch._exact import _arguments as arguments
+from anybatch._exact import arguments
 from anybatch.torch._exact._internals import is_transforming
 from anybatch.torch._exact._nested import inside
 

@@ -15,21 +15,21 @@ from torch import Tensor
 
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
-from anybatch._exact._arguments import EACH, SHARED, GivenSizes
+from anybatch._exact import arguments
 from anybatch._paths import Path
 from anybatch.torch._exact._nested import PLAIN, flatten, inside
 
 
-def is_per_sample(node: Sequence[Any], path: Path, rows: int, sizes: GivenSizes) -> bool:
+def is_per_sample(node: Sequence[Any], path: Path, rows: int, sizes: arguments.GivenSizes) -> bool:
     """Whether a list or tuple has an entry for each sample. Raises if that cannot be known."""
     said = sizes.lists.get(path)
-    if said == EACH and len(node) != rows:
+    if said == arguments.EACH and len(node) != rows:
         raise BatchError(
             f"sizes says that {sizes.name(path)} has an entry for each sample, but it has {len(node)} in a "
             f"batch of {rows}."
         )
     if said is not None:
-        return said == EACH
+        return said == arguments.EACH
     if not isinstance(node, list) or len(node) != rows or path in sizes.structures:
         return False
     if _are_mappings(node):
@@ -47,9 +47,9 @@ def is_per_sample(node: Sequence[Any], path: Path, rows: int, sizes: GivenSizes)
     raise ambiguous(path, rows, sizes)
 
 
-def ambiguous(path: Path, length: int, sizes: GivenSizes) -> BatchError:
-    each = sizes.fix({path: f'"{EACH}"'})
-    shared = sizes.fix({path: f'"{SHARED}"'})
+def ambiguous(path: Path, length: int, sizes: arguments.GivenSizes) -> BatchError:
+    each = sizes.fix({path: f'"{arguments.EACH}"'})
+    shared = sizes.fix({path: f'"{arguments.SHARED}"'})
     return BatchError(
         f"Cannot tell whether the {length} entries of the list {sizes.name(path)} belong to {length} samples.\n"
         f"If each sample has its own entry, pass:\n{each}\n"
@@ -63,7 +63,7 @@ def _are_mappings(entries: Sequence[Any]) -> bool:
     return bool(present) and all(isinstance(entry, Mapping) for entry in present)
 
 
-def _is_in_collated_batch(path: Path, sizes: GivenSizes) -> bool:
+def _is_in_collated_batch(path: Path, sizes: arguments.GivenSizes) -> bool:
     """Whether the argument around a list holds padded tensors, and so is no dict of options."""
     if len(path) == 1:
         return False

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError
-from anybatch._exact import _arguments as arguments
+from anybatch._exact import arguments
 from anybatch._paths import Path
 from anybatch.torch._exact._conventions import CONVENTIONS, refuse_unpadded
 from anybatch.torch._exact._input_lists import ambiguous, are_alike, can_stack, is_per_sample, pad_and_stack

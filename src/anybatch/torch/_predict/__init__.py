@@ -1,11 +1,11 @@
-"""Running a model over a dataset, with the results of batch size 1.
+"""Running a model over a dataset, with the results of batch size 1. `anybatch._exact._predict` drives it.
 
-_run         reading, and giving results in order _runner      planning and running one window
-_report      what ran in batches, and why not     _plain       any model, alone or through `exact`
-_items       a sample that is ready to run        _detection   torchvision's detectors, which pad inside
-_arguments   which fields the model gets, and how _axes        where a result's batch axis is
-_tokenized   what tokenizers and processors give  _subclasses  tensors that carry more than values
-_forecast    whether a batch beats the loop       _fixes       errors and their advice
+_run         the public function                  _runner      running one window of samples
+_items       the tensors of a sample              _plain       any model, alone or through `exact`
+_arguments   which fields the model gets, and how _detection   torchvision's detectors, which pad inside
+_tokenized   what tokenizers and processors give  _axes        taking the batch axis out of a result
+_forecast    whether a batch beats the loop       _subclasses  tensors that carry more than values
+_fixes       errors and their advice
 """
 
 from anybatch.torch._predict._arguments import ArgumentReader

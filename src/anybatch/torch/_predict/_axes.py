@@ -1,87 +1,19 @@
-"""Where the batch axis of each tensor in a result is.
+"""The batch axes of the tensors in a result."""
 
-Shapes cannot tell: `[1, 4]` is a batch of one vector, or a sample's only box. `exact` tracks the axis through the
-model, and what it finds for one sample serves for plain calls on others of the same kind whose results have the
-same form.
-
-Where it cannot track the axis, the model runs on two copies of a sample, and the batch axis is the one that grows
-from 1 to 2. So does a count of detections that happens to be 1, which is why every later result is checked.
-"""
-
-from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from anybatch._errors import BatchError
-from anybatch._paths import Path, spell
+from anybatch._exact import prediction
+from anybatch._paths import Path
 from anybatch.torch._exact import refill, walk
-from anybatch.torch._predict._items import Item, Kind
 from anybatch.torch._predict._subclasses import find_subclass
 
-Axes = Mapping[Path, int | None]
-"""The batch axis of each tensor in an output, or None for one that has none."""
-
-_MOST_KINDS = 4096
+Axes = prediction.Axes
 
 
-class KnownAxes:
-    """The batch axes that were found so far."""
-
-    def __init__(self) -> None:
-        self._tracked: dict[Kind, dict[Hashable, Axes]] = {}
-        self._measured: dict[Kind, dict[Hashable, Axes]] = {}
-
-    def has_seen(self, kind: Kind) -> bool:
-        return kind in self._tracked or kind in self._measured
-
-    def is_measured(self, kind: Kind) -> bool:
-        """Whether `exact` could not track the axes for this kind."""
-        return kind in self._measured
-
-    def find(self, item: Item, output: Any) -> Axes | None:
-        """The axes of a sample's output, or None if they have yet to be found."""
-        shapes = _shapes(output)
-        if not any(1 in shape for shape in shapes.values()):
-            return {}
-        axes = self._tracked.get(item.kind, {}).get(_form(shapes))
-        if axes is None:
-            axes = self._measured.get(item.kind, {}).get(_ranks(shapes))
-        return axes
-
-    def check(self, item: Item, output: Any) -> None:
-        """Raise if this output shows that a measured axis is no batch axis."""
-        if item.kind not in self._measured:
-            return
-        shapes = _shapes(output)
-        for path, axis in self._measured[item.kind].get(_ranks(shapes), {}).items():
-            if axis is not None and shapes[path][axis] != 1:
-                seen = (
-                    f"axis {axis} was the batch axis for another sample, but here its shape is {shapes[path]}"
-                )
-                raise unknown_axis(item, path, seen)
-
-    def add_tracked(self, kind: Kind, output: Any, axes: Axes) -> None:
-        _entry(self._tracked, kind)[_form(_shapes(output))] = axes
-
-    def add_measured(self, item: Item, output: Any, doubled: Any) -> Axes:
-        """Compare the outputs for one and for two copies of a sample."""
-        shapes, doubled_shapes = _shapes(output), _shapes(doubled)
-        axes: dict[Path, int | None] = {}
-        for path, shape in shapes.items():
-            other = doubled_shapes.get(path)
-            if other is None or len(other) != len(shape):
-                raise unknown_axis(item, path, "two copies of the sample give an output of another form")
-            grown = [axis for axis, lengths in enumerate(zip(shape, other)) if lengths == (1, 2)]
-            if len(grown) > 1:
-                raise unknown_axis(item, path, f"its shape is {shape} for one copy and {other} for two")
-            axes[path] = next(iter(grown), None)
-        _entry(self._measured, item.kind)[_ranks(shapes)] = axes
-        return axes
-
-
-def have_same_form(output: Any, other: Any) -> bool:
-    return _form(_shapes(output)) == _form(_shapes(other))
+def shapes_in(output: Any) -> dict[Path, tuple[int, ...]]:
+    return {path: tuple(leaf.shape) for path, leaf in walk(output) if isinstance(leaf, Tensor)}
 
 
 def without_batch_axes(output: Any, axes: Axes) -> Any:
@@ -99,35 +31,3 @@ def without_batch_axes(output: Any, axes: Axes) -> Any:
         else:
             leaves.append(leaf[(slice(None),) * axis + (0,)])
     return refill(output, leaves)
-
-
-def unknown_axis(item: Item, path: Path, seen: str) -> BatchError:
-    name = f"output {spell(path)!r}" if path else "the output"
-    return BatchError(
-        f"Cannot tell which axis of {name} is the batch axis for sample {item.position}: {seen}.\n"
-        "Ask for each result as the model gives it for a batch of one:\n"
-        "  keep_batch_axis=True"
-    )
-
-
-def _entry(table: dict[Kind, dict[Hashable, Axes]], kind: Kind) -> dict[Hashable, Axes]:
-    # In an endless stream, every sample may be of a new kind.
-    if len(table) >= _MOST_KINDS and kind not in table:
-        table.clear()
-    return table.setdefault(kind, {})
-
-
-def _shapes(output: Any) -> dict[Path, tuple[int, ...]]:
-    return {path: tuple(leaf.shape) for path, leaf in walk(output) if isinstance(leaf, Tensor)}
-
-
-def _ranks(shapes: Mapping[Path, tuple[int, ...]]) -> Hashable:
-    return tuple((path, len(shape)) for path, shape in shapes.items())
-
-
-def _form(shapes: Mapping[Path, tuple[int, ...]]) -> Hashable:
-    """The paths, and which axes have length 1: only those can be a batch axis."""
-    form = []
-    for path, shape in shapes.items():
-        form.append((path, tuple(length == 1 for length in shape)))
-    return tuple(form)

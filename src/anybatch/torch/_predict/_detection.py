@@ -11,12 +11,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from anybatch._exact import prediction
 from anybatch._models import uncompiled
 from anybatch.geometry import resized_size
 from anybatch.torch._edits import version_of
 from anybatch.torch._exact import estimate_of, exact, map_nested, walk
 from anybatch.torch._predict._axes import Axes
-from anybatch.torch._predict._fixes import choose_inputs
 from anybatch.torch._predict._items import Item, Kind, as_tensor
 from anybatch.torch._predict._plain import Plain, pad
 from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move
@@ -41,7 +41,7 @@ def as_image(sample: Any) -> Tensor:
         if isinstance(leaf, Tensor) and leaf.ndim == 3 and leaf.is_floating_point():
             paths.append(path)
     if paths:
-        raise TypeError(f"{problem} Give the path of the image:\n{choose_inputs(paths)}")
+        raise TypeError(f"{problem} Give the path of the image:\n{prediction.choose_inputs(paths)}")
     raise TypeError(
         f"{problem} Give the function that turns a sample into such a tensor, of floats from 0 to 1:\n"
         "  inputs=TRANSFORM"

@@ -1,39 +1,18 @@
 """Errors about a sample that the model cannot take, and what to pass as `inputs` to mend them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from torch import Tensor
 
-from anybatch._paths import Path, spell
+from anybatch._exact import prediction
 from anybatch.torch._exact import walk
 from anybatch.torch._predict._items import Item
 from anybatch.torch._predict._tokenized import is_tokenized
 
-_MOST_CHOICES = 6
-
-
-def choose_inputs(paths: Sequence[Path]) -> str:
-    """One line to paste for each path. Which of them the model takes is for the user to say."""
-    lines = []
-    for path in paths[:_MOST_CHOICES]:
-        is_position = len(path) == 1 and isinstance(path[0], int)
-        lines.append(f"  inputs={path[0] if is_position else spell(path)!r}")
-    return "\n".join(lines)
-
-
-def no_tensor(position: int, sample: Any) -> TypeError:
-    return TypeError(
-        f"Sample {position} is a {type(sample).__name__} with no tensor or array in it. Give the "
-        "function that turns a sample into the model's input:\n"
-        "  predict(model, samples, inputs=TRANSFORM)"
-    )
-
 
 def name_sample(error: Exception, item: Item, *, as_keywords: bool) -> None:
     """Put the sample's position at the start of the model's own error, and advice at its end."""
-    shapes = " and ".join(str(tuple(tensor.shape)) for tensor in item.tensors)
-    text = f"Sample {item.position}, of shape {shapes}, fails in the model, as it would alone:\n  {error}"
+    text = prediction.failure_text(error, item)
     error.args = (text + _advice(item, as_keywords), *error.args[1:])
 
 
@@ -51,8 +30,4 @@ def _advice(item: Item, as_keywords: bool) -> str:
                 f"  inputs=lambda sample: {{**sample, {rows}}}"
             )
     paths = [path for path, leaf in walk(item.value) if isinstance(leaf, Tensor)]
-    arrays = [path for path, tensor in zip(paths, item.tensors) if tensor.ndim]
-    return (
-        "\nIf only a part of each sample is for the model, give its path, or a function that picks it:\n"
-        + choose_inputs(arrays or paths)
-    )
+    return prediction.inputs_advice(item, paths)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anybatch._exact import Estimate, Rates
-from anybatch.torch._predict._items import Item, count_bytes, count_elements
+from anybatch._exact import Estimate, Rates, prediction
+from anybatch.torch._predict._items import Item, count_bytes
 
 _FOR_A_CALL = 1e-3
 _FOR_AN_OPERATION = 5e-5
@@ -36,14 +36,16 @@ class Forecast:
     def learn(self, items: Sequence[Item], estimate: Estimate, result_bytes: int, *, fell_back: bool) -> None:
         """From a call through `exact`."""
         self._estimate, self._result_bytes, self._fell_back = estimate, result_bytes, fell_back
-        self._samples, self._elements = len(items), max(count_elements(items), 1)
+        self._samples, self._elements = len(items), max(prediction.count_elements(items), 1)
 
     def width(self, batch: Sequence[Item]) -> int:
         """How many of a planned batch to run next. Its largest sample is first."""
         estimate, rates, count = self._estimate, self._rates, len(batch)
         if estimate is None:
-            return int(np.clip(rates.cache / _WIDENS / max(count_elements(batch[:1]), 1), 1, count))
-        scale = count_elements(batch) / self._elements
+            return int(
+                np.clip(rates.cache / _WIDENS / max(prediction.count_elements(batch[:1]), 1), 1, count)
+            )
+        scale = prediction.count_elements(batch) / self._elements
         runs = min(max(math.ceil(scale * estimate.largest / rates.cache), 1), count)
         for_a_run = estimate.fixed if self._samples == 1 else estimate.shared / (self._samples - 1)
         saved = _SURE_PART * (count - runs) * for_a_run

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from anybatch._collate import Pad
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError, BatchWarning
-from anybatch._exact import Estimate
+from anybatch._exact import Estimate, prediction
 from anybatch._loader import Collate
 from anybatch._models import owner_of
 from anybatch._paths import Path
 from anybatch._tree import children
 from anybatch.torch._exact import (
+    PLAIN,
     Exact,
     close_objects,
     estimate_of,
@@ -34,9 +35,8 @@ from anybatch.torch._exact import (
     walk,
 )
 from anybatch.torch._predict._arguments import ArgumentReader, Arguments, as_tensors
-from anybatch.torch._predict._axes import Axes, KnownAxes, have_same_form, unknown_axis, without_batch_axes
-from anybatch.torch._predict._fixes import no_tensor
-from anybatch.torch._predict._items import Item, Kind, identity_of
+from anybatch.torch._predict._axes import Axes, shapes_in, without_batch_axes
+from anybatch.torch._predict._items import Item, Kind
 from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move
 from anybatch.torch._training._memory import is_out_of_memory
 
@@ -66,7 +66,7 @@ class Plain:
         self._given_wrapper = model if isinstance(model, Exact) else None
         self._wrappers: dict[Hashable, Exact] = {}
         self._last_wrapper: Exact | None = None
-        self._axes = KnownAxes()
+        self._axes = prediction.KnownAxes()
         self._estimate: Estimate | None = None
 
     def take_estimate(self) -> Estimate | None:
@@ -96,9 +96,9 @@ class Plain:
                 tensors.append(as_given_to_model(leaf))
                 outline.append((path, leaf.ndim, leaf.dtype, leaf.device))
             else:
-                constants.append((path, identity_of(leaf)))
+                constants.append((path, prediction.identity_of(leaf, PLAIN)))
         if not tensors:
-            raise no_tensor(position, sample)
+            raise prediction.no_tensor(position, sample)
         shapes = [tuple(tensor.shape) for tensor in tensors]
         kind = Kind(tuple(outline), tuple(constants), find_subclass(tensors), as_given)
         return Item(position, sample, value, tensors, shapes, kind)
@@ -124,8 +124,9 @@ class Plain:
         if self._keep_batch_axis:
             return output
         if axes is None:
-            self._axes.check(item, output)
-            axes = self._axes.find(item, output)
+            shapes = shapes_in(output)
+            self._axes.check(item, shapes)
+            axes = self._axes.find(item, shapes)
         if axes is None:
             axes = self._search_axes(item, output)
         return without_batch_axes(output, axes)
@@ -141,7 +142,7 @@ class Plain:
                 pass  # If anything but an axis is at fault, the call below raises it again.
             else:
                 self._estimate = estimate_of(fast)
-                self._axes.add_tracked(kind, outputs[0], axes[0])
+                self._axes.add_tracked(kind, shapes_in(outputs[0]), axes[0])
                 return list(zip(outputs, axes))
         fast, args, kwargs = self._exact_call(items)
         outputs = fast.per_sample(*args, **kwargs)
@@ -162,13 +163,13 @@ class Plain:
             # If the sample is at fault, the plain call raises the model's own error.
             return None
         self._estimate = estimate_of(fast)
-        self._axes.add_tracked(item.kind, outputs[0], axes[0])
+        self._axes.add_tracked(item.kind, shapes_in(outputs[0]), axes[0])
         return outputs[0], axes[0]
 
     def _search_axes(self, item: Item, output: Any) -> Axes:
         if not self._axes.is_measured(item.kind):
             tracked = self._track(item)
-            if tracked is not None and have_same_form(tracked[0], output):
+            if tracked is not None and prediction.have_same_form(shapes_in(tracked[0]), shapes_in(output)):
                 return tracked[1]
         copies = [move(tensor[None][[0, 0]], self.device, copy=False) for tensor in item.tensors]
         value = map_nested(_copy_of_object, _holding(item, copies))
@@ -178,8 +179,8 @@ class Plain:
             seen = "`exact` cannot follow it, and the model fails on two copies of the sample"
             if is_out_of_memory(error):
                 seen = "`exact` cannot follow it, and two copies of the sample do not fit in memory"
-            raise unknown_axis(item, (), seen) from error
-        return self._axes.add_measured(item, output, doubled)
+            raise prediction.unknown_axis(item, (), seen) from error
+        return self._axes.add_measured(item, shapes_in(output), shapes_in(doubled))
 
     def _call_model(self, value: Any, as_given: tuple[Hashable, ...]) -> Any:
         if as_given:

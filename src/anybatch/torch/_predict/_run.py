@@ -1,26 +1,22 @@
-"""`predict`: reading samples a window at a time, and giving the results in order."""
+"""`predict` for PyTorch."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
 from typing import Any, Literal, overload
 
 import torch
 
-from anybatch._models import Select, evaluating, read_inputs
-from anybatch._plan import whole
-from anybatch._sizes import progress_bar
+from anybatch._exact import prediction
+from anybatch._models import Select
 from anybatch.torch._predict._detection import Detector, is_detector
-from anybatch.torch._predict._items import Item, count_bytes
 from anybatch.torch._predict._plain import Plain, device_of
-from anybatch.torch._predict._report import PredictReport
-from anybatch.torch._predict._runner import WindowRunner
+from anybatch.torch._predict._runner import TorchRunner
 
-_WINDOW_SAMPLES, _WINDOW_BYTES = 1024, 1 << 30
 _ROUTES = ("fastest", "batched")
 
-Results = list[Any] | Iterator[Any]
+PredictReport = prediction.PredictReport
+Results = prediction.Results
 
 
 @overload
@@ -92,55 +88,16 @@ def predict(  # type: ignore[misc]
     """
     if route not in _ROUTES:
         raise ValueError(f"route must be one of {_ROUTES}; got {route!r}.")
-    batch_size = whole("batch_size", batch_size, 1)
-    if budget is not None and not budget > 0:
-        raise ValueError(f"budget must be a positive number of elements; got {budget!r}.")
-    buffer_size = None if buffer_size is None else whole("buffer_size", buffer_size, 1)
     place = device_of(model) if device is None else torch.device(device)
     adapter_type = Detector if is_detector(model) else Plain
     adapter = adapter_type(model, place, keep_batch_axis)
-    runner = WindowRunner(adapter, batch_size, budget, chooses=route == "fastest")
-    total = None
-    with suppress(TypeError):
-        total = len(samples)
-    results: Results = _results(runner, read_inputs(samples, inputs), total, buffer_size, lazy, progress)
-    if not lazy:
-        results = list(results)
-    if with_report:
-        return results, runner.report
-    return results
-
-
-def _results(
-    runner: WindowRunner,
-    stream: Iterator[Any],
-    total: int | None,
-    limit: int | None,
-    lazy: bool,
-    progress: bool,
-) -> Iterator[Any]:
-    items = (runner.adapter.prepare(position, sample) for position, sample in enumerate(stream))
-    # Until some results are there, nothing says how large they are: a mask for each detection can be 100 MB.
-    room = 2 * runner.batch_size if lazy else _WINDOW_SAMPLES
-    with progress_bar(total, "Predicting") if progress else nullcontext() as bar:
-        while window := _window(items, limit or room, None if limit else runner.batch_size):
-            with evaluating(runner.adapter.model), torch.no_grad():
-                results = runner.run(window, bar.update if bar is not None else lambda count: None)
-            if lazy:
-                each = count_bytes(results) / len(results)
-                room = max(runner.batch_size, min(_WINDOW_SAMPLES, int(_WINDOW_BYTES / (each or 1))))
-            del window
-            results.reverse()
-            while results:
-                yield results.pop()
-
-
-def _window(items: Iterator[Item], most: int, least: int | None) -> list[Item]:
-    """Up to `most` samples. With `least`, fewer if they are large, but at least that many."""
-    window, held = [], 0
-    for item in items:
-        window.append(item)
-        held += sum(tensor.nbytes for tensor in item.tensors)
-        if len(window) == most or (least and len(window) >= least and held >= _WINDOW_BYTES):
-            break
-    return window
+    runner = TorchRunner(adapter, batch_size, budget, chooses=route == "fastest")
+    return prediction.run(
+        runner,
+        samples,
+        inputs=inputs,
+        lazy=lazy,
+        buffer_size=buffer_size,
+        progress=progress,
+        with_report=with_report,
+    )

@@ -1,0 +1,298 @@
+"""Running one window of samples in a framework that traces its models.
+
+Samples are padded on the host, and run through `exact`, which tells each output's batch axis and sizes. Where there
+is no `exact`, only samples of equal shapes share a batch, which is a plain call. That needs no padding, but a model
+could still mix its samples, so the first batch of each kind is compared with a sample alone.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from anybatch._backends import backend_of, get_backend
+from anybatch._dtypes import kind, storage
+from anybatch._errors import BatchError
+from anybatch._exact._predict._axes import Axes, KnownAxes, Shapes, unknown_axis
+from anybatch._exact._predict._equal_shapes import require_same, row_of
+from anybatch._exact._predict._fixes import failure_text, inputs_advice, no_tensor
+from anybatch._exact._predict._items import Item, Kind, count_elements, identity_of
+from anybatch._exact._predict._nested import map_nested, refill, walk
+from anybatch._exact._predict._padding import HostArray, as_data, on_host, own_part, pad, sizes_by_path
+from anybatch._exact._predict._runner import Output, WindowRunner
+from anybatch._exact._predict._signature import SignatureReader
+from anybatch._exact._predict._static_shapes import ShapePlanner, StaticShape
+from anybatch._exact._traced import Exact, Outputs
+from anybatch._models import evaluating
+from anybatch._plan import whole
+
+
+class ArrayRunner(WindowRunner):
+    """A framework names itself, and overrides the public methods whose defaults do not suit it."""
+
+    framework: str
+
+    def __init__(
+        self,
+        model: Any,
+        exact: Exact | None,
+        *,
+        batch_size: int,
+        budget: float | None,
+        keep_batch_axis: bool,
+        strict: bool,
+        max_shapes: int | None = None,
+    ) -> None:
+        """`exact` runs `model` and pools nothing. With `max_shapes`, batches have few shapes and filler rows."""
+        super().__init__(SignatureReader(model), batch_size, budget, strict=strict)
+        self.model = model
+        self._exact = exact
+        if exact is not None:
+            # A warning is for the caller of `predict`, and a batch of one loses nothing by a fallback.
+            exact.warns = False
+        self._keep_batch_axis = keep_batch_axis
+        self._max_shapes = None if max_shapes is None else whole("max_shapes", max_shapes, 1)
+        self._planners: dict[Kind, ShapePlanner] = {}
+        self._static_shape: StaticShape | None = None
+        """That of the planned batch which is running."""
+        self._axes = KnownAxes()
+        self._compared: set[Kind] = set()
+        self._slowdowns: dict[str, bool] = {}
+        """Why samples of a batch ran one at a time, and whether the user has been told."""
+
+    def call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A plain call in evaluation mode."""
+        return self.model(*args, **kwargs)
+
+    def evaluating(self) -> AbstractContextManager[Any]:
+        return evaluating(self.model)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, MemoryError)
+
+    def named(self, error: Exception, text: str) -> Exception:
+        """The model's own error with a text that names the sample."""
+        error.args = (text, *error.args[1:])
+        return error
+
+    def to_framework(self, values: Any, dtype: str) -> Any:
+        """A NumPy array that nothing else holds, as an input or a result."""
+        return get_backend(self.framework).from_numpy(values, dtype)
+
+    def surely_runs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """True if there is a cheaper way than a plain call to tell that the model takes these arguments."""
+        return False
+
+    def prepare(self, position: int, sample: Any) -> Item:
+        value = map_nested(as_data, self._reader.taken(sample))
+        arrays, outline, constants = [], [], []
+        for path, leaf in walk(value):
+            if isinstance(leaf, HostArray):
+                arrays.append(leaf)
+                outline.append((path, len(leaf.shape), leaf.dtype))
+            else:
+                constants.append((path, identity_of(leaf)))
+        if not arrays:
+            raise no_tensor(position, sample)
+        shapes = [array.shape for array in arrays]
+        return Item(position, sample, value, arrays, shapes, Kind(tuple(outline), tuple(constants)))
+
+    def count_bytes(self, values: Any) -> int:
+        total = 0
+        for _, leaf in walk(values):
+            backend = backend_of(leaf)
+            if isinstance(leaf, HostArray):
+                total += leaf.values.nbytes
+            elif backend is not None and backend.dtype_name(leaf) != "object":
+                total += int(np.prod(leaf.shape)) * storage(backend.dtype_name(leaf)).itemsize
+        return total
+
+    def _plan(self, items: list[Item]) -> Iterator[list[Item]]:
+        if self._exact is None:
+            yield from self._plan_equal_shapes(items)
+        elif self._max_shapes is None:
+            yield from super()._plan(items)
+        else:
+            for shape, batch in self._planner(items[0], self._max_shapes).plan(items):
+                self._static_shape = shape
+                yield [item._replace(shapes=list(shape.shapes)) for item in batch]
+
+    def _planner(self, item: Item, max_shapes: int) -> ShapePlanner:
+        # Other values, such as a text, may make every sample a kind of its own, but do not change the shapes.
+        arrays = Kind(item.kind.tensors)
+        if arrays not in self._planners:
+            has_tokens = all(len(array.shape) < 2 for array in item.tensors)
+            has_tokens = has_tokens and any(
+                array.shape and kind(array.dtype) in "iu" for array in item.tensors
+            )
+            self._planners[arrays] = ShapePlanner(
+                self.batch_size, self._budget, max_shapes, has_tokens=has_tokens
+            )
+        return self._planners[arrays]
+
+    def _plan_equal_shapes(self, items: list[Item]) -> Iterator[list[Item]]:
+        by_shape: dict[tuple[tuple[int, ...], ...], list[Item]] = {}
+        for item in items:
+            by_shape.setdefault(tuple(item.shapes), []).append(item)
+        for equal in by_shape.values():
+            rows = self.batch_size
+            if self._budget is not None:
+                rows = min(rows, max(int(self._budget // max(count_elements(equal[:1]), 1)), 1))
+            for start in range(0, len(equal), rows):
+                yield equal[start : start + rows]
+
+    def _width(self, batch: list[Item], why_alone: str | None) -> tuple[int, str]:
+        width, reason = super()._width(batch, why_alone)
+        if self._exact is None and len(batch) == 1 and not (why_alone or self._refusal):
+            reason = "only equal shapes share a batch, and no other sample of this shape was left"
+        return width, reason
+
+    def _fallbacks(self) -> Sequence[str]:
+        return () if self._exact is None else self._exact.fallbacks
+
+    def _alone(self, item: Item) -> Output:
+        if self._exact is None or self._refusal is not None:
+            return self._call(item), None
+        try:
+            return self._through_exact([item])[0]
+        except Exception as error:
+            failure = error
+        # If the sample is at fault, this raises the model's own error.
+        output = self._call(item)
+        if self._strict and not self.is_out_of_memory(failure):
+            raise failure
+        return output, None
+
+    def _call(self, item: Item) -> Any:
+        try:
+            return self._call_on_equal_shapes([item])
+        except Exception as error:
+            text = failure_text(error, item)
+            if not isinstance(item.value, HostArray):
+                paths = [path for path, leaf in walk(item.value) if isinstance(leaf, HostArray)]
+                text += inputs_advice(item, paths)
+            named = self.named(error, text)
+            if named is error:
+                raise
+            raise named from error
+
+    def _try_each(self, items: list[Item]) -> None:
+        for item in items:
+            if not self.surely_runs(*self._stacked_arguments([item])):
+                self._call(item)
+            self._model_has_run = True
+
+    def _stacked_arguments(self, items: Sequence[Item]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        batches = []
+        for column in zip(*(item.tensors for item in items)):
+            batches.append(self.to_framework(np.stack([array.values for array in column]), column[0].dtype))
+        return self._reader.arguments(_holding(items[0], batches))
+
+    def _call_on_equal_shapes(self, items: Sequence[Item]) -> Any:
+        """The output of a plain call, on the host."""
+        return map_nested(
+            lambda leaf: on_host(leaf) or leaf, self.call_model(*self._stacked_arguments(items))
+        )
+
+    def _batched(self, items: list[Item]) -> Sequence[Output]:
+        if self._exact is not None:
+            outputs = self._through_exact(items)
+            for reason in self._exact.fallbacks:
+                self._slowdowns.setdefault(reason, False)
+            return outputs
+        output = self._call_on_equal_shapes(items)
+        first = items[0]
+        if first.kind not in self._compared:
+            alone = self._call(first)
+            axes = self._axes.add_measured(
+                first, _shapes(alone), _shapes(self._call_on_equal_shapes([first] * 2))
+            )
+            require_same(alone, row_of(output, axes, 0, len(items)))
+            self._compared.add(first.kind)
+        axes = self._axes.measured(first.kind, _shapes(output)) or {}
+        return [(row_of(output, axes, row, len(items)), axes) for row in range(len(items))]
+
+    def _through_exact(self, items: list[Item]) -> list[Output]:
+        """The results. They are finished, so no axes are left to take out."""
+        assert self._exact is not None
+        rows = len(items)
+        if self._static_shape is not None:
+            room = self._fits / max(self._static_shape.row_elements, 1)
+            rows = max(rows, int(min(self._static_shape.rows, room)))
+        batches, tables = [], {}
+        for index, column in enumerate(zip(*(item.tensors for item in items))):
+            shape = [max(lengths) for lengths in zip(*(item.shapes[index] for item in items))]
+            batch, sizes = pad(column, shape, rows)
+            batches.append(self.to_framework(batch.values, batch.dtype))
+            tables[id(batches[-1])] = sizes
+        args, kwargs = self._reader.arguments(_holding(items[0], batches))
+        if "sizes" in kwargs:
+            raise BatchError("The model takes an argument named sizes, which exact keeps for itself.")
+        kwargs = {**kwargs, "sizes": sizes_by_path(args, kwargs, tables)}
+        results: dict[int, Any] = {}
+        for group, outputs in self._exact.run_groups(args, kwargs, np.arange(rows) < len(items)):
+            places = np.flatnonzero(group < len(items)).tolist()
+            results.update(zip(group[places].tolist(), self._split(outputs, places)))
+        return [(results[row], {}) for row in range(len(items))]
+
+    def _split(self, outputs: Outputs, rows: list[int]) -> Iterator[Any]:
+        batches = [on_host(leaf.tensor) for leaf in outputs.leaves]
+        for row in rows:
+            if None in batches:
+                # It holds texts, which only the framework can slice.
+                yield outputs.of_sample(row, keep_batch_axis=self._keep_batch_axis)
+                continue
+            arrays = []
+            for leaf, batch in zip(outputs.leaves, batches):
+                assert batch is not None
+                values = own_part(batch.values, leaf, row, keep_batch_axis=self._keep_batch_axis)
+                arrays.append(self.to_framework(values, batch.dtype))
+            yield outputs.structure.rebuild(arrays)
+
+    def _result(self, item: Item, output: Output, *, was_batched: bool) -> Any:
+        value, axes = output
+        if self._keep_batch_axis:
+            axes = {}
+        elif axes is None:
+            axes = self._find_axes(item, value)
+        leaves = []
+        for path, leaf in walk(value):
+            if isinstance(leaf, HostArray):
+                axis = axes.get(path)
+                values = leaf.values if axis is None else leaf.values.squeeze(axis)
+                leaf = self.to_framework(np.array(values, order="C"), leaf.dtype)
+            leaves.append(leaf)
+        return refill(value, leaves)
+
+    def _find_axes(self, item: Item, output: Any) -> Axes:
+        """For the output of a plain call on one sample."""
+        shapes = _shapes(output)
+        self._axes.check(item, shapes)
+        axes = self._axes.find(item, shapes)
+        if axes is not None:
+            return axes
+        try:
+            doubled = self._call_on_equal_shapes([item, item])
+        except Exception as error:
+            raise unknown_axis(item, (), "the model fails on two copies of the sample") from error
+        return self._axes.add_measured(item, shapes, _shapes(doubled))
+
+    def _warnings(self, window: list[Item]) -> Iterator[str]:
+        if self._refusal is not None:
+            self._slowdowns.setdefault(self._refusal, False)
+        for reason, is_told in self._slowdowns.items():
+            if not is_told:
+                self._slowdowns[reason] = True
+                yield f"Samples run one at a time, which is slower: {reason}."
+        yield from super()._warnings(window)
+
+
+def _holding(item: Item, arrays: Sequence[Any]) -> Any:
+    """The item's value with other arrays."""
+    supply = iter(arrays)
+    return map_nested(lambda leaf: next(supply) if isinstance(leaf, HostArray) else leaf, item.value)
+
+
+def _shapes(output: Any) -> Shapes:
+    return {path: leaf.shape for path, leaf in walk(output) if isinstance(leaf, HostArray)}

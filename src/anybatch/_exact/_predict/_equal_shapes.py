@@ -1,0 +1,58 @@
+"""Splitting the output of a plain call on samples of equal shapes, and checking that this is right."""
+
+from typing import Any
+
+import numpy as np
+
+from anybatch._dtypes import decode, kind, storage
+from anybatch._errors import BatchError
+from anybatch._exact._predict._axes import Axes
+from anybatch._exact._predict._nested import refill, walk
+from anybatch._exact._predict._padding import HostArray
+from anybatch._paths import Path, spell
+
+_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+"""Rounding, even in TF32, moves a result by less than this share of its scale."""
+
+
+def row_of(output: Any, axes: Axes, row: int, rows: int) -> Any:
+    """One sample's output as a batch of one. Raises unless every array has a row for each sample."""
+    leaves = []
+    for path, leaf in walk(output):
+        if isinstance(leaf, HostArray):
+            axis = axes.get(path)
+            if axis is None or leaf.shape[axis] != rows:
+                raise BatchError(f"{_name(path)} has no batch axis")
+            leaf = HostArray(leaf.values.take([row], axis), leaf.dtype)
+        elif not isinstance(leaf, (type(None), str)):
+            raise BatchError(f"{_name(path)} is no array, so it cannot be split among the samples")
+        leaves.append(leaf)
+    return refill(output, leaves)
+
+
+def require_same(alone: Any, batched: Any) -> None:
+    """Raise if a sample's output depends on the others in its batch."""
+    found = dict(walk(batched))
+    for path, leaf in walk(alone):
+        if isinstance(leaf, HostArray) and not _is_close(leaf, found[path]):
+            raise BatchError(f"{_name(path)} differs between a batch and a sample alone")
+
+
+def _is_close(alone: HostArray, batched: HostArray) -> bool:
+    if alone.shape != batched.shape:
+        return False
+    expected, found = decode(alone.values, alone.dtype), decode(batched.values, batched.dtype)
+    if kind(alone.dtype) not in "fc":
+        # Rounding may tip a few classes of an argmax.
+        return bool(np.count_nonzero(expected != found) <= _TOLERANCE * expected.size)
+    tolerance = _TOLERANCE
+    if storage(alone.dtype).itemsize < 4:
+        tolerance = _HALF_TOLERANCE
+    scale = float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
+    return bool(np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True))
+
+
+def _name(path: Path) -> str:
+    if path:
+        return f"output {spell(path)!r}"
+    return "the output"

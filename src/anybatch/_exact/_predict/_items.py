@@ -1,0 +1,64 @@
+"""A sample that is ready to run, and what decides which samples can share a batch."""
+
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from anybatch._paths import Path
+
+_PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes)
+
+
+class Option:
+    """A value that reaches the model as it is. The box keeps it from being taken for a sample's data."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class Kind(NamedTuple):
+    """Samples of one kind differ only in the lengths and values of their tensors."""
+
+    tensors: Hashable
+    """Their paths, ranks, dtypes and devices."""
+    constants: tuple[tuple[Path, Hashable], ...] = ()
+    """Every other value, with its path."""
+    subclass: type | None = None
+    """The type of a tensor that would lose something in a batch."""
+    as_given: tuple[Hashable, ...] = ()
+    """The keys of the fields that the model gets without a batch axis."""
+
+
+class Item(NamedTuple):
+    """One sample, ready to run."""
+
+    position: int
+    sample: Any
+    value: Any
+    """What the model gets of the sample."""
+    tensors: list[Any]
+    shapes: list[tuple[int, ...]]
+    """The shapes that the model will work on, to plan from."""
+    kind: Kind
+
+
+def identity_of(value: Any, plain: tuple[type, ...] = _PLAIN) -> Hashable:
+    """Equal for two values only if the model cannot tell them apart. `plain` are the types that cannot change."""
+    # Unlike ==, the text tells 1 from True and 0.0 from -0.0, and finds NaN equal to itself.
+    if isinstance(value, Option):
+        return repr(value.value)
+    if isinstance(value, plain):
+        return repr(value)
+    return id(value)
+
+
+def count_elements(items: Sequence[Item]) -> int:
+    return sum(prod(shape) for item in items for shape in item.shapes)
+
+
+def size_table(items: Sequence[Item]) -> dict[str, list[tuple[int, ...]]]:
+    """The shapes of samples of one kind as the planner takes them, with a field for each tensor."""
+    sizes = {}
+    for index, column in enumerate(zip(*(item.shapes for item in items))):
+        sizes[str(index)] = [shape or (1,) for shape in column]
+    return sizes

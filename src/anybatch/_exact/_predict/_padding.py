@@ -1,0 +1,112 @@
+"""Samples into batches and batches into results, on the host.
+
+On a device, each new shape of a slice would be one more compilation in JAX, and one more kernel anywhere.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anybatch._backends import backend_of
+from anybatch._collate import LEFT_PADDING
+from anybatch._dtypes import Array
+from anybatch._exact._arguments import SHARED
+from anybatch._exact._predict._nested import inside, walk
+from anybatch._exact._traced import Output
+from anybatch._paths import Path
+from anybatch._tree import is_number
+
+_NUMBER_DTYPES = "biufcV"
+
+
+class HostArray:
+    """An array's values on the host. They are raw bits if NumPy lacks the dtype."""
+
+    __slots__ = ("dtype", "values")
+
+    def __init__(self, values: Array, dtype: str) -> None:
+        self.values = values
+        self.dtype = dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
+class Padded(NamedTuple):
+    batch: HostArray
+    sizes: Array
+
+
+def on_host(array: Any) -> HostArray | None:
+    """None for anything but an array of numbers, of any framework."""
+    backend = backend_of(array)
+    if backend is None or isinstance(array, np.generic):
+        return None
+    dtype = backend.dtype_name(array)
+    if dtype == "object":
+        return None
+    values = backend.to_numpy(array)
+    if values.dtype.kind not in _NUMBER_DTYPES:
+        return None
+    return HostArray(values, dtype)
+
+
+def as_data(value: Any) -> Any:
+    """An array, a number or a list of numbers as a `HostArray`. Anything else stays as it is."""
+    if isinstance(value, np.generic):
+        return on_host(np.asarray(value)) or value
+    if is_number(value) or isinstance(value, list):
+        values = np.array(value)
+        if values.dtype == np.float64:
+            values = values.astype(np.float32)
+        return on_host(values) or value
+    return on_host(value) or value
+
+
+def pad(samples: Sequence[HostArray], shape: Sequence[int], rows: int) -> Padded:
+    """A batch with zeros in its padding. Rows beyond the samples are fillers, of size 0."""
+    values = np.zeros((rows, *shape), samples[0].values.dtype)
+    sizes = np.zeros((rows, len(shape)), np.int64)
+    for row, sample in enumerate(samples):
+        region: list[Any] = [row, *map(slice, sample.shape)]
+        values[tuple(region)] = sample.values
+        sizes[row] = sample.shape
+    return Padded(HostArray(values, samples[0].dtype), sizes)
+
+
+def own_part(batch: Array, output: Output, row: int, *, keep_batch_axis: bool) -> Array:
+    """A copy of one sample's part of an output, whose values are `batch`."""
+    if output.axis is None:
+        return np.array(batch, order="C")
+    assert isinstance(output.shapes, np.ndarray)
+    index: list[Any] = [slice(length) for length in output.shapes[row].tolist()]
+    index.insert(output.axis, slice(row, row + 1) if keep_batch_axis and output.has_batch_axis else row)
+    return np.array(batch[tuple(index)], order="C")
+
+
+def sizes_by_path(
+    args: tuple[Any, ...], kwargs: dict[str, Any], tables: Mapping[int, Array]
+) -> dict[Path, Any]:
+    """The `sizes` of a call of `exact`. `tables` has those of the batches, by the id of each."""
+    root: Any = kwargs or args
+    if len(args) == 1:
+        root = args[0]
+    sizes: dict[Path, Any] = {}
+
+    def add(node: Any, path: Path) -> None:
+        if id(node) in tables:
+            sizes[path] = None
+            if tables[id(node)].shape[1]:
+                sizes[path] = tables[id(node)]
+                sizes[(*path, LEFT_PADDING)] = False
+        elif not any(id(leaf) in tables for _, leaf in walk(node)):
+            # It is the same in every sample of the batch, even if it is a list as long as the batch.
+            sizes[path] = SHARED
+        else:
+            for key, item in (inside(node) or {}).items():
+                add(item, (*path, key))
+
+    add(root, ())
+    return sizes

@@ -1,0 +1,217 @@
+"""Running one window of samples: which share a batch, how many run at once, and why some run alone."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from anybatch._errors import BatchWarning
+from anybatch._exact._predict._axes import Axes
+from anybatch._exact._predict._items import Item, count_elements, size_table
+from anybatch._exact._predict._kinds import by_kind, differing_fields, field_names, warning_of_fields
+from anybatch._exact._predict._report import PredictReport, count_run
+from anybatch._exact._predict._signature import SignatureReader
+from anybatch._loader import BatchSampler
+from anybatch._paths import Path
+from anybatch._plan import whole
+
+Output = tuple[Any, Axes | None]
+"""What the model gives for a sample as a batch of one, and where its batch axes are, if that is known."""
+
+_USER_FRAME = 5
+"""How far up the stack a warning finds the caller of `predict`."""
+
+
+class WindowRunner(ABC):
+    """A framework says how samples run. What is learned about memory in one window serves the next.
+
+    If a batch fails though each of its samples runs alone, all later ones run alone, or `strict` raises.
+    """
+
+    def __init__(
+        self, reader: SignatureReader, batch_size: int, budget: float | None, *, strict: bool
+    ) -> None:
+        self.batch_size = whole("batch_size", batch_size, 1)
+        if budget is not None and not budget > 0:
+            raise ValueError(f"budget must be a positive number of elements; got {budget!r}.")
+        self.report = PredictReport()
+        self._reader = reader
+        self._budget = budget
+        self._strict = strict
+        self._refusal: str | None = None
+        """Why a batch has failed whose samples each ran alone."""
+        self._fits = float("inf")
+        """Fewer elements than any batch that ran out of memory."""
+        self._model_has_run = False
+        self._warned_of_fields = False
+
+    @abstractmethod
+    def prepare(self, position: int, sample: Any) -> Item: ...
+
+    @abstractmethod
+    def evaluating(self) -> AbstractContextManager[Any]:
+        """The context in which a window runs."""
+
+    @abstractmethod
+    def count_bytes(self, values: Any) -> int:
+        """Of the tensors among them."""
+
+    @abstractmethod
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    @abstractmethod
+    def _call(self, item: Item) -> Any:
+        """A plain call of the model on a batch of one. Its error names the sample."""
+
+    @abstractmethod
+    def _alone(self, item: Item) -> Output: ...
+
+    @abstractmethod
+    def _batched(self, items: list[Item]) -> Sequence[Output]: ...
+
+    @abstractmethod
+    def _result(self, item: Item, output: Output, *, was_batched: bool) -> Any:
+        """What `predict` gives for a sample. It holds on to no batch."""
+
+    @abstractmethod
+    def _fallbacks(self) -> Sequence[str]:
+        """What `exact` ran one sample at a time in the last batch."""
+
+    def _faster_width(self, batch: list[Item]) -> int:
+        """How many samples of a planned batch are worth running together."""
+        return len(batch)
+
+    def _has_run(self, items: list[Item], results: list[Any]) -> None:  # noqa: B027
+        """Called after each run of the model."""
+
+    def run(self, window: list[Item], advance: Callable[[int], Any]) -> list[Any]:
+        """The results, in order."""
+        try:
+            results = self._run(window, advance)
+        except Exception as error:
+            if self._model_has_run or self.is_out_of_memory(error) or not self._reader.ignore_signature():
+                raise
+            window = [self.prepare(item.position, item.sample) for item in window]
+            try:
+                results = self._run(window, advance)
+            except Exception:
+                if self._model_has_run:
+                    raise
+                raise error from error.__cause__
+        self.report.left_out = tuple(self._reader.left_out)
+        for message in self._warnings(window):
+            warnings.warn(message, BatchWarning, stacklevel=_USER_FRAME)
+        return results
+
+    def _run(self, window: list[Item], advance: Callable[[int], Any]) -> list[Any]:
+        results: dict[int, Any] = {}
+        groups = by_kind(window)
+        differing = differing_fields(list(groups))
+        for kind, items in groups.items():
+            why_alone = self._why_all_alone(items, differing[kind], len(window))
+            for batch in self._plan(items):
+                for part, found in self._run_batch(batch, why_alone):
+                    results.update(zip((item.position for item in part), found))
+                    advance(len(part))
+        return [results[item.position] for item in window]
+
+    def _why_all_alone(self, items: list[Item], fields: Sequence[Path], in_window: int) -> str | None:
+        """Why no two samples of a kind will share a batch, if that is so."""
+        subclass = items[0].kind.subclass
+        if self.batch_size == 1:
+            return "batch_size is 1"
+        if subclass is not None:
+            return f"a batch cannot keep what each {subclass.__name__} carries"
+        if len(items) == 1 and fields:
+            return f"no other sample has the same {field_names(fields)}"
+        if len(items) == 1 and in_window > 1:
+            return "no other sample has the same fields, ranks and dtypes"
+        return None
+
+    def _plan(self, items: list[Item]) -> Iterator[list[Item]]:
+        """Batches of similar sizes, each with its largest sample first."""
+        if len(items) == 1:
+            yield items
+            return
+        sampler = BatchSampler(
+            size_table(items),
+            batch_size=self.batch_size,
+            budget=self._budget,
+            oversize="alone",
+            shuffle=False,
+            world_size=1,
+        )
+        for rows in sampler:
+            yield sorted((items[row] for row in rows), key=lambda item: -count_elements([item]))
+
+    def _run_batch(self, batch: list[Item], why_alone: str | None) -> Iterator[tuple[list[Item], list[Any]]]:
+        """Run a planned batch, whole or in parts. Gives each part with its results."""
+        while batch:
+            width, reason = self._width(batch, why_alone)
+            part = batch[:width]
+            results = self._results(part)
+            if results is None:
+                continue
+            self._has_run(part, results)
+            if len(part) == 1:
+                count_run(self.report, 1, [reason])
+            else:
+                count_run(self.report, len(part), self._fallbacks())
+            batch = batch[len(part) :]
+            yield part, results
+
+    def _width(self, batch: list[Item], why_alone: str | None) -> tuple[int, str]:
+        """How many samples to run next, and the reason to give if that is one."""
+        why_alone = why_alone or self._refusal
+        if why_alone is not None:
+            return 1, why_alone
+        width = len(batch)
+        if width > 1:
+            width = self._faster_width(batch)
+            if width == 1:
+                return 1, "a batch would be no faster"
+        room = self._fits / max(count_elements(batch[:1]), 1)
+        if room < 2:
+            return 1, "a batch ran out of memory"
+        reason = "left over when the batches were made"
+        if self._budget is not None:
+            reason = "left over when the batches were made, or too large to share the budget"
+        return int(min(width, room)), reason
+
+    def _results(self, items: list[Item]) -> list[Any] | None:
+        """The results, or None if fewer samples must run at once."""
+        outputs = [self._alone(items[0])] if len(items) == 1 else self._together(items)
+        if outputs is None:
+            return None
+        self._model_has_run = True
+        was_batched = len(items) > 1
+        return [self._result(item, output, was_batched=was_batched) for item, output in zip(items, outputs)]
+
+    def _together(self, items: list[Item]) -> Sequence[Output] | None:
+        try:
+            return self._batched(items)
+        except Exception as error:
+            if self.is_out_of_memory(error):
+                self._fits = len(items) // 2 * max(count_elements(items[:1]), 1)
+                return None
+            failure = error
+        # The sample at fault raises as it would alone. If none does, the fault is the batch's.
+        self._try_each(items)
+        if self._strict:
+            raise failure
+        self._refusal = f"a batch failed: {failure!r:.200}"
+        return None
+
+    def _try_each(self, items: list[Item]) -> None:
+        for item in items:
+            self._call(item)
+            self._model_has_run = True
+
+    def _warnings(self, window: list[Item]) -> Iterator[str]:
+        if self.batch_size == 1 or self._warned_of_fields:
+            return
+        message = warning_of_fields(window)
+        if message is not None:
+            self._warned_of_fields = True
+            yield message
