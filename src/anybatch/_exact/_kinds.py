@@ -33,6 +33,8 @@ class Call:
     """Whether it overwrites its first operand."""
     pools: bool = False
     """Whether it takes statistics over all the samples of the batch."""
+    has_fillers: bool = False
+    """Whether some rows may be fillers, which such statistics leave out. The `Frame` says which."""
 
     @property
     def result(self) -> Outcome:

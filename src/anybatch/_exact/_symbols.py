@@ -155,6 +155,21 @@ def substitute(size: Any, replacements: dict[Expr, Any]) -> Any:
     return replacements[size]
 
 
+def as_text(size: Any, names: dict[Expr, str]) -> str:
+    """A formula for a message. Symbols without a name are called size0, size1 and so on."""
+    if not isinstance(size, Expr):
+        return str(size)
+    if size.op == "symbol":
+        return names.get(size, f"size{size.args[0]}")
+    if size.op != "polynomial":
+        return f"{size.op.__name__}({', '.join(as_text(arg, names) for arg in size.args)})"
+    terms = []
+    for factors, weight in reversed(size.args):
+        parts = [as_text(atom, names) for atom in factors]
+        terms.append("*".join(parts if parts and weight == 1 else [str(weight), *parts]))
+    return " + ".join(terms).replace("+ -", "- ")
+
+
 def symbols_in(formulas: Iterable[Any]) -> list[Expr]:
     """The symbols that these formulas are made of, in the order of their numbers."""
     seen: set[Expr] = set()

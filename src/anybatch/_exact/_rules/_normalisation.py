@@ -9,7 +9,7 @@ from typing import Any
 
 from anybatch._exact._kinds import Call, kind
 from anybatch._exact._spec import Padding
-from anybatch._exact._steps import Slot, each
+from anybatch._exact._steps import FRAME, Slot, each
 from anybatch._exact._symbols import Dim, product
 from anybatch._exact._tape import Tape, Value, form
 
@@ -109,8 +109,11 @@ def batch_norm(
         swapped = tape.emit("swap_channels", tape.tensor(x, 1))
         channels_second = tape.view(x, swapped, [1, x.shape[1], x.shape[0], *x.shape[2:]], 0)
     where = tape.region(channels_second, 0, channels_second.ragged()) if x.ragged() else None
+    frame: dict[str, Any] = {"frame": FRAME} if call.has_fillers else {}
     parts = [(tape.tensor(channels_second, 0), where)]
-    (slot,) = tape.unpack(tape.emit("normalise_pooled", parts, *options, effect=moves, pooled=True), 1)
+    (slot,) = tape.unpack(
+        tape.emit("normalise_pooled", parts, *options, effect=moves, pooled=True, **frame), 1
+    )
     if lead:
         slot = tape.emit("swap_channels", slot)
     return replace(_normalised(tape, slot, x, lead), padding=Padding.ZEROS)

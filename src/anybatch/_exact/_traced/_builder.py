@@ -118,7 +118,7 @@ class Builder:
         operands = [self.tensor(operand) for operand in _operands_in((args, kwargs))]
         outcomes = tuple(Outcome(tuple(outcome_shape), self.elements(dtype)) for dtype in dtypes)
         tape = Tape(self.guards.example, outcomes[0].elements)
-        call = Call(tape, function or rule, rule.__name__, outcomes, pools=self.pools)
+        call = Call(tape, function or rule, rule.__name__, outcomes, pools=self.pools, has_fillers=True)
 
         def record(tape: Tape, values: list[Value]) -> Sequence[Value]:
             waiting = iter(values)

@@ -137,9 +137,10 @@ class Exact:
                 "With the sizes on the host, outside of a compiled function, it runs such a model one sample at a time."
             ) from plan.error
         kernels = self.reader.kernels
-        results, run_sizes = run_traced(
-            kernels, plan, arguments.batches, arguments.shared, sizes, checks=checks
-        )
+        with self.reader.running():
+            results, run_sizes = run_traced(
+                kernels, plan, arguments.batches, arguments.shared, sizes, checks=checks
+            )
         return traced_outputs(kernels, plan, results, run_sizes if self.with_sizes else None)
 
     def _run_groups(
@@ -211,7 +212,8 @@ class Exact:
         if is_kept and plan.compiled is None:
             plan.compiled = self.reader.compiled(batched)
         if plan.compiled is None or not sizes.given or (real != sizes.real_rows()).any():
-            results = run_on_host(kernels, plan, batches, shared, sizes, real)
+            with self.reader.running():
+                results = run_on_host(kernels, plan, batches, shared, sizes, real)
         else:
             results = plan.compiled(
                 batches, shared, [table.astype(np.int32) for table in tables if table is not None]

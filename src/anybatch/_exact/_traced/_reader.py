@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,10 @@ class Reader(ABC):
     def fixed_axes(self, arguments: Arguments) -> dict[InputAxis, int]:
         """Lengths that the model declares, such as its channels."""
         return {}
+
+    def running(self) -> AbstractContextManager[object]:
+        """The context of a plan's steps, such as one without autocast if the trace holds its casts already."""
+        return nullcontext()
 
     def compiled(self, function: Batched) -> Batched | None:
         """For a trace that is kept, and sizes on the host: the function compiled, so that the sizes are traced.

@@ -1,0 +1,31 @@
+"""The private interfaces of JAX that the reader uses. tests/jax_exact/test_internals.py tests each."""
+
+from types import FrameType
+from typing import Any
+
+import jax
+from jax._src import dtypes
+
+SymbolicDimension: Any = type(jax.export.symbolic_shape("n")[0])
+"""JAX's own class for an unknown length. Keras recognises lengths by it."""
+
+
+def register_dimension(dimension: type) -> None:
+    """Let instances of a subclass of that stand where a Python int may, as in `x / x.shape[1]`."""
+    dtypes.register_weak_scalar_type(dimension)
+    dtypes.python_scalar_types.add(dimension)
+    dtypes.python_scalar_types_to_dtypes[dimension] = dtypes.python_scalar_types_to_dtypes[int]
+
+
+def counts_windows(frame: FrameType) -> bool:
+    """Whether this is where JAX clamps the length of a convolution's or a pooling's result at zero."""
+    while frame.f_code.co_name in ("max_dim", "min_dim") and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name in ("stride_dim", "dilate_dim")
+
+
+def reads_padding_amounts(frame: FrameType) -> bool:
+    """Whether this is where `conv_general_dilated` turns explicit amounts of padding into ints."""
+    if frame.f_code.co_name == "<genexpr>" and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_name == "conv_general_dilated"

@@ -1,0 +1,228 @@
+"""Reading and writing at computed places.
+
+XLA's gather and scatter name the corner of a window. The rules take an index for every element, so each corner
+becomes `corner + arange(size)` along an axis of its own:
+
+    x[:, starts[i] : starts[i] + 3]        index [n, 3] for axis 1
+
+Where the corner is a formula, as in `x[:, -3:]`, a slice does the same.
+"""
+
+from collections.abc import Hashable, Sequence
+from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from anybatch._exact import Declined, Dim, rules, traced
+from anybatch.jax._exact._operations._shapes import WHOLE, converted, counting, narrowed, permuted, placed
+from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
+
+_WRITING = {
+    "scatter": "replace",
+    "scatter-add": "add",
+    "scatter-mul": "multiply",
+    "scatter-min": "min",
+    "scatter-max": "max",
+}
+_BOOL = np.dtype(bool)
+
+
+class _Places:
+    """An index tensor for some axes of `x`. Their axes are those of the corners, and then one for each window."""
+
+    def __init__(
+        self,
+        builder: traced.Builder,
+        x: Operand,
+        corners: dict[int, Operand],
+        outer: Sequence[Dim],
+        windows: dict[int, Dim],
+    ) -> None:
+        self.axes = sorted(corners)
+        self.shape = [*outer, *windows.values()]
+        self.indices: list[Computed] = []
+        self.inside: list[Computed] = []
+        """For each axis, whether the window lies within `x`. If not, it has been moved there."""
+        rank, dtype = len(self.shape), builder.arrays.index_dtype
+        for axis in self.axes:
+            corner = placed(
+                builder, converted(builder, corners[axis], dtype), range(corners[axis].rank), rank
+            )
+            last = traced.Known(x.shape[axis] - windows.get(axis, 1), dtype)
+            index = builder.pointwise("clamp", lambda at, most: jnp.clip(at, 0, most), [corner, last])
+            self.inside.append(builder.pointwise("eq", jnp.equal, [index, corner], _BOOL))
+            if axis in windows:
+                place = len(outer) + list(windows).index(axis)
+                offsets = placed(builder, counting(builder, windows[axis]), [place], rank)
+                index = builder.pointwise("add", jnp.add, [index, offsets])
+            self.indices.append(index)
+
+    def all_inside(self, builder: traced.Builder) -> Computed:
+        return builder.pointwise("and", lambda *flags: reduce(jnp.logical_and, flags), self.inside)
+
+
+def _corners(
+    builder: traced.Builder, indices: Operand, axes: Sequence[int], paired: dict[int, int]
+) -> dict[int, Operand]:
+    """For each indexed axis, its column of `indices`. An axis that is paired with one of theirs counts along it."""
+    corners: dict[int, Operand] = {}
+    outer = indices.rank - 1
+    for column, axis in enumerate(axes):
+        if isinstance(indices, traced.Known):
+            corners[axis] = traced.Known(indices.numbers[..., column], indices.dtype)
+        elif indices.shared:
+            form = indices.shape[:-1], indices.dtype
+            (corners[axis],) = builder.shared(lambda all, at=column: [all[..., at]], [indices], [form])
+        else:
+            corners[axis] = builder.apply(rules.read_slice, indices, [*[WHOLE] * outer, column])
+    for axis, own in paired.items():
+        corners[axis] = placed(builder, counting(builder, indices.shape[own]), [own], outer)
+    return corners
+
+
+def _known_starts(
+    equation: Equation, x: Operand, corners: dict[int, Operand], sizes: Sequence[Dim]
+) -> list[Dim] | None:
+    """The first place along each axis, if formulas say it. A window that would stick out is moved inside."""
+    guards = equation.builder.guards
+    starts: list[Dim] = [0] * x.rank
+    for axis, corner in corners.items():
+        if not isinstance(corner, traced.Known) or corner.rank:
+            return None
+        start = guards.larger(equation, corner.lengths()[0], 0)
+        starts[axis] = guards.smaller(equation, start, x.shape[axis] - sizes[axis])
+    return starts
+
+
+def _read(
+    equation: Equation,
+    x: Operand,
+    corners: dict[int, Operand],
+    outer: Sequence[Dim],
+    sizes: Sequence[Dim],
+    gone: Sequence[int],
+) -> tuple[Computed, list[Hashable], _Places | None]:
+    """The windows, and what each of their axes is: ("outer", n), or an axis of `x`. Axes in `gone` have size 1."""
+    builder = equation.builder
+    starts = None if outer else _known_starts(equation, x, corners, sizes)
+    if starts is not None:
+        window = narrowed(builder, x, starts, sizes)
+        kept: list[Hashable] = [axis for axis in range(x.rank) if axis not in gone]
+        return builder.apply(rules.squeeze, window, gone) if gone else window, kept, None
+    for axis in gone:
+        corners.setdefault(axis, traced.Known(0, builder.arrays.index_dtype))
+    x = narrowed(
+        builder,
+        x,
+        [0] * x.rank,
+        [x.shape[axis] if axis in corners else sizes[axis] for axis in range(x.rank)],
+    )
+    windows = {axis: sizes[axis] for axis in sorted(corners) if axis not in gone}
+    places = _Places(builder, x, corners, outer, windows)
+    first = builder.apply(rules.expand, places.indices[0], places.shape)
+    picked = builder.apply(rules.lookup, x, places.axes, [first, *places.indices[1:]], wraps=True)
+    others: list[Hashable] = [axis for axis in range(x.rank) if axis not in corners]
+    place = places.axes[0] if places.axes[-1] - places.axes[0] == len(places.axes) - 1 else 0
+    own = [*[("outer", number) for number in range(len(outer))], *windows]
+    return picked, [*others[:place], *own, *others[place:]], places
+
+
+def _labels(rank: int, window_axes: Sequence[int], kept: Sequence[int]) -> list[Hashable]:
+    """What each axis of a gather's result or a scatter's updates is."""
+    of_operand, outer = iter(kept), iter(range(rank))
+    return [next(of_operand) if axis in window_axes else ("outer", next(outer)) for axis in range(rank)]
+
+
+@register(OPERATIONS, "dynamic_slice")
+def dynamic_slice(equation: Equation, x: Operand, *starts: Operand) -> Computed:
+    sizes = equation.walk.dims(equation.params["slice_sizes"])
+    corners = {axis: start for axis, start in enumerate(starts) if sizes[axis] != x.shape[axis]}
+    window, labels, _ = _read(equation, x, corners, [], sizes, [])
+    return permuted(equation.builder, window, [labels.index(axis) for axis in range(x.rank)])
+
+
+@register(OPERATIONS, "gather")
+def gather(equation: Equation, x: Operand, indices: Operand) -> Computed:
+    builder, params = equation.builder, equation.params
+    numbers, sizes = params["dimension_numbers"], equation.walk.dims(params["slice_sizes"])
+    paired = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
+    corners = _corners(builder, indices, numbers.start_index_map, paired)
+    gone = sorted([*numbers.collapsed_slice_dims, *paired])
+    fills = params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    if fills:
+        corners = {axis: builder.tensor(corner) for axis, corner in corners.items()}
+    if indices.rank > 1 and not corners and not gone:
+        raise Declined
+    window, labels, places = _read(equation, x, corners, indices.shape[:-1], sizes, gone)
+    wanted = _labels(
+        len(equation.shape), numbers.offset_dims, [axis for axis in range(x.rank) if axis not in gone]
+    )
+    if fills and places is not None:
+        own = [axis for axis, label in enumerate(labels) if label in corners or isinstance(label, tuple)]
+        inside = placed(builder, places.all_inside(builder), own, window.rank)
+        fill = builder.constant(params["fill_value"], x.dtype)
+        window = builder.pointwise("where", jnp.where, [inside, window, fill], x.dtype)
+    return permuted(builder, window, [labels.index(label) for label in wanted])
+
+
+def _write(
+    equation: Equation,
+    x: Operand,
+    corners: dict[int, Operand],
+    updates: Operand,
+    labels: list[Hashable],
+    writing: Any,
+    *,
+    drops: bool,
+) -> Computed:
+    """`labels` says what each axis of the updates is. With `drops`, a window that sticks out is not written."""
+    builder = equation.builder
+    sizes: list[Dim] = [updates.shape[labels.index(axis)] if axis in labels else 1 for axis in range(x.rank)]
+    for axis, size in enumerate(sizes):
+        if size != x.shape[axis] or axis not in labels:
+            corners.setdefault(axis, traced.Known(0, builder.arrays.index_dtype))
+    if not corners:
+        corners[0] = traced.Known(0, builder.arrays.index_dtype)
+    outer = [label for label in labels if isinstance(label, tuple)]
+    windows = {axis: sizes[axis] for axis in sorted(corners) if axis in labels}
+    places = _Places(builder, x, corners, [updates.shape[labels.index(label)] for label in outer], windows)
+    first = places.indices[0]
+    if drops:
+        first = builder.pointwise(
+            "where",
+            lambda inside, at: jnp.where(inside, at, -1),
+            [places.all_inside(builder), first],
+            first.dtype,
+        )
+    first = builder.apply(rules.expand, first, places.shape)
+    others = [axis for axis in range(x.rank) if axis not in corners]
+    updates = permuted(builder, updates, [labels.index(label) for label in (*outer, *windows, *others)])
+    order = [*places.axes, *others]
+    indices = [first, *places.indices[1:]]
+    written = builder.apply(
+        rules.put, permuted(builder, x, order), 0, indices, updates, writing, general=False
+    )
+    return permuted(builder, written, np.argsort(order).tolist())
+
+
+@register(OPERATIONS, "dynamic_update_slice")
+def dynamic_update_slice(equation: Equation, x: Operand, update: Operand, *starts: Operand) -> Computed:
+    corners = {axis: start for axis, start in enumerate(starts) if update.shape[axis] != x.shape[axis]}
+    return _write(equation, x, corners, update, list(range(x.rank)), "replace", drops=False)
+
+
+@register(OPERATIONS, *_WRITING)
+def scatter(equation: Equation, x: Operand, indices: Operand, updates: Operand) -> Computed:
+    numbers = equation.params["dimension_numbers"]
+    # `x.at[i].apply(f)` is a scatter with a function of its own.
+    if equation.name == "scatter" and equation.params["update_jaxpr"] is not None:
+        raise Declined
+    paired = dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims))
+    corners = _corners(equation.builder, indices, numbers.scatter_dims_to_operand_dims, paired)
+    kept = [axis for axis in range(x.rank) if axis not in (*numbers.inserted_window_dims, *paired)]
+    labels = _labels(updates.rank, numbers.update_window_dims, kept)
+    drops = equation.params["mode"] != lax.GatherScatterMode.CLIP
+    return _write(equation, x, corners, updates, labels, _WRITING[equation.name], drops=drops)

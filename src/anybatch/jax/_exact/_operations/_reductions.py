@@ -1,0 +1,105 @@
+"""Reductions, products, running totals, sorting and linear algebra."""
+
+import string
+from typing import Any
+
+from anybatch._exact import BATCH, Declined, rules, traced
+from anybatch.jax._exact._operations._shapes import converted
+from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
+
+_REDUCTIONS = {f"reduce_{how}": how for how in ("sum", "prod", "max", "min")} | {
+    "reduce_or": "any",
+    "reduce_and": "all",
+}
+_OF_MATRICES = "cholesky eig eigh hessenberg householder_product lu qr schur svd triangular_solve tridiagonal"
+
+
+def batch_axes(equation: Equation) -> list[int]:
+    """The axes of the first operand that the samples lie along."""
+    shape = equation.eqn.invars[0].aval.shape
+    lengths = equation.walk.lengths
+    return [axis for axis, length in enumerate(shape) if traced.counts_samples(lengths.formula(length))]
+
+
+@register(OPERATIONS, *_REDUCTIONS)
+def reduce(equation: Equation, x: Operand) -> Computed:
+    x, how = equation.builder.tensor(x), _REDUCTIONS[equation.name]
+    if how in ("any", "all") and x.category != "bool":
+        raise Declined
+    axes = equation.params["axes"]
+    return (
+        traced.reduce_axes(equation.builder, x, how, axes, keepdim=False, batch_axes=batch_axes(equation))
+        if axes
+        else x
+    )
+
+
+@register(OPERATIONS, "argmax", "argmin")
+def index_of_extreme(equation: Equation, x: Operand) -> Operand:
+    builder, (axis,) = equation.builder, equation.params["axes"]
+    largest, dtype = equation.name == "argmax", builder.arrays.index_dtype
+    index = builder.apply(rules.extremum_index, x, axis, largest=largest, keepdim=False, dtype=dtype)
+    return converted(builder, index, equation.dtype)
+
+
+@register(OPERATIONS, "dot_general")
+def product(equation: Equation, a: Operand, b: Operand) -> Computed:
+    (summed_a, summed_b), (paired_a, paired_b) = equation.params["dimension_numbers"]
+    letters_a = list(string.ascii_lowercase[: a.rank])
+    letters_b = list(string.ascii_uppercase[: b.rank])
+    for axis_a, axis_b in zip((*summed_a, *paired_a), (*summed_b, *paired_b)):
+        letters_b[axis_b] = letters_a[axis_a]
+    output = [letters_a[axis] for axis in paired_a]
+    output += [letter for letter in letters_a if letter not in letters_b]
+    output += [letter for letter in letters_b if letter not in letters_a]
+    spelled = f"{''.join(letters_a)},{''.join(letters_b)}->{''.join(output)}"
+    precision = equation.params["precision"]
+    return equation.builder.apply(rules.einsum, spelled, [a, b], dtype=equation.dtype, precision=precision)
+
+
+@register(OPERATIONS, "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
+def running_total(equation: Equation, x: Operand) -> Computed:
+    builder, axis = equation.builder, equation.params["axis"]
+
+    def function(tensor: Any, along: int) -> Any:
+        return equation.bind(tensor, axis=along, reverse=False)[0]
+
+    if equation.params["reverse"]:
+        x = builder.apply(rules.flip, x, [axis])
+    result = builder.apply(
+        rules.scan, x, axis, neutral=int(equation.name == "cumprod"), options={}, function=function
+    )
+    return builder.apply(rules.flip, result, [axis]) if equation.params["reverse"] else result
+
+
+@register(OPERATIONS, "sort")
+def sort(equation: Equation, *operands: Operand) -> list[Computed]:
+    """Stable sorts by each key, from the last to the first, give the order by all of them."""
+    builder, axis = equation.builder, equation.params["dimension"]
+    tensors = [builder.tensor(x) for x in operands]
+    for key in reversed(range(equation.params["num_keys"])):
+        order = builder.apply(rules.sort, tensors[key], axis, False, True, dtype=builder.arrays.index_dtype)
+        tensors = [builder.apply(rules.gather, x, axis, order) for x in tensors]
+    return tensors
+
+
+@register(OPERATIONS, "top_k")
+def top(equation: Equation, x: Operand) -> list[Computed]:
+    count, axis = equation.walk.dim(equation.params["k"]), equation.params["axis"]
+    return equation.builder.apply_several(rules.top, equation.dtypes, x, axis, count, True, True)
+
+
+@register(OPERATIONS, "fft", *_OF_MATRICES.split())
+def on_last_axes(equation: Equation, *operands: Operand) -> list[Computed]:
+    inner = len(equation.params["fft_lengths"]) if equation.name == "fft" else 2
+    outer = operands[0].rank - inner
+    if any(length is BATCH for length in operands[0].shape[outer:]):
+        raise Declined
+    shapes = [equation.walk.dims(variable.aval.shape[outer:]) for variable in equation.eqn.outvars]
+
+    def function(tensors: list[Any], physical: object) -> list[Any]:
+        return equation.bind(*tensors)
+
+    return equation.builder.apply_several(
+        rules.each_position, equation.dtypes, list(operands), outer, shapes, function=function
+    )
