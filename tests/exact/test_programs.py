@@ -1,44 +1,39 @@
 """`exact` agrees with the loop on generated programs. `make programs` checks many more seeds."""
 
-import itertools
-import sys
 from dataclasses import replace
 
 import pytest
 
+from tests.programs import (
+    KINDS_OF_TRACES,
+    Batch,
+    Field,
+    Recipe,
+    Sample,
+    assert_agrees,
+    minimal_script,
+    shrink,
+    unreached_kinds,
+)
 from tests.support import need
 
 torch = need("torch")
 from torch import nn  # noqa: E402
 
-from anybatch._exact import KINDS, Tape  # noqa: E402
 from tests.exact import programs  # noqa: E402
-from tests.exact.programs import Batch, Field, Recipe, Sample  # noqa: E402
 from tests.exact.programs._disputes import judge_gradient  # noqa: E402
 from tests.exact.programs._loop import float64, run_loop  # noqa: E402
+from tests.exact.programs._program import draw  # noqa: E402
 from tests.exact.routes import ROUTES  # noqa: E402
 
+TORCH = programs.FRAMEWORK
 SEEDS = range(80)
 SEQUENCE = (Field((2, "T")),)
 RAGGED = (Sample(0, {"T": 3}), Sample(1, {"T": 18}), Sample(2, {"T": 11}))
 
 
-def assert_agrees(program):
-    result = programs.check_program(program)
-    if result.failed:
-        pytest.fail(programs.minimal_script(program, result), pytrace=False)
-    return result
-
-
-def programs_ending_in(recipe, start=0):
-    for seed in range(start, start + 200):
-        program = programs.generate(seed, last=recipe)
-        if program is not None:
-            yield program
-
-
 def test_generated_programs_agree_with_the_loop():
-    results = [assert_agrees(programs.generate(seed)) for seed in SEEDS]
+    results = [assert_agrees(TORCH, TORCH.generate(seed)) for seed in SEEDS]
     # Agreement proves little if the engine falls back, or the loop raises, most of the time.
     assert sum(result.verdict == "right" for result in results) > 0.9 * len(SEEDS)
     assert sum(result.batched for result in results) > 0.5 * len(SEEDS)
@@ -46,51 +41,39 @@ def test_generated_programs_agree_with_the_loop():
 
 
 def test_the_recipes_reach_every_kind_of_rule(monkeypatch):
-    # By identity, since hashing the code of every frame would take longer than the programs do.
-    names = {id(rule.__code__): name for name, rule in KINDS.items()}
-    missing = set(KINDS)
-    emit = Tape.emit
-
-    def noting_the_rule(*args, **kwargs):
-        frame = sys._getframe()
-        while frame is not None:
-            missing.discard(names.get(id(frame.f_code)))
-            frame = frame.f_back
-        return emit(*args, **kwargs)
-
-    monkeypatch.setattr(Tape, "emit", noting_the_rule)
-    recipes = list(itertools.chain(*programs.FAMILIES.values()))
+    missing = unreached_kinds(monkeypatch)
+    recipes = list(TORCH.recipes)
     if not hasattr(torch.nn.functional, "grouped_mm"):
         recipes = [recipe for recipe in recipes if "grouped_mm" not in recipe.template]
         missing.remove("grouped_product")
     # Every recipe runs once. Some offer several functions, so further rounds may be needed.
     for turn, recipe in enumerate(recipes * 5):
-        program = next(programs_ending_in(recipe, start=1000 * turn), None)
+        program = next(TORCH.programs_ending_in(recipe, start=1000 * turn), None)
         assert program is not None, f"PyTorch rejects every step made from {recipe.template}"
-        assert_agrees(replace(program, batches=program.batches[:1]))
-        if turn >= len(recipes) and not missing:
+        assert_agrees(TORCH, replace(program, batches=program.batches[:1]))
+        if turn >= len(recipes) and missing <= KINDS_OF_TRACES:
             break
-    assert not missing, "Add a line for each of these kinds to tests/exact/programs/_recipes.py."
+    assert missing == KINDS_OF_TRACES, "Add a line for each other kind to tests/exact/programs/_recipes.py."
 
 
 def test_a_wrong_rule_is_caught_and_shrunk_to_a_script_that_shows_it(capsys):
     programs.define_sum_pairs("wrongly_filled", fill=1)
     recipe = Recipe("torch.ops.programs.wrongly_filled({x})")
-    for program in programs_ending_in(recipe):
-        result = programs.check_program(program)
+    for program in TORCH.programs_ending_in(recipe):
+        result = TORCH.check(program)
         if result.verdict == "wrong" and len(program.steps) > 1:
             break
     else:
         pytest.fail("No program shows the wrong fill.")
 
-    small, _ = programs.shrink(program, result)
+    small, _ = shrink(TORCH, program, result)
     assert len(small.steps) == len(small.batches) == len(small.outputs) == 1
-    exec(programs.minimal_script(program, result), {})
+    exec(minimal_script(TORCH, program, result), {})
     assert "verdict='wrong'" in capsys.readouterr().out
 
 
 def test_a_seed_gives_one_program():
-    assert programs.generate(7).script() == programs.generate(7).script()
+    assert TORCH.generate(7).script() == TORCH.generate(7).script()
 
 
 def test_a_result_that_rounding_decides_is_not_called_wrong():
@@ -127,7 +110,7 @@ def test_finite_differences_settle_a_dispute_about_a_gradient(ours, theirs, winn
         def forward(self, x):
             return [x.sin()]
 
-    samples = [sample.draw(SEQUENCE) for sample in RAGGED]
+    samples = [draw(sample, SEQUENCE) for sample in RAGGED]
     with float64():
         true = run_loop(Model(), samples, grad=True).gradients[0, 0]
         found = judge_gradient(Model(), samples, (0, 0), true * ours, true * theirs, stops_gradients=False)

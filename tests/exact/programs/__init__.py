@@ -1,31 +1,34 @@
-"""Random programs and ragged batches, on which `exact` must agree with a loop over the samples.
+"""PyTorch's part of `tests.programs`. Its programs edit tensors in place, nest modules and branch in Python."""
 
-    python -m tests.exact.programs --count 20000 --jobs 2    # a sweep; failures are shrunk and printed
-    python -m tests.exact.programs --show 17                 # one seed's program, as a script
+import torch
 
-A seed gives the same program for as long as the recipes and the version of PyTorch stay the same.
-"""
-
-from tests.exact.programs._batches import Batch, Field, Sample
 from tests.exact.programs._check import check, check_program
-from tests.exact.programs._generate import generate
+from tests.exact.programs._generate import generate, profile_of
 from tests.exact.programs._operators import define_sum_pairs
-from tests.exact.programs._recipes import FAMILIES, Recipe
-from tests.exact.programs._shrink import shrink
-from tests.exact.programs._sweep import minimal_script, summary, sweep
+from tests.exact.programs._recipes import RECIPES
+from tests.programs import Framework
 
-__all__ = [
-    "FAMILIES",
-    "Batch",
-    "Field",
-    "Recipe",
-    "Sample",
-    "check",
-    "check_program",
-    "define_sum_pairs",
-    "generate",
-    "minimal_script",
-    "shrink",
-    "summary",
-    "sweep",
-]
+__all__ = ["FRAMEWORK", "check", "define_sum_pairs"]
+
+
+class _Torch(Framework):
+    name = "torch"
+    recipes = RECIPES
+
+    def use_one_thread(self):
+        torch.set_num_threads(1)
+
+    def profile_of(self, seed):
+        return profile_of(seed)
+
+    def generate(self, seed, *, last=None):
+        return generate(seed, last=last)
+
+    def check(self, program):
+        return check_program(program)
+
+    def script(self, program):
+        return program.script()
+
+
+FRAMEWORK = _Torch()

@@ -4,14 +4,13 @@ import itertools
 import math
 import traceback
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from anybatch import BatchError
 from anybatch.torch import exact
-from tests.exact.programs._batches import corner, pad
 from tests.exact.programs._disputes import TOLERANCE, distance, disturbed_loops, judge_gradient
 from tests.exact.programs._loop import (
     Outcome,
@@ -22,38 +21,14 @@ from tests.exact.programs._loop import (
     set_buffers,
     training_norms,
 )
-from tests.exact.programs._program import initialise
+from tests.exact.programs._program import draw, initialise
 from tests.exact.routes import ROUTES, as_if_large
+from tests.programs import Result, corner, pad
 
-# From best to worst. A program has the worst verdict of its batches.
-VERDICTS = ("right", "accepted", "ill-conditioned", "refused", "crashed", "wrong")
 # The engine catches its own exceptions, runs the loop, and says this in a fallback or a refusal.
 _CAUGHT = "fails on a batch"
 # PyTorch rejects these for how a tensor lies in memory. Their meaning is clear, and `exact` computes it.
 _ABOUT_MEMORY = ("view size is not compatible", "a function that returns multiple views")
-
-
-@dataclass
-class Result:
-    verdict: str = "right"
-    symptom: str = ""
-    """What kind of failure it is, in words that stay the same while a program shrinks."""
-    detail: str = ""
-    batched: bool = True
-    """No batch had a fallback."""
-    compared: int = 0
-    """Runs of a batch on a route whose outputs were compared. In the others the loop raises."""
-    differentiated: int = 0
-    loop_faults: int = 0
-    """Gradients about which `exact` is right and the loop is not."""
-
-    @property
-    def failed(self):
-        return self.verdict in ("crashed", "wrong")
-
-    def note(self, verdict, symptom="", detail=""):
-        if VERDICTS.index(verdict) > VERDICTS.index(self.verdict):
-            self.verdict, self.symptom, self.detail = verdict, symptom, detail
 
 
 class _Wrong(Exception):
@@ -89,7 +64,7 @@ class _Comparison:
         self._batch = batch
         self._result = result
         self._stops_gradients = stops_gradients
-        self._samples = [sample.draw(fields) for sample in batch.samples]
+        self._samples = [draw(sample, fields) for sample in batch.samples]
         self._nearby = None
 
     def run(self, wrappers):
@@ -163,7 +138,8 @@ class _Comparison:
         inputs = []
         sizes = []
         for field, tensors in zip(self._fields, zip(*self._samples)):
-            padded, table = pad(tensors, field, self._batch.extra)
+            arrays = [tensor.detach().numpy() for tensor in tensors]
+            padded, table = map(torch.from_numpy, pad(arrays, field, self._batch.extra))
             is_constant = field.integer or self._batch.only_weights
             inputs.append(padded.requires_grad_(self._batch.grad and not is_constant))
             sizes.append(table)

@@ -1,4 +1,4 @@
-"""A program is Python source: a list of steps over numbered variables, some of them inside submodules.
+"""A program as a PyTorch module, with some of its steps inside submodules.
 
 The source that is printed is the source that runs, so a failure can be pasted into a file and studied there.
 """
@@ -8,15 +8,13 @@ import math
 import re
 import textwrap
 import zlib
-from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.exact.programs._batches import Batch, Field
+from tests.programs import Program
 
-VARIABLE = re.compile(r"\bv\d+\b")
 _STOPS_GRADIENTS = re.compile(r"detach|no_grad|\.data\b|\.item\(|tolist|numpy|\bfloat\(v")
 _HEADER = """import math
 
@@ -24,38 +22,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.exact.programs import Batch, Field, Sample, check
+from tests.exact.programs import check
+from tests.programs import Batch, Field, Sample
 """
 
 
-@dataclass(frozen=True)
-class Step:
-    code: str
-    defines: str | None = None
-    attributes: tuple[tuple[str, str], ...] = ()
-    """The layers and weights that the code uses: each one's name, and the source that makes it."""
-    scope: tuple[int, ...] = ()
-    """The submodules around the step, outermost first."""
-    number: bool = False
-    """Whether it defines a size rather than a tensor."""
-
-    @property
-    def reads(self):
-        return sorted(set(VARIABLE.findall(self.code)) - {self.defines})
-
-
-@dataclass(frozen=True)
-class Program:
-    fields: tuple[Field, ...]
-    steps: tuple[Step, ...]
-    outputs: tuple[str, ...]
-    batches: tuple[Batch, ...]
-    evaluation: bool = False
-
-    @property
-    def inputs(self):
-        return [f"v{position}" for position in range(len(self.fields))]
-
+class TorchProgram(Program):
     @property
     def stops_gradients(self):
         """Whether the gradient is meant to differ from the function's derivative."""
@@ -83,6 +55,10 @@ class Program:
 
 def namespace():
     return {"math": math, "torch": torch, "F": F, "nn": nn, "__name__": "program"}
+
+
+def draw(sample, fields):
+    return [torch.from_numpy(array) for array in sample.draw(fields)]
 
 
 def initialise(model):

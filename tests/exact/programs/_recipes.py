@@ -1,38 +1,48 @@
-"""The operations that programs are made of, one template a line. `_templates` explains the notation.
+"""The operations that programs are made of, one template a line. `tests.programs` explains the notation.
 
 A template need not fit every tensor: the generator runs each step, and draws again if PyTorch rejects it.
-To cover a new rule, add a line to its family. A line that starts with a space continues the one before.
+To cover a new rule, add a line to its family.
 """
 
-import textwrap
-from collections import defaultdict
-from dataclasses import dataclass
+from tests.programs import Recipe, Recipes
 
 _ANY = range(7)
-_AXES = range(1, 7)
 _SPATIAL = (3, 4, 5)
 
+MACROS = {
+    "b": "{True|False}",
+    "num": "{0.5|-1.5|2|0.3|-0.7|3}",
+    "n": "{x}.{shape[{d}]|shape[{d}]|size({d})}",
+    "length": "{{n}|{a}.shape[{g}]|{a}.size({g})}",
+    "size": "{{length}|{length}|{number}|({length} + {1|2})|({length} // 2 + 1)|({length} * 2)"
+    "|({length} % 3 + 1)|(({length} + 1) // 2)|(({length} + {length}) // 2)|-(-{length} // 3)}",
+    "real": "{{size}|({size} / {2|3})|{size} ** {0.5|2}|({size} + 1) ** -0.5|({size} * 0.3)|({size} - {size})"
+    "|({size} / ({size} + 1))|{x}.numel()}",
+    "test": "{{size} {>|<|>=|==|!=} {1|2|3|4|5}|{size} % 2{| == 0}|{size} {>|==|<=} {size}"
+    "|2 < {size} < 6|{size} / 2 > 1.7}",
+    "mask": "{({z} > {0.1|-0.4|0.7})|({z} < 0.3)|{flags}}",
+    "slice": "{:|1:|:-1|::2|1::2|:2|-2:|1:-1|:1|-1:|1:3|2:|-3:-1|::3|:{n} // 2|{n} // 2:|:{size}|-{size}:}",
+    "ramp": "torch.arange({n}).view({column})",
+    # Indices along axis d: a list with repeats, a list without, and one for each element of x.
+    "ids": "{(torch.arange({size}) * {1|2|3} % {n})|torch.tensor([0, {n} - 1, 0])|{distinct}"
+    "|(({a}.flatten()[:5] > 0).long() * ({n} - 1))}",
+    "distinct": "{torch.arange({n}).flip(0)|torch.arange(0, {n}, 2)|torch.tensor([0])|torch.arange({n} // 2)}",
+    "places": "{(({z} > 0).cumsum({d}) % {n})|{order}|({z} > 0.2).long() * ({n} - 1)}",
+    "order": "{z}.argsort(dim={d}, stable=True)",
+    # Which of two equal elements `topk` or an unstable sort takes is not defined.
+    "untied": "({x}.nan_to_num(0, 2, -2).sin() + {ramp} * 0.0137)",
+    "positive": "({x}.abs() + 0.5)",
+    "unit": "({x}.sigmoid() * 0.9 + 0.05)",
+    "reduction": "reduction='{mean|mean|sum|none}'",
+    "hidden": "{x}.masked_fill({mask}, -math.inf)",
+    # What stands in for y, z and like where no variable fits.
+    "new_y": "({x} * 3.0).cos(){||.sum({d}, keepdim=True)|.sum()}",
+    "new_z": "({x} * 2.0).sin()",
+    "new_like": "{x}[{before}{slice}].cos()",
+}
 
-@dataclass(frozen=True)
-class Recipe:
-    template: str
-    ranks: range | tuple[int, ...] = _AXES
-    kind: str = "float"
-    """The ranks and the kind of tensor that x may be."""
-    aliases: bool = False
-    """Whether the result may share memory with x, for some sizes."""
-    edits: bool = False
-    finite: bool = False
-    """Whether it needs finite operands, because PyTorch's own kernels disagree about the others."""
-
-
-FAMILIES = defaultdict(list)
-
-
-def _add(family, templates, **options):
-    for template in textwrap.dedent(templates).strip().replace("\n ", "").splitlines():
-        FAMILIES[family].append(Recipe(template, **options))
-
+RECIPES = Recipes()
+_add = RECIPES.add
 
 _add(
     "pointwise",

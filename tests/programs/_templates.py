@@ -1,7 +1,7 @@
 """Turn a recipe's template into a step's source, given the variables that are alive.
 
     {a|b|c}     one of the alternatives, which may hold braces themselves
-    {name}      a macro of `MACROS`, drawn anew each time, or a method of `Filler`, drawn once a step
+    {name}      a macro of the framework's, drawn anew each time, or a method of `Filler`, drawn once a step
     `source`    a layer or weight, which is made in `__init__`
     ;;          a line break
 
@@ -9,39 +9,45 @@ So "`nn.Linear({w}, {2|3})`({x})" may become `self.m4_0(v2)`, with `self.m4_0 = 
 """
 
 import re
+import textwrap
+from collections import defaultdict
 from dataclasses import dataclass
 
-import torch
+from tests.programs._program import Step
 
-from tests.exact.programs._program import Step
 
-MACROS = {
-    "b": "{True|False}",
-    "num": "{0.5|-1.5|2|0.3|-0.7|3}",
-    "n": "{x}.{shape[{d}]|shape[{d}]|size({d})}",
-    "length": "{{n}|{a}.shape[{g}]|{a}.size({g})}",
-    "size": "{{length}|{length}|{number}|({length} + {1|2})|({length} // 2 + 1)|({length} * 2)"
-    "|({length} % 3 + 1)|(({length} + 1) // 2)|(({length} + {length}) // 2)|-(-{length} // 3)}",
-    "real": "{{size}|({size} / {2|3})|{size} ** {0.5|2}|({size} + 1) ** -0.5|({size} * 0.3)|({size} - {size})"
-    "|({size} / ({size} + 1))|{x}.numel()}",
-    "test": "{{size} {>|<|>=|==|!=} {1|2|3|4|5}|{size} % 2{| == 0}|{size} {>|==|<=} {size}"
-    "|2 < {size} < 6|{size} / 2 > 1.7}",
-    "mask": "{({z} > {0.1|-0.4|0.7})|({z} < 0.3)|{flags}}",
-    "slice": "{:|1:|:-1|::2|1::2|:2|-2:|1:-1|:1|-1:|1:3|2:|-3:-1|::3|:{n} // 2|{n} // 2:|:{size}|-{size}:}",
-    "ramp": "torch.arange({n}).view({column})",
-    # Indices along axis d: a list with repeats, a list without, and one for each element of x.
-    "ids": "{(torch.arange({size}) * {1|2|3} % {n})|torch.tensor([0, {n} - 1, 0])|{distinct}"
-    "|(({a}.flatten()[:5] > 0).long() * ({n} - 1))}",
-    "distinct": "{torch.arange({n}).flip(0)|torch.arange(0, {n}, 2)|torch.tensor([0])|torch.arange({n} // 2)}",
-    "places": "{(({z} > 0).cumsum({d}) % {n})|{order}|({z} > 0.2).long() * ({n} - 1)}",
-    "order": "{z}.argsort(dim={d}, stable=True)",
-    # Which of two equal elements `topk` or an unstable sort takes is not defined.
-    "untied": "({x}.nan_to_num(0, 2, -2).sin() + {ramp} * 0.0137)",
-    "positive": "({x}.abs() + 0.5)",
-    "unit": "({x}.sigmoid() * 0.9 + 0.05)",
-    "reduction": "reduction='{mean|mean|sum|none}'",
-    "hidden": "{x}.masked_fill({mask}, -math.inf)",
-}
+@dataclass(frozen=True)
+class Recipe:
+    template: str
+    ranks: range | tuple[int, ...] = range(1, 7)
+    kind: str = "float"
+    """The ranks and the kind of tensor that x may be."""
+    aliases: bool = False
+    """Whether the result may share memory with x, for some sizes."""
+    edits: bool = False
+    finite: bool = False
+    """Whether it needs finite operands, because the framework's own kernels disagree about the others."""
+    pooled: bool = False
+    """Whether it takes statistics of x over all samples, for each channel."""
+    final: bool = False
+    """Whether its result can only be an output, since the batch axis has moved or gone."""
+
+
+class Recipes:
+    """A framework's recipes, by family. `defaults` are the options of those that name no other."""
+
+    def __init__(self, **defaults):
+        self.families = defaultdict(list)
+        self._defaults = defaults
+
+    def add(self, family, templates, **options):
+        """One template a line. A line that starts with a space continues the one before."""
+        for template in textwrap.dedent(templates).strip().replace("\n ", "").splitlines():
+            self.families[family].append(Recipe(template, **self._defaults | options))
+
+    def __iter__(self):
+        for recipes in self.families.values():
+            yield from recipes
 
 
 class Unfit(Exception):
@@ -57,23 +63,24 @@ class Variable:
     """The same for all variables that may share memory, for any sizes."""
     overlaps: bool = False
     """Whether two of its elements may be one place in memory."""
+    final: bool = False
 
     @property
     def kind(self):
         value = self.values[0]
-        if not isinstance(value, torch.Tensor):
+        if isinstance(value, int):
             return "number"
-        if any(other.ndim != value.ndim for other in self.values):
-            return "of several ranks"
-        return {torch.float64: "float", torch.int64: "int", torch.bool: "bool"}[value.dtype]
+        if self.final or any(len(other.shape) != self.rank for other in self.values):
+            return "output"
+        return re.search("float|int|bool", str(value.dtype))[0]
 
     @property
     def rank(self):
-        return self.values[0].ndim
+        return len(self.values[0].shape)
 
     @property
     def shapes(self):
-        return [value.shape for value in self.values]
+        return [tuple(value.shape) for value in self.values]
 
     def is_ragged(self, axis):
         return len({shape[axis] for shape in self.shapes}) > 1
@@ -91,7 +98,11 @@ def pick_recent(rng, variables):
 class Filler:
     """The choices of one step. `subject` is the variable that the recipe is about."""
 
-    def __init__(self, rng, pool, subject, name, *, edits):
+    first_axis = 0
+    """The axes before this one are left where they are."""
+
+    def __init__(self, rng, macros, pool, subject, name, *, edits):
+        self._macros = macros
         self._rng = rng
         self._pool = pool
         self._subject = subject
@@ -122,8 +133,8 @@ class Filler:
         alternatives, end = _alternatives(text, start)
         if len(alternatives) > 1:
             middle = self._expand(self._rng.choice(alternatives))
-        elif alternatives[0] in MACROS:
-            middle = self._expand(MACROS[alternatives[0]])
+        elif alternatives[0] in self._macros:
+            middle = self._expand(self._macros[alternatives[0]])
         else:
             middle = str(self._choice(alternatives[0]))
         return text[:start] + middle + self._expand(text[end:])
@@ -146,7 +157,7 @@ class Filler:
         return chosen.name
 
     def _axis(self, variable, excluded=None):
-        axes = [axis for axis in range(variable.rank) if axis != excluded]
+        axes = [axis for axis in range(self.first_axis, variable.rank) if axis != excluded]
         if not axes:
             raise Unfit
         weights = []
@@ -172,12 +183,12 @@ class Filler:
         for variable in self._of_kind("float"):
             if all(map(_broadcasts_to, variable.shapes, self._subject.shapes)):
                 candidates.append(variable)
-        return self._operand(candidates, "({x} * 3.0).cos(){||.sum({d}, keepdim=True)|.sum()}")
+        return self._operand(candidates, "{new_y}")
 
     def z(self):
         """A float tensor with the shape of x."""
         candidates = [other for other in self._of_kind("float") if other.shapes == self._subject.shapes]
-        return self._operand(candidates, "({x} * 2.0).sin()")
+        return self._operand(candidates, "{new_z}")
 
     def flags(self):
         """A boolean tensor with the shape of x."""
@@ -186,7 +197,7 @@ class Filler:
 
     def a(self):
         """Any float tensor with an axis."""
-        candidates = [variable for variable in self._of_kind("float") if variable.rank]
+        candidates = [variable for variable in self._of_kind("float") if variable.rank > self.first_axis]
         return pick_recent(self._rng, candidates).name
 
     def g(self):
@@ -202,7 +213,7 @@ class Filler:
         for variable in self._of_kind("float"):
             if variable.rank == self._subject.rank and [_without(s, axis) for s in variable.shapes] == wanted:
                 candidates.append(variable)
-        return self._operand(candidates, "{x}[{before}{slice}].cos()")
+        return self._operand(candidates, "{new_like}")
 
     def memory(self):
         """For x of shape [1, T, C], a tensor of shape [1, S, C]."""
@@ -235,15 +246,15 @@ class Filler:
     def index(self):
         """An index of slices, integers and new axes."""
         entries = []
-        for _ in range(self._rng.randint(1, max(self._subject.rank, 1))):
+        for _ in range(self._rng.randint(1, max(self._subject.rank - self.first_axis, 1))):
             entries.append(self._expand("{:|:|:|{slice}|{slice}|{slice}|0|-1|None}"))
         if self._rng.random() < 0.4:
             entries.insert(0, "...")
-        return ", ".join(entries)
+        return ":, " * self.first_axis + ", ".join(entries)
 
     def permutation(self):
         axes = list(range(self._subject.rank))
-        first = self._rng.choice([0, 1, 1])
+        first = self._rng.choice([self.first_axis, 1, 1])
         axes[first:] = self._rng.sample(axes[first:], len(axes[first:]))
         return tuple(axes)
 
@@ -261,17 +272,55 @@ class Filler:
 
     def spatial(self):
         """An output size for each spatial axis."""
-        return "(" + self._expand("{1|2|3|5|{size}}, " * self.s()).strip() + ")"
+        return self._for_each_spatial_axis("{1|2|3|5|{size}}")
 
     def margins(self):
         """Two amounts of padding for each spatial axis."""
-        return "(" + self._expand("{0|1|1|2}, " * 2 * self.s()).strip() + ")"
+        return self._for_each_spatial_axis("{0|1|1|2}, {0|1|1|2}")
 
     def linear(self):
         return {1: "linear", 2: "bilinear", 3: "trilinear"}[self.s()]
 
     def k(self):
         return self._rng.randint(1, 3)
+
+    def p(self):
+        """Axis d, counted from the front."""
+        return self._position()
+
+    def after(self):
+        """The number of axes behind axis d."""
+        return self._subject.rank - 1 - self._position()
+
+    def rank(self):
+        return self._subject.rank
+
+    def inner(self):
+        """The spatial axes, where the channels are last."""
+        return tuple(range(1, self._subject.rank - 1))
+
+    def window(self):
+        """A kernel's length along each spatial axis."""
+        return self._for_each_spatial_axis("{1|2|2|3|3|4}")
+
+    def strides(self):
+        return self._for_each_spatial_axis("{1|2|2|3}")
+
+    def dilations(self):
+        return self._for_each_spatial_axis("{1|2}")
+
+    def pairs(self):
+        """Padding before and after each spatial axis."""
+        return self._for_each_spatial_axis("({0|1|2}, {0|1|2})")
+
+    def _for_each_spatial_axis(self, template):
+        return "(" + self._expand(f"{template}, " * self.s()).strip() + ")"
+
+
+class BatchFirstFiller(Filler):
+    """A trace takes a sum over the batch axis for a statistic of the batch, so no recipe meets that axis by chance."""
+
+    first_axis = 1
 
 
 def _alternatives(text, start):

@@ -3,14 +3,12 @@
 import re
 from dataclasses import replace
 
-from tests.exact.programs._check import check_program
 
-
-def shrink(program, result):
+def shrink(framework, program, result):
     """The smallest program found, and its result."""
     while True:
         for candidate in _simpler(program):
-            outcome = check_program(candidate)
+            outcome = framework.check(candidate)
             if (outcome.verdict, outcome.symptom) == (result.verdict, result.symptom):
                 program, result = candidate, outcome
                 break
@@ -65,6 +63,8 @@ def _is_number(program, name):
 
 
 def _simpler_batches(batch):
+    if batch.fillers:
+        yield replace(batch, fillers=())
     for samples in _one_fewer(batch.samples):
         yield replace(batch, samples=samples)
     if batch.extra:

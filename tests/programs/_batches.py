@@ -3,10 +3,8 @@
 import math
 from dataclasses import dataclass
 
-import torch
+import numpy as np
 
-# One sample's shape, without the batch axis. A letter is a length that differs from sample to sample.
-_LAYOUTS = ["CT", "CT", "TC", "TC", "CHW", "CHW", "CHW", "HWC", "T", "TT", "CTHW", "C", "CTC"]
 _VOCABULARY = 5
 
 
@@ -23,17 +21,17 @@ class Sample:
     seed: int
     lengths: dict[str, int]
 
-    def draw(self, fields):
-        """A tensor for each field, without a batch axis."""
-        generator = torch.Generator().manual_seed(self.seed)
-        tensors = []
+    def draw(self, fields, dtype=np.float64):
+        """An array for each field, without a batch axis."""
+        generator = np.random.default_rng(self.seed)
+        arrays = []
         for field in fields:
             shape = [self.lengths.get(axis, axis) for axis in field.axes]
             if field.integer:
-                tensors.append(torch.randint(_VOCABULARY, shape, generator=generator))
+                arrays.append(generator.integers(_VOCABULARY, size=shape))
             else:
-                tensors.append(torch.randn(shape, generator=generator, dtype=torch.float64) + 0.2)
-        return tensors
+                arrays.append(generator.normal(0.2, 1, shape).astype(dtype))
+        return arrays
 
 
 @dataclass(frozen=True)
@@ -46,20 +44,25 @@ class Batch:
     """Ask for padded outputs and their sizes, rather than for each sample's own."""
     only_weights: bool = False
     """The inputs need no gradient, as in most training."""
+    fillers: tuple[int, ...] = ()
+    """The rows that hold no sample, and have only zeros for sizes."""
 
 
-def pad(tensors, field, extra):
+def pad(arrays, field, extra):
     """One field of a batch, and its sizes. Integers are padded with an index that no table has."""
-    sizes = torch.tensor([tensor.shape for tensor in tensors])
-    shape = sizes.amax(0).tolist()
+    sizes = np.array([array.shape for array in arrays])
+    shape = sizes.max(0).tolist()
     for position, axis in enumerate(field.axes):
         if isinstance(axis, str):
             shape[position] += extra
-    fill = -77 if field.integer else math.nan
-    padded = torch.full([len(tensors), *shape], fill, dtype=tensors[0].dtype)
-    for row, tensor in zip(padded, tensors):
-        row[corner(tensor.shape)] = tensor.detach()
+    padded = np.full([len(arrays), *shape], fill_of(field), arrays[0].dtype)
+    for row, array in zip(padded, arrays):
+        row[corner(array.shape)] = array
     return padded, sizes
+
+
+def fill_of(field):
+    return -77 if field.integer else math.nan
 
 
 def corner(shape):
@@ -67,8 +70,9 @@ def corner(shape):
     return tuple(map(slice, shape))
 
 
-def random_fields(rng):
-    layout = rng.choice(_LAYOUTS)
+def random_fields(rng, layouts):
+    """In a layout such as "CHW", C is a fixed length, and any other letter differs from sample to sample."""
+    layout = rng.choice(layouts)
     channels = rng.choice([1, 2, 2, 3, 4, 4])
     axes = tuple(channels if letter == "C" else letter for letter in layout)
     fields = [Field(axes)]
@@ -89,22 +93,8 @@ def length_names(fields):
     return sorted(names)
 
 
-def random_batches(rng, fields, *, grad):
-    """Two or three batches. One is ragged; the others are often corner cases."""
-    kinds = ["ragged", rng.choice(["ragged", "ones", "ones", "single", "equal", "empty"])]
-    if rng.random() < 0.25:
-        kinds.append(rng.choice(["ragged", "ones", "single", "equal"]))
-    rng.shuffle(kinds)
-    batches = []
-    for kind in kinds:
-        samples = _random_samples(rng, length_names(fields), kind)
-        extra = rng.choice([0, 0, 1, 2])
-        differentiated, joined = grad and rng.random() < 0.7, rng.random() < 0.3
-        batches.append(Batch(samples, extra, differentiated, joined, only_weights=samples[0].seed % 3 == 0))
-    return tuple(batches)
-
-
-def _random_samples(rng, names, kind):
+def random_samples(rng, names, kind):
+    """The kinds are "ragged", "single", "equal", and "ones" and "empty" for some lengths of 1 or 0."""
     longest = 8 if len(names) < 3 else 4
     count = 1 if kind == "single" else rng.choice([2, 2, 3, 3, 4])
     rows = []
