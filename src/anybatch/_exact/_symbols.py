@@ -68,7 +68,9 @@ class Expr:
 
     def __floordiv__(self, other: Dim) -> Dim:
         if isinstance(other, int):
-            return _over_constant(self, other) if other > 0 else apply(np.floor_divide, self, other)
+            if other < 0:
+                return -self // -other
+            return _over_constant(self, other) if other else apply(np.floor_divide, self, other)
         quotient = _quotient(self, other)
         return apply(np.floor_divide, self, other) if quotient is None else quotient
 

@@ -14,7 +14,7 @@ from anybatch._exact._traced._arrays import Arrays, DType, Length, LoopBody, Ten
 from anybatch._exact._traced._branches import switch
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._driver import Exact
-from anybatch._exact._traced._guards import Guards
+from anybatch._exact._traced._guards import Guards, NeedsConstants
 from anybatch._exact._traced._kernels import Kernels, Region
 from anybatch._exact._traced._loops import scan, while_loop
 from anybatch._exact._traced._operands import (
@@ -46,6 +46,7 @@ __all__ = [
     "Known",
     "Length",
     "LoopBody",
+    "NeedsConstants",
     "NoRule",
     "Operand",
     "Output",

@@ -32,7 +32,7 @@ from anybatch._exact._traced._routine import Routine
 _HUGE = 1e30
 _FEW_ELEMENTS = 1 << 16
 
-Result = tuple[Sequence[int], DType]
+Result = tuple[Sequence[Dim], DType]
 """The shape and the type of a shared result."""
 
 

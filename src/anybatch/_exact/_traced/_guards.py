@@ -23,6 +23,14 @@ class Guard(NamedTuple):
     """Its text names the operation, or the line of the model, that asked."""
 
 
+class NeedsConstants(Exception):
+    """These lengths must be the same in all samples. The next attempt takes their symbols for constants."""
+
+    def __init__(self, lengths: Iterable[Dim]) -> None:
+        super().__init__("some lengths must be the same in all samples")
+        self.symbols = frozenset(symbols_in(lengths))
+
+
 class Guards:
     def __init__(self, example: Mapping[Expr, int], assumed: Iterable[Expr] = ()) -> None:
         self.conditions: dict[Expr, Guard] = {}
@@ -113,13 +121,16 @@ def passes(conditions: Mapping[Expr, Guard], values: Mapping[Expr, Any], count: 
 def nearest_example(
     conditions: Mapping[Expr, Guard], example: Mapping[Expr, int], wanted: Expr
 ) -> dict[Expr, int] | None:
-    """An example that passes the guards and makes `wanted` true, and differs from this one in a single size."""
+    """An example that passes the guards and makes `wanted` true, and has one other length than this one."""
     lengths = np.arange(1, _LONGEST_EXAMPLE)
     conditions = {**conditions, wanted: Guard(True, None)}
     for symbol in reversed(symbols_in([wanted])):
-        found = lengths[passes(conditions, {**example, symbol: lengths}, len(lengths))]
-        if found.size:
-            return {**example, symbol: int(found[np.abs(found - example[symbol]).argmin()])}
+        alike = [other for other, length in example.items() if length == example[symbol]]
+        for changed in ([symbol], alike):
+            found = lengths[passes(conditions, {**example, **dict.fromkeys(changed, lengths)}, len(lengths))]
+            if found.size:
+                nearest = int(found[np.abs(found - example[symbol]).argmin()])
+                return {**example, **dict.fromkeys(changed, nearest)}
     return None
 
 

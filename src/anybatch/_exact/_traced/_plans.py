@@ -10,8 +10,9 @@ find that out. For a U-Net on `[b, h, w, c]`:
 Whatever is assumed is a guard of the result. So a wrong assumption refuses a sample, and never changes its result.
 """
 
+import traceback
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -25,7 +26,7 @@ from anybatch._exact._symbols import BATCH, Dim, Expr, apply, substitute, symbol
 from anybatch._exact._tape import Declined
 from anybatch._exact._traced._batch_sizes import BatchSizes, limit_of
 from anybatch._exact._traced._builder import Builder
-from anybatch._exact._traced._guards import Guard, Guards, nearest_example
+from anybatch._exact._traced._guards import Guard, Guards, NeedsConstants, nearest_example
 from anybatch._exact._traced._operands import Computed, counts_samples
 from anybatch._exact._traced._reader import Batched, NoRule, Reader, Reading
 from anybatch._exact._traced._routine import Routine
@@ -65,7 +66,9 @@ class Attempt:
     example: Mapping[Expr, int]
     fixed: frozenset[Expr] = frozenset()
     """The symbols that the trace takes for constants."""
-    assumed: frozenset[Expr] = field(default_factory=frozenset)
+    assumed: frozenset[Expr] = frozenset()
+    why: str = ""
+    """What has needed the constants, if that is not plain."""
 
 
 class Planner:
@@ -93,7 +96,7 @@ class Planner:
             if isinstance(first, Plan) or isinstance(first.error, NoRule):
                 break
             if not channels <= fixed:
-                found = self._search(Attempt(example, channels | fixed), invents=True)
+                found = self._search(Attempt(example, channels | fixed, why=first.reason), invents=True)
                 if isinstance(found, Plan) or isinstance(found.error, NoRule):
                     return found
         return first
@@ -128,17 +131,30 @@ class Planner:
                 raise
             except Exception as error:
                 latest = Failure(guards.conditions, _reason(error, builder.place), error)
-            if isinstance(latest.error, NoRule):
+            cause = latest.error
+            if isinstance(cause, NoRule):
                 return latest
-            is_new = (
-                failure is None
-                or str(latest.error) != str(failure.error)
-                or not asked.issuperset(guards.doubted)
-            )
-            # A revision that has changed nothing is dropped, and the next is tried in its place.
-            if isinstance(latest.error, Declined):
+            if isinstance(cause, NeedsConstants) and not cause.symbols <= revised.fixed:
+                failure, waiting = (
+                    latest,
+                    iter(
+                        [
+                            replace(
+                                revised,
+                                fixed=revised.fixed | cause.symbols,
+                                why=revised.why or f"{builder.place} takes statistics of the batch",
+                            )
+                        ]
+                    ),
+                )
+            elif isinstance(cause, Declined):
                 failure, waiting = latest, _with_last_guard_true(revised, builder) if invents else iter(())
-            elif is_new:
+            elif (
+                failure is None
+                or _lines(cause) != _lines(failure.error)
+                or not asked.issuperset(guards.doubted)
+            ):
+                # Otherwise the revision has changed nothing, and the next is tried in its place.
                 failure, waiting = latest, islice(_with_a_doubt_assumed(revised, guards, invents), _REVISIONS)
                 asked.update(guards.doubted)
         assert failure is not None
@@ -193,13 +209,18 @@ class Planner:
         for axis, size in enumerate(x.shape[1:]):
             if size in attempt.fixed:
                 length = attempt.example[size]
-                builder.place = f"axis {axis} of {name}, which was traced with the length {length}"
+                because = f", because {attempt.why}" if attempt.why else ""
+                builder.place = f"axis {axis} of {name}, which was traced with the length {length}{because}"
                 x = builder.conform(x, [length if own is size else own for own in x.shape])
             elif isinstance(size, Expr):
                 builder.place = f"axis {axis} of {name}, which must not be empty"
                 if not builder.holds(np.greater_equal, size - 1, 0):
                     raise NoRule(f"axis {axis} of {name} is empty")
         return builder.add(entering(x.spec, None), [x])[0]
+
+
+def _lines(error: Exception) -> list[tuple[str, int]]:
+    return [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
 
 
 def _reason(error: Exception, place: object) -> str:

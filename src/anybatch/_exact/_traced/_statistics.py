@@ -2,8 +2,8 @@
 
     mean = x.sum((0, 1, 2)) / (b * h * w)
 
-A sum over the batch axis that keeps other axes, none of them ragged, is *pooled*: it spans the real elements of all
-samples. Any other reduction is each sample's own, as in a loop. So the count above has two meanings, since
+A sum over the batch axis that keeps other axes is *pooled*: it spans the real elements of all samples, which must agree
+in the lengths that it keeps. Any other reduction is each sample's own, as in a loop. So the count above has two meanings, since
 `x.sum() / (b * h * w * c)` is one sample's mean. It carries both, and the sum that it meets chooses.
 """
 
@@ -16,6 +16,7 @@ from anybatch._exact._symbols import BATCH, Dim, Expr, product, substitute
 from anybatch._exact._tape import Declined
 from anybatch._exact._traced._arrays import DType, Tensor
 from anybatch._exact._traced._builder import Builder
+from anybatch._exact._traced._guards import NeedsConstants
 from anybatch._exact._traced._operands import SAMPLES, Computed, Known, Operand, counts_samples
 from anybatch._exact._traced._run_sizes import RunFrame
 
@@ -70,8 +71,10 @@ def reduce_axes(
             axis for axis in range(x.rank) if x.shape[axis] is BATCH or (x.holds_batch and not axis)
         ]
     spans_batch = bool(batch_axes) and set(batch_axes) <= set(axes)
-    if not (builder.pools and how in ("sum", "mean") and spans_batch) or own.spec.formulas:
+    if not (builder.pools and how in ("sum", "mean") and spans_batch):
         return own
+    if own.spec.formulas:
+        raise NeedsConstants(own.spec.formulas)
     # The batch axis has gone, though it leaves a length of 1 under `keepdim`.
     shape = [1 if length is BATCH else length for length in own.shape]
     pooled = (

@@ -3,6 +3,7 @@
 _function  the public call              _reader      traces the model        _state  NNX and Keras variables
 _size      a length that is a formula   _walk        goes through a jaxpr    _arrays the array backend
 _internals JAX's private interfaces     _operations  which rules each primitive is
+_sharding  meshes with explicit axes
 """
 
 from anybatch.jax._exact._function import ExactFunction, exact

@@ -5,6 +5,7 @@ from typing import Any
 
 from anybatch._exact import traced
 from anybatch.jax._exact._reader import JaxReader
+from anybatch.jax._exact._sharding import call_on_automatic_axes, explicit_mesh_in
 
 
 class ExactFunction:
@@ -21,7 +22,9 @@ class ExactFunction:
         self._exact = traced.Exact(JaxReader(function), strict=strict, with_sizes=with_sizes)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._exact(*args, **kwargs)
+        if not explicit_mesh_in((args, kwargs)):
+            return self._exact(*args, **kwargs)
+        return call_on_automatic_axes(self._exact, args, kwargs)
 
     def per_sample(self, /, *args: Any, **kwargs: Any) -> list[Any]:
         """What each sample would get as a batch of one, with None for a filler row. Not under `jit`."""

@@ -29,3 +29,12 @@ def reads_padding_amounts(frame: FrameType) -> bool:
     if frame.f_code.co_name == "<genexpr>" and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_name == "conv_general_dilated"
+
+
+def counts_for_a_mean(frame: FrameType | None) -> bool:
+    """Whether this is where `lax.pmean` turns the length of a mapped axis into the int that it divides by."""
+    names = []
+    while frame is not None and len(names) < 12:
+        names.append(frame.f_code.co_name)
+        frame = frame.f_back
+    return names[0] == "_const" and {"pmean", "_axis_size"} <= set(names)

@@ -18,7 +18,10 @@ from anybatch.jax._exact._walk import Walk
 
 
 class JaxReader(traced.Reader):
-    """Each call is traced anew, as by any other transform. With `keeps_traces`, nothing may change or be differentiated."""
+    """Each call is traced anew, as by any other transform.
+
+    `keeps_traces` is for `predict`, during which the model does not change and no gradient is taken.
+    """
 
     kernels = KERNELS
     traces_each_shape = True
@@ -28,6 +31,8 @@ class JaxReader(traced.Reader):
         self.function = function
         self._keeps_traces = keeps_traces
         self._has_statistics = False
+        self.before_write: Callable[[Any], Any] = lambda value: value
+        """Applied to each value that goes into the model's state."""
 
     def read(
         self,
@@ -56,7 +61,7 @@ class JaxReader(traced.Reader):
 
         def write_state(values: Sequence[Any]) -> None:
             for write, value in zip(writers, values):
-                write(value)
+                write(self.before_write(value))
 
         return traced.Reading(results[:count], structures[0], results[count:], write_state)
 
@@ -118,8 +123,12 @@ def _path(keys: Sequence[Any]) -> Path:
 def _sums_over_batch(jaxpr: Jaxpr) -> Iterator[bool]:
     """For each sum, whether it takes the batch axis away and leaves others."""
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "reduce_sum" and equation.outvars[0].aval.shape:
-            lengths = [equation.invars[0].aval.shape[axis] for axis in equation.params["axes"]]
+        if equation.primitive.name in ("reduce_sum", "psum") and equation.outvars[0].aval.shape:
+            lengths = [
+                equation.invars[0].aval.shape[axis]
+                for axis in equation.params["axes"]
+                if not isinstance(axis, str)
+            ]
             yield any(
                 isinstance(length, Size) and traced.counts_samples(length.formula) for length in lengths
             )

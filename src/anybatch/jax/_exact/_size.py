@@ -23,6 +23,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 from anybatch._exact import Dim, Expr, as_text, traced
 from anybatch.jax._exact._internals import (
     SymbolicDimension,
+    counts_for_a_mean,
     counts_windows,
     reads_padding_amounts,
     register_dimension,
@@ -31,6 +32,9 @@ from anybatch.jax._exact._internals import (
 # `lax.conv_general_dilated` takes only ints as explicit padding, which is how Equinox gives it "SAME". A formula
 # passes through it as a token: a multiple of this, which no length is.
 _TOKEN = 1 << 40
+# `lax.pmean` under `vmap`, as in Equinox's BatchNorm, divides by `int(batch)`. It gets this, which even half precision
+# holds exactly, and the division is then found by it.
+BATCH_DIVISOR = 247 * 256
 # Sizes are int32, so a comparison with this needs no guard, and would overflow in one.
 _LONGER_THAN_ANY = 2**31 - 1
 
@@ -41,6 +45,8 @@ class Lengths:
     def __init__(self, guards: traced.Guards) -> None:
         self.guards = guards
         self._tokens: list[Expr] = []
+        self.divides_by_batch = False
+        """Whether `BATCH_DIVISOR` has been given out."""
 
     def wrap(self, length: Dim) -> Any:
         return Size(length, self) if isinstance(length, Expr) else int(length)
@@ -200,6 +206,9 @@ class Size(SymbolicDimension):  # type: ignore[misc]
 
     def __int__(self) -> int:
         frame = _asker()
+        if self.formula is traced.SAMPLES and counts_for_a_mean(frame):
+            self.lengths.divides_by_batch = True
+            return BATCH_DIVISOR
         if _is_jax(frame):
             raise InconclusiveDimensionOperation(f"The length {self} is used where a constant is needed.")
         return self._number(frame)

@@ -15,7 +15,7 @@ import jax
 
 from anybatch._exact import traced
 
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 """A function and its arguments."""
 
 
@@ -142,15 +142,15 @@ def _recording_scope(keras: Any) -> Any:
 def trains_batch_norm(given: Call) -> bool:
     """Whether an NNX or Keras model that is in sight would take batch statistics."""
     call, _ = opened(given)
+    keras = _keras()
     for leaf in jax.tree.leaves(call, is_leaf=_stops):
         if _is_nnx(leaf):
             nnx = sys.modules["flax.nnx"]
-            if any(
-                isinstance(node, nnx.BatchNorm) and not node.use_running_average
-                for _, node in nnx.iter_graph(leaf)
-            ):
-                return True
-        elif _keras() is not None and isinstance(leaf, _keras().Layer) and call[2].get("training"):
-            if any("moving_mean" in variable.path for variable in leaf.non_trainable_weights):
-                return True
+            for _, node in nnx.iter_graph(leaf):
+                if isinstance(node, nnx.BatchNorm) and not node.use_running_average:
+                    return True
+        elif keras is not None and isinstance(leaf, keras.Layer) and call[2].get("training"):
+            for variable in leaf.non_trainable_weights:
+                if variable.name == "moving_mean":
+                    return True
     return False

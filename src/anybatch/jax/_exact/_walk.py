@@ -1,7 +1,7 @@
 """Going through a jaxpr: each equation becomes rules, or runs once if all samples share its operands."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from anybatch._exact import BATCH, Declined, Dim, respec, traced
 from anybatch.jax._exact._arrays import varying_alike
-from anybatch.jax._exact._size import Lengths, Size
+from anybatch.jax._exact._size import BATCH_DIVISOR, Lengths, Size
 
 Operand = traced.Operand
 Computed = traced.Computed
@@ -25,6 +25,8 @@ class Walk:
     lengths: Lengths
     differentiates: bool
     """Whether gradients may be taken, so that custom derivatives must be kept."""
+    averaged_counts: list[Dim] = field(default_factory=list)
+    """How many elements each sample's mean had, in the BatchNorm layers of Equinox that are being read."""
 
     def inside(self, builder: traced.Builder) -> "Walk":
         return replace(self, builder=builder)
@@ -68,6 +70,10 @@ class Walk:
         return self.builder.constant(value, dtype)
 
     def _equation(self, equation: "Equation", operands: list[Operand]) -> list[Operand]:
+        if equation.name == "div" and self.lengths.divides_by_batch:
+            divisor = equation.eqn.invars[1]
+            if isinstance(divisor, Literal) and divisor.val == BATCH_DIVISOR:
+                operands = [operands[0], traced.Known(traced.SAMPLES, divisor.aval.dtype)]
         if equation.name in CALLS:
             self.builder.place = equation
             if not (all(x.shared for x in operands) and equation.name != "jit" and not equation.has_sizes()):

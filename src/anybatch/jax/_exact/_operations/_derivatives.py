@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from anybatch._errors import BatchError
-from anybatch._exact import Declined, Padding, Spec, respec, traced
+from anybatch._exact import Declined, Expr, Padding, Spec, respec, traced
 from anybatch.jax._exact._walk import CALLS, Computed, Equation, Operand, register
 
 Tensors = list[Any]
@@ -61,7 +61,7 @@ class _CustomCall:
             # It matters only if a gradient is taken.
             self._derivative = error
         builder.place = equation
-        formulas = {}
+        formulas: dict[Expr, int] = {}
         for routine in builder.routines[routines_before:]:
             formulas |= routine.program.tables["ints"] | routine.program.tables["reals"]
         self._formulas = list(formulas)
@@ -114,6 +114,8 @@ class _CustomCall:
         """JAX may trace a derivative after the enclosing trace has ended, so it closes over no traced size."""
         template = frame.sizes.holding([], [], None)
 
+        function: Any
+
         def sizes_from(values: tuple[Tensors, Any]) -> Any:
             return template.holding(self._formulas, *values)
 
@@ -144,7 +146,6 @@ class _CustomCall:
                 gradients[place] = gradient
             return None, gradients
 
-        function: Any
         if self._is_forward:
             function = jax.custom_jvp(primal)
             function.defjvp(with_tangents)

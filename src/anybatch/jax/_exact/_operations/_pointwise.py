@@ -3,14 +3,18 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
+
 from anybatch._exact import Declined, rules
 from anybatch.jax._exact._arrays import broadcast
 from anybatch.jax._exact._walk import OPERATIONS, POINTWISE, Computed, Equation, Operand, register
 
-_FINITE_EVERYWHERE = """abs add add_any and asinh atan bessel_i0e bessel_i1e ceil clamp clz complex conj copy cos eq eq_to erf
-    erfc floor ge gt imag is_finite le le_to lt lt_to max min mul mulhi name ne neg nextafter not or population_count pvary
-    real reduce_precision round select_n shift_left shift_right_arithmetic shift_right_logical sign sin square
-    stop_gradient sub tanh xor"""
+_FINITE_EVERYWHERE = """
+    abs add add_any and asinh atan bessel_i0e bessel_i1e ceil clamp clz complex conj copy cos eq eq_to erf
+    erfc floor ge gt imag is_finite le le_to lt lt_to max min mul mulhi name ne neg nextafter not or
+    population_count real reduce_precision round select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin square stop_gradient sub tanh xor
+"""
 _WITH_SAFE_VALUES = (
     "acos acosh asin atan2 atanh cosh digamma div exp exp2 expm1 lgamma log log1p pow rsqrt sinh sqrt tan"
 )
@@ -37,6 +41,17 @@ def pointwise(equation: Equation, *operands: Operand) -> Computed:
     if equation.name in ("add", "add_any", "sub", "mul", "neg", "square", "abs", "stop_gradient", "copy"):
         traits = replace(traits, keeps_zeros=True)
     return _apply(equation, traits, operands)
+
+
+@register(OPERATIONS, "pvary")
+def vary(equation: Equation, x: Operand) -> Computed:
+    """Inside `shard_map`, what sizes decide varies already."""
+
+    def function(tensor: Any) -> Any:
+        missing = set(equation.params["axes"]) - jax.typeof(tensor).manual_axis_type.varying
+        return jax.lax.pcast(tensor, tuple(missing), to="varying")
+
+    return equation.builder.pointwise(rules.Elementwise(keeps_zeros=True), function, [x])
 
 
 @register(OPERATIONS, "integer_pow")

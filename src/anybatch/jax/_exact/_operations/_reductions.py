@@ -1,16 +1,19 @@
 """Reductions, products, running totals, sorting and linear algebra."""
 
+import math
 import string
+from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact import BATCH, Declined, rules, traced
+from anybatch._exact import BATCH, Declined, Expr, rules, traced
 from anybatch.jax._exact._operations._shapes import converted
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
 
-_REDUCTIONS = {f"reduce_{how}": how for how in ("sum", "prod", "max", "min")} | {
-    "reduce_or": "any",
-    "reduce_and": "all",
-}
+_REDUCTIONS = {f"reduce_{how}": how for how in ("sum", "prod", "max", "min")}
+_REDUCTIONS.update(reduce_or="any", reduce_and="all")
+# Under `vmap` with a named axis, a collective becomes one over a plain axis.
+_REDUCTIONS.update(psum="sum", psum_invariant="sum", pmax="max", pmin="min")
+_EQUINOX_BATCH_NORM = "eqx.nn.BatchNorm"
 _OF_MATRICES = "cholesky eig eigh hessenberg householder_product lu qr schur svd triangular_solve tridiagonal"
 
 
@@ -24,14 +27,36 @@ def batch_axes(equation: Equation) -> list[int]:
 @register(OPERATIONS, *_REDUCTIONS)
 def reduce(equation: Equation, x: Operand) -> Computed:
     x, how = equation.builder.tensor(x), _REDUCTIONS[equation.name]
-    if how in ("any", "all") and x.category != "bool":
+    has_named_axes = not all(isinstance(axis, int) for axis in equation.params["axes"])
+    if has_named_axes or (how in ("any", "all") and x.category != "bool"):
         raise Declined
-    axes = equation.params["axes"]
-    return (
-        traced.reduce_axes(equation.builder, x, how, axes, keepdim=False, batch_axes=batch_axes(equation))
-        if axes
-        else x
+    axes, of_batch = equation.params["axes"], batch_axes(equation)
+    if not axes:
+        return x
+    if how == "sum" and _EQUINOX_BATCH_NORM in str(equation.eqn.source_info.name_stack):
+        x = _weighed_by_elements(equation, x, axes, of_batch)
+    return traced.reduce_axes(equation.builder, x, how, axes, keepdim=False, batch_axes=of_batch)
+
+
+def _weighed_by_elements(
+    equation: Equation, x: Computed, axes: Sequence[int], of_batch: list[int]
+) -> Computed:
+    """Equinox averages each sample, and then the averages. That is the batch's mean only if they are weighed."""
+    builder, counts = equation.builder, equation.walk.averaged_counts
+    if not set(axes) & set(of_batch):
+        counts.append(
+            math.prod(equation.walk.lengths.formula(equation.eqn.invars[0].aval.shape[axis]) for axis in axes)
+        )
+        return x
+    if not builder.pools or not counts or not isinstance(counts[-1], Expr):
+        return x
+    dtype = builder.arrays.widened(x.dtype)
+    count = builder.tensor(traced.Known(counts.pop(), dtype))
+    mean_count = traced.reduce_axes(
+        builder, builder.apply(rules.expand, count, [BATCH, 1]), "mean", [0], keepdim=False
     )
+    operands = [x, count, mean_count]
+    return builder.pointwise("mul", lambda mean, own, usual: (mean * (own / usual)).astype(x.dtype), operands)
 
 
 @register(OPERATIONS, "argmax", "argmin")

@@ -1,0 +1,114 @@
+"""BatchNorm in training takes the real elements of the whole batch, and moves its statistics once."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+
+from tests.support import need
+
+jax = need("jax")
+need("grain")
+linen, nnx, equinox, keras = map(need, ["flax.linen", "flax.nnx", "equinox", "keras"])
+
+import jax.numpy as jnp  # noqa: E402
+
+import anybatch as ab  # noqa: E402
+from anybatch.jax import exact  # noqa: E402
+from tests.jax_exact.comparing import assert_close, assert_row, padded, samples_of, score  # noqa: E402
+
+SAMPLES = [sample + shift for shift, sample in enumerate(samples_of((7, 3), (2, 3), (4, 3)))]
+BATCH, SIZES = padded(SAMPLES, (9, 3), fillers=1)
+REAL = np.concatenate(SAMPLES)
+
+
+def assert_normalised(outputs, eps=1e-5):
+    for row, sample in enumerate(SAMPLES):
+        assert_row(outputs, row, (sample - REAL.mean(0)) / np.sqrt(REAL.var(0) + eps))
+    assert not outputs[-1].any()
+
+
+def by_mask(x):
+    mask = jnp.ones(x.shape[:2])[..., None]
+    mean = (x * mask).sum((0, 1)) / mask.sum()
+    return (x - mean) / jnp.sqrt((((x - mean) * mask) ** 2).sum((0, 1)) / mask.sum() + 1e-5)
+
+
+def with_merged_batch(x):
+    flat = x.reshape(-1, 3)
+    return ((flat - flat.mean(0)) / jnp.sqrt(flat.var(0) + 1e-5)).reshape(x.shape)
+
+
+def plain(x):
+    return (x - x.mean((0, 1), keepdims=True)) / jnp.sqrt(x.var((0, 1)) + 1e-5)
+
+
+@pytest.mark.parametrize("function", [plain, by_mask, with_merged_batch])
+def test_batch_norm_in_plain_arithmetic(function):
+    def loss(batch, sizes):
+        outputs = exact(function)(batch, sizes)
+        return score(outputs), outputs
+
+    gradient, outputs = jax.jit(jax.grad(loss, has_aux=True))(BATCH, SIZES)
+    assert_normalised(outputs)
+    expected = jax.jit(jax.grad(lambda x: score(function(x))))(REAL[None])[0]
+    for row, own in enumerate(np.split(expected, [7, 9])):
+        assert_row(gradient, row, own)
+
+
+def test_a_statistic_divided_by_one_samples_length_is_refused():
+    with pytest.raises(ab.BatchError, match="no rule covers div"):
+        exact(lambda x: x.sum((0, 1)) / x.shape[1])(BATCH, SIZES)
+
+
+def test_linen_returns_its_new_statistics():
+    model = linen.BatchNorm(use_running_average=False, momentum=0.5)
+    variables = model.init(jax.random.key(0), BATCH[:1, :1])
+    apply = partial(model.apply, variables, mutable=["batch_stats"])
+    outputs, updates = jax.jit(exact(apply))(BATCH, SIZES)
+    assert_normalised(outputs)
+    assert_close(updates["batch_stats"], {"mean": REAL.mean(0) / 2, "var": (1 + REAL.var(0)) / 2})
+
+
+@pytest.mark.parametrize("transform", [nnx.jit, lambda function: function], ids=["jit", "eager"])
+def test_nnx_updates_its_statistics_and_its_keys_once(transform):
+    rngs = nnx.Rngs(0)
+    norm, dropout = nnx.BatchNorm(3, momentum=0.5, rngs=rngs), nnx.Dropout(1e-9, rngs=rngs)
+    outputs = transform(lambda model, *inputs: exact(model)(*inputs))(
+        nnx.Sequential(norm, dropout), BATCH, SIZES
+    )
+    assert_normalised(outputs)
+    assert_close(norm.mean[...], REAL.mean(0) / 2)
+    assert dropout.rngs.count[...] == 1
+
+
+def test_keras_updates_its_statistics_once():
+    norm = keras.layers.BatchNormalization(momentum=0.5)
+    model = keras.Sequential([keras.Input((None, 3)), norm])
+
+    @jax.jit
+    def step(trainable, others, batch, sizes):
+        return exact(partial(model.stateless_call, trainable, others, training=True))(batch, sizes)
+
+    values = [
+        [variable.value for variable in part] for part in (norm.trainable_weights, norm.non_trainable_weights)
+    ]
+    outputs, (mean, _) = step(*values, BATCH, SIZES)
+    assert_normalised(outputs, norm.epsilon)
+    assert_close(mean, REAL.mean(0) / 2)
+    assert not norm.moving_mean.numpy().any()
+
+    assert_normalised(exact(model)(BATCH, SIZES, training=True), norm.epsilon)
+    assert_close(norm.moving_mean.numpy(), REAL.mean(0) / 2)
+
+
+def test_equinox_weighs_the_real_elements_of_the_whole_batch():
+    norm, state = equinox.nn.make_with_state(equinox.nn.BatchNorm)(3, "batch", mode="batch")
+    apply = jax.vmap(norm, (0, None), (0, None), axis_name="batch")
+    outputs, _ = jax.jit(exact(lambda x: apply(x, state)))(BATCH.mT, SIZES[:, ::-1])
+    assert_normalised(outputs.mT)
+
+
+def test_samples_that_cannot_share_a_trace_cannot_train_batch_norm():
+    with pytest.raises(ab.BatchError, match="BatchNorm in training needs all the samples"):
+        exact(lambda x: plain(x) * (2 if x.shape[1] > 3 else 1))(BATCH, SIZES)
