@@ -205,7 +205,7 @@ def calibrated(case):
         return model
     rng = np.random.default_rng(1)
     for weight in model.trainable_weights:
-        if len(weight.shape) == 1:
+        if len(weight.shape) == 1 or "bias" in weight.name:
             weight.assign_add(rng.normal(0, 0.1, weight.shape).astype("float32"))
     norms = [layer for layer in model.layers if isinstance(layer, layers.BatchNormalization)]
     if not norms:

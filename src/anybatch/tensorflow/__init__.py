@@ -6,5 +6,7 @@ require("tensorflow", extra="tensorflow")
 
 from anybatch.tensorflow._batch import batch  # noqa: E402
 from anybatch.tensorflow._check_padding import check_padding  # noqa: E402
+from anybatch.tensorflow._exact import exact  # noqa: E402
+from anybatch.tensorflow._predict import predict  # noqa: E402
 
-__all__ = ["batch", "check_padding"]
+__all__ = ["batch", "check_padding", "exact", "predict"]

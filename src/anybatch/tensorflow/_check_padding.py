@@ -13,8 +13,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._leaks import CHECKED, Check, Fill, Leak, Spot, Visit, arrays_in
-from anybatch._models import Select, caller, owner_of, read_inputs, signature_of
+from anybatch._exact import prediction
+from anybatch._leaks import CHECKED, Check, Fill, Leak, Spot, Visit, arrays_in, exact_advice
+from anybatch._models import Select, owner_of, read_inputs
+from anybatch.tensorflow._exact import in_inference, keeping_values, unwrapped, variables_of
 
 _one_at_a_time = threading.RLock()
 
@@ -42,51 +44,17 @@ def check_padding(
         >>> report.ok, report.module, report.cause
         (False, 'pool', 'amount')
     """
-    arguments = caller(model)
-    owner = owner_of(model)
-    options = {}
-    if isinstance(model, tf.keras.layers.Layer) or "training" in signature_of(model).parameters:
-        options["training"] = False
+    model = unwrapped(model)
+    reader = prediction.SignatureReader(model)
+    owner, call = owner_of(model), in_inference(model)
 
     def run(batch: Any, visit: Visit | None) -> Any:
-        args, kwargs = arguments(batch)
-        with ExitStack() as stack:
-            stack.enter_context(_keeping_state(owner))
-            if visit is not None:
-                stack.enter_context(_watching(owner, visit))
-            return model(*args, **(options | kwargs))
+        args, kwargs = reader.arguments(batch)
+        with keeping_values(variables_of(owner)), ExitStack() if visit is None else _watching(owner, visit):
+            return call(*args, **kwargs)
 
-    check = Check(run, read_inputs(samples, inputs), fill, limit, tolerance, "tensorflow")
-    return check.report(_advice(inputs))
-
-
-def _advice(inputs: Select) -> str:
-    option = ""
-    if callable(inputs):
-        option = ", inputs=THE_SAME_FUNCTION"
-    elif inputs is not None:
-        option = f", inputs={inputs!r}"
-    return (
-        "Run it exactly:\n"
-        "  anybatch.tensorflow.exact(model)(batch, sizes)\n"
-        f"  anybatch.tensorflow.predict(model, samples{option})"
-    )
-
-
-@contextmanager
-def _keeping_state(model: Any) -> Iterator[None]:
-    """Put back the variables that a call may move even in inference, such as those of a seed generator."""
-    saved = []
-    # Keras 2 raises when it is asked for the variables of a model that is not built.
-    variables = getattr(model, "variables", ()) if getattr(model, "built", True) else ()
-    for variable in variables:
-        if not variable.trainable:
-            saved.append((variable, tf.identity(variable)))
-    try:
-        yield
-    finally:
-        for variable, value in saved:
-            variable.assign(value)
+    stream = map(reader.taken, read_inputs(samples, inputs))
+    return Check(run, stream, fill, limit, tolerance, "tensorflow").report(exact_advice("tensorflow", inputs))
 
 
 def _is_part(value: object) -> bool:

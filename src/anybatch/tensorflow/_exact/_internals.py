@@ -1,0 +1,101 @@
+"""The private parts of TensorFlow and Keras that `exact` uses. tests/tensorflow_exact/test_internals.py tests each."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import tensorflow as tf
+
+ATTACHED = ("_keras_mask", "_keras_logits")
+"""The attributes under which Keras lets a mask, or the logits of a softmax, travel with a tensor."""
+
+
+def function_graph(op: tf.Operation, attribute: str) -> tf.Graph:
+    """The graph of a function that an operation calls, as it was traced, so with its custom gradients."""
+    name = op.get_attr(attribute).name
+    graph = op.graph
+    while graph._get_function(name) is None:
+        graph = graph.outer_graph
+    return graph._get_function(name).graph
+
+
+def gradient_override(op: tf.Operation) -> str | None:
+    """The name under which a gradient other than that of its type is registered for this operation."""
+    try:
+        name: str = op.get_attr("_gradient_op_type").decode()
+    except ValueError:
+        return None
+    return None if name == op.type else name
+
+
+def gradient_function(op: tf.Operation) -> Callable[..., Any]:
+    find = import_module("tensorflow.python.framework.ops").get_gradient_function
+    function: Callable[..., Any] = find(op)
+    return function
+
+
+def must_compile(op: tf.Operation) -> bool:
+    """Whether a call is that of a function with `jit_compile=True`."""
+    try:
+        return bool(op.get_attr("_XlaMustCompile"))
+    except ValueError:
+        return False
+
+
+def is_compiling() -> bool:
+    """Whether the graph that is being traced is for XLA."""
+    if tf.executing_eagerly():
+        return False
+    control_flow = import_module("tensorflow.python.ops.control_flow_util")
+    return bool(control_flow.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def call_with_autograph(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Convert this function as `tf.function` would, though the code around it is not to be converted."""
+    context = import_module("tensorflow.python.autograph.core.ag_ctx")
+    enabled = context.ControlStatusCtx(context.Status.ENABLED)
+    return tf.__internal__.autograph.tf_convert(_call, enabled)(function, args, kwargs)
+
+
+def mark_as_read(variable: tf.Variable) -> None:
+    """Have the gradient tapes and the graph watch a variable, as a read through the variable itself would."""
+    import_module("tensorflow.python.ops.resource_variable_ops").variable_accessed(variable)
+
+
+def layers_of(model: Any) -> list[Any]:
+    """A Keras layer and every layer inside it. For a `tf.Module`, the Keras 2 layers among its submodules."""
+    if isinstance(model, tf.keras.layers.Layer):
+        return list(model._flatten_layers())
+    return [part for part in getattr(model, "submodules", ()) if isinstance(part, tf.keras.layers.Layer)]
+
+
+def take_added_losses(model: Any) -> list[tf.Tensor]:
+    """What the layers gave to `add_loss`, eagerly or in the graph that is being traced. They no longer hold it."""
+    graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+    taken = []
+    for layer in layers_of(model):
+        # Keras 2 keeps those of a call apart from the symbolic ones of a functional model.
+        held = layer._eager_losses if hasattr(layer, "_eager_losses") else layer._losses
+        for index in reversed(range(len(held))):
+            if getattr(held[index], "graph", None) is graph:
+                taken.append(held.pop(index))
+    return taken
+
+
+def compilation_of(model: Any) -> object:
+    """An object that each call of `compile` replaces. None if there was no such call."""
+    return getattr(model, "_compile_config", None)
+
+
+def has_compiled_metrics(model: Any) -> bool:
+    options = model._compile_config.config
+    return bool(options["metrics"] or options["weighted_metrics"])
+
+
+def loss_tracker(model: Any) -> Any:
+    """The mean that Keras 3 reports as "loss". In Keras 2 it is None, since `compute_loss` updates that itself."""
+    return getattr(model, "_loss_tracker", None)

@@ -1,0 +1,161 @@
+"""What `exact` returns for a Keras model: a model whose steps take `(batch, sizes)`.
+
+It has no state of its own. `compile` compiles the user's model, so the optimizer and the metrics are that model's,
+and saving either saves the same file.
+"""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from anybatch._errors import BatchError
+from anybatch._exact import traced
+from anybatch.tensorflow._exact._calls import Calls
+from anybatch.tensorflow._exact._internals import compilation_of
+from anybatch.tensorflow._exact._module import StandIn
+from anybatch.tensorflow._exact._training import Steps, flattened, unflattened
+
+keras = tf.keras
+
+
+class _AddedLoss(keras.layers.Layer):  # type: ignore[misc,name-defined]
+    """Keras clears and collects added losses around the call of a layer, so this one passes them on."""
+
+    def call(self, losses: list[traced.Tensor]) -> list[traced.Tensor]:
+        for loss in losses[1:]:
+            self.add_loss(loss)
+        return losses
+
+
+def _models_own(name: str) -> Any:
+    return property(lambda self: getattr(self._calls.model, name), doc=f"The model's own `{name}`.")
+
+
+class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
+    """A Keras model that takes padded batches, and then their sizes."""
+
+    def __init__(self, calls: Calls) -> None:
+        super().__init__(name=f"exact_{calls.model.name}")
+        self._model = calls.model
+        self._added_loss = _AddedLoss(name="added_loss", autocast=False)
+        self._added_loss.built = self.built = True
+        self._steps = Steps(calls.model, strict=calls.strict)
+        vars(self).update(_calls=calls, _compilation=None, _predicted=None)
+
+    export = _models_own("export")
+    get_layer = _models_own("get_layer")
+    get_weights = _models_own("get_weights")
+    load_weights = _models_own("load_weights")
+    metrics = _models_own("metrics")
+    save = _models_own("save")
+    save_weights = _models_own("save_weights")
+    set_weights = _models_own("set_weights")
+    summary = _models_own("summary")
+    to_json = _models_own("to_json")
+    layers = _models_own("layers")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute that only the model has is set on the model."""
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not is_own and "_calls" in vars(self) and name not in _OF_A_RUN and hasattr(self._model, name):
+            setattr(self._model, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def get_config(self) -> dict[str, Any]:
+        raise NotImplementedError(
+            "Save the model itself, as exact(model).save(path) does, and wrap it after loading."
+        )
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        output, added_loss = self._calls.run(args, kwargs)
+        self._added_loss([tf.zeros(())] if added_loss is None else [tf.zeros(()), added_loss])
+        return output
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        self._model.compile(*args, **kwargs)
+        self._follow_compilation()
+
+    def _follow_compilation(self) -> None:
+        model = self._model
+        if not isinstance(model, keras.Model):
+            raise TypeError(
+                f"Only a keras.Model can be trained or evaluated, and this is a {type(model).__name__}."
+            )
+        compilation = compilation_of(model)
+        if compilation is not None and compilation is not self._compilation:
+            vars(self)["_compilation"] = compilation
+            steps = int(model.steps_per_execution or 1)
+            # `Steps` hands XLA the part of a step that it can compile.
+            super().compile(
+                model.optimizer, run_eagerly=model.run_eagerly, steps_per_execution=steps, jit_compile=False
+            )
+
+    def _prepare(self, step: str, options: dict[str, Any]) -> None:
+        self._follow_compilation()
+        if getattr(type(self._model), step) is not getattr(keras.Model, step):
+            raise BatchError(
+                f"{type(self._model).__name__} has its own {step}, which exact cannot run for it. Override "
+                "compute_loss instead, or call exact(model)(x, sizes) inside that step."
+            )
+        if options.get("class_weight"):
+            raise BatchError(
+                "class_weight would take the sizes for labels. Make each sample (x, y, weight) instead."
+            )
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare("train_step", kwargs)
+        return super().fit(*args, **kwargs)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare("train_step", kwargs)
+        return super().train_on_batch(*args, **kwargs)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare("test_step", kwargs)
+        return super().evaluate(*args, **kwargs)
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self._prepare("test_step", kwargs)
+        return super().test_on_batch(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        """A row for each real sample. An output whose shape differs between samples is a `tf.RaggedTensor`."""
+        self._prepare("predict_step", kwargs)
+        return self._joined(super().predict(*args, **kwargs))
+
+    def predict_on_batch(self, batch: Any, sizes: Any = None) -> Any:
+        """`predict` for one element of a dataset, given whole or as its two parts."""
+        self._prepare("predict_step", {})
+        element = batch if sizes is None else (batch, sizes)
+        if self._model.run_eagerly:
+            return self._joined(self.predict_step(element))
+        if "_predict_on_batch" not in vars(self):
+            vars(self)["_predict_on_batch"] = tf.function(self.predict_step, reduce_retracing=True)
+        return self._joined(self._predict_on_batch(element))
+
+    def _joined(self, lines: list[Any]) -> Any:
+        arrays = [unflattened(np.asarray(values), np.asarray(shapes)) for values, shapes in lines]
+        return self._predicted.rebuild([None, *arrays])[1]
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def train_step(self, data: Any) -> Any:
+        return self._steps.train(data)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def test_step(self, data: Any) -> Any:
+        return self._steps.test(data)
+
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    def predict_step(self, data: Any) -> Any:
+        real, outputs = self._steps.predict(data)
+        vars(self)["_predicted"] = outputs.structure
+        return [flattened(real, leaf) for leaf in outputs.leaves[1:]]
+
+
+_OF_A_RUN = frozenset(
+    ["compiled", "history", "jit_compile", "loss", "optimizer", "run_eagerly", "steps_per_execution", "stop_evaluating", "stop_predicting", "stop_training", "train_tf_function", "compiled_loss", "compiled_metrics"]
+)
+"""What Keras sets on the model that is being compiled or run."""

@@ -1,0 +1,212 @@
+"""Operations on small tensors that constants and sizes decide, worked out as formulas.
+
+TensorFlow computes shapes with ordinary operations:
+
+    Shape(x)                           [b, h, w, 3]
+    StridedSlice, Mul by [2, 2]        [2 * h, 2 * w]
+
+A boolean is a formula that is 0 or 1. A float32 is rounded after each step as TensorFlow rounds it, since
+`int(h * 0.1)` depends on the last bit.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from anybatch._exact import Expr, apply, is_real, round_down, traced
+from anybatch.tensorflow._exact._replay import Replay
+
+Known = traced.Known
+
+FEW = 64
+"""The most elements that a known tensor has."""
+
+# These only move elements. Each has the positions of the inputs whose elements it moves.
+_MOVING = {
+    **dict.fromkeys(["StridedSlice", "Slice", "GatherV2", "Reshape", "Squeeze", "ExpandDims", "Unpack"], slice(1)),
+    **dict.fromkeys(["Transpose", "ReverseV2", "Tile", "BroadcastTo", "SplitV", "StopGradient"], slice(1)),
+    **dict.fromkeys(("Split", "Fill"), slice(1, 2)),
+    "Pack": slice(None),
+    "ConcatV2": slice(-1),
+    "TensorScatterUpdate": slice(0, 3, 2),
+}
+
+
+def is_knowable(shape: tf.TensorShape, dtype: tf.DType) -> bool:
+    is_number = dtype.is_integer or dtype.is_bool or dtype.is_floating
+    return bool(is_number and (shape.num_elements() or 0) <= FEW)
+
+
+def known(value: Any, dtype: tf.DType) -> Known:
+    numbers = np.asarray(value)
+    return Known(numbers.astype(np.float64) if dtype.is_floating else numbers, dtype)
+
+
+def fold(op: tf.Operation, operands: Sequence[Known]) -> list[Known] | None:
+    """The results, or None if they have to be computed when the model runs."""
+    if op.op_def.is_stateful or not all(is_knowable(x.shape, x.dtype) for x in op.outputs):
+        return None
+    if all(x.shared for x in operands):
+        results = _evaluate(op, [(x.numbers, x.dtype) for x in operands])
+        if not all(is_knowable(x.shape, x.dtype) for x in results):
+            return None
+        return [known(x.numpy(), x.dtype) for x in results]
+    if op.type in _MOVING:
+        return _moved(op, operands)
+    dtype = op.outputs[0].dtype
+    if op.type == "Cast":
+        function: Callable[..., Any] | None = functools.partial(_cast, dtype=dtype)
+    else:
+        function = _arithmetic(op.type, operands)
+    if function is None:
+        return None
+    if op.type in _REDUCTIONS:
+        return _reduced(op, function, *operands)
+    return [Known(np.frompyfunc(function, len(operands), 1)(*[x.numbers for x in operands]), dtype)]
+
+
+def _evaluate(op: tf.Operation, inputs: Sequence[tuple[Any, tf.DType]]) -> list[Any]:
+    with tf.init_scope():
+        tensors = [tf.constant(numbers.astype(dtype.as_numpy_dtype)) for numbers, dtype in inputs]
+        return Replay(op)(*tensors)
+
+
+def _moved(op: tf.Operation, operands: Sequence[Known]) -> list[Known] | None:
+    """The operation itself moves a number for each element."""
+    moving = range(len(operands))[_MOVING[op.type]]
+    elements: list[Any] = []
+    inputs = []
+    for index, x in enumerate(operands):
+        if index in moving:
+            inputs.append((np.arange(x.numbers.size).reshape(x.shape) + len(elements), tf.int32))
+            elements += x.numbers.flat
+        elif x.shared:
+            inputs.append((x.numbers, x.dtype))
+        else:
+            return None
+    table = np.array(elements, dtype=object)
+    return [Known(table[places.numpy()], op.outputs[0].dtype) for places in _evaluate(op, inputs)]
+
+
+def _reduced(op: tf.Operation, function: Callable[..., Any], x: Known, axes: Known) -> list[Known] | None:
+    if not axes.shared:
+        return None
+    numbers = x.numbers
+    for axis in axes.numbers.flat:
+        numbers = np.frompyfunc(function, 2, 1).reduce(numbers, axis, keepdims=True)
+    if not op.get_attr("keep_dims"):
+        numbers = numbers.squeeze(tuple(axes.numbers.flat))
+    return [Known(numbers, x.dtype)]
+
+
+def _arithmetic(name: str, operands: Sequence[Known]) -> Callable[..., Any] | None:
+    name = _REDUCTIONS.get(name, name)
+    floats = [x for x in operands if x.dtype.is_floating]
+    if not floats:
+        return _ON_INTEGERS.get(name)
+    # A count over the batch has two meanings, and only a computed tensor carries both.
+    if any(not x.rank and traced.counts_samples(x.numbers.item()) for x in floats):
+        return None
+    if name in ("Floor", "Ceil", "Round", "Rint"):
+        return functools.partial(_whole, name)
+    if floats[0].dtype == tf.float32 and name in _ON_FLOATS:
+        return functools.partial(_in_single_precision, _ON_FLOATS[name])
+    if floats[0].dtype == tf.float64 and name == "RealDiv":
+        # This is Python's `/` on two sizes. Whether the quotient is whole does not depend on the precision.
+        return lambda a, b: apply(np.divide, a, b, real=True)
+    return None
+
+
+def _single(value: Any) -> Any:
+    return value.astype(np.float32) if hasattr(value, "astype") else np.float32(value)
+
+
+def _rounded(value: Any) -> Any:
+    return apply(_single, value, real=True)
+
+
+def _in_single_precision(function: Callable[..., Any], *numbers: Any) -> Any:
+    return _rounded(apply(function, *map(_rounded, numbers), real=True))
+
+
+def _negated(number: Any) -> Any:
+    return apply(np.negative, number, real=True)
+
+
+def _whole(name: str, number: Any) -> Any:
+    if not is_real(number):
+        return number
+    if name == "Ceil":
+        return -apply(round_down, _negated(number))
+    return apply(round_down, number if name == "Floor" else apply(np.rint, number, real=True))
+
+
+def _cast(number: Any, dtype: tf.DType) -> Any:
+    if dtype.is_floating:
+        return _rounded(number) if is_real(number) and dtype == tf.float32 else number
+    if dtype.is_bool:
+        return _is_positive(_whole("Ceil", apply(np.absolute, number, real=is_real(number))))
+    if is_real(number):
+        return apply(round_down, apply(np.trunc, number, real=True))
+    return number if isinstance(number, Expr) else int(number)
+
+
+def _is_positive(number: Any) -> Any:
+    return apply(np.minimum, apply(np.maximum, number, 0), 1)
+
+
+def _differ(a: Any, b: Any) -> Any:
+    return apply(np.minimum, apply(np.absolute, a - b), 1)
+
+
+def _extreme(function: Callable[..., Any], a: Any, b: Any) -> Any:
+    difference = a - b
+    if isinstance(difference, Expr):
+        return apply(function, a, b)
+    return b + apply(function, difference, 0)
+
+
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    "Abs": functools.partial(apply, np.absolute),
+    "Add": operator.add,
+    "AddV2": operator.add,
+    "Equal": lambda a, b: 1 - _differ(a, b),
+    "FloorDiv": operator.floordiv,
+    "FloorMod": operator.mod,
+    "Greater": lambda a, b: _is_positive(a - b),
+    "GreaterEqual": lambda a, b: _is_positive(a - b + 1),
+    "Less": lambda a, b: _is_positive(b - a),
+    "LessEqual": lambda a, b: _is_positive(b - a + 1),
+    "LogicalAnd": operator.mul,
+    "LogicalNot": lambda a: 1 - a,
+    "LogicalOr": lambda a, b: a + b - a * b,
+    "Maximum": functools.partial(_extreme, np.maximum),
+    "Minimum": functools.partial(_extreme, np.minimum),
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "NotEqual": _differ,
+    "SelectV2": lambda condition, a, b: b + (a - b) * condition,
+    "Square": lambda a: a * a,
+    "Sub": operator.sub,
+}
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    "AddV2": np.add,
+    "Maximum": np.maximum,
+    "Minimum": np.minimum,
+    "Mul": np.multiply,
+    "RealDiv": np.divide,
+    "Sqrt": np.sqrt,
+    "Sub": np.subtract,
+}
+_REDUCTIONS = {
+    "All": "LogicalAnd",
+    "Any": "LogicalOr",
+    "Max": "Maximum",
+    "Min": "Minimum",
+    "Prod": "Mul",
+    "Sum": "AddV2",
+}

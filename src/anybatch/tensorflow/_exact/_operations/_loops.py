@@ -1,0 +1,248 @@
+"""Loops that count, as those of recurrent layers, `tf.map_fn`, `tf.scan` and `for i in tf.range(n)` do.
+
+A `While` has one list of variables for everything. They are told apart by what the body does to each:
+
+    returns it as it came                       a constant
+    adds a constant to it                       a counter. The condition may only compare these with constants
+    writes to it at a counter's place           a list of outputs
+    anything else                               a carry
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from anybatch._exact import BATCH, Declined, Dim, Expr, rules, traced
+from anybatch.tensorflow._exact._internals import function_graph
+from anybatch.tensorflow._exact._walk import (
+    STRUCTURAL,
+    Computed,
+    Known,
+    Operand,
+    Operation,
+    Tensor,
+    TensorList,
+    needed_operations,
+    reads,
+)
+
+
+@reads("TensorListReserve", STRUCTURAL)
+def empty_list(operation: Operation) -> TensorList:
+    return TensorList(operation.lengths(1)[0], None)
+
+
+@reads("TensorListFromTensor", STRUCTURAL)
+def unstack(operation: Operation) -> TensorList:
+    return TensorList(operation.inputs[0].shape[0], operation.inputs[0])
+
+
+def _elements(operation: Operation) -> Operand:
+    elements: Operand | None = operation.inputs[0].elements
+    if elements is None:
+        raise Declined
+    return elements
+
+
+@reads("TensorListStack", STRUCTURAL)
+def stack(operation: Operation) -> Operand:
+    return _elements(operation)
+
+
+@reads("TensorListLength", STRUCTURAL)
+def length(operation: Operation) -> Known:
+    count = operation.inputs[0].length
+    return Known(traced.SAMPLES if count is BATCH else count, tf.int32)
+
+
+@reads("TensorListGetItem", STRUCTURAL)
+def read_item(operation: Operation) -> Computed:
+    return operation.builder.apply(
+        rules.lookup, _elements(operation), [0], [operation.inputs[1]], wraps=False
+    )
+
+
+def _source(tensor: Tensor) -> Tensor:
+    while tensor.op.type == "Identity":
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def _place_among(tensor: Tensor, tensors: list[Tensor]) -> int | None:
+    source = _source(tensor)
+    return next((place for place, other in enumerate(tensors) if _source(other) is source), None)
+
+
+@dataclass(frozen=True)
+class _Counter:
+    start: Dim
+    step: int
+
+
+class _Loop:
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+        self.body = body = function_graph(operation.op, "body")
+        self.constants = []
+        self.counters: dict[int, _Counter] = {}
+        self.lists: dict[int, tf.Operation] = {}
+        self.carries = []
+        for place, output in enumerate(body.outputs):
+            if _source(output) is body.inputs[place]:
+                self.constants.append(place)
+        for place, (output, first) in enumerate(zip(body.outputs, operation.inputs)):
+            if place in self.constants:
+                continue
+            if isinstance(first, TensorList):
+                self.lists[place] = _source(output).op
+            elif (step := self._step_of(place)) is not None:
+                self.counters[place] = _Counter(first.lengths()[0], step)
+            else:
+                operation.require(isinstance(first, (Computed, Known)))
+                self.carries.append(place)
+        self.length = self._count_steps()
+
+    def _number(self, tensor: Tensor) -> "Dim | None":
+        """The value of a tensor of the body or the condition, if it is an integer that no step changes."""
+        graph = tensor.graph
+        given = {graph.inputs[place].name: self.operation.inputs[place] for place in self.constants}
+        needed = needed_operations(graph, [tensor], given, effects=False)
+        if any(op.type == "Placeholder" for op in needed) or not tensor.dtype.is_integer:
+            return None
+        place = self.operation.builder.place
+        (item,) = self.operation.walk.inside().read(graph, given, [tensor], effects=False)
+        self.operation.builder.place = place
+        return item.lengths()[0] if isinstance(item, Known) and not item.rank else None
+
+    def _step_of(self, place: int) -> int | None:
+        first, addition = self.operation.inputs[place], _source(self.body.outputs[place]).op
+        if not isinstance(first, Known) or first.rank or addition.type != "AddV2":
+            return None
+        for counter, amount in (addition.inputs, addition.inputs[::-1]):
+            if _source(counter) is self.body.inputs[place]:
+                step = self._number(amount)
+                return step if isinstance(step, int) and step > 0 else None
+        return None
+
+    def _count_steps(self) -> Dim:
+        graph = function_graph(self.operation.op, "cond")
+        counts: list[Dim] = []
+        waiting = [graph.outputs[0]]
+        while waiting:
+            test = _source(waiting.pop()).op
+            if test.type == "LogicalAnd":
+                waiting += test.inputs
+                continue
+            place = _place_among(test.inputs[0], graph.inputs) if test.type in ("Less", "LessEqual") else None
+            limit = self._number(test.inputs[1]) if place in self.counters else None
+            if place is None or limit is None:
+                raise traced.NoRule(f"no counter decides when the loop {self.operation.builder.place} ends")
+            counter = self.counters[place]
+            if limit is BATCH and (counter.start, counter.step, test.type) == (0, 1, "Less"):
+                counts.append(BATCH)
+            else:
+                counts.append((limit - counter.start - (test.type == "Less")) // counter.step + 1)
+        # Autograph bounds a loop over a range by another formula for the same number.
+        count = min(counts, key=lambda count: (self._example(count), count is not BATCH, _complexity(count)))
+        self.operation.require(all(self.operation.at_least(other, count) for other in counts))
+        self.operation.require(self.operation.at_least(count, 1))
+        return count
+
+    def _example(self, count: Dim) -> int:
+        example: int = self.operation.builder.guards.example(count)
+        return example
+
+    def is_step_number(self, tensor: Tensor) -> bool:
+        place = _place_among(tensor, self.body.inputs)
+        return place is not None and self.counters.get(place) == _Counter(0, 1)
+
+    def sequences(self) -> dict[str, Operand]:
+        """What the body gets an item of in each step, by the name of that item."""
+        builder = self.operation.builder
+        sequences: dict[str, Operand] = {}
+        for op in self.body.get_operations():
+            if op.type == "TensorListGetItem" and self.is_step_number(op.inputs[1]):
+                place = _place_among(op.inputs[0], self.body.inputs)
+                if place in self.constants and self.operation.inputs[place].elements is not None:
+                    elements = self.operation.inputs[place].elements
+                    if elements.shape[0] != self.length:
+                        elements = builder.apply(rules.narrow, elements, 0, 0, self.length)
+                    sequences[op.outputs[0].name] = elements
+        needed = needed_operations(self.body, self.results(), sequences, effects=True)
+        for place, counter in self.counters.items():
+            tensor = self.body.inputs[place]
+            if tensor.op in needed:
+                sequences[tensor.name] = self._counted(counter, tensor.dtype)
+        return sequences
+
+    def _counted(self, counter: _Counter, dtype: tf.DType) -> Operand:
+        builder = self.operation.builder
+        if type(self.length) is int and isinstance(counter.start, int):
+            return builder.constant(np.arange(self.length) * counter.step + counter.start, dtype)
+        steps = builder.apply(rules.arange, 0, self.length, 1, exact_up_to=None, dtype=tf.int32)
+        operands = [steps, Known(counter.start, dtype)]
+        return builder.pointwise(
+            "add", lambda n, start: tf.cast(n, dtype) * counter.step + start, operands, dtype
+        )
+
+    def results(self) -> list[Tensor]:
+        """The carries, and then what is written to each list."""
+        written = []
+        for place, write in self.lists.items():
+            self.operation.require(write.type == "TensorListSetItem")
+            self.operation.require(_source(write.inputs[0]) is self.body.inputs[place])
+            written.append(write.inputs[2])
+        return [self.body.outputs[place] for place in self.carries] + written
+
+    def written_list(self, place: int, steps: Computed, carries: list[Computed]) -> TensorList:
+        operation, write, size = self.operation, self.lists[place], self.operation.inputs[place].length
+        if self.is_step_number(write.inputs[1]):
+            return TensorList(size, operation.builder.conform(steps, [size, *steps.shape[1:]]))
+        # A recurrent layer that returns only its last output writes each one over the last.
+        operation.require(size == 1 and self._number(write.inputs[1]) == 0)
+        same = _place_among(write.inputs[2], [self.body.outputs[place] for place in self.carries])
+        if same is not None:
+            return TensorList(1, operation.builder.apply(rules.unsqueeze, carries[same], 0))
+        return TensorList(1, operation.builder.apply(rules.narrow, steps, 0, -1, 1))
+
+
+def _complexity(count: Dim) -> int:
+    return count.serial if isinstance(count, Expr) else -1
+
+
+@reads("While StatelessWhile", STRUCTURAL)
+def loop(operation: Operation) -> list[Any]:
+    plan, inputs = _Loop(operation), operation.inputs
+    body, sequences = plan.body, plan.sequences()
+    constants: dict[int, Operand] = {}
+    for place in plan.constants:
+        item = inputs[place].elements if isinstance(inputs[place], TensorList) else inputs[place]
+        if isinstance(item, (Computed, Known)):
+            constants[place] = item
+
+    def read_body(
+        builder: traced.Builder, own: list[Operand], carries: list[Computed], items: list[Computed]
+    ) -> tuple[list[Operand], list[Operand]]:
+        given = {body.inputs[place].name: inputs[place] for place in plan.constants}
+        for place, item in zip(constants, own):
+            is_list = isinstance(inputs[place], TensorList)
+            given[body.inputs[place].name] = TensorList(inputs[place].length, item) if is_list else item
+        given.update({body.inputs[place].name: carry for place, carry in zip(plan.carries, carries)})
+        given.update(zip(sequences, items))
+        results = operation.walk.inside(builder).read(body, given, plan.results())
+        return results[: len(carries)], results[len(carries) :]
+
+    first = [inputs[place] for place in plan.carries]
+    carries, stacked = traced.scan(
+        operation.builder, read_body, list(constants.values()), first, list(sequences.values()), plan.length
+    )
+    results = list(inputs)
+    for place, carry in zip(plan.carries, carries):
+        results[place] = carry
+    for place, steps in zip(plan.lists, stacked):
+        results[place] = plan.written_list(place, steps, carries)
+    for place, counter in plan.counters.items():
+        results[place] = Known(counter.start + counter.step * plan.length, inputs[place].dtype)
+    return results

@@ -1,0 +1,297 @@
+"""Constants, shapes, new tensors, and operations that rearrange axes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from anybatch._exact import BATCH, Dim, Expr, is_real, product, rules, traced
+from anybatch.tensorflow._exact._numbers import fold, is_knowable, known
+from anybatch.tensorflow._exact._walk import (
+    STRUCTURAL,
+    Computed,
+    Known,
+    Operand,
+    Operation,
+    Tensor,
+    reads,
+    run_once,
+)
+
+
+@reads("Const", STRUCTURAL)
+def constant(operation: Operation) -> Operand:
+    value = tf.make_ndarray(operation.attribute("value"))
+    if is_knowable(operation.op.outputs[0].shape, operation.dtype):
+        return known(value, operation.dtype)
+    return operation.builder.constant(value, operation.dtype)
+
+
+@reads("Identity Snapshot PlaceholderWithDefault", STRUCTURAL)
+def identity(operation: Operation) -> Any:
+    operation.require_own_gradient()
+    return operation.inputs[0]
+
+
+@reads("EnsureShape")
+def ensure_shape(operation: Operation) -> Computed:
+    """The walk holds every result to the shape that TensorFlow has inferred."""
+    return operation.tensor(0)
+
+
+def _shape_of(x: Operand, tensor: Tensor) -> list[Dim]:
+    """An axis that has a length in the graph does not hold the samples, though it may have the length 1."""
+    numbers = traced.shape_numbers(x)
+    for axis, length in enumerate(tensor.shape if tensor.shape.rank else ()):
+        if length is not None:
+            numbers[axis] = length
+    return numbers
+
+
+@reads("Shape ShapeN", STRUCTURAL)
+def shape(operation: Operation) -> list[Known]:
+    pairs = zip(operation.inputs, operation.op.inputs)
+    return [Known(_shape_of(x, tensor), operation.dtype) for x, tensor in pairs]
+
+
+@reads("Size", STRUCTURAL)
+def size(operation: Operation) -> Known:
+    return Known(product(_shape_of(operation.inputs[0], operation.op.inputs[0])), operation.dtype)
+
+
+@reads("Rank", STRUCTURAL)
+def rank(operation: Operation) -> Known:
+    return Known(operation.inputs[0].rank, operation.dtype)
+
+
+@reads("BroadcastArgs")
+def broadcast_shapes(operation: Operation) -> Known:
+    first, second = (x.numbers.tolist() for x in map(operation.known, (0, 1)))
+    count = max(len(first), len(second))
+    lengths = []
+    for a, b in zip([1] * (count - len(first)) + first, [1] * (count - len(second)) + second):
+        if a != 1 and b != 1:
+            operation.require_equal(traced.for_one_sample(a), traced.for_one_sample(b))
+        lengths.append(b if a == 1 else a)
+    return Known(lengths, operation.dtype)
+
+
+@reads("Fill")
+def fill(operation: Operation) -> Computed:
+    value = operation.inputs[1]
+    if isinstance(value, Known):
+        (number,) = value.lengths()
+        return operation.builder.apply(rules.full, operation.lengths(0), number, dtype=operation.dtype)
+    return operation.builder.apply(rules.expand, value, operation.lengths(0))
+
+
+@reads("ZerosLike OnesLike")
+def fill_like(operation: Operation) -> Operand:
+    x, number = operation.inputs[0], int(operation.op.type == "OnesLike")
+    if isinstance(x, Known):
+        return known(np.full(x.shape, number), x.dtype)
+    result = operation.builder.apply(rules.full, x.shape, number, dtype=x.dtype)
+    return replace(result, holds_batch=x.holds_batch)
+
+
+@reads("Range", STRUCTURAL)
+def progression(operation: Operation) -> Any:
+    builder, dtype = operation.builder, operation.dtype
+    if all(x.shared for x in operation.inputs):
+        are_known = all(isinstance(x, Known) for x in operation.inputs)
+        return (fold(operation.op, operation.inputs) if are_known else None) or run_once(operation)
+    numbers = [operation.lengths(index)[0] for index in range(3)]
+    for index, number in enumerate(numbers):
+        if isinstance(number, float) and number.is_integer():
+            numbers[index] = int(number)
+    operation.require(not any(map(is_real, numbers)))
+    integers = builder.apply(rules.arange, *numbers, exact_up_to=None, dtype=tf.int32)
+    if dtype == tf.int32:
+        return integers
+    return builder.pointwise("cast", lambda x: tf.cast(x, dtype), [integers], dtype)
+
+
+@reads("Reshape")
+def reshape(operation: Operation) -> Computed:
+    return operation.reshape(operation.inputs[0], operation.lengths(1))
+
+
+@reads("Transpose")
+def transpose(operation: Operation) -> Computed:
+    x = operation.tensor(0)
+    order = operation.axes(1, x.rank)
+    if order == sorted(order):
+        return x
+    return operation.builder.apply(rules.permute, x, order)
+
+
+@reads("ExpandDims")
+def expand_dims(operation: Operation) -> Computed:
+    x = operation.tensor(0)
+    return operation.builder.apply(rules.unsqueeze, x, *operation.axes(1, x.rank + 1))
+
+
+@reads("Squeeze")
+def squeeze(operation: Operation) -> Computed:
+    x = operation.tensor(0)
+    axes = [axis % x.rank for axis in operation.attribute("squeeze_dims")]
+    for axis in axes:
+        operation.require_equal(x.shape[axis], 1)
+    return operation.builder.apply(rules.squeeze, x, axes or range(x.rank))
+
+
+@reads("BroadcastTo")
+def broadcast(operation: Operation) -> Computed:
+    return operation.builder.apply(rules.expand, operation.inputs[0], operation.lengths(1))
+
+
+def _with_batch_first(result: Computed, source: Computed) -> Computed:
+    """Say that the first axis of the result is made of that of the source, which may hold the samples."""
+    holds = source.holds_batch or source.shape[0] is BATCH
+    return replace(result, holds_batch=True) if holds and result.shape[0] is not BATCH else result
+
+
+@reads("Tile")
+def tile(operation: Operation) -> Computed:
+    x, counts = operation.tensor(0), operation.lengths(1)
+    if not all(count == 1 or length == 1 for count, length in zip(counts, x.shape)):
+        return _with_batch_first(operation.builder.apply(rules.tile, x, counts), x)
+    shape = [length if count == 1 and count is not BATCH else count for count, length in zip(counts, x.shape)]
+    return _with_batch_first(operation.builder.apply(rules.expand, x, shape), x)
+
+
+@reads("ConcatV2")
+def concatenate(operation: Operation) -> Computed:
+    pieces = [operation.builder.tensor(x) for x in operation.inputs[:-1]]
+    (axis,) = operation.axes(-1, pieces[0].rank)
+    return _with_batch_first(operation.builder.apply(rules.concatenate, pieces, axis), pieces[0])
+
+
+@reads("Pack")
+def stack(operation: Operation) -> Computed:
+    builder = operation.builder
+    axis = operation.attribute("axis") % (operation.inputs[0].rank + 1)
+    pieces = [builder.apply(rules.unsqueeze, x, axis) for x in operation.inputs]
+    return builder.apply(rules.concatenate, pieces, axis)
+
+
+def _with_length(operation: Operation, x: Computed, axis: int, length: int) -> Computed:
+    return operation.builder.conform(x, [*x.shape[:axis], length, *x.shape[axis + 1 :]])
+
+
+@reads("Unpack")
+def unstack(operation: Operation) -> list[Computed]:
+    x, count = operation.tensor(0), operation.attribute("num")
+    axis = operation.attribute("axis") % x.rank
+    x = _with_length(operation, x, axis, count)
+    return operation.builder.apply_several(rules.unbind, [x.dtype] * count, x, axis)
+
+
+def _split(operation: Operation, x: Computed, axis: int, lengths: list[Dim]) -> list[Computed]:
+    builder = operation.builder
+    operation.require_equal(sum(lengths), x.shape[axis])
+    if not any(isinstance(length, Expr) for length in (x.shape[axis], *lengths)):
+        return builder.apply_several(rules.split, [x.dtype] * len(lengths), x, axis, [*map(int, lengths)])  # type: ignore[arg-type]
+    pieces = []
+    start: Dim = 0
+    for length in lengths:
+        pieces.append(builder.apply(rules.narrow, x, axis, start, length))
+        start += length
+    return pieces
+
+
+@reads("Split")
+def split_evenly(operation: Operation) -> list[Computed]:
+    x, count = operation.tensor(1), operation.attribute("num_split")
+    (axis,) = operation.axes(0, x.rank)
+    return _split(operation, x, axis, [x.shape[axis] // count] * count)
+
+
+@reads("SplitV")
+def split(operation: Operation) -> list[Computed]:
+    x, lengths = operation.tensor(0), operation.lengths(1)
+    (axis,) = operation.axes(2, x.rank)
+    if -1 in lengths:
+        lengths[lengths.index(-1)] = x.shape[axis] - sum(lengths) - 1
+    return _split(operation, x, axis, lengths)
+
+
+@reads("Pad PadV2 MirrorPad")
+def pad(operation: Operation) -> Computed:
+    x, amounts = operation.tensor(0), operation.lengths(1)
+    operation.require(all(operation.at_least(amount, 0) for amount in amounts))
+    sides = dict(enumerate(zip(amounts[::2], amounts[1::2])))
+    mode = operation.attribute("mode", "constant").lower()
+    number: Any = 0
+    if operation.op.type == "PadV2":
+        (number,) = operation.lengths(2)
+        operation.require(not isinstance(number, Expr))
+    if mode == "symmetric":
+        for axis, pair in sides.items():
+            operation.require(all(operation.at_least(x.shape[axis], amount) for amount in pair))
+    return operation.builder.apply(rules.pad, x, sides, mode, number)
+
+
+@reads("ReverseV2")
+def reverse(operation: Operation) -> Computed:
+    x = operation.tensor(0)
+    return operation.builder.apply(rules.flip, x, operation.axes(1, x.rank))
+
+
+@reads("Roll")
+def roll(operation: Operation) -> Computed:
+    x = operation.tensor(0)
+    return operation.builder.apply(rules.roll, x, operation.lengths(1), operation.axes(2, x.rank))
+
+
+@reads("DepthToSpace SpaceToDepth")
+def shuffle_pixels(operation: Operation) -> Computed:
+    builder, x, block = operation.builder, operation.tensor(0), operation.attribute("block_size")
+    operation.require(operation.attribute("data_format") == "NHWC")
+    rows, height, width, channels = x.shape
+    if operation.op.type == "DepthToSpace":
+        apart = [rows, height, width, block, block, channels // block**2]
+        shape = [rows, height * block, width * block, channels // block**2]
+    else:
+        x = builder.conform(x, [rows, height // block * block, width // block * block, channels])
+        apart = [rows, height // block, block, width // block, block, channels]
+        shape = [rows, height // block, width // block, channels * block**2]
+    return operation.reshape(
+        builder.apply(rules.permute, operation.reshape(x, apart), [0, 1, 3, 2, 4, 5]), shape
+    )
+
+
+@reads("SpaceToBatchND")
+def space_to_batch(operation: Operation) -> Computed:
+    """With `BatchToSpaceND`, this is how TensorFlow dilates a convolution or a pooling."""
+    builder, x = operation.builder, operation.tensor(0)
+    blocks, amounts = operation.integers(1), operation.lengths(2)
+    count = len(blocks)
+    x = builder.apply(rules.pad, x, dict(enumerate(zip(amounts[::2], amounts[1::2]), start=1)), "constant")
+    rows, rest = x.shape[0], x.shape[count + 1 :]
+    coarse = [length // block for length, block in zip(x.shape[1:], blocks)]
+    apart = [length for pair in zip(coarse, blocks) for length in pair]
+    order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, x.rank + count)]
+    moved = builder.apply(rules.permute, operation.reshape(x, [rows, *apart, *rest]), order)
+    return _with_batch_first(operation.reshape(moved, [product(blocks) * rows, *coarse, *rest]), x)
+
+
+@reads("BatchToSpaceND")
+def batch_to_space(operation: Operation) -> Computed:
+    builder, x = operation.builder, operation.tensor(0)
+    blocks, crops = operation.integers(1), operation.lengths(2)
+    count = len(blocks)
+    rows = x.shape[0] // product(blocks)
+    if rows == 1 and x.holds_batch:
+        rows = BATCH
+    order = [count]
+    for axis in range(count):
+        order += [count + 1 + axis, axis]
+    order += range(2 * count + 1, x.rank + count)
+    moved = builder.apply(rules.permute, operation.reshape(x, [*blocks, rows, *x.shape[1:]]), order)
+    fine = [length * block for length, block in zip(x.shape[1:], blocks)]
+    result = operation.reshape(moved, [rows, *fine, *x.shape[count + 1 :]])
+    for axis, (length, before, after) in enumerate(zip(fine, crops[::2], crops[1::2]), start=1):
+        result = builder.apply(rules.narrow, result, axis, before, length - before - after)
+    return _with_batch_first(result, x)

@@ -1,0 +1,331 @@
+"""A walk over a traced graph, which hands each operation to its reader.
+
+In the graph the batch axis and the ragged axes are `None`. The walk keeps an *item* for each of its tensors:
+
+    Known        small, and decided by constants and sizes: a shape, an axis, `h // 2`
+    Computed     any other tensor. It is shared if no sample has a part in it, as a weight is
+    Resource     a variable or a table of the model
+    TensorList   what a `tf.TensorArray` holds
+
+Operations on `Known` items are worked out here, and those on shared items run as they are. Only the rest need a rule.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from anybatch._exact import BATCH, Declined, Dim, Expr, rules, traced
+from anybatch.tensorflow._exact._internals import function_graph, gradient_override
+from anybatch.tensorflow._exact._numbers import fold
+from anybatch.tensorflow._exact._replay import Replay, trace
+
+Computed, Known, Operand, Tensor = traced.Computed, traced.Known, traced.Operand, traced.Tensor
+
+UNPOOLED = "anybatch_each_sample"
+"""From a name scope of this name on, a reduction over the batch axis is each sample's own."""
+
+# These count as stateful, but a result that nothing reads need not be computed.
+_ONLY_READ = ("ReadVariableOp", "ResourceGather", "VariableShape", "LookupTableFindV2")
+
+
+@dataclass(frozen=True, eq=False)
+class Resource:
+    handle: Tensor
+    accumulates: bool = False
+    """Whether it belongs to a metric, to which each sample adds its own amount."""
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList:
+    length: Dim
+    elements: Operand | None
+    """All of them along a first axis. None while nothing is written."""
+
+
+Item = Operand | Resource | TensorList
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One operation of the graph, as its reader sees it."""
+
+    op: tf.Operation
+    inputs: Sequence[Any]
+    walk: "Walk"
+
+    @property
+    def builder(self) -> traced.Builder:
+        return self.walk.builder
+
+    @property
+    def dtype(self) -> tf.DType:
+        return self.op.outputs[0].dtype
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        try:
+            value = self.op.get_attr(name)
+        except ValueError:
+            return default
+        return value.decode() if isinstance(value, bytes) else value
+
+    def tensor(self, index: int) -> Computed:
+        return self.builder.tensor(self.inputs[index])
+
+    def known(self, index: int) -> Known:
+        """An input that constants and sizes must decide."""
+        item = self.inputs[index]
+        if not isinstance(item, Known):
+            raise Declined
+        return item
+
+    def lengths(self, index: int) -> list[Dim]:
+        return self.known(index).lengths()
+
+    def integers(self, index: int) -> list[int]:
+        lengths = self.lengths(index)
+        integers = [int(length) for length in lengths if not isinstance(length, Expr)]
+        self.require(len(integers) == len(lengths))
+        return integers
+
+    def axes(self, index: int, rank: int) -> list[int]:
+        axes = self.integers(index)
+        self.require(all(-rank <= axis < rank for axis in axes))
+        return [axis % rank for axis in axes]
+
+    def require(self, condition: object) -> None:
+        if not condition:
+            raise Declined
+
+    def at_least(self, a: Dim, b: Dim) -> bool:
+        return self.builder.holds(np.greater_equal, a - b, 0)
+
+    def require_own_gradient(self) -> None:
+        if gradient_override(self.op) is not None:
+            raise traced.NoRule(f"no rule covers the gradient that replaces that of {self.builder.place}")
+
+    def require_equal(self, a: Dim, b: Dim) -> None:
+        self.require(self.builder.holds(np.equal, a - b, 0))
+
+    def reshape(self, x: Operand, shape: Sequence[Dim]) -> Computed:
+        """A reshape of a reshape starts from the first one's operand, so that elements do not move there and back."""
+        x = self.builder.tensor(x)
+        source = self.walk.unreshaped.get(x, x)
+        result = self.builder.apply(rules.reshape, source, shape)
+        self.walk.unreshaped[result] = source
+        return result
+
+
+Read = Callable[[Operation], Any]
+"""Gives one item, or a list with one for each output."""
+
+RULES: dict[str, Read] = {}
+"""The readers of operations on tensors, of which at least one is a sample's own."""
+STRUCTURAL: dict[str, Read] = {}
+"""The readers that get their operation whatever its items are."""
+
+
+def reads(types: str, table: dict[str, Read] = RULES) -> Callable[[Read], Read]:
+    def register(read: Read) -> Read:
+        for name in types.split():
+            assert name not in table
+            table[name] = read
+        return read
+
+    return register
+
+
+class Place:
+    """What messages call an operation."""
+
+    def __init__(self, op: tf.Operation) -> None:
+        self._type, self._name = op.type, op.name
+
+    def __str__(self) -> str:
+        return f"{self._type} at {self._name.removeprefix(UNPOOLED + '/')!r}"
+
+
+@dataclass(frozen=True)
+class Walk:
+    builder: traced.Builder
+    compiled: bool = False
+    """Whether the model had XLA compile this graph."""
+    items: dict[str, Any] = field(default_factory=dict)
+    """By the name of the tensor."""
+    unreshaped: dict[Computed, Computed] = field(default_factory=dict)
+
+    def inside(self, builder: traced.Builder | None = None, *, compiled: bool = False) -> "Walk":
+        """A walk for a graph that this one calls."""
+        if builder is None:
+            return Walk(self.builder, self.compiled or compiled, unreshaped=self.unreshaped)
+        return Walk(builder, self.compiled or compiled)
+
+    def call(self, graph: Any, inputs: Sequence[Any]) -> list[Any]:
+        given = {tensor.name: item for tensor, item in zip(graph.inputs, inputs)}
+        return self.read(graph, given, graph.outputs)
+
+    def read(
+        self, graph: Any, given: Mapping[str, Any], outputs: Sequence[Tensor], *, effects: bool = True
+    ) -> list[Any]:
+        """The items of some tensors. The operations that they need are read, and those that have an effect."""
+        self.items.update(given)
+        for op in needed_operations(graph, outputs, self.items, effects=effects):
+            results = self._read_operation(op)
+            results = results if isinstance(results, list) else [results]
+            for tensor, item in zip(op.outputs, results):
+                self.items[tensor.name] = self._as_inferred(item, tensor)
+        return [self.items[tensor.name] for tensor in outputs]
+
+    def _read_operation(self, op: tf.Operation) -> Any:
+        builder = self.builder
+        builder.place = place = Place(op)
+        if op.name.startswith(UNPOOLED):
+            builder.pools = False
+        inputs = [self.items.get(tensor.name) for tensor in op.inputs]
+        operation = Operation(op, inputs, self)
+        if op.type in STRUCTURAL:
+            return STRUCTURAL[op.type](operation)
+        operation.require_own_gradient()
+        if not all(isinstance(item, (Computed, Known)) for item in inputs):
+            raise traced.NoRule(f"no rule covers {place}")
+
+        def read(operands: list[Operand]) -> list[Operand]:
+            results = _lower(replace(operation, inputs=operands))
+            return results if isinstance(results, list) else [results]
+
+        return traced.read_operation(builder, place, inputs, read)  # type: ignore[arg-type]
+
+    def _as_inferred(self, item: Any, tensor: Tensor) -> Any:
+        """The model's Python may have read each length that TensorFlow has inferred, so samples are held to it."""
+        if not isinstance(item, Computed) or tensor.shape.rank is None:
+            return item
+        if tensor.shape.rank != item.rank:
+            raise Declined
+        shape = list(item.shape)
+        for axis, length in enumerate(tensor.shape):
+            if length is not None and length != shape[axis]:
+                shape[axis] = length
+        return self.builder.conform(item, shape)
+
+
+def needed_operations(
+    graph: Any, outputs: Iterable[Tensor], given: Collection[str], *, effects: bool
+) -> list[tf.Operation]:
+    """In the order in which the model's Python made them, which is that of its reads and writes."""
+    wanted = {tensor.name for tensor in outputs}
+    needed = []
+    for op in reversed(graph.get_operations()):
+        is_wanted = any(tensor.name in wanted and tensor.name not in given for tensor in op.outputs)
+        if is_wanted or (effects and has_effect(op)):
+            needed.append(op)
+            # The other inputs of an assertion only go into its message.
+            inputs = op.inputs[:1] if op.type == "Assert" else op.inputs
+            wanted.update(tensor.name for tensor in inputs)
+    return needed[::-1]
+
+
+def has_effect(op: tf.Operation) -> bool:
+    definition = op.op_def
+    if not definition.is_stateful or op.type in _ONLY_READ or op.type.startswith("Random"):
+        return False
+    called = [attribute.name for attribute in definition.attr if attribute.type == "func"]
+    for name in called:
+        if any(map(has_effect, function_graph(op, name).get_operations())):
+            return True
+    return not called
+
+
+def _lower(operation: Operation) -> Any:
+    op, operands = operation.op, operation.inputs
+    if all(isinstance(x, Known) for x in operands):
+        folded = fold(op, operands)
+        if folded is not None:
+            return folded
+    if all(x.shared for x in operands):
+        return run_once(operation)
+    # A rule that has declined may have left guards and steps, which cost time and change no result.
+    try:
+        if op.type in RULES:
+            return RULES[op.type](operation)
+    except Declined:
+        if not _can_run_by_sample(operation):
+            raise
+    if not _can_run_by_sample(operation):
+        raise traced.NoRule(f"no rule covers {operation.builder.place}")
+    return _run_by_sample(operation)
+
+
+def run_once(operation: Operation) -> list[Computed]:
+    """An operation on shared tensors and resources."""
+    op = operation.op
+    operands = [x for x in operation.inputs if not isinstance(x, Resource)]
+    run = with_resources(operation, Replay(op))
+    results = list(zip(_result_shapes(operation), [tensor.dtype for tensor in op.outputs]))
+    if any(dtype in (tf.resource, tf.variant) for _, dtype in results):
+        raise traced.NoRule(f"no rule covers {operation.builder.place}")
+    bounded = False if op.type in ("Log", "Log1p") else None
+    return operation.builder.shared(run, operands, results, effect=has_effect(op), bounded=bounded)
+
+
+def with_resources(operation: Operation, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of all the inputs as one of those that are tensors."""
+    handles = [x.handle if isinstance(x, Resource) else None for x in operation.inputs]
+
+    def run(*tensors: Tensor) -> Any:
+        waiting = iter(tensors)
+        return function(*[next(waiting) if handle is None else handle for handle in handles])
+
+    return run
+
+
+def _can_run_by_sample(operation: Operation) -> bool:
+    if operation.op.op_def.is_stateful:
+        return False
+    for x in operation.inputs:
+        if isinstance(x, Computed) and x.spec.formulas:
+            return False
+        if isinstance(x, Known) and any(isinstance(length, Expr) for length in x.lengths()):
+            return False
+    return True
+
+
+def _run_by_sample(operation: Operation) -> list[Computed]:
+    """Any pure operation, where all samples have the same shapes."""
+    operands = []
+    for x in operation.inputs:
+        if isinstance(x, Known):
+            x = Known(np.reshape(np.array(x.lengths()), x.shape), x.dtype)
+        operands.append(x)
+    results = []
+    for tensor, lengths in zip(operation.op.outputs, _result_shapes(replace(operation, inputs=operands))):
+        shape: list[Dim] = list(lengths)
+        for axis, length in enumerate(tensor.shape if tensor.shape.rank else ()):
+            if length is None and shape[axis] == 1:
+                shape[axis] = BATCH
+                break
+        results.append((shape, tensor.dtype))
+    return operation.builder.each_sample(Replay(operation.op), operands, results)
+
+
+def _result_shapes(operation: Operation) -> list[list[int]]:
+    """For operands of constant shapes. An operation whose values decide the shape of a result has no rule."""
+    results = operation.op.outputs
+    if not all(tensor.shape.is_fully_defined() for tensor in results):
+        computed = [x for x in operation.inputs if isinstance(x, Computed)]
+
+        def run(*tensors: Tensor) -> list[Tensor]:
+            waiting = iter(tensors)
+            inputs = []
+            for x in operation.inputs:
+                if isinstance(x, Known):
+                    inputs.append(tf.constant(x.numbers.tolist(), x.dtype, x.shape))
+                else:
+                    inputs.append(x.handle if isinstance(x, Resource) else next(waiting))
+            return Replay(operation.op)(*inputs)
+
+        results = trace(run, [tf.TensorSpec([*map(int, x.shape)], x.dtype) for x in computed]).outputs  # type: ignore[arg-type]
+    if not all(tensor.shape.is_fully_defined() for tensor in results):
+        raise traced.NoRule(f"values decide the shape that {operation.builder.place} gives")
+    return [tensor.shape.as_list() for tensor in results]
