@@ -2,7 +2,7 @@
 
 Samples are padded on the host, and run through `exact`, which tells each output's batch axis and sizes. Where there
 is no `exact`, only samples of equal shapes share a batch, which is a plain call. That needs no padding, but a model
-could still mix its samples, so the first batch of each kind is compared with a sample alone.
+could still mix its samples, so the first batch of each kind is compared with two of its samples alone.
 """
 
 from collections.abc import Iterator, Sequence
@@ -204,11 +204,11 @@ class ArrayRunner(WindowRunner):
         output = self._call_on_equal_shapes(items)
         first = items[0]
         if first.kind not in self._compared:
+            doubled = self._call_on_equal_shapes([first, first])
             alone = self._call(first)
-            axes = self._axes.add_measured(
-                first, _shapes(alone), _shapes(self._call_on_equal_shapes([first] * 2))
-            )
+            axes = self._axes.add_measured(first, _shapes(alone), _shapes(doubled))
             require_same(alone, row_of(output, axes, 0, len(items)))
+            require_same(self._call(items[-1]), row_of(output, axes, len(items) - 1, len(items)))
             self._compared.add(first.kind)
         axes = self._axes.measured(first.kind, _shapes(output)) or {}
         return [(row_of(output, axes, row, len(items)), axes) for row in range(len(items))]

@@ -66,19 +66,19 @@ class ShapePlanner:
     def _candidates(self, items: Sequence[Item]) -> Iterator[Assignment]:
         housed, homeless = _assigned(items, self._compiled)
         if housed:
-            # A stream whose sizes are unbounded would compile in every window, but for room to spare.
-            for assignment in self._with_new_shapes(homeless, spare=True):
+            for assignment in self._with_new_shapes(homeless):
                 yield _merged(housed, assignment)
-        yield from self._with_new_shapes(items, spare=False)
+        yield from self._with_new_shapes(items)
 
-    def _with_new_shapes(self, items: Sequence[Item], *, spare: bool) -> Iterator[Assignment]:
+    def _with_new_shapes(self, items: Sequence[Item]) -> Iterator[Assignment]:
         """Assignments with more and more shapes, while the padding costs more than a further one would."""
         within = [item for item in items if self._budget is None or count_elements([item]) <= self._budget]
         real = count_elements(items)
         count = 1
         while True:
             shapes = self._choose(within, count)
-            if spare:
+            if self._compiled:
+                # Without room to spare, each new longest sample of a stream would be compiled for.
                 shapes = [self._with_room(shape) for shape in shapes]
             assignment, homeless = _assigned(items, shapes)
             # What fits no shape within the budget runs at its own.

@@ -1,0 +1,46 @@
+"""`check_padding` for JAX, which can also look inside the model."""
+
+from typing import Any
+
+from anybatch._exact import prediction
+from anybatch._leaks import CHECKED, Check, Fill, Leak, Visit, exact_advice
+from anybatch._models import Select, read_inputs
+from anybatch.jax._intermediates import show_intermediates
+from anybatch.jax._layers import in_evaluation_mode
+
+
+def check_padding(
+    model: Any,
+    samples: Any,
+    *,
+    inputs: Select = None,
+    fill: Fill = 0,
+    limit: int = CHECKED,
+    tolerance: float | None = None,
+) -> Leak:
+    """Compare a plain padded batch with each sample alone, and name the first layer or operation that differs.
+
+    The arguments are those of `anybatch.check_padding`. The model is a function of a batch, an NNX module, which
+    runs in evaluation mode and is left as it was, or a Keras model. Layers of Flax, Equinox and Keras are named
+    wherever the function calls them. Code between layers is given by its operation and line.
+
+    Examples:
+        >>> import numpy as np
+        >>> from anybatch.jax import check_padding
+        >>> clips = [np.ones((frames, 4), np.float32) for frames in (9, 30)]
+        >>> report = check_padding(lambda batch: (2 * batch).mean(axis=1), clips)
+        >>> report.ok, report.cause, "First difference: mean at" in str(report)
+        (False, 'amount', True)
+    """
+    model = in_evaluation_mode(model)
+    reader = prediction.SignatureReader(model)
+
+    def run(batch: Any, visit: Visit | None) -> Any:
+        args, kwargs = reader.arguments(batch)
+        if visit is None:
+            return model(*args, **kwargs)
+        show_intermediates(lambda: model(*args, **kwargs), visit)
+        return None
+
+    stream = map(reader.taken, read_inputs(samples, inputs))
+    return Check(run, stream, fill, limit, tolerance, "jax").report(exact_advice("jax", inputs))
