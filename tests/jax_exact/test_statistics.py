@@ -61,6 +61,14 @@ def test_a_statistic_divided_by_one_samples_length_is_refused():
         exact(lambda x: x.sum((0, 1)) / x.shape[1])(BATCH, SIZES)
 
 
+@pytest.mark.parametrize(
+    "function", [lambda x: x.mean(1).sum(0) / len(x), lambda x: x.mean(1).reshape(len(x), -1).mean(0)]
+)
+def test_statistics_that_count_with_len_are_refused(function):
+    with pytest.raises(ab.BatchError, match=r"x.shape\[0\] in place of len"):
+        exact(function)(BATCH, SIZES)
+
+
 def test_linen_returns_its_new_statistics():
     model = linen.BatchNorm(use_running_average=False, momentum=0.5)
     variables = model.init(jax.random.key(0), BATCH[:1, :1])

@@ -65,3 +65,12 @@ def surely_rises(formula: Dim) -> bool:
     if formula.op is np.floor_divide and isinstance(formula.args[1], Expr):
         return False
     return formula.op in (np.floor_divide, np.minimum, np.maximum) and all(map(surely_rises, formula.args))
+
+
+def surely_positive(formula: Dim) -> bool:
+    """Whether its form proves that it is at least 1 for all sizes of at least 1."""
+    if not isinstance(formula, Expr) or formula.real:
+        return False
+    ones: Memo = dict.fromkeys(symbols_in([formula]), 1)
+    constant = dict(formula.args).get((), 0) if formula.op == "polynomial" else 0
+    return surely_rises(formula - constant) and bool(evaluate(formula, ones) >= 1)

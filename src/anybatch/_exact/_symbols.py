@@ -207,7 +207,8 @@ def _polynomial(terms: Terms) -> Dim:
 
 def _over_constant(size: Expr, divisor: int) -> Dim:
     terms = _terms(size)
-    if all(weight < 0 for factors, weight in terms.items() if factors):
+    uneven = [weight for factors, weight in terms.items() if factors and weight % divisor]
+    if uneven and max(uneven) < 0:
         # Rounding up is written both as -(-h // 2) and as (h + 1) // 2.
         return -((divisor - 1 - size) // divisor)
     whole = _polynomial({factors: weight // divisor for factors, weight in terms.items()})

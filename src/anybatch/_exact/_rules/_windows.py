@@ -62,10 +62,11 @@ def windows(
         shape[axis] = length
     settled = {}
     for axis, window in sliding.items():
-        window = window._replace(before=_constant(tape, window.before), after=_constant(tape, window.after))
         extent = (x.shape[axis] - 1) * window.spacing + 1
         shape[axis] = window_count(tape, extent, window.before + window.after - window.size, window.stride)
-        settled[axis] = window
+        settled[axis] = window._replace(
+            before=_constant(tape, window.before), after=_constant(tape, window.after)
+        )
 
     lead = form(x)
     # Where nothing is added at the end, no real result reads the padding.

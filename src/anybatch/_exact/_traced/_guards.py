@@ -26,8 +26,8 @@ class Guard(NamedTuple):
 class NeedsConstants(Exception):
     """These lengths must be the same in all samples. The next attempt takes their symbols for constants."""
 
-    def __init__(self, lengths: Iterable[Dim]) -> None:
-        super().__init__("some lengths must be the same in all samples")
+    def __init__(self, lengths: Iterable[Dim], reason: str) -> None:
+        super().__init__(reason)
         self.symbols = frozenset(symbols_in(lengths))
 
 

@@ -20,7 +20,7 @@ import numpy as np
 from anybatch._errors import BatchError
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._lowering import entering, leaving
-from anybatch._exact._probes import seems_to_rise, surely_rises
+from anybatch._exact._probes import seems_to_rise, surely_positive, surely_rises
 from anybatch._exact._spec import Padding, spec_of
 from anybatch._exact._symbols import BATCH, Dim, Expr, apply, substitute, symbols_in
 from anybatch._exact._tape import Declined
@@ -142,7 +142,7 @@ class Planner:
                             replace(
                                 revised,
                                 fixed=revised.fixed | cause.symbols,
-                                why=revised.why or f"{builder.place} takes statistics of the batch",
+                                why=revised.why or str(cause),
                             )
                         ]
                     ),
@@ -193,7 +193,9 @@ class Planner:
         for formula in padded:
             _guard_padded_length(builder.guards, formula)
         pooled_place = builder.pooled_places[0] if builder.pooled_places else None
-        return Plan(builder.guards.conditions, routine, reading, list(each), list(padded), pooled_place)
+        return Plan(
+            _open_conditions(builder.guards), routine, reading, list(each), list(padded), pooled_place
+        )
 
     def _input(self, builder: Builder, index: int) -> Computed:
         tensor = self._arguments.batches[index]
@@ -232,6 +234,18 @@ def _reason(error: Exception, place: object) -> str:
     return f"{place} cannot be traced with unknown sizes ({type(error).__name__}: {text:.300})"
 
 
+def _open_conditions(guards: Guards) -> dict[Expr, Guard]:
+    """Without those that follow from the inputs' not being empty. Traced sizes would compute each in every run."""
+    kept = {}
+    for condition, guard in guards.conditions.items():
+        if condition.op is np.greater_equal and condition.args[1] == 0 and not condition.args[0].real:
+            margin = condition.args[0] + 1 if guard.expected else -condition.args[0]
+            if surely_positive(margin) and not (guard.expected and margin.op == "symbol"):
+                continue
+        kept[condition] = guard
+    return kept
+
+
 def _guard_padded_length(guards: Guards, formula: Expr) -> None:
     """`TracedSizes` takes the padded input for the longest wherever a formula seems to rise."""
     if surely_rises(formula) or not seems_to_rise(formula):
@@ -263,8 +277,7 @@ def _with_a_doubt_assumed(attempt: Attempt, guards: Guards, invents: bool) -> It
             yield _assuming(attempt, difference)
     for difference in of_sizes if invents else ():
         # A length that equals a small number would stretch, or be empty. That is not what the model needs.
-        is_of_two = difference.op == "polynomial" and sum(bool(factors) for factors, _ in difference.args) > 1
-        if is_of_two and guards.example(difference) != 0:
+        if len(_varying_terms(difference)) > 1 and guards.example(difference) != 0:
             example = nearest_example(guards.conditions, attempt.example, apply(np.equal, difference, 0))
             if example is not None:
                 yield _assuming(replace(attempt, example=example), difference)
@@ -276,9 +289,13 @@ def _with_a_doubt_assumed(attempt: Attempt, guards: Guards, invents: bool) -> It
 
 def _assuming(attempt: Attempt, difference: Expr) -> Attempt:
     """If the difference leaves a symbol one value, the trace takes that for a constant."""
-    (first, *others) = symbols_in([difference])
-    if not others and first in attempt.example:
-        slope = substitute(difference, {first: 1}) - substitute(difference, {first: 0})
-        if not isinstance(difference - slope * first, Expr):
-            return replace(attempt, fixed=attempt.fixed | {first})
+    for size in attempt.example:
+        if _varying_terms(difference) == [(size,)]:
+            return replace(attempt, fixed=attempt.fixed | {size})
     return replace(attempt, assumed=attempt.assumed | {difference})
+
+
+def _varying_terms(formula: Expr) -> list[tuple[Expr, ...]]:
+    if formula.op != "polynomial":
+        return [(formula,)]
+    return [factors for factors, _ in formula.args if factors]

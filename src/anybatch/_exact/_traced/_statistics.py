@@ -2,9 +2,9 @@
 
     mean = x.sum((0, 1, 2)) / (b * h * w)
 
-A sum over the batch axis that keeps other axes is *pooled*: it spans the real elements of all samples, which must agree
-in the lengths that it keeps. Any other reduction is each sample's own, as in a loop. So the count above has two meanings, since
-`x.sum() / (b * h * w * c)` is one sample's mean. It carries both, and the sum that it meets chooses.
+A sum over the batch axis that keeps other axes is *pooled*: it spans the real elements of all samples, which must
+agree in the lengths that it keeps. Any other reduction is each sample's own, as in a loop. So the count above has two
+meanings, since `x.sum() / (b * h * w * c)` is one sample's mean. It carries both, and the sum that it meets chooses.
 """
 
 from collections.abc import Callable, Sequence
@@ -74,7 +74,7 @@ def reduce_axes(
     if not (builder.pools and how in ("sum", "mean") and spans_batch):
         return own
     if own.spec.formulas:
-        raise NeedsConstants(own.spec.formulas)
+        raise NeedsConstants(own.spec.formulas, f"{builder.place} takes statistics of the batch")
     # The batch axis has gone, though it leaves a length of 1 under `keepdim`.
     shape = [1 if length is BATCH else length for length in own.shape]
     pooled = (

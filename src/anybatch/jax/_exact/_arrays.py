@@ -187,7 +187,24 @@ def varying_alike(operands: Sequence[Tensor]) -> Sequence[Tensor]:
 
 class JaxKernels(traced.Kernels):
     def contract(self, equation: str, factors: Sequence[Tensor], dtype: Any, **options: Any) -> Tensor:
-        return jnp.einsum(equation, *factors, preferred_element_type=dtype, **options)
+        """One `dot_general` in the order that the model had. `jnp.einsum` would swap the factors."""
+        terms, output = equation.split("->")
+        kept = []
+        for term, factor in zip(terms.split(","), factors):
+            # XLA's products are slower with axes of length 1.
+            letters = [letter for letter, length in zip(term, factor.shape) if length != 1]
+            kept.append((letters, factor.reshape([length for length in factor.shape if length != 1])))
+        (left, a), (right, b) = kept
+        paired = [letter for letter in output if letter in left and letter in right]
+        summed = [letter for letter in left if letter not in output]
+        numbers = [
+            [[own.index(letter) for letter in group] for own in (left, right)] for group in (summed, paired)
+        ]
+        product = lax.dot_general(a, b, numbers, preferred_element_type=dtype, **options)
+        order = paired + [letter for letter in left + right if letter not in paired + summed]
+        lengths = dict(zip(order, product.shape))
+        product = lax.transpose(product, [order.index(letter) for letter in output if letter in lengths])
+        return product.reshape([lengths.get(letter, 1) for letter in output])
 
     def top(self, x: Tensor, axis: int, count: int, largest: bool, ordered: bool) -> list[Tensor]:
         assert largest

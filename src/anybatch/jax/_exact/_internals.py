@@ -33,7 +33,7 @@ def reads_padding_amounts(frame: FrameType) -> bool:
 
 def counts_for_a_mean(frame: FrameType | None) -> bool:
     """Whether this is where `lax.pmean` turns the length of a mapped axis into the int that it divides by."""
-    names = []
+    names: list[str] = []
     while frame is not None and len(names) < 12:
         names.append(frame.f_code.co_name)
         frame = frame.f_back

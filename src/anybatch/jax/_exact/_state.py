@@ -22,7 +22,7 @@ Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 def opened(call: Call) -> tuple[Call, Callable[[Any], Callable[..., Any]]]:
     """The call with its model and all bound arguments in sight, and how to get the function back from the model."""
     function, args, kwargs = call
-    while type(function) is partial:
+    while isinstance(function, partial) and type(function).__call__ is partial.__call__:
         function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
     if isinstance(function, MethodType):
         return (function.__self__, args, kwargs), partial(MethodType, function.__func__)

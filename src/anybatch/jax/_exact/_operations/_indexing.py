@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from anybatch._exact import Declined, Dim, rules, traced
+from anybatch._exact import Declined, Dim, Padding, respec, rules, traced
 from anybatch.jax._exact._operations._shapes import WHOLE, converted, counting, narrowed, permuted, placed
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
 
@@ -164,7 +164,13 @@ def gather(equation: Equation, x: Operand, indices: Operand) -> Computed:
         own = [axis for axis, label in enumerate(labels) if label in corners or isinstance(label, tuple)]
         inside = placed(builder, places.all_inside(builder), own, window.rank)
         fill = builder.constant(params["fill_value"], x.dtype)
-        window = builder.pointwise("where", jnp.where, [inside, window, fill], x.dtype)
+        filled = builder.pointwise("where", jnp.where, [inside, window, fill], x.dtype)
+        if filled.category == "float" and np.isnan(params["fill_value"]):
+            # NaN marks a faulty index, as it may a faulty input. It is not infinite on purpose, as a mask is.
+            filled = builder.converted(
+                filled, respec(filled.spec, padding=Padding.ZEROS, bounded=window.spec.bounded)
+            )
+        window = filled
     return permuted(builder, window, [labels.index(label) for label in wanted])
 
 

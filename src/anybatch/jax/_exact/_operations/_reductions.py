@@ -5,6 +5,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+from anybatch._errors import BatchError
 from anybatch._exact import BATCH, Declined, Expr, rules, traced
 from anybatch.jax._exact._operations._shapes import converted
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
@@ -33,6 +34,15 @@ def reduce(equation: Equation, x: Operand) -> Computed:
     axes, of_batch = equation.params["axes"], batch_axes(equation)
     if not axes:
         return x
+    cause = equation.walk.lengths.batch_as_number
+    spans_batch = any(
+        axis in of_batch or x.shape[axis] is BATCH or (x.holds_batch and not axis) for axis in axes
+    )
+    if cause and how == "sum" and equation.builder.pools and spans_batch and len(axes) < x.rank:
+        raise BatchError(
+            f"exact cannot count the samples for the batch statistics of {equation}, because {cause}.\n"
+            "Write x.shape[0] in place of len(x), and leave that length a formula."
+        )
     if how == "sum" and _EQUINOX_BATCH_NORM in str(equation.eqn.source_info.name_stack):
         x = _weighed_by_elements(equation, x, axes, of_batch)
     return traced.reduce_axes(equation.builder, x, how, axes, keepdim=False, batch_axes=of_batch)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax import lax
 
-from anybatch._exact import Declined, rules
+from anybatch._exact import Declined, Expr, rules, traced
 from anybatch.jax._exact._operations._shapes import permuted, placed
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
 
@@ -28,6 +28,12 @@ def convolution(equation: Equation, x: Operand, weight: Operand) -> Computed:
     builder, params = equation.builder, equation.params
     if params["batch_group_count"] != 1:
         raise Declined
+    channels = [
+        equation.walk.dim(params["feature_group_count"]),
+        x.shape[params["dimension_numbers"].lhs_spec[1]],
+    ]
+    if any(isinstance(length, Expr) for length in channels):
+        raise traced.NeedsConstants(channels, f"it decides the channels of {equation}")
     of_input, of_weight, of_output = params["dimension_numbers"]
     # The rule wants the batch axis first, and the result laid out as the input is.
     order = [of_input[0], *(axis for axis in range(x.rank) if axis != of_input[0])]
