@@ -3,6 +3,7 @@
 tests/paddle runs on the oldest and on the newest release that we support.
 """
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,12 @@ _VERSION = tuple(int(part) for part in paddle.__version__.split(".")[:2])
 # What the loader's queue carries. Paddle 3.0 renamed both.
 DenseTensor: Any = getattr(core, "DenseTensor", None) or core.LoDTensor
 DenseTensorArray: Any = getattr(core, "DenseTensorArray", None) or core.LoDTensorArray
+
+# `exact` reads a model's operations in Paddle's intermediate representation, which Paddle 3.0 made the default.
+HAS_PIR = _VERSION >= (3, 0)
+
+# Paddle 3.3 multiplies a length by a scale factor in float64, and gives shapes a class that equals tuples too.
+SCALES_IN_FLOAT64 = HAS_SHAPE_CLASS = _VERSION >= (3, 3)
 
 HAS_FLOAT8 = hasattr(paddle, "float8_e4m3fn")
 
@@ -46,6 +53,14 @@ def create(function: Any, *arguments: Any, dtype: str, like: Any) -> Any:
         return function(*arguments, dtype=dtype, device=like.place)
     tensor = function(*arguments, dtype=dtype)
     return tensor if same_place(tensor, like) else paddle.to_tensor(tensor, place=like.place)
+
+
+@cache
+def max_shares_gradient() -> bool:
+    """Whether equal maxima share the gradient of `max`, as they do that of `amax`. In Paddle 3.0 each gets it all."""
+    with paddle.enable_grad():
+        x = paddle.to_tensor([1.0, 1.0], stop_gradient=False)
+        return bool(paddle.grad(paddle._C_ops.max(x, [0], False), x)[0][0] < 1)
 
 
 def in_auto_data_parallel_mode() -> bool:

@@ -1,10 +1,13 @@
-"""anybatch for Paddle: a loader that pads, plans and never hangs, and padding for loaders you cannot reach."""
+"""anybatch for Paddle: a loader that pads, plans and never hangs, and padded batches with exact results."""
 
 from anybatch._errors import require
 
 require("paddle", extra="paddle")
 
+from anybatch.paddle._check_padding import check_padding  # noqa: E402
+from anybatch.paddle._exact_layer import exact  # noqa: E402
 from anybatch.paddle._loader import DataLoader  # noqa: E402
 from anybatch.paddle._padded import Padded  # noqa: E402
+from anybatch.paddle._predict import predict  # noqa: E402
 
-__all__ = ["DataLoader", "Padded"]
+__all__ = ["DataLoader", "Padded", "check_padding", "exact", "predict"]

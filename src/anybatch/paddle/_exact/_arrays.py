@@ -1,0 +1,163 @@
+"""Paddle's array functions, for the kernels that all frameworks share."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import paddle
+
+from anybatch._backends import get_backend
+from anybatch._dtypes import Array, decode, kind, name_of
+from anybatch._exact import Category, traced
+from anybatch.paddle._exact._pir import Value, kernels
+
+Tensor = traced.Tensor
+DType = traced.DType
+
+_CATEGORIES: dict[str, Category] = {"b": "bool", "i": "int", "u": "int", "f": "float", "c": "complex"}
+_RENAMED = {
+    "power": "elementwise_pow",
+    "absolute": "abs",
+    "less": "less_than",
+    "greater": "greater_than",
+}
+# Paddle has few kernels for these, so their elements are moved as int32.
+_NARROW = (paddle.bool, paddle.uint8, paddle.int8, paddle.int16)
+# With more axes, Paddle 3.3 refuses `logsumexp` and gives `max` a wrong gradient: test_on_images[max over None].
+_MOST_REDUCED_RANK = 4
+_HALF = (paddle.float16, paddle.bfloat16)
+
+
+@cache
+def category_of(dtype: DType) -> Category:
+    return _CATEGORIES[kind(name_of(dtype))]
+
+
+class PaddleArrays(traced.Arrays):
+    index_dtype = paddle.int64
+    real_dtype = paddle.float32
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, (paddle.Tensor, Value))
+
+    def asarray(self, value: Any, dtype: DType | None = None) -> Tensor:
+        if isinstance(value, paddle.Tensor):
+            return value if dtype is None or value.dtype == dtype else self.cast(value, dtype)
+        if dtype is not None and type(value) in (bool, int, float) and not 2**53 < abs(value) < np.inf:
+            return paddle.full([], value, dtype)
+        return paddle.to_tensor(value, dtype)
+
+    def on_host(self, x: Tensor) -> Array:
+        backend = get_backend("paddle")
+        return decode(backend.to_numpy(x), backend.dtype_name(x))
+
+    def category(self, dtype: DType) -> Category:
+        return category_of(dtype)
+
+    def widened(self, dtype: DType) -> DType:
+        return paddle.float32 if dtype in _HALF else dtype
+
+    def integer_limits(self, dtype: DType) -> tuple[int, int]:
+        limits = np.iinfo(name_of(dtype))
+        return int(limits.min), int(limits.max)
+
+    def upload(self, table: Array, dtype: DType) -> Sequence[Tensor]:
+        """All rows cross to the device in one copy."""
+        return list(kernels.unstack(paddle.to_tensor(table.astype(name_of(dtype))), 0, len(table)))
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return kernels.cast(x, dtype)
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return kernels.reshape(x, list(shape))
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        return kernels.transpose(x, list(order))
+
+    def broadcast_to(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return self._moved(kernels.expand, x, list(shape))
+
+    def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
+        return kernels.concat(list(pieces), axis)
+
+    def narrow(self, x: Tensor, axis: int, start: int, length: int) -> Tensor:
+        return kernels.slice(x, [axis], [start], [start + length], [1], [])
+
+    def pad(self, x: Tensor, sides: Sequence[tuple[int, int]], value: Any) -> Tensor:
+        amounts = []
+        for before, after in sides:
+            amounts += [before, after]
+        return self._moved(kernels.pad, x, amounts, value)
+
+    def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
+        return self._moved(kernels.flip, x, list(axes))
+
+    def arange(self, length: int) -> Tensor:
+        return paddle.to_tensor(np.arange(length))
+
+    def take(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
+        return self._moved(kernels.index_select, x, index, axis)
+
+    def take_along_axis(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
+        shape = list(x.shape)
+        shape[axis] = index.shape[axis]
+        return self._moved(kernels.take_along_axis, x, self._stretched(index, shape), axis)
+
+    def lookup(self, x: Tensor, indices: Sequence[Tensor]) -> Tensor:
+        return self._moved(kernels.gather_nd, x, kernels.stack(list(indices), -1))
+
+    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
+        dtype = chosen.dtype if isinstance(chosen, paddle.Tensor) else other.dtype
+        working = paddle.int32 if dtype in _NARROW else dtype
+        operands = [condition, self.asarray(chosen, working), self.asarray(other, working)]
+        shape = list(np.broadcast_shapes(*[tuple(x.shape) for x in operands]))
+        result = kernels.where(*[self._stretched(x, shape) for x in operands])
+        return self.asarray(result, dtype)
+
+    def elementwise(self, name: str, *operands: Tensor) -> Tensor:
+        if name == "negative":
+            return -operands[0]
+        if name == "rint":
+            return paddle.round(operands[0])
+        return getattr(kernels, _RENAMED.get(name, name))(*operands)
+
+    def reduce(self, x: Tensor, how: str, axes: Sequence[int], keepdim: bool = False) -> Tensor:
+        function = getattr(paddle, how)
+        if x.ndim <= _MOST_REDUCED_RANK or how in ("sum", "mean"):
+            return self.asarray(function(x, axis=list(axes), keepdim=keepdim), x.dtype)
+        shape = list(x.shape)
+        kept = [axis for axis in range(x.ndim) if axis not in axes]
+        lengths = [math.prod(shape[axis] for axis in group) for group in (kept, axes)]
+        result = function(self.reshape(self.transpose(x, [*kept, *axes]), lengths), axis=[1])
+        if keepdim:
+            return self.reshape(result, [1 if axis in axes else length for axis, length in enumerate(shape)])
+        return self.reshape(result, [shape[axis] for axis in kept])
+
+    def argmax(self, x: Tensor, axis: int, largest: bool) -> Tensor:
+        return (paddle.argmax if largest else paddle.argmin)(x, axis)
+
+    def argsort(self, x: Tensor, axis: int, descending: bool) -> Tensor:
+        return paddle.argsort(x, axis, descending, stable=True)
+
+    def softmax(self, x: Tensor, axis: int, log: bool) -> Tensor:
+        return (kernels.log_softmax if log else kernels.softmax)(x, axis)
+
+    def einsum(self, equation: str, factors: Sequence[Tensor]) -> Tensor:
+        return paddle.einsum(equation, *factors)
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return kernels.matmul(a, b, False, False)
+
+    def stop_gradient(self, x: Tensor) -> Tensor:
+        return x.detach()
+
+    def _stretched(self, x: Tensor, shape: list[int]) -> Tensor:
+        return x if list(x.shape) == shape else self.broadcast_to(x, shape)
+
+    def _moved(self, function: Any, x: Tensor, *arguments: Any) -> Tensor:
+        """Call a function that only moves the elements of `x`."""
+        if x.dtype in _NARROW:
+            return self.cast(function(self.cast(x, paddle.int32), *arguments), x.dtype)
+        return function(x, *arguments)

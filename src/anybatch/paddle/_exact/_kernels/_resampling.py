@@ -1,0 +1,132 @@
+"""Interpolation and adaptive pooling along one axis, as a product with each sample's own matrix.
+
+How Paddle rounds a position decides which element it reads, and that has changed between releases. So Paddle itself
+is asked. For linear interpolation it resizes four lines:
+
+    1 0 1 0 1 0    each result's weight for its even element        0 0 2 0 4 0    that weight times the element's index
+    0 1 0 1 0 1    and for its odd one                              0 1 0 3 0 5
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+
+from anybatch._dtypes import Array, name_of
+from anybatch._exact import traced
+from anybatch.paddle._exact._kernels._padding import PaddingKernels, is_in_reach, memory_of
+
+Tensor = traced.Tensor
+
+ASYMMETRIC = "-asymmetric"
+"""The end of a method's name for `align_mode=1`."""
+_TAPS = {"nearest": 1, "linear": 2, "bilinear": 2, "trilinear": 2, "bicubic": 4}
+_LAYOUTS = {"linear": "NCW", "trilinear": "NCDHW"}
+_LONGEST_PRODUCT = 512
+"""Along a longer axis, gathering takes less time than a product."""
+
+
+class ResamplingKernels(PaddingKernels):
+    def resample_axis(
+        self,
+        x: Tensor,
+        axis: int,
+        sizes: Sequence[Any],
+        frame: Any,
+        keys: Any,
+        length: int,
+        factor: float | None,
+        method: str,
+        corners: bool,
+        widening: None,
+    ) -> Tensor:
+        old, new = (
+            [size] * x.shape[0] if key is None else frame.lengths(key) for size, key in zip(sizes, keys)
+        )
+        dtype = "float64" if x.dtype == paddle.float64 else "float32"
+        count = _TAPS[method.removesuffix(ASYMMETRIC)]
+        indices = np.zeros((count, len(old), length), np.int64)
+        weights = np.zeros(indices.shape, dtype)
+        for row, lengths in enumerate(zip(old, new)):
+            own = _taps(*lengths, factor, method, corners, dtype)
+            indices[:, row, : lengths[1]], weights[:, row, : lengths[1]] = own
+        if self._suits_a_product(x, axis):
+            matrices = np.zeros((len(old), length, x.shape[axis]), dtype)
+            rows, places = np.ogrid[: len(old), :length]
+            for index, weight in zip(indices, weights):
+                matrices[rows, places, index] += weight
+            return self._multiplied(x, axis, matrices)
+        if count == 1:
+            return self.arrays.take_each(x, paddle.to_tensor(indices[0]), axis)
+        total = 0
+        for index, weight in zip(indices, weights):
+            tap = self.widened(self.arrays.take_each(x, paddle.to_tensor(index), axis))
+            total = total + tap * self.along(paddle.to_tensor(weight), x.ndim, axis)
+        return total
+
+    def pool_axis(
+        self, x: Tensor, axis: int, size: Any, wanted: Any, length: int, width: int, lowest: Any
+    ) -> Tensor:
+        if lowest is not None:
+            return self._first_maxima(x, axis, size, wanted, length, width)
+        if not self._suits_a_product(x, axis):
+            return super().pool_axis(x, axis, size, wanted, length, width, lowest)
+        old, new = (np.broadcast_to(own, x.shape[0])[:, None, None] for own in (size, wanted))
+        place, index = np.ogrid[:length, : x.shape[axis]]
+        inside = (index >= place * old // new) & (index * new < (place + 1) * old) & (index < old)
+        matrices = inside / np.maximum(inside.sum(2, keepdims=True), 1)
+        return self._multiplied(x, axis, matrices.astype(name_of(x.dtype)))
+
+    def _first_maxima(self, x: Tensor, axis: int, size: Any, wanted: Any, length: int, width: int) -> Tensor:
+        """The first of equal maxima gets the whole gradient. A short window repeats its last element."""
+        size, wanted, place = self.column(size, 2), self.column(wanted, 2), self.line(length * width)
+        output = place // width
+        last = ((output + 1) * size - 1) // wanted
+        windows = self.take(x, axis, self.smaller(output * size // wanted + place % width, last))
+        windows = windows.reshape([*x.shape[:axis], length, width, *x.shape[axis + 1 :]])
+        return self.extremes(windows, axis + 1, True, False)[0]
+
+    def _suits_a_product(self, x: Tensor, axis: int) -> bool:
+        """A product would spread an infinity along the axis. On other devices than a CPU, gathering is fast."""
+        if not (is_in_reach(x) and x.is_floating_point() and x.shape[axis] <= _LONGEST_PRODUCT):
+            return False
+        return bool(np.isfinite(memory_of(x)).all())
+
+    def _multiplied(self, x: Tensor, axis: int, matrices: Array) -> Tensor:
+        """Apply `[B, new, old]` matrices along an axis."""
+        shape = list(x.shape)
+        rows, shape[axis], old = matrices.shape
+        factor = paddle.to_tensor(matrices, place=x.place)
+        if axis == x.ndim - 1:
+            product = paddle.matmul(x.reshape([rows, -1, old]), factor, transpose_y=True)
+        else:
+            after = int(np.prod(shape[axis + 1 :]))
+            product = paddle.matmul(factor.unsqueeze(1), x.reshape([rows, -1, old, after]))
+        return product.reshape(shape)
+
+
+@lru_cache(maxsize=4096)
+def _taps(
+    old: int, new: int, factor: float | None, method: str, corners: bool, dtype: str
+) -> tuple[Array, Array]:
+    """The elements that each of the `new` places reads, and their weights. Both are `[taps, new]`."""
+    mode = method.removesuffix(ASYMMETRIC)
+    count, layout = _TAPS[mode], _LAYOUTS.get(mode, "NCHW")
+    ones = [1] * (len(layout) - 3)
+    combs = np.arange(old) % count == np.arange(count)[:, None]
+    lines = np.concatenate([combs, combs * np.arange(old)]).astype(dtype)
+    options = {"size": [*ones, new]} if factor is None else {"scale_factor": [*ones, factor]}
+    resized = F.interpolate(
+        paddle.to_tensor(lines.reshape(1, 2 * count, *ones, old)),
+        mode=mode,
+        align_corners=corners,
+        align_mode=int(mode != method),
+        data_format=layout,
+        **options,
+    )
+    weights, products = resized.numpy().reshape(2, count, new)
+    indices = np.rint(products / np.where(weights == 0, 1, weights))
+    return indices.clip(0, old - 1).astype(np.int64), weights

@@ -1,0 +1,200 @@
+"""Reading and writing by slices, integers, masks and tensors of indices.
+
+`x[index]` comes here with Python's own index, since a program would spell it as several operations. An entry is None,
+an ellipsis, an operand, or an integer or a slice, whose numbers may be formulas.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from anybatch._exact import BATCH, Expr, rules, traced
+from anybatch.paddle._exact._operations._pointwise import chosen, converted
+from anybatch.paddle._exact._operations._table import (
+    Builder,
+    Computed,
+    Known,
+    Operand,
+    Operation,
+    numbers_in,
+    reads,
+    require,
+)
+
+_WHOLE = slice(None)
+
+
+class OutOfBounds(IndexError):
+    """Python ends a loop over a tensor at this error, so it does not end the trace."""
+
+
+def read_index(builder: Builder, x: Operand, index: Sequence[Any]) -> Operand:
+    entries = _for_every_axis(x, index)
+    _check_bounds(builder, x, entries)
+    if all(map(_is_constant, entries)) and (x.shared or isinstance(x, Known)):
+        return _of_shared(builder, x, tuple(entries))
+    basic = [_WHOLE if isinstance(entry, Operand) else entry for entry in entries]
+    x = _sliced(builder, x, basic)
+    kept = [entry for entry in entries if not isinstance(entry, (int, Expr))]
+    axes = [axis for axis, entry in enumerate(kept) if isinstance(entry, Operand)]
+    if not axes:
+        return x
+    require(all(kept[axis].dtype != paddle.bool for axis in axes))
+    return looked_up(builder, x, axes, [kept[axis] for axis in axes])
+
+
+def looked_up(
+    builder: Builder, x: Operand, axes: list[int], indices: list[Operand], *, wraps: bool = True
+) -> Operand:
+    if not all(own.shared for own in (x, *indices)):
+        return builder.apply(rules.lookup, x, axes, indices, wraps=wraps)
+
+    def pick(table: Any, *tensors: Any) -> Any:
+        by_axis = dict(zip(axes, tensors))
+        return table[tuple(by_axis.get(axis, _WHOLE) for axis in range(x.rank))]
+
+    shape = pick(np.broadcast_to(0, x.shape), *[np.zeros(own.shape, int) for own in indices]).shape  # type: ignore[arg-type]
+    return builder.shared(lambda *tensors: [pick(*tensors)], [x, *indices], [(shape, x.dtype)])[0]
+
+
+def write_index(builder: Builder, x: Operand, index: Sequence[Any], value: Any) -> Operand:
+    """`x` after `x[index] = value`, which is an operand, a number or a formula."""
+    if isinstance(value, Operand):
+        value = converted(builder, value, x.dtype)
+    if len(index) == 1 and isinstance(index[0], Operand) and index[0].dtype == paddle.bool:
+        (mask,) = index
+        value = value if isinstance(value, Operand) else Known(value, x.dtype)
+        require(mask.rank <= x.rank and value.rank <= x.rank - mask.rank)
+        mask = read_index(builder, mask, [..., *[None] * (x.rank - mask.rank)])
+        return chosen(builder, mask, value, x)
+    entries = _for_every_axis(x, index)
+    require(not any(isinstance(entry, Operand) for entry in entries))
+    _check_bounds(builder, x, entries)
+    return builder.apply(rules.write_slice, x, entries, value)
+
+
+def _for_every_axis(x: Operand, index: Sequence[Any]) -> list[Any]:
+    named = sum(entry is not None and entry is not ... for entry in index)
+    if named > x.rank:
+        raise IndexError(f"Too many indices ({named}) for a tensor of {x.rank} axes.")
+    entries = []
+    for entry in index if any(entry is ... for entry in index) else [*index, ...]:
+        if entry is ...:
+            entries += [_WHOLE] * (x.rank - named)
+        elif isinstance(entry, slice):
+            entries.append(slice(*map(_number, (entry.start, entry.stop, entry.step))))
+        elif isinstance(entry, Known) and not entry.rank:
+            require(entry.dtype != paddle.bool)
+            entries.append(_number(entry))
+        else:
+            require(not isinstance(entry, bool))
+            entries.append(traced.for_one_sample(entry))
+    return entries
+
+
+def _number(entry: Any) -> Any:
+    if entry is None:
+        return None
+    (number,) = numbers_in(entry)
+    return traced.for_one_sample(number)
+
+
+def _check_bounds(builder: Builder, x: Operand, entries: Sequence[Any]) -> None:
+    for entry, length in zip((entry for entry in entries if entry is not None), x.shape):
+        if isinstance(entry, int) and not builder.holds(np.greater, length, max(entry, -entry - 1)):
+            raise OutOfBounds(f"Index {entry} is out of bounds.")
+
+
+def _is_constant(entry: Any) -> bool:
+    if isinstance(entry, slice):
+        return all(map(_is_constant, (entry.start, entry.stop, entry.step)))
+    return entry is None or (isinstance(entry, int) and entry is not BATCH)
+
+
+def _of_shared(builder: Builder, x: Operand, index: tuple[Any, ...]) -> Operand:
+    if isinstance(x, Known):
+        return Known(x.numbers[index], x.dtype)
+    shape = np.broadcast_to(0, x.shape)[index].shape  # type: ignore[arg-type]
+    return builder.shared(lambda own: [own[index]], [x], [(shape, x.dtype)])[0]
+
+
+def _sliced(builder: Builder, x: Operand, entries: Sequence[Any]) -> Operand:
+    """A slice that runs backward is one that runs forward on the flipped axis."""
+    forward = []
+    axis = 0
+    for entry in entries:
+        if isinstance(entry, slice) and isinstance(entry.step, int) and entry.step < 0:
+            x = builder.apply(rules.flip, x, [axis])
+            start, stop = (None if end is None else -1 - end for end in (entry.start, entry.stop))
+            entry = slice(start, stop, -entry.step)
+        forward.append(entry)
+        axis += entry is not None
+    if all(entry == _WHOLE for entry in forward):
+        return x
+    return builder.apply(rules.read_slice, x, forward)
+
+
+@reads("slice strided_slice")
+def read_slice(builder: Builder, operation: Operation) -> Operand:
+    is_strided = operation.name == "strided_slice"
+    x = operation["x" if is_strided else "input"]
+    axes = operation.axes("axes", x.rank)
+    steps = operation.constants("strides") if is_strided else [1] * len(axes)
+    require(all(step > 0 for step in steps))
+    entries: list[Any] = [_WHOLE] * x.rank
+    for axis, *span in zip(axes, operation.numbers("starts"), operation.numbers("ends"), steps):
+        entries[axis] = slice(*span)
+    x = _sliced(builder, x, entries)
+    if is_strided or not operation["decrease_axis"]:
+        return x
+    return builder.apply(rules.squeeze, x, operation.axes("decrease_axis", x.rank))
+
+
+@reads("gather index_select")
+def select(builder: Builder, operation: Operation) -> Operand:
+    x, index = operation["x"], operation["index"]
+    if index.rank == 2:
+        index = builder.apply(rules.reshape, index, index.shape[:1])
+    return looked_up(builder, x, [operation.axis("axis", x.rank)], [index])
+
+
+@reads("gather_nd")
+def select_by_coordinates(builder: Builder, operation: Operation) -> Operand:
+    index = operation["index"]
+    count = index.shape[-1]
+    require(isinstance(count, int) and count > 0)
+    columns = [read_index(builder, index, [..., axis]) for axis in range(count)]
+    return looked_up(builder, operation["x"], list(range(count)), columns)
+
+
+@reads("take_along_axis")
+def take_along_axis(builder: Builder, operation: Operation) -> Operand:
+    x = operation["arr"]
+    return builder.apply(rules.gather, x, operation.axis("axis", x.rank), operation["indices"])
+
+
+@reads("index_sample")
+def take_from_rows(builder: Builder, operation: Operation) -> Operand:
+    return builder.apply(rules.gather, operation["x"], 1, operation["index"])
+
+
+@reads("embedding")
+def embedding(builder: Builder, operation: Operation) -> Operand:
+    table = operation["weight"]
+    options = {"padding_idx": operation["padding_idx"], "sparse": operation["sparse"]}
+    if options["padding_idx"] == -1:
+        options["padding_idx"] = None
+    function = paddle.nn.functional.embedding
+    return builder.apply(
+        rules.embedding, operation["x"], table, function=function, dtype=table.dtype, **options
+    )
+
+
+@reads("one_hot")
+def one_hot(builder: Builder, operation: Operation) -> Computed:
+    classes = int(operation.constant("num_classes"))
+    require(classes > 0)
+    function = paddle.nn.functional.one_hot
+    return builder.apply(rules.one_hot, operation["x"], classes, function=function, dtype=operation.dtype)

@@ -1,0 +1,101 @@
+"""An operation of a program as a function of eager tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import paddle
+
+from anybatch.paddle._exact._operations._table import Computed, Known, Operand, Operation, Tensor, require
+from anybatch.paddle._exact._pir import current_place, kernels, signature
+
+
+class _Tensors(NamedTuple):
+    """Among the arguments, the place of some of the tensors: of one, unless it is a list."""
+
+    start: int
+    stop: int | None = None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Equal for operations that do the same."""
+
+    name: str
+    arguments: tuple[Any, ...]
+
+    def __call__(self, *tensors: Tensor) -> Any:
+        arguments = list(self.arguments)
+        for index, argument in enumerate(arguments):
+            if type(argument) is _Tensors:
+                start, stop = argument
+                arguments[index] = tensors[start] if stop is None else list(tensors[start:stop])
+        return getattr(kernels, self.name)(*arguments)
+
+    def listed(self, *tensors: Tensor) -> list[Tensor]:
+        """All the results as one list."""
+        return flattened(self(*tensors))
+
+
+def replay_of(operation: Operation) -> tuple[Replay, list[Operand]]:
+    """The function, and the operands that it takes. It is declined if an attribute differs between samples."""
+    parameters = signature(operation.name)
+    require(parameters is not None and {own.name for own in parameters} == operation.arguments.keys())
+    assert parameters is not None
+    arguments: list[Any] = []
+    operands: list[Operand] = []
+    for name, is_tensor in parameters:
+        argument = operation[name]
+        if name == "place":
+            arguments.append(current_place())
+        elif argument is None:
+            arguments.append(None)
+        elif not is_tensor:
+            arguments.append(_attribute(operation, name))
+        elif isinstance(argument, list):
+            arguments.append(_Tensors(len(operands), len(operands) + len(argument)))
+            operands += argument
+        else:
+            arguments.append(_Tensors(len(operands)))
+            operands.append(argument)
+    return Replay(operation.name, tuple(arguments)), operands
+
+
+def _attribute(operation: Operation, name: str) -> Any:
+    argument = operation[name]
+    if not isinstance(argument, (Known, Computed, list)):
+        return argument
+    numbers = operation.constants(name)
+    # A program holds a number and a list of one alike.
+    if isinstance(argument, Known) and len(numbers) == 1 and not _takes_a_list(operation.name, name):
+        return numbers[0]
+    return tuple(numbers)
+
+
+def _takes_a_list(operation: str, parameter: str) -> bool:
+    if parameter == "axis":
+        return operation not in ("concat", "split", "split_with_num", "gather", "cumsum", "argmax", "argmin")
+    return parameter in (
+        "shape",
+        "starts",
+        "ends",
+        "strides",
+        "sections",
+        "repeat_times",
+        "shifts",
+        "paddings",
+    )
+
+
+def flattened(results: Any) -> list[Any]:
+    if not isinstance(results, (list, tuple)):
+        return [results]
+    items = []
+    for result in results:
+        items += flattened(result)
+    return items
+
+
+def dummies(operands: Sequence[Operand]) -> list[Tensor]:
+    """Tensors on which an operation shows the shapes of its results. No operand is ragged."""
+    return [paddle.zeros([int(length) for length in x.shape], x.dtype) for x in operands]  # type: ignore[arg-type]

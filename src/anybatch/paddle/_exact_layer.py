@@ -1,0 +1,166 @@
+"""`exact`: the layer that stands in for a model."""
+
+import copy
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from anybatch._backends._paddle_versions import HAS_PIR
+from anybatch._exact import traced
+from anybatch._models import owner_of
+
+# The hooks around a call are the wrapper's. All else is the model's own at every moment.
+_ABOUT_THE_CALL = ("_forward_pre_hooks", "_forward_post_hooks")
+_CHAINED = ("train", "eval", "to", "astype", "float", "float16", "bfloat16", "apply")
+_FORWARDED = ("state_dict", "set_state_dict", "set_dict", "load_dict", "parameters", "named_parameters")
+_CONTAINER_METHODS = ("__getitem__", "__setitem__", "__delitem__", "__len__", "__iter__", "__contains__")
+
+
+def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool = False) -> "Exact":
+    """Make a model give each sample of a padded batch the result that it would give that sample alone.
+
+    Call the result with the model's arguments and then `sizes`. Each tensor is `[B, ...]`, padded at the end of
+    its axes with anything, and its sizes are `[B, ndim]`: the shape of each sample before padding. For several
+    inputs give a tuple of sizes, or the mapping that `Collate` makes. The outputs are padded with zeros.
+
+    In training, BatchNorm takes its statistics over the real elements of the whole batch, and dropout draws
+    other random numbers than a loop would. It needs Paddle 3.
+
+    Args:
+        model: A layer or a function of tensors. It is not changed, and the result has its attributes.
+        strict: Raise where the model would run one sample at a time, rather than warn.
+        with_sizes: Return `(outputs, sizes)`, where `sizes` maps each output's path to its samples' shapes.
+
+    Examples:
+        >>> import paddle
+        >>> from anybatch.paddle import exact
+        >>> model = paddle.nn.Sequential(paddle.nn.Conv1D(1, 4, 3, padding=1), paddle.nn.AdaptiveAvgPool1D(1))
+        >>> batch, sizes = paddle.randn([2, 1, 9]), [(1, 9), (1, 4)]
+        >>> outputs = exact(model)(batch, sizes)
+        >>> bool(paddle.allclose(outputs[1:], model(batch[1:, :, :4]), atol=1e-6))
+        True
+    """
+    if not HAS_PIR:
+        raise RuntimeError(
+            f"exact needs Paddle 3, and this is Paddle {paddle.__version__}. Upgrade it:\n"
+            '  pip install "paddlepaddle>=3"\n'
+            "or use anybatch.paddle.predict(model, samples), which batches samples of equal shapes here."
+        )
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"exact takes a model, such as a paddle.nn.Layer; got {model!r:.80}.")
+    if isinstance(model, paddle.DataParallel):
+        raise TypeError("DataParallel must see each call. Use paddle.DataParallel(exact(model)).")
+    return _wrap(unwrapped(model), strict, with_sizes)
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside the result of `exact`, or else the model itself."""
+    return model._exact_model if isinstance(model, Exact) else model
+
+
+def is_strict(model: Any) -> bool:
+    return isinstance(model, Exact) and model._exact_driver.strict
+
+
+def driver_for(model: Any, *, strict: bool, with_sizes: bool = False, pools: bool = True) -> traced.Exact:
+    # Paddle 2.6 cannot import this.
+    from anybatch.paddle._exact import PaddleReader
+
+    return traced.Exact(PaddleReader(model), strict=strict, with_sizes=with_sizes, pools=pools)
+
+
+class Exact(Layer):  # type: ignore[misc]
+    """A model that takes padded batches. Apart from the call, it is the model: attributes, methods and class."""
+
+    _exact_model: Any
+    _exact_layer: Layer
+    _exact_driver: traced.Exact
+
+    def __init__(self, model: Any, strict: bool, with_sizes: bool) -> None:
+        layer = model
+        if not isinstance(model, Layer):
+            owner = owner_of(model)
+            layer = owner if isinstance(owner, Layer) else Layer()
+        own = {name: type(value)() for name, value in vars(layer).items() if name.startswith(_ABOUT_THE_CALL)}
+        driver = driver_for(model, strict=strict, with_sizes=with_sizes)
+        vars(self).update(own, _built=True, _exact_model=model, _exact_layer=layer, _exact_driver=driver)
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """Why samples of the last call did not run as one batch."""
+        return tuple(self._exact_driver.fallbacks)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._exact_layer)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's usual output for the batch."""
+        driver = self._exact_driver
+        outputs = driver.run(args, kwargs)
+        if driver.with_sizes:
+            return outputs.whole(), outputs.sizes(driver.reader.kernels)
+        return outputs.whole()
+
+    def per_sample(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """For the same arguments, a list of what the model returns for each sample as a batch of one."""
+        return self._exact_driver.per_sample(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_exact_layer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._exact_layer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward" or name in vars(self):
+            vars(self)[name] = value
+        else:
+            setattr(self._exact_layer, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            del vars(self)[name]
+        else:
+            delattr(self._exact_layer, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self._exact_layer), "fallbacks", "per_sample"})
+
+    def __repr__(self) -> str:
+        return f"exact({self._exact_model!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _wrap, (self._exact_model, self._exact_driver.strict, self._exact_driver.with_sizes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Exact":
+        driver = self._exact_driver
+        return _wrap(copy.deepcopy(self._exact_model, memo), driver.strict, driver.with_sizes)
+
+
+def _on_the_model(name: str, *, is_chained: bool = False) -> Callable[..., Any]:
+    def method(self: Exact, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._exact_layer, name)(*args, **kwargs)
+        return self if is_chained else result
+
+    method.__name__ = name
+    return method
+
+
+for _name in (*_CHAINED, *_FORWARDED):
+    setattr(Exact, _name, _on_the_model(_name, is_chained=_name in _CHAINED))
+
+
+def _wrap(model: Any, strict: bool, with_sizes: bool) -> Exact:
+    kind: Any = type(model) if isinstance(model, Layer) else Layer
+    wrapper: Exact = _wrapper_type(kind)(model, strict, with_sizes)
+    return wrapper
+
+
+@lru_cache(maxsize=256)
+def _wrapper_type(kind: type) -> type:
+    """`Exact` with the model's container methods, which Python looks up on the class."""
+    methods = {name: _on_the_model(name) for name in _CONTAINER_METHODS if hasattr(kind, name)}
+    return type("Exact", (Exact,), methods)
