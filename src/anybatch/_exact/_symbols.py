@@ -72,6 +72,11 @@ class Expr:
                 return -self // -other
             return _over_constant(self, other) if other else apply(np.floor_divide, self, other)
         quotient = _quotient(self, other)
+        (factors, weight), *others = _terms(other).items()
+        if quotient is None and not others and weight != 1:
+            # (b * n) // (2 * b) is n // 2.
+            reduced = _quotient(self, _polynomial({factors: 1}))  # type: ignore[arg-type]
+            quotient = None if reduced is None else reduced // weight
         return apply(np.floor_divide, self, other) if quotient is None else quotient
 
     def __rfloordiv__(self, other: int) -> Dim:

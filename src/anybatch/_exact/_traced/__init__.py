@@ -8,6 +8,7 @@ A call goes through         _driver      plans for the samples        _plans    
                             _guards      what a trace assumes         _runs        a plan on a batch
                             _routine     steps as a function          _kernels     what the steps do
                             _run_sizes   the formulas' values         _alone       samples without a plan
+                            _grouping    each sample's plan           _outputs     what the call gives
 """
 
 from anybatch._exact._traced._arrays import Arrays, DType, Length, LoopBody, Tensor

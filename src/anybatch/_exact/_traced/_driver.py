@@ -6,7 +6,6 @@ one plan, and the run raises for a sample that does not pass its guards.
 
 import warnings
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,32 +13,19 @@ import numpy as np
 from anybatch._dtypes import Array
 from anybatch._errors import BatchError, BatchWarning, some
 from anybatch._exact._arguments import Arguments
-from anybatch._exact._symbols import Expr
 from anybatch._exact._traced._alone import run_alone
 from anybatch._exact._traced._arrays import Tensor
 from anybatch._exact._traced._batch_sizes import BatchSizes
-from anybatch._exact._traced._guards import failure, passes
+from anybatch._exact._traced._grouping import Group, Traces, grouped, with_own_shapes
+from anybatch._exact._traced._guards import failure
 from anybatch._exact._traced._outputs import Outputs, joined
 from anybatch._exact._traced._plans import Failure, Plan, Planner
 from anybatch._exact._traced._reader import Reader
 from anybatch._exact._traced._runs import outputs_on_host, run_on_host, run_traced, traced_outputs
 
 _KEPT_CALLS = 16
-_KEPT_PLANS = 32
-_USER_FRAME = 5
+_USER_FRAME = 6
 """How far up the stack a warning finds the caller of a framework's wrapper."""
-
-Group = tuple[Array, Plan | Failure]
-"""Some rows, and how they run."""
-
-
-@dataclass
-class _Traces:
-    """What is kept for calls that differ only in sizes and values."""
-
-    plans: list[Plan | Failure] = field(default_factory=list)
-    constants: dict[Expr, int] | None = None
-    """The lengths that all samples have had so far. A trace takes them for constants."""
 
 
 class Exact:
@@ -55,7 +41,7 @@ class Exact:
         self.warns = True
         self.fallbacks: list[str] = []
         """Why samples of the last call did not run as one batch."""
-        self._traces: dict[Hashable, _Traces] = {}
+        self._traces: dict[Hashable, Traces] = {}
         self._warned: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +94,7 @@ class Exact:
         arguments = Arguments(args, kwargs, arrays)
         return arguments, BatchSizes.of(arrays, arguments.batches, arguments.tables)
 
-    def _traces_for(self, arguments: Arguments, sizes: BatchSizes) -> _Traces | None:
+    def _traces_for(self, arguments: Arguments, sizes: BatchSizes) -> Traces | None:
         own = self.reader.key(arguments)
         if own is None:
             return None
@@ -120,14 +106,14 @@ class Exact:
                 (x.dtype, table is None, len(x.shape) if has_free_sizes else arrays.static_shape(x)[1:])
             )
         key = own, arguments.key, tuple(forms), sizes.on_host
-        traces = self._traces.pop(key, None) or _Traces()
+        traces = self._traces.pop(key, None) or Traces()
         self._traces[key] = traces
         for old in list(self._traces)[:-_KEPT_CALLS]:
             self._traces.pop(old, None)
         return traces
 
     def _run_traced(self, arguments: Arguments, sizes: BatchSizes, *, checks: bool) -> Outputs:
-        traces = self._traces_for(arguments, sizes) or _Traces()
+        traces = self._traces_for(arguments, sizes) or Traces()
         if not traces.plans:
             traces.plans.append(Planner(self.reader, arguments, sizes, pools=self.pools).for_any_sizes())
         plan = traces.plans[0]
@@ -150,11 +136,17 @@ class Exact:
             return []
         traces = self._traces_for(arguments, sizes)
         planner = Planner(self.reader, arguments, sizes, pools=self.pools)
-        groups = _grouped(planner, traces or _Traces(), sizes, real)
-        self._report([group for group in groups if isinstance(group[1], Failure)], is_final=False)
+        groups = grouped(planner, traces or Traces(), sizes, real)
+        failed = [(rows, plan) for rows, plan in groups if isinstance(plan, Failure)]
+        if self.strict and failed:
+            rows, why = failed[0]
+            raise BatchError(
+                f"Batch items {some(rows.tolist())} cannot run as a batch: {why.reason}.\n"
+                "Without strict=True they run one at a time."
+            ) from why.error
         reported = list(groups)
         if self.reader.traces_each_shape:
-            groups = _with_own_shapes(planner, groups, sizes)
+            groups = with_own_shapes(planner, groups, sizes)
         parts = []
         is_split = len(groups) > 1 or isinstance(groups[0][1], Failure)
         if is_split and real.sum() > 1 and self.pools:
@@ -174,7 +166,8 @@ class Exact:
                 parts.append(
                     (rows, self._run_plan(plan, batches, tables, arguments.shared, real[rows], False))
                 )
-        self._report([group for group in reported if isinstance(group[1], Failure)], is_final=True)
+        # Only now, since the samples might have failed alone too.
+        self._report([why.reason for _, why in failed])
         return parts
 
     def _picked(self, arguments: Arguments, rows: Array) -> tuple[list[Tensor], list[Any]]:
@@ -238,67 +231,10 @@ class Exact:
             "Run the model in evaluation mode, or change that part of it."
         )
 
-    def _report(self, failed: list[Any], *, is_final: bool) -> None:
-        """`strict` raises before anything runs. A warning waits, since the samples may fail alone too."""
-        for rows, why in failed:
-            if self.strict:
-                raise BatchError(
-                    f"Batch items {some(rows.tolist())} cannot run as a batch: {why.reason}.\n"
-                    "Without strict=True they run one at a time."
-                ) from why.error
-            if not is_final:
-                continue
-            self.fallbacks.append(why.reason)
-            if self.warns and why.reason not in self._warned:
-                self._warned.add(why.reason)
-                message = f"exact runs samples one at a time, which is slower: {why.reason}."
-                warnings.warn(message, BatchWarning, stacklevel=_USER_FRAME + 1)
-
-
-def _grouped(planner: Planner, traces: _Traces, sizes: BatchSizes, real: Array) -> list[Group]:
-    """Each real row with the first plan whose guards it passes. New plans are made for the largest samples first."""
-    constants = {}
-    for size, column in sizes.columns.items():
-        length = int(column[real][0])
-        if (column[real] == length).all() and (
-            traces.constants is None or traces.constants.get(size) == length
-        ):
-            constants[size] = length
-    if constants != traces.constants:
-        traces.constants, traces.plans = constants, []
-
-    values, waiting = sizes.values(), real.copy()
-    accepted = [passes(plan.conditions, values, len(real)) & real for plan in traces.plans]
-    groups: list[Group] = []
-    for index in sorted(range(len(accepted)), key=lambda index: -int(accepted[index].sum())):
-        if (accepted[index] & waiting).any():
-            groups.append((np.flatnonzero(accepted[index] & waiting), traces.plans[index]))
-            waiting &= ~accepted[index]
-    while waiting.any():
-        elements = np.prod([np.ones(len(real)), *sizes.columns.values()], axis=0)
-        row = int(np.where(waiting, elements, -1).argmax())
-        plan = planner.for_sample(row, frozenset(constants))
-        fitting = passes(plan.conditions, values, len(real)) & waiting
-        if fitting[row]:
-            traces.plans = [*traces.plans[1 - _KEPT_PLANS :], plan]
-        else:
-            reason = f"a sample does not fit {failure(plan.conditions, sizes.sample(row))}"
-            plan, fitting = Failure({}, reason, ValueError(reason)), np.arange(len(real)) == row
-        groups.append((np.flatnonzero(fitting), plan))
-        waiting &= ~fitting
-    return groups
-
-
-def _with_own_shapes(planner: Planner, groups: list[Group], sizes: BatchSizes) -> list[Group]:
-    """Samples without a plan get one for their very shape, if the model can be traced at all."""
-    result: list[Group] = []
-    for rows, plan in groups:
-        if isinstance(plan, Plan):
-            result.append((rows, plan))
-            continue
-        by_shape: dict[tuple[int, ...], list[int]] = {}
-        for row in rows.tolist():
-            by_shape.setdefault(tuple(sizes.sample(row).values()), []).append(row)
-        for equal in by_shape.values():
-            result.append((np.array(equal), planner.for_sample(equal[0], frozenset(sizes.columns))))
-    return result
+    def _report(self, reasons: list[str]) -> None:
+        self.fallbacks = reasons
+        for reason in reasons:
+            if self.warns and reason not in self._warned:
+                self._warned.add(reason)
+                message = f"exact runs samples one at a time, which is slower: {reason}."
+                warnings.warn(message, BatchWarning, stacklevel=_USER_FRAME)

@@ -11,8 +11,8 @@ import numpy as np
 
 from anybatch._dtypes import Array
 from anybatch._exact._probes import probe
-from anybatch._exact._symbols import Dim, Expr, Memo, apply, evaluate, symbols_in
-from anybatch._exact._traced._operands import SAMPLES, for_one_sample
+from anybatch._exact._symbols import Dim, Expr, Memo, apply, evaluate, substitute, symbols_in
+from anybatch._exact._traced._operands import SAMPLES, counts_samples, for_one_sample
 
 _LONGEST_EXAMPLE = 1 << 14
 
@@ -45,6 +45,10 @@ class Guards:
             return size
         with np.errstate(all="ignore"):
             return np.asarray(evaluate(size, self._memo)).item()
+
+    def grows_with_batch(self, size: Dim) -> bool:
+        """Whether a formula has another value for two samples than for one."""
+        return counts_samples(size) and self.example(substitute(size, {SAMPLES: 2})) != self.example(size)
 
     def add(self, condition: Expr, expected: bool, place: object) -> None:
         own = for_one_sample(condition)

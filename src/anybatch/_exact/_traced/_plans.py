@@ -27,7 +27,7 @@ from anybatch._exact._tape import Declined
 from anybatch._exact._traced._batch_sizes import BatchSizes, limit_of
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import Guard, Guards, NeedsConstants, nearest_example
-from anybatch._exact._traced._operands import Computed, counts_samples
+from anybatch._exact._traced._operands import Computed
 from anybatch._exact._traced._reader import Batched, NoRule, Reader, Reading
 from anybatch._exact._traced._routine import Routine
 
@@ -271,7 +271,7 @@ def _with_last_guard_true(attempt: Attempt, builder: Builder) -> Iterator[Attemp
 def _with_a_doubt_assumed(attempt: Attempt, guards: Guards, invents: bool) -> Iterator[Attempt]:
     """The framework has raised. Assume one of the last equalities that it asked about, if that can hold."""
     doubts = list(dict.fromkeys(reversed(guards.doubted)))[:_RECENT_DOUBTS]
-    of_sizes = [difference for difference in doubts if not counts_samples(difference)]
+    of_sizes = [difference for difference in doubts if not guards.grows_with_batch(difference)]
     for difference in of_sizes:
         if guards.example(difference) == 0:
             yield _assuming(attempt, difference)
@@ -281,9 +281,9 @@ def _with_a_doubt_assumed(attempt: Attempt, guards: Guards, invents: bool) -> It
             example = nearest_example(guards.conditions, attempt.example, apply(np.equal, difference, 0))
             if example is not None:
                 yield _assuming(replace(attempt, example=example), difference)
-    # The rest is for code that is written for a batch of one, or that merges the batch axis with others.
+    # The rest is for code that is written for a batch of one.
     for difference in doubts:
-        if counts_samples(difference) and guards.example(difference) == 0:
+        if guards.grows_with_batch(difference) and guards.example(difference) == 0:
             yield _assuming(attempt, difference)
 
 

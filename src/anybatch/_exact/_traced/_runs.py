@@ -27,8 +27,8 @@ _REFUSED = (
     "exact cannot run some samples of this batch: their sizes do not fit the tensor or the model's trace."
 )
 _ADVICE = (
-    "A sample that the model rejects fails alone too. If the model's Python takes another path for these sizes, call "
-    "exact with the sizes on the host, outside of a compiled function, or use predict."
+    "A sample that the model rejects fails alone too. If the model's Python branches on a length, make that step "
+    "unconditional, or pass the sizes on the host, outside of a compiled function, or use predict."
 )
 
 

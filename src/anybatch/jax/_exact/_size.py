@@ -47,7 +47,7 @@ class Lengths:
         self._tokens: list[Expr] = []
         self.batch_as_number: str | None = None
         """Where the model has taken the batch for one sample, as `len(x)` does."""
-        if any(map(traced.counts_samples, guards.assumed)):
+        if any(map(guards.grows_with_batch, guards.assumed)):
             self.batch_as_number = "an operation needs a batch of one"
         self.divides_by_batch = False
         """Whether `BATCH_DIVISOR` has been given out."""
@@ -231,7 +231,7 @@ class Size(SymbolicDimension):  # type: ignore[misc]
         """The example's value. The trace then serves only samples that have the same."""
         guards = self.lengths.guards
         number: int = guards.example(self.formula)
-        if traced.counts_samples(self.formula):
+        if guards.grows_with_batch(self.formula):
             self.lengths.batch_as_number = f"{_Place(frame)} turns the batch size into a Python number"
         place = f"{_Place(frame)}, which turns a length into the Python number {number}"
         guards.holds(place, np.equal, self.formula - number, 0)

@@ -22,7 +22,9 @@ def batch_axes(equation: Equation) -> list[int]:
     """The axes of the first operand that the samples lie along."""
     shape = equation.eqn.invars[0].aval.shape
     lengths = equation.walk.lengths
-    return [axis for axis, length in enumerate(shape) if traced.counts_samples(lengths.formula(length))]
+    return [
+        axis for axis, length in enumerate(shape) if lengths.guards.grows_with_batch(lengths.formula(length))
+    ]
 
 
 @register(OPERATIONS, *_REDUCTIONS)
