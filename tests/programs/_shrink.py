@@ -66,7 +66,8 @@ def _simpler_batches(batch):
     if batch.fillers:
         yield replace(batch, fillers=())
     for samples in _one_fewer(batch.samples):
-        yield replace(batch, samples=samples)
+        if all(row < len(samples) + len(batch.fillers) for row in batch.fillers):
+            yield replace(batch, samples=samples)
     if batch.extra:
         yield replace(batch, extra=0)
     if batch.grad:
