@@ -22,8 +22,10 @@ Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
 def opened(call: Call) -> tuple[Call, Callable[[Any], Callable[..., Any]]]:
     """The call with its model and all bound arguments in sight, and how to get the function back from the model."""
     function, args, kwargs = call
-    while isinstance(function, partial) and type(function).__call__ is partial.__call__:
-        function, args, kwargs = function.func, (*function.args, *args), {**function.keywords, **kwargs}
+    # A subclass of partial may call its function in another way.
+    while type(function).__call__ is partial.__call__:
+        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
+        function = function.func
     if isinstance(function, MethodType):
         return (function.__self__, args, kwargs), partial(MethodType, function.__func__)
     return (function, args, kwargs), lambda model: model
