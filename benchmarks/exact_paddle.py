@@ -96,8 +96,8 @@ def run(scale):
     return f"""
 ## Exact batches in Paddle
 
-`exact` on planned batches of {BATCH}, in Paddle {paddle.__version__}. The ratios are of speed: above 1, `exact` is faster.
-Plain padding gives wrong results. Training is a forward and a backward pass.
+`exact` on planned batches of {BATCH}, in Paddle {paddle.__version__}. The ratios are of speed:
+above 1, `exact` is faster. Plain padding gives wrong results. Training is a forward and a backward pass.
 
 {table(header, rows)}
 """

@@ -76,7 +76,7 @@ def test_batch_norm_takes_the_real_elements_of_the_whole_batch(fillers):
 def test_resampling_and_filling_are_the_same_by_either_kernels():
     def function(x):
         pyramid = F.interpolate(F.adaptive_avg_pool2d(x, 3), x.shape[2:], mode="bilinear")
-        return F.interpolate(F.max_pool2d(pyramid + x, 3, 2, 1), scale_factor=2)
+        return F.interpolate(F.max_pool2d(pyramid + x, 3, 2, "SAME"), scale_factor=2)
 
     assert_exact(function, IMAGES)
 

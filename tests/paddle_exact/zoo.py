@@ -257,3 +257,18 @@ ZOO = {
     "M5": Entry("audio", waveform_classifier, WAVES),
     "R3D-18": Entry("video", video_resnet, VIDEOS),
 }
+
+
+def with_gradients(model):
+    """Paddle's recurrent layers have none in evaluation mode."""
+    for layer in model.sublayers():
+        if isinstance(layer, nn.layer.rnn.RNNBase):
+            layer.train()
+    return model
+
+
+def in_float64(model, samples):
+    """In float32, rounding may put one of a million activations on the other side of a ReLU's kink."""
+    for parameter in model.parameters():
+        parameter.data = parameter.astype("float64")
+    return model, [sample.astype("float64") if sample.dtype.kind == "f" else sample for sample in samples]

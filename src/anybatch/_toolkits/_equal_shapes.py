@@ -7,7 +7,8 @@ of the very same shape, and their results wait for their turn:
     images   a1  b1  a2  a3  b2      (a and b are shapes)
     model    [a1 a2 a3]  [b1 b2]
 
-Nothing is padded or left out, and the loop's own code restores each prediction to its image's coordinates.
+Nothing is left out, and the loop's own code restores each prediction to its image's coordinates. A group that stays
+small may take in images of other shapes: see `_similar_shapes`.
 """
 
 from __future__ import annotations
@@ -20,12 +21,16 @@ from typing import Any
 
 _BATCHES_AHEAD = 4
 
+Companions = Callable[[list[Any], list[Any], int], list[int]]
+"""Given a group's samples, other samples and the room that is left, the positions of the others that are to join."""
+
 
 @dataclass
 class Group:
-    """Samples of one shape, each as the loader's batch of one."""
+    """Samples that run together, each as the loader's batch of one."""
 
     samples: list[Any] = field(default_factory=list)
+    has_one_shape: bool = True
     results: Any = None
     """Set when the first of them is evaluated."""
 
@@ -41,7 +46,7 @@ class Member:
 
 
 def read_ahead(
-    samples: Iterator[Any], shape_of: Callable[[Any], Hashable], batch_size: int
+    samples: Iterator[Any], shape_of: Callable[[Any], Hashable], batch_size: int, companions: Companions
 ) -> Iterator[Member]:
     """The samples in their order, each with its group. One whose shape is None is alone in its group."""
     waiting: deque[Member] = deque()
@@ -52,12 +57,16 @@ def read_ahead(
             return
         first = waiting[0]
         if not first.group.samples:
-            _gather(waiting, samples, shape_of, batch_size)
+            _gather(waiting, samples, shape_of, batch_size, companions)
         yield waiting.popleft()
 
 
 def _gather(
-    waiting: deque[Member], samples: Iterator[Any], shape_of: Callable[[Any], Hashable], batch_size: int
+    waiting: deque[Member],
+    samples: Iterator[Any],
+    shape_of: Callable[[Any], Hashable],
+    batch_size: int,
+    companions: Companions,
 ) -> None:
     """Give the first waiting sample its group, reading more if there is room."""
     first = waiting[0]
@@ -71,6 +80,14 @@ def _gather(
         if waiting[at].shape == first.shape and not waiting[at].group.samples:
             members.append(waiting[at])
         at += 1
+    if first.shape is not None and 2 * len(members) <= batch_size:
+        others = [
+            other for other in waiting if other.shape not in (None, first.shape) and not other.group.samples
+        ]
+        own, theirs = ([member.sample for member in some] for some in (members, others))
+        for chosen in companions(own, theirs, batch_size - len(members)):
+            members.append(others[chosen])
+            first.group.has_one_shape = False
     for position, member in enumerate(members):
         member.group, member.position = first.group, position
         first.group.samples.append(member.sample)

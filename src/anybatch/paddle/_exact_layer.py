@@ -86,7 +86,7 @@ class Exact(Layer):  # type: ignore[misc]
             layer = owner if isinstance(owner, Layer) else Layer()
         own = {name: type(value)() for name, value in vars(layer).items() if name.startswith(_ABOUT_THE_CALL)}
         driver = driver_for(model, strict=strict, with_sizes=with_sizes)
-        vars(self).update(own, _built=True, _exact_model=model, _exact_layer=layer, _exact_driver=driver)
+        self.__dict__.update(own, _built=True, _exact_model=model, _exact_layer=layer, _exact_driver=driver)
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -116,13 +116,13 @@ class Exact(Layer):  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward" or name in vars(self):
-            vars(self)[name] = value
+            self.__dict__[name] = value
         else:
             setattr(self._exact_layer, name, value)
 
     def __delattr__(self, name: str) -> None:
         if name in vars(self):
-            del vars(self)[name]
+            del self.__dict__[name]
         else:
             delattr(self._exact_layer, name)
 

@@ -3,6 +3,8 @@
 The reader's batch transforms see one image at a time, so each is padded to its stride just as at batch size 1.
 Some of the toolkit's models are written for one image, and silently decode a batch by its first. So a group's
 boxes are compared with those of one of its images alone, until that has shown the model to be right.
+
+Images of different sizes share only the backbone and the neck. The rest of the model then runs for each in its turn.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ import paddle
 from anybatch._patching import Patches
 from anybatch._toolkits._equal_shapes import Member, by_stored_size, read_ahead
 from anybatch._toolkits._heads import is_ground_truth
+from anybatch._toolkits.paddledet._features import SharedFeatures
 
 Batch = dict[str, Any]
 
@@ -36,13 +39,15 @@ def evaluate_in_groups(evaluate: Callable[[Any, Any], Any], patches: Patches) ->
             return evaluate(trainer, reader)
         patches.tell_once(f"evaluating up to {batch_size} images of equal shape at once")
         model = trainer.model
-        stand_in = _GroupedModel(model, patches)
+        stand_in = _GroupedModel(model, len(reader.dataloader.dataset), patches)
 
         def samples() -> Iterator[Any]:
             loader = _one_at_a_time(reader.dataloader, any_order=_ignores_order(trainer._metrics))
             # The trainer's callbacks run before the first sample and after the last, and find the real model.
             trainer.model = stand_in
-            for member in read_ahead(iter(loader), stand_in.shape_of, batch_size):
+            for member in read_ahead(
+                iter(loader), stand_in.shape_of, batch_size, stand_in.features.companions
+            ):
                 stand_in.current = member
                 yield member.sample
             trainer.model = model
@@ -93,8 +98,9 @@ def _shape(batch: Any) -> Hashable:
 class _GroupedModel:
     """Called with one image, it runs the model on that image's whole group."""
 
-    def __init__(self, model: Any, patches: Patches) -> None:
+    def __init__(self, model: Any, images: int, patches: Patches) -> None:
         self.current: Member | None = None
+        self.features = SharedFeatures(model, images, patches)
         self._model = model
         self._patches = patches
         self._gave_up = False
@@ -113,6 +119,9 @@ class _GroupedModel:
     def __call__(self, batch: Any) -> Any:
         assert self.current is not None
         group = self.current.group
+        if not group.has_one_shape:
+            with self.features.given_to(self.current):
+                return self._model(batch)
         if self.current.position == 0 and len(group.samples) > 1 and not self._gave_up:
             group.results = self._run_group(group.samples)
         if group.results is None:

@@ -4,11 +4,14 @@ Its `inference` may call the model many times for one image: for each flip, scal
 of one shape make the same calls in the same order. So `inference` gets the whole group as the first image's
 input, with a model that keeps the logits of every call and hands back only the first image's. For each
 later image, a model that does no work hands back that image's.
+
+Images of different sizes share only a single plain call, so they are grouped only where `evaluate` asks for that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import paddle
@@ -16,6 +19,7 @@ import paddle
 from anybatch._patching import Patches
 from anybatch._sizes import read_header
 from anybatch._toolkits._equal_shapes import Member, by_stored_size, read_ahead
+from anybatch._toolkits._similar_shapes import SimilarShapes, without_data_parallel
 from anybatch._toolkits.paddleseg._multiple import InputSizes
 from anybatch._toolkits.paddleseg._padding import Padding
 
@@ -26,7 +30,10 @@ _TOLERANCE = 1e-2
 class Evaluation:
     """One call of `evaluate`."""
 
-    def __init__(self, sizes: InputSizes, padding: Padding, patches: Patches) -> None:
+    def __init__(
+        self, sizes: InputSizes, padding: Padding, similar: SimilarShapes | None, patches: Patches
+    ) -> None:
+        self._similar = similar
         self._sizes = sizes
         self._padding = padding
         self._patches = patches
@@ -49,10 +56,15 @@ class Evaluation:
         return [[index] for index in by_stored_size(indices[:-1], size_of) + indices[-1:]]
 
     def in_turn(self, collated: Iterator[Any]) -> Iterator[Any]:
-        for member in read_ahead(collated, _shape, self._batch_size):
+        for member in read_ahead(collated, _shape, self._batch_size, self._companions):
             self._current = member
             yield member.sample
         self._current = None
+
+    def _companions(self, group: list[Any], others: list[Any], room: int) -> list[int]:
+        if self._similar is None:
+            return []
+        return self._similar.companions(list(map(_image, group)), list(map(_image, others)), room)
 
     def is_current(self, image: Any) -> bool:
         return self._current is not None and image is _image(self._current.sample)
@@ -61,6 +73,8 @@ class Evaluation:
         """What `inference` is to get for the current image."""
         assert self._current is not None
         group, position = self._current.group, self._current.position
+        if not group.has_one_shape:
+            return self._from_similar_shapes(model, self._current), _image(self._current.sample)
         if group.results is not None:
             calls = iter(group.results)
             return StandInModel(model, lambda _: next(calls)[position : position + 1]), _image(
@@ -77,6 +91,15 @@ class Evaluation:
             return logits[:1]
 
         return StandInModel(model, run_and_keep), paddle.concat([_image(sample) for sample in group.samples])
+
+    def _from_similar_shapes(self, model: Any, member: Member) -> StandInModel:
+        assert self._similar is not None
+        group = member.group
+        if member.position == 0:
+            group.results = self._similar.run(list(map(_image, group.samples)))
+        if group.results is None:
+            return StandInModel(model, self._run)
+        return StandInModel(model, lambda _: group.results[member.position])
 
     def _run_group(self, model: Any, images: Any) -> Any:
         count = images.shape[0]
@@ -110,6 +133,21 @@ class Evaluation:
             if not gap <= _TOLERANCE * float(alone.max() - alone.min()):
                 return "gives an image other logits in a batch than alone"
         return ""
+
+
+def similar_shapes_for(arguments: Mapping[str, Any], patches: Patches) -> SimilarShapes | None:
+    """For a call of `evaluate` with these arguments. None unless it calls the model once for each image."""
+    model, dataset = list(arguments.values())[:2]
+    is_plain = not (arguments.get("aug_eval") or arguments.get("is_slide"))
+    if not is_plain or getattr(model, "data_format", "NCHW") != "NCHW" or not patches.options.eval_batch_size:
+        return None
+    return SimilarShapes(
+        partial(_logits, without_data_parallel(model)), type(model).__name__, len(dataset), patches
+    )
+
+
+def _logits(model: Any, images: Any) -> Any:
+    return model(images)[0]
 
 
 class StandInModel:

@@ -14,7 +14,7 @@ import paddle
 
 from anybatch._patching import Batching, Patches, name_files
 from anybatch._toolkits._old_paddle import restore_old_paddle
-from anybatch._toolkits.paddleseg._evaluation import Evaluation, StandInModel
+from anybatch._toolkits.paddleseg._evaluation import Evaluation, StandInModel, similar_shapes_for
 from anybatch._toolkits.paddleseg._multiple import InputSizes
 from anybatch._toolkits.paddleseg._padding import Padding
 
@@ -60,7 +60,8 @@ def _tracked(function: Callable[..., Any], name: str, calls: list[_Call], patche
             )
         call = _Call(name, dataset, InputSizes(model, patches), Padding.of(dataset, patches))
         if name == "evaluate":
-            call.evaluation = Evaluation(call.sizes, call.padding, patches)
+            similar = similar_shapes_for(bound.arguments, patches)
+            call.evaluation = Evaluation(call.sizes, call.padding, similar, patches)
         if calls:
             calls[-1].in_hand = []
         calls.append(call)

@@ -77,6 +77,8 @@ class PaddleArrays(traced.Arrays):
         return kernels.transpose(x, list(order))
 
     def broadcast_to(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        if x.dtype == paddle.bool:
+            return kernels.expand(x, list(shape))
         return self._moved(kernels.expand, x, list(shape))
 
     def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor:

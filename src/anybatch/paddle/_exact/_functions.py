@@ -83,7 +83,8 @@ def _new_tensor(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> 
     trace.recorder.stop("calls paddle.Tensor()")
 
 
-@replaces(paddle.autograd.PyLayer, "apply")
-@classmethod  # type: ignore[misc]
 def _own_gradient(trace: Trace, original: Original, kind: type, *args: Any, **kwargs: Any) -> None:
     trace.recorder.stop(f"calls the PyLayer {kind.__name__}")
+
+
+replaces(paddle.autograd.PyLayer, "apply")(classmethod(_own_gradient))

@@ -207,7 +207,7 @@ class Recorder:
         if name == "builtin.split" and self._entries[_pir.identity(values[0])].operand is None:
             return
         present = [value for value in values if _pir.identity(value)]
-        operands = [self.operand(value) if _pir.identity(value) else None for value in values]
+        operands: list[Any] = [self.operand(value) if _pir.identity(value) else None for value in values]
         has_gradient = any(map(self.has_gradient, present))
         results = operation.results()
         writes = False

@@ -157,7 +157,7 @@ def _arithmetic(name: str, *, is_reflected: bool) -> Callable[[Size, Any], Any]:
             return getattr(Value, f"__{'r' * is_reflected}{name}__")(self, other)
         left, right = (number, self.formula) if is_reflected else (self.formula, number)
         if name == "pow" and type(right) is int and right >= 0:
-            return self.sizes.of(np.prod([1, *[left] * right], dtype=object))
+            return self.sizes.of(math.prod([left] * right))
         if on_whole is not None and not (is_real(left) or is_real(right)):
             return self.sizes.of(on_whole(left, right))
         left, right = map(traced.for_one_sample, (left, right))

@@ -98,7 +98,7 @@ class State:
         lengths = list(map(len, chain(self._views, self._long)))
         return lengths, list(map(_describe_tensor, self._tensors)), list(map(_checksum, self._arrays))
 
-    def _search(self, model: Any) -> Iterator[Hashable]:
+    def _search(self, model: Any) -> Iterator[object]:
         """A token for everything that can be reached: its value if it is plain, and else its identity."""
         waiting = deque([(model, 0)])
         while waiting:

@@ -8,7 +8,7 @@ import paddle
 import paddle.nn.functional as F
 
 from anybatch._exact import traced
-from anybatch.paddle._exact._kernels._packing import PackingKernels
+from anybatch.paddle._exact._kernels._copying import CopyingKernels
 from anybatch.paddle._exact._kernels._padding import Region
 from anybatch.paddle._exact._pir import kernels
 
@@ -42,7 +42,7 @@ def pooled(
     return function(x, *sliding, ceil_mode, exclusive, layout, kind, False, adaptive, "EXPLICIT")
 
 
-class LayerKernels(PackingKernels):
+class LayerKernels(CopyingKernels):
     def convolve(self, x: Tensor, weight: Tensor, bias: None, groups: int, options: dict[str, Any]) -> Tensor:
         """It is transposed if the options include `output_padding`. Paddle adds a bias in a step of its own."""
         if x.ndim > weight.ndim:
@@ -169,8 +169,8 @@ class LayerKernels(PackingKernels):
 
         if frame.real is None and (where is None or not where.padding):
             return [train(x)]
-        places = self.real_places(x, where, frame)
-        return [self.unpacked(train(self.packed(x, places)), places)]
+        blocks = self.real_blocks(x, where, frame)
+        return [self.unpacked(train(self.packed(x, *blocks)), *blocks)]
 
     def recur(
         self,

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from anybatch._backends._paddle_versions import create
 from anybatch._dtypes import Array
 from anybatch._exact import traced
 from anybatch.paddle._exact._pir import kernels
@@ -80,11 +81,12 @@ class _Memory:
         self._owner = x
         address = x.data_ptr(), False
         self.__array_interface__ = {"shape": tuple(x.shape), "typestr": _IN_NUMPY[x.dtype], "data": address}
+        if not x.is_contiguous():
+            self.__array_interface__["strides"] = tuple(step * x.element_size() for step in x.get_strides())
 
 
 def memory_of(x: Tensor) -> Array:
-    """A view of a contiguous tensor, and a copy of another."""
-    return np.asarray(_Memory(x if x.is_contiguous() else kernels.assign(x.detach())))
+    return np.asarray(_Memory(x))
 
 
 class PaddingKernels(traced.Kernels):
@@ -131,7 +133,12 @@ class PaddingKernels(traced.Kernels):
 
     def copy(self, x: Tensor) -> Tensor:
         """A tensor with its own memory, and its own memory for its gradient."""
-        return kernels.assign(x)
+        if x.is_contiguous() or not (x.stop_gradient and is_in_reach(x)):
+            return kernels.assign(x)
+        # NumPy copies a transposed tensor several times faster.
+        result = create(paddle.empty, x.shape, dtype=x.dtype, like=x)
+        memory_of(result)[...] = memory_of(x)
+        return result
 
     def writable(self, x: Tensor, spare: bool) -> Tensor:
         """Outputs pass through here. The copy keeps the caller's gradient from the hooks that write to gradients."""

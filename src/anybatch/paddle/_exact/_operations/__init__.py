@@ -98,7 +98,7 @@ def _as_it_is(builder: Builder, operation: Operation, *, has_rule: bool) -> tupl
         # Without a rule, the operands' values may decide the shapes.
         require(has_rule)
         results = _described(function(*dummies(operands)))
-    forms = [(own.shape, own.dtype) for own in _listed(results)]
+    forms: list[tuple[Any, traced.DType]] = [(own.shape, own.dtype) for own in _listed(results)]
 
     def run(*tensors: traced.Tensor) -> list[traced.Tensor]:
         return function.listed(*tensors)[: len(forms)]

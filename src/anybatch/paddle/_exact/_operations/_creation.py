@@ -16,6 +16,7 @@ from anybatch.paddle._exact._operations._table import (
     Known,
     Operand,
     Operation,
+    constant_shape,
     reads,
     require,
 )
@@ -31,9 +32,9 @@ def filled(builder: Builder, shape: list[Dim], number: Any, dtype: traced.DType)
         number = builder.apply(rules.reshape, number, [])
     is_constant = not any(isinstance(length, Expr) or length is BATCH for length in shape)
     if is_constant and not isinstance(number, Computed):
-        count = math.prod(shape)
+        count = math.prod(constant_shape(shape))
         if count <= FEW and can_be_known(dtype):
-            return known([number] * count, shape, dtype)  # type: ignore[arg-type, operator]
+            return known([number] * count, constant_shape(shape), dtype)
         if not isinstance(number, Expr):
             return builder.constant(paddle.full(shape, number, dtype), dtype)
     return builder.apply(rules.full, shape, traced.for_one_sample(number), dtype=dtype)

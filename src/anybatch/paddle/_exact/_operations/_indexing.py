@@ -18,6 +18,7 @@ from anybatch.paddle._exact._operations._table import (
     Known,
     Operand,
     Operation,
+    constant_shape,
     numbers_in,
     reads,
     require,
@@ -55,7 +56,7 @@ def looked_up(
         by_axis = dict(zip(axes, tensors))
         return table[tuple(by_axis.get(axis, _WHOLE) for axis in range(x.rank))]
 
-    shape = pick(np.broadcast_to(0, x.shape), *[np.zeros(own.shape, int) for own in indices]).shape  # type: ignore[arg-type]
+    shape = pick(_dummy(x), *map(_dummy, indices)).shape
     return builder.shared(lambda *tensors: [pick(*tensors)], [x, *indices], [(shape, x.dtype)])[0]
 
 
@@ -113,10 +114,14 @@ def _is_constant(entry: Any) -> bool:
     return entry is None or (isinstance(entry, int) and entry is not BATCH)
 
 
+def _dummy(x: Operand) -> Any:
+    return np.broadcast_to(0, constant_shape(x.shape))
+
+
 def _of_shared(builder: Builder, x: Operand, index: tuple[Any, ...]) -> Operand:
     if isinstance(x, Known):
         return Known(x.numbers[index], x.dtype)
-    shape = np.broadcast_to(0, x.shape)[index].shape  # type: ignore[arg-type]
+    shape = _dummy(x)[index].shape
     return builder.shared(lambda own: [own[index]], [x], [(shape, x.dtype)])[0]
 
 

@@ -74,7 +74,7 @@ def on_each_number(
     else:
         formula = _on_numbers(function, tuple(x.dtype for x in operands))
 
-        def each(*numbers: Any) -> Any:  # type: ignore[misc]
+        def each(*numbers: Any) -> Any:
             own = map(traced.for_one_sample, numbers)
             return apply(formula, *own, real=category_of(dtype) == "float")
 
@@ -97,7 +97,7 @@ def worked_out(operation: Operation) -> Any:
         return Known(product(traced.shape_numbers(operation["x"])), operation.dtype)
     if operation.name not in _MOVES:
         return None
-    data = operation.arguments.get("x", operation.arguments.get("input"))
+    data: Any = operation.arguments.get("x", operation.arguments.get("input"))
     pieces = data if isinstance(data, list) else [data]
     others = [x for x in operation.arguments.values() if isinstance(x, Operand) and x is not data]
     if not are_known(pieces + others) or not all(x.shared for x in others):

@@ -115,7 +115,8 @@ def scale(builder: Builder, operation: Operation) -> Operand:
 
 @reads("clip", shared_too=True)
 def clip(builder: Builder, operation: Operation) -> Operand:
-    x, limits = operation["x"], [operation["min"], operation["max"]]
+    x: Operand = operation["x"]
+    limits = [operation["min"], operation["max"]]
     if all(isinstance(limit, Known) and limit.shared for limit in limits):
         return pointwise(builder, "clip", replay_of(operation)[0], [x], operation.dtype)
     for name, limit in zip(("maximum", "minimum"), limits):

@@ -24,7 +24,7 @@ def _transposed(builder: Builder, x: Operand) -> Operand:
     if not x.shared:
         return builder.apply(rules.permute, x, order)
     result = [x.shape[axis] for axis in order], x.dtype
-    return builder.shared(lambda own: [own.transpose(order)], [x], [result])[0]  # type: ignore[list-item]
+    return builder.shared(lambda own: [own.transpose(order)], [x], [result])[0]
 
 
 def _product(builder: Builder, a: Operand, b: Operand) -> Operand:

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from anybatch.paddle._exact._operations._table import Computed, Known, Operand, Operation, Tensor, require
+from anybatch.paddle._exact._operations._table import (
+    Computed,
+    Known,
+    Operand,
+    Operation,
+    Tensor,
+    constant_shape,
+    require,
+)
 from anybatch.paddle._exact._pir import current_place, kernels, signature
 
 
@@ -98,4 +106,4 @@ def flattened(results: Any) -> list[Any]:
 
 def dummies(operands: Sequence[Operand]) -> list[Tensor]:
     """Tensors on which an operation shows the shapes of its results. No operand is ragged."""
-    return [paddle.zeros([int(length) for length in x.shape], x.dtype) for x in operands]  # type: ignore[arg-type]
+    return [paddle.zeros(constant_shape(x.shape), x.dtype) for x in operands]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from anybatch._exact import Declined, Dim, Expr, traced
 
-
 Builder = traced.Builder
 Computed = traced.Computed
 Known = traced.Known
@@ -82,6 +81,11 @@ def require(condition: bool) -> None:
 
 def other_axes(rank: int, axes: Sequence[int]) -> list[int]:
     return [axis for axis in range(rank) if axis not in axes]
+
+
+def constant_shape(shape: Sequence[Dim]) -> tuple[int, ...]:
+    require(not is_ragged(shape))
+    return tuple(length for length in shape if isinstance(length, int))
 
 
 def is_ragged(shape: Sequence[Dim]) -> bool:
