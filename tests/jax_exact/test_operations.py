@@ -90,6 +90,15 @@ SEQUENCES = {
     "segments": jax.vmap(lambda x: jax.ops.segment_sum(x, (x[:, 0] > 0).astype(int), 2)),
     "attention": lambda x: jax.nn.dot_product_attention(*[x[:, :, None]] * 3, is_causal=True),
     "a reversed loop": recur,
+    "a loop over a length": lambda x: lax.fori_loop(
+        0, x.shape[1], lambda step, total: total * 0.5 + jnp.take(x, step, 1), x.sum(1)
+    ),
+    "lengths as indices": lambda x: (
+        x[:, x.shape[1] // 2] * x[:, x.shape[1] - 1] * isinstance(x.shape[1], int)
+    ),
+    "wrapping and empty padding": lambda x: jnp.pad(
+        jnp.pad(x, ((0, 0), (2, 1), (0, 0)), "wrap"), ((0, 0), (2, 0), (0, 0)), "maximum"
+    ),
     "a while loop": halve_until_small,
     "a branch for each sample": lambda x: lax.cond(x.sum() > 0, lambda y: y * 2, lambda y: y - y.max(), x),
     "a checkpoint": jax.checkpoint(lambda x: jnp.tanh(x - x.mean(1, keepdims=True))),

@@ -120,3 +120,8 @@ def test_equinox_weighs_the_real_elements_of_the_whole_batch():
 def test_samples_that_cannot_share_a_trace_cannot_train_batch_norm():
     with pytest.raises(ab.BatchError, match="BatchNorm in training needs all the samples"):
         exact(lambda x: plain(x) * (2 if x.shape[1] > 3 else 1))(BATCH, SIZES)
+
+
+def test_a_model_that_runs_per_sample_cannot_train_batch_norm():
+    with pytest.raises(ab.BatchError, match="BatchNorm in training needs all the samples"):
+        exact(lambda x: jax.debug.callback(len, x) or plain(x))(BATCH, SIZES)

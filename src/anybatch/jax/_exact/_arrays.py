@@ -99,6 +99,10 @@ class JaxArrays(traced.Arrays):
         return getattr(jnp, name)(*operands)
 
     def reduce(self, x: Tensor, how: str, axes: Sequence[int], keepdim: bool = False) -> Tensor:
+        if how in ("max", "min"):
+            # Unlike NumPy's, these take an empty axis.
+            extremes = (lax.reduce_max if how == "max" else lax.reduce_min)(x, tuple(axes))
+            return lax.expand_dims(extremes, tuple(axes)) if keepdim else extremes
         function = jax.nn.logsumexp if how == "logsumexp" else getattr(jnp, how)
         # NumPy's sums widen small integers.
         return self.cast(function(x, tuple(axes), keepdims=keepdim), x.dtype)

@@ -38,3 +38,8 @@ def counts_for_a_mean(frame: FrameType | None) -> bool:
         names.append(frame.f_code.co_name)
         frame = frame.f_back
     return names[0] == "_const" and {"pmean", "_axis_size"} <= set(names)
+
+
+def checks_an_index(frame: FrameType) -> bool:
+    """Whether this is where `x[index]` asks if an index is an int. It takes no symbolic length otherwise."""
+    return frame.f_code.co_name == "_is_integer_index"

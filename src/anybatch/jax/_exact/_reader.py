@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
 
 from anybatch._exact import BATCH, arguments, traced
 from anybatch._paths import Path
@@ -30,7 +30,6 @@ class JaxReader(traced.Reader):
     def __init__(self, function: Callable[..., Any], *, keeps_traces: bool = False) -> None:
         self.function = function
         self._keeps_traces = keeps_traces
-        self._has_statistics = False
         self.before_write: Callable[[Any], Any] = lambda value: value
         """Applied to each value that goes into the model's state."""
 
@@ -42,6 +41,24 @@ class JaxReader(traced.Reader):
         shared: list[traced.Computed],
     ) -> traced.Reading:
         lengths, writes = Lengths(builder.guards), StateWrites()
+        types = []
+        for x, tensor in zip(batches, given.batches):
+            shape = [lengths.wrap(traced.SAMPLES if length is BATCH else length) for length in x.shape]
+            types.append(jax.typeof(tensor).update(shape=tuple(shape)))
+        jaxpr, structure = self._trace(given, types, writes)
+        results = Walk(builder, lengths, not self._keeps_traces).closed(jaxpr, [*batches, *shared])
+        count, writers = len(structure.paths), writes.writers
+
+        def write_state(values: Sequence[Any]) -> None:
+            for write, value in zip(writers, values):
+                write(self.before_write(value))
+
+        return traced.Reading(results[:count], structure, results[count:], write_state)
+
+    def _trace(
+        self, given: arguments.Arguments, types: list[Any], writes: StateWrites
+    ) -> tuple[ClosedJaxpr, traced.Structure]:
+        """The jaxpr takes the batches and the shared arrays, and gives the outputs and the state."""
         structures = []
 
         def model(own: list[Any], common: list[Any]) -> list[Any]:
@@ -49,29 +66,30 @@ class JaxReader(traced.Reader):
             structures.append(structure)
             return tensors + writes.values
 
-        types = []
-        for x, tensor in zip(batches, given.batches):
-            shape = [lengths.wrap(traced.SAMPLES if length is BATCH else length) for length in x.shape]
-            types.append(jax.typeof(tensor).update(shape=tuple(shape)))
         with writes.around_trace():
             jaxpr = jax.make_jaxpr(model)(types, [jax.typeof(tensor) for tensor in given.shared])
-        self._has_statistics = any(_sums_over_batch(jaxpr.jaxpr))
-        results = Walk(builder, lengths, not self._keeps_traces).closed(jaxpr, [*batches, *shared])
-        count, writers = len(structures[0].paths), writes.writers
-
-        def write_state(values: Sequence[Any]) -> None:
-            for write, value in zip(writers, values):
-                write(self.before_write(value))
-
-        return traced.Reading(results[:count], structures[0], results[count:], write_state)
+        return jaxpr, structures[0]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.function(*args, **kwargs)
 
     def takes_batch_statistics(self, given: arguments.Arguments) -> bool:
-        return self._has_statistics or trains_batch_norm(
-            (self.function, *given.holding(given.batches, given.shared))
-        )
+        """A sum that keeps some axes is a statistic if it takes more elements from three samples than from two."""
+        if trains_batch_norm((self.function, *given.holding(given.batches, given.shared))):
+            return True
+        row = int(np.argmax(sum(table.sum(1) for table in given.tables if table is not None)))
+        sums = []
+        for count in (2, 3):
+            types = []
+            for tensor, table in zip(given.batches, given.tables):
+                shape = tensor.shape[1:] if table is None else table[row].tolist()
+                types.append(jax.ShapeDtypeStruct((count, *shape), tensor.dtype))
+            try:
+                sums.append(list(_summed_counts(self._trace(given, types, StateWrites())[0].jaxpr)))
+            except Exception:
+                # Python that reads values cannot be traced at all, and code for one sample not for two.
+                return False
+        return sums[0] != sums[1]
 
     def key(self, given: arguments.Arguments) -> Hashable | None:
         return () if self._keeps_traces else None
@@ -120,17 +138,10 @@ def _path(keys: Sequence[Any]) -> Path:
     return tuple(steps)
 
 
-def _sums_over_batch(jaxpr: Jaxpr) -> Iterator[bool]:
-    """For each sum, whether it takes the batch axis away and leaves others."""
+def _summed_counts(jaxpr: Jaxpr) -> Iterator[int]:
+    """For each sum that keeps some axes, how many elements go into one of its results."""
     for equation in jaxpr.eqns:
         if equation.primitive.name in ("reduce_sum", "psum") and equation.outvars[0].aval.shape:
-            lengths = [
-                equation.invars[0].aval.shape[axis]
-                for axis in equation.params["axes"]
-                if not isinstance(axis, str)
-            ]
-            yield any(
-                isinstance(length, Size) and traced.counts_samples(length.formula) for length in lengths
-            )
+            yield equation.invars[0].aval.size // max(equation.outvars[0].aval.size, 1)
     for inner in subjaxprs(jaxpr):
-        yield from _sums_over_batch(inner)
+        yield from _summed_counts(inner)

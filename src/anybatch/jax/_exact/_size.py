@@ -23,6 +23,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 from anybatch._exact import Dim, Expr, as_text, traced
 from anybatch.jax._exact._internals import (
     SymbolicDimension,
+    checks_an_index,
     counts_for_a_mean,
     counts_windows,
     reads_padding_amounts,
@@ -97,7 +98,7 @@ def _comparison(name: str, difference: Callable[[Any, Any], Any]) -> Callable[["
         if not _is_length(other):
             return getattr(self.dimension_as_value(), name)(other)
         margin = difference(self.formula, self.lengths.formula(other))
-        if isinstance(other, int) and _LONGER_THAN_ANY <= abs(other) < _TOKEN // 2:
+        if type(other) is int and _LONGER_THAN_ANY <= abs(other) < _TOKEN // 2:
             return bool(self.lengths.guards.example(margin) >= 0)
         return self.lengths.guards.holds(_Place(_asker()), np.greater_equal, margin, 0)
 
@@ -132,6 +133,14 @@ class Size(SymbolicDimension):  # type: ignore[misc]
     __le__ = _comparison("__le__", lambda a, b: b - a)
     __lt__ = _comparison("__lt__", lambda a, b: b - a - 1)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(length, int)` holds for the model and in an index. JAX and Keras find symbolic lengths by it."""
+        frame = _asker()
+        if checks_an_index(frame) or not (_is_jax(frame) or _module(frame).startswith("keras.")):
+            return int
+        return Size
+
     def __neg__(self) -> Any:
         return self * -1
 
@@ -142,7 +151,7 @@ class Size(SymbolicDimension):  # type: ignore[misc]
         return self.max(-self)
 
     def __pow__(self, power: Any, modulo: None = None) -> Any:
-        if isinstance(power, int) and power >= 0:
+        if type(power) is int and power >= 0:
             return self * self ** (power - 1) if power else 1
         return self.dimension_as_value() ** power
 
@@ -150,7 +159,11 @@ class Size(SymbolicDimension):  # type: ignore[misc]
         return self // other, self % other
 
     def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
-        return other // self, other % self
+        # `jnp.pad` wraps with the quotient as a number of copies.
+        if _is_length(other) and 0 <= other < self:
+            return 0, int(other)
+        number = self._number(_asker())
+        return other // number, other % number
 
     def max(self, other: Any) -> Any:
         frame, guards = _asker(), self.lengths.guards
@@ -259,9 +272,9 @@ def _module(frame: FrameType) -> str:
 
 
 def _asker() -> FrameType:
-    """The innermost frame outside of this module and NumPy."""
+    """The innermost frame outside of this module, and of the libraries that only pass a question on."""
     frame = sys._getframe(2)
-    while frame.f_back is not None and (_module(frame) == __name__ or _module(frame).startswith("numpy.")):
+    while frame.f_back is not None and f"{_module(frame)}.".startswith((f"{__name__}.", "numpy.", "abc.")):
         frame = frame.f_back
     return frame
 

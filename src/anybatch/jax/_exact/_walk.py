@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from anybatch._exact import BATCH, Declined, Dim, respec, traced
+from anybatch._exact import BATCH, Declined, Dim, respec, rules, traced
 from anybatch.jax._exact._arrays import varying_alike
 from anybatch.jax._exact._size import BATCH_DIVISOR, Lengths, Size
 
@@ -27,6 +27,7 @@ class Walk:
     """Whether gradients may be taken, so that custom derivatives must be kept."""
     averaged_counts: list[Dim] = field(default_factory=list)
     """How many elements each sample's mean had, in the BatchNorm layers of Equinox that are being read."""
+    caller: "Equation | None" = None
 
     def inside(self, builder: traced.Builder) -> "Walk":
         return replace(self, builder=builder)
@@ -94,7 +95,12 @@ class Equation:
         self.params: dict[str, Any] = {name: _with_plain_ints(value) for name, value in eqn.params.items()}
 
     def __str__(self) -> str:
-        return f"{self.name} at {source_info_util.summarize(self.eqn.source_info)}"
+        return f"{self.name} at {self.line()}"
+
+    def line(self) -> str:
+        """Inside one of JAX's own jitted functions, that of the call."""
+        own: str = source_info_util.summarize(self.eqn.source_info)
+        return own if own or self.walk.caller is None else self.walk.caller.line()
 
     @property
     def dtype(self) -> Any:
@@ -130,6 +136,8 @@ class Equation:
         if all(x.shared for x in operands) and self.name not in POINTWISE and not self.has_sizes():
             forms = [(variable.aval.shape, variable.aval.dtype) for variable in self.eqn.outvars]
             return [*self.builder.shared(self.bind, operands, forms, effect=bool(self.eqn.effects))]
+        if not self.eqn.primitive.multiple_results and 0 in self.shape:
+            return [self.builder.apply(rules.full, self.shape, 0, dtype=self.dtype)]
         results = OPERATIONS.get(self.name, _for_each_sample)(self, *operands)
         return [*map(self.checked, results if isinstance(results, list) else [results], self.eqn.outvars)]
 

@@ -6,14 +6,16 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
-from anybatch._exact import traced
+from anybatch._exact import Dim, traced
 from anybatch.jax._exact._walk import CALLS, Computed, Equation, Operand, register
 
 
 @register(CALLS, "jit", "closed_call", "call")
 def inline(equation: Equation, *operands: Operand) -> list[Operand]:
-    return equation.walk.closed(equation.params.get("jaxpr") or equation.params["call_jaxpr"], operands)
+    walk = replace(equation.walk, caller=equation)
+    return walk.closed(equation.params.get("jaxpr") or equation.params["call_jaxpr"], operands)
 
 
 @register(CALLS, "checkpoint", "remat", "remat2")
@@ -53,10 +55,14 @@ def scan(equation: Equation, *operands: Operand) -> list[Computed]:
 
 
 @register(CALLS, "while")
-def while_loop(equation: Equation, *operands: Operand) -> list[Computed]:
+def while_loop(equation: Equation, *operands: Operand) -> Sequence[Operand]:
     params = equation.params
     for_test = params["cond_nconsts"]
     fixed = for_test + params["body_nconsts"]
+
+    counted = _counted(equation, operands[fixed:])
+    if counted is not None:
+        return _as_scan(equation, operands[for_test:fixed], operands[fixed:], *counted)
 
     def test(inner: traced.Builder, constants: list[Operand], carries: list[Computed]) -> Operand:
         return equation.walk.inside(inner).closed(params["cond_jaxpr"], [*constants[:for_test], *carries])[0]
@@ -65,6 +71,46 @@ def while_loop(equation: Equation, *operands: Operand) -> list[Computed]:
         return equation.walk.inside(inner).closed(params["body_jaxpr"], [*constants[for_test:], *carries])
 
     return traced.while_loop(equation.builder, test, body, operands[:fixed], operands[fixed:])
+
+
+def _counted(equation: Equation, carries: Sequence[Operand]) -> tuple[Dim, Dim] | None:
+    """The bounds of a `fori_loop` over a length. For a sample alone that is a scan, which has a gradient."""
+    test, body = equation.params["cond_jaxpr"].jaxpr, equation.params["body_jaxpr"].jaxpr
+    if len(carries) < 2 or not all(isinstance(x, traced.Known) and not x.rank for x in carries[:2]):
+        return None
+    if [(own.primitive.name, own.invars, own.outvars) for own in test.eqns] != [
+        ("lt", test.invars[:2], test.outvars)
+    ]:
+        return None
+    counter, limit = body.invars[equation.params["body_nconsts"] :][:2]
+    if equation.params["cond_nconsts"] or body.outvars[1] is not limit:
+        return None
+    (step,) = [own for own in body.eqns if body.outvars[0] in own.outvars] or [None]
+    if step is None or step.primitive.name != "add" or step.invars[0] is not counter:
+        return None
+    first, last = (x.lengths()[0] for x in carries[:2])  # type: ignore[union-attr]
+    counts_by_one = getattr(step.invars[1], "val", None) == 1
+    return (
+        (first, last)
+        if counts_by_one and equation.builder.holds(np.greater_equal, last - first - 1, 0)
+        else None
+    )
+
+
+def _as_scan(
+    equation: Equation, constants: Sequence[Operand], carries: Sequence[Operand], first: Dim, last: Dim
+) -> list[Operand]:
+    def body(
+        inner: traced.Builder, given: list[Operand], own: list[Computed], items: list[Computed]
+    ) -> tuple[list[Operand], list[Operand]]:
+        inputs = [*given, own[0], carries[1], *own[1:]]
+        counter, _, *results = equation.walk.inside(inner).closed(equation.params["body_jaxpr"], inputs)
+        return [counter, *results], []
+
+    (counter, *results), _ = traced.scan(
+        equation.builder, body, constants, [carries[0], *carries[2:]], [], last - first
+    )
+    return [counter, carries[1], *results]
 
 
 @register(CALLS, "cond")
