@@ -34,7 +34,7 @@ from anybatch._exact._traced._routine import Routine
 _ATTEMPTS = 64
 _RECENT_DOUBTS = 12
 _REVISIONS = 4
-_ROUND_LENGTH = 256
+_ROUND_LENGTHS = (256, 32, 8)
 
 
 @dataclass(eq=False)
@@ -83,9 +83,21 @@ class Planner:
 
     def for_any_sizes(self) -> Plan | Failure:
         """For traced sizes. The first example is the padded input, with a round number for an unknown length."""
+        first = self._from_example(_ROUND_LENGTHS[0])
+        if all(isinstance(limit, int) for limit in self._sizes.limits.values()):
+            return first
+        # That number may be too long for the model, as for its table of positions.
+        for length in _ROUND_LENGTHS[1:]:
+            if isinstance(first, Failure) and isinstance(first.error, Declined):
+                found = self._from_example(length)
+                if isinstance(found, Plan):
+                    return found
+        return first
+
+    def _from_example(self, unknown_length: int) -> Plan | Failure:
         example = {}
         for size, limit in self._sizes.limits.items():
-            example[size] = limit if isinstance(limit, int) else _ROUND_LENGTH
+            example[size] = limit if isinstance(limit, int) else unknown_length
         fixed = {size for size, length in example.items() if length <= 1}
         for axis, length in self._reader.fixed_axes(self._arguments).items():
             if axis in self._sizes.symbols:
