@@ -2,6 +2,7 @@
 
 The tolerance is never loosened. Where the two differ, the loop runs again with its values disturbed in the last
 digits. If it moves as far, the program sits on a tie or magnifies rounding, and neither result is the better one.
+For a gradient, finite differences have the last word.
 """
 
 import contextlib
@@ -21,6 +22,8 @@ TOLERANCE = 1e-4
 _TRIALS = 8
 _ON_HOST = ("eager", "host")
 _GRAPHS = ("open", "static", "xla")
+# Finite differences see through these, and would side with an engine that ignores them.
+_SETS_GRADIENTS = re.compile("_gradient|Gradient|detach|no_grad|straight_through|running_sum")
 # A compiled function raises the framework's own error, with these words in it.
 _REFUSED_IN_THE_RUN = "exact cannot run some samples"
 # The planner catches every exception, and gives it as the reason for a fallback or a refusal. Only the model's own
@@ -72,7 +75,7 @@ class _Comparison:
         self._rows = [
             row for row in range(len(batch.samples) + len(batch.fillers)) if row not in batch.fillers
         ]
-        self._loop = Loop(framework, model, program, self._samples)
+        self._loop = Loop(framework, model, program, self._samples, only_weights=batch.only_weights)
         self._grad = batch.grad
         self._nearby = None
 
@@ -112,6 +115,8 @@ class _Comparison:
         if route == "xla" and self._marks_a_refusal(returned):
             return ("both raise" if isinstance(expected, Exception) else "refused"), "marked with NaN", ""
         if isinstance(expected, Exception):
+            if any(words in str(expected) for words in self._framework.needless_errors):
+                return "accepted", "", ""
             return "wrong", "only the loop raises", f"{type(expected).__name__}: {expected}"
         fallbacks = self._wrapper.fallbacks if route in _ON_HOST else []
         for reason in fallbacks:
@@ -281,17 +286,36 @@ class _Comparison:
         return gradients
 
     def _difference(self, route, found, expected):
-        theirs = _parts(expected)
-        for (kind, name), ours in _parts(found).items():
-            apart = distance(ours, theirs[kind, name])
-            if apart <= TOLERANCE or (kind == "gradient" and not _is_finite(expected.gradients, name)):
-                continue
-            for other in self._other_roundings(route):
-                if distance(_parts(other)[kind, name], theirs[kind, name]) >= min(apart / 4, 1e-2):
-                    return "ill-conditioned", "", ""
-            lines = [f"{kind} {name} is off by {apart:.2g}", f"exact: {_brief(ours)}"]
-            return "wrong", kind, "\n".join([*lines, f"loop:  {_brief(theirs[kind, name])}"])
-        return None
+        """The verdict on the first output that differs, or else on the gradient that differs most."""
+        ours, theirs = _parts(found), _parts(expected)
+        distances = {}
+        for (kind, name), array in ours.items():
+            apart = distance(array, theirs[kind, name])
+            if apart > TOLERANCE and (kind != "gradient" or _is_finite(expected.gradients, name)):
+                distances[kind, name] = apart
+        if not distances:
+            return None
+        part = next(iter(distances))
+        kind, name = part
+        if kind == "gradient":
+            part = kind, name = max(distances, key=distances.get)
+        for other in self._other_roundings(route):
+            if distance(_parts(other)[part], theirs[part]) >= min(distances[part] / 4, 1e-2):
+                return "ill-conditioned", "", ""
+        if kind == "gradient" and self._is_the_loops_fault(name, ours[part], theirs[part]):
+            self._result.loop_faults += 1
+            return None
+        detail = f"{kind} {name} is off by {distances[part]:.2g}"
+        return "wrong", kind, f"{detail}\nexact: {_brief(ours[part])}\nloop:  {_brief(theirs[part])}"
+
+    def _is_the_loops_fault(self, name, ours, theirs):
+        """A framework's own backward pass can be wrong. Finite differences must side with `exact` clearly."""
+        is_derivative = not any(_SETS_GRADIENTS.search(step.code) for step in self._program.steps)
+        if not is_derivative or not math.isfinite(distance(ours, theirs)):
+            return False
+        gap = np.linalg.norm(ours - theirs)
+        direction = (ours - theirs) / gap
+        return abs(self._loop.slope(name, direction) - np.vdot(ours, direction)) < gap / 5
 
 
 def _parts(outcome):

@@ -38,6 +38,12 @@ class _JaxModel(Model):
 
         return anybatch.jax.exact(with_weights if self._takes_weights else closed, with_sizes=True)
 
+    def state(self):
+        return self._weights
+
+    def set_state(self, state):
+        self._weights = state
+
     def call(self, function, inputs, sizes):
         if self._takes_weights:
             return function(vars(self.layers), *inputs, ("shared", *sizes))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_STEP = 3e-3
 _NOISE = 1e-6
 _NOISE_COUNT = 1009
 # Steps whose last digits depend on the order of a sum, or on how a compiler fuses them. The results of others are
@@ -31,7 +32,8 @@ class Outcome:
 
 
 class Loop:
-    def __init__(self, framework, model, program, samples):
+    def __init__(self, framework, model, program, samples, *, only_weights):
+        self._only_weights = only_weights
         self._framework = framework
         self._model = model
         self._program = program
@@ -52,8 +54,27 @@ class Loop:
             noise = generator.normal(0, _NOISE, _NOISE_COUNT).astype(np.float32)
             yield self._outcome(function, [*self._places.values(), noise])
 
+    def slope(self, name, direction):
+        """The loss's derivative along a direction of one weight or input, by a central difference."""
+        function = self._prepare("loop", grad=False)
+        before = self._model.state()
+        losses = []
+        for step in (-_STEP, _STEP):
+            places = dict(self._places)
+            if name in places:
+                places[name] = places[name] + step * direction
+            else:
+                self._model.set_state(before | {name: before[name] + step * direction})
+            outputs = self._outcome(function, list(places.values())).outputs
+            self._model.set_state(before)
+            floats = [y.astype(np.float64) for row in outputs for y in row if is_float(y)]
+            losses.append(sum(np.hypot(1, y[np.isfinite(y)] - 0.3).sum() for y in floats))
+        return (losses[1] - losses[0]) / (2 * _STEP)
+
     def _prepare(self, route, grad):
-        floats = [index for index, x in enumerate(self._places.values()) if x.dtype.kind == "f"]
+        floats = [index for index, x in enumerate(self._places.values()) if is_float(x)]
+        if self._only_weights:
+            floats = []
         return self._model.prepare(self._steps, route, differentiated=floats if grad else None)
 
     def _outcome(self, function, arrays):
@@ -103,7 +124,9 @@ class Loop:
         start = 0
         for scope, x, own in zip(scopes, moved, rows):
             part = together[step.defines][start : start + own.shape[0]]
-            scope[step.defines] = arrays.transpose(arrays.reshape(part, x.shape), np.argsort(order).tolist())
+            y = arrays.transpose(arrays.reshape(part, x.shape), np.argsort(order).tolist())
+            # Paddle 3.3 indexes a transposed view wrongly, and the real layer gives none.
+            scope[step.defines] = arrays.reshape(arrays.reshape(y, [-1]), y.shape)
             start += own.shape[0]
 
     def _with_noise(self, x, noise, number):

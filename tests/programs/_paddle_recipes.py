@@ -97,7 +97,10 @@ _add(
     """,
     ranks=_ANY,
 )
-_add("pointwise", "{paddle.{triu|tril}({x}, {0|1|-1})|`nn.PReLU({1|{c}})`({x})}", ranks=_SPATIAL)
+# The backward pass of PReLU ends the process in Paddle 3.3 unless its input needs a gradient.
+_add(
+    "pointwise", "{paddle.{triu|tril}({x}, {0|1|-1})|`nn.PReLU({1|{c}})`({x} * `weight(1)`)}", ranks=_SPATIAL
+)
 _add(
     "integers",
     """

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 # From best to worst. A program has the worst verdict of its batches.
 VERDICTS = ("right", "accepted", "ill-conditioned", "refused", "crashed", "wrong")
 # What can become of one batch on one route.
-OUTCOMES = ("batched", "fallback", "refused", "both raise", "ill-conditioned", "crashed", "wrong")
+OUTCOMES = ("batched", "fallback", "refused", "both raise", "accepted", "ill-conditioned", "crashed", "wrong")
 
 
 @dataclass

@@ -35,7 +35,7 @@ class _TensorFlowModel(Model):
         owner = _KerasModel(forward) if len(program.steps) % 3 == 0 else _Module(forward)
         self.layers = framework.make_layers(program.steps, owner)
         self._build(framework, program)
-        self._weights, self._statistics = {}, {}
+        self._variables, self._weights = {}, {}
         for step in program.steps:
             for attribute, _ in step.attributes:
                 self._initialise(attribute, getattr(owner, attribute))
@@ -55,17 +55,19 @@ class _TensorFlowModel(Model):
         for number, variable in enumerate(getattr(layer, "weights", [layer])):
             name = f"{attribute}.{number}"
             variable.assign(initial_value(name, variable.shape, positive="variance" in variable.name))
-            (self._weights if variable.trainable else self._statistics)[name] = variable
+            self._variables[name] = variable
+            if variable.trainable:
+                self._weights[name] = variable
 
     def wrapped(self):
         return anybatch.tensorflow.exact(self.layers, with_sizes=True)
 
     def state(self):
-        return {name: variable.numpy() for name, variable in self._statistics.items()}
+        return {name: variable.numpy() for name, variable in self._variables.items()}
 
     def set_state(self, state):
         for name, array in state.items():
-            self._statistics[name].assign(array)
+            self._variables[name].assign(array)
 
     def prepare(self, function, route, *, differentiated, open_axes=None):
         # AutoGraph converts what `run` calls, as it does in a user's training step.

@@ -74,12 +74,12 @@ class Model(ABC):
     def call(self, function, inputs, sizes):
         return function(*inputs, sizes[0] if len(inputs) == 1 else tuple(sizes))
 
+    @abstractmethod
     def state(self):
-        """The running statistics, as NumPy arrays."""
-        return {}
+        """The weights and the running statistics by name, as NumPy arrays."""
 
-    def set_state(self, state):
-        assert not state
+    @abstractmethod
+    def set_state(self, state): ...
 
 
 class TracingFramework(Framework):
@@ -93,6 +93,8 @@ class TracingFramework(Framework):
     channel_axis = -1
     integer_dtype = np.int32
     batch_count = 2
+    needless_errors: tuple[str, ...] = ()
+    """Words of the errors that the framework raises for steps with a clear meaning, which `exact` may compute."""
 
     @abstractmethod
     def routes(self, batch):
