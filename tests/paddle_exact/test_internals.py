@@ -29,6 +29,8 @@ def test_signatures_are_those_of_paddles_header():
         text = re.sub(r"\{[^}]*\}|, paddle::optional<[^=]*predefined_out.*", "", text)
         declared[name] = [part.partition("=")[0].split()[-1] for part in text.split(", ") if part]
     names = [name for name in READERS if name in declared and _pir.signature(name)]
+    # These two are always read by a rule.
+    names = [name for name in names if name not in ("empty", "empty_like")]
     assert len(names) > 150
     for name in names:
         assert [parameter.name for parameter in _pir.signature(name)] == declared[name], name

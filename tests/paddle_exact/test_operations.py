@@ -254,6 +254,7 @@ ON_SEQUENCES = {
     "conv1d_transpose": lambda x: F.conv1d_transpose(x.mT, weight(4, 2, 3), stride=2),
     "pool1d": lambda x: (F.max_pool1d(x.mT, 2), F.avg_pool1d(x.mT, 3, 1, 1), F.adaptive_max_pool1d(x.mT, 2)),
     "linear interpolation": lambda x: F.interpolate(x, [7], mode="linear", data_format="NWC"),
+    "sequence_mask": lambda x: F.sequence_mask((x[..., 0] > 0).sum(1), x.shape[1], "float32"),
     "time first": lambda x: F.softmax(x.transpose([1, 0, 2]), 0),
     "sinusoids": lambda x: (
         x + (paddle.arange(x.shape[1], dtype="float32")[:, None] / 10 ** paddle.arange(4.0)).sin()
@@ -309,6 +310,14 @@ def test_layers(function):
     # Paddle's recurrent layers have no gradient in evaluation mode.
     layer.training = isinstance(layer, nn.layer.rnn.RNNBase)
     assert_exact(layer, SEQUENCES)
+
+
+def test_a_recurrent_layer_takes_the_models_own_lengths():
+    paddle.seed(0)
+    layer = nn.LSTM(4, 3, direction="bidirect")
+    assert_exact(
+        lambda x: layer(x, sequence_length=(x[..., 0] > -1).sum(1)), SEQUENCES, weights=layer.parameters()
+    )
 
 
 def test_pixel_unshuffle():

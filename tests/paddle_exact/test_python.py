@@ -64,6 +64,12 @@ def partly_without_gradients(self, x):
     return first * frozen + used
 
 
+def fills_an_empty_tensor(self, x):
+    y = paddle.empty([1, x.shape[1] + 1, 4])
+    y[:, 0], y[:, 1:] = 1, x
+    return y
+
+
 def passes_sizes(self, x):
     self.linear.steps = x.shape[1]
     return x.sum(1) / self.linear.steps
@@ -99,7 +105,7 @@ class Reversed(paddle.autograd.PyLayer):
 
 
 def with_out(self, x):
-    result = paddle.empty_like(x)
+    result = paddle.zeros_like(x)
     paddle.matmul(x.detach(), self.linear.weight.detach(), out=result)
     return result
 
@@ -112,6 +118,11 @@ BATCHED = {
     "a comparison of shapes": lambda self, x: x * (x.shape == (x * 2).shape) * (x.shape[::2] == (1, 4)),
     "the batch's size": lambda self, x: x * len(x) + sum(range(x.shape[0] + 2)) + int(x.shape[0]),
     "NumPy on sizes": lambda self, x: x.sum() / np.prod(x.shape[1:]) + np.float32(2) * x.shape[1],
+    "NumPy's functions": lambda self, x: x.sum(1) / np.sqrt(x.shape[1]) * np.log(x.shape[1] + np.int64(1)),
+    "in_dynamic_mode": lambda self, x: x * paddle.in_dynamic_mode() * x.data,
+    "a new leaf": lambda self, x: x.detach().requires_grad_(True) * x,
+    "an empty tensor": fills_an_empty_tensor,
+    "recompute": lambda self, x: paddle.distributed.fleet.utils.recompute(self.linear, x),
     "isinstance": lambda self, x: (
         x * isinstance(x, paddle.Tensor) * isinstance(x.shape[1], int) * paddle.is_tensor(x)
     ),
@@ -132,7 +143,9 @@ ALONE = {
     "reads another view": writes_through_a_view,
     "calls the PyLayer Reversed": lambda self, x: Reversed.apply(x).mean(1),
     "plain number": swallows_errors,
-    "no rule covers empty": with_out,
+    "passes the argument out=": with_out,
+    "str": lambda self, x: x * len(f"{x.shape[1]}"),
+    "calls paddle.grad": lambda self, x: paddle.grad(x.square().sum(), x, create_graph=True)[0],
     "calls paddle.Tensor": lambda self, x: x + paddle.Tensor(np.ones(4, "float32")),
 }
 
@@ -181,7 +194,7 @@ def test_side_effects_happen_for_each_sample_of_each_call():
     counter = Module(counts_calls, calls=0)
     for model, count in ((counter, lambda: counter.calls), (Module(appends), lambda: len(seen))):
         fast = exact(model)
-        with pytest.warns(BatchWarning, match="sets the attribute 'calls'|changes a list"):
+        with pytest.warns(BatchWarning, match="sets the attribute 'calls'|a call changes"):
             fast(*pad(SEQUENCES))
         before = count()
         fast(*pad(SEQUENCES))
@@ -206,10 +219,38 @@ def test_a_write_to_a_buffer_is_not_lost():
     assert model.total.item() >= len(SEQUENCES)
 
 
-@pytest.mark.parametrize("draw", [random.random, np.random.rand])
-def test_a_random_choice_in_python_is_not_frozen(draw):
-    with pytest.warns(BatchWarning, match="draws random numbers"):
-        exact(Module(lambda self, x: x * draw()))(*pad(SEQUENCES))
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda self, x: x * random.random(),
+        lambda self, x: x * np.random.rand(),
+        lambda self, x: x * self.rng.random(),
+    ],
+    ids=["Python", "NumPy", "its own generator"],
+)
+def test_a_random_choice_in_python_is_not_frozen(function):
+    with pytest.warns(BatchWarning, match="draws random numbers|a call changes"):
+        exact(Module(function, rng=np.random.default_rng(0)))(*pad(SEQUENCES))
+
+
+def test_a_warning_names_what_makes_every_call_trace_again():
+    model = Module(lambda self, x: x, history=[])
+    fast = exact(model)
+
+    def train():
+        for step in range(8):
+            model.history.append(step)
+            fast(*pad(SEQUENCES))
+
+    with pytest.warns(BatchWarning, match="in every call.*the attribute 'history' of Module") as caught:
+        train()
+    assert len(caught) == 1
+
+
+def test_an_object_in_the_output_holds_real_tensors():
+    with pytest.warns(BatchWarning, match="returns an object of the class SimpleNamespace"):
+        results = exact(lambda x: (x, SimpleNamespace(y=x * 2))).per_sample(*pad(SEQUENCES))
+    np.testing.assert_array_equal(results[1][1].y[0], SEQUENCES[1] * 2)
 
 
 def traces_of(model):

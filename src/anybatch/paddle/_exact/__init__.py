@@ -6,6 +6,7 @@ _stand_ins  tensors in a trace                 _operations   which kind each ope
 _sizes      ragged lengths in a trace          _kernels      what the rules' steps do
 _layers     layers in a trace                  _arrays       the array functions for the shared kernels
 _functions  Paddle's functions in a trace      _pir          Paddle's private interfaces
+_callers    whose code is asking
 """
 
 from anybatch.paddle._exact._reader import PaddleReader

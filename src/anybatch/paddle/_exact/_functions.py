@@ -1,18 +1,22 @@
 """Those of Paddle's functions that would do otherwise in a program than in a plain call."""
 
+import random
 import sys
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import paddle
 
 from anybatch._exact import is_real, traced
-from anybatch.paddle._exact import _pir
+from anybatch.paddle._exact import _callers, _pir
 from anybatch.paddle._exact._operations import Operation, read
 from anybatch.paddle._exact._sizes import Size, number_of
 from anybatch.paddle._exact._stand_ins import Original, as_value, overwrite
 from anybatch.paddle._exact._trace import Trace, replaces
+
+_DRAWS = "random uniform randint choice shuffle sample"
 
 
 @replaces(*_pir.IN_PLACE_LOOKUP)
@@ -30,6 +34,17 @@ def _in_place(trace: Trace, original: Original, name: str) -> Any:
 
 replaces(*_pir.VIEW_TEST)(lambda trace, original, value: False)
 replaces(*_pir.CONVERSION)(lambda trace, original, tensor: as_value(trace, tensor))
+
+
+@replaces(paddle, "in_dynamic_mode")
+@replaces(paddle.framework, "in_dynamic_mode")
+def _is_eager(trace: Trace, original: Original) -> bool:
+    return _callers.is_the_model()
+
+
+@replaces(paddle.static, "gradients")
+def _gradients(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> None:
+    trace.recorder.stop("calls paddle.grad")
 
 
 @replaces(*_pir.NEW_TENSOR)
@@ -83,8 +98,15 @@ def _new_tensor(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> 
     trace.recorder.stop("calls paddle.Tensor()")
 
 
-def _own_gradient(trace: Trace, original: Original, kind: type, *args: Any, **kwargs: Any) -> None:
+def _own_gradient(trace: Trace, original: Original, kind: type, /, *args: Any, **kwargs: Any) -> None:
     trace.recorder.stop(f"calls the PyLayer {kind.__name__}")
 
 
-replaces(paddle.autograd.PyLayer, "apply")(classmethod(_own_gradient))
+replaces(paddle.autograd.PyLayer, "apply")(classmethod(_own_gradient))  # type: ignore[arg-type]
+
+
+@replaces(random, *_DRAWS.split(), "randrange", "choices", "gauss")
+@replaces(np.random, *_DRAWS.split(), "rand", "randn", "normal", "beta", "binomial", "permutation")
+def _draw(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> None:
+    """A trace would freeze the number. The generators' states tell nothing, since a loader's thread draws too."""
+    trace.recorder.stop("draws random numbers in Python or NumPy")

@@ -30,6 +30,7 @@ def _call(trace: Trace, original: Original, layer: Layer, *args: Any, **kwargs: 
     recorder = trace.recorder
     recorder.catch_up()
     caller = recorder.layer
+    recorder.layer = type(layer).__name__
     if id(layer) in trace.names:
         name = trace.names[id(layer)]
         recorder.layer = (

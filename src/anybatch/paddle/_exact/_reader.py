@@ -1,6 +1,6 @@
 """A Paddle model, as the shared driver of `exact` needs it."""
 
-import random
+import warnings
 from collections.abc import Hashable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,8 +9,10 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
+from anybatch._errors import BatchWarning
 from anybatch._exact import arguments, traced
 from anybatch._models import owner_of
+from anybatch._tree import children
 from anybatch.paddle._exact import _functions, _pir  # noqa: F401
 from anybatch.paddle._exact._arrays import PaddleArrays
 from anybatch.paddle._exact._kernels import PaddleKernels
@@ -21,6 +23,9 @@ from anybatch.paddle._exact._trace import Trace
 
 Arguments = arguments.Arguments
 
+_PLAIN_OUTPUTS = (type(None), bool, int, float, str, list, np.ndarray, np.generic)
+_TOO_MANY_TRACES = 5
+
 
 class PaddleReader(traced.Reader):
     kernels = PaddleKernels(PaddleArrays())
@@ -30,14 +35,21 @@ class PaddleReader(traced.Reader):
         self._state: State | None = None
         self._objects: list[Any] = []
         self._kept: Kept = {}
+        self._calls = self._last_traced_call = self._traced_in_a_row = 0
+        self._change: str | None = None
+        """What has changed since the last call."""
 
     def key(self, arguments: Arguments) -> Hashable:
+        self._calls += 1
+        self._change = None
         settings = paddle.is_grad_enabled(), paddle.get_default_dtype(), paddle.get_device()
         return self._state_for(arguments), settings, _pir.autocast_settings()
 
     def _state_for(self, arguments: Arguments) -> State:
         has_same_objects = list(map(id, self._objects)) == list(map(id, arguments.objects))
         if self._state is None or not (has_same_objects and self._state.is_current()):
+            if self._state is not None:
+                self._change = self._state.what_has_changed()
             self._objects = list(arguments.objects)
             self._state = State((self.model, *self._objects), self._kept)
         return self._state
@@ -49,19 +61,29 @@ class PaddleReader(traced.Reader):
         batches: list[traced.Computed],
         shared: list[traced.Computed],
     ) -> traced.Reading:
-        state, generators = self._state_for(arguments), _states_of_generators()
+        state = self._state_for(arguments)
         trace = Trace(builder, state.layers, _names_of_layers(self.model), self._kept)
         try:
             reading = self._trace(trace, arguments, batches, shared)
         finally:
-            is_unchanged = state.is_current()
-            if not is_unchanged:
-                state.restore()
-        if not is_unchanged:
-            raise traced.NoRule("the model changes a list, a dict or a variable that outlasts the call")
-        if generators != _states_of_generators():
-            raise traced.NoRule("the model draws random numbers in Python or NumPy")
+            change = None if state.is_current() else state.what_has_changed()
+            if change is not None:
+                state.remove_stand_ins()
+        if change is not None:
+            raise traced.NoRule(f"a call changes {change}")
+        self._warn_if_always_tracing()
         return reading
+
+    def _warn_if_always_tracing(self) -> None:
+        if self._last_traced_call != self._calls:
+            is_next = self._last_traced_call == self._calls - 1
+            self._traced_in_a_row = self._traced_in_a_row + 1 if is_next and self._change else 0
+            self._last_traced_call = self._calls
+            if self._traced_in_a_row == _TOO_MANY_TRACES:
+                message = (
+                    f"exact traces the model again in every call, which is slow: {self._change} changes."
+                )
+                warnings.warn(message, BatchWarning, stacklevel=1)
 
     def _trace(
         self,
@@ -79,6 +101,7 @@ class PaddleReader(traced.Reader):
             finally:
                 # An error of ours comes before any that it has caused.
                 recorder.catch_up()
+            _refuse_objects(output)
             tensors, structure = self.flatten(output)
             values = [as_value(trace, x) for x in tensors]
             with recorder.reading():
@@ -106,6 +129,11 @@ def _names_of_layers(model: Any) -> dict[int, str]:
     return {id(layer): name for name, layer in owner.named_sublayers(include_self=True)}
 
 
-def _states_of_generators() -> tuple[Any, ...]:
-    _, keys, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(keys).tobytes(), rest
+def _refuse_objects(output: Any) -> None:
+    """An object of another class may hold values of the program, which no run would replace."""
+    inside = children(output, lists=True)
+    if inside is not None:
+        for item in inside.values():
+            _refuse_objects(item)
+    elif not isinstance(output, (*_PLAIN_OUTPUTS, _pir.Value, paddle.Tensor)):
+        raise traced.NoRule(f"the model returns an object of the class {type(output).__name__}")

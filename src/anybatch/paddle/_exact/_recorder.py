@@ -16,7 +16,7 @@ import numpy as np
 import paddle
 
 from anybatch._exact import Declined, Expr, traced
-from anybatch.paddle._exact import _pir
+from anybatch.paddle._exact import _callers, _pir
 from anybatch.paddle._exact._arrays import category_of
 from anybatch.paddle._exact._operations import READERS, Operation, OutOfBounds, Result, detached, read
 
@@ -64,6 +64,8 @@ class _Entry:
     has_gradient: bool = False
     memory: _Memory = field(default_factory=_Memory)
     version: int = 0
+    source: str = ""
+    """The operation that made it."""
 
 
 class Recorder:
@@ -117,6 +119,8 @@ class Recorder:
         """Paddle calls this from C++ for each operand, where it cannot handle an error."""
         try:
             self.catch_up()
+            if _callers.may_pass_out():
+                self.stop("passes the argument out=")
         except Exception as error:
             self._error = error
         return self.captured(operand) if issubclass(type(operand), paddle.Tensor) else operand
@@ -124,7 +128,9 @@ class Recorder:
     def operand(self, value: Any) -> Any:
         entry = self._entries.get(_pir.identity(value))
         if entry is None or entry.operand is None:
-            self.stop("reads a result for which there is no rule")
+            self.stop(
+                f"reads a result of {entry.source if entry else 'an operation'} for which there is no rule"
+            )
         if entry.version != entry.memory.version:
             self.stop("writes to a tensor and then reads another view of it")
         return entry.operand
@@ -231,14 +237,15 @@ class Recorder:
         for index, value in enumerate(results):
             operand = found[index] if index < len(found) else None
             if _pir.identity(value):
-                self._keep(value, operand, has_gradient)
+                self._keep(value, _Entry(operand, has_gradient, source=name))
                 if name in _VIEWS or name in ("builtin.split", "builtin.slice"):
                     self._share_memory(self._entries[_pir.identity(value)], values[0])
         if writes:
             self.overwrite(values[0], results[0])
 
-    def _keep(self, value: Any, operand: Any, has_gradient: bool) -> None:
-        entry = self._entries[_pir.identity(value)] = _Entry(operand, has_gradient)
+    def _keep(self, value: Any, entry: _Entry) -> None:
+        self._entries[_pir.identity(value)] = entry
+        operand = entry.operand
         if not isinstance(operand, Operand):
             return
         entry.has_gradient &= category_of(operand.dtype) in ("float", "complex")

@@ -63,7 +63,7 @@ class Sizes:
         """The number that all samples have."""
         number = traced.for_one_sample(number)
         if isinstance(number, Expr):
-            self.recorder.stop("needs a size as a plain number, as int(), range() and math.sqrt() do")
+            self.recorder.stop("needs a size as a plain number, as int(), range(), str() and math.sqrt() do")
         return number
 
 
@@ -71,8 +71,19 @@ class Size(Value):  # type: ignore[misc]
     formula: Expr
     sizes: Sizes
 
-    # NumPy's numbers leave an operation with a size to the size.
-    __array_ufunc__ = None
+    def __array_ufunc__(self, function: np.ufunc, method: str, *operands: Any) -> Any:
+        """NumPy's functions of sizes and numbers, and the operators of its own numbers."""
+        numbers = list(map(number_of, operands))
+        if method != "__call__" or any(number is None for number in numbers):
+            return NotImplemented
+        if function in _TESTS.values():
+            return self.sizes.holds(function, *numbers)
+        on_whole = next((own for own, ufunc in _ARITHMETIC.values() if ufunc is function), None)
+        if on_whole is not None and not any(map(is_real, numbers)):
+            return self.sizes.of(on_whole(*numbers))
+        example = function(*[1.0 if is_real(number) else 1 for number in numbers])
+        own = map(traced.for_one_sample, numbers)
+        return self.sizes.of(apply(function, *own, real=example.dtype.kind == "f"))
 
     def __bool__(self) -> bool:
         return self.sizes.holds(np.not_equal, self.formula, 0)

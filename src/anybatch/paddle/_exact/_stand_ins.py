@@ -4,7 +4,6 @@ Left alone, a value would give -1 for a ragged length, fail `isinstance(x, paddl
 eager tensor would crash the process at its first use, since no tracer is there.
 """
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +13,7 @@ import paddle
 
 from anybatch._backends._paddle_versions import HAS_SHAPE_CLASS
 from anybatch._exact import is_real, product, traced
-from anybatch.paddle._exact import _pir
+from anybatch.paddle._exact import _callers, _pir
 from anybatch.paddle._exact._operations import (
     ARITHMETIC,
     COMPARISONS,
@@ -30,41 +29,12 @@ from anybatch.paddle._exact._trace import Trace, replaces
 Original = Callable[..., Any]
 
 _READS_VALUES = "reads a tensor's values in Python"
-# It compares the lengths to no effect, and a guard on that would split the batch.
-_NEEDS_NO_SIZES = frozenset([_pir.code_of(paddle.nn.functional.interpolate)])
-_OWN_CODE = ("paddle.", "anybatch.")
-_MODELS_OF_PADDLE = ("paddle.vision.models", "paddle.audio.features")
-_DESCRIBING = frozenset(
-    {
-        "dim",
-        "dtype",
-        "is_dist",
-        "name",
-        "ndim",
-        "ndimension",
-        "persistable",
-        "place",
-        "placements",
-        "process_mesh",
-    }
-    | {"shape", "size", "stop_gradient", "trainable", "type"}
+_DESCRIBING = (
+    "dim dtype is_dist name ndim ndimension persistable place shape size stop_gradient trainable type"
 )
-_OPERATORS = [
-    *(f"__{side}{name}__" for name in (*ARITHMETIC, "matmul", "and", "or", "xor") for side in ("", "r")),
-    *(
-        f"__{name}__"
-        for name in (*COMPARISONS, "neg", "pos", "abs", "invert", "getitem", "setitem", "deepcopy")
-    ),
-    *(
-        f"__{name}__"
-        for name in ("bool", "int", "float", "complex", "lshift", "rshift", "rlshift", "rrshift")
-    ),
-]
-
-
-def _caller() -> Any:
-    """The frame that has asked for an attribute: behind this function, the method and its replacement."""
-    return sys._getframe(3)
+"""The attributes of an eager tensor that need no tracer."""
+_BINARY = (*ARITHMETIC, "matmul", "and", "or", "xor", "lshift", "rshift")
+_OTHER_OPERATORS = "neg pos abs invert getitem setitem deepcopy bool int float complex"
 
 
 def as_value(trace: Trace, x: Any) -> Any:
@@ -77,16 +47,18 @@ def as_value(trace: Trace, x: Any) -> Any:
 @replaces(Value, "__getattribute__")
 def _value_attribute(trace: Trace, original: Original, value: Any, name: str) -> Any:
     if name == "__class__":
-        return _class(value, _caller().f_globals.get("__name__", ""))
+        return _class(value) if _callers.is_the_model() else type(value)
     if name == "__array__" and type(value) is Size:
         # NumPy then takes it for an object, and computes with its operators.
         raise AttributeError(name)
+    if name == "data":
+        return value.detach()
     if name == "place":
         return _pir.current_place()
     if name not in ("shape", "size"):
         return original(value, name)
     with trace.recorder.reading():
-        if _caller().f_code in _NEEDS_NO_SIZES or not value.is_dense_tensor_type():
+        if _callers.needs_no_sizes() or not value.is_dense_tensor_type():
             return original(value, name)
         lengths = traced.shape_numbers(trace.recorder.operand(value))
     if name == "size":
@@ -94,10 +66,8 @@ def _value_attribute(trace: Trace, original: Original, value: Any, name: str) ->
     return (Shape if HAS_SHAPE_CLASS else list)(map(trace.sizes.of, lengths))
 
 
-def _class(value: Any, module: str) -> Any:
-    """`isinstance` believes this. Paddle's own functions must know that they have a value."""
-    if module.startswith(_OWN_CODE) and not module.startswith(_MODELS_OF_PADDLE):
-        return type(value)
+def _class(value: Any) -> Any:
+    """`isinstance` believes this."""
     if type(value) is Size:
         return float if is_real(value.formula) else int
     return paddle.Tensor
@@ -105,9 +75,13 @@ def _class(value: Any, module: str) -> Any:
 
 @replaces(Value, "__setattr__")
 def _set_attribute(trace: Trace, original: Original, value: Any, name: str, setting: Any) -> None:
-    if name == "stop_gradient" and setting:
+    if name in ("data", "grad"):
+        trace.recorder.stop(f"sets a tensor's {name}")
+    if name == "stop_gradient":
+        # The operation that made the value is read first, with the setting that it has given it.
         with trace.recorder.reading():
-            trace.recorder.stop_gradient(value)
+            if setting:
+                trace.recorder.stop_gradient(value)
     original(value, name, setting)
 
 
@@ -149,6 +123,11 @@ replaces(Value, "__index__")(lambda trace, original, value: int(value.item()))
 @replaces(paddle.Tensor, "__array__", "__index__", "__dlpack__", "__repr__", "__str__", "__format__")
 def _reads_values(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> None:
     trace.recorder.stop(_READS_VALUES)
+
+
+@replaces(Size, "__repr__", "__str__", "__format__")
+def _spell_size(trace: Trace, original: Original, size: Size, *format_spec: str) -> str:
+    return format(trace.sizes.plain(size.formula), *format_spec)
 
 
 def _operator(
@@ -252,7 +231,7 @@ def _fill(trace: Trace, original: Original, target: Any, value: float = 0) -> An
 
 @replaces(paddle.Tensor, "__getattribute__")
 def _tensor_attribute(trace: Trace, original: Original, tensor: Any, name: str) -> Any:
-    if name in _DESCRIBING or name.startswith("__") or not hasattr(paddle.Tensor, name):
+    if name in _DESCRIBING.split() or name.startswith("__") or not hasattr(paddle.Tensor, name):
         return original(tensor, name)
     return getattr(trace.recorder.captured(tensor), name)
 
@@ -261,5 +240,5 @@ def _tensor_operator(name: str, trace: Trace, original: Original, tensor: Any, *
     return getattr(trace.recorder.captured(tensor), name)(*args)
 
 
-for _name in _OPERATORS:
-    replaces(paddle.Tensor, _name)(partial(_tensor_operator, _name))
+for _name in (*_BINARY, *[f"r{name}" for name in _BINARY], *COMPARISONS, *_OTHER_OPERATORS.split()):
+    replaces(paddle.Tensor, f"__{_name}__")(partial(_tensor_operator, f"__{_name}__"))

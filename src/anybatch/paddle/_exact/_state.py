@@ -8,6 +8,7 @@ Finding all this takes many milliseconds, so it is done once, and leaves a live 
 only compares what the views hold with what they held.
 """
 
+import pickle
 import sys
 import zlib
 from argparse import Namespace
@@ -16,6 +17,7 @@ from collections.abc import Collection, Hashable, Iterator
 from functools import partial
 from itertools import chain
 from operator import attrgetter, is_
+from random import Random
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -51,7 +53,8 @@ class State:
         self._variables: list[tuple[dict[str, Any], str]] = []
         self._cells: list[CellType] = []
         self._tensors: list[Any] = []
-        self._arrays: list[Any] = []
+        self._summed: list[Any] = []
+        """Arrays and random generators, which count with a checksum."""
         self._seen: dict[int, Any] = {}
         self._key = tuple(self._search(model))
         self._copies = [container.copy() for container in self._containers]
@@ -68,10 +71,10 @@ class State:
     def is_current(self) -> bool:
         return self._measure() == self._measures and all(map(is_, self._read_contents(), self._contents))
 
-    def restore(self) -> None:
-        """Take out what a trace has left in containers and variables."""
+    def remove_stand_ins(self) -> None:
+        """Put back each container and variable in which a trace has left a value of its program."""
         for container, copy in zip(self._containers, self._copies):
-            if len(container) == len(copy) and all(map(is_, _items(container), _items(copy))):
+            if not _holds_stand_in(list(_items(container)), self._seen):
                 continue
             container.clear()
             if isinstance(container, (dict, set)):
@@ -80,13 +83,27 @@ class State:
                 container.extend(copy)
         values = iter(self._contents)
         for (namespace, name), value in zip(self._variables, values):
-            if value is _ABSENT:
-                namespace.pop(name, None)
-            else:
+            if _holds_stand_in(namespace.get(name), self._seen):
                 namespace[name] = value
         for cell, value in zip(self._cells, values):
-            if value is not _ABSENT:
-                cell.cell_contents = value
+            if _holds_stand_in(_in_cell(cell), self._seen):
+                cell.cell_contents = None if value is _ABSENT else value
+
+    def what_has_changed(self) -> str:
+        """For a message."""
+        owners = {id(vars(layer)): layer for layer in self.layers.values()}
+        for container, copy in zip(self._containers, self._copies):
+            for name, value in container.items() if id(container) in owners else ():
+                is_same = copy.get(name) is value and not self._has_grown(value)
+                if not is_same:
+                    return f"the attribute {name!r} of {type(owners[id(container)]).__name__}"
+        for (namespace, name), value in zip(self._variables, self._contents):
+            if namespace.get(name) is not value or self._has_grown(value):
+                return f"the variable {name!r}"
+        return "something that the model can read"
+
+    def _has_grown(self, item: Any) -> bool:
+        return any(own is item and len(own) != len(copy) for own, copy in zip(self._containers, self._copies))
 
     def _read_contents(self) -> list[Any]:
         contents = [namespace.get(name, _ABSENT) for namespace, name in self._variables]
@@ -96,7 +113,7 @@ class State:
 
     def _measure(self) -> tuple[list[Any], ...]:
         lengths = list(map(len, chain(self._views, self._long)))
-        return lengths, list(map(_describe_tensor, self._tensors)), list(map(_checksum, self._arrays))
+        return lengths, list(map(_describe_tensor, self._tensors)), list(map(_checksum, self._summed))
 
     def _search(self, model: Any) -> Iterator[object]:
         """A token for everything that can be reached: its value if it is plain, and else its identity."""
@@ -126,8 +143,8 @@ class State:
             return self._parts_of_container(item)
         if isinstance(item, paddle.Tensor):
             self._tensors.append(item)
-        elif isinstance(item, np.ndarray):
-            self._arrays.append(item)
+        elif isinstance(item, (np.ndarray, np.random.Generator, np.random.RandomState, Random)):
+            self._summed.append(item)
         elif isinstance(item, FunctionType):
             return self._parts_of_function(item)
         elif isinstance(item, MethodType):
@@ -204,6 +221,16 @@ def _items(container: Any) -> Iterator[Any]:
     return chain(container, container.values()) if isinstance(container, dict) else iter(container)
 
 
+def _holds_stand_in(item: Any, known: Collection[int], depth: int = 0) -> bool:
+    """Objects that were known before are looked at in their own turn."""
+    if isinstance(item, _pir.Value):
+        return True
+    if id(item) in known or depth > _DEEPEST:
+        return False
+    parts = _items(item) if isinstance(item, (dict, list, tuple, set, deque)) else ()
+    return any(_holds_stand_in(part, known, depth + 1) for part in parts)
+
+
 def _in_cell(cell: CellType) -> Any:
     try:
         return cell.cell_contents
@@ -235,5 +262,8 @@ def _has_settings(item: Any) -> bool:
     return _is_the_users(type(item).__module__) and type(item).__dictoffset__ != 0
 
 
-def _checksum(array: Any) -> Hashable:
-    return array.shape, array.dtype, zlib.crc32(array.tobytes())
+def _checksum(item: Any) -> Hashable:
+    """Of an array or a random generator."""
+    if isinstance(item, np.ndarray):
+        return item.shape, item.dtype, zlib.crc32(item.tobytes())
+    return zlib.crc32(pickle.dumps(item))

@@ -117,8 +117,6 @@ class LayerKernels(CopyingKernels):
         eps: float,
         centre: bool,
     ) -> Tensor:
-        if not centre:
-            return kernels.rms_norm(x, weight, list(last), eps)[0]
         weight, bias = (own if own is None or own.ndim == 1 else own.flatten() for own in (weight, bias))
         return kernels.layer_norm(x, weight, bias, eps, x.ndim - len(last))
 
@@ -183,15 +181,23 @@ class LayerKernels(CopyingKernels):
         frame: traced.RunFrame,
         key: int | None,
     ) -> list[Tensor]:
-        """All the sequences of all the samples as one batch. `x` is `[B, steps, sequences, features]`."""
+        """All the sequences of all the samples as one batch. `x` is `[B, steps, sequences, features]`.
+
+        A last state of integers holds the lengths that the model itself gives.
+        """
         rows, _, sequences, _ = x.shape
+        given = [] if states[-1].is_floating_point() else [states[-1]]
+        states = states[: len(states) - len(given)]
         lengths = None
         if key is not None and min(frame.lengths(key)) < x.shape[1]:
             lengths = paddle.to_tensor(np.repeat(frame.lengths(key), sequences).astype(np.int32))
+        for limits in given:
+            limits = self.cast(limits.flatten(), paddle.int32)
+            lengths = limits if lengths is None else paddle.minimum(lengths, limits)
         x, *states = (self.moved_axis(own, 0, 1).flatten(1, 2) for own in (x, *states))
         dropout_state, options = settings
         output, _, last = kernels.rnn(x, states, weights, lengths, dropout_state, *options)
         results = []
         for own in (output, *last):
             results.append(self.moved_axis(own.reshape([own.shape[0], rows, sequences, -1]), 1, 0))
-        return results
+        return results + given

@@ -59,8 +59,6 @@ _RANDOM = frozenset(
     {"binomial", "class_center_sample", "dirichlet", "fused_dropout_add", "gumbel_softmax", "multinomial"}
     | {"poisson", "randperm", "rrelu", "standard_gamma", "truncated_gaussian_random"}
 )
-# A program ignores the argument `out=`, which would leave such a tensor unwritten.
-_UNWRITTEN = frozenset({"empty", "empty_like"})
 
 
 def read(builder: Builder, operation: Operation) -> tuple[Any, ...]:
@@ -88,7 +86,6 @@ def read(builder: Builder, operation: Operation) -> tuple[Any, ...]:
 
 def _as_it_is(builder: Builder, operation: Operation, *, has_rule: bool) -> tuple[Any, ...]:
     """Paddle's own function, once if the operands are shared, and else for each sample."""
-    require(operation.name not in _UNWRITTEN)
     function, operands = replay_of(operation)
     require(not any(is_ragged(x.shape) for x in operands))
     is_shared = all(x.shared for x in operands)

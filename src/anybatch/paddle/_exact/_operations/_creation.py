@@ -9,7 +9,7 @@ import paddle
 from anybatch._exact import BATCH, Dim, Expr, rules, traced
 from anybatch.paddle._exact._arrays import category_of
 from anybatch.paddle._exact._operations._numbers import FEW, can_be_known, known
-from anybatch.paddle._exact._operations._pointwise import pointwise
+from anybatch.paddle._exact._operations._pointwise import converted, pointwise
 from anybatch.paddle._exact._operations._table import (
     Builder,
     Computed,
@@ -40,14 +40,14 @@ def filled(builder: Builder, shape: list[Dim], number: Any, dtype: traced.DType)
     return builder.apply(rules.full, shape, traced.for_one_sample(number), dtype=dtype)
 
 
-@reads("full full_with_tensor", shared_too=True)
+@reads("empty full full_with_tensor", shared_too=True)
 def full(builder: Builder, operation: Operation) -> Operand:
-    return filled(builder, operation.numbers("shape"), operation["value"], operation.dtype)
+    return filled(builder, operation.numbers("shape"), operation.arguments.get("value", 0), operation.dtype)
 
 
-@reads("full_like", shared_too=True)
+@reads("empty_like full_like", shared_too=True)
 def full_like(builder: Builder, operation: Operation) -> Operand:
-    return filled(builder, list(operation["x"].shape), operation["value"], operation.dtype)
+    return filled(builder, list(operation["x"].shape), operation.arguments.get("value", 0), operation.dtype)
 
 
 @reads("full_int_array", shared_too=True)
@@ -117,3 +117,15 @@ def meshgrid(builder: Builder, operation: Operation) -> list[Operand]:
         alone = [length if own == axis else 1 for own, length in enumerate(shape)]
         grids.append(builder.apply(rules.expand, builder.apply(rules.reshape, line, alone), shape))
     return grids
+
+
+@reads("sequence_mask")
+def sequence_mask(builder: Builder, operation: Operation) -> Operand:
+    lengths, count = operation["x"], _whole_if_it_is(operation.number("max_len"))
+    # Without a count, the longest of the lengths decides the shape.
+    require(builder.holds(np.greater, count, 0))
+    places = builder.apply(rules.arange, 0, count, 1, exact_up_to=None, dtype=lengths.dtype)
+    ends = builder.apply(rules.unsqueeze, lengths, lengths.rank)
+    return converted(
+        builder, builder.pointwise("less", paddle.less_than, [places, ends], paddle.bool), operation.dtype
+    )

@@ -1,4 +1,4 @@
-"""Batch, layer, group, instance and RMS normalisation."""
+"""Batch, layer, group and instance normalisation."""
 
 from anybatch._exact import Declined, rules
 from anybatch.paddle._exact._operations._shapes import channels_first, in_layout
@@ -26,16 +26,16 @@ def batch_norm(builder: Builder, operation: Operation) -> Operand:
     return in_layout(builder, y, layout)
 
 
-@reads("layer_norm rms_norm")
+@reads("layer_norm")
 def layer_norm(builder: Builder, operation: Operation) -> Operand:
-    x, centres = operation["x"], operation.name == "layer_norm"
-    last = x.shape[operation["begin_norm_axis"] :] if centres else operation["normalized_shape"]
-    weights = operation["scale"], operation.arguments.get("bias")
+    x = operation["x"]
+    last = x.shape[operation["begin_norm_axis"] :]
+    weights = operation["scale"], operation["bias"]
     require(len(last) == 1 or all(own is None or own.shared for own in weights))
     if any(own is not None for own in weights):
         # Paddle's weights are flat, so they do not say how long each of the axes is.
         last = [builder.guards.example(length) for length in last]
-    return builder.apply(rules.layer_norm, x, last, *weights, eps=operation["epsilon"], centre=centres)
+    return builder.apply(rules.layer_norm, x, last, *weights, eps=operation["epsilon"])
 
 
 @reads("group_norm instance_norm")

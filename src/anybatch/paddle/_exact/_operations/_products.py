@@ -72,13 +72,16 @@ def einsum(builder: Builder, operation: Operation) -> Operand:
 @reads("rnn")
 def recurrent(builder: Builder, operation: Operation) -> tuple[Computed, None, list[Computed]]:
     """The outputs, the state of its dropout, and the last states."""
-    require(operation["sequence_length"] is None)
-    x, states = operation["x"], operation["pre_state"]
+    x, states = operation["x"], list(operation["pre_state"])
+    count = len(states)
+    if operation["sequence_length"] is not None:
+        # The rule takes a number for each sequence as one more state.
+        states.append(builder.apply(rules.reshape, operation["sequence_length"], [1, -1, 1]))
     names = "dropout_prob", "is_bidirec", "input_size", "hidden_size", "num_layers", "mode", "seed", "is_test"
     width = operation["hidden_size"] * (2 if operation["is_bidirec"] else 1)
     output, *last = builder.apply_several(
         rules.recurrent,
-        [x.dtype] * (1 + len(states)),
+        [own.dtype for own in (x, *states)],
         x,
         states,
         operation["weight_list"],
@@ -86,7 +89,7 @@ def recurrent(builder: Builder, operation: Operation) -> tuple[Computed, None, l
         settings=[operation["dropout_state_in"], [operation[name] for name in names]],
         outcome_shape=(1, 1, width),
     )
-    return output, None, last
+    return output, None, last[:count]
 
 
 @reads("cross_entropy_with_softmax")
