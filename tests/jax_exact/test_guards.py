@@ -128,3 +128,16 @@ def test_outputs_keep_their_structure_and_their_batch_axis():
     assert filler is None
     alone = model(2.0, {"x": SAMPLES[1][None], "label": batch["label"][1:2]})
     assert_close([own[1]["states"], *own[1]["rest"][:2]], [alone["states"], *alone["rest"][:2]])
+
+
+@pytest.mark.filterwarnings("ignore::anybatch.BatchWarning")
+def test_a_count_of_one_is_not_taken_for_the_batch_axis():
+    batch = np.array([[1.0, -1.0, -1.0], [2.0, 3.0, 9.0]], np.float32)
+    assert exact(lambda x: x[x > 0])(batch, [3, 2]).tolist() == [[1, 0], [2, 3]]
+
+
+def test_python_values_that_differ_between_samples_make_no_batch():
+    fast = exact(lambda x: (x, int(x.shape[1])))
+    with pytest.raises(ab.BatchError, match="per_sample"):
+        fast(BATCH, SIZES)
+    assert [own[1] for own in fast.per_sample(BATCH, SIZES)[:3]] == [6, 3, 4]

@@ -15,12 +15,17 @@ from anybatch._exact._traced._reader import Reader
 def run_alone(reader: Reader, arguments: Arguments, rows: Sequence[int]) -> list[Outputs]:
     """Each sample's outputs, as those of a batch of one."""
     found = [reader.flatten(_call(reader, arguments, row, copies=1)) for row in rows]
+    forms = [(tuple(structure.paths), tuple(len(x.shape) for x in tensors)) for tensors, structure in found]
     axes: dict[Any, list[int | None]] = {}
-    outputs = []
-    for row, (tensors, structure) in zip(rows, found):
-        form = tuple(structure.paths), tuple(len(x.shape) for x in tensors)
+    for row, form, (tensors, _) in zip(rows, forms, found):
         if form not in axes:
             axes[form] = _batch_axes(reader, arguments, row, tensors)
+        # A count of what a sample holds also doubles, but it is not 1 in every sample.
+        axes[form] = [
+            None if axis is None or x.shape[axis] != 1 else axis for x, axis in zip(tensors, axes[form])
+        ]
+    outputs = []
+    for form, (tensors, structure) in zip(forms, found):
         leaves = []
         for x, axis in zip(tensors, axes[form]):
             shape = [length for own, length in enumerate(x.shape) if own != axis]

@@ -60,10 +60,11 @@ def joined(kernels: Kernels, parts: Sequence[tuple[Array, Outputs]], count: int)
     arrays = kernels.arrays
     first_rows, first = parts[0]
     for rows, part in parts:
-        if list(part.structure.paths) != list(first.structure.paths) or _forms(part) != _forms(first):
+        if _forms(part) != _forms(first) or not _have_equal_values(part.structure, first.structure):
             raise BatchError(
-                f"The outputs of batch items {first_rows[0]} and {rows[0]} differ in structure, rank or type, so "
-                "they make no batch. To get each sample's own output, use predict(model, samples)."
+                f"The outputs of batch items {first_rows[0]} and {rows[0]} make no batch: they differ in structure, "
+                "rank or type, or in a value that is no array. To get each sample's own output, use "
+                "exact(model).per_sample(batch, sizes)."
             )
     places = np.concatenate([rows for rows, _ in parts])
     order = np.full(count, len(places))
@@ -89,4 +90,15 @@ def joined(kernels: Kernels, parts: Sequence[tuple[Array, Outputs]], count: int)
 
 
 def _forms(outputs: Outputs) -> list[tuple[Any, ...]]:
-    return [(leaf.axis, len(leaf.tensor.shape), leaf.tensor.dtype) for leaf in outputs.leaves]
+    leaves = zip(outputs.structure.paths, outputs.leaves)
+    return [(path, leaf.axis, len(leaf.tensor.shape), leaf.tensor.dtype) for path, leaf in leaves]
+
+
+def _have_equal_values(one: Structure, other: Structure) -> bool:
+    if len(one.others) != len(other.others):
+        return False
+    for a, b in zip(one.others, other.others):
+        is_plain = isinstance(a, (int, float, complex, str, bytes, list, np.generic, np.ndarray))
+        if a is not b and not (is_plain and np.array_equal(a, b)):
+            return False
+    return True

@@ -30,6 +30,8 @@ class Structure:
 
     paths: Sequence[Path]
     rebuild: Callable[[Sequence[Tensor]], Any]
+    others: Sequence[Any] = ()
+    """The leaves that are no arrays."""
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,11 @@ class Reader(ABC):
 
     def flatten(self, output: Any) -> tuple[list[Tensor], Structure]:
         found: dict[Path, Tensor] = {}
+        others: list[Any] = []
 
         def without_array(path: Path, leaf: Any) -> Any:
             if not self.kernels.arrays.is_array(leaf):
+                others.append(leaf)
                 return leaf
             found[path] = leaf
             return None
@@ -109,7 +113,7 @@ class Reader(ABC):
             by_path = dict(zip(paths, tensors))
             return _map_leaves(by_path.get, template, ())
 
-        return list(found.values()), Structure(paths, rebuilt)
+        return list(found.values()), Structure(paths, rebuilt, others)
 
 
 def _map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path) -> Any:

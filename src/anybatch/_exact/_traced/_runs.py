@@ -72,9 +72,9 @@ def run_traced(
     is_source = real & arrays.elementwise("equal", arrays.arange(sizes.rows), first)
     values = {}
     for size, column in sizes.columns.items():
-        values[size] = _with_copies(kernels, column, real, is_source, kernels.integers(sizes.limits[size]))
+        values[size] = kernels.with_copies(column, real, is_source, kernels.integers(sizes.limits[size]))
     inputs = [
-        _with_copies(kernels, batch, real, is_source, arrays.asarray(1, batch.dtype)) for batch in batches
+        kernels.with_copies(batch, real, is_source, arrays.asarray(1, batch.dtype)) for batch in batches
     ]
 
     run_sizes = TracedSizes(arrays, sizes.rows, real, values, sizes.limits)
@@ -119,16 +119,6 @@ def _refusal(
         if place is not None:
             lines.append(f"\n  batch item {row}, of sizes {tuple(lengths)}, does not fit {place}")
     return f"{_REFUSED}{some(lines)}\n{_ADVICE}"
-
-
-def _with_copies(kernels: Kernels, x: Tensor, real: Tensor, is_source: Tensor, otherwise: Tensor) -> Tensor:
-    """The source's row in those that are not real. A sum finds it, so that a sharded batch need not be gathered."""
-    arrays, rank = kernels.arrays, len(x.shape)
-    alone = arrays.where(kernels.column(is_source, rank), arrays.stop_gradient(x), arrays.asarray(0, x.dtype))
-    how = "any" if arrays.category(x.dtype) == "bool" else "sum"
-    source = kernels.cast(arrays.reduce(alone, how, [0], True), x.dtype)
-    source = arrays.where(arrays.reduce(is_source, "any", [0]), source, otherwise)
-    return arrays.where(kernels.column(real, rank), x, source)
 
 
 def _as_batch(kernels: Kernels, x: Tensor, spec: Spec, real: Tensor | None, refused: Tensor | None) -> Tensor:

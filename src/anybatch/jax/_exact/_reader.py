@@ -124,7 +124,7 @@ class JaxReader(traced.Reader):
             waiting = iter(values)
             return jax.tree.unflatten(tree, [next(waiting) if leaf is _ARRAY else leaf for leaf in template])
 
-        return tensors, traced.Structure(paths, rebuild)
+        return tensors, traced.Structure(paths, rebuild, [leaf for leaf in template if leaf is not _ARRAY])
 
 
 _ARRAY = object()

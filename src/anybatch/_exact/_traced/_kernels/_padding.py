@@ -83,6 +83,17 @@ class PaddingKernels:
             first = self.arrays.narrow(first, axis, 0, 1)
         return self.arrays.where(where.real, x, self.arrays.stop_gradient(first))
 
+    def with_copies(self, x: Tensor, real: Tensor, is_source: Tensor, otherwise: Tensor) -> Tensor:
+        """The source's row in those that are not real. A sum finds it, so that a sharded batch is not gathered."""
+        arrays, rank = self.arrays, len(x.shape)
+        alone = arrays.where(
+            self.column(is_source, rank), arrays.stop_gradient(x), arrays.asarray(0, x.dtype)
+        )
+        how = "any" if arrays.category(x.dtype) == "bool" else "sum"
+        source = self.cast(arrays.reduce(alone, how, [0], True), x.dtype)
+        source = arrays.where(arrays.reduce(is_source, "any", [0]), source, otherwise)
+        return arrays.where(self.column(real, rank), x, source)
+
     def writable(self, x: Tensor, spare: bool) -> Tensor:
         """No kernel here writes to a tensor."""
         return x
