@@ -3,7 +3,7 @@
     python examples/train_keras_detector.py path/to/images path/to/instances.json
 
 Each cell of a stride-32 grid predicts whether a box is centred in it, that box's size, and its class.
-Evaluation batches only images of one padded shape, so its AP is that of batch size 1.
+Evaluation runs padded batches through `exact`, so its AP is that of batch size 1.
 """
 
 import argparse
@@ -46,8 +46,20 @@ def samples(folder, truth):
 
 
 def evaluation_batches(dataset, batch_size):
-    """Each image gets the padding that it would get alone, and no more."""
-    return ab.tensorflow.batch(dataset, batch_size, layouts=LAYOUTS, bucket_by="image", mixing=0)
+    return ab.tensorflow.batch(dataset, batch_size, layouts=LAYOUTS, bucket_by="image", with_sizes=True)
+
+
+def exact_predictor(model):
+    """A function of padded images and their sizes, which gives each image the outputs that it gets alone."""
+    fast = ab.tensorflow.exact(model)
+
+    @tf.function(reduce_retracing=True)
+    def predict(images, sizes):
+        # Alone too, an image is padded with zeros to a multiple of the stride. The model is to see that much.
+        multiples = tf.constant([STRIDE, STRIDE, 1], sizes.dtype)
+        return fast(images, -(-sizes // multiples) * multiples, training=False)
+
+    return predict
 
 
 def with_targets(batch):
@@ -88,11 +100,11 @@ def small_detector(classes):
     )
 
 
-def detect(model, batches):
+def detect(predict, batches):
     """The best boxes of each image in its own pixels, as COCO results."""
     results = []
-    for batch in batches:
-        outputs = model.predict_on_batch(batch["image"])
+    for batch, sizes in batches:
+        outputs = predict(batch["image"], sizes["image"]).numpy()
         rows, columns = np.indices(outputs.shape[1:3])
         centres = outputs[..., 1:3] + np.stack([columns, rows], -1)
         boxes = STRIDE * np.concatenate([centres, np.exp(outputs[..., 3:5])], -1)
@@ -135,7 +147,7 @@ def main(arguments=None):
     training = batches.map(with_targets).repeat()
     model.fit(training, epochs=options.epochs, steps_per_epoch=options.steps, shuffle=False, verbose=2)
     evaluated = evaluation_batches(dataset, options.eval_batch_size).take(options.eval_batches)
-    average_precision(detect(model, evaluated), truth)
+    average_precision(detect(exact_predictor(model), evaluated), truth)
 
 
 if __name__ == "__main__":

@@ -45,15 +45,14 @@ def test_batched_evaluation_gives_the_ap_of_batch_size_one_where_plain_padding_d
     # Its statistics are those of the whole canvas, so padding reaches every cell.
     model = keras.Sequential([EXAMPLE["small_detector"](2), keras.layers.GroupNormalization(groups=-1)])
 
-    def detect(batches):
-        return EXAMPLE["detect"](model, batches)
+    def plain(images, sizes):
+        return model(images)
 
-    alone = detect(ab.tensorflow.batch(dataset, 1, layouts=EXAMPLE["LAYOUTS"]))
+    alone = EXAMPLE["detect"](plain, EXAMPLE["evaluation_batches"](dataset, 1))
     # The model's own detections at batch size 1 serve as labels, so no training is needed for a high AP.
     truth = as_truth(alone, labelled.imgs.values())
-    batches = list(EXAMPLE["evaluation_batches"](dataset, 4))
-    assert len(batches) < 10
     expected = EXAMPLE["average_precision"](alone, truth)
-    assert EXAMPLE["average_precision"](detect(batches), truth) == pytest.approx(expected, abs=1e-6)
-    padded = detect(ab.tensorflow.batch(dataset, 4, layouts=EXAMPLE["LAYOUTS"]))
-    assert EXAMPLE["average_precision"](padded, truth) < expected - 0.1
+    batches = list(ab.tensorflow.batch(dataset, 4, layouts=EXAMPLE["LAYOUTS"], with_sizes=True))
+    exact = EXAMPLE["detect"](EXAMPLE["exact_predictor"](model), batches)
+    assert EXAMPLE["average_precision"](exact, truth) == pytest.approx(expected, abs=1e-6)
+    assert EXAMPLE["average_precision"](EXAMPLE["detect"](plain, batches), truth) < expected - 0.1

@@ -1,5 +1,6 @@
 """TensorFlow's array functions, for eager tensors and for graphs whose shapes may be unknown."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "remainder": tf.math.floormod,
     "trunc": lambda x: tf.sign(x) * tf.floor(tf.abs(x)),
 }
+_FIND_THE_OPERATION = "To see which operation refuses it: tf.config.run_functions_eagerly(True)"
 _REDUCTIONS = {
     "all": tf.reduce_all,
     "any": tf.reduce_any,
@@ -113,10 +115,19 @@ class TensorFlowArrays(traced.Arrays):
         return tf.range(length)
 
     def take(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
+        if axis == 0:
+            # Along the first axis the gradient would be sparse, and the model's own is not.
+            return tf.squeeze(tf.gather(tf.expand_dims(x, 0), index, axis=1), 0)
         return tf.gather(x, index, axis=axis)
 
     def take_each(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
-        return tf.gather(x, index, axis=axis, batch_dims=1)
+        # The gradient of `tf.gather` with batch_dims transposes twice.
+        shape, count = self.shape(x), self.shape(index)[1]
+        lines = math.prod(shape[1:axis])
+        starts = self.reshape(tf.range(shape[0] * lines) * shape[axis], [shape[0], lines, 1])
+        flat = self.reshape(x, [shape[0] * lines * shape[axis], *shape[axis + 1 :]])
+        taken = self.take(flat, tf.reshape(starts + index[:, None], [-1]), 0)
+        return self.reshape(taken, [*shape[:axis], count, *shape[axis + 1 :]])
 
     def take_along_axis(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
         others = [other for other in range(len(x.shape)) if other != axis]
@@ -200,6 +211,30 @@ class TensorFlowArrays(traced.Arrays):
         steps = length if isinstance(length, int) else None
         return carries, [_with_shape(array.stack(), [steps, *x.shape]) for array, x in zip(collected, like)]
 
+    def while_loop(
+        self,
+        goes_on: Callable[[list[Tensor]], Tensor],
+        body: Callable[[list[Tensor]], list[Tensor]],
+        carries: list[Tensor],
+    ) -> list[Tensor]:
+        if tf.executing_eagerly():
+            return super().while_loop(goes_on, body, carries)
+
+        def step(values: list[Tensor]) -> list[list[Tensor]]:
+            return [[_with_shape(new, old.shape) for new, old in zip(body(values), values)]]
+
+        return list(tf.while_loop(goes_on, step, [carries])[0])
+
+    def switch(
+        self,
+        index: Tensor,
+        branches: Sequence[Callable[[list[Tensor]], list[Tensor]]],
+        operands: list[Tensor],
+    ) -> list[Tensor]:
+        # A branch without results would not be kept for its effects.
+        calls = [lambda branch=branch: [tf.zeros(()), *branch(operands)] for branch in branches]
+        return list(tf.switch_case(index, calls)[1:])
+
     def map_rows(self, function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]) -> list[Tensor]:
         def body(carries: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
             return carries, list(function(*items))
@@ -213,7 +248,7 @@ class TensorFlowArrays(traced.Arrays):
         failing = tf.where(passes, -1, tf.range(tf.size(passes)))
         first = tf.maximum(tf.reduce_max(failing), 0)
         sizes = tf.stack([table for table in tables if table.shape.rank], 1)
-        shown = [message, "batch item", first, "has the sizes", sizes[first]]
+        shown = [message, "batch item", first, "has the sizes", sizes[first], _FIND_THE_OPERATION]
         check = tf.raw_ops.Assert(condition=tf.reduce_all(passes), data=shown, summarize=16)
         with tf.control_dependencies([check]):
             return tf.identity(passes)

@@ -1,22 +1,32 @@
 """The private parts of TensorFlow and Keras that `exact` uses. tests/tensorflow_exact/test_internals.py tests each."""
 
 from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
 from typing import Any
 
 import tensorflow as tf
 
+from anybatch._errors import BatchError
+
 ATTACHED = ("_keras_mask", "_keras_logits")
 """The attributes under which Keras lets a mask, or the logits of a softmax, travel with a tensor."""
 
 
+def function_graphs(op: tf.Operation, attribute: str) -> list[tf.Graph]:
+    """The graphs of the functions that an operation calls, as they were traced, so with their custom gradients."""
+    named = op.get_attr(attribute)
+    graphs = []
+    for function in named if isinstance(named, list) else [named]:
+        graph = op.graph
+        while graph._get_function(function.name) is None:
+            graph = graph.outer_graph
+        graphs.append(graph._get_function(function.name).graph)
+    return graphs
+
+
 def function_graph(op: tf.Operation, attribute: str) -> tf.Graph:
-    """The graph of a function that an operation calls, as it was traced, so with its custom gradients."""
-    name = op.get_attr(attribute).name
-    graph = op.graph
-    while graph._get_function(name) is None:
-        graph = graph.outer_graph
-    return graph._get_function(name).graph
+    return function_graphs(op, attribute)[0]
 
 
 def gradient_override(op: tf.Operation) -> str | None:
@@ -61,6 +71,20 @@ def call_with_autograph(function: Callable[..., Any], args: Any, kwargs: Any) ->
     return tf.__internal__.autograph.tf_convert(_call, enabled)(function, args, kwargs)
 
 
+def entry_point(function: Callable[..., Any]) -> Any:
+    """A function that autograph leaves alone when its caller is converted, and whose errors keep their type."""
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BatchError as error:
+            error.ag_pass_through = True  # type: ignore[attr-defined]
+            raise
+
+    return tf.autograph.experimental.do_not_convert(run)
+
+
 def mark_as_read(variable: tf.Variable) -> None:
     """Have the gradient tapes and the graph watch a variable, as a read through the variable itself would."""
     import_module("tensorflow.python.ops.resource_variable_ops").variable_accessed(variable)
@@ -83,6 +107,10 @@ def take_added_losses(model: Any) -> list[tf.Tensor]:
         for index in reversed(range(len(held))):
             if getattr(held[index], "graph", None) is graph:
                 taken.append(held.pop(index))
+        if not held and layer._losses:
+            # Without any from a call, Keras 2 would hand out those of the graph that the model was built in.
+            with tf.init_scope():
+                held.append(tf.zeros(()))
     return taken
 
 

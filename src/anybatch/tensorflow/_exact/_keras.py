@@ -12,11 +12,18 @@ import tensorflow as tf
 from anybatch._errors import BatchError
 from anybatch._exact import traced
 from anybatch.tensorflow._exact._calls import Calls
-from anybatch.tensorflow._exact._internals import compilation_of
+from anybatch.tensorflow._exact._internals import compilation_of, entry_point
 from anybatch.tensorflow._exact._module import StandIn
+from anybatch.tensorflow._exact._replay import names
 from anybatch.tensorflow._exact._training import Steps, flattened, unflattened
 
 keras = tf.keras
+
+_OF_A_RUN = names("""
+    compiled compiled_loss compiled_metrics history jit_compile loss optimizer run_eagerly steps_per_execution
+    stop_evaluating stop_predicting stop_training train_tf_function
+""")
+"""What Keras sets on the model that is being compiled or run."""
 
 
 class _AddedLoss(keras.layers.Layer):  # type: ignore[misc,name-defined]
@@ -68,7 +75,7 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
             "Save the model itself, as exact(model).save(path) does, and wrap it after loading."
         )
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         output, added_loss = self._calls.run(args, kwargs)
         self._added_loss([tf.zeros(())] if added_loss is None else [tf.zeros(()), added_loss])
@@ -140,22 +147,16 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
         arrays = [unflattened(np.asarray(values), np.asarray(shapes)) for values, shapes in lines]
         return self._predicted.rebuild([None, *arrays])[1]
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @entry_point
     def train_step(self, data: Any) -> Any:
         return self._steps.train(data)
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @entry_point
     def test_step(self, data: Any) -> Any:
         return self._steps.test(data)
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @entry_point
     def predict_step(self, data: Any) -> Any:
         real, outputs = self._steps.predict(data)
         vars(self)["_predicted"] = outputs.structure
         return [flattened(real, leaf) for leaf in outputs.leaves[1:]]
-
-
-_OF_A_RUN = frozenset(
-    ["compiled", "history", "jit_compile", "loss", "optimizer", "run_eagerly", "steps_per_execution", "stop_evaluating", "stop_predicting", "stop_training", "train_tf_function", "compiled_loss", "compiled_metrics"]
-)
-"""What Keras sets on the model that is being compiled or run."""

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from anybatch._exact import traced
 from anybatch.tensorflow._exact._arrays import ARRAYS
+from anybatch.tensorflow._exact._internals import is_compiling
 
 Tensor = traced.Tensor
 Length = traced.Length
@@ -15,7 +16,77 @@ _CUBIC_TABLE = 1024
 """`ResizeBicubic` looks its weights up in a table with so many steps."""
 
 
+def _runs_op_by_op_on_a_cpu() -> bool:
+    """There a select that broadcasts takes several times as long as a copy. XLA fuses it, and a GPU does not mind."""
+    return not is_compiling() and not tf.config.get_visible_devices("GPU")
+
+
 class TensorFlowKernels(traced.Kernels):
+    def with_copies(self, x: Tensor, real: Tensor, is_source: Tensor, otherwise: Tensor) -> Tensor:
+        if len(x.shape) == 1 or not _runs_op_by_op_on_a_cpu():
+            return super().with_copies(x, real, is_source, otherwise)
+        source = tf.stop_gradient(x)[self.arrays.argmax(tf.cast(is_source, tf.int32), 0, True)]
+        source = tf.where(tf.reduce_any(is_source), source, otherwise)
+        places = tf.where(~real)
+        copies = self.arrays.broadcast_to(source, [self.arrays.shape(places)[0], *self.arrays.shape(source)])
+        return tf.tensor_scatter_nd_update(x, places, copies)
+
+    def region(
+        self,
+        rank: int,
+        axes: tuple[int, ...],
+        sizes: Sequence[Tensor],
+        lengths: Sequence[Length],
+        frame: traced.RunFrame,
+        keys: tuple[int, ...],
+        device: object,
+    ) -> traced.Region:
+        if len(axes) == 1 or not _runs_op_by_op_on_a_cpu():
+            return super().region(rank, axes, sizes, lengths, frame, keys, device)
+        # An outer product is much faster than an `and` that broadcasts.
+        first, *others = (tf.sequence_mask(size, length, tf.float32) for size, length in zip(sizes, lengths))
+        for line in others:
+            first = tf.matmul(self.arrays.reshape(first, [frame.rows, -1, 1]), line[:, None])
+        by_axis = dict(zip(axes, lengths))
+        shape = [frame.rows, *[by_axis.get(axis, 1) for axis in range(1, rank)]]
+        return traced.Region(self.arrays.reshape(first > 0, shape), axes, frame, keys)
+
+    def fill(self, x: Tensor, where: traced.Region, value: Any, spare: bool) -> Tensor:
+        if not x.dtype.is_floating or not _runs_op_by_op_on_a_cpu():
+            return super().fill(x, where, value, spare)
+        outer = where.axes[-1] + 1
+        if all(axis in where.axes or x.shape[axis] == 1 for axis in range(1, outer)):
+            return self._overwritten(x, where.real, outer, value)
+        if value == 0:
+            return tf.math.multiply_no_nan(x, tf.cast(where.real, x.dtype))
+        return super().fill(x, where, value, spare)
+
+    def _overwritten(self, x: Tensor, real: Tensor, outer: int, value: Any) -> Tensor:
+        """`real` has the first `outer` axes of `x`. TensorFlow writes in place, so this costs only the padding."""
+        places = tf.where(~self.squeeze(real, range(outer, len(x.shape))))
+        shape = [self.arrays.shape(places)[0], *self.arrays.shape(x)[outer:]]
+        return tf.tensor_scatter_nd_update(x, places, tf.fill(shape, self.arrays.asarray(value, x.dtype)))
+
+    def shift(
+        self, x: Tensor, axis: int, amount: Any, least: int, most: int, length: Length, fill: Any
+    ) -> Tensor:
+        if not self.arrays.is_array(amount) or not _runs_op_by_op_on_a_cpu():
+            return super().shift(x, axis, amount, least, most, length, fill)
+        shape = self.arrays.shape(x)
+        index = self.line(length) - self.column(amount, 2)
+        inside = self.along((index >= 0) & (index < shape[axis]), axis + 1, axis)
+        inside = self.arrays.broadcast_to(inside, [*shape[:axis], length])
+        inside = self.arrays.reshape(inside, [*shape[:axis], length, *[1] * (len(shape) - axis - 1)])
+        return self._overwritten(self.take(x, axis, index), inside, axis + 1, fill)
+
+    def matrix_product(self, a: Tensor, b: Tensor) -> Tensor:
+        if len(a.shape) == 2 or len(b.shape) > 2:
+            return tf.matmul(a, b)
+        # With a batch of small matrices on the left, the weights would be read again for each.
+        *outer, inner = self.arrays.shape(a)
+        product = tf.matmul(self.arrays.reshape(a, [-1, inner]), b)
+        return self.arrays.reshape(product, [*outer, self.arrays.shape(b)[1]])
+
     def unsqueeze(self, x: Tensor, axis: int) -> Tensor:
         return tf.expand_dims(x, axis)
 
@@ -24,7 +95,7 @@ class TensorFlowKernels(traced.Kernels):
         return tf.squeeze(x, gone) if gone else x
 
     def split(self, x: Tensor, lengths: Sequence[int], axis: int) -> list[Tensor]:
-        return list(tf.split(x, list(lengths), axis))
+        return list(tf.split(x, len(lengths) if len(set(lengths)) == 1 else list(lengths), axis))
 
     def unbind(self, x: Tensor, axis: int) -> list[Tensor]:
         return list(tf.unstack(x, axis=axis))

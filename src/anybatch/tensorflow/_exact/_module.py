@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from anybatch._models import signature_of
 from anybatch.tensorflow._exact._calls import Calls
+from anybatch.tensorflow._exact._internals import entry_point
 
 
 def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool = False) -> Any:
@@ -114,10 +115,9 @@ class ExactModule(StandIn, tf.Module):  # type: ignore[misc]
         # A module finds its variables through its attributes.
         vars(self).update(_calls=calls, _model=calls.model)
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        output, added_loss = self._calls.run(args, kwargs)
-        return output
+        return self._calls.run(args, kwargs)[0]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name.startswith("_"):

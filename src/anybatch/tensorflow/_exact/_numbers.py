@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from anybatch._exact import Expr, apply, is_real, round_down, traced
-from anybatch.tensorflow._exact._replay import Replay
+from anybatch.tensorflow._exact._replay import Replay, names
 
 Known = traced.Known
 
@@ -27,9 +27,9 @@ FEW = 64
 
 # These only move elements. Each has the positions of the inputs whose elements it moves.
 _MOVING = {
-    **dict.fromkeys(["StridedSlice", "Slice", "GatherV2", "Reshape", "Squeeze", "ExpandDims", "Unpack"], slice(1)),
-    **dict.fromkeys(["Transpose", "ReverseV2", "Tile", "BroadcastTo", "SplitV", "StopGradient"], slice(1)),
-    **dict.fromkeys(("Split", "Fill"), slice(1, 2)),
+    **dict.fromkeys(names("StridedSlice Slice GatherV2 Reshape Squeeze ExpandDims Unpack"), slice(1)),
+    **dict.fromkeys(names("Transpose ReverseV2 Tile BroadcastTo SplitV StopGradient"), slice(1)),
+    **dict.fromkeys(names("Split Fill"), slice(1, 2)),
     "Pack": slice(None),
     "ConcatV2": slice(-1),
     "TensorScatterUpdate": slice(0, 3, 2),

@@ -32,7 +32,7 @@ from anybatch.tensorflow._exact._static_shapes import (
     variables_of,
     watching_shapes,
 )
-from anybatch.tensorflow._exact._walk import Computed, Item, Known, Resource, Tensor, Walk
+from anybatch.tensorflow._exact._walk import ROOT, Computed, Item, Known, Resource, Tensor, Walk
 
 Arguments = arguments.Arguments
 
@@ -125,7 +125,8 @@ class TensorFlowReader(traced.Reader):
             mark_as_read(variable)
         accumulating = {id(variable.handle) for variable in self._metric_variables()}
         captured = [_captured(builder, tensor, accumulating) for tensor in found.function.captured_inputs]
-        outputs = Walk(builder).call(graph, [*batches, *shared, *captured])
+        walk = Walk(builder, not _are_on_host(arguments), _without_static_length(arguments, batches))
+        outputs = walk.call(graph, [*batches, *shared, *captured])
         if not all(isinstance(x, (Computed, Known)) for x in outputs):
             raise traced.NoRule("the model returns something other than tensors")
         if found.shape_reads.places:
@@ -141,9 +142,9 @@ class TensorFlowReader(traced.Reader):
 
         def run(*tensors: Tensor) -> list[Tensor]:
             try:
-                output = call_with_autograph(
-                    self._model, *arguments.holding(tensors[:count], tensors[count:])
-                )
+                args, kwargs = arguments.holding(tensors[:count], tensors[count:])
+                with tf.name_scope(ROOT):
+                    output = call_with_autograph(self._model, args, kwargs)
                 leaves, structure = self.flatten(self._finish(output))
             finally:
                 take_added_losses(self._owner)
@@ -196,6 +197,20 @@ def _spec_of(x: Computed) -> tf.TensorSpec:
     return tf.TensorSpec(shape, x.dtype)
 
 
+def _are_on_host(arguments: Arguments) -> bool:
+    are_static = all(x.shape.is_fully_defined() for x in arguments.batches)
+    return are_static and all(table is None or isinstance(table, np.ndarray) for table in arguments.tables)
+
+
+def _without_static_length(arguments: Arguments, batches: list[Computed]) -> frozenset[Expr]:
+    symbols = set()
+    for given, x in zip(arguments.batches, batches):
+        for static, length in zip(given.shape, x.shape):
+            if static is None and isinstance(length, Expr):
+                symbols.add(length)
+    return frozenset(symbols)
+
+
 def _captured(builder: traced.Builder, tensor: Tensor, accumulating: set[int]) -> Item:
     if tensor.dtype == tf.resource:
         return Resource(tensor, id(tensor) in accumulating)
@@ -231,8 +246,7 @@ def _probes(
 ) -> Iterator[list[Tensor]]:
     """Batches of one: a sample of each shape, or made-up ones where the sizes are traced."""
     tables = arguments.tables
-    are_on_host = all(table is None or isinstance(table, np.ndarray) for table in tables)
-    if are_on_host and not any(map(tf.is_symbolic_tensor, arguments.batches)):
+    if _are_on_host(arguments) and not any(map(tf.is_symbolic_tensor, arguments.batches)):
         seen = set()
         for row in range(arguments.batches[0].shape[0]):
             shapes = tuple(() if table is None else tuple(table[row].tolist()) for table in tables)

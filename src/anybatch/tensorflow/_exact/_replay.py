@@ -15,6 +15,10 @@ _RENAMED = {("Squeeze", "axis"): "squeeze_dims"}
 """Attributes that Python has another name for."""
 
 
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 class Replay:
     """Call it with the operation's inputs in one flat list, and with any attributes that are to change."""
 

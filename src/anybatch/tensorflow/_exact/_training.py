@@ -15,7 +15,12 @@ import tensorflow as tf
 from anybatch._errors import BatchError
 from anybatch._exact import traced
 from anybatch.tensorflow._exact._calls import Attachments, attach, attachments_of
-from anybatch.tensorflow._exact._internals import has_compiled_metrics, loss_tracker, take_added_losses
+from anybatch.tensorflow._exact._internals import (
+    entry_point,
+    has_compiled_metrics,
+    loss_tracker,
+    take_added_losses,
+)
 from anybatch.tensorflow._exact._kernels import KERNELS
 from anybatch.tensorflow._exact._reader import TensorFlowReader
 from anybatch.tensorflow._exact._walk import UNPOOLED
@@ -77,7 +82,7 @@ class Steps:
         x, y, weights = _unpacked(batch)
         return self._with_loss_of(x, y, self._model(x, training=training), weights, training)
 
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+    @entry_point
     def _with_loss_of(self, x: Any, y: Any, predicted: Any, weights: Any, training: bool) -> _Sample:
         model = self._model
         options = {"training": training} if "training" in signature(model.compute_loss).parameters else {}

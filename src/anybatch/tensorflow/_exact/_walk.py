@@ -18,12 +18,14 @@ import numpy as np
 import tensorflow as tf
 
 from anybatch._exact import BATCH, Declined, Dim, Expr, rules, traced
-from anybatch.tensorflow._exact._internals import function_graph, gradient_override
+from anybatch.tensorflow._exact._internals import function_graphs, gradient_override
 from anybatch.tensorflow._exact._numbers import fold
 from anybatch.tensorflow._exact._replay import Replay, trace
 
 Computed, Known, Operand, Tensor = traced.Computed, traced.Known, traced.Operand, traced.Tensor
 
+ROOT = "exact"
+"""The name scope of a trace. A Keras model's own name need not be valid for the outermost one."""
 UNPOOLED = "anybatch_each_sample"
 """From a name scope of this name on, a reduction over the batch axis is each sample's own."""
 
@@ -42,7 +44,7 @@ class Resource:
 class TensorList:
     length: Dim
     elements: Operand | None
-    """All of them along a first axis. None while nothing is written."""
+    """Those that are written, which are the first, along a first axis. None while there are none."""
 
 
 Item = Operand | Resource | TensorList
@@ -144,12 +146,16 @@ class Place:
         self._type, self._name = op.type, op.name
 
     def __str__(self) -> str:
-        return f"{self._type} at {self._name.removeprefix(UNPOOLED + '/')!r}"
+        name = self._name.removeprefix(f"{ROOT}/").removeprefix(f"{UNPOOLED}/")
+        return f"{self._type} at {name!r}"
 
 
 @dataclass(frozen=True)
 class Walk:
     builder: traced.Builder
+    sizes_are_traced: bool = False
+    made_up: frozenset[Expr] = frozenset()
+    """The symbols whose examples are not even those of the padded input, since its shape is unknown."""
     compiled: bool = False
     """Whether the model had XLA compile this graph."""
     items: dict[str, Any] = field(default_factory=dict)
@@ -158,9 +164,8 @@ class Walk:
 
     def inside(self, builder: traced.Builder | None = None, *, compiled: bool = False) -> "Walk":
         """A walk for a graph that this one calls."""
-        if builder is None:
-            return Walk(self.builder, self.compiled or compiled, unreshaped=self.unreshaped)
-        return Walk(builder, self.compiled or compiled)
+        inner = replace(self, compiled=self.compiled or compiled, items={})
+        return inner if builder is None else replace(inner, builder=builder, unreshaped={})
 
     def call(self, graph: Any, inputs: Sequence[Any]) -> list[Any]:
         given = {tensor.name: item for tensor, item in zip(graph.inputs, inputs)}
@@ -181,7 +186,7 @@ class Walk:
     def _read_operation(self, op: tf.Operation) -> Any:
         builder = self.builder
         builder.place = place = Place(op)
-        if op.name.startswith(UNPOOLED):
+        if UNPOOLED in op.name:
             builder.pools = False
         inputs = [self.items.get(tensor.name) for tensor in op.inputs]
         operation = Operation(op, inputs, self)
@@ -230,10 +235,11 @@ def has_effect(op: tf.Operation) -> bool:
     definition = op.op_def
     if not definition.is_stateful or op.type in _ONLY_READ or op.type.startswith("Random"):
         return False
-    called = [attribute.name for attribute in definition.attr if attribute.type == "func"]
+    called = [attribute.name for attribute in definition.attr if "func" in attribute.type]
     for name in called:
-        if any(map(has_effect, function_graph(op, name).get_operations())):
-            return True
+        for graph in function_graphs(op, name):
+            if any(map(has_effect, graph.get_operations())):
+                return True
     return not called
 
 

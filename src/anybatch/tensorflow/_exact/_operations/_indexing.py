@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from anybatch._exact import Dim, rules
@@ -15,7 +16,8 @@ def _parts(operation: Operation, index: int) -> list[Any]:
     if isinstance(operation.inputs[index], Known):
         return operation.lengths(index)
     source = operation.op.inputs[index].op
-    operation.require(source.type == "Pack")
+    if source.type != "Pack":
+        return _coordinates(operation, operation.tensor(index))
     items = [operation.walk.items[tensor.name] for tensor in source.inputs]
     return [item.lengths()[0] if isinstance(item, Known) else item for item in items]
 
@@ -97,7 +99,7 @@ def _places_before(operation: Operation, x: Computed, count: int, rank: int) -> 
     return places
 
 
-def gather_along(operation: Operation, x: Computed, index: Computed, axis: int, common: int) -> Computed:
+def _gather_along(operation: Operation, x: Computed, index: Computed, axis: int, common: int) -> Computed:
     """`tf.gather`, where `x` and the index have their first `common` axes in common."""
     builder = operation.builder
     if x.shared and not axis and not common:
@@ -122,7 +124,7 @@ def gather(operation: Operation) -> Computed:
     common = operation.attribute("batch_dims")
     if common < 0:
         common += index.rank
-    return gather_along(operation, x, index, operation.axes(2, x.rank)[0], common)
+    return _gather_along(operation, x, index, operation.axes(2, x.rank)[0], common)
 
 
 def _coordinates(operation: Operation, index: Computed) -> list[Computed]:
@@ -158,7 +160,9 @@ def one_hot(operation: Operation) -> Computed:
 @reads("ReverseSequence")
 def reverse_sequences(operation: Operation) -> Computed:
     builder, x, lengths = operation.builder, operation.tensor(0), operation.tensor(1)
-    operation.require((operation.attribute("batch_dim"), operation.attribute("seq_dim")) == (0, 1))
+    first = [operation.attribute(name) % x.rank for name in ("batch_dim", "seq_dim")]
+    order = first + [axis for axis in range(x.rank) if axis not in first]
+    x = builder.apply(rules.permute, x, order)
     places = builder.apply(rules.arange, 0, x.shape[1], 1, exact_up_to=None, dtype=tf.int32)
 
     def source(places: Tensor, lengths: Tensor) -> Tensor:
@@ -166,4 +170,4 @@ def reverse_sequences(operation: Operation) -> Computed:
         return tf.where(places < lengths, lengths - 1 - places, places)
 
     index = builder.pointwise("where", source, [places, builder.apply(rules.unsqueeze, lengths, 1)])
-    return gather_along(operation, x, index, 1, 1)
+    return builder.apply(rules.permute, _gather_along(operation, x, index, 1, 1), np.argsort(order).tolist())

@@ -1,9 +1,9 @@
-"""Loops that count, as those of recurrent layers, `tf.map_fn`, `tf.scan` and `for i in tf.range(n)` do.
+"""Loops. Most count their steps, as those of recurrent layers, `tf.map_fn`, `tf.scan` and `for i in tf.range(n)` do.
 
 A `While` has one list of variables for everything. They are told apart by what the body does to each:
 
     returns it as it came                       a constant
-    adds a constant to it                       a counter. The condition may only compare these with constants
+    adds a constant to it                       a counter. A loop that only compares these with constants counts
     writes to it at a counter's place           a list of outputs
     anything else                               a carry
 """
@@ -48,7 +48,23 @@ def _elements(operation: Operation) -> Operand:
 
 @reads("TensorListStack", STRUCTURAL)
 def stack(operation: Operation) -> Operand:
-    return _elements(operation)
+    x = _elements(operation)
+    return operation.builder.conform(x, [operation.inputs[0].length, *x.shape[1:]])
+
+
+@reads("TensorListSetItem", STRUCTURAL)
+def write_item(operation: Operation) -> TensorList:
+    item = operation.builder.apply(rules.unsqueeze, operation.inputs[2], 0)
+    return _appended(operation, operation.inputs[0], operation.lengths(1)[0], item)
+
+
+def _appended(operation: Operation, before: TensorList, start: Dim, items: Computed) -> TensorList:
+    """A list is written in order, so its elements are always its first ones."""
+    if before.elements is None:
+        operation.require(start == 0)
+        return TensorList(before.length, items)
+    operation.require(start == before.elements.shape[0])
+    return TensorList(before.length, operation.builder.apply(rules.concatenate, [before.elements, items], 0))
 
 
 @reads("TensorListLength", STRUCTURAL)
@@ -73,6 +89,11 @@ def _source(tensor: Tensor) -> Tensor:
 def _place_among(tensor: Tensor, tensors: list[Tensor]) -> int | None:
     source = _source(tensor)
     return next((place for place, other in enumerate(tensors) if _source(other) is source), None)
+
+
+def _age(count: Dim) -> int:
+    """Of equal formulas, the one that was made first is the simplest."""
+    return count.serial if isinstance(count, Expr) else -1
 
 
 @dataclass(frozen=True)
@@ -102,7 +123,9 @@ class _Loop:
             else:
                 operation.require(isinstance(first, (Computed, Known)))
                 self.carries.append(place)
-        self.length = self._count_steps()
+        count = self._count_steps()
+        self.is_counted = count is not None
+        self.length: Dim = 0 if count is None else count
 
     def _number(self, tensor: Tensor) -> "Dim | None":
         """The value of a tensor of the body or the condition, if it is an integer that no step changes."""
@@ -126,7 +149,8 @@ class _Loop:
                 return step if isinstance(step, int) and step > 0 else None
         return None
 
-    def _count_steps(self) -> Dim:
+    def _count_steps(self) -> "Dim | None":
+        """None unless counters alone decide when the loop ends."""
         graph = function_graph(self.operation.op, "cond")
         counts: list[Dim] = []
         waiting = [graph.outputs[0]]
@@ -138,14 +162,14 @@ class _Loop:
             place = _place_among(test.inputs[0], graph.inputs) if test.type in ("Less", "LessEqual") else None
             limit = self._number(test.inputs[1]) if place in self.counters else None
             if place is None or limit is None:
-                raise traced.NoRule(f"no counter decides when the loop {self.operation.builder.place} ends")
+                return None
             counter = self.counters[place]
             if limit is BATCH and (counter.start, counter.step, test.type) == (0, 1, "Less"):
                 counts.append(BATCH)
             else:
                 counts.append((limit - counter.start - (test.type == "Less")) // counter.step + 1)
         # Autograph bounds a loop over a range by another formula for the same number.
-        count = min(counts, key=lambda count: (self._example(count), count is not BATCH, _complexity(count)))
+        count = min(counts, key=lambda count: (self._example(count), count is not BATCH, _age(count)))
         self.operation.require(all(self.operation.at_least(other, count) for other in counts))
         self.operation.require(self.operation.at_least(count, 1))
         return count
@@ -154,21 +178,25 @@ class _Loop:
         example: int = self.operation.builder.guards.example(count)
         return example
 
-    def is_step_number(self, tensor: Tensor) -> bool:
+    def _first_index(self, tensor: Tensor) -> "Dim | None":
+        """Where an index starts, if it goes up by one in each step."""
         place = _place_among(tensor, self.body.inputs)
-        return place is not None and self.counters.get(place) == _Counter(0, 1)
+        if place is None or place not in self.counters or self.counters[place].step != 1:
+            return None
+        return self.counters[place].start
 
     def sequences(self) -> dict[str, Operand]:
         """What the body gets an item of in each step, by the name of that item."""
         builder = self.operation.builder
         sequences: dict[str, Operand] = {}
         for op in self.body.get_operations():
-            if op.type == "TensorListGetItem" and self.is_step_number(op.inputs[1]):
+            start = self._first_index(op.inputs[1]) if op.type == "TensorListGetItem" else None
+            if start is not None:
                 place = _place_among(op.inputs[0], self.body.inputs)
                 if place in self.constants and self.operation.inputs[place].elements is not None:
                     elements = self.operation.inputs[place].elements
-                    if elements.shape[0] != self.length:
-                        elements = builder.apply(rules.narrow, elements, 0, 0, self.length)
+                    if (start, self.length) != (0, elements.shape[0]):
+                        elements = builder.apply(rules.narrow, elements, 0, start, self.length)
                     sequences[op.outputs[0].name] = elements
         needed = needed_operations(self.body, self.results(), sequences, effects=True)
         for place, counter in self.counters.items():
@@ -198,8 +226,9 @@ class _Loop:
 
     def written_list(self, place: int, steps: Computed, carries: list[Computed]) -> TensorList:
         operation, write, size = self.operation, self.lists[place], self.operation.inputs[place].length
-        if self.is_step_number(write.inputs[1]):
-            return TensorList(size, operation.builder.conform(steps, [size, *steps.shape[1:]]))
+        start = self._first_index(write.inputs[1])
+        if start is not None:
+            return _appended(operation, operation.inputs[place], start, steps)
         # A recurrent layer that returns only its last output writes each one over the last.
         operation.require(size == 1 and self._number(write.inputs[1]) == 0)
         same = _place_among(write.inputs[2], [self.body.outputs[place] for place in self.carries])
@@ -207,36 +236,44 @@ class _Loop:
             return TensorList(1, operation.builder.apply(rules.unsqueeze, carries[same], 0))
         return TensorList(1, operation.builder.apply(rules.narrow, steps, 0, -1, 1))
 
+    def tensors(self) -> dict[int, Operand]:
+        """The constants that are tensors or lists of them, by their places."""
+        tensors = {}
+        for place in self.constants:
+            item = self.operation.inputs[place]
+            item = item.elements if isinstance(item, TensorList) else item
+            if isinstance(item, Operand):
+                tensors[place] = item
+        return tensors
 
-def _complexity(count: Dim) -> int:
-    return count.serial if isinstance(count, Expr) else -1
+    def given(self, graph: Any, tensors: list[Operand], carries: dict[int, Computed]) -> dict[str, Any]:
+        """The inputs of the body or the condition, from what stands for `tensors()` and the carries inside it."""
+        inputs = self.operation.inputs
+        items = {place: inputs[place] for place in self.constants}
+        for place, x in zip(self.tensors(), tensors):
+            items[place] = TensorList(inputs[place].length, x) if isinstance(inputs[place], TensorList) else x
+        return {graph.inputs[place].name: item for place, item in (items | carries).items()}
 
 
 @reads("While StatelessWhile", STRUCTURAL)
 def loop(operation: Operation) -> list[Any]:
-    plan, inputs = _Loop(operation), operation.inputs
-    body, sequences = plan.body, plan.sequences()
-    constants: dict[int, Operand] = {}
-    for place in plan.constants:
-        item = inputs[place].elements if isinstance(inputs[place], TensorList) else inputs[place]
-        if isinstance(item, (Computed, Known)):
-            constants[place] = item
+    plan = _Loop(operation)
+    return _counted_loop(operation, plan) if plan.is_counted else _open_loop(operation, plan)
+
+
+def _counted_loop(operation: Operation, plan: _Loop) -> list[Any]:
+    inputs, sequences = operation.inputs, plan.sequences()
 
     def read_body(
-        builder: traced.Builder, own: list[Operand], carries: list[Computed], items: list[Computed]
+        builder: traced.Builder, tensors: list[Operand], carries: list[Computed], items: list[Computed]
     ) -> tuple[list[Operand], list[Operand]]:
-        given = {body.inputs[place].name: inputs[place] for place in plan.constants}
-        for place, item in zip(constants, own):
-            is_list = isinstance(inputs[place], TensorList)
-            given[body.inputs[place].name] = TensorList(inputs[place].length, item) if is_list else item
-        given.update({body.inputs[place].name: carry for place, carry in zip(plan.carries, carries)})
-        given.update(zip(sequences, items))
-        results = operation.walk.inside(builder).read(body, given, plan.results())
+        given = plan.given(plan.body, tensors, dict(zip(plan.carries, carries))) | dict(zip(sequences, items))
+        results = operation.walk.inside(builder).read(plan.body, given, plan.results())
         return results[: len(carries)], results[len(carries) :]
 
-    first = [inputs[place] for place in plan.carries]
+    tensors, first = list(plan.tensors().values()), [inputs[place] for place in plan.carries]
     carries, stacked = traced.scan(
-        operation.builder, read_body, list(constants.values()), first, list(sequences.values()), plan.length
+        operation.builder, read_body, tensors, first, list(sequences.values()), plan.length
     )
     results = list(inputs)
     for place, carry in zip(plan.carries, carries):
@@ -245,4 +282,27 @@ def loop(operation: Operation) -> list[Any]:
         results[place] = plan.written_list(place, steps, carries)
     for place, counter in plan.counters.items():
         results[place] = Known(counter.start + counter.step * plan.length, inputs[place].dtype)
+    return results
+
+
+def _open_loop(operation: Operation, plan: _Loop) -> list[Any]:
+    """Values decide when it ends. Its counters are carries like any others."""
+    if plan.lists:
+        raise traced.NoRule(f"values decide how many outputs the loop {operation.builder.place} collects")
+    places, condition = [*plan.carries, *plan.counters], function_graph(operation.op, "cond")
+
+    def test(builder: traced.Builder, tensors: list[Operand], carries: list[Computed]) -> Operand:
+        given = plan.given(condition, tensors, dict(zip(places, carries)))
+        answer: Operand = operation.walk.inside(builder).read(condition, given, condition.outputs)[0]
+        return answer
+
+    def read_body(builder: traced.Builder, tensors: list[Operand], carries: list[Computed]) -> list[Operand]:
+        given = plan.given(plan.body, tensors, dict(zip(places, carries)))
+        return operation.walk.inside(builder).read(plan.body, given, [plan.body.outputs[at] for at in places])
+
+    results = list(operation.inputs)
+    first = [results[place] for place in places]
+    carries = traced.while_loop(operation.builder, test, read_body, list(plan.tensors().values()), first)
+    for place, carry in zip(places, carries):
+        results[place] = carry
     return results

@@ -1,38 +1,56 @@
 """Operations on single elements. TensorFlow's own kernel runs on the whole batch."""
 
 from dataclasses import replace
+from itertools import zip_longest
 
 import tensorflow as tf
 
 from anybatch._exact import rules
-from anybatch.tensorflow._exact._replay import Replay
+from anybatch.tensorflow._exact._replay import Replay, names
 from anybatch.tensorflow._exact._walk import RULES, Computed, Operation, Tensor, reads
 
-FINITE = frozenset(
-    ["Abs", "Add", "AddV2", "AsString", "Asinh", "Atan", "BesselI0e", "BesselI1e", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Cast", "Ceil", "ClipByValue", "Complex", "ComplexAbs", "Conj", "Cos", "Elu", "Equal", "Erf", "Erfc", "FakeQuantWithMinMaxArgs", "Floor", "Greater", "GreaterEqual", "Imag", "Invert", "IsFinite", "IsInf", "IsNan", "LeakyRelu", "LeftShift", "Less", "LessEqual", "LogicalAnd", "LogicalNot", "LogicalOr", "Maximum", "Minimum", "Mul", "MulNoNan", "Neg", "NotEqual", "PreventGradient", "Real", "Relu", "Relu6", "RightShift", "Rint", "Round", "SelectV2", "Selu", "Sigmoid", "Sign", "Sin", "Softplus", "Softsign", "Square", "SquaredDifference", "StopGradient", "StringToHashBucketFast", "Sub", "Tanh"]
-)
+FINITE = names("""
+    Abs Add AddV2 AsString Asinh Atan BesselI0e BesselI1e BitwiseAnd BitwiseOr BitwiseXor Cast Ceil ClipByValue
+    Complex ComplexAbs Conj Cos Elu Equal Erf Erfc FakeQuantWithMinMaxArgs Floor Greater GreaterEqual Imag
+    Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum
+    Mul MulNoNan Neg NotEqual PreventGradient Real Relu Relu6 RightShift Rint Round SelectV2 Selu Sigmoid Sign Sin
+    Softplus Softsign Square SquaredDifference StopGradient StringToHashBucketFast Sub Tanh
+""")
 """These and their derivatives are finite wherever their operands are."""
 
-# The others, each with a function that is finite at the same places.
+# The rules know where these are finite: the first by their own names, and the others by that of a like function.
+_NOT_FINITE = names("""
+    Acos Acosh Angle Asin Atan2 Atanh Cosh Digamma Erfinv Exp Expm1 Lgamma Log Log1p Pow Reciprocal Rsqrt Sinh Sqrt
+    Tan Xlogy
+""")
 _LIKE = {
-    **{name: name.lower() for name in ["Acos", "Acosh", "Angle", "Asin", "Atan2", "Atanh", "Cosh", "Digamma", "Erfinv", "Exp"]},
-    **{name: name.lower() for name in ["Expm1", "Lgamma", "Log", "Log1p", "Pow", "Reciprocal", "Rsqrt", "Sinh", "Sqrt", "Tan"]},
-    **dict.fromkeys(["Div", "DivNoNan", "FloorDiv", "FloorMod", "Mod", "RealDiv", "TruncateDiv", "TruncateMod"], "div"),
-    **dict.fromkeys(("Xlogy", "Xlog1py"), "xlogy"),
+    **dict.fromkeys(names("Div DivNoNan FloorDiv FloorMod Mod RealDiv TruncateDiv TruncateMod Xdivy"), "div"),
     "CheckNumerics": "exp",
     "Inv": "reciprocal",
     "Ndtri": "erfinv",
-    "Xdivy": "div",
+    "Xlog1py": "xlogy",
 }
-POINTWISE = FINITE | _LIKE.keys()
+POINTWISE = FINITE | _NOT_FINITE | _LIKE.keys()
 
-_KEEP_ZEROS = frozenset(["Add", "AddV2", "Cast", "LeakyRelu", "Mul", "Neg", "Square", "StopGradient", "Sub"])
+_KEEP_ZEROS = names("Add AddV2 Cast LeakyRelu Mul Neg Square StopGradient Sub")
+
+
+def _require_agreement(operation: Operation) -> None:
+    """Where lengths of a made-up example differ, the model needs them to be equal, and not one of them to be 1."""
+    if not operation.walk.sizes_are_traced:
+        return
+    example = operation.builder.guards.example
+    for lengths in zip_longest(*[x.shape[::-1] for x in operation.inputs], fillvalue=1):
+        long = [length for length in lengths if example(length) != 1]
+        for length in long[1:]:
+            operation.require_equal(long[0], length)
 
 
 def pointwise(operation: Operation) -> Computed:
     name = operation.op.type
     # Otherwise operands that do not broadcast give a single boolean.
     operation.require(operation.attribute("incompatible_shape_error", True))
+    _require_agreement(operation)
     traits = rules.Elementwise.named(_LIKE.get(name, name.lower()))
     if name in _KEEP_ZEROS:
         traits = replace(traits, keeps_zeros=True)
@@ -59,9 +77,11 @@ def select(operation: Operation) -> Computed:
 @reads("BiasAdd")
 def add_bias(operation: Operation) -> Computed:
     x, bias = operation.tensor(0), operation.tensor(1)
-    if operation.attribute("data_format") == "NCHW" and x.rank > 2:
-        bias = along_axis(operation, bias, 1, x.rank)
-    elif bias.shared and x.shape[-1] == bias.shape[0]:
+    axis = 1 if operation.attribute("data_format") == "NCHW" else x.rank - 1
+    operation.require_equal(x.shape[axis], bias.shape[0])
+    if axis != x.rank - 1:
+        bias = along_axis(operation, bias, axis, x.rank)
+    elif bias.shared:
         # In this form TensorFlow fuses it with a convolution or a product.
         return operation.builder.pointwise("add", tf.nn.bias_add, [x, bias])
     return operation.builder.pointwise("add", tf.add, [x, bias])
@@ -89,3 +109,28 @@ def band(operation: Operation) -> Computed:
     if operation.at_least(above, 0):
         x = operation.builder.apply(rules.triangle, x, above, upper=False)
     return x
+
+
+@reads("MatrixDiagV3")
+def diagonal_matrix(operation: Operation) -> Computed:
+    """As in `tf.eye`."""
+    builder, x = operation.builder, operation.tensor(0)
+    operation.require([operation.lengths(index) for index in (1, 2, 3)] == [[0], [-1], [-1]])
+    size = x.shape[-1]
+    is_diagonal = builder.apply(rules.identity_matrix, size, size, dtype=tf.bool)
+    operands = [is_diagonal, builder.apply(rules.unsqueeze, x, x.rank), operation.inputs[4]]
+    return builder.pointwise("where", tf.where, operands, x.dtype)
+
+
+@reads("MatrixSetDiagV3")
+def set_diagonal(operation: Operation) -> Computed:
+    builder, x, diagonal = operation.builder, operation.tensor(0), operation.tensor(1)
+    operation.require(operation.lengths(2) == [0])
+    height, width = x.shape[-2:]
+    diagonal = builder.apply(
+        rules.pad, diagonal, {diagonal.rank - 1: (0, height - diagonal.shape[-1])}, "constant"
+    )
+    diagonal = builder.conform(diagonal, [*diagonal.shape[:-1], height])
+    is_diagonal = builder.apply(rules.identity_matrix, height, width, dtype=tf.bool)
+    operands = [is_diagonal, builder.apply(rules.unsqueeze, diagonal, diagonal.rank), x]
+    return builder.pointwise("where", tf.where, operands, x.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._exact import Dim, Expr, rules
+from anybatch._exact import Dim, Expr, rules, symbols_in
 from anybatch.tensorflow._exact._arrays import ARRAYS
 from anybatch.tensorflow._exact._replay import Replay
 from anybatch.tensorflow._exact._walk import Computed, Operation, Tensor, reads
@@ -77,7 +77,9 @@ def _slide(
 def _with_constant_channels(operation: Operation, x: Computed, expected: "Dim | None" = None) -> Computed:
     shape, (_, axis) = list(x.shape), _layout(operation, x.rank)
     if isinstance(shape[axis], Expr):
-        shape[axis] = expected or operation.builder.guards.example(shape[axis])
+        # A convolution in groups has more channels than its weights say, so a real example is the better guide.
+        is_made_up = expected and not operation.walk.made_up.isdisjoint(symbols_in([shape[axis]]))
+        shape[axis] = expected if is_made_up else operation.builder.guards.example(shape[axis])
     return operation.builder.conform(x, shape)
 
 
