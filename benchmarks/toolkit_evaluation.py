@@ -85,6 +85,20 @@ def segmentation_speeds(folder):
         yield speed_row(f"PP-LiteSeg {name}", work, len(dataset))
 
 
+def speed_on_many_sizes(folder):
+    """Few of these images have one shape, so this is the gain from `exact`."""
+    folder = folder / "many"
+    folder.mkdir()
+    path = segmentation.write_project(folder)
+    segmentation.write_pairs(folder, "val", np.random.default_rng(0).integers(32, 97, (400, 2)).tolist())
+    model, dataset = models.PPLiteSeg(2, models.backbones.STDC1()), segmentation.build(path)[1].val_dataset
+
+    def work():
+        return paddleseg.core.evaluate(model, dataset, print_detail=False)
+
+    return speed_row("PP-LiteSeg on 400 synthetic images of 32 to 96 pixels a side", work, len(dataset))
+
+
 def detection_speeds(folder):
     stride = {"PadBatch": {"pad_to_stride": 32}}
     for name, size, keep_ratio in (
@@ -130,7 +144,7 @@ def run(scale):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         scores = [segmentation_scores(folder), detection_scores(folder)]
-        speeds = [*segmentation_speeds(folder), *detection_speeds(folder)]
+        speeds = [*segmentation_speeds(folder), speed_on_many_sizes(folder), *detection_speeds(folder)]
     score_rows = [(name, *(f"{score:.4f}" for score in rest)) for name, *rest in scores]
     return f"""
 ## Evaluation in PaddleSeg and PaddleDetection
@@ -140,7 +154,7 @@ on synthetic images of mixed sizes:
 
 {table(["Score", "Batch size 1", f"`--eval-batch-size {BATCH}`", f"Padded batches of {BATCH}"], score_rows)}
 
-Images a second on the 50 COCO images, from file to score, with untrained weights:
+Images a second from file to score, with untrained weights. The images are 50 of COCO's, unless others are named:
 
 {table(["Model", "Batch size 1", f"`--eval-batch-size {BATCH}`", "Ratio"], speeds)}
 """

@@ -54,7 +54,7 @@ def loss_of(outputs):
     """Each element has a weight of its own. None if no output has a gradient."""
     terms = []
     for x in tensors_in(outputs):
-        if not x.stop_gradient:
+        if x.is_floating_point() and not x.stop_gradient:
             weights = np.random.default_rng(0).normal(size=x.shape)
             terms.append((x * paddle.to_tensor(weights, x.dtype)).sum())
     return sum(terms) if terms else None

@@ -85,6 +85,13 @@ ON_IMAGES = {
     ),
     "argmax": lambda x: (x.argmax(), x.argmax(1), x.argmin(3, keepdim=True, dtype="int32")),
     "softmax of a ragged axis": lambda x: (F.softmax(x, 2), F.log_softmax(x, 3)),
+    "cummax": lambda x: (paddle.cummax(x, 2), paddle.cummin(x, 1)),
+    "diagonal": lambda x: x.diagonal(1, 2, 3),
+    "grid_sample": lambda x: F.grid_sample(x, last(x[:, :2]).tanh() * 1.2, padding_mode="border"),
+    "a constant range": lambda x: (
+        last(x) + paddle.arange(paddle.shape(x)[1]).astype("float32") * paddle.linspace(0, 1, 4)
+    ),
+    "an index from paddle.shape": lambda x: x[..., paddle.shape(x)[3] // 2],
     "cumsum": lambda x: (x.cumsum(2), x.cumsum(), x.cumprod(3)),
     "sort": lambda x: (x.sort(3), x.argsort(2, descending=True), x.topk(3), x.topk(2, 1, largest=False)),
     "reshape": lambda x: (x.reshape([0, 2, -1]), x.flatten(2), x.flatten(), x.reshape([x.shape[0], -1, 4])),

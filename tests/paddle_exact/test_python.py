@@ -119,7 +119,7 @@ BATCHED = {
     "the batch's size": lambda self, x: x * len(x) + sum(range(x.shape[0] + 2)) + int(x.shape[0]),
     "NumPy on sizes": lambda self, x: x.sum() / np.prod(x.shape[1:]) + np.float32(2) * x.shape[1],
     "NumPy's functions": lambda self, x: x.sum(1) / np.sqrt(x.shape[1]) * np.log(x.shape[1] + np.int64(1)),
-    "in_dynamic_mode": lambda self, x: x * paddle.in_dynamic_mode() * x.data,
+    "in_dynamic_mode": lambda self, x: x * paddle.in_dynamic_mode(),
     "a new leaf": lambda self, x: x.detach().requires_grad_(True) * x,
     "an empty tensor": fills_an_empty_tensor,
     "recompute": lambda self, x: paddle.distributed.fleet.utils.recompute(self.linear, x),

@@ -23,30 +23,8 @@ from anybatch.paddle._exact._operations import READERS, Operation, OutOfBounds, 
 Operand = traced.Operand
 Value = _pir.Value
 
-_VIEWS = frozenset(
-    {
-        "as_strided",
-        "diagonal",
-        "expand",
-        "flatten",
-        "memcpy",
-        "reshape",
-        "share_data_",
-        "slice",
-        "split",
-        "split_with_num",
-    }
-    | {
-        "squeeze",
-        "strided_slice",
-        "tensor_unfold",
-        "transpose",
-        "unbind",
-        "unsqueeze",
-        "view_dtype",
-        "view_shape",
-    }
-)
+_VIEWS = """as_strided diagonal expand flatten memcpy reshape share_data_ slice split split_with_num
+    squeeze strided_slice tensor_unfold transpose unbind unsqueeze view_dtype view_shape"""
 
 
 @dataclass(eq=False)
@@ -238,7 +216,7 @@ class Recorder:
             operand = found[index] if index < len(found) else None
             if _pir.identity(value):
                 self._keep(value, _Entry(operand, has_gradient, source=name))
-                if name in _VIEWS or name in ("builtin.split", "builtin.slice"):
+                if name in _VIEWS.split() or name in ("builtin.split", "builtin.slice"):
                     self._share_memory(self._entries[_pir.identity(value)], values[0])
         if writes:
             self.overwrite(values[0], results[0])

@@ -51,8 +51,6 @@ def _value_attribute(trace: Trace, original: Original, value: Any, name: str) ->
     if name == "__array__" and type(value) is Size:
         # NumPy then takes it for an object, and computes with its operators.
         raise AttributeError(name)
-    if name == "data":
-        return value.detach()
     if name == "place":
         return _pir.current_place()
     if name not in ("shape", "size"):

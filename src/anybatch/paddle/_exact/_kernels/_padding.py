@@ -152,6 +152,9 @@ class PaddingKernels(traced.Kernels):
     def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self.arrays.flip(x, axes) if axes else self.copy(x)
 
+    def diagonal(self, x: Tensor, offset: int, first: int, second: int) -> Tensor:
+        return paddle.diagonal(x, offset, first, second)
+
     def uniform(self, shape: Sequence[int], dtype: traced.DType, device: object, generator: None) -> Tensor:
         return paddle.rand(shape, dtype)
 

@@ -80,6 +80,17 @@ class ResamplingKernels(PaddingKernels):
         matrices = inside / np.maximum(inside.sum(2, keepdims=True), 1)
         return self._multiplied(x, axis, matrices.astype(name_of(x.dtype)))
 
+    def grid_sample(self, x: Tensor, points: Tensor, *options: Any) -> Tensor:
+        return self.folded(F.grid_sample, x, points.flatten(0, 1), *options)
+
+    def ragged_grid_sample(self, x: Tensor, sizes: Sequence[Any], points: Tensor, *options: Any) -> Tensor:
+        """Each sample's own border decides what lies outside, so Paddle gets one at a time."""
+        extents = np.transpose([np.broadcast_to(size, x.shape[0]) for size in sizes]).tolist()
+        results = []
+        for sample, extent, own in zip(x.unbind(), extents, points.unbind()):
+            results.append(F.grid_sample(sample[(..., *map(slice, extent))], own, *options))
+        return paddle.stack(results)
+
     def _first_maxima(self, x: Tensor, axis: int, size: Any, wanted: Any, length: int, width: int) -> Tensor:
         """The first of equal maxima gets the whole gradient. A short window repeats its last element."""
         size, wanted, place = self.column(size, 2), self.column(wanted, 2), self.line(length * width)

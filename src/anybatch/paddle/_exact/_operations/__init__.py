@@ -21,7 +21,7 @@ from anybatch.paddle._exact._operations import (  # noqa: F401
     _windows,
 )
 from anybatch.paddle._exact._operations._indexing import OutOfBounds, read_index, write_index
-from anybatch.paddle._exact._operations._numbers import FEW, can_be_known, known, worked_out
+from anybatch.paddle._exact._operations._numbers import are_known, worked_out
 from anybatch.paddle._exact._operations._operators import ARITHMETIC, COMPARISONS, Operator, operate
 from anybatch.paddle._exact._operations._pointwise import detached
 from anybatch.paddle._exact._operations._replay import dummies, flattened, replay_of
@@ -39,15 +39,12 @@ from anybatch.paddle._exact._operations._table import (
 __all__ = [
     "ARITHMETIC",
     "COMPARISONS",
-    "FEW",
     "READERS",
     "Operation",
     "Operator",
     "OutOfBounds",
     "Result",
-    "can_be_known",
     "detached",
-    "known",
     "operate",
     "read",
     "read_index",
@@ -55,10 +52,9 @@ __all__ = [
 ]
 
 # Each sample must draw its own.
-_RANDOM = frozenset(
-    {"binomial", "class_center_sample", "dirichlet", "fused_dropout_add", "gumbel_softmax", "multinomial"}
-    | {"poisson", "randperm", "rrelu", "standard_gamma", "truncated_gaussian_random"}
-)
+_RANDOM = """binomial class_center_sample dirichlet fused_dropout_add gumbel_softmax multinomial
+    poisson randperm rrelu standard_gamma truncated_gaussian_random"""
+_RANGES = ("arange", "linspace")
 
 
 def read(builder: Builder, operation: Operation) -> tuple[Any, ...]:
@@ -89,11 +85,11 @@ def _as_it_is(builder: Builder, operation: Operation, *, has_rule: bool) -> tupl
     function, operands = replay_of(operation)
     require(not any(is_ragged(x.shape) for x in operands))
     is_shared = all(x.shared for x in operands)
-    require(not (is_shared and operation.name in _RANDOM))
+    require(not (is_shared and operation.name in _RANDOM.split()))
     results: Sequence[Any] = operation.results
     if not results or not all(own.shape is not None and -1 not in own.shape for own in results):
         # Without a rule, the operands' values may decide the shapes.
-        require(has_rule)
+        require(has_rule and (operation.name not in _RANGES or are_known(operands)))
         results = _described(function(*dummies(operands)))
     forms: list[tuple[Any, traced.DType]] = [(own.shape, own.dtype) for own in _listed(results)]
 

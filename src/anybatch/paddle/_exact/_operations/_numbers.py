@@ -31,10 +31,8 @@ _POLYNOMIAL = {
     "floor_divide": operator.floordiv,
     "remainder": operator.mod,
 }
-_MOVES = frozenset(
-    {"concat", "flatten", "flip", "gather", "index_select", "reshape", "slice", "split", "split_with_num"}
-    | {"squeeze", "stack", "strided_slice", "tile", "transpose", "unbind", "unsqueeze", "unstack"}
-)
+_MOVES = """concat flatten flip gather index_select reshape slice split split_with_num squeeze stack
+    strided_slice tile transpose unbind unsqueeze unstack"""
 
 
 @dataclass(frozen=True)
@@ -95,7 +93,7 @@ def worked_out(operation: Operation) -> Any:
         return Known(traced.shape_numbers(operation["input"]), operation.dtype)
     if operation.name == "numel":
         return Known(product(traced.shape_numbers(operation["x"])), operation.dtype)
-    if operation.name not in _MOVES:
+    if operation.name not in _MOVES.split():
         return None
     data: Any = operation.arguments.get("x", operation.arguments.get("input"))
     pieces = data if isinstance(data, list) else [data]

@@ -13,6 +13,7 @@ import paddle
 
 from anybatch._exact import Expr, is_real
 from anybatch.paddle._exact._arrays import category_of
+from anybatch.paddle._exact._operations._indexing import read_index
 from anybatch.paddle._exact._operations._pointwise import converted, pointwise
 from anybatch.paddle._exact._operations._table import Builder, Known, Operand, Tensor
 
@@ -56,8 +57,12 @@ def operate(builder: Builder, how: Operator, left: Any, right: Any) -> Operand:
     """One side is an operand. The other may be a number or a formula."""
     sides = [left, right]
     dummies = [_dummy(side) for side in sides]
-    dtype = how.function(*dummies).dtype
-    common = dtype
+    example = how.function(*dummies)
+    dtype = common = example.dtype
+    if example.ndim and not any(isinstance(side, Operand) and side.rank for side in sides):
+        # Paddle gives some results of a tensor without axes an axis, such as that of `x // 2`.
+        sides = [read_index(builder, side, [None]) if isinstance(side, Operand) else side for side in sides]
+        left, right = sides
     if how in COMPARISONS.values():
         types = {x.dtype for x in dummies if isinstance(x, paddle.Tensor)}
         common = paddle.bool if types == {paddle.bool} else (dummies[0] + dummies[1]).dtype

@@ -94,6 +94,17 @@ def running_total(builder: Builder, operation: Operation) -> Operand:
     return builder.apply(rules.scan, x, axis, neutral=int(not is_sum), options={}, function=function)
 
 
+@reads("cummax cummin")
+def running_extreme(builder: Builder, operation: Operation) -> tuple[Computed, ...]:
+    x, dtypes = operation["x"], [result.dtype for result in operation.results]
+
+    def function(own: Any, along: int) -> Any:
+        return getattr(kernels, operation.name)(own, along, dtypes[1])
+
+    axis = operation.axis("axis", x.rank)
+    return tuple(builder.apply_several(rules.scan, dtypes, x, axis, neutral=0, options={}, function=function))
+
+
 @reads("argsort")
 def sort(builder: Builder, operation: Operation) -> tuple[Computed, ...]:
     x = operation["x"]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
+from anybatch._dtypes import name_of
 from anybatch.paddle._exact._operations._table import (
     Computed,
     Known,
@@ -105,5 +106,11 @@ def flattened(results: Any) -> list[Any]:
 
 
 def dummies(operands: Sequence[Operand]) -> list[Tensor]:
-    """Tensors on which an operation shows the shapes of its results. No operand is ragged."""
-    return [paddle.zeros(constant_shape(x.shape), x.dtype) for x in operands]
+    """Tensors on which an operation shows the shapes of its results. The operands are shared."""
+    tensors = []
+    for x in operands:
+        if isinstance(x, Known):
+            tensors.append(paddle.to_tensor(x.numbers.astype(name_of(x.dtype))))
+        else:
+            tensors.append(paddle.zeros(constant_shape(x.shape), x.dtype))
+    return tensors

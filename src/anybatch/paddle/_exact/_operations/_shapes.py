@@ -143,6 +143,13 @@ def unbind(builder: Builder, operation: Operation) -> list[Computed]:
     return builder.apply_several(rules.unbind, [x.dtype] * x.shape[axis], x, axis)
 
 
+@reads("diagonal")
+def diagonal(builder: Builder, operation: Operation) -> Operand:
+    x = operation["x"]
+    axes = operation.axis("axis1", x.rank), operation.axis("axis2", x.rank)
+    return builder.apply(rules.diagonal, x, operation["offset"], *axes)
+
+
 @reads("flip")
 def flip(builder: Builder, operation: Operation) -> Operand:
     x = operation["x"]

@@ -201,3 +201,9 @@ def _scaled_length(length: Dim, factor: float) -> Dim:
 
 def _scaled_in_float32(length: Any, factor: float) -> Any:
     return (np.float32(length) * np.float32(factor)).astype(np.int64)
+
+
+@reads("grid_sample")
+def grid_sample(builder: Builder, operation: Operation) -> Operand:
+    options = [operation[name] for name in ("mode", "padding_mode", "align_corners")]
+    return builder.apply(rules.grid_sample, operation["x"], operation["grid"], *options)
