@@ -13,7 +13,13 @@ For those that trace        _tracing     programs and models       _comparison  
 For PyTorch                 tests.exact.programs
 """
 
-from tests.programs._assertions import KINDS_OF_TRACES, assert_agrees, unreached_kinds
+from tests.programs._assertions import (
+    KINDS_OF_TRACES,
+    assert_agrees,
+    batched_share,
+    one_step,
+    unreached_kinds,
+)
 from tests.programs._batches import (
     Batch,
     Field,
@@ -29,7 +35,7 @@ from tests.programs._growing import MOST_ELEMENTS, Grower
 from tests.programs._program import Program, Step
 from tests.programs._result import Result
 from tests.programs._shrink import shrink
-from tests.programs._sweep import minimal_script
+from tests.programs._sweep import minimal_script, program_of
 from tests.programs._templates import Recipe, Recipes
 
 __all__ = [
@@ -46,11 +52,14 @@ __all__ = [
     "Sample",
     "Step",
     "assert_agrees",
+    "batched_share",
     "corner",
     "length_names",
     "load",
     "minimal_script",
+    "one_step",
     "pad",
+    "program_of",
     "random_fields",
     "random_samples",
     "shrink",

@@ -1,10 +1,13 @@
 """What each framework's tests assert about its programs."""
 
 import sys
+from collections import Counter
 
 import pytest
 
 from anybatch._exact import KINDS, Tape
+from tests.programs._batches import Batch, Field, Sample
+from tests.programs._program import Program, Step
 from tests.programs._sweep import minimal_script
 
 # PyTorch has no operation of these kinds. Its tests require that its recipes reach all the others and none of
@@ -35,3 +38,17 @@ def unreached_kinds(monkeypatch):
 
     monkeypatch.setattr(Tape, "emit", noting_the_rule)
     return missing
+
+
+def batched_share(results, route):
+    """Of the batches that the loop can run, the share that a route ran without a fallback or a refusal."""
+    runs = sum((result.runs for result in results), Counter())
+    total = sum(count for key, count in runs.items() if key[0] == route and key[1] != "both raise")
+    return runs[route, "batched"] / total
+
+
+def one_step(code):
+    """The program `v1 = code` on sequences `v0` of two channels, with extra padding and a filler row."""
+    samples = (Sample(1, {"T": 3}), Sample(2, {"T": 6}), Sample(3, {"T": 1}))
+    batch = Batch(samples, extra=1, grad=True, joined=True, fillers=(1,))
+    return Program((Field(("T", 2)),), (Step(f"v1 = {code}", "v1"),), ("v1",), (batch,))

@@ -12,7 +12,6 @@ from tests.programs import _paddle_recipes
 from tests.programs._program import VARIABLE
 from tests.programs._tracing import Model, TracingFramework, initial_value
 
-
 _CONVOLUTIONS = (paddle.nn.Conv1D, paddle.nn.Conv2D, paddle.nn.Conv3D)
 
 

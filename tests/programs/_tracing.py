@@ -222,9 +222,9 @@ class _TracingGrower(Grower):
         for value in values:
             if not re.search(r"\b(float32|int32|int64|bool)\b", str(getattr(value, "dtype", ""))):
                 return False
-            if len(value.shape) > 5 or np.prod(tuple(value.shape)) > MOST_ELEMENTS:
+            if len(value.shape) > 5 or not 0 < np.prod(tuple(value.shape)) <= MOST_ELEMENTS:
                 return False
-        return np.prod(tuple(values[0].shape)) > 0
+        return True
 
     def _variable(self, step, values, subject, recipe):
         variable = super()._variable(step, values, subject, recipe)
