@@ -111,7 +111,7 @@ def test_several_inputs_and_outputs_and_texts():
 
 
 def positive_part(x):
-    return tf.reduce_sum(tf.boolean_mask(x, x > 0))[None]
+    return pooled(x)[:, 0] * tf.reduce_sum(tf.boolean_mask(x, x > 0))
 
 
 @tf.custom_gradient
@@ -220,7 +220,7 @@ def test_predict_gives_each_samples_own_result_in_order():
     )
     samples = arrays(*[(length, 3) for length in (9, 3, 20, 4, 8, 19, 3)])
     for given in (model, exact(model)):
-        results, report = predict(given, samples, batch_size=3, strict=True, with_report=True)
+        results = predict(given, samples, batch_size=3, strict=True)
         for result, sample in zip(results, samples, strict=True):
             assert_close(result, model(sample[None])[0])
 

@@ -1,11 +1,14 @@
 """Whole architectures. `python -m benchmarks.exact_tensorflow_models` checks the large ones too."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 
+from anybatch import BatchWarning
 from anybatch.tensorflow import exact
 from benchmarks.exact_tensorflow_models import MODES, TOLERANCE, measure, padded
 from benchmarks.exact_tensorflow_zoo import CASES, SMALL, calibrated, samples_of
@@ -33,7 +36,6 @@ def test_in_training_a_batch_of_equal_samples_gives_the_plain_models_outputs_and
 
 
 LAYERS = {
-    "time distributed": lambda: layers.TimeDistributed(layers.Dense(3)),
     "group norm": lambda: layers.GroupNormalization(2),
     "groups": lambda: layers.Conv1D(4, 3, padding="same", groups=2),
     "upsampling": lambda: layers.UpSampling1D(2),
@@ -68,3 +70,12 @@ def test_causal_attention_in_half_precision():
     outputs = exact(layer, strict=True)(*padded(samples))
     assert outputs.dtype == tf.float16
     assert_close(outputs[1:, :4], expected, 1e-2)
+
+
+def test_time_distributed_is_right_or_refused():
+    """In a graph with an unknown number of steps, that of Keras 3.16 returns as many steps as there are samples."""
+    layer, samples = layers.TimeDistributed(layers.Dense(3)), arrays((7, 4), (4, 4))
+    expected = layer(samples[1][None])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*time_distributed reads x.shape", BatchWarning)
+        assert_close(exact(layer)(*padded(samples))[1:, :4], expected)

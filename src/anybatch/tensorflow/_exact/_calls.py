@@ -1,12 +1,12 @@
 """A call of `exact`, with what Keras passes beside a layer's output: masks, logits and added losses."""
 
-from collections.abc import Callable
+import warnings
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from anybatch._errors import BatchError
+from anybatch._errors import BatchError, BatchWarning
 from anybatch._exact import traced
 from anybatch._models import owner_of
 from anybatch.tensorflow._exact._internals import ATTACHED, take_added_losses
@@ -48,12 +48,22 @@ class _Result(NamedTuple):
 class Calls:
     """What the wrappers of all kinds of model share."""
 
-    def __init__(self, model: Callable[..., Any], *, strict: bool, with_sizes: bool) -> None:
+    def __init__(self, model: Any, *, strict: bool, with_sizes: bool) -> None:
         self.model = model
         self.strict = strict
         self.with_sizes = with_sizes
         reader = TensorFlowReader(model, finish=self._with_extras)
         self.exact = traced.Exact(reader, strict=strict, with_sizes=with_sizes)
+        self.exact.warns = False
+        self._warned: set[str] = set()
+
+    def _warn(self, frames: int) -> None:
+        """The user's call is that many frames above the caller, which is further than the driver would look."""
+        for reason in self.exact.fallbacks:
+            if reason not in self._warned:
+                self._warned.add(reason)
+                message = f"exact runs samples one at a time, which is slower: {reason}."
+                warnings.warn(message, BatchWarning, stacklevel=frames + 2)
 
     def _with_extras(self, output: Any) -> _Result:
         losses = take_added_losses(owner_of(self.model))
@@ -66,6 +76,7 @@ class Calls:
         """What the caller gets, and the mean over the samples of what the layers gave to `add_loss`."""
         _refuse_unreadable(args, kwargs)
         outputs = self.exact.run(args, kwargs)
+        self._warn(4)
         result = outputs.whole()
         output = attach(result.output, result.attachments)
         added = None if result.added_loss is None else mean_of_samples(result.added_loss, result.counted)
@@ -83,6 +94,7 @@ class Calls:
     def per_sample(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         _refuse_unreadable(args, kwargs)
         results = self.exact.per_sample(*args, **kwargs)
+        self._warn(2)
         return [result and attach(result.output, result.attachments) for result in results]
 
 

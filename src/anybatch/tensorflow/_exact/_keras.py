@@ -48,7 +48,7 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
         self._added_loss = _AddedLoss(name="added_loss", autocast=False)
         self._added_loss.built = self.built = True
         self._steps = Steps(calls.model, strict=calls.strict)
-        vars(self).update(_calls=calls, _compilation=None, _predicted=None)
+        self.__dict__.update(_calls=calls, _compilation=None, _predicted=None)
 
     export = _models_own("export")
     get_layer = _models_own("get_layer")
@@ -93,7 +93,7 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
             )
         compilation = compilation_of(model)
         if compilation is not None and compilation is not self._compilation:
-            vars(self)["_compilation"] = compilation
+            self.__dict__["_compilation"] = compilation
             steps = int(model.steps_per_execution or 1)
             # `Steps` hands XLA the part of a step that it can compile.
             super().compile(
@@ -140,7 +140,7 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
         if self._model.run_eagerly:
             return self._joined(self.predict_step(element))
         if "_predict_on_batch" not in vars(self):
-            vars(self)["_predict_on_batch"] = tf.function(self.predict_step, reduce_retracing=True)
+            self.__dict__["_predict_on_batch"] = tf.function(self.predict_step, reduce_retracing=True)
         return self._joined(self._predict_on_batch(element))
 
     def _joined(self, lines: list[Any]) -> Any:
@@ -158,5 +158,5 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
     @entry_point
     def predict_step(self, data: Any) -> Any:
         real, outputs = self._steps.predict(data)
-        vars(self)["_predicted"] = outputs.structure
+        self.__dict__["_predicted"] = outputs.structure
         return [flattened(real, leaf) for leaf in outputs.leaves[1:]]

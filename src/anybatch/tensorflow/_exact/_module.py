@@ -113,7 +113,7 @@ class ExactModule(StandIn, tf.Module):  # type: ignore[misc]
     def __init__(self, calls: Calls) -> None:
         super().__init__()
         # A module finds its variables through its attributes.
-        vars(self).update(_calls=calls, _model=calls.model)
+        self.__dict__.update(_calls=calls, _model=calls.model)
 
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

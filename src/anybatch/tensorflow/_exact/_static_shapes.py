@@ -23,6 +23,8 @@ import tensorflow as tf
 
 _WATCHED = ("__getitem__", "__iter__", "__eq__", "as_list")
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "anybatch", "optree", "collections", "numpy")
+# With an unknown number of steps, Keras 3.16 takes the batch size for it: test_time_distributed_is_right_or_refused.
+_MISTRUSTED = ".layers.rnn.time_distributed"
 _LONGEST_CONSTANT = 1024
 
 
@@ -85,7 +87,7 @@ def _note(reads: ShapeReads, frame: FrameType) -> None:
         ".autograph." in _module(frame) or frame.f_code.co_name == "int_shape"
     ):
         frame = frame.f_back
-    if _module(frame).partition(".")[0] in _FRAMEWORKS:
+    if _module(frame).partition(".")[0] in _FRAMEWORKS and not _module(frame).endswith(_MISTRUSTED):
         return
     place = f"{frame.f_code.co_name.removeprefix('tf__')}() in {_module(frame)}"
     if place not in reads.places:

@@ -80,7 +80,8 @@ class Steps:
 
     def _sample_with_loss(self, batch: Any, training: bool) -> _Sample:
         x, y, weights = _unpacked(batch)
-        return self._with_loss_of(x, y, self._model(x, training=training), weights, training)
+        sample: _Sample = self._with_loss_of(x, y, self._model(x, training=training), weights, training)
+        return sample
 
     @entry_point
     def _with_loss_of(self, x: Any, y: Any, predicted: Any, weights: Any, training: bool) -> _Sample:

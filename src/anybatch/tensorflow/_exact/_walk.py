@@ -22,7 +22,10 @@ from anybatch.tensorflow._exact._internals import function_graphs, gradient_over
 from anybatch.tensorflow._exact._numbers import fold
 from anybatch.tensorflow._exact._replay import Replay, trace
 
-Computed, Known, Operand, Tensor = traced.Computed, traced.Known, traced.Operand, traced.Tensor
+Computed = traced.Computed
+Known = traced.Known
+Operand = traced.Operand
+Tensor = traced.Tensor
 
 ROOT = "exact"
 """The name scope of a trace. A Keras model's own name need not be valid for the outermost one."""

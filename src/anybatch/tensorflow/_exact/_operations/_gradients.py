@@ -118,7 +118,7 @@ def identities(operation: Operation) -> list[Any]:
         raise no_rule
     function = _with_gradient(backward, len(wanted))
     if all(x.shared for x in operands):
-        return builder.shared(lambda *tensors: [function(*tensors)], operands, [(result.shape, result.dtype)])  # type: ignore[list-item]
+        return builder.shared(lambda *tensors: [function(*tensors)], operands, [(result.shape, result.dtype)])
     are_alike = all(not x.shared and x.shape == result.shape for x in operands[: len(wanted) + 1])
     if not are_alike or not backward.is_pointwise():
         raise no_rule

@@ -210,7 +210,7 @@ class _Loop:
         if type(self.length) is int and isinstance(counter.start, int):
             return builder.constant(np.arange(self.length) * counter.step + counter.start, dtype)
         steps = builder.apply(rules.arange, 0, self.length, 1, exact_up_to=None, dtype=tf.int32)
-        operands = [steps, Known(counter.start, dtype)]
+        operands: list[Operand] = [steps, Known(counter.start, dtype)]
         return builder.pointwise(
             "add", lambda n, start: tf.cast(n, dtype) * counter.step + start, operands, dtype
         )

@@ -96,7 +96,7 @@ def along_axis(operation: Operation, vector: Computed, axis: int, rank: int) -> 
     def reshaped(tensor: Tensor) -> list[Tensor]:
         return [tf.reshape(tensor, shape)]
 
-    (result,) = operation.builder.shared(reshaped, [vector], [(shape, vector.dtype)])  # type: ignore[list-item]
+    (result,) = operation.builder.shared(reshaped, [vector], [(shape, vector.dtype)])
     return result
 
 

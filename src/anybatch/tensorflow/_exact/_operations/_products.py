@@ -14,7 +14,7 @@ def _transposed(operation: Operation, x: Computed) -> Computed:
     def transpose(tensor: Tensor) -> list[Tensor]:
         return [tf.transpose(tensor, order)]
 
-    return operation.builder.shared(transpose, [x], [([x.shape[axis] for axis in order], x.dtype)])[0]  # type: ignore[misc]
+    return operation.builder.shared(transpose, [x], [([x.shape[axis] for axis in order], x.dtype)])[0]
 
 
 @reads("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")

@@ -101,7 +101,7 @@ def progression(operation: Operation) -> Any:
     if all(x.shared for x in operation.inputs):
         are_known = all(isinstance(x, Known) for x in operation.inputs)
         return (fold(operation.op, operation.inputs) if are_known else None) or run_once(operation)
-    numbers = [operation.lengths(index)[0] for index in range(3)]
+    numbers: list[Any] = [operation.lengths(index)[0] for index in range(3)]
     for index, number in enumerate(numbers):
         if isinstance(number, float) and number.is_integer():
             numbers[index] = int(number)

@@ -78,8 +78,10 @@ def _with_constant_channels(operation: Operation, x: Computed, expected: "Dim | 
     shape, (_, axis) = list(x.shape), _layout(operation, x.rank)
     if isinstance(shape[axis], Expr):
         # A convolution in groups has more channels than its weights say, so a real example is the better guide.
-        is_made_up = expected and not operation.walk.made_up.isdisjoint(symbols_in([shape[axis]]))
-        shape[axis] = expected if is_made_up else operation.builder.guards.example(shape[axis])
+        if expected is None or operation.walk.made_up.isdisjoint(symbols_in([shape[axis]])):
+            shape[axis] = operation.builder.guards.example(shape[axis])
+        else:
+            shape[axis] = expected
     return operation.builder.conform(x, shape)
 
 
