@@ -151,11 +151,13 @@ class Exact:
         is_split = len(groups) > 1 or isinstance(groups[0][1], Failure)
         if is_split and real.sum() > 1 and self.pools:
             self._refuse_split_statistics(arguments, sizes, groups, reported)
+        alone = [row for rows, plan in groups if isinstance(plan, Failure) for row in rows.tolist()]
+        for row, outputs in zip(alone, run_alone(self.reader, arguments, alone)):
+            parts.append((np.array([row]), outputs))
         for rows, plan in groups:
             if isinstance(plan, Failure):
-                alone = run_alone(self.reader, arguments, rows.tolist())
-                parts += [(np.array([row]), outputs) for row, outputs in zip(rows, alone)]
-            elif len(groups) == 1:
+                continue
+            if len(groups) == 1:
                 is_kept = traces is not None and plan in traces.plans
                 outputs = self._run_plan(
                     plan, arguments.batches, arguments.tables, arguments.shared, real, is_kept
