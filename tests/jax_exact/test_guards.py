@@ -28,7 +28,7 @@ ON_SIZES = {
     "truth": lambda x: x * 2 if x.shape[1] % 2 else x,
     "order": lambda x: x * 2 if x.shape[1] < 4 else x,
     "shapes": lambda x: x * 2 if x.shape[1:] != x[:, : x.shape[1] // 2 * 2].shape[1:] else x,
-    "membership": lambda x: x * 2 if x.shape[1] in {3, 5} else x,
+    "membership": lambda x: x * {3: 2, 5: 2}.get(x.shape[1], 1),
     "a number": lambda x: x * math.sqrt(x.shape[1]),
     "inside jit": jax.jit(lambda x: x * 2 if x.shape[1] == 3 else x),
 }
@@ -141,3 +141,11 @@ def test_python_values_that_differ_between_samples_make_no_batch():
     with pytest.raises(ab.BatchError, match="per_sample"):
         fast(BATCH, SIZES)
     assert [own[1] for own in fast.per_sample(BATCH, SIZES)[:3]] == [6, 3, 4]
+    with pytest.raises(ab.BatchError, match="per_sample"):
+        exact(lambda x: (x, jnp.asarray(2.0 if x.shape[1] > 4 else 1.0)))(BATCH, SIZES)
+
+
+def test_labels_that_the_function_closes_over_are_refused():
+    labels = jnp.ones((len(BATCH), 2))
+    with pytest.raises(ab.BatchError, match="Pass it as an argument"):
+        jax.jit(exact(lambda x: (x.sum(1) * labels).mean()))(BATCH, SIZES)

@@ -99,6 +99,8 @@ SEQUENCES = {
     "wrapping and empty padding": lambda x: jnp.pad(
         jnp.pad(x, ((0, 0), (2, 1), (0, 0)), "wrap"), ((0, 0), (2, 0), (0, 0)), "maximum"
     ),
+    "a derivative that calls its function": jax.nn.softplus,
+    "a product of lengths beyond 32 bits": lambda x: x * (1e-12 * (x.shape[1] * 1000) ** 3),
     "a while loop": halve_until_small,
     "a branch for each sample": lambda x: lax.cond(x.sum() > 0, lambda y: y * 2, lambda y: y - y.max(), x),
     "a checkpoint": jax.checkpoint(lambda x: jnp.tanh(x - x.mean(1, keepdims=True))),
@@ -118,3 +120,16 @@ def test_images_get_their_own_results(name):
 @pytest.mark.parametrize("name", SEQUENCES)
 def test_sequences_get_their_own_results(name):
     assert_equals_loop(SEQUENCES[name], samples_of((7, 2), (3, 2)), (9, 2))
+
+
+EMPTY_OR_SHORT = {
+    "sums": lambda x: jnp.tanh(x @ SQUARE + 1).sum(1),
+    "centring": lambda x: (x - x.mean(1, keepdims=True)) @ SQUARE,
+    "neighbours": lambda x: jnp.concatenate([x[:, 2:] * x[:, :-2], jnp.ones((x.shape[0], 1, 2))], 1),
+}
+
+
+@pytest.mark.parametrize("name", EMPTY_OR_SHORT)
+def test_a_sample_may_have_no_elements(name):
+    shortest = 2 if name == "neighbours" else 0
+    assert_equals_loop(EMPTY_OR_SHORT[name], samples_of((5, 2), (shortest, 2)), (6, 2))

@@ -29,7 +29,7 @@ def assert_normalised(outputs, eps=1e-5):
 
 
 def by_mask(x):
-    mask = jnp.ones(x.shape[:2])[..., None]
+    mask = (x[..., :1] < 99).astype(x.dtype)
     mean = (x * mask).sum((0, 1)) / mask.sum()
     return (x - mean) / jnp.sqrt((((x - mean) * mask) ** 2).sum((0, 1)) / mask.sum() + 1e-5)
 
@@ -39,11 +39,17 @@ def with_merged_batch(x):
     return ((flat - flat.mean(0)) / jnp.sqrt(flat.var(0) + 1e-5)).reshape(x.shape)
 
 
+def by_product(x):
+    deviations = x - x.mean((0, 1))
+    count = x.shape[0] * x.shape[1]
+    return deviations / jnp.sqrt(jnp.einsum("btc,btc->c", deviations, deviations) * (1 / count) + 1e-5)
+
+
 def plain(x):
     return (x - x.mean((0, 1), keepdims=True)) / jnp.sqrt(x.var((0, 1)) + 1e-5)
 
 
-@pytest.mark.parametrize("function", [plain, by_mask, with_merged_batch])
+@pytest.mark.parametrize("function", [plain, by_mask, by_product, with_merged_batch])
 def test_batch_norm_in_plain_arithmetic(function):
     def loss(batch, sizes):
         outputs = exact(function)(batch, sizes)
@@ -56,17 +62,31 @@ def test_batch_norm_in_plain_arithmetic(function):
         assert_row(gradient, row, own)
 
 
-def test_a_statistic_divided_by_one_samples_length_is_refused():
-    with pytest.raises(ab.BatchError, match="no rule covers div"):
-        exact(lambda x: x.sum((0, 1)) / x.shape[1])(BATCH, SIZES)
-
-
 @pytest.mark.parametrize(
-    "function", [lambda x: x.mean(1).sum(0) / len(x), lambda x: x.mean(1).reshape(len(x), -1).mean(0)]
+    "function",
+    [
+        lambda x: x.reshape(1, -1, 3).mean(1)[0],
+        lambda x: x.reshape(len(x), -1, 3).mean(1)[0],
+        lambda x: jax.nn.softmax(x.reshape(-1, 3), axis=0),
+        lambda x: x.sum(0),
+        lambda x: (x * x).sum((0, 1)) / jnp.abs(x).sum((0, 1)),
+    ],
 )
-def test_statistics_that_count_with_len_are_refused(function):
+def test_any_other_reduction_over_the_batch_axis_is_each_samples_own(function):
+    outputs = jax.jit(exact(function))(BATCH, SIZES)
+    for row, sample in enumerate(SAMPLES):
+        assert_row(outputs, row, jax.jit(function)(sample[None]))
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_statistic_divided_by_one_samples_length_is_refused(order):
+    with pytest.raises(ab.BatchError, match="no rule covers div"):
+        exact(lambda x: x.sum((0, 1)) / x.shape[order[0]] / x.shape[order[1]])(BATCH, SIZES)
+
+
+def test_statistics_that_count_with_len_are_refused():
     with pytest.raises(ab.BatchError, match=r"x.shape\[0\] in place of len"):
-        exact(function)(BATCH, SIZES)
+        exact(lambda x: x.mean(1).reshape(len(x), -1).mean(0))(BATCH, SIZES)
 
 
 def test_linen_returns_its_new_statistics():
@@ -82,9 +102,12 @@ def test_linen_returns_its_new_statistics():
 def test_nnx_updates_its_statistics_and_its_keys_once(transform):
     rngs = nnx.Rngs(0)
     norm, dropout = nnx.BatchNorm(3, momentum=0.5, rngs=rngs), nnx.Dropout(1e-9, rngs=rngs)
-    outputs = transform(lambda model, *inputs: exact(model)(*inputs))(
-        nnx.Sequential(norm, dropout), BATCH, SIZES
-    )
+
+    @transform
+    def step(model, batch, sizes):
+        return exact(lambda x: model(x))(batch, sizes)
+
+    outputs = step(nnx.Sequential(norm, dropout), BATCH, SIZES)
     assert_normalised(outputs)
     assert_close(norm.mean[...], REAL.mean(0) / 2)
     assert dropout.rngs.count[...] == 1
@@ -125,3 +148,23 @@ def test_samples_that_cannot_share_a_trace_cannot_train_batch_norm():
 def test_a_model_that_runs_per_sample_cannot_train_batch_norm():
     with pytest.raises(ab.BatchError, match="BatchNorm in training needs all the samples"):
         exact(lambda x: jax.debug.callback(len, x) or plain(x))(BATCH, SIZES)
+
+
+def test_a_model_that_cannot_be_traced_cannot_train_batch_norm():
+    norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
+    with pytest.raises(ab.BatchError, match="BatchNorm in training needs all the samples"):
+        exact(lambda x: norm(x * float(x.sum())))(BATCH, SIZES)
+    assert not norm.mean[...].any()
+
+
+def test_a_write_that_would_be_lost_is_refused():
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.calls = jnp.zeros(())
+
+        def __call__(self, x):
+            self.calls = self.calls + 1
+            return x
+
+    with pytest.raises(ab.BatchError, match="replaces an attribute"):
+        exact(Counter(), strict=True)(BATCH, SIZES)

@@ -114,6 +114,13 @@ def test_it_runs_on_each_shard_of_shard_map():
     assert_close(jax.jit(jax.value_and_grad(total))(KERNEL, *padded(SAMPLES, fillers=1)), loop_loss(KERNEL))
 
 
+def test_each_sample_may_have_a_key_of_its_own():
+    keys = jax.random.split(jax.random.key(0), 4)
+    noisy = jax.vmap(lambda key, x: x.sum() + jax.random.normal(key))
+    found = jax.jit(exact(noisy))(keys, padded(SAMPLES, fillers=1)[0], (None, padded(SAMPLES, fillers=1)[1]))
+    assert_close(found, np.array([x.sum() + jax.random.normal(key) for key, x in zip(keys, SAMPLES)] + [0]))
+
+
 def test_noise_is_drawn_for_each_sample():
     def dropout(key, x):
         each = jax.vmap(lambda own, row: row * jax.random.bernoulli(own, 0.5, row.shape))

@@ -122,8 +122,8 @@ def _packable(operands: Sequence[Slot], results: Sequence[Value]) -> tuple[bool,
 
 
 def _without_empty_formulas(tape: Tape, value: Value) -> Value:
-    """Rules rely on ragged lengths of at least 1. Samples for which an axis is empty go their own way."""
-    empty = [axis for axis in value.ragged() if not tape.at_least(value.shape[axis], 1)]
+    """Rules rely on ragged lengths of at least `tape.shortest`. Other samples go their own way."""
+    empty = [axis for axis in value.ragged() if not tape.is_occupied(value.shape[axis])]
     return tape.fixed(value, empty)
 
 

@@ -67,10 +67,10 @@ def surely_rises(formula: Dim) -> bool:
     return formula.op in (np.floor_divide, np.minimum, np.maximum) and all(map(surely_rises, formula.args))
 
 
-def surely_positive(formula: Dim) -> bool:
-    """Whether its form proves that it is at least 1 for all sizes of at least 1."""
+def surely_nonnegative(formula: Dim, shortest: int) -> bool:
+    """Whether its form proves that it is at least 0 for all sizes from `shortest` on."""
     if not isinstance(formula, Expr) or formula.real:
         return False
-    ones: Memo = dict.fromkeys(symbols_in([formula]), 1)
+    least: Memo = dict.fromkeys(symbols_in([formula]), shortest)
     constant = dict(formula.args).get((), 0) if formula.op == "polynomial" else 0
-    return surely_rises(formula - constant) and bool(evaluate(formula, ones) >= 1)
+    return surely_rises(formula - constant) and bool(evaluate(formula, least) >= 0)

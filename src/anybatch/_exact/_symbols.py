@@ -162,6 +162,21 @@ def substitute(size: Any, replacements: dict[Expr, Any]) -> Any:
     return replacements[size]
 
 
+def in_floating_point(size: Any) -> Any:
+    """A polynomial as a real formula, if its terms could overflow 32 bits."""
+    if not isinstance(size, Expr) or size.op != "polynomial":
+        return size
+    if all(len(factors) < 2 and abs(weight) <= 128 for factors, weight in size.args):
+        return size
+    total: Any = 0.0
+    for factors, weight in size.args:
+        term: Any = float(weight)
+        for atom in factors:
+            term = apply(np.multiply, term, atom, real=True)
+        total = apply(np.add, total, term, real=True)
+    return total
+
+
 def as_text(size: Any, names: dict[Expr, str]) -> str:
     """A formula for a message. Symbols without a name are called size0, size1 and so on."""
     if not isinstance(size, Expr):

@@ -85,7 +85,9 @@ def form(*values: Value, axes: Iterable[int] = ()) -> int:
 class Tape:
     """Steps, and the guards: what must be true of a sample's sizes for the steps to be right for it."""
 
-    def __init__(self, example: Callable[[Any], Any], elements: Elements) -> None:
+    def __init__(self, example: Callable[[Any], Any], elements: Elements, shortest: int = 1) -> None:
+        self.shortest = shortest
+        """The least ragged length: 1, or 0 if the kernels take samples that are empty along an axis."""
         self.steps: list[Step] = []
         self.guards: dict[Expr, bool] = {}
         self.example = example
@@ -154,6 +156,11 @@ class Tape:
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         return self.holds(np.greater_equal, a - b, 0)
+
+    def is_occupied(self, length: Dim) -> bool:
+        """Whether the example has elements along an axis. If so, the steps serve all that have `shortest` or more."""
+        is_lenient = isinstance(length, Expr) and self.example(length) >= 1
+        return self.at_least(length, self.shortest if is_lenient else 1)
 
     def require(self, condition: bool) -> None:
         if not condition:

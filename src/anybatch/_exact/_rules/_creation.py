@@ -78,7 +78,7 @@ def arange(call: Call, start: Any, end: Any, step: Any, *, exact_up_to: int | No
     else:
         tape.require(tape.at_least(-step, 1))
         count = -((end - start) // -step)
-    if not tape.at_least(count, 1):
+    if not tape.is_occupied(count):
         tape.require(tape.holds(np.equal, start, end))
         count = 0
     if end is BATCH and count == 1:

@@ -69,7 +69,7 @@ def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, n
             if mode in ("reflect", "circular"):
                 tape.require(tape.at_least(size - 1 if mode == "reflect" else size, amount))
         shape[axis] = size + before + after
-        tape.require(tape.at_least(shape[axis], 1))
+        tape.require(tape.is_occupied(shape[axis]))
     lead = form(x, axes=sides)
     # Where every sample starts at the same place, the padding that is already there serves as the new elements.
     plain = [axis for axis in sides if mode == "constant" and not isinstance(sides[axis][0], Expr)]

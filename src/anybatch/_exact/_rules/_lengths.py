@@ -9,8 +9,8 @@ from anybatch._exact._tape import Tape
 
 
 def checked_length(tape: Tape, length: Dim) -> Dim:
-    """A ragged length is at least 1. Samples for which it is 0 get the constant, and a negative one is declined."""
-    if tape.at_least(length, 1):
+    """An example for which it is 0 gets the constant, and a negative length is declined."""
+    if tape.is_occupied(length):
         return length
     tape.require(tape.equal(length, 0))
     return 0

@@ -20,7 +20,7 @@ def reshape(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     tape.require(total != 0)
     inferred = None
     for axis, length in enumerate(size):
-        if not tape.at_least(length, 1):
+        if not tape.is_occupied(length):
             tape.require(inferred is None and tape.equal(length, -1))
             inferred = axis
     if inferred is not None:

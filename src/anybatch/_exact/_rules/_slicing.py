@@ -86,7 +86,7 @@ def _range(tape: Tape, entry: slice, size: Dim) -> Span:
         return Span(0, size, 1, size)
     if start == 0 and stop is BATCH:
         return Span(0, BATCH, 1, size)
-    if not tape.at_least(stop, start + 1):
+    if not tape.is_occupied(stop - start):
         return Span(0, 0, 1, size)
     return Span(start, -((start - stop) // step), int(step), size)
 

@@ -31,7 +31,7 @@ from anybatch._exact._traced._outputs import Output, Outputs
 from anybatch._exact._traced._reader import Batched, InputAxis, NoRule, Reader, Reading, Structure
 from anybatch._exact._traced._routine import Routine
 from anybatch._exact._traced._run_sizes import RunFrame
-from anybatch._exact._traced._statistics import read_operation, reduce_axes
+from anybatch._exact._traced._statistics import as_sum_over_batch, read_operation, reduce_axes, spans_batch
 
 __all__ = [
     "SAMPLES",
@@ -59,12 +59,14 @@ __all__ = [
     "RunFrame",
     "Structure",
     "Tensor",
+    "as_sum_over_batch",
     "counts_samples",
     "for_one_sample",
     "read_operation",
     "reduce_axes",
     "scan",
     "shape_numbers",
+    "spans_batch",
     "switch",
     "while_loop",
 ]

@@ -20,7 +20,7 @@ from anybatch._exact._kinds import Call, Outcome
 from anybatch._exact._lowering import Circumstances, Lowering, lower
 from anybatch._exact._spec import Elements, Padding, Spec, spec_of
 from anybatch._exact._steps import FRAME, Slot, map_arguments
-from anybatch._exact._symbols import BATCH, Dim, Expr
+from anybatch._exact._symbols import BATCH, Dim, Expr, in_floating_point
 from anybatch._exact._tape import Declined, Tape, Value
 from anybatch._exact._traced._arrays import DType, Tensor
 from anybatch._exact._traced._guards import Guards
@@ -39,10 +39,11 @@ Result = tuple[Sequence[Dim], DType]
 class Builder:
     """Rules raise `Declined` for what they do not cover, and so may a reader."""
 
-    def __init__(self, kernels: Kernels, guards: Guards, *, pools: bool) -> None:
+    def __init__(self, kernels: Kernels, guards: Guards, *, pools: bool, shortest: int = 1) -> None:
         self.kernels = kernels
         self.arrays = kernels.arrays
         self.guards = guards
+        self.shortest = shortest
         self.pools = pools
         """Whether batch statistics span the batch. If not, they are each sample's own."""
         self.place: object = "the model"
@@ -57,7 +58,7 @@ class Builder:
 
     def nested(self, *, pools: bool = True) -> "Builder":
         """A builder for a routine that a step of this one runs. It sees none of this one's tensors."""
-        inner = Builder(self.kernels, self.guards, pools=self.pools and pools)
+        inner = Builder(self.kernels, self.guards, pools=self.pools and pools, shortest=self.shortest)
         inner.place, inner.routines, inner.pooled_places = self.place, self.routines, self.pooled_places
         return inner
 
@@ -67,7 +68,7 @@ class Builder:
 
     def input_like(self, x: Computed) -> Computed:
         """An input that stands for a tensor of the enclosing builder."""
-        return replace(x, number=self.input(x.spec).number, for_batch=None)
+        return replace(x, number=self.input(x.spec).number, for_batch=None, sums_batch=False)
 
     def inputs_like(self, operands: Sequence[Operand]) -> list[Operand]:
         """Known numbers need no input."""
@@ -117,7 +118,7 @@ class Builder:
         """A result for each of the types. `outcome_shape` is for the few rules that read `call.result.shape`."""
         operands = [self.tensor(operand) for operand in _operands_in((args, kwargs))]
         outcomes = tuple(Outcome(tuple(outcome_shape), self.elements(dtype)) for dtype in dtypes)
-        tape = Tape(self.guards.example, outcomes[0].elements)
+        tape = Tape(self.guards.example, outcomes[0].elements, self.shortest)
         call = Call(tape, function or rule, rule.__name__, outcomes, pools=self.pools, has_fillers=True)
 
         def record(tape: Tape, values: list[Value]) -> Sequence[Value]:
@@ -209,6 +210,8 @@ class Builder:
             return self.constant(np.array(operand.numbers.tolist()).reshape(operand.shape), operand.dtype)
         elements = self.elements(operand.dtype)
         numbers = [int(number) if number is BATCH else number for number in operand.lengths()]
+        if elements.category == "float":
+            numbers = [in_floating_point(number) for number in numbers]
         return self.apply(_from_numbers, numbers, operand.shape, elements, dtype=operand.dtype)
 
     def pointwise(

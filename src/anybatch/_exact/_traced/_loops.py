@@ -138,7 +138,7 @@ def _with_safe_steps(call: Call, x: Value) -> Value:
 
 def _real_steps(call: Call, length: Expr) -> Value:
     tape = call.tape
-    tape.require(tape.at_least(length, 1))
+    tape.require(tape.is_occupied(length))
     steps = tape.value(Slot(), [length], 1)
     return replace(steps, slot=tape.emit("mask_of", tape.region(steps, 1, [0])))
 

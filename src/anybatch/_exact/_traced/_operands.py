@@ -4,6 +4,7 @@ The batch is a symbol, `SAMPLES`, only in such numbers. In a shape it is `BATCH`
 """
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,14 @@ SAMPLES = symbol(-1)
 """The length of the batch axis."""
 
 
+class Source(IntEnum):
+    """The most that a tensor depends on. A sum of a mask or of sizes is a count."""
+
+    SIZES = 0
+    FLAGS = 1
+    DATA = 2
+
+
 @dataclass(eq=False)
 class Computed:
     """A tensor, by the number that the steps know it under."""
@@ -26,7 +35,11 @@ class Computed:
     pooled: bool = False
     """Whether it comes from statistics of the whole batch. It is then shared."""
     for_batch: "Computed | None" = None
-    """For a count such as `b * h * w` or `mask.sum()`: the same over the whole batch. A pooled sum is divided by it."""
+    """For a sum over the batch axis, or a count such as `b * h * w`: the same over the whole batch."""
+    sums_batch: bool = False
+    """Whether it is a sum over the batch axis that has kept other axes."""
+    source: Source | None = None
+    """None where only its type tells."""
     holds_batch: bool = False
     """Whether the batch axis has been merged into its first axis, as in `[b * t, h, w, c]`."""
 

@@ -60,10 +60,10 @@ def joined(kernels: Kernels, parts: Sequence[tuple[Array, Outputs]], count: int)
     arrays = kernels.arrays
     first_rows, first = parts[0]
     for rows, part in parts:
-        if _forms(part) != _forms(first) or not _have_equal_values(part.structure, first.structure):
+        if _forms(part) != _forms(first) or not _have_equal_values(kernels, part, first):
             raise BatchError(
                 f"The outputs of batch items {first_rows[0]} and {rows[0]} make no batch: they differ in structure, "
-                "rank or type, or in a value that is no array. To get each sample's own output, use "
+                "rank or type, or in a value without a batch axis. To get each sample's own output, use "
                 "exact(model).per_sample(batch, sizes)."
             )
     places = np.concatenate([rows for rows, _ in parts])
@@ -94,11 +94,17 @@ def _forms(outputs: Outputs) -> list[tuple[Any, ...]]:
     return [(path, leaf.axis, len(leaf.tensor.shape), leaf.tensor.dtype) for path, leaf in leaves]
 
 
-def _have_equal_values(one: Structure, other: Structure) -> bool:
-    if len(one.others) != len(other.others):
-        return False
-    for a, b in zip(one.others, other.others):
-        is_plain = isinstance(a, (int, float, complex, str, bytes, list, np.generic, np.ndarray))
-        if a is not b and not (is_plain and np.array_equal(a, b)):
-            return False
-    return True
+def _have_equal_values(kernels: Kernels, one: Outputs, other: Outputs) -> bool:
+    """In the leaves that hold no row for each sample."""
+    for own, others in zip(one.leaves, other.leaves):
+        if own.axis is None:
+            a, b = kernels.arrays.on_host(own.tensor), kernels.arrays.on_host(others.tensor)
+            if own.tensor.shape != others.tensor.shape or not _are_equal(a, b):
+                return False
+    ours, theirs = one.structure.others, other.structure.others
+    return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
+
+
+def _are_equal(a: object, b: Any) -> bool:
+    is_plain = isinstance(a, (int, float, complex, str, bytes, list, np.generic, np.ndarray))
+    return a is b or (is_plain and np.array_equal(np.asarray(a), b))

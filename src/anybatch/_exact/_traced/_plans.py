@@ -20,14 +20,15 @@ import numpy as np
 from anybatch._errors import BatchError
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._lowering import entering, leaving
-from anybatch._exact._probes import seems_to_rise, surely_positive, surely_rises
+from anybatch._exact._probes import seems_to_rise, surely_nonnegative, surely_rises
 from anybatch._exact._spec import Padding, spec_of
 from anybatch._exact._symbols import BATCH, Dim, Expr, apply, substitute, symbols_in
 from anybatch._exact._tape import Declined
+from anybatch._exact._traced._arrays import Length
 from anybatch._exact._traced._batch_sizes import BatchSizes, limit_of
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import Guard, Guards, NeedsConstants, nearest_example
-from anybatch._exact._traced._operands import Computed
+from anybatch._exact._traced._operands import SAMPLES, Computed
 from anybatch._exact._traced._reader import Batched, NoRule, Reader, Reading
 from anybatch._exact._traced._routine import Routine
 
@@ -136,7 +137,7 @@ class Planner:
             if revised is None:
                 break
             guards = Guards(revised.example, revised.assumed)
-            builder = Builder(self._reader.kernels, guards, pools=self._pools)
+            builder = Builder(self._reader.kernels, guards, pools=self._pools, shortest=self._reader.shortest)
             try:
                 return self._plan(builder, revised)
             except BatchError:
@@ -167,7 +168,10 @@ class Planner:
                 or not asked.issuperset(guards.doubted)
             ):
                 # Otherwise the revision has changed nothing, and the next is tried in its place.
-                failure, waiting = latest, islice(_with_a_doubt_assumed(revised, guards, invents), _REVISIONS)
+                failure, waiting = (
+                    latest,
+                    islice(_with_a_doubt_assumed(revised, guards, self._sizes.rows, invents), _REVISIONS),
+                )
                 asked.update(guards.doubted)
         assert failure is not None
         return failure
@@ -192,7 +196,13 @@ class Planner:
             if not (x.shared and (x.pooled or self._reader.keeps_shared_outputs)):
                 (x,) = builder.add(leaving(x.spec, None), [x])
             outputs.append(x)
-        state = [builder.tensor(operand) for operand in reading.state]
+        state = []
+        for x in map(builder.tensor, reading.state):
+            # A running total, as in a codebook, takes that of the whole batch.
+            if x.for_batch is not None and x.sums_batch:
+                builder.pooled_places.append("a sum that goes into the model's state")
+                x = x.for_batch
+            state.append(x)
         if not all(x.shared for x in state):
             raise NoRule("the model writes one sample's values into its state")
         routine = builder.finish(outputs + state)
@@ -206,7 +216,12 @@ class Planner:
             _guard_padded_length(builder.guards, formula)
         pooled_place = builder.pooled_places[0] if builder.pooled_places else None
         return Plan(
-            _open_conditions(builder.guards), routine, reading, list(each), list(padded), pooled_place
+            _open_conditions(builder.guards, builder.shortest),
+            routine,
+            reading,
+            list(each),
+            list(padded),
+            pooled_place,
         )
 
     def _input(self, builder: Builder, index: int) -> Computed:
@@ -227,8 +242,8 @@ class Planner:
                 builder.place = f"axis {axis} of {name}, which was traced with the length {length}{because}"
                 x = builder.conform(x, [length if own is size else own for own in x.shape])
             elif isinstance(size, Expr):
-                builder.place = f"axis {axis} of {name}, which must not be empty"
-                if not builder.holds(np.greater_equal, size - 1, 0):
+                builder.place = f"axis {axis} of {name}, whose length must be at least {builder.shortest}"
+                if not builder.holds(np.greater_equal, size - builder.shortest, 0):
                     raise NoRule(f"axis {axis} of {name} is empty")
         return builder.add(entering(x.spec, None), [x])[0]
 
@@ -246,13 +261,14 @@ def _reason(error: Exception, place: object) -> str:
     return f"{place} cannot be traced with unknown sizes ({type(error).__name__}: {text:.300})"
 
 
-def _open_conditions(guards: Guards) -> dict[Expr, Guard]:
-    """Without those that follow from the inputs' not being empty. Traced sizes would compute each in every run."""
+def _open_conditions(guards: Guards, shortest: int) -> dict[Expr, Guard]:
+    """Without those that follow from the inputs' shortest length. Traced sizes would compute each in every run."""
     kept = {}
     for condition, guard in guards.conditions.items():
         if condition.op is np.greater_equal and condition.args[1] == 0 and not condition.args[0].real:
-            margin = condition.args[0] + 1 if guard.expected else -condition.args[0]
-            if surely_positive(margin) and not (guard.expected and margin.op == "symbol"):
+            margin = condition.args[0] if guard.expected else -condition.args[0] - 1
+            is_of_input = getattr(margin + shortest, "op", None) == "symbol"
+            if surely_nonnegative(margin, shortest) and not is_of_input:
                 continue
         kept[condition] = guard
     return kept
@@ -280,30 +296,38 @@ def _with_last_guard_true(attempt: Attempt, builder: Builder) -> Iterator[Attemp
             yield replace(attempt, example=example)
 
 
-def _with_a_doubt_assumed(attempt: Attempt, guards: Guards, invents: bool) -> Iterator[Attempt]:
+def _with_a_doubt_assumed(attempt: Attempt, guards: Guards, rows: Length, invents: bool) -> Iterator[Attempt]:
     """The framework has raised. Assume one of the last equalities that it asked about, if that can hold."""
     doubts = list(dict.fromkeys(reversed(guards.doubted)))[:_RECENT_DOUBTS]
     of_sizes = [difference for difference in doubts if not guards.grows_with_batch(difference)]
     for difference in of_sizes:
         if guards.example(difference) == 0:
-            yield _assuming(attempt, difference)
+            yield _assuming(attempt, guards, difference)
     for difference in of_sizes if invents else ():
         # A length that equals a small number would stretch, or be empty. That is not what the model needs.
         if len(_varying_terms(difference)) > 1 and guards.example(difference) != 0:
             example = nearest_example(guards.conditions, attempt.example, apply(np.equal, difference, 0))
             if example is not None:
-                yield _assuming(replace(attempt, example=example), difference)
+                yield _assuming(replace(attempt, example=example), guards, difference)
     # The rest is for code that is written for a batch of one.
     for difference in doubts:
         if guards.grows_with_batch(difference) and guards.example(difference) == 0:
-            yield _assuming(attempt, difference)
+            if rows != 1 and any(other in (SAMPLES - rows, rows - SAMPLES) for other in doubts[:3]):
+                raise BatchError(
+                    f"The model combines its batch with an array that has {rows} rows, like the batch, but is none of "
+                    "its arguments. Each sample would meet all of its rows. Pass it as an argument, with None for its "
+                    "sizes if it is not padded, for example:\n  exact(loss)(images, labels, (sizes, None))"
+                )
+            yield _assuming(attempt, guards, difference)
 
 
-def _assuming(attempt: Attempt, difference: Expr) -> Attempt:
+def _assuming(attempt: Attempt, guards: Guards, difference: Expr) -> Attempt:
     """If the difference leaves a symbol one value, the trace takes that for a constant."""
     for size in attempt.example:
         if _varying_terms(difference) == [(size,)]:
-            return replace(attempt, fixed=attempt.fixed | {size})
+            pinned = guards.conditions.get(apply(np.equal, size - attempt.example[size], 0))
+            why = attempt.why if pinned is None else f"of {pinned.place}"
+            return replace(attempt, fixed=attempt.fixed | {size}, why=why)
     return replace(attempt, assumed=attempt.assumed | {difference})
 
 

@@ -52,6 +52,8 @@ class Reader(ABC):
     kernels: Kernels
     traces_each_shape = False
     """Whether samples that cannot share a trace are traced for their own shapes, before plain calls are tried."""
+    shortest = 1
+    """`Tape.shortest`, for the rules that this reader uses and the framework's kernels."""
     keeps_shared_outputs = False
     """Whether an output that no sample has a part in stays as it is. If not, it gains a batch axis.
 

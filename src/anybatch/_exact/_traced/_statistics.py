@@ -2,13 +2,16 @@
 
     mean = x.sum((0, 1, 2)) / (b * h * w)
 
-A sum over the batch axis that keeps other axes is *pooled*: it spans the real elements of all samples, which must
-agree in the lengths that it keeps. Any other reduction is each sample's own, as in a loop. So the count above has two
-meanings, since `x.sum() / (b * h * w * c)` is one sample's mean. It carries both, and the sum that it meets chooses.
+A mean over the batch axis that keeps other axes is *pooled*: it spans the real elements of all samples, which must
+agree in the lengths that it keeps. Any other reduction is each sample's own, as in a loop.
+
+So a sum over the batch axis has two meanings until it is divided by a count, and so has a count, since
+`x.sum() / (b * h * w * c)` is one sample's mean. Each carries both, and steps that nothing reads are dropped later.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import permutations
 
 from anybatch._exact import _rules as rules
 from anybatch._exact._spec import spec_of
@@ -17,7 +20,7 @@ from anybatch._exact._tape import Declined
 from anybatch._exact._traced._arrays import DType, Tensor
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import NeedsConstants
-from anybatch._exact._traced._operands import SAMPLES, Computed, Known, Operand, counts_samples
+from anybatch._exact._traced._operands import SAMPLES, Computed, Known, Operand, Source, counts_samples
 from anybatch._exact._traced._run_sizes import RunFrame
 
 Read = Callable[[list[Operand]], Sequence[Operand]]
@@ -31,22 +34,70 @@ def read_operation(builder: Builder, place: object, operands: Sequence[Operand],
     builder.place = place
     own = [x for x in operands if not x.shared]
     is_pooled = any(isinstance(x, Computed) and x.pooled for x in operands)
-    are_counts = builder.pools and bool(own) and all(map(_has_batch_meaning, own))
-    are_numbers = all(map(_is_one_value, own)) and any(isinstance(x, Computed) or not x.rank for x in own)
-    if is_pooled and are_numbers and not are_counts:
+    has_twins = builder.pools and bool(own) and all(map(_has_batch_meaning, own))
+    are_sums = builder.pools and bool(own) and all(_is_sum(x) or _is_count(x) for x in own)
+    if are_sums and (is_pooled or _make_a_mean(own)):
+        lengths = [length for x in own for length in x.shape if isinstance(length, Expr)]
+        if lengths:
+            raise NeedsConstants(lengths, f"{place} takes statistics of the batch")
+        if not has_twins:
+            raise Declined
+        builder.pooled_places.append(place)
+        operands, is_pooled = [_for_batch(builder, x) for x in operands], True
+    elif (
+        is_pooled and all(map(_is_one_value, own)) and any(isinstance(x, Computed) or not x.rank for x in own)
+    ):
         # A statistic of the batch meets a number of one sample, and nothing says how the model means that.
         raise Declined
-    if is_pooled and are_counts:
-        operands = [_for_batch(builder, x) for x in operands]
+
     results = list(read(list(operands)))
-    if is_pooled:
-        return [replace(x, pooled=True) if isinstance(x, Computed) and x.shared else x for x in results]
-    if are_counts and all(isinstance(x, Computed) and _is_one_value(x) for x in results):
-        for index, twin in enumerate(read([_for_batch(builder, x) for x in operands])):
-            result = results[index]
-            if isinstance(result, Computed) and isinstance(twin, Computed) and twin.shared:
-                results[index] = replace(result, for_batch=twin)
+    twins: Sequence[Operand | None] = [None] * len(results)
+    if has_twins and not is_pooled and all(isinstance(x, Computed) and not x.spec.formulas for x in results):
+        twins = read([_for_batch(builder, x) for x in operands])
+    source = max(map(_source, operands), default=Source.SIZES)
+    is_scaled_sum = any(map(_is_sum, own)) and all(_is_sum(x) or _is_one_value(x) for x in own)
+    for index, (x, twin) in enumerate(zip(results, twins)):
+        if not isinstance(x, Computed):
+            continue
+        if x.shared:
+            results[index] = replace(x, pooled=x.pooled or is_pooled)
+            continue
+        x = replace(x, source=min(source, Source.FLAGS) if x.category == "bool" else source)
+        if isinstance(twin, Computed) and twin.shared:
+            x = replace(x, for_batch=twin)
+        if is_scaled_sum and (x.for_batch is not None or not has_twins):
+            x = replace(x, sums_batch=True)
+        results[index] = x
     return results
+
+
+def _source(x: Operand) -> Source:
+    if isinstance(x, Known):
+        return Source.SIZES
+    if x.shared:
+        is_weight = x.category == "float" and any(length != 1 for length in x.shape)
+        return Source.DATA if is_weight else Source.SIZES
+    if x.source is not None:
+        return x.source
+    return Source.FLAGS if x.category in ("bool", "int") else Source.DATA
+
+
+def _is_sum(x: Operand) -> bool:
+    return isinstance(x, Computed) and x.sums_batch
+
+
+def _is_count(x: Operand) -> bool:
+    if isinstance(x, Known):
+        return not x.rank and counts_samples(x.numbers.item())
+    return x.for_batch is not None
+
+
+def _make_a_mean(operands: Sequence[Operand]) -> bool:
+    """Whether one is a sum over the batch, and another counts elements: by sizes, or by a mask."""
+    for total, count in permutations(operands, 2):
+        if _is_sum(total) and (_source(count) is Source.SIZES or _source(count) < _source(total)):
+            return True
+    return False
 
 
 def reduce_axes(
@@ -66,24 +117,39 @@ def reduce_axes(
         own = builder.apply(rules.mean, x, axes, keepdim=keepdim)
     else:
         own = builder.apply(rules.reduce, x, axes, how=how, keepdim=keepdim)
-    if batch_axes is None:
-        batch_axes = [
-            axis for axis in range(x.rank) if x.shape[axis] is BATCH or (x.holds_batch and not axis)
-        ]
-    spans_batch = bool(batch_axes) and set(batch_axes) <= set(axes)
-    if not (builder.pools and how in ("sum", "mean") and spans_batch):
+    if how not in ("sum", "mean") or not (builder.pools and spans_batch(x, axes, batch_axes)):
         return own
+    keeps_axes = len(axes) < x.rank
+    if how == "sum":
+        return as_sum_over_batch(builder, own, keeps_axes=keeps_axes)
     if own.spec.formulas:
         raise NeedsConstants(own.spec.formulas, f"{builder.place} takes statistics of the batch")
-    # The batch axis has gone, though it leaves a length of 1 under `keepdim`.
-    shape = [1 if length is BATCH else length for length in own.shape]
-    pooled = (
-        _over_samples(builder, own, shape) if how == "sum" else _pooled_mean(builder, x, axes, own, shape)
-    )
-    if len(axes) == x.rank:
+    pooled = _pooled_mean(builder, x, axes, own, _without_batch(own))
+    if not keeps_axes:
         return replace(own, for_batch=pooled)
     builder.pooled_places.append(builder.place)
     return replace(pooled, pooled=True)
+
+
+def spans_batch(x: Computed, axes: Sequence[int], batch_axes: Sequence[int] | None = None) -> bool:
+    """Whether these axes include all that the samples lie along."""
+    found = {axis for axis in range(x.rank) if x.shape[axis] is BATCH}
+    if batch_axes is not None:
+        found.update(batch_axes)
+    elif x.holds_batch:
+        found.add(0)
+    return bool(found) and found <= set(axes)
+
+
+def as_sum_over_batch(builder: Builder, own: Computed, *, keeps_axes: bool) -> Computed:
+    """Each sample's part of a sum that spans the batch axis, with the meaning that it has for the whole batch."""
+    total = None if own.spec.formulas else _over_samples(builder, own, _without_batch(own))
+    return replace(own, for_batch=total, sums_batch=keeps_axes)
+
+
+def _without_batch(x: Computed) -> list[Dim]:
+    """The batch axis has gone, though it leaves a length of 1 under `keepdim`."""
+    return [1 if length is BATCH else length for length in x.shape]
 
 
 def _pooled_mean(
@@ -111,9 +177,8 @@ def _over_samples(builder: Builder, x: Computed, shape: Sequence[Dim]) -> Comput
     def total(frame: RunFrame, tensors: list[Tensor]) -> list[Tensor]:
         return [builder.kernels.sum_of_samples(tensors[0], frame)]
 
-    return builder.step(total, [own], [spec_of(shape, x.spec.elements, shared=True, bounded=x.spec.bounded)])[
-        0
-    ]
+    spec = spec_of(shape, x.spec.elements, shared=True, bounded=x.spec.bounded)
+    return builder.step(total, [own], [spec])[0]
 
 
 def _is_one_value(x: Operand) -> bool:

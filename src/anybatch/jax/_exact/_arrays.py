@@ -30,11 +30,15 @@ class JaxArrays(traced.Arrays):
             return value
         if isinstance(value, np.ndarray) and dtype is None:
             return get_backend("jax").beside(value, None)
+        if dtype is not None and _is_key(dtype):
+            return lax.full((), value, dtype)
         return jnp.asarray(value, dtype)
 
     def on_host(self, x: Tensor) -> Array | None:
         if isinstance(x, jax.core.Tracer) or not x.is_fully_addressable:
             return None
+        if _is_key(x.dtype):
+            x = jax.random.key_data(x)
         return np.asarray(x)
 
     def category(self, dtype: Any) -> Category:
@@ -169,6 +173,10 @@ class JaxArrays(traced.Arrays):
         return lax.cond(passes.all(), lambda: passes, call_host)
 
 
+def _is_key(dtype: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+
+
 def broadcast(*operands: Tensor) -> Sequence[Tensor]:
     """In one shape, as a primitive needs them."""
     shape = np.broadcast_shapes(*[x.shape for x in operands])
@@ -209,6 +217,12 @@ class JaxKernels(traced.Kernels):
         lengths = dict(zip(order, product.shape))
         product = lax.transpose(product, [order.index(letter) for letter in output if letter in lengths])
         return product.reshape([lengths.get(letter, 1) for letter in output])
+
+    def with_copies(self, x: Tensor, real: Tensor, is_source: Tensor, otherwise: Tensor) -> Tensor:
+        """Any random key serves a filler row."""
+        if _is_key(x.dtype):
+            return x
+        return super().with_copies(x, real, is_source, otherwise)
 
     def top(self, x: Tensor, axis: int, count: int, largest: bool, ordered: bool) -> list[Tensor]:
         assert largest

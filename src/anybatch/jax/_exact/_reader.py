@@ -8,13 +8,16 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
 
+from anybatch._errors import BatchError
 from anybatch._exact import BATCH, arguments, traced
 from anybatch._paths import Path
 from anybatch.jax._exact import _operations  # noqa: F401
 from anybatch.jax._exact._arrays import KERNELS
 from anybatch.jax._exact._size import Lengths, Size
-from anybatch.jax._exact._state import StateWrites, trains_batch_norm
+from anybatch.jax._exact._state import StateWrites
 from anybatch.jax._exact._walk import Walk
+
+_DERIVATIVES = 2
 
 
 class JaxReader(traced.Reader):
@@ -26,6 +29,7 @@ class JaxReader(traced.Reader):
     kernels = KERNELS
     traces_each_shape = True
     keeps_shared_outputs = True
+    shortest = 0
 
     def __init__(self, function: Callable[..., Any], *, keeps_traces: bool = False) -> None:
         self.function = function
@@ -43,10 +47,18 @@ class JaxReader(traced.Reader):
         lengths, writes = Lengths(builder.guards), StateWrites()
         types = []
         for x, tensor in zip(batches, given.batches):
+            if getattr(tensor, "_keras_mask", None) is not None:
+                raise BatchError(
+                    "An input carries a Keras mask, which a trace loses. Make the mask inside the model."
+                )
             shape = [lengths.wrap(traced.SAMPLES if length is BATCH else length) for length in x.shape]
             types.append(jax.typeof(tensor).update(shape=tuple(shape)))
         jaxpr, structure = self._trace(given, types, writes)
-        results = Walk(builder, lengths, not self._keeps_traces).closed(jaxpr, [*batches, *shared])
+        if self._keeps_traces and writes.has_statistics:
+            raise BatchError("The model would move its running statistics. Put it in evaluation mode first.")
+        results = Walk(builder, lengths, 0 if self._keeps_traces else _DERIVATIVES).closed(
+            jaxpr, [*batches, *shared]
+        )
         count, writers = len(structure.paths), writes.writers
 
         def write_state(values: Sequence[Any]) -> None:
@@ -62,7 +74,7 @@ class JaxReader(traced.Reader):
         structures = []
 
         def model(own: list[Any], common: list[Any]) -> list[Any]:
-            tensors, structure = self.flatten(writes.call((self.function, *given.holding(own, common))))
+            tensors, structure = self.flatten(writes.call(self.function, *given.holding(own, common)))
             structures.append(structure)
             return tensors + writes.values
 
@@ -75,8 +87,6 @@ class JaxReader(traced.Reader):
 
     def takes_batch_statistics(self, given: arguments.Arguments) -> bool:
         """A sum that keeps some axes is a statistic if it takes more elements from three samples than from two."""
-        if trains_batch_norm((self.function, *given.holding(given.batches, given.shared))):
-            return True
         row = int(np.argmax(sum(table.sum(1) for table in given.tables if table is not None)))
         sums = []
         for count in (2, 3):
@@ -88,8 +98,23 @@ class JaxReader(traced.Reader):
                 sums.append(list(_summed_counts(self._trace(given, types, StateWrites())[0].jaxpr)))
             except Exception:
                 # Python that reads values cannot be traced at all, and code for one sample not for two.
-                return False
+                return self._writes_statistics(given, row)
         return sums[0] != sums[1]
+
+    def _writes_statistics(self, given: arguments.Arguments, row: int) -> bool:
+        """Whether a plain call on one sample moves running statistics. The model keeps its own."""
+        sample = []
+        for tensor, table in zip(given.batches, given.tables):
+            lengths = [] if table is None else table[row].tolist()
+            sample.append(tensor[(slice(row, row + 1), *map(slice, lengths))])
+        writes = StateWrites()
+        try:
+            with writes.around_trace():
+                output = writes.call(self.function, *given.holding(sample, given.shared))
+        except Exception:
+            # The plain calls will raise this too, and name the sample.
+            return False
+        return writes.has_statistics or any("batch_stats" in path for path in self.flatten(output)[1].paths)
 
     def key(self, given: arguments.Arguments) -> Hashable | None:
         return () if self._keeps_traces else None

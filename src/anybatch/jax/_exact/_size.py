@@ -10,7 +10,6 @@ branches on that would silently take one path for all samples. So these lengths 
 Only the call stack tells who asks, and this is the one module that reads it.
 """
 
-import dis
 import operator
 import sys
 from collections.abc import Callable
@@ -144,6 +143,15 @@ class Size(SymbolicDimension):  # type: ignore[misc]
     def __neg__(self) -> Any:
         return self * -1
 
+    def __rshift__(self, bits: int) -> Any:
+        return self // 2**bits
+
+    def __lshift__(self, bits: int) -> Any:
+        return self * 2**bits
+
+    def __and__(self, mask: int) -> Any:
+        return self._number(_asker()) & mask if mask < 0 or mask & (mask + 1) else self % (mask + 1)
+
     def __pos__(self) -> "Size":
         return self
 
@@ -188,6 +196,8 @@ class Size(SymbolicDimension):  # type: ignore[misc]
                 return other.lengths is self.lengths
         elif isinstance(other, float) and other.is_integer():
             other = int(other)
+        elif isinstance(other, np.ndarray) and other.ndim and other.dtype != object:
+            return self.dimension_as_value() == other
         elif not _is_length(other):
             return NotImplemented
         frame, guards = _asker(), self.lengths.guards
@@ -197,18 +207,15 @@ class Size(SymbolicDimension):  # type: ignore[misc]
 
     def __ne__(self, other: object) -> Any:
         equal = self.__eq__(other)
-        return equal if equal is NotImplemented else not equal
+        return equal if equal is NotImplemented else equal ^ True
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
     def __hash__(self) -> int:
         frame = _asker()
-        # `h in {32, 64}` and `tables[h]` would otherwise miss without asking.
-        if not _is_jax(frame) and dis.opname[frame.f_code.co_code[frame.f_lasti]] in (
-            "CONTAINS_OP",
-            "BINARY_SUBSCR",
-        ):
+        # `h in {32, 64}` and `tables.get(h)` would otherwise miss without asking.
+        if not _is_jax(frame):
             return hash(self._number(frame))
         return hash((self.formula, self.lengths))
 
@@ -246,7 +253,7 @@ class Size(SymbolicDimension):  # type: ignore[misc]
         number: int = guards.example(self.formula)
         if guards.grows_with_batch(self.formula):
             self.lengths.batch_as_number = f"{_Place(frame)} turns the batch size into a Python number"
-        place = f"{_Place(frame)}, which turns a length into the Python number {number}"
+        place = f"{_Place(frame)}, which needs the Python number {number}, as slicing a NumPy array does"
         guards.holds(place, np.equal, self.formula - number, 0)
         return number
 

@@ -8,27 +8,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from types import MethodType
 from typing import Any
 
 import jax
 
+from anybatch._errors import BatchError
 from anybatch._exact import traced
-
-Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
-"""A function and its arguments."""
-
-
-def opened(call: Call) -> tuple[Call, Callable[[Any], Callable[..., Any]]]:
-    """The call with its model and all bound arguments in sight, and how to get the function back from the model."""
-    function, args, kwargs = call
-    # A subclass of partial may call its function in another way.
-    while type(function).__call__ is partial.__call__:
-        args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
-        function = function.func
-    if isinstance(function, MethodType):
-        return (function.__self__, args, kwargs), partial(MethodType, function.__func__)
-    return (function, args, kwargs), lambda model: model
+from anybatch.jax._exact._in_sight import with_models_replaced
 
 
 def _is_nnx(value: object) -> bool:
@@ -41,16 +27,14 @@ def _is_equinox_state(value: object) -> bool:
     return equinox is not None and isinstance(value, equinox.nn.State)
 
 
-def _stops(value: object) -> bool:
-    """Only plain containers are searched for models."""
-    return type(value) not in (tuple, list, dict)
+def _keras_model(value: object) -> bool:
+    return _keras() is not None and isinstance(value, _keras().Layer)
 
 
-def _nnx_variables(modules: Sequence[Any]) -> list[Any]:
-    if not modules:
-        return []
+def _nnx_leaves(modules: Sequence[Any]) -> list[Any]:
+    """The variables, and the arrays that are plain attributes."""
     nnx = sys.modules["flax.nnx"]
-    return [node for _, node in nnx.iter_graph(list(modules)) if isinstance(node, nnx.Variable)]
+    return [node for _, node in nnx.iter_graph(list(modules)) if isinstance(node, (nnx.Variable, jax.Array))]
 
 
 def _keras() -> Any:
@@ -64,7 +48,13 @@ class StateWrites:
     def __init__(self) -> None:
         self.values: list[Any] = []
         self.writers: list[Callable[[Any], Any]] = []
+        self.has_statistics = False
+        """Whether running statistics are among the values."""
         self._scope: Any = None
+        self._copies: list[Any] = []
+        self._structure: object = None
+        self._leaves: list[tuple[Any, Any, Any]] = []
+        """Each leaf of the NNX modules, with its copy and that copy's first value."""
 
     @contextmanager
     def around_trace(self) -> Iterator[None]:
@@ -75,49 +65,61 @@ class StateWrites:
         with _recording_scope(keras) as self._scope:
             yield
 
-    def call(self, given: Call) -> Any:
+    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The model's output, inside the trace."""
-        call, function_of = opened(given)
-        leaves, tree = jax.tree.flatten(call, is_leaf=_stops)
-        modules = [leaf for leaf in leaves if _is_nnx(leaf)]
-        copies = sys.modules["flax.nnx"].clone(modules) if modules else []
-        waiting = iter(copies)
-        for place, leaf in enumerate(leaves):
-            if _is_nnx(leaf):
-                leaves[place] = next(waiting)
-            elif _is_equinox_state(leaf):
-                # A call uses its state up.
-                leaves[place] = jax.tree.map(lambda array: array, leaf)
-        variables = _nnx_variables(copies)
-        before = [variable.get_raw_value() for variable in variables]
-        model, args, kwargs = jax.tree.unflatten(tree, leaves)
-        if _keras() is not None and isinstance(model, _keras().Layer) and not model.built:
+        if _keras_model(function) and not function.built:  # type: ignore[attr-defined]
             raise traced.NoRule(
                 "the Keras model has no weights yet, so build it or call it on a sample first"
             )
-        output = function_of(model)(*args, **kwargs)
-
-        if len(_nnx_variables(copies)) != len(variables):
-            raise traced.NoRule("the model adds a variable to itself, as `sow` does")
-        for original, variable, value in zip(_nnx_variables(modules), variables, before):
-            if variable.get_raw_value() is not value:
-                self.values.append(variable.get_raw_value())
-                self.writers.append(partial(_write_nnx, original))
+        call = (function, args, kwargs)
+        # A call uses an Equinox state up.
+        call = with_models_replaced(call, _is_equinox_state, partial(jax.tree.map, lambda array: array))
+        function, args, kwargs = with_models_replaced(call, _is_nnx, self._copied)
+        try:
+            output = function(*args, **kwargs)
+        except Exception as error:
+            if type(error).__name__ != "TraceContextError":
+                raise
+            raise BatchError(
+                "The function writes to an NNX module that exact cannot see, such as a global one. Pass the module "
+                "itself, or bind it:\n  exact(model)\n  exact(functools.partial(function, model))"
+            ) from error
+        if self._copies:
+            self._collect_nnx()
         if self._scope is not None:
-            self._collect_keras()
+            self._collect_keras(is_training=bool(kwargs.get("training")))
         return output
 
-    def _collect_keras(self) -> None:
+    def _copied(self, modules: list[Any]) -> list[Any]:
+        nnx = sys.modules["flax.nnx"]
+        self._copies = nnx.clone(modules)
+        self._structure = nnx.graphdef(self._copies)
+        for original, copy in zip(_nnx_leaves(modules), _nnx_leaves(self._copies)):
+            self._leaves.append((original, copy, copy.get_raw_value() if _is_nnx(copy) else None))
+        return list(self._copies)
+
+    def _collect_nnx(self) -> None:
+        nnx = sys.modules["flax.nnx"]
+        are_same = list(map(id, _nnx_leaves(self._copies))) == [id(copy) for _, copy, _ in self._leaves]
+        if not are_same or nnx.graphdef(self._copies) != self._structure:
+            raise traced.NoRule("the model adds or replaces an attribute of its own, as `sow` does")
+        for original, copy, before in self._leaves:
+            if _is_nnx(copy) and copy.get_raw_value() is not before:
+                self.values.append(copy.get_raw_value())
+                self.writers.append(original.set_raw_value)
+                self.has_statistics |= isinstance(copy, nnx.BatchStat)
+
+    def _collect_keras(self, *, is_training: bool) -> None:
         outer = self._scope.original_scope
-        if self._scope.losses and outer is not None and outer.collect_losses:
-            raise traced.NoRule("a Keras layer calls add_loss, which has no place for each sample's own")
+        if self._scope.losses and (is_training if outer is None else outer.collect_losses):
+            raise BatchError(
+                "A Keras layer calls add_loss, as an activity regularizer does, and exact would lose that loss. "
+                "Return it as an output of the model."
+            )
         for variable in self._scope.written.values():
             self.values.append(self._scope.get_current_value(variable))
             self.writers.append(variable.assign)
-
-
-def _write_nnx(variable: Any, value: Any) -> None:
-    variable.set_raw_value(value)
+            self.has_statistics |= variable.name == "moving_mean"
 
 
 def _recording_scope(keras: Any) -> Any:
@@ -139,20 +141,3 @@ def _recording_scope(keras: Any) -> Any:
             return value
 
     return RecordingScope()
-
-
-def trains_batch_norm(given: Call) -> bool:
-    """Whether an NNX or Keras model that is in sight would take batch statistics."""
-    call, _ = opened(given)
-    keras = _keras()
-    for leaf in jax.tree.leaves(call, is_leaf=_stops):
-        if _is_nnx(leaf):
-            nnx = sys.modules["flax.nnx"]
-            for _, node in nnx.iter_graph(leaf):
-                if isinstance(node, nnx.BatchNorm) and not node.use_running_average:
-                    return True
-        elif keras is not None and isinstance(leaf, keras.Layer) and call[2].get("training"):
-            for variable in leaf.non_trainable_weights:
-                if variable.name == "moving_mean":
-                    return True
-    return False

@@ -23,8 +23,8 @@ _FEW_NUMBERS = 8
 class Walk:
     builder: traced.Builder
     lengths: Lengths
-    differentiates: bool
-    """Whether gradients may be taken, so that custom derivatives must be kept."""
+    derivatives: int
+    """Up to which order custom derivatives are kept. A derivative may call its own function, so there is a limit."""
     averaged_counts: list[Dim] = field(default_factory=list)
     """How many elements each sample's mean had, in the BatchNorm layers of Equinox that are being read."""
     caller: "Equation | None" = None

@@ -20,7 +20,7 @@ Tensors = list[Any]
 
 @register(CALLS, "custom_jvp_call", "custom_vjp_call")
 def custom_derivative(equation: Equation, *operands: Operand) -> Sequence[Operand]:
-    if not equation.walk.differentiates:
+    if not equation.walk.derivatives:
         return equation.walk.closed(equation.params["call_jaxpr"], operands)
     call = _CustomCall(equation, operands)
     outputs = equation.builder.step(call.run, call.given, call.primal.specs, effect=call.primal.effect)
@@ -36,6 +36,7 @@ class _CustomCall:
         builder = equation.builder
         self._equation = equation
         self._operands = operands
+        self._derivative_walk = replace(equation.walk, derivatives=equation.walk.derivatives - 1)
         self._is_forward = equation.name == "custom_jvp_call"
         self.given = [x for x in operands if isinstance(x, Computed)]
         self._varied: list[int] = []
@@ -86,7 +87,7 @@ class _CustomCall:
         )
         inner = self._equation.builder.nested()
         inputs = inner.inputs_like([*self._operands, *[self._operands[place] for place in self._varied]])
-        results = self._equation.walk.inside(inner).closed(jaxpr, inputs)
+        results = self._derivative_walk.inside(inner).closed(jaxpr, inputs)
         specs = [self.primal.specs[place] for place in self._inexact]
         return inner.finish([inner.converted(x, spec) for x, spec in zip(results, specs)])
 
@@ -100,7 +101,7 @@ class _CustomCall:
         inner = self._equation.builder.nested(pools=False)
         inputs = inner.inputs_like(self._operands)
         inputs += [inner.input(respec(spec, padding=Padding.ANYTHING)) for spec in specs]
-        results = self._equation.walk.inside(inner).closed(jaxpr, inputs)
+        results = self._derivative_walk.inside(inner).closed(jaxpr, inputs)
         wanted = [_of_cotangent(self.given[place].spec) for place in self._among_given]
         return inner.finish([inner.converted(x, spec) for x, spec in zip(results, wanted)])
 

@@ -186,6 +186,9 @@ def _write(
 ) -> Computed:
     """`labels` says what each axis of the updates is. With `drops`, a window that sticks out is not written."""
     builder = equation.builder
+    if not x.rank:
+        line = _write(equation, placed(builder, x, [], 1), {}, updates, labels, writing, drops=drops)
+        return builder.apply(rules.squeeze, line, [0])
     sizes: list[Dim] = [updates.shape[labels.index(axis)] if axis in labels else 1 for axis in range(x.rank)]
     for axis, size in enumerate(sizes):
         if size != x.shape[axis] or axis not in labels:

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from anybatch._exact import Expr, traced
@@ -39,6 +40,9 @@ def convert(equation: Equation, x: Known) -> Any:
     if x.shared and isinstance(dtype, np.dtype) and dtype.kind in "bf":
         with np.errstate(over="ignore"):
             return np.array(x.numbers.tolist(), x.dtype).astype(dtype).tolist()
+    if not x.shared and jnp.issubdtype(dtype, jnp.floating) and x.dtype.kind == "i":
+        # The formula is then computed in floating point, where `(h * w) ** 2` does not overflow.
+        return x.numbers
     return x.numbers if _is_index_type(dtype) and _is_index_type(x.dtype) else None
 
 

@@ -25,7 +25,7 @@ _NAMES.update(
     cbrt="sqrt", erf_inv="erfinv", logistic="sigmoid", rem="remainder", regularized_incomplete_beta="erfinv"
 )
 _NAMES.update(dict.fromkeys(["igamma", "igammac", "igamma_grad_a", "polygamma", "zeta"], "acosh"))
-POINTWISE.update(_NAMES)
+POINTWISE.update(_NAMES, ["pvary"])
 
 
 def _apply(equation: Equation, traits: str | rules.Elementwise, operands: tuple[Operand, ...]) -> Computed:
@@ -40,6 +40,9 @@ def pointwise(equation: Equation, *operands: Operand) -> Computed:
     traits = rules.Elementwise.named(_NAMES[equation.name])
     if equation.name in ("add", "add_any", "sub", "mul", "neg", "square", "abs", "stop_gradient", "copy"):
         traits = replace(traits, keeps_zeros=True)
+    if equation.name == "div" and not operands[1].shared:
+        # The mean of an empty sample is NaN, and spreads into its padding.
+        traits = replace(traits, bounded=False)
     return _apply(equation, traits, operands)
 
 

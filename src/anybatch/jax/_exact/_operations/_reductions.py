@@ -18,9 +18,9 @@ _EQUINOX_BATCH_NORM = "eqx.nn.BatchNorm"
 _OF_MATRICES = "cholesky eig eigh hessenberg householder_product lu qr schur svd triangular_solve tridiagonal"
 
 
-def batch_axes(equation: Equation) -> list[int]:
-    """The axes of the first operand that the samples lie along."""
-    shape = equation.eqn.invars[0].aval.shape
+def batch_axes(equation: Equation, operand: int = 0) -> list[int]:
+    """The axes of an operand that the samples lie along."""
+    shape = equation.eqn.invars[operand].aval.shape
     lengths = equation.walk.lengths
     return [
         axis for axis, length in enumerate(shape) if lengths.guards.grows_with_batch(lengths.formula(length))
@@ -37,10 +37,8 @@ def reduce(equation: Equation, x: Operand) -> Computed:
     if not axes:
         return x
     cause = equation.walk.lengths.batch_as_number
-    spans_batch = any(
-        axis in of_batch or x.shape[axis] is BATCH or (x.holds_batch and not axis) for axis in axes
-    )
-    if cause and how == "sum" and equation.builder.pools and spans_batch and len(axes) < x.rank:
+    is_statistic = how == "sum" and len(axes) < x.rank and traced.spans_batch(x, axes)
+    if cause and is_statistic and equation.builder.pools:
         raise BatchError(
             f"exact cannot count the samples for the batch statistics of {equation}, because {cause}.\n"
             "Write x.shape[0] in place of len(x), and leave that length a formula."
@@ -91,7 +89,15 @@ def product(equation: Equation, a: Operand, b: Operand) -> Computed:
     output += [letter for letter in letters_b if letter not in letters_a]
     spelled = f"{''.join(letters_a)},{''.join(letters_b)}->{''.join(output)}"
     precision = equation.params["precision"]
-    return equation.builder.apply(rules.einsum, spelled, [a, b], dtype=equation.dtype, precision=precision)
+    builder = equation.builder
+    result = builder.apply(rules.einsum, spelled, [a, b], dtype=equation.dtype, precision=precision)
+    spanning = []
+    for place, (x, summed) in enumerate([(a, summed_a), (b, summed_b)]):
+        if isinstance(x, Computed) and not x.shared:
+            spanning.append(traced.spans_batch(x, summed, batch_axes(equation, place)))
+    if builder.pools and spanning and all(spanning):
+        return traced.as_sum_over_batch(builder, result, keeps_axes=bool(output))
+    return result
 
 
 @register(OPERATIONS, "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
