@@ -149,3 +149,10 @@ def test_labels_that_the_function_closes_over_are_refused():
     labels = jnp.ones((len(BATCH), 2))
     with pytest.raises(ab.BatchError, match="Pass it as an argument"):
         jax.jit(exact(lambda x: (x.sum(1) * labels).mean()))(BATCH, SIZES)
+
+
+def test_the_padding_may_be_longer_than_a_table_of_positions():
+    def with_positions(x):
+        return x + jnp.arange(12.0).reshape(6, 2)[: x.shape[1]]
+
+    assert_rows(with_positions, jax.jit(exact(with_positions))(BATCH, SIZES))

@@ -9,6 +9,7 @@ A call goes through         _driver      plans for the samples        _plans    
                             _routine     steps as a function          _kernels     what the steps do
                             _run_sizes   the formulas' values         _alone       samples without a plan
                             _grouping    each sample's plan           _outputs     what the call gives
+                            _attempts    what to try next             _batch_sizes the symbols of a call
 """
 
 from anybatch._exact._traced._arrays import Arrays, DType, Length, LoopBody, Tensor

@@ -11,7 +11,7 @@ Whatever is assumed is a guard of the result. So a wrong assumption refuses a sa
 """
 
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -24,16 +24,15 @@ from anybatch._exact._probes import seems_to_rise, surely_nonnegative, surely_ri
 from anybatch._exact._spec import Padding, spec_of
 from anybatch._exact._symbols import BATCH, Dim, Expr, apply, substitute, symbols_in
 from anybatch._exact._tape import Declined
-from anybatch._exact._traced._arrays import Length
+from anybatch._exact._traced._attempts import Attempt, with_a_doubt_assumed, with_last_guard_true
 from anybatch._exact._traced._batch_sizes import BatchSizes, limit_of
 from anybatch._exact._traced._builder import Builder
-from anybatch._exact._traced._guards import Guard, Guards, NeedsConstants, nearest_example
-from anybatch._exact._traced._operands import SAMPLES, Computed
+from anybatch._exact._traced._guards import Guard, Guards, NeedsConstants
+from anybatch._exact._traced._operands import Computed
 from anybatch._exact._traced._reader import Batched, NoRule, Reader, Reading
 from anybatch._exact._traced._routine import Routine
 
 _ATTEMPTS = 64
-_RECENT_DOUBTS = 12
 _REVISIONS = 4
 _ROUND_LENGTHS = (256, 32, 8)
 
@@ -60,16 +59,6 @@ class Failure:
     conditions: dict[Expr, Guard]
     reason: str
     error: Exception
-
-
-@dataclass(frozen=True)
-class Attempt:
-    example: Mapping[Expr, int]
-    fixed: frozenset[Expr] = frozenset()
-    """The symbols that the trace takes for constants."""
-    assumed: frozenset[Expr] = frozenset()
-    why: str = ""
-    """What has needed the constants, if that is not plain."""
 
 
 class Planner:
@@ -161,7 +150,7 @@ class Planner:
                     ),
                 )
             elif isinstance(cause, Declined):
-                failure, waiting = latest, _with_last_guard_true(revised, builder) if invents else iter(())
+                failure, waiting = latest, with_last_guard_true(revised, builder) if invents else iter(())
             elif (
                 failure is None
                 or _lines(cause) != _lines(failure.error)
@@ -170,7 +159,7 @@ class Planner:
                 # Otherwise the revision has changed nothing, and the next is tried in its place.
                 failure, waiting = (
                     latest,
-                    islice(_with_a_doubt_assumed(revised, guards, self._sizes.rows, invents), _REVISIONS),
+                    islice(with_a_doubt_assumed(revised, guards, self._sizes.rows, invents), _REVISIONS),
                 )
                 asked.update(guards.doubted)
         assert failure is not None
@@ -282,56 +271,3 @@ def _guard_padded_length(guards: Guards, formula: Expr) -> None:
     guards.add(
         apply(np.greater_equal, at_limits - formula, 0), True, "a length that shrinks as the input grows"
     )
-
-
-def _with_last_guard_true(attempt: Attempt, builder: Builder) -> Iterator[Attempt]:
-    """A rule has declined. If the example's sizes are why, take other sizes."""
-    conditions = dict(builder.guards.conditions)
-    if not conditions:
-        return
-    last, guard = conditions.popitem()
-    if not guard.expected and guard.place is builder.place:
-        example = nearest_example(conditions, attempt.example, last)
-        if example is not None:
-            yield replace(attempt, example=example)
-
-
-def _with_a_doubt_assumed(attempt: Attempt, guards: Guards, rows: Length, invents: bool) -> Iterator[Attempt]:
-    """The framework has raised. Assume one of the last equalities that it asked about, if that can hold."""
-    doubts = list(dict.fromkeys(reversed(guards.doubted)))[:_RECENT_DOUBTS]
-    of_sizes = [difference for difference in doubts if not guards.grows_with_batch(difference)]
-    for difference in of_sizes:
-        if guards.example(difference) == 0:
-            yield _assuming(attempt, guards, difference)
-    for difference in of_sizes if invents else ():
-        # A length that equals a small number would stretch, or be empty. That is not what the model needs.
-        if len(_varying_terms(difference)) > 1 and guards.example(difference) != 0:
-            example = nearest_example(guards.conditions, attempt.example, apply(np.equal, difference, 0))
-            if example is not None:
-                yield _assuming(replace(attempt, example=example), guards, difference)
-    # The rest is for code that is written for a batch of one.
-    for difference in doubts:
-        if guards.grows_with_batch(difference) and guards.example(difference) == 0:
-            if rows != 1 and any(other in (SAMPLES - rows, rows - SAMPLES) for other in doubts[:3]):
-                raise BatchError(
-                    f"The model combines its batch with an array that has {rows} rows, like the batch, but is none of "
-                    "its arguments. Each sample would meet all of its rows. Pass it as an argument, with None for its "
-                    "sizes if it is not padded, for example:\n  exact(loss)(images, labels, (sizes, None))"
-                )
-            yield _assuming(attempt, guards, difference)
-
-
-def _assuming(attempt: Attempt, guards: Guards, difference: Expr) -> Attempt:
-    """If the difference leaves a symbol one value, the trace takes that for a constant."""
-    for size in attempt.example:
-        if _varying_terms(difference) == [(size,)]:
-            pinned = guards.conditions.get(apply(np.equal, size - attempt.example[size], 0))
-            why = attempt.why if pinned is None else f"of {pinned.place}"
-            return replace(attempt, fixed=attempt.fixed | {size}, why=why)
-    return replace(attempt, assumed=attempt.assumed | {difference})
-
-
-def _varying_terms(formula: Expr) -> list[tuple[Expr, ...]]:
-    if formula.op != "polynomial":
-        return [(formula,)]
-    return [factors for factors, _ in formula.args if factors]

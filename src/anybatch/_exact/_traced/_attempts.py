@@ -1,0 +1,95 @@
+"""What to try after a trace has failed: other sizes for the example, or an assumption about the sizes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from anybatch._errors import BatchError
+from anybatch._exact._symbols import Expr, apply
+from anybatch._exact._traced._arrays import Length
+from anybatch._exact._traced._builder import Builder
+from anybatch._exact._traced._guards import Guards, nearest_example
+from anybatch._exact._traced._operands import SAMPLES
+
+_RECENT_DOUBTS = 12
+_RECENT_GUARDS = 4
+
+
+@dataclass(frozen=True)
+class Attempt:
+    example: Mapping[Expr, int]
+    fixed: frozenset[Expr] = frozenset()
+    """The symbols that the trace takes for constants."""
+    assumed: frozenset[Expr] = frozenset()
+    why: str = ""
+    """What has needed the constants, if that is not plain."""
+
+
+def with_last_guard_true(attempt: Attempt, builder: Builder) -> Iterator[Attempt]:
+    """A rule has declined. If the example's sizes are why, take other sizes."""
+    conditions = dict(builder.guards.conditions)
+    if not conditions:
+        return
+    last, guard = conditions.popitem()
+    if not guard.expected and guard.place is builder.place:
+        example = nearest_example(conditions, attempt.example, last)
+        if example is not None:
+            yield replace(attempt, example=example)
+
+
+def with_a_doubt_assumed(attempt: Attempt, guards: Guards, rows: Length, invents: bool) -> Iterator[Attempt]:
+    """The framework has raised. Assume one of the last equalities that it asked about, if that can hold."""
+    doubts = list(dict.fromkeys(reversed(guards.doubted)))[:_RECENT_DOUBTS]
+    of_sizes = [difference for difference in doubts if not guards.grows_with_batch(difference)]
+    for difference in of_sizes:
+        if guards.example(difference) == 0:
+            yield _assuming(attempt, guards, difference)
+    for difference in of_sizes if invents else ():
+        # A length that equals a small number would stretch, or be empty. That is not what the model needs.
+        if len(_varying_terms(difference)) > 1 and guards.example(difference) != 0:
+            example = nearest_example(guards.conditions, attempt.example, apply(np.equal, difference, 0))
+            if example is not None:
+                yield _assuming(replace(attempt, example=example), guards, difference)
+    if invents:
+        yield from _with_a_shorter_example(attempt, guards)
+    # The rest is for code that is written for a batch of one.
+    for difference in doubts:
+        if guards.grows_with_batch(difference) and guards.example(difference) == 0:
+            if rows != 1 and any(other in (SAMPLES - rows, rows - SAMPLES) for other in doubts[:3]):
+                raise BatchError(
+                    f"The model combines its batch with an array that has {rows} rows, like the batch, but is none of "
+                    "its arguments. Each sample would meet all of its rows. Pass it as an argument, with None for its "
+                    "sizes if it is not padded, for example:\n  exact(loss)(images, labels, (sizes, None))"
+                )
+            yield _assuming(attempt, guards, difference)
+
+
+def _with_a_shorter_example(attempt: Attempt, guards: Guards) -> Iterator[Attempt]:
+    """The padded input may be too long for the model, as for its table of positions, though every sample fits."""
+    earlier = dict(guards.conditions)
+    for _ in range(min(len(earlier), _RECENT_GUARDS)):
+        condition, guard = earlier.popitem()
+        wanted = apply(np.logical_not, condition) if guard.expected else condition
+        example = nearest_example(earlier, attempt.example, wanted)
+        if example is not None and all(
+            example[size] == old or 1 < example[size] < old for size, old in attempt.example.items()
+        ):
+            yield replace(attempt, example=example)
+            return
+
+
+def _assuming(attempt: Attempt, guards: Guards, difference: Expr) -> Attempt:
+    """If the difference leaves a symbol one value, the trace takes that for a constant."""
+    for size in attempt.example:
+        if _varying_terms(difference) == [(size,)]:
+            pinned = guards.conditions.get(apply(np.equal, size - attempt.example[size], 0))
+            why = attempt.why if pinned is None else f"of {pinned.place}"
+            return replace(attempt, fixed=attempt.fixed | {size}, why=why)
+    return replace(attempt, assumed=attempt.assumed | {difference})
+
+
+def _varying_terms(formula: Expr) -> list[tuple[Expr, ...]]:
+    if formula.op != "polynomial":
+        return [(formula,)]
+    return [factors for factors, _ in formula.args if factors]
