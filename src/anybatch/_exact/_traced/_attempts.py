@@ -13,7 +13,6 @@ from anybatch._exact._traced._guards import Guards, nearest_example
 from anybatch._exact._traced._operands import SAMPLES
 
 _RECENT_DOUBTS = 12
-_RECENT_GUARDS = 4
 
 
 @dataclass(frozen=True)
@@ -45,14 +44,11 @@ def with_a_doubt_assumed(attempt: Attempt, guards: Guards, rows: Length, invents
     for difference in of_sizes:
         if guards.example(difference) == 0:
             yield _assuming(attempt, guards, difference)
-    for difference in of_sizes if invents else ():
         # A length that equals a small number would stretch, or be empty. That is not what the model needs.
-        if len(_varying_terms(difference)) > 1 and guards.example(difference) != 0:
+        elif invents and len(_varying_terms(difference)) > 1:
             example = nearest_example(guards.conditions, attempt.example, apply(np.equal, difference, 0))
             if example is not None:
                 yield _assuming(replace(attempt, example=example), guards, difference)
-    if invents:
-        yield from _with_a_shorter_example(attempt, guards)
     # The rest is for code that is written for a batch of one.
     for difference in doubts:
         if guards.grows_with_batch(difference) and guards.example(difference) == 0:
@@ -63,20 +59,6 @@ def with_a_doubt_assumed(attempt: Attempt, guards: Guards, rows: Length, invents
                     "sizes if it is not padded, for example:\n  exact(loss)(images, labels, (sizes, None))"
                 )
             yield _assuming(attempt, guards, difference)
-
-
-def _with_a_shorter_example(attempt: Attempt, guards: Guards) -> Iterator[Attempt]:
-    """The padded input may be too long for the model, as for its table of positions, though every sample fits."""
-    earlier = dict(guards.conditions)
-    for _ in range(min(len(earlier), _RECENT_GUARDS)):
-        condition, guard = earlier.popitem()
-        wanted = apply(np.logical_not, condition) if guard.expected else condition
-        example = nearest_example(earlier, attempt.example, wanted)
-        if example is not None and all(
-            example[size] == old or 1 < example[size] < old for size, old in attempt.example.items()
-        ):
-            yield replace(attempt, example=example)
-            return
 
 
 def _assuming(attempt: Attempt, guards: Guards, difference: Expr) -> Attempt:
