@@ -242,3 +242,18 @@ def test_what_fit_cannot_do_is_refused():
         exact(model).fit(batches(PIXELS), class_weight={0: 1.0})
     with pytest.raises(ab.BatchError, match="OwnStep has its own train_step"):
         exact(OwnStep([layers.Dense(1)])).fit(batches(PIXELS))
+
+
+def test_batch_norm_under_a_keras_mask_counts_the_real_elements_that_are_not_masked():
+    def build():
+        return keras.Sequential(
+            [layers.Embedding(9, 4, mask_zero=True), layers.BatchNormalization(momentum=0.5)]
+        )
+
+    model, twin = twins(build)
+    model.build((None, None))
+    twin.build((None, None))
+    twin.set_weights(model.get_weights())
+    outputs = exact(model)(tf.constant([[3, 0, 4], [5, 2, 8]]), [[3], [2]], training=True)
+    assert_close(outputs[1, :2], twin(tf.constant([[3, 0, 4, 5, 2]]), training=True)[0, 3:])
+    assert_close(model.layers[1].moving_mean, twin.layers[1].moving_mean)

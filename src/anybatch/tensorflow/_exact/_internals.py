@@ -119,9 +119,19 @@ def compilation_of(model: Any) -> object:
     return getattr(model, "_compile_config", None)
 
 
+def build_symbolically(model: Any, batch: Any) -> None:
+    model._symbolic_build(data_batch=batch)
+
+
 def has_compiled_metrics(model: Any) -> bool:
     options = model._compile_config.config
     return bool(options["metrics"] or options["weighted_metrics"])
+
+
+def update_compiled_metrics(model: Any, y: Any, predicted: Any, weights: Any) -> None:
+    """`compute_metrics` without the results, for which Keras 2 would wait for the other replicas."""
+    metrics = model._compile_metrics if hasattr(model, "_compile_metrics") else model.compiled_metrics
+    metrics.update_state(y, predicted, weights)
 
 
 def loss_tracker(model: Any) -> Any:

@@ -12,10 +12,10 @@ import tensorflow as tf
 from anybatch._errors import BatchError
 from anybatch._exact import traced
 from anybatch.tensorflow._exact._calls import Calls
-from anybatch.tensorflow._exact._internals import compilation_of, entry_point
+from anybatch.tensorflow._exact._internals import build_symbolically, compilation_of, entry_point
 from anybatch.tensorflow._exact._module import StandIn
 from anybatch.tensorflow._exact._replay import names
-from anybatch.tensorflow._exact._training import Steps, flattened, unflattened
+from anybatch.tensorflow._exact._training import Steps, batch_and_sizes, flattened, unflattened
 
 keras = tf.keras
 
@@ -94,11 +94,17 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
         compilation = compilation_of(model)
         if compilation is not None and compilation is not self._compilation:
             self.__dict__["_compilation"] = compilation
-            steps = int(model.steps_per_execution or 1)
+            steps = int(
+                tf.convert_to_tensor(1 if model.steps_per_execution is None else model.steps_per_execution)
+            )
             # `Steps` hands XLA the part of a step that it can compile.
             super().compile(
                 model.optimizer, run_eagerly=model.run_eagerly, steps_per_execution=steps, jit_compile=False
             )
+
+    def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Under a strategy, Keras 3 makes the variables of the loss, the metrics and the optimizer before any step."""
+        build_symbolically(self._model, batch_and_sizes(data_batch)[0])
 
     def _prepare(self, step: str, options: dict[str, Any]) -> None:
         self._follow_compilation()

@@ -12,6 +12,8 @@ from anybatch.tensorflow._exact._internals import is_compiling
 Tensor = traced.Tensor
 Length = traced.Length
 
+_SHORT_LINE, _LONG_LINE = 16, 64
+"""From so many elements at each place on, overwriting the padding beats a select, and a product with the mask."""
 _CUBIC_TABLE = 1024
 """`ResizeBicubic` looks its weights up in a table with so many steps."""
 
@@ -55,14 +57,16 @@ class TensorFlowKernels(traced.Kernels):
         if not x.dtype.is_floating or not _runs_op_by_op_on_a_cpu():
             return super().fill(x, where, value, spare)
         outer = where.axes[-1] + 1
-        if all(axis in where.axes or x.shape[axis] == 1 for axis in range(1, outer)):
+        has_lines = all(axis in where.axes or x.shape[axis] == 1 for axis in range(1, outer))
+        line = x.shape[outer:].num_elements() or 0
+        if has_lines and line >= (_LONG_LINE if value == 0 else _SHORT_LINE):
             return self._overwritten(x, where.real, outer, value)
         if value == 0:
             return tf.math.multiply_no_nan(x, tf.cast(where.real, x.dtype))
         return super().fill(x, where, value, spare)
 
     def _overwritten(self, x: Tensor, real: Tensor, outer: int, value: Any) -> Tensor:
-        """`real` has the first `outer` axes of `x`. TensorFlow writes in place, so this costs only the padding."""
+        """`real` has the first `outer` axes of `x`. This costs at most a copy, and a little for each place."""
         places = tf.where(~self.squeeze(real, range(outer, len(x.shape))))
         shape = [self.arrays.shape(places)[0], *self.arrays.shape(x)[outer:]]
         return tf.tensor_scatter_nd_update(x, places, tf.fill(shape, self.arrays.asarray(value, x.dtype)))

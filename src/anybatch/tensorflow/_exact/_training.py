@@ -20,6 +20,7 @@ from anybatch.tensorflow._exact._internals import (
     has_compiled_metrics,
     loss_tracker,
     take_added_losses,
+    update_compiled_metrics,
 )
 from anybatch.tensorflow._exact._kernels import KERNELS
 from anybatch.tensorflow._exact._reader import TensorFlowReader
@@ -40,6 +41,7 @@ class _Sample(NamedTuple):
     """1. So a filler row gets 0, and a sample that was refused under XLA gets NaN."""
     loss: Tensor | None
     for_metrics: tuple[Any, ...] | None
+    """The arguments of `compute_metrics`, with the inputs only if the model has its own. None without metrics."""
     attachments: Attachments
 
 
@@ -183,7 +185,11 @@ class Steps:
                 tensor.set_shape(shape)
             sample = outputs.structure.rebuild(tensors)
             x, y, predicted, weights = sample.for_metrics
-            model.compute_metrics(x, y, attach(predicted, sample.attachments), weights)
+            attach(predicted, sample.attachments)
+            if x is None:
+                update_compiled_metrics(model, y, predicted, weights)
+            else:
+                model.compute_metrics(x, y, predicted, weights)
             return [place + 1]
 
         tf.while_loop(lambda place: place < tf.size(rows), update, [tf.constant(0)], parallel_iterations=1)

@@ -117,9 +117,9 @@ class Operation:
     def reshape(self, x: Operand, shape: Sequence[Dim]) -> Computed:
         """A reshape of a reshape starts from the first one's operand, so that elements do not move there and back."""
         x = self.builder.tensor(x)
-        source = self.walk.unreshaped.get(x, x)
+        source = self.walk.unreshaped.get(x.number, x)
         result = self.builder.apply(rules.reshape, source, shape)
-        self.walk.unreshaped[result] = source
+        self.walk.unreshaped[result.number] = source
         return result
 
 
@@ -163,7 +163,8 @@ class Walk:
     """Whether the model had XLA compile this graph."""
     items: dict[str, Any] = field(default_factory=dict)
     """By the name of the tensor."""
-    unreshaped: dict[Computed, Computed] = field(default_factory=dict)
+    unreshaped: dict[int, Computed] = field(default_factory=dict)
+    """By the number of a reshape's result, the tensor that it was made from."""
 
     def inside(self, builder: traced.Builder | None = None, *, compiled: bool = False) -> "Walk":
         """A walk for a graph that this one calls."""

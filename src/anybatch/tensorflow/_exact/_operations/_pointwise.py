@@ -5,16 +5,16 @@ from itertools import zip_longest
 
 import tensorflow as tf
 
-from anybatch._exact import rules
+from anybatch._exact import product, rules
 from anybatch.tensorflow._exact._replay import Replay, names
 from anybatch.tensorflow._exact._walk import RULES, Computed, Operation, Tensor, reads
 
 FINITE = names("""
-    Abs Add AddV2 AsString Asinh Atan BesselI0e BesselI1e BitwiseAnd BitwiseOr BitwiseXor Cast Ceil ClipByValue
-    Complex ComplexAbs Conj Cos Elu Equal Erf Erfc FakeQuantWithMinMaxArgs Floor Greater GreaterEqual Imag
-    Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual LogicalAnd LogicalNot LogicalOr Maximum Minimum
-    Mul MulNoNan Neg NotEqual PreventGradient Real Relu Relu6 RightShift Rint Round SelectV2 Selu Sigmoid Sign Sin
-    Softplus Softsign Square SquaredDifference StopGradient StringToHashBucketFast Sub Tanh
+    Abs Add AddV2 AsString Asinh Atan BesselI0e BesselI1e Bitcast BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast
+    Ceil ClipByValue Complex ComplexAbs Conj Cos Elu Equal Erf Erfc FakeQuantWithMinMaxArgs Floor Greater
+    GreaterEqual Imag Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual LogicalAnd LogicalNot LogicalOr
+    Maximum Minimum Mul MulNoNan Neg NotEqual PreventGradient Real Relu Relu6 RightShift Rint Round SelectV2 Selu
+    Sigmoid Sign Sin Softplus Softsign Square SquaredDifference StopGradient StringToHashBucketFast Sub Tanh
 """)
 """These and their derivatives are finite wherever their operands are."""
 
@@ -50,11 +50,26 @@ def pointwise(operation: Operation) -> Computed:
     name = operation.op.type
     # Otherwise operands that do not broadcast give a single boolean.
     operation.require(operation.attribute("incompatible_shape_error", True))
+    operation.require(name != "Bitcast" or operation.dtype.size == operation.inputs[0].dtype.size)
     _require_agreement(operation)
     traits = rules.Elementwise.named(_LIKE.get(name, name.lower()))
     if name in _KEEP_ZEROS:
         traits = replace(traits, keeps_zeros=True)
-    return operation.builder.pointwise(traits, Replay(operation.op).one, operation.inputs, operation.dtype)
+    function = _add_to_channels if _adds_to_channels(operation) else Replay(operation.op).one
+    return operation.builder.pointwise(traits, function, operation.inputs, operation.dtype)
+
+
+def _adds_to_channels(operation: Operation) -> bool:
+    """As BatchNorm does. On a CPU, `BiasAdd` and its gradient take half the time of an addition that broadcasts."""
+    if operation.op.type != "AddV2" or not operation.dtype.is_floating:
+        return False
+    x, vector = operation.inputs
+    is_vector = vector.shared and 0 < vector.rank <= x.rank and product(vector.shape[:-1]) == 1
+    return bool(is_vector and 1 < x.rank < 5 and x.shape[-1] == vector.shape[-1])
+
+
+def _add_to_channels(x: Tensor, vector: Tensor) -> Tensor:
+    return tf.nn.bias_add(x, tf.reshape(vector, [-1]))
 
 
 RULES.update(dict.fromkeys(POINTWISE, pointwise))

@@ -30,7 +30,7 @@ def matmul(operation: Operation) -> Computed:
     if not (b.shared and b.rank == 2):
         return builder.apply(rules.matmul, a, b)
     # `tensordot`, and so a dense layer, flattens the positions first. Where they were, they need not move.
-    source = operation.walk.unreshaped.get(a, a)
+    source = operation.walk.unreshaped.get(a.number, a)
     if source.rank < 2 or source.shape[-1] != a.shape[-1]:
         source = a
     result = builder.apply(rules.matmul, source, b)

@@ -6,26 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._exact import BATCH, Dim, Expr, rules, traced
+from anybatch._exact import Dim, Expr, product, rules, traced
 from anybatch.tensorflow._exact._arrays import ARRAYS
 from anybatch.tensorflow._exact._operations._pointwise import along_axis
+from anybatch.tensorflow._exact._operations._shapes import shape_in_graph
 from anybatch.tensorflow._exact._replay import Replay
-from anybatch.tensorflow._exact._walk import Computed, Operation, Tensor, reads
-
-
-def _batch_axes(operation: Operation, x: Computed) -> list[int]:
-    """An axis that has a length in the graph does not hold the samples, though it may have the length 1."""
-    static = operation.op.inputs[0].shape
-    axes = []
-    for axis, length in enumerate(x.shape):
-        if (length is BATCH or (x.holds_batch and not axis)) and static[axis] is None:
-            axes.append(axis)
-    return axes
-
-
-def _reduced(operation: Operation, x: Computed, how: str, axes: Sequence[int], keepdim: bool) -> Computed:
-    batch_axes = _batch_axes(operation, x)
-    return traced.reduce_axes(operation.builder, x, how, axes, keepdim=keepdim, batch_axes=batch_axes)
+from anybatch.tensorflow._exact._walk import Computed, Known, Operand, Operation, Tensor, reads
 
 
 @reads("Sum Mean Prod Max Min Any All")
@@ -36,7 +22,7 @@ def reduce(operation: Operation) -> Computed:
         return x
     # TensorFlow's mean of integers is rounded towards zero.
     operation.require(how != "mean" or x.category != "int")
-    return _reduced(operation, x, how, axes, operation.attribute("keep_dims"))
+    return traced.reduce_axes(operation.builder, x, how, axes, keepdim=operation.attribute("keep_dims"))
 
 
 @reads("EuclideanNorm")
@@ -111,9 +97,9 @@ def cross_entropy(operation: Operation) -> list[Computed]:
     if isinstance(classes, Expr):
         return [_over_ragged_classes(operation, logits, labels)]
     # The logits of tokens or pixels come flattened. As they were before, their elements need not move.
-    unreshaped = operation.walk.unreshaped
-    if logits in unreshaped and unreshaped[logits].shape[-1:] == (classes,):
-        logits = unreshaped[logits]
+    source = operation.walk.unreshaped.get(logits.number)
+    if source is not None and source.shape[-1:] == (classes,):
+        logits = source
         labels = operation.reshape(labels, [*logits.shape[:-1], *labels.shape[1:]])
     losses, gradients = _on_lines(operation, [logits, labels], logits.rank - 1, [[], [classes]])
     return [operation.reshape(losses, [rows]), operation.reshape(gradients, [rows, classes])]
@@ -169,25 +155,28 @@ def fused_batch_norm(operation: Operation) -> list[Computed]:
         return along_axis(operation, vector, channels, x.rank)
 
     wide = builder.pointwise("cast", lambda x: tf.cast(x, scale.dtype), [x], scale.dtype)
-    mean = _reduced(operation, wide, "mean", others, False)
+    mean = traced.reduce_axes(builder, wide, "mean", others, keepdim=False)
     centred = builder.pointwise("sub", tf.subtract, [wide, for_channels(mean)])
-    variance = _reduced(operation, builder.pointwise("square", tf.square, [centred]), "mean", others, False)
+    variance = traced.reduce_axes(
+        builder, builder.pointwise("square", tf.square, [centred]), "mean", others, keepdim=False
+    )
     factor = builder.pointwise(
         "rsqrt", lambda spread, s: s * tf.math.rsqrt(spread + epsilon), [variance, scale]
     )
     operands = [centred, for_channels(factor), for_channels(offset)]
     result = builder.pointwise("mul", lambda x, a, b: tf.cast(x * a + b, dtype), operands, dtype)
 
-    shape = [1 if axis == channels else length for axis, length in enumerate(x.shape)]
-    ones = replace(builder.apply(rules.full, shape, 1, dtype=scale.dtype), holds_batch=x.holds_batch)
-    count = _reduced(operation, ones, "sum", others, False)
-    unbiased = builder.pointwise(
-        "mul", lambda spread, n: spread * n / tf.maximum(n - 1, 1), [variance, count]
-    )
+    lengths = shape_in_graph(x, operation.op.inputs[0])
+    count = Known(product(lengths[axis] for axis in others), scale.dtype)
+
+    def without_bias(operands: list[Operand]) -> list[Computed]:
+        return [builder.pointwise("mul", lambda spread, n: spread * n / tf.maximum(n - 1, 1), operands)]
+
+    (unbiased,) = traced.read_operation(builder, builder.place, [variance, count], without_bias)
     share = operation.attribute("exponential_avg_factor")
     moved = []
     for old, new in ((running_mean, mean), (running_variance, unbiased)):
         if share != 1:
             new = builder.pointwise("add", lambda old, new: old * (1 - share) + new * share, [old, new])
-        moved.append(replace(new, pooled=mean.pooled))
+        moved.append(replace(builder.tensor(new), pooled=mean.pooled))
     return [result, *moved]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._exact import BATCH, Dim, Expr, is_real, product, rules, traced
+from anybatch._exact import BATCH, UNIT, Dim, Expr, is_real, product, respec, rules, traced
 from anybatch.tensorflow._exact._numbers import fold, is_knowable, known
 from anybatch.tensorflow._exact._walk import (
     STRUCTURAL,
@@ -40,7 +40,7 @@ def ensure_shape(operation: Operation) -> Computed:
     return operation.tensor(0)
 
 
-def _shape_of(x: Operand, tensor: Tensor) -> list[Dim]:
+def shape_in_graph(x: Operand, tensor: Tensor) -> list[Dim]:
     """An axis that has a length in the graph does not hold the samples, though it may have the length 1."""
     numbers = traced.shape_numbers(x)
     for axis, length in enumerate(tensor.shape if tensor.shape.rank else ()):
@@ -52,12 +52,12 @@ def _shape_of(x: Operand, tensor: Tensor) -> list[Dim]:
 @reads("Shape ShapeN", STRUCTURAL)
 def shape(operation: Operation) -> list[Known]:
     pairs = zip(operation.inputs, operation.op.inputs)
-    return [Known(_shape_of(x, tensor), operation.dtype) for x, tensor in pairs]
+    return [Known(shape_in_graph(x, tensor), operation.dtype) for x, tensor in pairs]
 
 
 @reads("Size", STRUCTURAL)
 def size(operation: Operation) -> Known:
-    return Known(product(_shape_of(operation.inputs[0], operation.op.inputs[0])), operation.dtype)
+    return Known(product(shape_in_graph(operation.inputs[0], operation.op.inputs[0])), operation.dtype)
 
 
 @reads("Rank", STRUCTURAL)
@@ -86,13 +86,17 @@ def fill(operation: Operation) -> Computed:
     return operation.builder.apply(rules.expand, value, operation.lengths(0))
 
 
-@reads("ZerosLike OnesLike")
+@reads("ZerosLike OnesLike", STRUCTURAL)
 def fill_like(operation: Operation) -> Operand:
+    """Only the shape is read, so a sum of such a tensor may serve as a count."""
     x, number = operation.inputs[0], int(operation.op.type == "OnesLike")
     if isinstance(x, Known):
         return known(np.full(x.shape, number), x.dtype)
+    operation.require(isinstance(x, Computed))
+    if x.shared:
+        return run_once(operation)[0]
     result = operation.builder.apply(rules.full, x.shape, number, dtype=x.dtype)
-    return replace(result, holds_batch=x.holds_batch)
+    return replace(result, holds_batch=x.holds_batch, source=traced.Source.SIZES)
 
 
 @reads("Range", STRUCTURAL)
@@ -114,7 +118,17 @@ def progression(operation: Operation) -> Any:
 
 @reads("Reshape")
 def reshape(operation: Operation) -> Computed:
-    return operation.reshape(operation.inputs[0], operation.lengths(1))
+    """An axis that has a length in the graph does not hold the samples, as the first of `[1, b * t, c]` does not."""
+    result = operation.reshape(operation.inputs[0], operation.lengths(1))
+    static = operation.op.outputs[0].shape
+    if not static.rank:
+        return result
+    shape = list(result.shape)
+    for axis, length in enumerate(static):
+        if shape[axis] is BATCH and length is not None:
+            shape[axis] = 1 if axis else UNIT
+    holds_batch = result.holds_batch and static[0] is None
+    return replace(result, spec=respec(result.spec, shape=shape), holds_batch=holds_batch)
 
 
 @reads("Transpose")
