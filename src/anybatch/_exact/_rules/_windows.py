@@ -16,7 +16,7 @@ import numpy as np
 from anybatch._exact._kinds import Call, kind
 from anybatch._exact._probes import probed_range
 from anybatch._exact._rules._convolution import window_count
-from anybatch._exact._steps import Slot, each, padded
+from anybatch._exact._steps import each, padded
 from anybatch._exact._symbols import Dim, Expr, apply
 from anybatch._exact._tape import Tape, Value, form
 
@@ -73,12 +73,15 @@ def windows(
     reads_padding = [axis for axis, window in settled.items() if _overhangs(window)]
     slot = tape.filled(x, lead, fill, reads_padding)
     sides = []
+    moves = []
     for axis, window in settled.items():
         if isinstance(window.before, Expr) or isinstance(window.after, Expr):
-            slot = _moved(tape, slot, axis + lead, window, shape[axis], fill)
+            moves.append((axis + lead, *_move(tape, window, shape[axis])))
             sides.append((0, 0))
         else:
             sides.append((int(window.before), int(window.after)))
+    if moves:
+        slot = tape.emit("shift_axes", slot, moves, fill)
     slot = call.on_batch(slot, lead, sides, *args)
     if math.isfinite(fill):
         return tape.value(slot, shape, lead, bounded=True if args else None)
@@ -97,11 +100,11 @@ def _constant(tape: Tape, amount: Dim) -> Dim:
     return least if least == most and tape.equal(amount, least) else amount
 
 
-def _moved(tape: Tape, slot: Slot, axis: int, window: Window, count: Dim, fill: float) -> Slot:
-    """Each sample after its own padding, and as long as the last window needs."""
+def _move(tape: Tape, window: Window, count: Dim) -> tuple[Any, int, int, Any]:
+    """Each sample's amount in front, the least and the most of those, and the length that the last window needs."""
     tape.require(window.spacing == 1)
     least, most = probed_range(window.before)
     tape.require(least >= 0 and most - least <= max(window.size, window.stride))
     tape.require(tape.at_least(window.before, least) and tape.at_least(most, window.before))
     length = (count - 1) * window.stride + window.size
-    return tape.emit("shift", slot, axis, each(window.before), least, most, padded(length), fill)
+    return each(window.before), least, most, padded(length)

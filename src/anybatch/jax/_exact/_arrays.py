@@ -224,6 +224,20 @@ class JaxKernels(traced.Kernels):
             return x
         return super().with_copies(x, real, is_source, otherwise)
 
+    def shift_axes(self, x: Tensor, moves: Sequence[tuple[int, Any, int, int, int]], fill: Any) -> Tensor:
+        """One slice from each sample's own corner. XLA compiles that faster than a choice among slices."""
+        x = self.extend(
+            x, [(axis, most, length + most - least) for axis, _, least, most, length in moves], fill
+        )
+        lengths = list(x.shape[1:])
+        starts = [jnp.zeros(len(x), self.arrays.index_dtype)] * len(lengths)
+        for axis, amount, _, most, length in moves:
+            lengths[axis - 1] = length
+            starts[axis - 1] = starts[axis - 1] + most - amount
+        return jax.vmap(partial(lax.dynamic_slice, slice_sizes=lengths, allow_negative_indices=False))(
+            x, starts
+        )
+
     def top(self, x: Tensor, axis: int, count: int, largest: bool, ordered: bool) -> list[Tensor]:
         assert largest
         return list(lax.top_k(x, count, axis=axis))

@@ -29,6 +29,12 @@ class MovingKernels(PaddingKernels):
         shape[0], shape[axis] = self.arrays.shape(line)
         return self.arrays.reshape(line, shape)
 
+    def shift_axes(self, x: Tensor, moves: Sequence[tuple[int, Size, int, int, Length]], fill: Any) -> Tensor:
+        """`shift` along each of some axes."""
+        for move in moves:
+            x = self.shift(x, *move, fill)
+        return x
+
     def shift(
         self, x: Tensor, axis: int, amount: Size, least: int, most: int, length: Length, fill: Any
     ) -> Tensor:
