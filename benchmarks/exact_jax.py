@@ -65,8 +65,8 @@ def measure(name, model, sizes, scale, train=None):
     weights, batch, sizes = jax.device_put((model.weights, batch, sizes))
     train = train or model.apply
     passes = [
-        (model.apply, with_sizes(model.apply), 15),
-        (partial(training_step, train), partial(training_step, with_sizes(train)), 7),
+        (model.apply, with_sizes(model.apply), 9),
+        (partial(training_step, train), partial(training_step, with_sizes(train)), 5),
     ]
     for plain, fast, rounds in passes:
         work = {
@@ -81,9 +81,9 @@ def measure(name, model, sizes, scale, train=None):
 
 def cases():
     yield (
-        "ResNet-50, 16 images at 64/110",
+        "ResNet-50, 16 images at 48/80",
         models_flax.resnet50(True),
-        images(16, 64, 110),
+        images(16, 48, 80),
         with_batch_statistics(models_flax.ResNet()),
     )
     mobile = models_keras.application("MobileNetV3Small", None, True, include_preprocessing=False)

@@ -43,7 +43,7 @@ def run(scale):
     shapes = np.unique(np.concatenate([coco(short, 110) for short in (48, 56, 64, 72)]), axis=0)
     shapes = rng.permutation(shapes)[:200].tolist() * scale
     images = [random_sample(rng, (*shape, 3)) for shape in shapes]
-    apply, weights = from_linen(ResNet((2, 2, 2, 2)), IMAGE, gain=1.0)
+    apply, weights = from_linen(ResNet((1, 1, 1, 1)), IMAGE, gain=1.0)
     weights = jax.device_put(weights)
     ways = {
         "`predict`": with_predict,
@@ -70,7 +70,7 @@ def run(scale):
     different = len(set(map(tuple, shapes)))
     return f"""## A whole job in JAX
 
-ResNet-26 on {len(images)} images of {different} different sizes, from COCO's shapes at 48/110 to 72/110, on
+ResNet-14 on {len(images)} images of {different} different sizes, from COCO's shapes at 48/110 to 72/110, on
 {os.cpu_count()} CPU cores. Each way runs once from empty caches, so its time includes planning, tracing and compiling.
 The loop compiles for every size. The error is the largest difference from the loop's outputs, as a share of their
 scale.

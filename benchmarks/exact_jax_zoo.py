@@ -12,10 +12,15 @@ HEADER = ["Model", "Written in", "Data", "Error", "Gradients", "Plain padding"]
 
 def architectures():
     os.environ["KERAS_BACKEND"] = "jax"
-    from tests.jax_exact import models_keras
+    from tests.jax_exact import models_equinox, models_flax, models_keras
     from tests.jax_exact.test_models import ARCHITECTURES
 
-    return [*ARCHITECTURES, *models_keras.FULL_SIZE_ONLY]
+    return [
+        *ARCHITECTURES,
+        *models_flax.FULL_SIZE_ONLY,
+        *models_equinox.FULL_SIZE_ONLY,
+        *models_keras.FULL_SIZE_ONLY,
+    ]
 
 
 def main():

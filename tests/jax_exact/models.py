@@ -1,6 +1,6 @@
 """Real architectures, and how each is compared with a loop over its samples.
 
-Every model comes at its published size, and as a narrow or shallow variant that has the same kinds of layer.
+Every model comes at full size. Those that the tests run also come narrow or shallow, with the same kinds of layer.
 Weights are drawn by NumPy, since JAX would compile its generator for each shape.
 """
 

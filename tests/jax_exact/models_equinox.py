@@ -117,14 +117,13 @@ def convnext(full):
 
 
 def wav2vec2(full):
-    if full:
-        return from_equinox(
-            lambda key: Wav2Vec2([(10, 5), *[(3, 2)] * 4, *[(2, 2)] * 2], 512, 768, 12, 12, 128, key)
-        )
-    return from_equinox(lambda key: Wav2Vec2([(50, 25), (9, 8)], 4, 16, 2, 1, 4, key))
+    windows = [(10, 5), *[(3, 2)] * 4, *[(2, 2)] * 2]
+    return from_equinox(lambda key: Wav2Vec2(windows, 512, 768, 12, 12, 128, key))
 
 
 ARCHITECTURES = [
     Architecture("ConvNeXt-T", "Equinox", "images", convnext, [(70, 81, 3), (45, 66, 3), (64, 33, 3)]),
+]
+FULL_SIZE_ONLY = [
     Architecture("wav2vec 2.0 base", "Equinox", "sequences", wav2vec2, [(6000, 1), (2901, 1), (4444, 1)]),
 ]

@@ -211,7 +211,7 @@ def lstm(full):
 
 
 def r2plus1d(full):
-    return from_linen(R2Plus1D() if full else R2Plus1D((0, 1), 4), CLIP)
+    return from_linen(R2Plus1D(), CLIP)
 
 
 def unet(full):
@@ -219,16 +219,18 @@ def unet(full):
 
 
 def conformer(full):
-    return from_nnx(partial(Conformer, 16, 144, 32) if full else partial(Conformer, 1, 8, 4), gain=1.0)
+    return from_nnx(partial(Conformer, 16, 144, 32), gain=1.0)
 
 
 ARCHITECTURES = [
     Architecture("ResNet-50", "Flax linen", "images", resnet50, [(70, 81, 3), (45, 66, 3), (64, 33, 3)]),
     Architecture("Transformer encoder", "Flax linen", "sequences", transformer, [(23,), (9,), (16,)]),
     Architecture("Bidirectional LSTM", "Flax linen", "sequences", lstm, [(23,), (9,), (16,)]),
+    Architecture("U-Net", "Flax NNX", "images", unet, [(40, 45, 3), (27, 34, 3), (32, 19, 3)]),
+]
+FULL_SIZE_ONLY = [
     Architecture(
         "R(2+1)D-18", "Flax linen", "video", r2plus1d, [(8, 24, 27, 3), (5, 17, 22, 3), (7, 20, 15, 3)]
     ),
-    Architecture("U-Net", "Flax NNX", "images", unet, [(40, 45, 3), (27, 34, 3), (32, 19, 3)]),
     Architecture("Conformer-S", "Flax NNX", "sequences", conformer, [(70, 80), (33, 80), (52, 80)]),
 ]

@@ -55,12 +55,12 @@ def application(name, last_shallow_layer, full, **options):
 
 
 def conv_lstm(full):
-    """The next-frame predictor of Shi et al."""
+    """It predicts the next frame. Keras needs frames of a fixed size for it, so only their number varies."""
 
     def make():
-        x = clips = keras.Input((None, None, None, 3))
-        for size in (5, 3, 1) if full else (3,):
-            x = layers.ConvLSTM2D(64 if full else 2, size, padding="same", return_sequences=True)(x)
+        x = clips = keras.Input((None, 16, 16, 3))
+        for size in (5, 3, 1):
+            x = layers.ConvLSTM2D(64, size, padding="same", return_sequences=True)(x)
             x = layers.BatchNormalization()(x)
         return keras.Model(clips, layers.Conv3D(3, 3, padding="same")(x))
 
@@ -78,6 +78,5 @@ ARCHITECTURES = [
 ]
 FULL_SIZE_ONLY = [
     _images("ResNet-50", "ResNet50"),
-    _images("DenseNet-121", "DenseNet121"),
-    Architecture("ConvLSTM", "Keras", "video", conv_lstm, [(6, 16, 19, 3), (3, 11, 14, 3), (5, 12, 9, 3)]),
+    Architecture("ConvLSTM", "Keras", "video", conv_lstm, [(6, 16, 16, 3), (3, 16, 16, 3), (5, 16, 16, 3)]),
 ]

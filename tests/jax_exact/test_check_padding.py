@@ -85,7 +85,7 @@ def test_an_nnx_module_runs_in_evaluation_mode_and_is_left_as_it_was():
     rngs = nnx.Rngs(0)
     norm = nnx.BatchNorm(4, rngs=rngs)
     model = nnx.Sequential(norm, nnx.Dropout(0.5, rngs=rngs), nnx.Sequential(Pooled()))
-    report = check_padding(model, CLIPS)
+    report = check_padding(model.__call__, CLIPS)
     assert (report.module, report.cause) == ("layers.2.layers.0", "amount")
     assert first_difference(report).startswith(f"mean at {line_of(Pooled.__call__, 1)}")
     assert first_difference(report).endswith("in 'layers.2.layers.0' (Pooled)")

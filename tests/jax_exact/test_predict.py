@@ -9,6 +9,7 @@ import pytest
 import anybatch as ab
 from anybatch._exact import prediction
 from tests.jax_exact.models import jax, random_weights
+from tests.jax_exact.models_equinox import eqx
 from tests.jax_exact.models_flax import nnx
 from tests.jax_exact.models_keras import keras
 from tests.support import need
@@ -123,8 +124,7 @@ def test_the_signature_decides_what_the_model_gets():
 
 
 def test_an_empty_sample_is_no_filler_and_no_samples_give_no_results():
-    with pytest.warns(ab.BatchWarning, match="is empty"):
-        results = predict(lambda x: x.sum(1) + 1, [np.ones(length, np.float32) for length in (3, 0, 2)])
+    results = predict(lambda x: x.sum(1) + 1, [np.ones(length, np.float32) for length in (3, 0, 2)])
     assert [float(result) for result in results] == [4, 1, 3]
     assert predict(centred, []) == []
 
@@ -137,14 +137,29 @@ def test_statistics_of_the_batch_are_each_samples_own():
     assert_as_alone(predict(normalised, samples, strict=True), normalised, samples)
 
 
-def test_an_nnx_module_runs_in_evaluation_mode_and_is_left_as_it_was():
+WRAPPINGS = {
+    "module": lambda model: model,
+    "method": lambda model: model.__call__,
+    "partial": partial,
+    "closure": lambda model: lambda x: model(x),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPINGS.values(), ids=WRAPPINGS)
+def test_an_nnx_module_runs_in_evaluation_mode_and_is_left_as_it_was(wrap):
     rngs = nnx.Rngs(0)
     norm = nnx.BatchNorm(4, rngs=rngs)
     samples = clips(3, 6)
-    results = predict(nnx.Sequential(norm, nnx.Dropout(0.5, rngs=rngs), centred), samples, strict=True)
+    model = nnx.Sequential(norm, nnx.Dropout(0.5, rngs=rngs), centred)
+    results = predict(wrap(model), samples, strict=True)
     assert_as_alone(results, lambda x: centred(x / np.float32(np.sqrt(1 + norm.epsilon))), samples)
     assert not norm.use_running_average
     assert not np.asarray(norm.mean[...]).any()
+
+
+def test_an_equinox_module_runs_in_inference_mode_under_vmap():
+    samples = clips(3, 6)
+    assert_as_alone(predict(jax.vmap(eqx.nn.Dropout(0.5)), samples, strict=True), lambda x: x, samples)
 
 
 def test_a_keras_model_takes_its_inputs_as_one_argument():

@@ -20,9 +20,8 @@ def check_padding(
 ) -> Leak:
     """Compare a plain padded batch with each sample alone, and name the first layer or operation that differs.
 
-    The arguments are those of `anybatch.check_padding`. The model is a function of a batch, an NNX module, which
-    runs in evaluation mode and is left as it was, or a Keras model. Layers of Flax, Equinox and Keras are named
-    wherever the function calls them. Code between layers is given by its operation and line.
+    The arguments are those of `anybatch.check_padding`, and the model is as for `predict`. Layers of Flax, Equinox
+    and Keras are named wherever the function calls them. Code between layers is given by its operation and line.
 
     Examples:
         >>> import numpy as np
@@ -32,8 +31,8 @@ def check_padding(
         >>> report.ok, report.cause, "First difference: mean at" in str(report)
         (False, 'amount', True)
     """
-    model = in_evaluation_mode(model)
     reader = prediction.SignatureReader(model)
+    model = in_evaluation_mode(model)
 
     def run(batch: Any, visit: Visit | None) -> Any:
         args, kwargs = reader.arguments(batch)

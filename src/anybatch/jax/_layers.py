@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import jax
 
+from anybatch.jax._exact import with_models_replaced
+
 _BASES = {"flax.linen": "Module", "flax.nnx": "Module", "equinox": "Module", "keras": "Layer"}
 _METHODS = ("__call__", "call")
 _SCOPE = "anybatch_layer_"
@@ -39,14 +41,22 @@ class _Running(NamedTuple):
     scope: AbstractContextManager[Any]
 
 
-def in_evaluation_mode(model: Any) -> Any:
-    """A copy of an NNX or Equinox module with dropout and batch statistics off. It shares the weights' arrays."""
-    if _is_from(model, "flax.nnx"):
-        model = sys.modules["flax.nnx"].clone(model)
-        model.eval()
-    elif _is_from(model, "equinox"):
-        model = sys.modules["equinox"].nn.inference_mode(model)
-    return model
+def in_evaluation_mode(function: Any) -> Any:
+    """The function with copies of the NNX and Equinox modules in its sight, with dropout and batch statistics off."""
+
+    def is_module(value: object) -> bool:
+        return _is_from(value, "flax.nnx") or _is_from(value, "equinox")
+
+    return with_models_replaced(function, is_module, lambda modules: list(map(_evaluating_copy, modules)))
+
+
+def _evaluating_copy(module: Any) -> Any:
+    """It shares the weights' arrays."""
+    if _is_from(module, "equinox"):
+        return sys.modules["equinox"].nn.inference_mode(module)
+    copy = sys.modules["flax.nnx"].clone(module)
+    copy.eval()
+    return copy
 
 
 class LayerWatcher:

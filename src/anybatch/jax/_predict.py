@@ -57,7 +57,8 @@ def predict(  # type: ignore[misc]
 
     Args:
         model: A function of a batch, such as `partial(module.apply, variables)` or `jax.vmap(module)`, or
-            `exact` of one. An NNX module or a Keras model runs in evaluation mode, and is left as it was.
+            `exact` of one. NNX and Equinox modules that it is, binds or closes over run in evaluation mode,
+            and are left as they were. One in a global variable runs in the mode that it has.
         samples: A dataset or any iterable. Each is an array with no batch axis, or a tuple or dict of the model's
             arguments. Keys that the model does not take are left out, and its options reach it unchanged.
         batch_size: The most samples in a batch. One that runs out of memory is halved.
@@ -82,8 +83,8 @@ def predict(  # type: ignore[misc]
     """
     if isinstance(model, ExactFunction):
         model, strict = model.function, strict or model.strict
-    model = in_evaluation_mode(model)
-    exact = traced.Exact(JaxReader(model, keeps_traces=True), strict=strict, pools=False)
+    evaluated = in_evaluation_mode(model)
+    exact = traced.Exact(JaxReader(evaluated, keeps_traces=True), strict=strict, pools=False)
     runner = _Runner(
         model,
         exact,
@@ -93,6 +94,8 @@ def predict(  # type: ignore[misc]
         strict=strict,
         max_shapes=max_shapes,
     )
+    # The signature is the original's: a copy of a decorated function has lost it.
+    runner.model = evaluated
     return prediction.run(
         runner,
         samples,

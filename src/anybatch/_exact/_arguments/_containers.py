@@ -19,6 +19,8 @@ class ArrayConventions(Conventions):
     """NumPy's arrays count as tensors. A model's weights may be among its arguments, so tensors can be shared."""
 
     shares_tensors = True
+    # JAX and TensorFlow sort the keys of a dict, so they must all be strings.
+    sizes_by_position = "{str(place): entry for place, entry in enumerate(sizes)}"
 
     def __init__(self, arrays: "Arrays") -> None:
         self.arrays = arrays

@@ -34,6 +34,8 @@ class Conventions(ABC):
 
     shares_tensors = False
     """Whether `"shared"` may be the entry of any argument, and so of the tensors in it. Else it is for lists."""
+    sizes_by_position = "dict(enumerate(sizes))"
+    """Source code that turns a tuple of entries into a mapping, to which entries by path can be added."""
 
     @abstractmethod
     def is_tensor(self, node: object) -> bool: ...

@@ -96,7 +96,7 @@ class GivenSizes:
         elif self._bare:
             entries = ['"": sizes']
         else:
-            entries = ["**dict(enumerate(sizes))"]
+            entries = [f"**{self.conventions.sizes_by_position}"]
         for path, value in added.items():
             entries.append(f"{_quoted(spell(self._as_written(path)))}: {value}")
         return f"  sizes={{{', '.join(entries)}}}"
