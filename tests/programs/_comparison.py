@@ -299,14 +299,15 @@ class _Comparison:
         kind, name = part
         if kind == "gradient":
             part = kind, name = max(distances, key=distances.get)
+        detail = f"{kind} {name} is off by {distances[part]:.2g}"
+        detail += f"\nexact: {_brief(ours[part])}\nloop:  {_brief(theirs[part])}"
         for other in self._other_roundings(route):
             if distance(_parts(other)[part], theirs[part]) >= min(distances[part] / 4, 1e-2):
-                return "ill-conditioned", "", ""
+                return "ill-conditioned", kind, detail
         if kind == "gradient" and self._is_the_loops_fault(name, ours[part], theirs[part]):
             self._result.loop_faults += 1
             return None
-        detail = f"{kind} {name} is off by {distances[part]:.2g}"
-        return "wrong", kind, f"{detail}\nexact: {_brief(ours[part])}\nloop:  {_brief(theirs[part])}"
+        return "wrong", kind, detail
 
     def _is_the_loops_fault(self, name, ours, theirs):
         """A framework's own backward pass can be wrong. Finite differences must side with `exact` clearly."""

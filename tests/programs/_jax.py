@@ -82,6 +82,8 @@ class _Jax(TracingFramework):
     layouts = ("TC", "TC", "TC", "HWC", "HWC", "HWC", "CHW", "CT", "T", "TT", "THWC", "C", "CTC")
     arrays = jnp
     batch_count = 1
+    # A length of -1 in the shape of an empty array.
+    needless_errors = ("integer modulo by zero",)
 
     def use_one_thread(self):
         flags = [f"--{name}={str(value).lower()}" for name, value in _QUICKLY.items()]

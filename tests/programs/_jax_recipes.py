@@ -210,6 +210,7 @@ _add(
     {x}.{sum|mean|max|min}({axes}, keepdims={b})
     jnp.{nansum|nanmean|nanmax|ptp|var}({x}, {axes}, keepdims={b})
     {x}.{sum|mean|max|min|var|argmax}()
+    {x}.{sum|max}({0|(0, {p})}, keepdims=True)
     jnp.tanh({x}).prod({d}, keepdims={b})
     {x}.{argmax|argmin}({d}, keepdims={b})
     {x}.{var|std}({axes}, ddof={0|1}, keepdims={b})

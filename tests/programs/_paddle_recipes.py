@@ -252,6 +252,7 @@ _add(
     """,
     ranks=_SPATIAL,
 )
+# As with PReLU, the image of `grid_sample` must need a gradient.
 _add(
     "resampling",
     """
@@ -259,7 +260,8 @@ _add(
     F.interpolate({x}[:, :, ::2], {paddle.shape({x})|{x}.shape}[2:], mode='{nearest|bilinear}') + {x}
     `nn.Upsample(scale_factor=2, mode='{nearest|bilinear}')`({x})
     F.{pixel_shuffle({x}.tile([1, 4, 1, 1]), 2)|pixel_unshuffle({x}.tile([1, 1, 2, 2]), 2)|channel_shuffle({x}, 2)}
-    F.grid_sample({x}, paddle.stack([{z}[:, 0], {x}[:, -1]], -1).sin() * 1.2, 'bilinear', '{zeros|border}', {b})
+    F.grid_sample({x} * `weight(1)`, paddle.stack([{z}[:, 0], {x}[:, -1]], -1).sin() * 1.2,
+      'bilinear', '{zeros|border}', {b})
     F.unfold({x}, {1|2}, {1|2}, {0|1})
     """,
     ranks=(4,),

@@ -109,6 +109,8 @@ class _TensorFlow(TracingFramework):
     adapters = _tensorflow_recipes.ADAPTERS
     layouts = ("TC", "TC", "TC", "HWC", "HWC", "HWC", "HWC", "CT", "T", "TT", "THWC", "C", "CTC")
     arrays = tf
+    # Keras checks that cropping leaves something only where it knows the length.
+    needless_errors = ("`cropping`",)
 
     def use_one_thread(self):
         tf.config.threading.set_intra_op_parallelism_threads(1)

@@ -208,6 +208,7 @@ _add(
     """
     tf.reduce_{sum|mean|max|min|logsumexp}({x}, {axes}, keepdims={b})
     tf.reduce_{sum|mean|max|min}({x})
+    tf.reduce_{sum|max}({x}, {0|[0, {p}]}, keepdims=True)
     tf.reduce_prod(tf.tanh({x}), {d}, keepdims={b})
     tf.{argmax|argmin}({x}, {d}{|, tf.int32})
     tf.math.reduce_{variance|std}({x}, {axes}, keepdims={b})

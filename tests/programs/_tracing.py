@@ -93,6 +93,7 @@ class TracingFramework(Framework):
     channel_axis = -1
     integer_dtype = np.int32
     batch_count = 2
+    batch_kinds = ("ragged",) * 5 + ("ones",) * 4 + ("single", "equal", "empty", "empty")
     needless_errors: tuple[str, ...] = ()
     """Words of the errors that the framework raises for steps with a clear meaning, which `exact` may compute."""
 
@@ -149,7 +150,9 @@ class TracingFramework(Framework):
     def generate(self, seed, *, last=None):
         rng = random.Random(seed)
         fields = random_fields(rng, self.layouts)
-        batches = tuple(_random_batch(rng, fields) for _ in range(self.batch_count))
+        batches = tuple(
+            _random_batch(rng, fields, rng.choice(self.batch_kinds)) for _ in range(self.batch_count)
+        )
         count = rng.randint(2, 6) if last is None else rng.randint(0, 1)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -189,9 +192,12 @@ def initial_value(name, shape, *, positive=False):
     return np.asarray(values, np.float32)
 
 
-def _random_batch(rng, fields):
-    kind = rng.choice(["ragged"] * 5 + ["ones"] * 4 + ["single", "equal"])
+def _random_batch(rng, fields, kind):
     samples = random_samples(rng, length_names(fields), kind)
+    has_fixed_axis = any(isinstance(axis, int) for field in fields for axis in field.axes)
+    if not has_fixed_axis and not all(any(sample.lengths.values()) for sample in samples):
+        # A sample with only zeros for sizes would be a filler.
+        samples = random_samples(rng, length_names(fields), "ones")
     fillers = ()
     if rng.random() < 0.3:
         count = rng.randint(1, 2)
@@ -206,6 +212,7 @@ class _TracingGrower(Grower):
     def __init__(self, framework, rng, fields, batches):
         self._framework = framework
         super().__init__(rng, fields, batches, macros=framework.macros, adapters=framework.adapters)
+        self._input_names = list(self._scopes[0])
         self._layers = SimpleNamespace()
         for scope in self._scopes:
             scope.update(framework.namespace(), self=self._layers)
@@ -219,10 +226,12 @@ class _TracingGrower(Grower):
             self._framework.run_guide(code, scope)
 
     def _usable(self, values):
-        for value in values:
+        for value, scope in zip(values, self._scopes):
+            # Most results of no elements are slips, which would leave the later steps little to work on.
+            least = not any(0 in tuple(scope[name].shape) for name in self._input_names)
             if not re.search(r"\b(float32|int32|int64|bool)\b", str(getattr(value, "dtype", ""))):
                 return False
-            if len(value.shape) > 5 or not 0 < np.prod(tuple(value.shape)) <= MOST_ELEMENTS:
+            if len(value.shape) > 5 or not least <= np.prod(tuple(value.shape)) <= MOST_ELEMENTS:
                 return False
         return True
 
