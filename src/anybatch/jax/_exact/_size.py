@@ -35,6 +35,8 @@ _TOKEN = 1 << 40
 # `lax.pmean` under `vmap`, as in Equinox's BatchNorm, divides by `int(batch)`. It gets this, which even half precision
 # holds exactly, and the division is then found by it.
 BATCH_DIVISOR = 247 * 256
+# These put lengths into sets and caches only to tell them apart, as Flax's `scan` does.
+_KNOW_SYMBOLIC_LENGTHS = ("flax.", "keras.", "equinox.", "optax.", "haiku.", "einops.", "jaxtyping.")
 # Sizes are int32, so a comparison with this needs no guard, and would overflow in one.
 _LONGER_THAN_ANY = 2**31 - 1
 
@@ -215,7 +217,7 @@ class Size(SymbolicDimension):  # type: ignore[misc]
     def __hash__(self) -> int:
         frame = _asker()
         # `h in {32, 64}` and `tables.get(h)` would otherwise miss without asking.
-        if not _is_jax(frame):
+        if not _is_jax(frame) and not _module(frame).startswith(_KNOW_SYMBOLIC_LENGTHS):
             return hash(self._number(frame))
         return hash((self.formula, self.lengths))
 
