@@ -142,7 +142,14 @@ def test_what_cannot_run_as_a_batch_runs_per_sample_or_raises_with_its_name(reas
     with pytest.raises(ab.BatchError, match=reason):
         exact(model, strict=True)(BATCH, SIZES)
     with pytest.raises(ab.BatchError, match=reason):
-        in_a_graph(model)
+        in_a_graph(
+            model, input_signature=[tf.TensorSpec([None, None, 3]), tf.TensorSpec([None, 2], tf.int64)]
+        )
+
+
+def test_a_branch_on_a_length_raises_in_a_graph_of_static_shapes_too():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="branches on a length"):
+        in_a_graph(by_length)
 
 
 def test_python_may_read_the_static_shape_if_that_changes_nothing():
