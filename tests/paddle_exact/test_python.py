@@ -386,6 +386,6 @@ def test_other_threads_stay_eager_during_a_trace():
         thread.join(20)
         return x
 
-    results = queue.Queue()
+    results = queue.SimpleQueue()
     exact(Module(waits), strict=True)(*pad(SEQUENCES))
     assert results.get_nowait() == [2.0]

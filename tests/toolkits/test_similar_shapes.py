@@ -1,6 +1,6 @@
 """`--eval-batch-size` on images of many sizes, which run through `exact` where that is faster."""
 
-import itertools
+import queue
 
 import numpy as np
 import paddle
@@ -105,12 +105,13 @@ def test_detection_gives_the_boxes_of_batch_size_one(tmp_path, batches, monkeypa
     detection.write_coco(tmp_path, 12, sizes=[(40, width) for width in range(36, 48)])
     reader = detection.reader({"Resize": {"target_size": [40, 64], "keep_ratio": True}}, 1)
     path = detection.write_project(tmp_path, EvalReader=reader)
-    eager_calls = itertools.count()
+    # `exact` does not look into this, and so takes the count for no side effect.
+    eager_calls = queue.SimpleQueue()
     forward = detection.SmallBackbone.forward
 
     def counted(backbone, inputs):
         if paddle.in_dynamic_mode():
-            next(eager_calls)
+            eager_calls.put(1)
         return forward(backbone, inputs)
 
     monkeypatch.setattr(detection.SmallBackbone, "forward", counted)
@@ -131,4 +132,4 @@ def test_detection_gives_the_boxes_of_batch_size_one(tmp_path, batches, monkeypa
     assert len(alone) > 100
     np.testing.assert_allclose(boxes(eval_batch_size=8), alone, atol=1e-3)
     assert sum(batches) >= 10
-    assert next(eager_calls) <= 12 + 2
+    assert eager_calls.qsize() <= 12 + 2

@@ -99,6 +99,7 @@ class Exact(Layer):  # type: ignore[misc]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's usual output for the batch."""
+        _require_eager()
         driver = self._exact_driver
         outputs = driver.run(args, kwargs)
         if driver.with_sizes:
@@ -107,6 +108,7 @@ class Exact(Layer):  # type: ignore[misc]
 
     def per_sample(self, *args: Any, **kwargs: Any) -> list[Any]:
         """For the same arguments, a list of what the model returns for each sample as a batch of one."""
+        _require_eager()
         return self._exact_driver.per_sample(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -138,6 +140,13 @@ class Exact(Layer):  # type: ignore[misc]
     def __deepcopy__(self, memo: dict[int, Any]) -> "Exact":
         driver = self._exact_driver
         return _wrap(copy.deepcopy(self._exact_model, memo), driver.strict, driver.with_sizes)
+
+
+def _require_eager() -> None:
+    if not paddle.in_dynamic_mode():
+        raise RuntimeError(
+            "exact runs only in dynamic mode: not under to_static, enable_static or another exact."
+        )
 
 
 def _on_the_model(name: str, *, is_chained: bool = False) -> Callable[..., Any]:

@@ -1,22 +1,18 @@
 """Those of Paddle's functions that would do otherwise in a program than in a plain call."""
 
-import random
 import sys
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 import paddle
 
 from anybatch._exact import is_real, traced
-from anybatch.paddle._exact import _callers, _pir
+from anybatch.paddle._exact import _callers, _draws, _pir
 from anybatch.paddle._exact._operations import Operation, read
 from anybatch.paddle._exact._sizes import Size, number_of
 from anybatch.paddle._exact._stand_ins import Original, as_value, overwrite
 from anybatch.paddle._exact._trace import Trace, replaces
-
-_DRAWS = "random uniform randint choice shuffle sample"
 
 
 @replaces(*_pir.IN_PLACE_LOOKUP)
@@ -40,6 +36,12 @@ replaces(*_pir.CONVERSION)(lambda trace, original, tensor: as_value(trace, tenso
 @replaces(paddle.framework, "in_dynamic_mode")
 def _is_eager(trace: Trace, original: Original) -> bool:
     return _callers.is_the_model()
+
+
+@replaces(paddle, "is_tensor")
+def _is_tensor(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> bool:
+    is_size = Size in map(type, [*args, *kwargs.values()])
+    return not (is_size and _callers.is_the_model()) and bool(original(*args, **kwargs))
 
 
 @replaces(paddle.static, "gradients")
@@ -105,8 +107,30 @@ def _own_gradient(trace: Trace, original: Original, kind: type, /, *args: Any, *
 replaces(paddle.autograd.PyLayer, "apply")(classmethod(_own_gradient))  # type: ignore[arg-type]
 
 
-@replaces(random, *_DRAWS.split(), "randrange", "choices", "gauss")
-@replaces(np.random, *_DRAWS.split(), "rand", "randn", "normal", "beta", "binomial", "permutation")
 def _draw(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> None:
-    """A trace would freeze the number. The generators' states tell nothing, since a loader's thread draws too."""
     trace.recorder.stop("draws random numbers in Python or NumPy")
+
+
+for _module, _name in _draws.FUNCTIONS:
+    replaces(_module, _name)(_draw)
+
+
+@replaces(*_draws.NEW_NUMPY_GENERATOR)
+def _new_generator(trace: Trace, original: Original, seed: Any = None) -> Any:
+    if seed is None:
+        _draw(trace, original)
+    return original(seed)
+
+
+@replaces(*_draws.PYTHON_SEEDING)
+def _seed_generator(
+    trace: Trace, original: Original, generator: Any, a: Any = None, version: int = 2
+) -> None:
+    if a is None:
+        _draw(trace, original)
+    original(generator, a, version)
+
+
+@replaces(paddle, "seed", "set_rng_state")
+def _seed(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> None:
+    trace.recorder.stop("seeds Paddle's random numbers")

@@ -50,12 +50,18 @@ def _call(trace: Trace, original: Original, layer: Layer, *args: Any, **kwargs: 
         recorder.layer = caller
 
 
+@replaces(Layer, "register_forward_pre_hook", "register_forward_post_hook")
+def _add_hook(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> None:
+    """The trace would stop at the hook, before the model has removed it."""
+    trace.recorder.stop("adds a hook")
+
+
 @replaces(Layer, "__getattribute__")
 def _get(trace: Trace, original: Original, layer: Layer, name: str) -> Any:
     key = id(layer), name
     if key in trace.attributes:
         return trace.attributes[key]
-    if name in trace.kept.get(id(layer), ()):
+    if name in trace.kept.get(id(layer), ()) and name in _pir.buffers_of(layer)[0]:
         trace.recorder.stop(f"reads the attribute {name!r}, which an earlier call has set")
     trace.attributes_read.add(key)
     return original(layer, name)

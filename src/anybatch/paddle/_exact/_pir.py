@@ -11,6 +11,7 @@ Every such operation has an eager function of the same name, which takes its ope
 
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -124,7 +125,12 @@ class Program:
         is_read = self._taken == len(self._block)
         value = kernels.data(f"anybatch_{next(_serials)}", list(shape), dtype, core.Place())
         self._taken += is_read
+        self.outlive(value)
         return value
+
+    def outlive(self, value: Any) -> None:
+        """The model may keep a value where nothing finds it. Without its program, any use would crash the process."""
+        weakref.finalize(value, id, self._program).atexit = False
 
 
 @contextmanager

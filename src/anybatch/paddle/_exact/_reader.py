@@ -62,7 +62,9 @@ class PaddleReader(traced.Reader):
         shared: list[traced.Computed],
     ) -> traced.Reading:
         state = self._state_for(arguments)
-        trace = Trace(builder, state.layers, _names_of_layers(self.model), self._kept)
+        if state.obstacle is not None:
+            raise traced.NoRule(state.obstacle)
+        trace = Trace(builder, state, _names_of_layers(self.model), self._kept)
         try:
             reading = self._trace(trace, arguments, batches, shared)
         finally:
@@ -101,8 +103,10 @@ class PaddleReader(traced.Reader):
             finally:
                 # An error of ours comes before any that it has caused.
                 recorder.catch_up()
-            _refuse_objects(output)
-            tensors, structure = self.flatten(output)
+            # Here a size does not pass for a number, so a list of sizes is taken apart too.
+            with recorder.reading():
+                _refuse_objects(output)
+                tensors, structure = self.flatten(output)
             values = [as_value(trace, x) for x in tensors]
             with recorder.reading():
                 outputs = [recorder.operand(value) for value in values]

@@ -44,6 +44,8 @@ class _Entry:
     version: int = 0
     source: str = ""
     """The operation that made it."""
+    is_frozen: bool = False
+    """Whether the model has stopped its gradient."""
 
 
 class Recorder:
@@ -96,6 +98,8 @@ class Recorder:
     def on_operand(self, operand: Any) -> Any:
         """Paddle calls this from C++ for each operand, where it cannot handle an error."""
         try:
+            if type(operand) is Value:
+                self.program.outlive(operand)
             self.catch_up()
             if _callers.may_pass_out():
                 self.stop("passes the argument out=")
@@ -178,6 +182,18 @@ class Recorder:
         entry = self._entries.get(_pir.identity(value))
         if entry is not None and entry.has_gradient:
             entry.operand, entry.has_gradient = detached(self.builder, entry.operand), False
+
+    def check_freezing(self, value: Any, stops: bool) -> None:
+        """The model is about to set `stop_gradient`. Call it while reading."""
+        entry = self._entries.get(_pir.identity(value))
+        if entry is None:
+            return
+        is_the_models = _pir.identity(value) in map(_pir.identity, self._captured.values())
+        if is_the_models and stops != value.stop_gradient:
+            self.stop("sets stop_gradient of one of the model's tensors")
+        if entry.is_frozen and not stops:
+            self.stop("stops a tensor's gradient and then lets it pass again")
+        entry.is_frozen |= stops and entry.has_gradient
 
     def _share_memory(self, entry: _Entry, base: Any) -> None:
         entry.memory = self._entries[_pir.identity(base)].memory

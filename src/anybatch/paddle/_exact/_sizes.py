@@ -123,6 +123,11 @@ class Size(Value):  # type: ignore[misc]
 class Shape(list[Any]):
     """`paddle.Size`, which holds only plain numbers."""
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` believes this."""
+        return paddle.Size  # type: ignore[no-any-return]
+
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)
         return Shape(item) if isinstance(index, slice) else item

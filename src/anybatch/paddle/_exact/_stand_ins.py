@@ -33,6 +33,9 @@ _DESCRIBING = (
     "dim dtype is_dist name ndim ndimension persistable place shape size stop_gradient trainable type"
 )
 """The attributes of an eager tensor that need no tracer."""
+_NOT_OF_NUMBERS = ("shape", "ndim", "dtype", "numpy", "__len__", "__iter__", "__getitem__")
+"""What code asks for to tell a number from a tensor or a list."""
+_FREEZING = ("stop_gradient", "trainable", "requires_grad")
 _BINARY = (*ARITHMETIC, "matmul", "and", "or", "xor", "lshift", "rshift")
 _OTHER_OPERATORS = "neg pos abs invert getitem setitem deepcopy bool int float complex"
 
@@ -51,6 +54,12 @@ def _value_attribute(trace: Trace, original: Original, value: Any, name: str) ->
     if name == "__array__" and type(value) is Size:
         # NumPy then takes it for an object, and computes with its operators.
         raise AttributeError(name)
+    if type(value) is Size and name in _NOT_OF_NUMBERS and _callers.is_the_model():
+        raise AttributeError(f"A number has no attribute {name!r}.")
+    is_lacking = type(value) is Value and not hasattr(Value, name) and hasattr(paddle.Tensor, name)
+    if is_lacking and not name.startswith("__") and _callers.is_the_model():
+        # An AttributeError would make `hasattr` say no.
+        trace.recorder.stop(f"uses a tensor's attribute {name!r}")
     if name == "place":
         return _pir.current_place()
     if name not in ("shape", "size"):
@@ -75,12 +84,22 @@ def _class(value: Any) -> Any:
 def _set_attribute(trace: Trace, original: Original, value: Any, name: str, setting: Any) -> None:
     if name in ("data", "grad"):
         trace.recorder.stop(f"sets a tensor's {name}")
+    if name in _FREEZING and _callers.is_the_model():
+        with trace.recorder.reading():
+            trace.recorder.check_freezing(value, bool(setting) == (name == "stop_gradient"))
     if name == "stop_gradient":
         # The operation that made the value is read first, with the setting that it has given it.
         with trace.recorder.reading():
             if setting:
                 trace.recorder.stop_gradient(value)
     original(value, name, setting)
+
+
+@replaces(paddle.Tensor, "__setattr__")
+def _set_tensor_attribute(trace: Trace, original: Original, tensor: Any, name: str, setting: Any) -> None:
+    if name in ("data", "grad") or (name in _FREEZING and getattr(tensor, name) != setting):
+        trace.recorder.stop(f"sets {name} of one of the model's tensors")
+    original(tensor, name, setting)
 
 
 @replaces(Value, "__len__")

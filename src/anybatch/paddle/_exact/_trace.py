@@ -5,17 +5,17 @@ Paddle's classes are made to behave towards it as they do in a plain call. The r
 traces, and are taken back when the trace ends.
 """
 
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import FrameType, ModuleType
 from typing import Any
-
-from paddle.nn import Layer
 
 from anybatch._exact import traced
 from anybatch.paddle._exact._recorder import Recorder
 from anybatch.paddle._exact._sizes import Sizes
-from anybatch.paddle._exact._state import Kept
+from anybatch.paddle._exact._state import Kept, State
 
 _MISSING = object()
 # Paddle builds one program at a time.
@@ -25,12 +25,11 @@ _replacements: list[tuple[Any, str, Callable[..., Any]]] = []
 
 
 class Trace:
-    def __init__(
-        self, builder: traced.Builder, layers: dict[int, Layer], names: dict[int, str], kept: Kept
-    ) -> None:
+    def __init__(self, builder: traced.Builder, state: State, names: dict[int, str], kept: Kept) -> None:
         self.recorder = Recorder(builder)
         self.sizes = Sizes(self.recorder)
-        self.layers = layers
+        self._variables = state.variables
+        self.layers = state.layers
         """Those that were there before the call, by identity."""
         self.names = names
         self.kept = kept
@@ -40,14 +39,53 @@ class Trace:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with _lock, ExitStack() as undo:
+        with _lock, _interrupts_held_back(), ExitStack() as undo:
+            functions = {}
             for owner, name, method in _replacements:
+                original = _found_on(owner, name)
+                replacement = _in_a_trace(original, method)
                 undo.callback(_put_back, owner, name, vars(owner).get(name, _MISSING))
-                setattr(owner, name, _in_a_trace(_found_on(owner, name), method))
+                setattr(owner, name, replacement)
+                if isinstance(owner, ModuleType):
+                    functions[id(original)] = replacement
+            # The model's modules may have imported these by name.
+            for namespace, name in self._variables:
+                original = namespace.get(name)
+                if id(original) in functions:
+                    undo.callback(namespace.__setitem__, name, original)
+                    namespace[name] = functions[id(original)]
             undo.enter_context(self.recorder.program.building(self.recorder.on_operand))
             undo.callback(setattr, _local, "trace", None)
             _local.trace = self
             yield
+
+
+@contextmanager
+def _interrupts_held_back() -> Iterator[None]:
+    """Ctrl-C takes effect when the trace ends, or when it is pressed again.
+
+    Paddle 3.3 calls Python from C++ for each operation that it builds, and crashes if that raises.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[FrameType | None] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if held:
+            held.clear()
+            handler(number, frame)
+        else:
+            held.append(frame)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(signal.SIGINT, held.pop())
 
 
 def replaces(owner: Any, *names: str) -> Callable[[Any], Any]:

@@ -26,6 +26,10 @@ def flat(builder: Builder, x: Operand) -> Computed:
     return builder.apply(rules.reshape, x, [-1])
 
 
+_MOST_AXES_TO_TILE = 3
+"""The rule doubles the axes and the batch adds one, but Paddle expands no more than eight."""
+
+
 @reads("reshape")
 def reshape(builder: Builder, operation: Operation) -> Operand:
     """A length of 0 keeps that of `x`."""
@@ -86,7 +90,20 @@ def broadcast(builder: Builder, operation: Operation) -> list[Operand]:
 
 @reads("tile")
 def tile(builder: Builder, operation: Operation) -> Operand:
-    return builder.apply(rules.tile, operation["x"], operation.numbers("repeat_times"))
+    x: Operand = operation["x"]
+    counts = operation.numbers("repeat_times")
+    if max(x.rank, len(counts)) <= _MOST_AXES_TO_TILE:
+        return builder.apply(rules.tile, x, counts)
+    while x.rank < len(counts):
+        x = builder.apply(rules.unsqueeze, x, 0)
+    for axis, count in enumerate(counts, start=x.rank - len(counts)):
+        if isinstance(count, int) and count == 1:
+            continue
+        before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+        apart = builder.apply(rules.unsqueeze, x, axis)
+        repeated = builder.apply(rules.expand, apart, [*before, count, length, *after])
+        x = builder.apply(rules.reshape, repeated, [*before, count * length, *after])
+    return x
 
 
 @reads("repeat_interleave")
