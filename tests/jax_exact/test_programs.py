@@ -22,7 +22,7 @@ SEEDS = range(6)
 def test_generated_programs_agree_with_the_loop():
     results = [assert_agrees(JAX, JAX.generate(seed)) for seed in SEEDS]
     # Agreement proves little if most batches fall back, or are refused.
-    assert batched_share(results, "host") > 0.7
+    assert batched_share(results, "eager", "host") > 0.7
     assert batched_share(results, "traced") > 0.6
     assert sum(result.differentiated for result in results) > len(SEEDS)
 

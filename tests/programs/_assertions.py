@@ -40,11 +40,11 @@ def unreached_kinds(monkeypatch):
     return missing
 
 
-def batched_share(results, route):
-    """Of the batches that the loop can run, the share that a route ran without a fallback or a refusal."""
+def batched_share(results, *routes):
+    """Of the batches that the loop can run, the share that these routes ran without a fallback or a refusal."""
     runs = sum((result.runs for result in results), Counter())
-    total = sum(count for key, count in runs.items() if key[0] == route and key[1] != "both raise")
-    return runs[route, "batched"] / total
+    total = sum(count for key, count in runs.items() if key[0] in routes and key[1] != "both raise")
+    return sum(runs[route, "batched"] for route in routes) / total
 
 
 def one_step(code):

@@ -82,6 +82,7 @@ class _Jax(TracingFramework):
     layouts = ("TC", "TC", "TC", "HWC", "HWC", "HWC", "CHW", "CT", "T", "TT", "THWC", "C", "CTC")
     arrays = jnp
     batch_count = 1
+    batch_kinds = (*TracingFramework.batch_kinds, "empty", "empty")
     # A length of -1 in the shape of an empty array.
     needless_errors = ("integer modulo by zero",)
 

@@ -88,7 +88,6 @@ class _Paddle(TracingFramework):
     arrays = paddle
     channel_axis = 1
     integer_dtype = np.int64
-    batch_kinds = tuple(kind for kind in TracingFramework.batch_kinds if kind != "empty")
     # Assigning an empty slice to another.
     needless_errors = ("The value (0) of the non-singleton dimension",)
 

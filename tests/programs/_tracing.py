@@ -93,7 +93,8 @@ class TracingFramework(Framework):
     channel_axis = -1
     integer_dtype = np.int32
     batch_count = 2
-    batch_kinds = ("ragged",) * 5 + ("ones",) * 4 + ("single", "equal", "empty", "empty")
+    batch_kinds = ("ragged",) * 5 + ("ones",) * 4 + ("single", "equal")
+    """None is "empty", since the kernels of TensorFlow and Paddle end the process for some empty inputs."""
     needless_errors: tuple[str, ...] = ()
     """Words of the errors that the framework raises for steps with a clear meaning, which `exact` may compute."""
 

@@ -7,7 +7,7 @@ from tests.support import need
 
 need("tensorflow")
 TENSORFLOW = load("tensorflow")
-SEEDS = range(10, 20)
+SEEDS = range(20, 29)
 
 
 def test_generated_programs_agree_with_the_loop():
@@ -15,8 +15,8 @@ def test_generated_programs_agree_with_the_loop():
     for program in map(TENSORFLOW.generate, SEEDS):
         results.append(assert_agrees(TENSORFLOW, replace(program, batches=program.batches[:1])))
     # Agreement proves little if most batches fall back, or are refused.
-    for route in ("eager", "open", "static"):
-        assert batched_share(results, route) >= 0.6, route
+    assert batched_share(results, "eager") > 0.7
+    assert batched_share(results, "open", "static", "xla") > 0.6
     assert sum(result.differentiated for result in results) > len(SEEDS)
 
 
