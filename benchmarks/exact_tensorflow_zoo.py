@@ -21,6 +21,7 @@ class Case(NamedTuple):
     build: Callable[[], object]
     data: str
     shapes: tuple[tuple[int, ...], ...]
+    dtype: str = "float32"
 
 
 def application(name, **options):
@@ -162,7 +163,8 @@ APPLICATIONS = {
     "EfficientNetV2-B0": Case(partial(application, "EfficientNetV2B0"), "images", IMAGES),
     "ConvNeXt-Tiny": Case(partial(application, "ConvNeXtTiny"), "images", IMAGES),
     "DenseNet-121": Case(partial(application, "DenseNet121"), "images", IMAGES),
-    "Inception-v3": Case(partial(application, "InceptionV3"), "images", LARGE_IMAGES),
+    # In float32, rounding of 7e-6 in its outputs grows to 2e-2 in its gradients.
+    "Inception-v3, in float64": Case(partial(application, "InceptionV3"), "images", LARGE_IMAGES, "float64"),
     "Xception": Case(partial(application, "Xception"), "images", LARGE_IMAGES),
     "VGG-16": Case(partial(application, "VGG16"), "images", IMAGES),
 }
@@ -190,7 +192,7 @@ def samples_of(case, seed=0):
             tokens[1] = 0
             samples.append(tokens)
         else:
-            samples.append(rng.normal(rng.normal(0, 0.3), 1, shape).astype("float32"))
+            samples.append(rng.normal(rng.normal(0, 0.3), 1, shape).astype(case.dtype))
     return samples
 
 
@@ -200,13 +202,17 @@ def calibrated(case):
     As Keras initialises them, deep models give nearly the same output for any input, and would hide a leak.
     """
     keras.utils.set_random_seed(0)
-    model = case.build()
+    keras.mixed_precision.set_global_policy(case.dtype)
+    try:
+        model = case.build()
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
     if not isinstance(model, keras.Model):
         return model
     rng = np.random.default_rng(1)
     for weight in model.trainable_weights:
         if len(weight.shape) == 1 or "bias" in weight.name:
-            weight.assign_add(rng.normal(0, 0.1, weight.shape).astype("float32"))
+            weight.assign_add(rng.normal(0, 0.1, weight.shape).astype(case.dtype))
     norms = [layer for layer in model.layers if isinstance(layer, layers.BatchNormalization)]
     if not norms:
         return model
