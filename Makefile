@@ -7,7 +7,7 @@ INSTALL_OLDEST := $(BIN)/uv pip install --quiet --python .venv-oldest/bin/python
 # Nothing is compiled at install time, so without this every process would compile its frameworks again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test programs lint docs benchmarks setup
+.PHONY: demo test programs models lint docs benchmarks setup
 
 demo: .venv/demo.ok
 	$(BIN)/anybatch demo
@@ -16,7 +16,16 @@ test: setup
 	$(BIN)/python -m tests
 
 programs: .venv/dev.ok
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.exact.programs --count 20000 --jobs 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework torch --count 20000 --jobs 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework jax --count 1000 --jobs 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework tensorflow --count 1000 --jobs 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework paddle --count 5000 --jobs 2
+
+models: .venv/dev.ok
+	$(BIN)/python -m benchmarks.exact_jax_zoo
+	$(BIN)/python -m benchmarks.exact_tensorflow_models
+	$(BIN)/python -m benchmarks.exact_paddle_zoo
+	ANYBATCH_THOROUGH=1 $(BIN)/python -m pytest -q tests/tensorflow_exact
 
 lint: .venv/dev.ok
 	$(BIN)/ruff check .

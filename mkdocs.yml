@@ -36,11 +36,12 @@ nav:
       - planning.md
       - doctor.md
       - cli.md
+  - Exact results:
+      - exact.md
+      - predict.md
+      - exact-models.md
   - PyTorch:
       - loader.md
-      - exact.md
-      - exact-models.md
-      - predict.md
       - memory.md
       - distributed.md
       - trainers.md

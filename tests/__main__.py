@@ -39,16 +39,21 @@ OLDEST = {
         "test_keras.py",
         "test_stored.py",
     ),
+    "tensorflow_exact": ("test_keras.py", "test_internals.py"),
+    "paddle_exact": ("test_predict.py",),
     "doctor_frameworks": ("test_paddle.py", "test_paddledet_configs.py", "test_paddleseg_configs.py"),
 }
 
 # The longest start first, so that the last ones to finish are short.
 SLOWEST = (
+    "jax_exact",
+    "tensorflow_exact",
     "oldest/toolkits",
     "toolkits",
     "tensorflow",
     "exact",
     "paddle",
+    "paddle_exact",
     "oldest/paddle",
     "plan",
     "memory",

@@ -23,7 +23,7 @@ RETURNED = (
     "_plan._stats:Stats",
     "_run._patch:Patch",
     "jax._dataset:BatchDataset",
-    "torch._predict._report:PredictReport",
+    "_exact._predict._report:PredictReport",
     "torch._exact._module:Exact",
     "torch._training._fit_budget:Budget",
 )

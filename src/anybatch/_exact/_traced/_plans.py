@@ -14,6 +14,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -170,7 +171,8 @@ class Planner:
         batches = [self._input(builder, index) for index in range(len(self._arguments.batches))]
         shared = []
         for tensor in self._arguments.shared:
-            shape = arrays.static_shape(tensor)
+            # A length that a graph does not know stays None.
+            shape: Any = arrays.static_shape(tensor)
             shared.append(
                 builder.input(spec_of(shape, builder.elements(tensor.dtype), shared=True, bounded=True))
             )

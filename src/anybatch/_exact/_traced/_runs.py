@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from anybatch._dtypes import Array
-from anybatch._errors import some
 from anybatch._exact._spec import Spec
 from anybatch._exact._symbols import Dim, Expr, Memo, batch_axis, evaluate
 from anybatch._exact._traced._arrays import Tensor
@@ -23,6 +22,7 @@ from anybatch._exact._traced._outputs import Output, Outputs
 from anybatch._exact._traced._plans import Plan
 from anybatch._exact._traced._run_sizes import HostSizes, TracedSizes, as_numbers
 
+_SHOWN = 5
 _REFUSED = (
     "exact cannot run some samples of this batch: their sizes do not fit the tensor or the model's trace."
 )
@@ -118,7 +118,9 @@ def _refusal(
             place = f"the padded lengths {tuple(limits.values())}"
         if place is not None:
             lines.append(f"\n  batch item {row}, of sizes {tuple(lengths)}, does not fit {place}")
-    return f"{_REFUSED}{some(lines)}\n{_ADVICE}"
+    if len(lines) > _SHOWN:
+        lines[_SHOWN:] = [f"\n  and {len(lines) - _SHOWN:,} more"]
+    return f"{_REFUSED}{''.join(lines)}\n{_ADVICE}"
 
 
 def _as_batch(kernels: Kernels, x: Tensor, spec: Spec, real: Tensor | None, refused: Tensor | None) -> Tensor:
