@@ -3,9 +3,12 @@
 Paddle's programs are the quickest, so the comparison that JAX and TensorFlow share with it is tested here too.
 """
 
+from dataclasses import replace
+
 import pytest
 
 from tests.programs import (
+    Field,
     Recipe,
     assert_agrees,
     batched_share,
@@ -56,3 +59,11 @@ def test_finite_differences_tell_whose_gradient_is_wrong(faulty, verdict):
     term = "(v0 - (v0 * 1e6).round() / 1e6)"
     result = PADDLE.check(one_step(f"v0 + {term} * (0.1 if {faulty}{IS_LOOP} else 0)"))
     assert (result.verdict, result.loop_faults) == (verdict, verdict == "right")
+
+
+def test_running_statistics_that_differ_from_the_loops_are_caught():
+    # The shift leaves the layer's result as it is, and moves its running mean.
+    program = one_step(f"self.m1_0(v0 + (0 if {IS_LOOP} else 1))")
+    step = replace(program.steps[0], attributes=(("m1_0", "nn.BatchNorm1D(2)"),), pooled=True)
+    result = PADDLE.check(replace(program, fields=(Field((2, "T")),), steps=(step,)))
+    assert (result.verdict, result.symptom) == ("wrong", "state")

@@ -78,13 +78,13 @@ class _Comparison:
         self._loop = Loop(framework, model, program, self._samples, only_weights=batch.only_weights)
         self._grad = batch.grad
         self._nearby = None
+        self._before = model.state()
 
     def run(self):
         expected = self._run_loop()
-        before = self._model.state()
         for route in self._framework.routes(self._batch):
             outcome, symptom, detail = self._judge(route, expected)
-            self._model.set_state(before)
+            self._model.set_state(self._before)
             self._result.runs[route, outcome] += 1
             if outcome in ("fallback", "refused"):
                 self._result.batched = False
@@ -127,6 +127,7 @@ class _Comparison:
             found = Outcome(outputs, self._each_samples_gradients(gradients, expected), self._model.state())
         except _Wrong as error:
             return "wrong", error.args[0], " ".join(map(str, error.args[1:]))
+        self._model.set_state(self._before)
         self._result.compared += 1
         self._result.differentiated += self._grad
         difference = self._difference(route, found, expected)
