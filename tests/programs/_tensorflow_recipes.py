@@ -14,6 +14,9 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+# In a step, `v1` is a variable.
+old_image = tf.compat.v1.image
+
 
 def weight(*shape):
     return tf.Variable(np.zeros(shape, np.float32))
@@ -270,7 +273,7 @@ _add(
     tf.image.resize({x}, {spatial}, {'area'|'lanczos3'|'bilinear', antialias=True})
     tf.image.resize({x}, {shape}[1:3] * 2, '{nearest|bilinear}')
     tf.image.resize({x}[:, ::2], {shape}[1:3], '{nearest|bilinear}') + {x}
-    tf.compat.v1.image.resize_{bilinear|nearest_neighbor}({x}, {spatial}, align_corners={b})
+    old_image.resize_{bilinear|nearest_neighbor}({x}, {spatial}, align_corners={b})
     `layers.{UpSampling2D(2, interpolation='bilinear')|Resizing(3, 4)}`({x})
     tf.nn.depth_to_space(tf.tile({x}, [1, 1, 1, 4]), 2)
     tf.nn.space_to_depth(tf.pad({x}, [[0, 0], [0, {shape}[1] % 2], [0, {shape}[2] % 2], [0, 0]]), 2)
