@@ -109,8 +109,8 @@ class _TensorFlow(TracingFramework):
     adapters = _tensorflow_recipes.ADAPTERS
     layouts = ("TC", "TC", "TC", "HWC", "HWC", "HWC", "HWC", "CT", "T", "TT", "THWC", "C", "CTC")
     arrays = tf
-    # Keras checks that cropping leaves something only where it knows the length.
-    needless_errors = ("`cropping`",)
+    # Keras checks that cropping or a convolution leaves something only where it knows the length.
+    needless_errors = ("`cropping`", "Computed output size would be zero")
 
     def use_one_thread(self):
         tf.config.threading.set_intra_op_parallelism_threads(1)
