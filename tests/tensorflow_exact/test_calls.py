@@ -243,3 +243,33 @@ def test_predict_names_the_sample_that_fails():
     samples = [np.array(tokens, "int32") for tokens in ([1, 2], [1, 7, 2], [0])]
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"(?i)sample 1"):
         predict(lambda tokens: tf.gather(tf.ones((4, 2)), tokens), samples)
+
+
+def test_a_strided_pointwise_convolution_of_few_channels_avoids_the_kernel_that_corrupts_the_heap():
+    """The loop would meet that kernel too, so the reference is a product."""
+    batch, sizes = padded(arrays((3, 5, 2), (4, 1, 2)), margin=1)
+    weight = tf.Variable(arrays((1, 1, 2, 2))[0])
+
+    def model(x):
+        shape = tf.shape(x)
+        return tf.nn.conv2d_transpose(tf.nn.conv2d(x, weight, 2, "SAME"), weight, shape, 2, "SAME")
+
+    def reference(x):
+        rows, columns = (tf.cast(1 - tf.range(tf.shape(x)[axis]) % 2, x.dtype) for axis in (1, 2))
+        return (
+            x @ tf.matmul(weight[0, 0], weight[0, 0], transpose_b=True) * (rows[:, None] * columns)[..., None]
+        )
+
+    def gradients(function):
+        with tf.GradientTape() as tape:
+            output = exact(function, strict=True)(batch, sizes)
+            loss = tf.reduce_sum(tf.sin(output))
+        return output, tape.gradient(loss, weight)
+
+    traced = tf.function(lambda: gradients(model), autograph=False).get_concrete_function()
+    of_weights = [op for op in traced.graph.get_operations() if op.type == "Conv2DBackpropFilter"]
+    assert len(of_weights) == 2
+    for op in of_weights:
+        assert max(op.get_attr("strides")) == 1 or op.inputs[0].shape[-1] >= 16
+    for found, expected in zip(traced(), gradients(reference)):
+        assert_close(found, expected)

@@ -13,6 +13,8 @@ from anybatch.tensorflow._exact._walk import Computed, Operation, Tensor, reads
 
 Sides = Sequence[tuple[int, int]]
 
+_FEWEST_SAFE_CHANNELS = 16
+
 
 def _layout(operation: Operation, rank: int) -> tuple[range, int]:
     """The spatial axes, and that of the channels."""
@@ -41,6 +43,16 @@ def _sliding(operation: Operation, shape: Sequence[Dim], sizes: Sequence[Dim]) -
     return sliding
 
 
+def _overruns_a_buffer(operation: Operation, weight: Computed) -> bool:
+    """On a CPU, oneDNN's gradient for the weights of a strided 1x1 convolution of few channels corrupts the heap.
+
+    That depends on the lengths, so a padded batch could meet it though no sample does.
+    """
+    *sizes, channels, _ = weight.shape
+    is_strided = operation.op.type.startswith("Conv") and max(operation.attribute("strides")) > 1
+    return is_strided and set(sizes) == {1} and isinstance(channels, int) and channels < _FEWEST_SAFE_CHANNELS
+
+
 def _slide(
     operation: Operation,
     x: Computed,
@@ -60,12 +72,17 @@ def _slide(
     if "explicit_paddings" in replay.attributes:
         unpadded["explicit_paddings"] = []
 
+    skips = bool(weights) and _overruns_a_buffer(operation, weights[0])
+
     def run(batch: Tensor, sides: Sides, *weights: Tensor) -> Tensor:
-        if pads_itself and list(sides) == own_sides:
+        if pads_itself and list(sides) == own_sides and not skips:
             return replay.one(batch, *weights)
         if any(map(any, sides)):
             by_axis = dict(zip(sliding, sides))
             batch = ARRAYS.pad(batch, [by_axis.get(axis, (0, 0)) for axis in range(len(batch.shape))], fill)
+        if skips:
+            kept = tuple(slice(None, None, stride) for stride in replay.attributes["strides"])
+            return replay.one(batch[kept], *weights, **unpadded, strides=[1] * len(kept))
         return replay.one(batch, *weights, **unpadded)
 
     lengths = {} if channels is None else {_layout(operation, x.rank)[1]: channels}
@@ -145,13 +162,19 @@ def transposed_convolution(operation: Operation) -> Computed:
     changed: dict[str, Any] = {} if is_alike else {"padding": "VALID"}
     if not is_alike and "explicit_paddings" in replay.attributes:
         changed["explicit_paddings"] = []
+    widens = _overruns_a_buffer(operation, weight) and wanted[channels] == weight.shape[-2]
 
     def run(batch: Tensor, sides: Sides, weight: Tensor) -> Tensor:
         shape = ARRAYS.shape(batch)
         shape[channels] = wanted[channels]
         for (axis, window), (before, after) in zip(forward.items(), sides):
             shape[axis] = (shape[axis] - 1) * window.stride + before + after - window.size + 2
-        return replay.one(tf.stack(shape), weight, batch, **changed)
+        if not widens:
+            return replay.one(tf.stack(shape), weight, batch, **changed)
+        count, shape[channels] = shape[channels], _FEWEST_SAFE_CHANNELS
+        added = [(0, 0)] * (len(shape) - 2) + [(0, _FEWEST_SAFE_CHANNELS - count), (0, 0)]
+        wide = replay.one(tf.stack(shape), ARRAYS.pad(weight, added, 0), batch, **changed)
+        return ARRAYS.narrow(wide, channels, 0, count)
 
     sliding = exact if is_alike else whole
     result = builder.apply(
