@@ -257,3 +257,43 @@ def test_batch_norm_under_a_keras_mask_counts_the_real_elements_that_are_not_mas
     outputs = exact(model)(tf.constant([[3, 0, 4], [5, 2, 8]]), [[3], [2]], training=True)
     assert_close(outputs[1, :2], twin(tf.constant([[3, 0, 4, 5, 2]]), training=True)[0, 3:])
     assert_close(model.layers[1].moving_mean, twin.layers[1].moving_mean)
+
+
+def regressor(*stack):
+    return keras.Sequential([keras.Input((None, 3)), *stack, layers.GlobalAveragePooling1D()])
+
+
+SERIES = [(frames, np.ones(1, "float32")) for frames in arrays((5, 3), (1, 3), (7, 3))]
+FRAMES = {"0": ab.Pad(fill=np.nan)}
+
+
+@pytest.mark.parametrize("method", ["fit", "evaluate", "predict"])
+def test_a_sample_that_the_model_rejects_raises_though_xla_drops_assertions(method):
+    model = regressor(layers.Conv1D(1, 3))
+    model.compile("sgd", "mse", jit_compile=True)
+    options = {"shuffle": False} if method == "fit" else {}
+    with pytest.raises(tf.errors.InvalidArgumentError, match="jit_compile=False"):
+        getattr(exact(model), method)(batches(SERIES, 3, FRAMES), verbose=0, **options)
+    assert np.isfinite(model.get_weights()[0]).all()
+
+
+def test_compiling_again_renews_the_traces_and_leaves_the_metrics_that_keras_leaves():
+    model = regressor(layers.Dense(1), layers.Rescaling(1.0))
+    fast, dataset = exact(model), batches(SERIES, 3, FRAMES)
+    fast.compile("sgd", "mse", metrics=["mae"])
+    before = fast.predict_on_batch(*next(iter(dataset)))
+    model.layers[1].scale = 2.0
+    fast.compile("sgd", "mse")
+    assert_close(fast.predict_on_batch(*next(iter(dataset))), 2 * before)
+    assert_evaluates_alike(model, model, dataset, one_by_one(SERIES, FRAMES))
+
+
+@pytest.mark.parametrize("on_wrapper", [False, True])
+def test_an_optimizer_that_is_assigned_after_compile_is_the_one_that_steps_and_is_scheduled(on_wrapper):
+    model = regressor(layers.Dense(1))
+    fast, optimizer = exact(model), keras.optimizers.SGD(0.1)
+    fast.compile("adam", "mse")
+    (fast if on_wrapper else model).optimizer = optimizer
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: 0.5)
+    fast.fit(batches(SERIES, 3, FRAMES), callbacks=[schedule], verbose=0, shuffle=False)
+    assert (optimizer.iterations.numpy(), optimizer.learning_rate.numpy()) == (1, 0.5)

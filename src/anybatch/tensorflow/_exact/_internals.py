@@ -124,6 +124,9 @@ def build_symbolically(model: Any, batch: Any) -> None:
 
 
 def has_compiled_metrics(model: Any) -> bool:
+    # Keras 3 keeps the metrics of an earlier call of `compile` if the last one named none.
+    if hasattr(model, "_compile_metrics"):
+        return model._compile_metrics is not None
     options = model._compile_config.config
     return bool(options["metrics"] or options["weighted_metrics"])
 

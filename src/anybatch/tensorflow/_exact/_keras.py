@@ -24,6 +24,8 @@ _OF_A_RUN = names("""
     stop_evaluating stop_predicting stop_training train_tf_function
 """)
 """What Keras sets on the model that is being compiled or run."""
+_SETTINGS = ("jit_compile", "optimizer", "run_eagerly")
+"""Those of them that a user may also assign after `compile`."""
 
 
 class _AddedLoss(keras.layers.Layer):  # type: ignore[misc,name-defined]
@@ -48,7 +50,7 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
         self._added_loss = _AddedLoss(name="added_loss", autocast=False)
         self._added_loss.built = self.built = True
         self._steps = Steps(calls.model, strict=calls.strict)
-        self.__dict__.update(_calls=calls, _compilation=None, _predicted=None)
+        self.__dict__.update(_calls=calls, _compilation=(), _is_compiling=False, _predicted=None)
 
     export = _models_own("export")
     get_layer = _models_own("get_layer")
@@ -64,6 +66,10 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An attribute that only the model has is set on the model."""
+        if name in _SETTINGS and not vars(self).get("_is_compiling", True):
+            setattr(self._model, name, value)
+            self._follow_compilation()
+            return
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
         if not is_own and "_calls" in vars(self) and name not in _OF_A_RUN and hasattr(self._model, name):
             setattr(self._model, name, value)
@@ -91,16 +97,24 @@ class ExactModel(StandIn, keras.Model):  # type: ignore[misc,name-defined]
             raise TypeError(
                 f"Only a keras.Model can be trained or evaluated, and this is a {type(model).__name__}."
             )
-        compilation = compilation_of(model)
-        if compilation is not None and compilation is not self._compilation:
-            self.__dict__["_compilation"] = compilation
-            steps = int(
-                tf.convert_to_tensor(1 if model.steps_per_execution is None else model.steps_per_execution)
-            )
+        if compilation_of(model) is None:
+            return
+        compilation = (compilation_of(model), *[getattr(model, name) for name in _SETTINGS])
+        if compilation == self._compilation:
+            return
+        steps = int(
+            tf.convert_to_tensor(1 if model.steps_per_execution is None else model.steps_per_execution)
+        )
+        self.__dict__.pop("_predict_on_batch", None)
+        self.__dict__["_is_compiling"] = True
+        try:
             # `Steps` hands XLA the part of a step that it can compile.
             super().compile(
                 model.optimizer, run_eagerly=model.run_eagerly, steps_per_execution=steps, jit_compile=False
             )
+        finally:
+            self.__dict__["_is_compiling"] = False
+        self.__dict__["_compilation"] = compilation
 
     def _symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Under a strategy, Keras 3 makes the variables of the loss, the metrics and the optimizer before any step."""
