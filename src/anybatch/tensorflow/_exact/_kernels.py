@@ -28,10 +28,9 @@ class TensorFlowKernels(traced.Kernels):
         if len(x.shape) == 1 or not _runs_op_by_op_on_a_cpu():
             return super().with_copies(x, real, is_source, otherwise)
         source = tf.stop_gradient(x)[self.arrays.argmax(tf.cast(is_source, tf.int32), 0, True)]
-        source = tf.where(tf.reduce_any(is_source), source, otherwise)
         places = tf.where(~real)
         copies = self.arrays.broadcast_to(source, [self.arrays.shape(places)[0], *self.arrays.shape(source)])
-        return tf.tensor_scatter_nd_update(x, places, copies)
+        return tf.tensor_scatter_nd_update(x, places, tf.where(tf.reduce_any(is_source), copies, otherwise))
 
     def region(
         self,
@@ -45,13 +44,15 @@ class TensorFlowKernels(traced.Kernels):
     ) -> traced.Region:
         if len(axes) == 1 or not _runs_op_by_op_on_a_cpu():
             return super().region(rank, axes, sizes, lengths, frame, keys, device)
-        # An outer product is much faster than an `and` that broadcasts.
-        first, *others = (tf.sequence_mask(size, length, tf.float32) for size, length in zip(sizes, lengths))
-        for line in others:
-            first = tf.matmul(self.arrays.reshape(first, [frame.rows, -1, 1]), line[:, None])
+        # Copying a sample's mask of the later axes, or an empty one, is much faster than an `and` that broadcasts.
+        real = tf.sequence_mask(sizes[-1], lengths[-1])
+        own = self.column(tf.range(1, frame.rows + 1), 2)
+        for size, length in zip(sizes[-2::-1], lengths[-2::-1]):
+            choices = tf.concat([tf.zeros_like(real[:1]), real], 0)
+            real = tf.gather(choices, tf.sequence_mask(size, length, tf.int32) * own)
         by_axis = dict(zip(axes, lengths))
         shape = [frame.rows, *[by_axis.get(axis, 1) for axis in range(1, rank)]]
-        return traced.Region(self.arrays.reshape(first > 0, shape), axes, frame, keys)
+        return traced.Region(self.arrays.reshape(real, shape), axes, frame, keys)
 
     def fill(self, x: Tensor, where: traced.Region, value: Any, spare: bool) -> Tensor:
         if not x.dtype.is_floating or not _runs_op_by_op_on_a_cpu():
@@ -70,6 +71,29 @@ class TensorFlowKernels(traced.Kernels):
         places = tf.where(~self.squeeze(real, range(outer, len(x.shape))))
         shape = [self.arrays.shape(places)[0], *self.arrays.shape(x)[outer:]]
         return tf.tensor_scatter_nd_update(x, places, tf.fill(shape, self.arrays.asarray(value, x.dtype)))
+
+    def shift_axes(self, x: Tensor, moves: Sequence[tuple[int, Any, int, int, Length]], fill: Any) -> Tensor:
+        """Gathering pixels of a few channels is slow. So an image's rows are copied once for each amount that they
+        may move sideways, and whole rows are gathered from those copies."""
+        is_image = [move[0] for move in moves] == [1, 2] and len(x.shape) == 4
+        if not is_image or (x.shape[3] or _SHORT_LINE) >= _SHORT_LINE or not _runs_op_by_op_on_a_cpu():
+            return super().shift_axes(x, moves, fill)
+        (_, down, _, _, height), (_, right, least, most, width) = moves
+        rows, old_height, old_width, channels = self.arrays.shape(x)
+        # Each image gets a row of fill, and each row enough of it that only fill moves on into the next.
+        pitch = self.larger(width, old_width + most)
+        line = tf.reshape(self.arrays.pad(x, [(0, 0), (0, 1), (0, pitch - old_width), (0, 0)], fill), [-1])
+        # A pixel between two copies moves the second one further. The last gap completes a row.
+        gaps = [least, *[1] * (most - least), pitch - most]
+        pieces = []
+        for gap in gaps:
+            pieces += [line, tf.fill([gap * channels], self.arrays.asarray(fill, x.dtype))]
+        copies = self.arrays.reshape(tf.concat(pieces[1:], 0), [-1, pitch, channels])
+        index = self.line(height) - self.column(down, 2)
+        index = tf.where((index >= 0) & (index < old_height), index, old_height)
+        index += self.column(((right - least) * rows + tf.range(rows)) * (old_height + 1), 2)
+        moved = self.arrays.narrow(self.arrays.take(copies, index, 0), 2, 0, width)
+        return self.arrays.reshape(moved, [rows, height, width, channels])
 
     def shift(
         self, x: Tensor, axis: int, amount: Any, least: int, most: int, length: Length, fill: Any
