@@ -389,3 +389,8 @@ def test_other_threads_stay_eager_during_a_trace():
     results = queue.SimpleQueue()
     exact(Module(waits), strict=True)(*pad(SEQUENCES))
     assert results.get_nowait() == [2.0]
+
+
+def test_equal_numbers_of_two_types_stay_apart():
+    outputs = exact(lambda x: (x * 3.0, (x > 0).astype("int64") * 3))(paddle.ones([2, 4]), [4, 2])
+    assert [output.dtype for output in outputs] == [paddle.float32, paddle.int64]

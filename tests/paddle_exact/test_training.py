@@ -176,3 +176,16 @@ def test_autocast_inside_the_model_does_nothing_on_a_cpu_as_in_a_plain_call():
             return linear(x.transpose([0, 2, 3, 1]))
 
     assert_exact(function, IMAGES)
+
+
+def test_a_lone_sample_that_cannot_be_batched_leaves_the_statistics_alone():
+    norm = nn.BatchNorm2D(3)
+    batch = paddle.ones([1, 3, 4, 5])
+    with pytest.raises(BatchError, match="BatchNorm in training"):
+        exact(nn.Sequential(norm, _ReadsValues()))(batch, [[3, 4, 5]])
+    assert not norm._mean.numpy().any()
+
+
+class _ReadsValues(nn.Layer):
+    def forward(self, x):
+        return x * float(x.sum())

@@ -149,7 +149,7 @@ class Exact:
             groups = with_own_shapes(planner, groups, sizes)
         parts = []
         is_split = len(groups) > 1 or isinstance(groups[0][1], Failure)
-        if is_split and real.sum() > 1 and self.pools:
+        if is_split and self.pools:
             self._refuse_split_statistics(arguments, sizes, groups, reported)
         alone = [row for rows, plan in groups if isinstance(plan, Failure) for row in rows.tolist()]
         for row, outputs in zip(alone, run_alone(self.reader, arguments, alone)):

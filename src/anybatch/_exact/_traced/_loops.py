@@ -106,10 +106,12 @@ def while_loop(
             return answers if answer.shared else kernels.arrays.reduce(answers, "any", [0])
 
         def step(values: list[Tensor]) -> list[Tensor]:
-            results = routine.run(frame.sizes, [*given, *values])
             if answer.shared:
-                return results
-            return _kept(kernels, testing.run(frame.sizes, [*given, *values])[0], results, values)
+                return routine.run(frame.sizes, [*given, *values])
+            (answers,) = testing.run(frame.sizes, [*given, *values])
+            # A sample that has stopped takes its first step again, since its counter may be out of bounds by now.
+            safe = _kept(kernels, answers, values, tensors[len(fixed) :])
+            return _kept(kernels, answers, routine.run(frame.sizes, [*given, *safe]), values)
 
         return kernels.arrays.while_loop(goes_on, step, tensors[len(fixed) :])
 

@@ -48,6 +48,8 @@ class _WithNumber:
     function: Callable[[Any, Any], Any]
     number: float
     is_first: bool
+    text: str
+    """The number's. A program runs equal functions as one, and 3 equals 3.0."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.function(self.number, x) if self.is_first else self.function(x, self.number)
@@ -76,7 +78,7 @@ def operate(builder: Builder, how: Operator, left: Any, right: Any) -> Operand:
             name = "pow"
         elif not is_first and name in ("divide", "floor_divide", "remainder") and number != 0:
             name = "scale"
-        function = _WithNumber(how.function, number, is_first)
+        function = _WithNumber(how.function, number, is_first, repr(number))
         return pointwise(builder, name, function, [converted(builder, x, common)], dtype, [number])
 
     operands = []
