@@ -193,6 +193,16 @@ def test_batch_norm_in_training_never_runs_per_sample():
         exact(model)(BATCH, SIZES, training=True)
 
 
+def test_a_statistic_of_one_channel_never_runs_per_sample_but_a_mean_of_everything_does():
+    def centred(axes):
+        return lambda x: positive_part(x[..., :1] - tf.reduce_mean(x[..., :1], axes, keepdims=True))
+
+    with pytest.raises(ab.BatchError, match="BatchNorm in training needs all the samples"):
+        exact(centred([0, 1]))(BATCH, SIZES)
+    with pytest.warns(ab.BatchWarning, match="Where"):
+        exact(centred(None))(BATCH, SIZES)
+
+
 def test_an_assertion_sees_the_real_elements_alone():
     def model(x):
         tf.debugging.assert_positive(x, "must be positive")

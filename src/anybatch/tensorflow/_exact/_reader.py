@@ -228,7 +228,9 @@ def _is_batch_statistic(op: tf.Operation) -> bool:
         return bool(op.get_attr("is_training")) and op.inputs[0].shape[0] is None
     if op.type != "Mean" or not op.inputs[0].shape.rank or op.inputs[0].shape[0] is not None:
         return False
-    return (op.outputs[0].shape.num_elements() or 0) > 1
+    count, axes = op.outputs[0].shape.num_elements() or 0, op.inputs[1].shape.num_elements()
+    # One channel gives one number, as a mean of everything does, but its axis is kept.
+    return count > 1 or (count == 1 and axes is not None and axes < op.inputs[0].shape.rank)
 
 
 def _summary(error: Exception) -> str:
