@@ -15,10 +15,11 @@ demo: .venv/demo.ok
 test: setup
 	$(BIN)/python -m tests
 
+# The loop would meet a gradient of oneDNN that corrupts the heap: docs/exact.md.
 programs: .venv/dev.ok
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework torch --count 20000 --jobs 2
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework jax --count 1000 --jobs 2
-	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework tensorflow --count 1000 --jobs 2
+	OMP_NUM_THREADS=1 TF_ENABLE_ONEDNN_OPTS=0 $(BIN)/python -m tests.programs --framework tensorflow --count 1000 --jobs 2
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework paddle --count 5000 --jobs 2
 
 models: .venv/dev.ok

@@ -27,6 +27,8 @@ class Walk:
     """Up to which order custom derivatives are kept. A derivative may call its own function, so there is a limit."""
     averaged_counts: list[Dim] = field(default_factory=list)
     """How many elements each sample's mean had, in the BatchNorm layers of Equinox that are being read."""
+    decided: dict[Operand, bool] = field(default_factory=dict)
+    """The conditions that are one constant everywhere."""
     caller: "Equation | None" = None
 
     def inside(self, builder: traced.Builder) -> "Walk":
@@ -81,7 +83,19 @@ class Walk:
                 return [
                     *map(equation.checked, CALLS[equation.name](equation, *operands), equation.eqn.outvars)
                 ]
-        return traced.read_operation(self.builder, equation, operands, equation.read)
+        flag = self._constant_flag(operands[0]) if equation.name in ("select_n", "broadcast_in_dim") else None
+        if equation.name == "select_n" and flag is not None:
+            # `jnp.var` chooses between its result and NaN, after which all padding would have to be reset.
+            return [operands[1 + flag]]
+        results = traced.read_operation(self.builder, equation, operands, equation.read)
+        if flag is not None:
+            self.decided[results[0]] = flag
+        return results
+
+    def _constant_flag(self, x: Operand) -> bool | None:
+        if isinstance(x, traced.Known) and not x.rank and x.dtype == np.bool_:
+            return bool(x.numbers.item())
+        return self.decided.get(x)
 
 
 class Equation:

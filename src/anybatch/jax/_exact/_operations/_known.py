@@ -48,6 +48,9 @@ def convert(equation: Equation, x: Known) -> Any:
 
 @register(ON_KNOWN, *_ARITHMETIC)
 def arithmetic(equation: Equation, *operands: Known) -> Any:
+    if equation.dtype == np.float32 and all(x.shared for x in operands):
+        with np.errstate(all="ignore"):
+            return _ARITHMETIC[equation.name](*[x.numbers.astype(np.float32) for x in operands]).tolist()
     if not _is_index_type(equation.dtype):
         return None
     numbers = _each(_ARITHMETIC[equation.name], *operands)
@@ -55,6 +58,13 @@ def arithmetic(equation: Equation, *operands: Known) -> Any:
     # JAX's integers wrap, and Python's do not.
     overflows = any(not isinstance(number, Expr) and abs(number) > limit for number in np.ravel(numbers))
     return None if overflows else numbers
+
+
+@register(ON_KNOWN, "gt")
+def is_greater(equation: Equation, a: Known, b: Known) -> Any:
+    if not (a.shared and b.shared):
+        return None
+    return np.greater(a.numbers.astype(a.dtype), b.numbers.astype(b.dtype)).tolist()
 
 
 @register(ON_KNOWN, "lt")

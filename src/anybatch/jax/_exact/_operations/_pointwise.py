@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from anybatch._exact import Declined, rules
+from anybatch._exact import Declined, Expr, rules
 from anybatch.jax._exact._arrays import broadcast
 from anybatch.jax._exact._walk import OPERATIONS, POINTWISE, Computed, Equation, Operand, register
 
@@ -40,10 +40,18 @@ def pointwise(equation: Equation, *operands: Operand) -> Computed:
     traits = rules.Elementwise.named(_NAMES[equation.name])
     if equation.name in ("add", "add_any", "sub", "mul", "neg", "square", "abs", "stop_gradient", "copy"):
         traits = replace(traits, keeps_zeros=True)
-    if equation.name == "div" and not operands[1].shared:
-        # The mean of an empty sample is NaN, and spreads into its padding.
+    if equation.name == "div" and _may_total_nothing(operands[1], equation):
+        # An empty sample divides by zero, and that spreads into its padding.
         traits = replace(traits, bounded=False)
     return _apply(equation, traits, operands)
+
+
+def _may_total_nothing(divisor: Operand, equation: Equation) -> bool:
+    """Whether it can be a count or a sum along a ragged axis, which it then lacks."""
+    if divisor.shared:
+        return False
+    own = [length for length in divisor.shape if isinstance(length, Expr)]
+    return not own or len(own) < sum(isinstance(length, Expr) for length in equation.shape)
 
 
 @register(OPERATIONS, "pvary")
