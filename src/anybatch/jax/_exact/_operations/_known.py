@@ -12,7 +12,12 @@ from anybatch.jax._exact._walk import ON_KNOWN, Equation, register
 Known = traced.Known
 
 _FEW_NUMBERS = 16
-_ARITHMETIC: dict[str, Any] = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+_ARITHMETIC: dict[str, Any] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+}
 
 
 def _is_index_type(dtype: Any) -> bool:
