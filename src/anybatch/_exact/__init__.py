@@ -22,7 +22,6 @@ from anybatch._exact._graph import Cell, Graph, Job, Jobs, Scope, Task, Variable
 from anybatch._exact._groups import Candidates, candidate, tight_groups
 from anybatch._exact._kinds import KINDS, Call, Outcome, kind
 from anybatch._exact._lowering import Circumstances, Lowering, entering, leaving, lower, lower_plainly
-from anybatch._exact._probes import probe, probed_range
 from anybatch._exact._routes import ROUTES, Estimate, RouteName
 from anybatch._exact._sizes import Rows, Sizes, SizeTable
 from anybatch._exact._spec import Category, Elements, Padding, Spec, respec, spec_of
@@ -100,8 +99,6 @@ __all__ = [
     "map_arguments",
     "padded",
     "prediction",
-    "probe",
-    "probed_range",
     "product",
     "respec",
     "round_down",

@@ -107,6 +107,14 @@ def apply(function: Callable[..., Any], *args: Any, real: bool = False) -> Any:
     return _intern(function, args, real)
 
 
+def commuting(function: np.ufunc, a: Dim, b: Dim) -> Dim:
+    """The minimum or the maximum, with a number last, so that both orders give one formula."""
+    if not isinstance(a, Expr):
+        a, b = b, a
+    formula: Dim = apply(function, a, b if isinstance(b, Expr) else int(b))
+    return formula
+
+
 def is_real(number: Any) -> bool:
     return number.real if isinstance(number, Expr) else isinstance(number, float)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anybatch._exact._symbols import UNIT, Dim, Expr, apply
+from anybatch._exact._symbols import UNIT, Dim, Expr, commuting
 from anybatch._exact._tape import Tape
 
 
@@ -21,10 +21,7 @@ def smaller(a: Dim, b: Dim) -> Dim:
     difference = a - b
     if not isinstance(difference, Expr):
         return a if difference <= 0 else b
-    if not isinstance(a, Expr):
-        a, b = b, a
-    least: Dim = apply(np.minimum, a, b if isinstance(b, Expr) else int(b))
-    return least
+    return commuting(np.minimum, a, b)
 
 
 def with_unit(shape: Sequence[Dim]) -> tuple[Dim, ...]:

@@ -157,17 +157,15 @@ class Exact:
         for rows, plan in groups:
             if isinstance(plan, Failure):
                 continue
-            if len(groups) == 1:
-                is_kept = traces is not None and plan in traces.plans
-                outputs = self._run_plan(
-                    plan, arguments.batches, arguments.tables, arguments.shared, real, is_kept
-                )
-                parts.append((np.arange(len(real)), outputs))
-            else:
+            batches, tables, own_sizes = arguments.batches, arguments.tables, sizes
+            if is_split:
                 batches, tables = self._picked(arguments, rows)
-                parts.append(
-                    (rows, self._run_plan(plan, batches, tables, arguments.shared, real[rows], False))
-                )
+                own_sizes = BatchSizes.of(self.reader.kernels.arrays, batches, tables)
+            else:
+                rows = np.arange(len(real))
+            is_kept = not is_split and traces is not None and plan in traces.plans
+            outputs = self._run_plan(plan, batches, tables, arguments.shared, own_sizes, real[rows], is_kept)
+            parts.append((rows, outputs))
         # Only now, since the samples might have failed alone too.
         self._report([why.reason for _, why in failed])
         return parts
@@ -190,11 +188,11 @@ class Exact:
         batches: list[Tensor],
         tables: list[Any],
         shared: list[Tensor],
+        sizes: BatchSizes,
         real: Array,
         is_kept: bool,
     ) -> Outputs:
         kernels = self.reader.kernels
-        sizes = BatchSizes.of(kernels.arrays, batches, tables)
         has_tables = [table is not None for table in tables]
 
         def batched(batches: list[Tensor], shared: list[Tensor], given: list[Tensor]) -> list[Tensor]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from anybatch._dtypes import Array
 from anybatch._exact._probes import probe
-from anybatch._exact._symbols import Dim, Expr, Memo, apply, evaluate, substitute, symbols_in
+from anybatch._exact._symbols import Dim, Expr, Memo, apply, commuting, evaluate, substitute, symbols_in
 from anybatch._exact._traced._operands import SAMPLES, counts_samples, for_one_sample
 
 _LONGEST_EXAMPLE = 1 << 14
@@ -74,12 +74,12 @@ class Guards:
         """The maximum, in the simplest formula."""
         if self.is_never_negative(place, a - b):
             return a
-        return b if self.is_never_negative(place, b - a) else _ordered(np.maximum, a, b)
+        return b if self.is_never_negative(place, b - a) else commuting(np.maximum, a, b)
 
     def smaller(self, place: object, a: Dim, b: Dim) -> Dim:
         if self.is_never_negative(place, b - a):
             return a
-        return b if self.is_never_negative(place, a - b) else _ordered(np.minimum, a, b)
+        return b if self.is_never_negative(place, a - b) else commuting(np.minimum, a, b)
 
     def holds(self, place: object, test: Callable[..., Any], *args: Any) -> bool:
         """Test sizes on the example, and keep the trace to samples for which the answer is the same."""
@@ -102,14 +102,6 @@ class Guards:
             return self.holds(place, np.equal, difference, 0)
         self.doubted.append(difference)
         return False
-
-
-def _ordered(function: np.ufunc, a: Dim, b: Dim) -> Dim:
-    """With a number last, as the rules write it."""
-    if not isinstance(a, Expr):
-        a, b = b, a
-    formula: Dim = apply(function, a, b if isinstance(b, Expr) else int(b))
-    return formula
 
 
 def passes(conditions: Mapping[Expr, Guard], values: Mapping[Expr, Any], count: int) -> Array:
