@@ -38,6 +38,10 @@ nav:
       - cli.md
   - Exact results:
       - exact.md
+      - exact-torch.md
+      - exact-jax.md
+      - exact-tensorflow.md
+      - exact-paddle.md
       - predict.md
       - exact-models.md
   - PyTorch:

@@ -4,12 +4,11 @@
 import zlib  # noqa: F401
 from typing import TYPE_CHECKING
 
-from anybatch._errors import BatchError, BatchWarning
-from anybatch._lazy import lazy_exports
-from anybatch._static import Filler
+from anybatch._core import BatchError, BatchWarning, Filler, lazy_exports
 
 if TYPE_CHECKING:
     from anybatch import masked
+    from anybatch._check_padding import check_padding
     from anybatch._collate import (
         Drop,
         Fields,
@@ -22,12 +21,11 @@ if TYPE_CHECKING:
         mask,
         uncollate,
     )
-    from anybatch._leaks import check_padding
     from anybatch._loader import BatchSampler, Collate, collate
     from anybatch._plan import bucket
     from anybatch._run import patch
     from anybatch._sizes import find_sizes, load_sizes, save_sizes
-    from anybatch._toolkits.configs import doctor
+    from anybatch._toolkits import doctor
 
 __version__ = "0.1.0"
 
@@ -66,8 +64,8 @@ if not TYPE_CHECKING:
             "_loader": "BatchSampler Collate collate",
             "_plan": "bucket",
             "_sizes": "find_sizes load_sizes save_sizes",
-            "_toolkits.configs": "doctor",
-            "_leaks": "check_padding",
+            "_toolkits": "doctor",
+            "_check_padding": "check_padding",
             "_run": "patch",
         },
         submodules="masked geometry torch paddle tensorflow jax",

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of
-from anybatch._dtypes import kind, storage
+from anybatch._core import dtype_kind, storage_dtype
 
 __all__ = ["max", "mean", "softmax", "sum", "var"]
 
@@ -82,10 +82,14 @@ class _Real:
         # Some libraries have no arithmetic for an array with no elements.
         self.empty = 0 in tuple(array.shape)
         self.dtype = backend.dtype_name(array)
-        if floats and kind(self.dtype) not in "fc":
+        if floats and dtype_kind(self.dtype) not in "fc":
             self.dtype = "float32"
         # Half-precision sums overflow or stall after a few thousand elements.
-        self.wide = "float32" if kind(self.dtype) == "f" and storage(self.dtype).itemsize < 4 else self.dtype
+        self.wide = (
+            "float32"
+            if dtype_kind(self.dtype) == "f" and storage_dtype(self.dtype).itemsize < 4
+            else self.dtype
+        )
         same = self.wide == backend.dtype_name(array)
         self.array = backend.where(self.mask, array if same else backend.cast(array, self.wide), 0)
 
@@ -123,7 +127,7 @@ class _Real:
     def largest(self, keepdims: bool) -> Any:
         if self.empty:
             return self.backend.cast(self.total(self.array, keepdims), self.wide)
-        lowest = {"f": -np.inf, "b": False}.get(kind(self.wide))
+        lowest = {"f": -np.inf, "b": False}.get(dtype_kind(self.wide))
         lowest = np.iinfo(self.wide).min if lowest is None else lowest
         top = self.backend.max(self.backend.where(self.mask, self.array, lowest), self.axes, keepdims)
         return self.backend.where(self.count(keepdims) > 0, top, 0)

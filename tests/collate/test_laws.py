@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import anybatch as ab
-from anybatch._tree import leaves
+from anybatch._core._tree import leaves
 from tests.support import need
 
 torch = need("torch")

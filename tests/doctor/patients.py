@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 
 import anybatch as ab
-from anybatch._paths import parse
-from anybatch._tree import get, replace
+from anybatch._core._paths import parse_path
+from anybatch._core._tree import get_field, replace_field
 from tests.support import need
 
 
@@ -40,14 +40,14 @@ def batches(source, dataset):
 
 def loaded(source, dataset, path):
     """The number of samples that a suggested loader delivers."""
-    return sum(len(get(batch, parse(path))) for batch in batches(source, dataset))
+    return sum(len(get_field(batch, parse_path(path))) for batch in batches(source, dataset))
 
 
 def mended(finding, dataset):
     """The samples, with the suggested function applied to the finding's field."""
-    mend, path = run(finding.fix)["mend"], parse(finding.path)
+    mend, path = run(finding.fix)["mend"], parse_path(finding.path)
     samples = (dataset[index] for index in range(len(dataset)))
-    return [replace(sample, path, mend(get(sample, path))) for sample in samples]
+    return [replace_field(sample, path, mend(get_field(sample, path))) for sample in samples]
 
 
 def having(count, usual, odd):

@@ -137,4 +137,4 @@ except ModuleNotFoundError as error:
 """
     output = run_python(["-c", program]).stdout
     assert "ERROR [channels]" in output
-    assert "anybatch[report]" in output
+    assert "pip install jinja2" in output

@@ -27,7 +27,7 @@ def test_version_1_is_written(case):
 
 
 def test_a_newer_version_is_refused():
-    with pytest.raises(BatchError, match=r"(?s)version 2.*pip install --upgrade"):
+    with pytest.raises(BatchError, match=r"(?s)version 2.*pip install \."):
         restore([2, *STORED[0]["record"][1:], 7], boxes=[])
 
 

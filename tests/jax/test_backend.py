@@ -76,8 +76,8 @@ def test_grain_claims_no_element_spec_for_shapes_that_vary():
 @pytest.mark.parametrize(
     ("package", "absent"), [("jax", "jax"), ("jax", "grain"), ("tensorflow", "tensorflow")]
 )
-def test_a_missing_framework_names_the_extra(package, absent):
+def test_a_missing_framework_says_how_to_install_it(package, absent):
     done = run_python(
         ["-c", f"import sys; sys.modules[{absent!r}] = None; import anybatch.{package}"], check=False
     )
-    assert f'pip install "anybatch[{package}]"' in done.stderr
+    assert f"pip install {absent}" in done.stderr

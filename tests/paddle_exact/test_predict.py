@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle import nn
 
-from anybatch._backends._paddle_versions import HAS_PIR
+from anybatch._backends._paddle_versions import PADDLE_HAS_PIR
 from anybatch.paddle import check_padding, exact, predict
 from tests.paddle_exact.compare import noise
 
@@ -45,14 +45,14 @@ def assert_as_alone(results, model, images, **options):
             np.testing.assert_allclose(result[name].numpy(), expected[0].numpy(), atol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:.*one at a time" if not HAS_PIR else "error")
+@pytest.mark.filterwarnings("ignore:.*one at a time" if not PADDLE_HAS_PIR else "error")
 @pytest.mark.parametrize("convert", [np.asarray, paddle.to_tensor], ids=["arrays", "tensors"])
 def test_each_sample_gets_its_own_result_in_order(convert):
     model, images = Classifier(), noise(*SHAPES)
     results, report = predict(model, list(map(convert, images)), batch_size=4, with_report=True)
     assert model.training
     assert model.dropout.training
-    assert report.batched == (7 if HAS_PIR else 5)
+    assert report.batched == (7 if PADDLE_HAS_PIR else 5)
     assert_as_alone(results, model, images)
 
 
@@ -85,7 +85,7 @@ def test_check_padding_names_the_first_layer_that_leaks(model, layer, said):
     report = check_padding(model, noise(*SHAPES))
     assert (report.ok, report.module) == (False, layer)
     assert said in str(report)
-    assert ("anybatch.paddle.exact(model)" in str(report)) == HAS_PIR
+    assert ("anybatch.paddle.exact(model)" in str(report)) == PADDLE_HAS_PIR
     assert model.training
     assert not any(own._forward_pre_hooks or own._forward_post_hooks for own in model.sublayers(True))
 
@@ -94,7 +94,7 @@ def test_check_padding_passes_a_model_that_reads_no_padding():
     assert check_padding(nn.Sequential(nn.Conv2D(3, 4, 1), nn.BatchNorm2D(4)), noise(*SHAPES)).ok
 
 
-@pytest.mark.skipif(HAS_PIR, reason="for Paddle 2.6")
+@pytest.mark.skipif(PADDLE_HAS_PIR, reason="for Paddle 2.6")
 def test_exact_says_that_it_needs_paddle_3():
     with pytest.raises(RuntimeError, match=r"(?s)needs Paddle 3.*predict"):
         exact(Classifier())

@@ -10,7 +10,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
 FILES = {
     "library/__init__.py": (
-        "from anybatch._lazy import lazy_exports\n"
+        "from anybatch._core._lazy import lazy_exports\n"
         "__getattr__, __dir__ = lazy_exports(__name__, {'_whole': 'whole', '_part': 'part'})"
     ),
     "library/_whole.py": "from tangled import value as whole",

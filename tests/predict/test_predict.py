@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import anybatch as ab
-from anybatch._models import uncompiled
+from anybatch._core._models import uncompiled
 from anybatch.torch import exact, predict
 from anybatch.torch._exact import lowerings_made
 from anybatch.torch._predict import _plain

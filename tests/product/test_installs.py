@@ -67,17 +67,18 @@ def test_collating_planning_and_the_doctor_need_no_extra(bare):
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle", "tensorflow", "jax"])
-def test_a_missing_framework_names_its_extra(bare, framework):
-    assert f'"anybatch[{framework}]"' in bare("python", "-c", f"import anybatch.{framework}").stderr
-
-
-def test_the_demo_without_its_extra_names_it(bare):
-    done = bare("anybatch", "demo")
-    assert (done.returncode, '"anybatch[demo]"' in done.stderr, "Traceback" in done.stderr) == (
-        2,
-        True,
-        False,
+def test_a_missing_framework_says_how_to_install_it(bare, framework):
+    distribution = {"paddle": "paddlepaddle"}.get(framework, framework)
+    assert bare("python", "-c", f"import anybatch.{framework}").stderr.endswith(
+        f"pip install {distribution}\n"
     )
+
+
+def test_the_demo_without_its_dependencies_says_how_to_install_them(bare):
+    done = bare("anybatch", "demo")
+    assert done.returncode == 2
+    assert "pip install torch" in done.stderr
+    assert "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize("coco", [False, True], ids=["photos", "coco"])

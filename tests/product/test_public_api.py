@@ -19,7 +19,7 @@ RETURNED = (
     "_doctor._report:FieldSummary",
     "_doctor._report:Report",
     "_doctor._skipped:Skipped",
-    "_leaks:Leak",
+    "_check_padding:Leak",
     "_plan._stats:Stats",
     "_run._patch:Patch",
     "jax._dataset:BatchDataset",

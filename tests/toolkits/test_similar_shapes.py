@@ -8,14 +8,14 @@ import pytest
 from paddleseg.core import evaluate
 
 import anybatch as ab
-from anybatch._backends._paddle_versions import HAS_PIR
+from anybatch._backends._paddle_versions import PADDLE_HAS_PIR
 from anybatch._toolkits import _similar_shapes
 from tests.toolkits import detection, segmentation
 
 SIZES = np.random.default_rng(0).integers(16, 36, (200, 2)).tolist()
 USED = "similar sizes at once too"
 
-needs_paddle_3 = pytest.mark.skipif(not HAS_PIR, reason="exact needs Paddle 3")
+needs_paddle_3 = pytest.mark.skipif(not PADDLE_HAS_PIR, reason="exact needs Paddle 3")
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +65,8 @@ def test_segmentation_gives_the_scores_of_batch_size_one(scenes, batches, capfd)
     alone = scores(model, scenes, None)
     assert not batches
     np.testing.assert_allclose(scores(model, scenes, 8), alone, atol=5e-5)
-    assert (USED in capfd.readouterr().err) == HAS_PIR
-    assert not HAS_PIR or (sum(batches) > 150 and max(batches) == 8)
+    assert (USED in capfd.readouterr().err) == PADDLE_HAS_PIR
+    assert not PADDLE_HAS_PIR or (sum(batches) > 150 and max(batches) == 8)
     with ab.patch():
         assert abs(segmentation.padded_miou(model, scenes) - alone[0]) > 1e-3
 

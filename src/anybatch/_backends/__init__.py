@@ -2,11 +2,56 @@
 
 from functools import cache
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from anybatch._backends._base import Backend
-from anybatch._errors import require
+from anybatch._backends._base import Backend, Shape
+from anybatch._core import import_optional, lazy_exports
 
-__all__ = ["FRAMEWORKS", "Backend", "backend_of", "get_backend"]
+if TYPE_CHECKING:
+    from anybatch._backends._jax import narrow_for_jax
+    from anybatch._backends._paddle import check_paddle_dtype
+    from anybatch._backends._paddle_versions import (
+        PADDLE_HAS_PIR,
+        PADDLE_HAS_SHAPE_CLASS,
+        PADDLE_SCALES_IN_FLOAT64,
+        DenseTensor,
+        DenseTensorArray,
+        create_paddle_tensor,
+        in_auto_data_parallel_mode,
+        max_shares_gradient,
+    )
+    from anybatch._backends._tensorflow import ragged_batch
+
+__all__ = [
+    "FRAMEWORKS",
+    "PADDLE_HAS_PIR",
+    "PADDLE_HAS_SHAPE_CLASS",
+    "PADDLE_SCALES_IN_FLOAT64",
+    "Backend",
+    "DenseTensor",
+    "DenseTensorArray",
+    "Shape",
+    "backend_of",
+    "check_paddle_dtype",
+    "create_paddle_tensor",
+    "get_backend",
+    "in_auto_data_parallel_mode",
+    "max_shares_gradient",
+    "narrow_for_jax",
+    "ragged_batch",
+]
+
+if not TYPE_CHECKING:
+    __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "_jax": "narrow_for_jax",
+            "_paddle": "check_paddle_dtype",
+            "_paddle_versions": "PADDLE_HAS_PIR PADDLE_HAS_SHAPE_CLASS PADDLE_SCALES_IN_FLOAT64 "
+            "DenseTensor DenseTensorArray create_paddle_tensor in_auto_data_parallel_mode max_shares_gradient",
+            "_tensorflow": "ragged_batch",
+        },
+    )
 
 FRAMEWORKS = ("numpy", "torch", "paddle", "tensorflow", "jax")
 
@@ -19,7 +64,7 @@ def get_backend(name: str) -> Backend:
     """The backend of a framework, by name."""
     if name not in FRAMEWORKS:
         raise ValueError(f"framework must be one of {', '.join(map(repr, FRAMEWORKS))}; got {name!r}.")
-    require(name, extra=name)
+    import_optional(name)
     backend: Backend = import_module(f"{__name__}._{name}").backend
     return backend
 

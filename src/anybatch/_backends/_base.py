@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array, name_of
+from anybatch._core import Array, dtype_name
 
 Shape = tuple[int, ...]
 
@@ -34,7 +34,7 @@ class Backend(ABC):
         """The reverse of `to_numpy`. Raises ValueError, with the reason, rather than change a value."""
 
     def dtype_name(self, array: Any) -> str:
-        return name_of(array.dtype)
+        return dtype_name(array.dtype)
 
     def shapes(self, arrays: Sequence[Any]) -> list[Shape]:
         return [tuple(array.shape) for array in arrays]

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends._base import Backend, Shape
-from anybatch._dtypes import Array, is_raw, storage
+from anybatch._core import Array, is_raw_dtype, storage_dtype
 
 
 @lru_cache(maxsize=256)
 def _name(dtype: np.dtype[Any]) -> str:
     # NumPy works the name out afresh, in Python, on every access.
-    return dtype.str if dtype.kind in "SUV" and not is_raw(dtype.name) else dtype.name
+    return dtype.str if dtype.kind in "SUV" and not is_raw_dtype(dtype.name) else dtype.name
 
 
 class NumpyBackend(Backend):
@@ -31,15 +31,15 @@ class NumpyBackend(Backend):
 
     def to_numpy(self, array: Any) -> Array:
         name = _name(array.dtype)
-        return np.asarray(array).view(storage(name)) if is_raw(name) else np.asarray(array)
+        return np.asarray(array).view(storage_dtype(name)) if is_raw_dtype(name) else np.asarray(array)
 
     def to_numpy_all(self, arrays: Sequence[Any]) -> list[Array]:
-        if arrays and is_raw(_name(arrays[0].dtype)):
+        if arrays and is_raw_dtype(_name(arrays[0].dtype)):
             return super().to_numpy_all(arrays)
         return list(map(np.asarray, arrays))
 
     def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
-        if dtype is None or not is_raw(dtype):
+        if dtype is None or not is_raw_dtype(dtype):
             return array
         try:
             import ml_dtypes

@@ -8,8 +8,14 @@ import numpy as np
 import paddle
 
 from anybatch._backends._base import Backend, Shape
-from anybatch._backends._paddle_versions import HAS_FLOAT8, create, host_array, refuses_empty, same_place
-from anybatch._dtypes import Array, is_raw, name_of, storage
+from anybatch._backends._paddle_versions import (
+    HAS_FLOAT8,
+    create_paddle_tensor,
+    host_array,
+    refuses_empty,
+    same_place,
+)
+from anybatch._core import Array, dtype_name, is_raw_dtype, storage_dtype
 
 _CPU = paddle.CPUPlace()
 # Paddle has few kernels for these, so they are computed as int32.
@@ -19,10 +25,10 @@ _FLOAT8 = {"float8_e4m3fn", "float8_e5m2"} if HAS_FLOAT8 else set()
 _DTYPES = frozenset({*_NARROW, "int32", "int64", *_FLOATS, *_FLOAT8, "complex64", "complex128"})
 
 
-_name = cache(name_of)
+_name = cache(dtype_name)
 
 
-def check_dtype(name: str) -> None:
+def check_paddle_dtype(name: str) -> None:
     """Raise ValueError for a dtype that Paddle cannot compute with, or would misread."""
     if name not in _DTYPES:
         misread = ", and would read its bits as bfloat16" if name == "uint16" else ""
@@ -41,15 +47,15 @@ class PaddleBackend(Backend):
 
     def to_numpy(self, array: Any) -> Array:
         name = _name(array.dtype)
-        if is_raw(name):
-            return array.numpy().view(storage(name))  # type: ignore[no-any-return]
+        if is_raw_dtype(name):
+            return array.numpy().view(storage_dtype(name))  # type: ignore[no-any-return]
         if array.place.is_cpu_place() and array.size:
             return host_array(array)
         return array.numpy()  # type: ignore[no-any-return]
 
     def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
         name = dtype or array.dtype.name
-        check_dtype(name)
+        check_paddle_dtype(name)
         if not array.size:
             return paddle.Tensor(np.zeros(array.shape, "float32"), place=_CPU).astype(name)
         if not (array.flags.carray and array.dtype.isnative):
@@ -59,7 +65,9 @@ class PaddleBackend(Backend):
             bits = paddle.Tensor(array.view(np.int8).reshape(-1), place=_CPU, zero_copy=True)
             return bits.view(name).reshape(array.shape)
         # To Paddle, uint16 is bfloat16.
-        return paddle.Tensor(array.view(np.uint16) if is_raw(name) else array, place=_CPU, zero_copy=True)
+        return paddle.Tensor(
+            array.view(np.uint16) if is_raw_dtype(name) else array, place=_CPU, zero_copy=True
+        )
 
     def check(self, arrays: Sequence[Any]) -> tuple[str, list[str]] | None:
         if not all(array.is_dense() for array in arrays):
@@ -79,7 +87,7 @@ class PaddleBackend(Backend):
         return not array.stop_gradient
 
     def native_empty(self, shape: Shape, dtype: str, like: Any) -> Any:
-        return create(paddle.empty, shape, dtype=dtype, like=like)
+        return create_paddle_tensor(paddle.empty, shape, dtype=dtype, like=like)
 
     def beside(self, value: Any, like: Any) -> Any:
         if isinstance(value, paddle.Tensor) and same_place(value, like):
@@ -87,7 +95,7 @@ class PaddleBackend(Backend):
         return paddle.to_tensor(value if self.owns(value) else np.array(value), place=like.place)
 
     def arange(self, length: Any, like: Any) -> Any:
-        return create(paddle.arange, length, dtype="int64", like=like)
+        return create_paddle_tensor(paddle.arange, length, dtype="int64", like=like)
 
     def where(self, condition: Any, array: Any, other: float) -> Any:
         name = _name(array.dtype)
@@ -95,7 +103,9 @@ class PaddleBackend(Backend):
             return array
         if name in _NARROW:
             return self.where(condition, array.astype("int32"), int(other)).astype(name)
-        return paddle.where(condition, array, create(paddle.full, [], other, dtype=name, like=array))
+        return paddle.where(
+            condition, array, create_paddle_tensor(paddle.full, [], other, dtype=name, like=array)
+        )
 
     def exp(self, array: Any) -> Any:
         # On the CPU, Paddle 3.3 gives 3e-39 for exp(-inf).
@@ -117,7 +127,7 @@ class PaddleBackend(Backend):
             return function(array, axis=axes, keepdim=keepdims)
         name = _name(array.dtype)
         shape = np.zeros(array.shape).sum(axes, keepdims=keepdims).shape
-        return self.beside(self.from_numpy(np.zeros(shape, storage(name)), name), array)
+        return self.beside(self.from_numpy(np.zeros(shape, storage_dtype(name)), name), array)
 
 
 backend = PaddleBackend()

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 _VERSION = tuple(int(part) for part in paddle.__version__.split(".")[:2])
 
@@ -19,10 +19,10 @@ DenseTensor: Any = getattr(core, "DenseTensor", None) or core.LoDTensor
 DenseTensorArray: Any = getattr(core, "DenseTensorArray", None) or core.LoDTensorArray
 
 # `exact` reads a model's operations in Paddle's intermediate representation, which Paddle 3.0 made the default.
-HAS_PIR = _VERSION >= (3, 0)
+PADDLE_HAS_PIR = _VERSION >= (3, 0)
 
 # Paddle 3.3 multiplies a length by a scale factor in float64, and gives shapes a class that equals tuples too.
-SCALES_IN_FLOAT64 = HAS_SHAPE_CLASS = _VERSION >= (3, 3)
+PADDLE_SCALES_IN_FLOAT64 = PADDLE_HAS_SHAPE_CLASS = _VERSION >= (3, 3)
 
 HAS_FLOAT8 = hasattr(paddle, "float8_e4m3fn")
 
@@ -47,7 +47,7 @@ def same_place(one: Any, other: Any) -> bool:
     return str(one.place) == str(other.place)
 
 
-def create(function: Any, *arguments: Any, dtype: str, like: Any) -> Any:
+def create_paddle_tensor(function: Any, *arguments: Any, dtype: str, like: Any) -> Any:
     """Call a function such as `paddle.empty`, for a tensor on the device of `like`."""
     if _TAKES_DEVICE:
         return function(*arguments, dtype=dtype, device=like.place)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from anybatch._backends._base import Backend
-from anybatch._dtypes import Array, is_raw, kind, storage
+from anybatch._core import Array, dtype_kind, is_raw_dtype, storage_dtype
 
 # TensorFlow 2.22 aborts the process on a less aligned buffer: test_a_misaligned_buffer_is_copied.
 _ALIGNMENT = 64
@@ -46,10 +46,10 @@ class TensorFlowBackend(Backend):
         if name == "object" or isinstance(array, tf.Variable):
             array = np.asarray(array.numpy())
         # `array.numpy()` would copy. The buffer protocol does not, but it has no bfloat16.
-        return np.asarray(tf.bitcast(array, storage(name)) if is_raw(name) else array)
+        return np.asarray(tf.bitcast(array, storage_dtype(name)) if is_raw_dtype(name) else array)
 
     def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
-        if dtype is not None and is_raw(dtype):
+        if dtype is not None and is_raw_dtype(dtype):
             if not hasattr(tf.dtypes, dtype) and not hasattr(tf.dtypes.experimental, dtype):
                 raise ValueError(f"tensorflow has no {dtype}")
             return tf.bitcast(self.from_numpy(array), tf.as_dtype(dtype))
@@ -105,7 +105,7 @@ class TensorFlowBackend(Backend):
 
     def sum(self, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
         # TensorFlow adds in the array's own dtype, where pixels wrap at 256.
-        narrow = kind(self.dtype_name(array)) in "biu" and array.dtype.size < 8
+        narrow = dtype_kind(self.dtype_name(array)) in "biu" and array.dtype.size < 8
         return tf.reduce_sum(tf.cast(array, tf.int64) if narrow else array, axes, keepdims)
 
     def max(self, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from anybatch._backends._base import Backend, Shape
-from anybatch._dtypes import Array, is_raw, name_of, storage
+from anybatch._core import Array, dtype_name, is_raw_dtype, storage_dtype
 
-_name = cache(name_of)
+_name = cache(dtype_name)
 _is_cpu, _shape = attrgetter("is_cpu"), attrgetter("shape")
 _ROLES = {"Image": "image", "Video": "image", "Mask": "mask", "BoundingBoxes": "boxes"}
 
@@ -39,9 +39,9 @@ class TorchBackend(Backend):
 
     def to_numpy(self, array: Any) -> Array:
         name = _name(array.dtype)
-        if is_raw(name):
+        if is_raw_dtype(name):
             array = array.detach().view(getattr(torch, f"int{8 * array.element_size()}"))
-            return array.numpy(force=True).view(storage(name))  # type: ignore[no-any-return]
+            return array.numpy(force=True).view(storage_dtype(name))  # type: ignore[no-any-return]
         return _plain(array).numpy(force=True)
 
     def to_numpy_all(self, arrays: Sequence[Any]) -> list[Array]:
@@ -51,7 +51,7 @@ class TorchBackend(Backend):
             return super().to_numpy_all(arrays)
 
     def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
-        if dtype is not None and is_raw(dtype):
+        if dtype is not None and is_raw_dtype(dtype):
             return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, dtype))
         try:
             return torch.from_numpy(array)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from anybatch import __version__
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 
 COMMANDS = ("run", "doctor", "plan", "demo")
 

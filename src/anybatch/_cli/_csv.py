@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from anybatch._cli._csv_layout import NUMBER, Table, count_numbers, find_table
-from anybatch._errors import BatchError, some
-from anybatch._plan._table import LONGEST_AXIS, Array
+from anybatch._core import Array, BatchError, first_few
+from anybatch._plan import LONGEST_AXIS
 
 _WHOLE = re.compile(
     r"\+?(\d{1,3}(?:(?:['\u2019_\s]\d{3})+|(?:,\d{3}){2,}|(?:\.\d{3}){2,})|\d+)(?:[.,](?:0{1,2}|0{4,}))?"
@@ -78,10 +78,10 @@ def _choose(table: Table, wanted: Sequence[str] | None, path: str) -> tuple[list
         by_name = sorted(numeric, key=lambda column: column.name)
         fields = [[column] for column in by_name if not _IDENTIFIER.fullmatch(column.name)]
     if not fields:
-        listed = some([column.name for column in columns], 12)
+        listed = first_few([column.name for column in columns], 12)
         raise BatchError(f"No column of {path} looks like a size. Choose among {listed} with --columns.")
     unused = [c.name for c in numeric if c.name and not any(c in field for field in fields)]
-    remarks = [f"Not used: {some(unused)}. --columns chooses others."] if unused else []
+    remarks = [f"Not used: {first_few(unused)}. --columns chooses others."] if unused else []
     if len(fields) > 1:
         together = ",".join(field[0].name.replace(" ", "_") for field in fields)
         remarks.append(f"Each column is taken as a field. If they are the axes of one: --columns {together}")
@@ -102,7 +102,7 @@ def _find(columns: list[_Column], name: str, path: str) -> _Column:
     for column in columns:
         if _words(name) in (column.name, str(column.at + 1)):
             return column
-    raise BatchError(f"{path} has no column {name!r}. It has: {some([c.name for c in columns], 12)}.")
+    raise BatchError(f"{path} has no column {name!r}. It has: {first_few([c.name for c in columns], 12)}.")
 
 
 def _numbers(table: Table, used: list[_Column], path: str, remarks: list[str]) -> Iterator[int]:

@@ -7,7 +7,7 @@ With a COCO folder, it learns the class of each image's largest object.
 import argparse
 from pathlib import Path
 
-from anybatch._errors import require
+from anybatch._core import import_optional
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
         if getattr(options, name) < least:
             options.refuse(f"--{name.replace('_', '-')} must be at least {least}")
     for module in ("torch", "torchvision", "pycocotools" if options.coco else "skimage"):
-        require(module, extra="demo")
+        import_optional(module)
     from anybatch._cli import _demo_data, _demo_job
 
     if options.coco:

@@ -15,7 +15,7 @@ from torchvision.datasets import CocoDetection
 from torchvision.transforms.functional import to_tensor
 
 from anybatch._collate import Layout, Pack
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch.geometry import Resize, from_coco
 
 # The colour photos that are inside scikit-image's wheel; it downloads its others.

@@ -26,8 +26,8 @@ from pathlib import Path
 from anybatch._cli import INTERRUPTED
 from anybatch._cli._arguments import at_least
 from anybatch._cli._target import load_target
+from anybatch._core import BatchError, import_optional
 from anybatch._doctor import KINDS, is_location
-from anybatch._errors import BatchError, require
 
 FAULTS = 1
 
@@ -65,12 +65,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anybatch._toolkits.configs import doctor
+    from anybatch._toolkits import doctor
 
     if options.html:
         # Said now, not after a long scan.
-        require("jinja2", extra="report")
-        require("PIL", extra="report")
+        import_optional("jinja2")
+        import_optional("PIL")
         if options.html.is_dir() or not options.html.parent.is_dir():
             raise BatchError(f"Cannot write {options.html}: --html takes a file in a folder that exists.")
     is_code = ":" in os.path.splitdrive(options.target)[1] and not os.path.exists(options.target)

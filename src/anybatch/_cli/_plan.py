@@ -15,7 +15,7 @@ from dataclasses import asdict
 from typing import Any
 
 from anybatch._cli._arguments import at_least
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 
 JSON_VERSION = 1
 
@@ -46,9 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from anybatch._cli._sizes import read_sizes
-    from anybatch._doctor._cost import as_planned, at_random, cost_rows
-    from anybatch._doctor._finding import printable
-    from anybatch._doctor._text import table
+    from anybatch._doctor import as_planned, at_random, cost_rows, printable, table
 
     sizes, remarks = read_sizes(options.sizes, options.columns)
     costs, plans = [], []
@@ -96,7 +94,7 @@ def _usage(multiple_of: int) -> list[str]:
 
 def _plans(sizes: dict[Any, Any], options: argparse.Namespace) -> list[dict[str, int]]:
     """What was asked for or, if nothing was, a spread of each."""
-    from anybatch._plan._table import read_table, round_up
+    from anybatch._plan import read_table, round_up
 
     batch_sizes, budgets, shapes = options.batch_size, options.budget, options.max_shapes
     if not batch_sizes and not budgets:

@@ -19,8 +19,8 @@ import subprocess
 import sys
 
 from anybatch._cli._arguments import at_least
-from anybatch._errors import BatchError
-from anybatch._patching import Options
+from anybatch._core import BatchError
+from anybatch._patching import PatchOptions
 from anybatch._run import environment_for
 
 
@@ -100,13 +100,13 @@ def _fill(text: str) -> tuple[str | None, float | str]:
     return field if equals else None, number
 
 
-def _options(arguments: argparse.Namespace) -> Options:
+def _options(arguments: argparse.Namespace) -> PatchOptions:
     fills = dict(arguments.fill)
     fill = fills.pop(None, None)
     source = None
     if fills or arguments.layouts is not None:
         source = _layouts_source(arguments.layouts, fills)
-    return Options(
+    return PatchOptions(
         layouts=source,
         fill=fill,
         bucket=arguments.bucket,
@@ -122,7 +122,7 @@ def _layouts_source(written: str | None, fills: dict[str, float | str]) -> str:
     from anybatch._loader import Collate
 
     try:
-        layouts = Options(layouts=written).read_layouts()
+        layouts = PatchOptions(layouts=written).read_layouts()
         for field, fill in fills.items():
             if field in layouts:
                 raise ValueError(f"{field!r} has a layout, so its fill belongs there and not in --fill.")

@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from anybatch._cli._csv import read_csv
-from anybatch._doctor._inspect import Inspector
-from anybatch._doctor._scan import scan
-from anybatch._doctor._sources import Folder, read_coco
-from anybatch._errors import BatchError, require, some
+from anybatch._core import Array, BatchError, first_few, import_optional
+from anybatch._doctor import Folder, Inspector, read_coco, scan
 from anybatch._loader import Collate
-from anybatch._plan._table import Array, read_table
+from anybatch._plan import read_table
 from anybatch._sizes import load_sizes
 
 
@@ -45,7 +43,7 @@ def read_sizes(path: str, columns: Sequence[str] | None) -> tuple[dict[Any, Arra
 
 
 def _from_folder(path: str) -> tuple[dict[str, Array], list[str]]:
-    require("PIL.Image", extra="images")
+    import_optional("PIL.Image")
     folder = Folder(path, None, decode=False)
     found = scan(folder, Inspector(Collate()), limit=None, workers=0, progress=True)
     if found.stopped:
@@ -56,5 +54,5 @@ def _from_folder(path: str) -> tuple[dict[str, Array], list[str]]:
     broken = [folder.files(row)[0] for row in np.flatnonzero(sizes[:, 0] == 0).tolist()]
     if len(broken) == len(sizes):
         raise BatchError(f"None of the images under {path} can be read. `anybatch doctor` says why.")
-    remarks = [f"Left out, as they cannot be read: {some(broken, 3)}"] if broken else []
+    remarks = [f"Left out, as they cannot be read: {first_few(broken, 3)}"] if broken else []
     return {"height x width": sizes[sizes[:, 0] > 0]}, remarks

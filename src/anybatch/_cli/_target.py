@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 
 
 def load_target(target: str) -> Any:

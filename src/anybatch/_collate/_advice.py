@@ -18,9 +18,7 @@ from anybatch._collate._defaults import has_default, needs_fill
 from anybatch._collate._layouts import Blank, Keep, Layout, Pack, Pad, Stack
 from anybatch._collate._names import key_has, named
 from anybatch._collate._shape_rules import MOST_CHANNELS, SMALLEST_SIDE
-from anybatch._dtypes import kind
-from anybatch._errors import BatchError
-from anybatch._paths import Path, matches, parse, spell
+from anybatch._core import BatchError, Path, dtype_kind, format_path, parse_path, path_matches
 
 IGNORE_INDEX = Blank("IGNORE_INDEX", "the class that your loss ignores, its ignore_index")
 PAD_ID = Blank("PAD_ID", "your tokenizer's padding id")
@@ -34,7 +32,7 @@ _MOST_NUMBERS_A_ROW = 8
 
 def fill_for(column: Column) -> int | Blank:
     """The fill to print for a field."""
-    path, whole = column.field.path, kind(column.dtype) in "iu"
+    path, whole = column.field.path, dtype_kind(column.dtype) in "iu"
     if column.role == "image" or is_photograph(column):
         return 0
     if whole and key_has(path, r"attention_mask$|^(token_type|position)_ids$"):
@@ -62,7 +60,7 @@ def is_photograph(column: Column) -> bool:
     """Whether unsigned integers are pixels, by their name or by being the first field and in colour."""
     path, shape = column.field.path, column.shapes[0]
     sides = [length for length in shape if length is None or length >= SMALLEST_SIDE]
-    if kind(column.dtype) != "u" or len(sides) < 2:
+    if dtype_kind(column.dtype) != "u" or len(sides) < 2:
         return False
     in_colour = column.rank > 2 and 3 in (shape[-1], shape[-3])
     if key_has(path, _PHOTOGRAPHS):
@@ -71,13 +69,13 @@ def is_photograph(column: Column) -> bool:
 
 
 def is_tokens(column: Column) -> bool:
-    return kind(column.dtype) in "iu" and key_has(column.field.path, _TOKENS)
+    return dtype_kind(column.dtype) in "iu" and key_has(column.field.path, _TOKENS)
 
 
 def is_indices(column: Column) -> bool:
     path = column.field.path
     is_classes = named(path) == "label" and not key_has(path, "^edge")
-    return kind(column.dtype) in "iu" and column.rank > 0 and key_has(path, _INDICES) and not is_classes
+    return dtype_kind(column.dtype) in "iu" and column.rank > 0 and key_has(path, _INDICES) and not is_classes
 
 
 def pad_fix(column: Column, layout: Layout | None = None, **changes: Any) -> str:
@@ -119,7 +117,7 @@ def no_fill(column: Column, columns: Sequence[Column], *, for_filler_rows: bool 
         problem = f"the static batch size adds filler rows, but {problem}"
 
     lines = []
-    if others := [repr(spell(other.field.path)) for other in waiting if other.field is not field]:
+    if others := [repr(format_path(other.field.path)) for other in waiting if other.field is not field]:
         lines.append(f"These fields need a choice too: {', '.join(others)}.")
     choices = _choices(waiting, columns, for_filler_rows)
     for at, (words, layouts) in enumerate(choices):
@@ -188,7 +186,7 @@ def graph_layouts(columns: Sequence[Column]) -> dict[Path, Layout]:
             continue
         (axis,) = axes
         if is_indices(column):
-            layouts[column.field.path] = Pack(axis=axis, shift_by=spell(nodes.field.path))
+            layouts[column.field.path] = Pack(axis=axis, shift_by=format_path(nodes.field.path))
         elif column is nodes:
             own = column.field.written if isinstance(column.field.written, Pack) else Pack()
             layouts[column.field.path] = replace(own, segments=own.segments or _free_key(column, "segments"))
@@ -199,7 +197,7 @@ def graph_layouts(columns: Sequence[Column]) -> dict[Path, Layout]:
 
 def _can_index(indices: Column, nodes: Column) -> bool:
     if (named_already := getattr(indices.field.layout, "shift_by", None)) is not None:
-        return matches(parse(named_already), nodes.field.path)
+        return path_matches(parse_path(named_already), nodes.field.path)
     if indices.levels or (indices.arrays is None and indices.flat is None):
         return not indices.levels
     for sample, shape in zip(indices.samples(), nodes.shapes):
@@ -227,7 +225,7 @@ def _is_waiting(column: Column, columns: Sequence[Column]) -> bool:
 
 def _filled(column: Column, layout: Any) -> Layout:
     fill = fill_for(column)
-    if fill is IGNORE_INDEX and kind(column.dtype) == "u" and not _is_map(column):
+    if fill is IGNORE_INDEX and dtype_kind(column.dtype) == "u" and not _is_map(column):
         layout = replace(layout, dtype="int64")  # The ignored class of tokens and objects is negative.
     unmarked = isinstance(layout, Pad) and layout.mask is None and column.field.can_add_keys
     if fill is PAD_ID and unmarked and not _has_a_mask(column):
@@ -282,7 +280,7 @@ def in_step(column: Column, columns: Sequence[Column]) -> Any:
             shaped = theirs.multiple_of is not None or theirs.shapes is not None
             shapes = theirs.shapes
             if isinstance(shapes, Mapping):
-                shapes = shapes.get(spell(other.field.path))
+                shapes = shapes.get(format_path(other.field.path))
             if shaped or theirs.side == "left":
                 axes = axes if shaped else ()
                 return Pad(axes=axes or None, multiple_of=theirs.multiple_of, shapes=shapes, side=theirs.side)

@@ -10,7 +10,7 @@ from anybatch._backends import Backend, backend_of, get_backend
 from anybatch._collate._advice import pad_fix
 from anybatch._collate._column import Column
 from anybatch._collate._context import Allocator, Unsendable
-from anybatch._collate._field import MISSING, Field, Origin
+from anybatch._collate._field import MISSING, Field, SampleOrigin
 from anybatch._collate._fill import Filling
 from anybatch._collate._kinds import describe
 from anybatch._collate._layouts import Drop, Keep, Nested, Pack, Pad, Stack
@@ -32,16 +32,24 @@ from anybatch._collate._size_keys import (
 )
 from anybatch._collate._target import choose_entry
 from anybatch._collate._walk import Branch, Walk
-from anybatch._dtypes import Array, kind, storage
-from anybatch._errors import BatchError, BatchWarning
-from anybatch._paths import Path, spell
-from anybatch._tree import rebuild
+from anybatch._core import (
+    Array,
+    BatchError,
+    BatchWarning,
+    Path,
+    dtype_kind,
+    format_path,
+    rebuild,
+    storage_dtype,
+)
 
 
 class Batch:
     """The fields of some samples, read and checked."""
 
-    def __init__(self, samples: list[Any], rules: Rules, origin: Origin, *, fillers: bool = True) -> None:
+    def __init__(
+        self, samples: list[Any], rules: Rules, origin: SampleOrigin, *, fillers: bool = True
+    ) -> None:
         self.count = self.rows = len(samples)
         self.fillers = fillers
         """Whether filler rows complete a static shape's batch size."""
@@ -111,7 +119,9 @@ class Batch:
         sizes = self._sizes() if with_sizes else {}
         outputs = [o for group in self._outputs.values() for o in group] + [*added.values(), *sizes.values()]
         lists = {field.path: self._kept(field, allocator) for field in self.kept}
-        buffers = iter(allocator.allocate([(o.shape, storage(o.dtype)) for o in outputs if not o.native]))
+        buffers = iter(
+            allocator.allocate([(o.shape, storage_dtype(o.dtype)) for o in outputs if not o.native])
+        )
         arrays = {id(output): _finish(output, buffers, backend, allocator) for output in outputs}
         values: dict[Path, list[Any]] = {path: [kept] for path, kept in lists.items()}
         for column in self.columns:
@@ -141,7 +151,7 @@ class Batch:
                 used.setdefault(backend.name, field)
         names = [name for name in used if name not in (None, "numpy")]
         if len(names) > 1:
-            listed = " and ".join(f"{spell(used[name].path)!r} is from {name}" for name in names)
+            listed = " and ".join(f"{format_path(used[name].path)!r} is from {name}" for name in names)
             raise BatchError(
                 f'The samples mix libraries: {listed}. Choose one:\n  Collate(framework="{names[0]}")'
             )
@@ -163,7 +173,7 @@ class Batch:
         if self.walk.rules.layouts:
             for added in added_tables(self.walk.root, sized):
                 tables[added.path] = self._added_table(added, shapes[added.field])
-        return {spell(path): ready(None, table) for path, table in tables.items()}
+        return {format_path(path): ready(None, table) for path, table in tables.items()}
 
     def _added_table(self, added: AddedTable, shapes: Array) -> Array:
         if added.kind == DROPPED_BEFORE:
@@ -222,7 +232,7 @@ def _finish(output: Output, buffers: Any, backend: Backend, allocator: Allocator
 
 def _other_dtype(column: Column, backend: Backend) -> str:
     """Advice for a field whose values the framework cannot hold. Integers never become floats."""
-    dtype = {"u": "int64", "f": "float32", "c": "complex64"}.get(kind(column.dtype))
+    dtype = {"u": "int64", "f": "float32", "c": "complex64"}.get(dtype_kind(column.dtype))
     if dtype is None or dtype == column.dtype:
         return f"Or keep the field as it is:\n{column.field.fix(Keep())}"
     return f"Give it a dtype that {backend.name} has:\n{pad_fix(column, dtype=dtype)}"

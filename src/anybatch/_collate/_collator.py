@@ -14,14 +14,13 @@ from anybatch._collate._column import Column
 from anybatch._collate._context import Context
 from anybatch._collate._empty import require_dtypes
 from anybatch._collate._equal import stack_equal
-from anybatch._collate._field import Field, Origin
+from anybatch._collate._field import Field, SampleOrigin
 from anybatch._collate._items import flatten
 from anybatch._collate._keras_form import has_keras_form, has_room_for_flag
 from anybatch._collate._layouts import Layout, source
 from anybatch._collate._rules import Given, Hint, Rules
 from anybatch._collate._walk import Walk
-from anybatch._errors import BatchError
-from anybatch._paths import Path
+from anybatch._core import BatchError, Path
 
 _log = logging.getLogger("anybatch")
 
@@ -98,7 +97,7 @@ class Collator:
             raise BatchError(
                 "There are no samples to batch. To get None for such a batch:\n  Collate(skip_none=True)"
             )
-        origin = Origin(range(len(samples)), context.indices, context.fillers)
+        origin = SampleOrigin(range(len(samples)), context.indices, context.fillers)
         gaps = type(None) in set(map(type, samples))
         absent = [at for at, sample in enumerate(samples) if sample is None] if gaps else []
         if absent and not self.skip_none:

@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends import Backend, backend_of, get_backend
-from anybatch._backends._base import Shape
+from anybatch._backends import Backend, Shape, backend_of, get_backend
 from anybatch._collate._containers import holds_objects
 from anybatch._collate._field import Field
 from anybatch._collate._kinds import kind_of
 from anybatch._collate._layouts import Nested, Pack, Pad, Stack
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 COLOUR_MODES = frozenset({"RGB", "RGBA", "RGBX", "RGBa", "CMYK", "YCbCr", "LAB", "HSV"})
 _NUMPY = get_backend("numpy")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array, encode
+from anybatch._core import Array, cast_exactly
 
 _SORTS = {
     ("pandas", "Series"): "series",
@@ -84,7 +84,7 @@ def as_array(value: Any) -> Array:
     if not columns or any(column.dtype.kind not in "biufc" for column in columns):
         return np.stack(columns, 1, dtype=object) if columns else np.zeros((len(value), 0), object)
     common = np.result_type(*columns).name
-    return np.stack([encode(column, common) for column in columns], 1)
+    return np.stack([cast_exactly(column, common) for column in columns], 1)
 
 
 def _values(column: Any) -> Array:

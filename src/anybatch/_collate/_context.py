@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import Backend
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 # TensorFlow aborts on, and JAX copies, a buffer that is less aligned than this.
 ALIGNMENT = 64
 
-Spec = tuple[tuple[int, ...], np.dtype[Any]]
+ArraySpec = tuple[tuple[int, ...], np.dtype[Any]]
 """The shape and dtype of an array to allocate."""
 
 
@@ -41,7 +41,7 @@ class Allocator:
         """The list for a kept field. Called before `allocate`."""
         return values
 
-    def allocate(self, specs: list[Spec]) -> list[Array]:
+    def allocate(self, specs: list[ArraySpec]) -> list[Array]:
         """Uninitialised arrays for all outputs of the batch."""
         return [aligned_empty(shape, dtype) for shape, dtype in specs]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends._base import Shape
-from anybatch._dtypes import Array
+from anybatch._backends import Shape
+from anybatch._core import Array
 
 # Within the cache, filling a block whole and copying over it beats filling its margins in many short runs.
 _SMALL_BATCH, _CACHED_ROW, _SHORT_RUN = 1 << 20, 8 << 20, 4096

@@ -10,8 +10,7 @@ import numpy as np
 from anybatch._backends import backend_of
 from anybatch._collate._layouts import Pack
 from anybatch._collate._mask import pair_axes
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 
 
 def on_host(array: Any) -> Array:

@@ -22,14 +22,14 @@ from anybatch._collate._field import Field
 from anybatch._collate._kinds import kind_of
 from anybatch._collate._layouts import Drop, Pack, Pad
 from anybatch._collate._names import named
-from anybatch._dtypes import kind
+from anybatch._core import dtype_kind
 
 _TIE_ORDER = {"image": 0, "label": 2, "boxes": 2}
 
 
 def needs_fill(column: Column) -> bool:
     """Whether 0 could be a class or a token here."""
-    return kind(column.dtype) in "iu" and column.role != "image"
+    return dtype_kind(column.dtype) in "iu" and column.role != "image"
 
 
 def must_be_largest(column: Column) -> bool:
@@ -110,7 +110,11 @@ def _elements(value: Any, depth: int = 0) -> int:
     if sort == "array":
         backend = backend_of(value)
         assert backend is not None
-        if backend.unnest(value) or kind(backend.dtype_name(value)) not in "biufc" or not len(value.shape):
+        if (
+            backend.unnest(value)
+            or dtype_kind(backend.dtype_name(value)) not in "biufc"
+            or not len(value.shape)
+        ):
             return 0
         return _count(tuple(value.shape))
     if sort == "picture":

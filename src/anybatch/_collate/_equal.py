@@ -10,7 +10,7 @@ from anybatch._backends import Backend, backend_of, get_backend
 from anybatch._collate._context import Allocator
 from anybatch._collate._numbers import to_array
 from anybatch._collate._rules import Hint
-from anybatch._paths import Path
+from anybatch._core import Path
 
 # Up to this size malloc reuses its pages. Beyond it the general path is quicker, since it asks for huge ones.
 _LIMIT = 32 << 20

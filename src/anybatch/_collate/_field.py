@@ -7,8 +7,7 @@ from typing import Any
 
 from anybatch._collate._layouts import Drop, Keep, Layout, Pad, source
 from anybatch._collate._rules import Hint, Rules
-from anybatch._errors import BatchError, some
-from anybatch._paths import Path, parse, spell
+from anybatch._core import BatchError, Path, first_few, format_path, parse_path
 
 
 class _Missing:
@@ -25,7 +24,7 @@ _NO_RULES = Rules({}, {})
 
 
 @dataclass(slots=True)
-class Origin:
+class SampleOrigin:
     """Where the samples came from: their batch positions and, if the loader tells, their dataset indices."""
 
     positions: Sequence[int]
@@ -38,13 +37,13 @@ class Origin:
         items = list({self.positions[item]: item for item in items}.values())
         many = len(items) > 1
         if self.indices is None:
-            return f"batch item{'s' if many else ''} {some([self.positions[item] for item in items])}"
-        return f"dataset {'indices' if many else 'index'} {some([self.indices[item] for item in items])}"
+            return f"batch item{'s' if many else ''} {first_few([self.positions[item] for item in items])}"
+        return f"dataset {'indices' if many else 'index'} {first_few([self.indices[item] for item in items])}"
 
-    def select(self, items: Sequence[int]) -> "Origin":
+    def select(self, items: Sequence[int]) -> "SampleOrigin":
         """The origin of some of these samples, which may repeat."""
         indices = self.indices and [self.indices[item] for item in items]
-        return Origin([self.positions[item] for item in items], indices, self.fillers)
+        return SampleOrigin([self.positions[item] for item in items], indices, self.fillers)
 
     def name_one(self, item: int) -> str:
         position = "" if self.indices is None else f" (batch item {self.positions[item]})"
@@ -56,7 +55,7 @@ class Field:
     path: Path
     values: list[Any]
     layout: Any
-    origin: Origin
+    origin: SampleOrigin
     hint: Hint | None = None
     rules: Rules = _NO_RULES
     walk: Callable[[], Any] | None = None
@@ -108,12 +107,12 @@ class Field:
         """The user's collator, with its other layouts and its options, and these layouts."""
         layouts = {}
         for spelling, layout in self.rules.spelt.items():
-            path = parse(spelling)
+            path = parse_path(spelling)
             closed = [outer for outer, how in changed.items() if isinstance(how, (Keep, Drop))]
             if not any(outer != path and path[: len(outer)] == outer for outer in closed):
                 layouts[path] = layout
         layouts.update(changed)
-        entries = ", ".join(f"{source(spell(path))}: {layout!r}" for path, layout in layouts.items())
+        entries = ", ".join(f"{source(format_path(path))}: {layout!r}" for path, layout in layouts.items())
         if self.rules.given.loader:
             return f"  layouts={{{entries}}}"
         options = "".join(f", {name}={source(value)}" for name, value in self.options.items())
@@ -134,7 +133,7 @@ class Field:
         `odd` says that the data is at fault rather than the options. `by` is, for each sample, the one
         thing in which they ought to agree, so that the odd ones are shown even if all sizes differ too.
         """
-        name = repr(spell(self.path)) if self.path else "the samples"
+        name = repr(format_path(self.path)) if self.path else "the samples"
         offenders = self._offenders(seen, by or seen)
         lines = [f"Cannot {verb} {name}: {problem}.", *offenders, advice, _DOCTOR if odd else ""]
         return BatchError("\n".join(line for line in lines if line))

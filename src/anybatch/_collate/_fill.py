@@ -12,8 +12,7 @@ from anybatch._collate._column import Column
 from anybatch._collate._defaults import has_default, needs_fill
 from anybatch._collate._layouts import Pack, Pad
 from anybatch._collate._numbers import to_array
-from anybatch._dtypes import Array, encode, holds_every, kind, storage
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, cast_exactly, dtype_kind, holds_every, storage_dtype
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,10 +59,10 @@ def resolve_fill(column: Column, filling: Filling, *, padded: bool, axes: tuple[
 @lru_cache(maxsize=256, typed=True)
 def _encoded(fill: Any, dtype: str) -> Array:
     numbers = list(fill) if isinstance(fill, tuple) else [fill]
-    if kind(dtype) == "f":
+    if dtype_kind(dtype) == "f":
         # In floats, -10000 means what -10000.0 does, and may round as that would.
         numbers = [float(number) if isinstance(number, int) else number for number in numbers]
-    value = encode(np.array(numbers) if dtype == "uint64" else to_array(numbers), dtype)
+    value = cast_exactly(np.array(numbers) if dtype == "uint64" else to_array(numbers), dtype)
     return value if isinstance(fill, tuple) else value.reshape(())
 
 
@@ -96,9 +95,9 @@ def _does_not_fit(column: Column, fill: Any, *, is_own: bool) -> BatchError:
 def _dtype_for(fill: Any, dtype: str) -> str | None:
     """A usual dtype that holds this fill and every value of `dtype`, if there is one."""
     for wider in ("int64", "float32", "float64"):
-        if kind(dtype) == "f":
-            holds = kind(wider) == "f" and storage(wider).itemsize > storage(dtype).itemsize
-        elif kind(dtype) in "iu" and kind(wider) == "f":
+        if dtype_kind(dtype) == "f":
+            holds = dtype_kind(wider) == "f" and storage_dtype(wider).itemsize > storage_dtype(dtype).itemsize
+        elif dtype_kind(dtype) in "iu" and dtype_kind(wider) == "f":
             holds = holds_every(wider, dtype)
         else:
             holds = np.can_cast(dtype, wider)

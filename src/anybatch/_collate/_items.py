@@ -5,9 +5,9 @@ from typing import Any
 
 from anybatch._backends import backend_of
 from anybatch._collate._containers import as_array, container_of, rows_of
-from anybatch._collate._field import Field, Origin
+from anybatch._collate._field import Field, SampleOrigin
 from anybatch._collate._kinds import describe, kind_of
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 
 
 def as_samples(given: Iterable[Any] | Mapping[Any, Any]) -> list[Any]:
@@ -29,7 +29,7 @@ def refuse_table(dataset: object) -> None:
         )
 
 
-def flatten(items: list[Any], origin: Origin) -> tuple[list[Any], Origin]:
+def flatten(items: list[Any], origin: SampleOrigin) -> tuple[list[Any], SampleOrigin]:
     """The samples inside each item, and for each the origin of its item."""
     samples: list[Any] = []
     owners: list[int] = []

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from anybatch._collate._column import Column
 from anybatch._collate._containers import container_of
 from anybatch._collate._walk import Branch, Walk
-from anybatch._tree import children, is_namedtuple
+from anybatch._core import children, is_namedtuple
 
 _MOST_ITEMS = 3
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from anybatch._backends import backend_of
 from anybatch._collate._field import MISSING
-from anybatch._tree import is_dataclass, is_namedtuple
+from anybatch._core import is_dataclass, is_namedtuple
 
 STRUCTURES = frozenset({"mapping", "record", "tuple"})
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from anybatch._collate import _options as options
-from anybatch._paths import Spelling, parse
+from anybatch._core import PathSpec, parse_path
 
 
 def source(value: object) -> str:
@@ -148,7 +148,7 @@ class Pack(Layout):
     segments: str | None = None
     dtype: Any = None
     empty: Sequence[int] | None = None
-    shift_by: Spelling | None = None
+    shift_by: PathSpec | None = None
     length: int | Sequence[int] | None = None
     fill: float | None = None
     max_samples: int | None = None
@@ -167,7 +167,7 @@ class Pack(Layout):
             rows=partial(options.integer, "rows", least=1),
         )
         if self.shift_by is not None:
-            parse(self.shift_by)
+            parse_path(self.shift_by)
         if isinstance(self.fill, (str, tuple)):
             raise ValueError(f"Pack's fill must be one number; got {self.fill!r}.")
         if (self.rows or self.truncate) and not isinstance(self.length, int):

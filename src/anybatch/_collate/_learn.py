@@ -10,7 +10,7 @@ from anybatch._collate._collator import Collator
 from anybatch._collate._column import Column
 from anybatch._collate._containers import is_nan
 from anybatch._collate._context import Context
-from anybatch._collate._field import Field, Origin
+from anybatch._collate._field import Field, SampleOrigin
 from anybatch._collate._items import flatten
 from anybatch._collate._kinds import kind_of, kinds_of
 from anybatch._collate._layouts import Drop, Keep
@@ -22,7 +22,7 @@ from anybatch._collate._shape_checks import bounds_of, images_of, order_checks, 
 from anybatch._collate._shape_rules import MOST_CHANNELS, fitting_share
 from anybatch._collate._target import extents
 from anybatch._collate._walk import Walk
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 
 AnyCollator = TypeVar("AnyCollator", bound=Collator)
 
@@ -33,7 +33,7 @@ _NEARLY_ALL = 0.75
 def learn(collate: AnyCollator, samples: Sequence[Any]) -> AnyCollator:
     """A collator that knows the dtypes, empty shapes and ragged axes that these samples show."""
     samples = [sample for sample in samples if sample is not None]
-    origin = Origin(range(len(samples)), None)
+    origin = SampleOrigin(range(len(samples)), None)
     try:
         if collate._rules.flattens:
             samples, origin = flatten(samples, origin)

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from anybatch._paths import Path
+from anybatch._core import Path
 
 _WORDS = {
     "boxes": re.compile(r"(^|[^a-z])b?box(es)?$"),

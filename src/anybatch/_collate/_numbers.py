@@ -11,8 +11,7 @@ import numpy as np
 from anybatch._backends import Backend, backend_of
 from anybatch._collate._containers import holds_objects
 from anybatch._collate._kinds import kind_of, kinds_of
-from anybatch._dtypes import Array, decode, encode, is_raw, kind, name_of
-from anybatch._tree import MAX_DEPTH
+from anybatch._core import MAX_DEPTH, Array, cast_exactly, decode_raw, dtype_kind, dtype_name, is_raw_dtype
 
 _EXACT_IN_FLOAT64 = 2**53
 
@@ -39,7 +38,7 @@ def to_array(numbers: list[Any]) -> Array:
         if python := [number for number in numbers if not isinstance(number, np.generic)]:
             flat = to_array(python)
             refuse_rounding([python], flat, dtype.name)
-            encode(flat, dtype.name)
+            cast_exactly(flat, dtype.name)
         return np.array(numbers, dtype)
     if any(issubclass(sort, (float, complex)) for sort in types):
         if types != {float}:
@@ -55,9 +54,9 @@ def to_array(numbers: list[Any]) -> Array:
 
 def refuse_rounding(lists: Sequence[Any], flat: Array, dtype: str) -> None:
     """Raise ValueError if `dtype` would round an integer that `flat`, the lists' numbers, holds as a float."""
-    if flat.dtype.kind not in "fc" or kind(dtype) not in "fc":
+    if flat.dtype.kind not in "fc" or dtype_kind(dtype) not in "fc":
         return
-    rounded = flat[decode(encode(flat, dtype), dtype) != flat]
+    rounded = flat[decode_raw(cast_exactly(flat, dtype), dtype) != flat]
     if not (np.trunc(rounded.real) == rounded.real).any():
         return
     nodes = list(lists)
@@ -66,7 +65,7 @@ def refuse_rounding(lists: Sequence[Any], flat: Array, dtype: str) -> None:
         if isinstance(node, (list, tuple)):
             nodes += node
         elif isinstance(node, (int, np.integer)):
-            encode(np.array([node]), dtype)
+            cast_exactly(np.array([node]), dtype)
 
 
 def flatten(lists: Sequence[Any]) -> tuple[Array, list[list[int]], Backend | None]:
@@ -120,9 +119,9 @@ def _join_arrays(nodes: list[Any]) -> Array:
     nodes = [node for node in nodes if len(node)]
     if not all(isinstance(node, np.ndarray) and node.ndim == 1 for node in nodes):
         raise NotNumbers
-    if any(node.dtype.kind not in "biufc" and not is_raw(node.dtype.name) for node in nodes):
+    if any(node.dtype.kind not in "biufc" and not is_raw_dtype(node.dtype.name) for node in nodes):
         raise NotNumbers
-    if len(dtypes := {name_of(dtype) for dtype in {node.dtype for node in nodes}}) > 1:
+    if len(dtypes := {dtype_name(dtype) for dtype in {node.dtype for node in nodes}}) > 1:
         raise ValueError(f"it mixes {' and '.join(sorted(dtypes))}")
     return np.concatenate(nodes)
 

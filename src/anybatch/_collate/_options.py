@@ -4,9 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from anybatch._dtypes import kind, name_of
-from anybatch._static import Shapes
-from anybatch._tree import is_number
+from anybatch._core import Shapes, dtype_kind, dtype_name, is_number
 
 Fill = bool | int | float | complex | tuple[float, ...] | str
 
@@ -42,10 +40,10 @@ def side(value: Any) -> str:
 
 def dtype(value: Any) -> str:
     try:
-        name = name_of(value)
+        name = dtype_name(value)
     except TypeError:
         name = None
-    if name is None or kind(name) not in "biufc":
+    if name is None or dtype_kind(name) not in "biufc":
         raise TypeError(f'dtype must be a numeric dtype, such as "float32"; got {value!r}.')
     return name
 

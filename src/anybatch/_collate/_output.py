@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from anybatch._backends._base import Shape
+from anybatch._backends import Shape
 from anybatch._collate._column import Column
 from anybatch._collate._layouts import Keep, Pack
 from anybatch._collate._memory_limit import memory_limit
-from anybatch._dtypes import Array, kind, storage
+from anybatch._core import Array, dtype_kind, storage_dtype
 
 
 @dataclass(slots=True)
@@ -25,7 +25,7 @@ class Output:
 
     @property
     def nbytes(self) -> int:
-        return prod(self.shape) * storage(self.dtype).itemsize
+        return prod(self.shape) * storage_dtype(self.dtype).itemsize
 
 
 def ready(column: Column | None, array: Array) -> Output:
@@ -51,7 +51,9 @@ def check_memory(outputs: list[Output]) -> None:
     ragged = [at for at, axis in enumerate(zip(*shapes)) if min(axis) < max(axis)]
     # Integers may be indices, which packing would leave pointing into another sample.
     layout = (
-        Pack(axis=ragged[0], offsets="offsets") if len(ragged) == 1 and kind(column.dtype) == "f" else Keep()
+        Pack(axis=ragged[0], offsets="offsets")
+        if len(ragged) == 1 and dtype_kind(column.dtype) == "f"
+        else Keep()
     )
     advice = f"Resize or leave out such samples, plan batches with a budget, or do not pad:\n{column.field.fix(layout)}"
     raise column.field.fault(

@@ -14,9 +14,7 @@ from anybatch._collate._fill import Filling, resolve_fill
 from anybatch._collate._layouts import Nested, Pack
 from anybatch._collate._output import Output, ready
 from anybatch._collate._target import extents
-from anybatch._dtypes import Array, kind
-from anybatch._paths import matches, parse, spell
-from anybatch._tree import no_such_path
+from anybatch._core import Array, dtype_kind, format_path, no_such_path, parse_path, path_matches
 
 
 def place(lengths: Sequence[Sequence[int]], capacities: Sequence[int]) -> list[int]:
@@ -120,29 +118,31 @@ def _limit_lengths(column: Column) -> None:
 
 
 def _shift(column: Column, columns: list[Column]) -> None:
-    field, path = column.field, parse(column.field.layout.shift_by)
-    other = next((candidate for candidate in columns if matches(path, candidate.field.path)), None)
+    field, path = column.field, parse_path(column.field.layout.shift_by)
+    other = next((candidate for candidate in columns if path_matches(path, candidate.field.path)), None)
     if other is None:
         raise no_such_path(path, [candidate.field.path for candidate in columns])
     if isinstance(other.field.layout, (Pack, Nested)):
         counts = _lengths(other)
-    elif other.shapes[0] == () and kind(other.dtype) in "iu":
+    elif other.shapes[0] == () and dtype_kind(other.dtype) in "iu":
         counts = [int(count) for count in other.samples()]
     else:
         advice = f"Pack that field too:\n{other.field.fix(Pack())}"
-        raise field.fault(f"it indexes {spell(path)!r}, which is not packed", advice=advice, verb="pack")
+        raise field.fault(
+            f"it indexes {format_path(path)!r}, which is not packed", advice=advice, verb="pack"
+        )
     samples = column.samples()
     if not any(0 not in shape for shape in column.shapes):
         return
-    if kind(column.dtype) not in "iu" or sum(counts) - 1 > np.iinfo(column.dtype).max:
-        problem = f"{column.dtype} cannot index the {sum(counts)} entries of {spell(path)!r}"
+    if dtype_kind(column.dtype) not in "iu" or sum(counts) - 1 > np.iinfo(column.dtype).max:
+        problem = f"{column.dtype} cannot index the {sum(counts)} entries of {format_path(path)!r}"
         raise field.fault(problem, advice=f"Convert it:\n{field.fix(dtype='int64')}", verb="pack")
     ranges = [(0, -1) if 0 in s.shape else (int(s.min()), int(s.max())) for s in samples]
     seen = [
         f"{lo} to {hi}, with {n} entries" if lo < 0 or hi >= n else "" for (lo, hi), n in zip(ranges, counts)
     ]
     if any(seen):
-        problem = f"it points outside its own sample's {spell(path)!r}, and so into a neighbour's"
+        problem = f"it points outside its own sample's {format_path(path)!r}, and so into a neighbour's"
         raise field.fault(problem, seen, verb="pack", odd=True)
     _set_samples(column, [sample + start for sample, start in zip(samples, accumulate(counts, initial=0))])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends._base import Shape
+from anybatch._backends import Shape
 from anybatch._collate._advice import fill_fix
 from anybatch._collate._column import Column
 from anybatch._collate._copy import fill_whole, length_mask, level_masks, region, write_sample, write_samples
@@ -15,7 +15,7 @@ from anybatch._collate._layouts import Pad, Stack
 from anybatch._collate._output import Output
 from anybatch._collate._size_keys import FieldAxes, mask_axes
 from anybatch._collate._target import extents, target_shape
-from anybatch._dtypes import Array, storage
+from anybatch._core import Array, storage_dtype
 
 # Below this many elements a row, one masked assignment beats a Python loop over the samples.
 _SHORT_ROW = 2048
@@ -85,7 +85,7 @@ def _joined(column: Column, shape: Shape) -> Array:
     if column.arrays is None:
         assert column.flat is not None
         return column.flat.reshape(shape)
-    joined = np.empty(shape, storage(column.dtype))
+    joined = np.empty(shape, storage_dtype(column.dtype))
     column.backend.concatenate(column.arrays, joined)
     return joined
 

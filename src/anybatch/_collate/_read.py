@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends import Backend, backend_of, get_backend
-from anybatch._backends._base import Shape
+from anybatch._backends import Backend, Shape, backend_of, get_backend
 from anybatch._collate import _read_faults as faults
 from anybatch._collate._column import COLOUR_MODES, Column
 from anybatch._collate._containers import holds_objects, is_nan
@@ -16,7 +15,7 @@ from anybatch._collate._field import Field
 from anybatch._collate._kinds import describe, kind_of, kinds_of
 from anybatch._collate._layouts import Keep
 from anybatch._collate._numbers import NotNumbers, flatten, refuse_rounding, to_array
-from anybatch._dtypes import Array, decode, encode, kind, storage
+from anybatch._core import Array, cast_exactly, decode_raw, dtype_kind, storage_dtype
 
 _NUMPY = get_backend("numpy")
 
@@ -115,7 +114,7 @@ def _from_arrays(field: Field, arrays: list[Any], distinct: list[Any] | None = N
             raise faults.ranks_differ(field, shapes)
     native, role = backend.is_native(arrays), backend.role(arrays[0]) or backend.role(arrays[-1])
     names = {backend.dtype_name(a) for a in distinct or _one_per_dtype(arrays)}
-    if any(kind(name) not in "biufc" for name in names):
+    if any(dtype_kind(name) not in "biufc" for name in names):
         raise faults.unbatchable(field, "its arrays are not numeric")
     dtype = field.layout.dtype or next(iter(names))
     column = Column(field, shapes, dtype, arrays, None, backend, backend.name, native, role)
@@ -144,11 +143,11 @@ def _convert(column: Column, names: set[str]) -> None:
 
     def convert(array: Any) -> Array:
         name, host = backend.dtype_name(array), backend.to_numpy(array)
-        return host if name == column.dtype else encode(decode(host, name), column.dtype)
+        return host if name == column.dtype else cast_exactly(decode_raw(host, name), column.dtype)
 
     if column.native:
         # Only from floats to floats may a value change, so any other conversion is tried on the host first.
-        if kind(column.dtype) != "f" or any(kind(name) != "f" for name in names):
+        if dtype_kind(column.dtype) != "f" or any(dtype_kind(name) != "f" for name in names):
             _explained(field, lambda all_: list(map(convert, all_)), arrays, convert)
         column.arrays = [backend.cast(array, column.dtype) for array in arrays]
         return
@@ -188,7 +187,7 @@ def _as_arrays(field: Field, values: list[Any]) -> list[Any]:
         if any(len(set(lengths)) > 1 for lengths in levels):
             raise ValueError("a list among its arrays has rows of different lengths")
         refuse_rounding([value], flat, dtype)
-        host = encode(flat, dtype).reshape([lengths[0] for lengths in levels[1:]])
+        host = cast_exactly(flat, dtype).reshape([lengths[0] for lengths in levels[1:]])
         if host.shape == (0,) and len(like.shape) == 2 and not _empty_shape(field):
             host = host.reshape(0, like.shape[1])  # A list of no rows.
         array = backend.from_numpy(host, dtype)
@@ -230,7 +229,7 @@ def _from_frames(field: Field, clips: list[Any]) -> Column | None:
     if backend.check(frames) or backend.is_native(frames) or len(_one_per_dtype(frames)) > 1:
         return None
     dtype = backend.dtype_name(frames[0])
-    if kind(dtype) not in "biufc" or dtype == "bfloat16" or len({len(f.shape) for f in frames}) > 1:
+    if dtype_kind(dtype) not in "biufc" or dtype == "bfloat16" or len({len(f.shape) for f in frames}) > 1:
         return None
     if any(len(set(backend.shapes(clip))) > 1 for clip in clips):
         return None
@@ -246,7 +245,7 @@ def _from_lists(field: Field, lists: list[Any]) -> Column:
         shapes = [shape if shape[0] else empty for shape in shapes]
     if not flat.size and field.hint and field.hint.dtype:
         column = Column(field, shapes, field.layout.dtype or field.hint.dtype, framework=field.hint.framework)
-        column.flat = np.zeros(0, storage(column.dtype))
+        column.flat = np.zeros(0, storage_dtype(column.dtype))
         return column
     column = _from_flat(field, flat, lists, shapes)
     column.framework = backend.name if backend else None
@@ -283,7 +282,7 @@ def _from_flat(
 
     def convert(some: list[Any], their_numbers: Array) -> Array:
         refuse_rounding(some, their_numbers, dtype)
-        return encode(their_numbers, dtype)
+        return cast_exactly(their_numbers, dtype)
 
     if dtype != own:
         lists = [[number] for number in values] if numbers else values

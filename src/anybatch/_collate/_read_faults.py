@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from anybatch._backends._base import Shape
+from anybatch._backends import Shape
 from anybatch._collate._advice import pad_fix, pad_fixes
 from anybatch._collate._column import Column, empty_like, outline
 from anybatch._collate._field import MISSING, Field
@@ -14,8 +14,7 @@ from anybatch._collate._kinds import describe, kind_of
 from anybatch._collate._layouts import Keep, Pack, Pad, Stack
 from anybatch._collate._names import key_has, named
 from anybatch._collate._shape_rules import SHORTEST_SOUND, SMALLEST_SIDE
-from anybatch._dtypes import decode, encode, kind, storage
-from anybatch._errors import BatchError
+from anybatch._core import BatchError, cast_exactly, decode_raw, dtype_kind, storage_dtype
 
 
 def unbatchable(field: Field, problem: str) -> BatchError:
@@ -49,7 +48,7 @@ def modes_differ(field: Field, seen: list[str], modes: set[str]) -> BatchError:
 
 def dtypes_differ(column: Column, names: set[str]) -> BatchError:
     field, backend, arrays = column.field, column.backend, column.arrays or []
-    widest = np.result_type(*(decode(np.zeros(0, storage(name)), name) for name in names)).name
+    widest = np.result_type(*(decode_raw(np.zeros(0, storage_dtype(name)), name) for name in names)).name
     keep = f"keep each sample's own:\n{field.fix(Keep())}"
     if _may_differ_in_scale(column, names):
         advice = (
@@ -69,9 +68,9 @@ def dtypes_differ(column: Column, names: set[str]) -> BatchError:
 def _may_differ_in_scale(column: Column, names: set[str]) -> bool:
     """Whether pixels or sound are integers of few bits in some samples, and something else in others."""
     path = column.field.path
-    if not any(kind(name) in "biu" and storage(name).itemsize <= 2 for name in names):
+    if not any(dtype_kind(name) in "biu" and storage_dtype(name).itemsize <= 2 for name in names):
         return False
-    if key_has(path, "mask") and any(kind(name) in "bf" for name in names):
+    if key_has(path, "mask") and any(dtype_kind(name) in "bf" for name in names):
         return True
     if named(path) == "label" or key_has(path, "ids$|tokens$"):
         return False
@@ -84,7 +83,7 @@ def _may_differ_in_scale(column: Column, names: set[str]) -> bool:
 def _fit(column: Column, dtype: str) -> bool:
     try:
         for array in column.arrays or ():
-            encode(decode(column.backend.to_numpy(array), column.backend.dtype_name(array)), dtype)
+            cast_exactly(decode_raw(column.backend.to_numpy(array), column.backend.dtype_name(array)), dtype)
     except ValueError:
         return False
     return True

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from anybatch._collate._layouts import Drop, Flatten, Keep, Layout, source
-from anybatch._paths import ANY, Path, Spelling, matches, parse, spell
+from anybatch._core import WILDCARD, Path, PathSpec, format_path, parse_path, path_matches
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Hint:
 class Given:
     """The collator as the user wrote it, which is what a fix has to repeat."""
 
-    layouts: Mapping[Spelling, Layout] | None = None
+    layouts: Mapping[PathSpec, Layout] | None = None
     """None unless a loader has fitted the layouts to its plan."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Those that are not at their defaults."""
@@ -41,7 +41,7 @@ class Rules:
     """A collator's layouts by path. The most specific pattern wins."""
 
     def __init__(
-        self, layouts: Mapping[Spelling, Layout], hints: Mapping[Path, Hint], given: Given | None = None
+        self, layouts: Mapping[PathSpec, Layout], hints: Mapping[Path, Hint], given: Given | None = None
     ) -> None:
         for spelling, layout in layouts.items():
             if not isinstance(layout, Layout):
@@ -50,14 +50,18 @@ class Rules:
                     f"The layout for {spelling!r} is {layout!r}. Give a layout, for example:\n"
                     f"  Collate({{{source(spelling)}: {called}}})"
                 )
-        patterns = sorted(map(parse, layouts), key=lambda pattern: [part == ANY for part in pattern])
-        by_path = {parse(spelling): layout for spelling, layout in layouts.items()}
+        patterns = sorted(
+            map(parse_path, layouts), key=lambda pattern: [part == WILDCARD for part in pattern]
+        )
+        by_path = {parse_path(spelling): layout for spelling, layout in layouts.items()}
         if len(by_path) < len(layouts):
             twice = next(pattern for pattern in patterns if patterns.count(pattern) > 1)
-            raise ValueError(f"Two layouts are given for {spell(twice)!r}.")
+            raise ValueError(f"Two layouts are given for {format_path(twice)!r}.")
         for pattern, layout in by_path.items():
             if pattern and isinstance(layout, Flatten):
-                raise ValueError(f'Flatten() is for the path "", the whole item; got {spell(pattern)!r}.')
+                raise ValueError(
+                    f'Flatten() is for the path "", the whole item; got {format_path(pattern)!r}.'
+                )
         self.flattens = isinstance(by_path.get(()), Flatten)
         self.layouts = {pattern: by_path[pattern] for pattern in patterns if pattern or not self.flattens}
         self.given = given or Given()
@@ -67,7 +71,7 @@ class Rules:
         self._chosen: dict[Path, Layout | None] = {}
 
     def matching(self, path: Path) -> list[Path]:
-        return [pattern for pattern in self.layouts if matches(pattern, path)]
+        return [pattern for pattern in self.layouts if path_matches(pattern, path)]
 
     def layout(self, path: Path) -> Layout | None:
         if path in self._chosen:
@@ -84,17 +88,17 @@ class Rules:
     def _choose(self, path: Path) -> Layout | None:
         for pattern in self.matching(path):
             # `{"*": Keep(), "target.boxes": Pad()}` must still look inside "target".
-            if ANY not in pattern or not self.reaches_into(path):
+            if WILDCARD not in pattern or not self.reaches_into(path):
                 return self.layouts[pattern]
         return None
 
     def reaches_into(self, path: Path) -> bool:
         """Whether a layout is for something inside `path`."""
-        return any(ANY not in inner[: len(path)] for inner in self._below(path))
+        return any(WILDCARD not in inner[: len(path)] for inner in self._below(path))
 
     def named_keys(self, path: Path) -> list[Hashable]:
         """The keys directly under `path` that a layout names."""
-        return [inner[len(path)] for inner in self._below(path) if inner[len(path)] != ANY]
+        return [inner[len(path)] for inner in self._below(path) if inner[len(path)] != WILDCARD]
 
     def optional_keys(self, path: Path) -> list[Hashable]:
         """The keys directly under `path` that belong in the batch even if none of its samples has them."""
@@ -104,10 +108,10 @@ class Rules:
                 continue
             if hint.dtype is None or hint.of_objects or _may_be_absent(self.layout(known)):
                 optional.append(known)
-        return [inner[len(path)] for inner in optional if ANY not in inner[len(path) :]]
+        return [inner[len(path)] for inner in optional if WILDCARD not in inner[len(path) :]]
 
     def _below(self, path: Path) -> list[Path]:
-        return [p for p in self.layouts if len(p) > len(path) and matches(p[: len(path)], path)]
+        return [p for p in self.layouts if len(p) > len(path) and path_matches(p[: len(path)], path)]
 
 
 def _may_be_absent(layout: Layout | None) -> bool:

@@ -17,9 +17,7 @@ from anybatch._collate._arithmetic import NUMPY, Arithmetic, Table
 from anybatch._collate._column import Column
 from anybatch._collate._layouts import Keep, Pad, Stack
 from anybatch._collate._names import key_has, named
-from anybatch._dtypes import kind
-from anybatch._errors import BatchError
-from anybatch._paths import spell
+from anybatch._core import BatchError, dtype_kind, format_path
 
 Bounds = Sequence[tuple[float, float]]
 """The least and the greatest length that each axis of a field may have."""
@@ -138,7 +136,7 @@ def images_of(label: Column, columns: Sequence[Column]) -> list[Column]:
         return []
     is_map = label.role == "mask" or key_has(path, _MAPS)
     said = is_map or name == "label" or key_has(path, "depth")
-    is_whole = kind(label.dtype) in "biu"
+    is_whole = dtype_kind(label.dtype) in "biu"
     if (label.role == "image" and not is_map) or not (said or name == "position" or is_whole):
         return []
     images = []
@@ -264,7 +262,7 @@ def _other_order(column: Column, first: int, second: int, flags: Sequence[bool])
 
 
 def _unlike_image(label: Column, image: Column, flags: Sequence[bool]) -> BatchError:
-    field, name = label.field, spell(image.field.path)
+    field, name = label.field, format_path(image.field.path)
     seen = []
     for at, text in enumerate(label.seen()):
         shown = flags[at] if flags else True
@@ -281,7 +279,7 @@ def _unlike_image(label: Column, image: Column, flags: Sequence[bool]) -> BatchE
 
 
 def _other_side(column: Column, left: Column, flags: Sequence[bool]) -> BatchError:
-    name = spell(left.field.path)
+    name = format_path(left.field.path)
     problem = f"it has the sizes of {name!r}, which is padded on the left, so the two would not line up"
     advice = f'Pad it on that side too, or with side="right" if they are unrelated:\n{pad_fix(column, side="left")}'
     return column.field.fault(problem, column.seen(), advice, verb="pad")

@@ -17,8 +17,7 @@ from typing import NamedTuple
 from anybatch._collate._field import Field
 from anybatch._collate._layouts import Drop, Pack, Pad
 from anybatch._collate._walk import Branch
-from anybatch._paths import Path
-from anybatch._tree import is_namedtuple
+from anybatch._core import Path, is_namedtuple
 
 SHAPES = "shapes"
 LEFT_PADDING = "left_padding"

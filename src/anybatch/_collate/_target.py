@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from math import prod
 
-from anybatch._backends._base import Shape
+from anybatch._backends import Shape
 from anybatch._collate._column import Column
 from anybatch._collate._layouts import Pad
-from anybatch._paths import matches, parse
-from anybatch._static import Shapes
+from anybatch._core import Shapes, parse_path, path_matches
 
 _SIZES_ARE_OFF = (
     "The shapes were planned for smaller sizes. Give the sizes after any resize:\n"
@@ -30,8 +29,8 @@ def target_shape(column: Column, largest: Shape, axes: tuple[int, ...], entry: i
     layout: Pad = column.field.layout
     target = list(largest)
     if layout.shapes is not None:
-        shapes = _static_shapes(column, axes)
-        if isinstance(_declared(column), Shapes):
+        shapes = static_shapes_of(column, axes)
+        if isinstance(declared_shapes(column), Shapes):
             assert entry is not None
             chosen = shapes[entry]
         else:
@@ -53,7 +52,7 @@ def choose_entry(columns: list[Column], count: int) -> tuple[int | None, int]:
         (c, s)
         for c in columns
         if getattr(c.field.layout, "shapes", None)
-        if isinstance(s := _declared(c), Shapes)
+        if isinstance(s := declared_shapes(c), Shapes)
     ]
     if not planned:
         return None, count
@@ -67,21 +66,21 @@ def choose_entry(columns: list[Column], count: int) -> tuple[int | None, int]:
     raise column.field.fault(problem, column.seen(), advice, verb="pad")
 
 
-def _declared(column: Column) -> Sequence[Shape]:
+def declared_shapes(column: Column) -> Sequence[Shape]:
     field = column.field
     shapes = field.layout.shapes
     if not isinstance(shapes, Mapping):
         return shapes  # type: ignore[no-any-return]
     for spelling, own in shapes.items():
-        if matches(parse(spelling), field.path):
+        if path_matches(parse_path(spelling), field.path):
             return own  # type: ignore[no-any-return]
     advice = f"Pick the entry that it follows, for example shapes=sampler.shapes[{next(iter(shapes))!r}]."
     raise field.fault(f"shapes has entries for {list(shapes)} only", advice=advice, verb="pad")
 
 
-def _static_shapes(column: Column, axes: tuple[int, ...]) -> Sequence[Shape]:
+def static_shapes_of(column: Column, axes: tuple[int, ...]) -> Sequence[Shape]:
     """The static shapes over `axes`. They may be given over those, or over all axes."""
-    shapes = _declared(column)
+    shapes = declared_shapes(column)
     if len(shapes[0]) == len(axes):
         return shapes
     if len(shapes[0]) == len(column.shapes[0]):
@@ -92,7 +91,7 @@ def _static_shapes(column: Column, axes: tuple[int, ...]) -> Sequence[Shape]:
 
 def _fitting(column: Column) -> list[int]:
     axes = column.absolute_axes(column.field.layout.axes)
-    shapes = _static_shapes(column, axes)
+    shapes = static_shapes_of(column, axes)
 
     def holding(sample: Shape) -> list[int]:
         return [at for at, shape in enumerate(shapes) if all(sample[a] <= n for a, n in zip(axes, shape))]
@@ -103,7 +102,7 @@ def _fitting(column: Column) -> list[int]:
     problem = "a sample is larger than every static shape" if any(seen) else "no static shape holds them all"
     needed = tuple(extents(column)[0][axis] for axis in axes)
     advice = _SIZES_ARE_OFF
-    if not isinstance(_declared(column), Shapes):
+    if not isinstance(declared_shapes(column), Shapes):
         fix = column.field.fix(column.field.layout, shapes=(*shapes, needed))
         advice = f"Resize such samples, or add a shape:\n{fix}"
     raise column.field.fault(problem, seen if any(seen) else column.seen(), advice, verb="pad")

@@ -21,10 +21,18 @@ from anybatch._collate._layouts import Fields, Keep, Layout, Pack, Pad
 from anybatch._collate._pack import place, starts_within
 from anybatch._collate._rules import Rules
 from anybatch._collate._size_keys import LEFT_PADDING, PACKED_ROW, is_placement
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
-from anybatch._paths import Path, parse, spell
-from anybatch._tree import check_depth, children, leaves, no_such_path, rebuild
+from anybatch._core import (
+    Array,
+    BatchError,
+    Path,
+    check_depth,
+    children,
+    format_path,
+    leaves,
+    no_such_path,
+    parse_path,
+    rebuild,
+)
 
 
 def uncollate(
@@ -90,7 +98,7 @@ class _Splitter:
     def __init__(self, batch: Any, sizes: Mapping[Any, Any], layouts: Any, real: Any) -> None:
         self.batch, self.real, self.told = batch, real, layouts is not None
         self.rules = Rules(layouts or {}, {})
-        tables = {parse(path): on_host(table) for path, table in sizes.items()}
+        tables = {parse_path(path): on_host(table) for path, table in sizes.items()}
         self.placements = {path: table for path, table in tables.items() if is_placement(path, tables)}
         self.sizes = {path: table for path, table in tables.items() if path not in self.placements}
         self.count = len(next(iter(self.sizes.values()))) if self.sizes else _count(batch)
@@ -157,7 +165,7 @@ class _Splitter:
         return _length(value) != self.count
 
     def _field(self, value: Any, path: Path, around: Mapping[Hashable, Any]) -> list[Any]:
-        name, backend, layout = repr(spell(path)), backend_of(value), self.rules.layout(path)
+        name, backend, layout = repr(format_path(path)), backend_of(value), self.rules.layout(path)
         self.unused.discard(path)
         if backend and (parts := backend.unnest(value)) is not None:
             return parts
@@ -203,7 +211,7 @@ class _Splitter:
         samples = split(value, axis, lengths)
         if layout.shift_by is None:
             return samples
-        counts = self._counts(parse(layout.shift_by))
+        counts = self._counts(parse_path(layout.shift_by))
         return [sample - int(start) for sample, start in zip(samples, np.cumsum(counts) - counts)]
 
     def _counts(self, path: Path) -> Array:

@@ -7,7 +7,7 @@ from anybatch._collate._containers import container_of, holds_objects
 from anybatch._collate._field import Field
 from anybatch._collate._kinds import describe, kind_of
 from anybatch._collate._layouts import Fields, Flatten, Keep, Pad
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 
 
 def unwrap(field: Field) -> None:

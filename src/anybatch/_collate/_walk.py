@@ -12,16 +12,24 @@ from anybatch._backends import backend_of
 from anybatch._collate._advice import pad_fix
 from anybatch._collate._column import outline
 from anybatch._collate._containers import holds_objects, is_nan
-from anybatch._collate._field import MISSING, Field, Origin
+from anybatch._collate._field import MISSING, Field, SampleOrigin
 from anybatch._collate._kinds import STRUCTURES, describe, kind_of, kinds_of
 from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Pad
 from anybatch._collate._objects import mark_objects
 from anybatch._collate._rules import Rules
 from anybatch._collate._unwrap import refuse_crops, unwrap
-from anybatch._dtypes import kind
-from anybatch._errors import BatchError, BatchWarning
-from anybatch._paths import ANY, Path, matches, spell
-from anybatch._tree import check_depth, children, no_such_path
+from anybatch._core import (
+    WILDCARD,
+    BatchError,
+    BatchWarning,
+    Path,
+    check_depth,
+    children,
+    dtype_kind,
+    format_path,
+    no_such_path,
+    path_matches,
+)
 
 _KEEP, _PAD = Keep(), Pad()
 
@@ -37,7 +45,7 @@ class Branch:
 class Walk:
     """The shared structure of some samples in `root`, and its `fields`, each with its layout."""
 
-    def __init__(self, samples: list[Any], rules: Rules, origin: Origin) -> None:
+    def __init__(self, samples: list[Any], rules: Rules, origin: SampleOrigin) -> None:
         self.rules = rules
         self.origin = origin
         self.fields: list[Field] = []
@@ -45,7 +53,9 @@ class Walk:
         self._itself = weakref.ref(self)
         self.root = self._visit(samples, ())
         for pattern, layout in rules.layouts.items():
-            if not any(matches(pattern, path) for path in self._paths) and not _is_optional(pattern, layout):
+            if not any(path_matches(pattern, path) for path in self._paths) and not _is_optional(
+                pattern, layout
+            ):
                 raise self._unmatched(pattern, layout)
 
     def _visit(self, values: list[Any], path: Path) -> Branch | Field:
@@ -78,7 +88,9 @@ class Walk:
                     return self._mapping(field, [_columns(value) for value in values], True)
             elif field.path or not _root_is_structure(values):
                 return None
-            elif not any(isinstance(pattern[0], int) or pattern[0] == ANY for pattern in self.rules.layouts):
+            elif not any(
+                isinstance(pattern[0], int) or pattern[0] == WILDCARD for pattern in self.rules.layouts
+            ):
                 refuse_crops(field)
             return self._sequence(field)
         if not kinds & STRUCTURES:
@@ -115,13 +127,15 @@ class Walk:
         if columns and not present:
             known = [p[len(path)] for p in self.rules.hints if p[: len(path)] == path != p]
             wanted = [*known, *self.rules.named_keys(path)]
-        absent = [key for key in wanted if not any(matches((key,), (other,)) for other in present)]
+        absent = [key for key in wanted if not any(path_matches((key,), (other,)) for other in present)]
         for key in absent:
             unruled = [str(other) for other in present if not self.rules.matching((*path, other))]
             if (*path, key) not in self.rules.hints and (
                 near := get_close_matches(str(key), unruled, 1, 0.8)
             ):
-                message = f"No sample of this batch has {spell((*path, key))!r}. Did you mean {near[0]!r}?"
+                message = (
+                    f"No sample of this batch has {format_path((*path, key))!r}. Did you mean {near[0]!r}?"
+                )
                 warnings.warn(message, BatchWarning, stacklevel=2)
         return absent
 
@@ -139,26 +153,30 @@ class Walk:
 
     def _unmatched(self, pattern: Path, layout: Layout) -> BatchError:
         in_a_list = isinstance(self.root, Branch) and isinstance(self.root.like, list)
-        if in_a_list and any(matches((0, *pattern), path) for path in self._paths):
+        if in_a_list and any(path_matches((0, *pattern), path) for path in self._paths):
             root = Field((), [], None, self.origin, rules=self.rules)
-            problem = f"each is a list, and {spell(pattern)!r} is a field of its entries"
+            problem = f"each is a list, and {format_path(pattern)!r} is a field of its entries"
             return root.fault(
                 problem, advice=f"Batch the entries of all lists as samples:\n{root.fix(Flatten())}"
             )
         for field in self.fields:
             depth = len(field.path)
-            if depth < len(pattern) and ANY not in pattern[:depth] and matches(pattern[:depth], field.path):
+            if (
+                depth < len(pattern)
+                and WILDCARD not in pattern[:depth]
+                and path_matches(pattern[:depth], field.path)
+            ):
                 if not isinstance(field.layout, (Keep, Drop)) or kinds_of(field.values) != {"list"}:
                     break
                 both = field.fix_all({field.path: Fields(), pattern: layout})
-                problem = f"the layout for {spell(pattern)!r} is inside this list, which is one field"
+                problem = f"the layout for {format_path(pattern)!r} is inside this list, which is one field"
                 return field.fault(problem, advice=f"Make the list structure:\n{both}")
         return no_such_path(pattern, [path for path in self._paths if path] or [()])
 
 
 def _is_optional(pattern: Path, layout: Layout) -> bool:
     """Whether a layout may match nothing: a wildcard over keys that only some samples have."""
-    return isinstance(layout, (Keep, Drop)) and len(pattern) > 1 and pattern[-1] == ANY
+    return isinstance(layout, (Keep, Drop)) and len(pattern) > 1 and pattern[-1] == WILDCARD
 
 
 def _columns(entries: Any) -> dict[Hashable, list[Any]]:
@@ -194,7 +212,7 @@ def _default_layout(field: Field, kinds: set[str]) -> Layout:
     if "array" in kinds:
         first = next((v for v in values if kind_of(v) == "array" and not holds_objects(v)), None)
         if backend := backend_of(first):
-            is_numeric = kind(backend.dtype_name(first)) in "biufc"
+            is_numeric = dtype_kind(backend.dtype_name(first)) in "biufc"
             return _PAD if is_numeric and not _is_empty_among_kept(field) else _KEEP
         values = [list(value) if holds_objects(value) else value for value in values]
         kinds = kinds_of(values) - {"absent"}

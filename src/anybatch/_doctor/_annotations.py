@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping
 from math import isfinite
 from typing import Any
 
-import anybatch.geometry  # noqa: F401  A package is entered before its parts: see `anybatch._lazy`.
+from anybatch._core import BatchError
 from anybatch._doctor._flaws import Flaw
-from anybatch._errors import BatchError
-from anybatch.geometry._segmentation import decompress
+from anybatch.geometry import decode_run_lengths
 
 Box = tuple[float, float, float, float]
 Size = tuple[int, int]
@@ -89,7 +88,7 @@ def _run_length_problem(runs: Mapping[str, Any], size: Size | None) -> str | Non
         return f"has run lengths for {own[0]} x {own[1]}, in an image of {size[0]} x {size[1]}"
     if isinstance(counts, (str, bytes)):
         try:
-            counts = decompress(counts)
+            counts = decode_run_lengths(counts)
         except BatchError:
             counts = None
     if counts is None or not are_numbers(counts) or min(counts, default=0) < 0:

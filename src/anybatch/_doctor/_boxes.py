@@ -18,10 +18,10 @@ from math import isfinite
 from typing import Any
 
 from anybatch._backends import backend_of
+from anybatch._core import decode_raw
 from anybatch._doctor._annotations import Box, Size, as_box, brief, flaws_beside_the_box, name_of
 from anybatch._doctor._coco import Annotations
 from anybatch._doctor._flaws import Flaw
-from anybatch._dtypes import decode
 
 _COCO_KEYS = frozenset({"category_id", "image_id", "iscrowd", "segmentation", "bbox_mode"})
 _OVERHANG = 0.05
@@ -70,7 +70,7 @@ def _rows(value: Any, flaws: list[Flaw]) -> list[Box]:
     """The boxes that are four finite numbers, apart from padding. The malformed ones go to `flaws`."""
     boxes: list[Box] = []
     if backend := backend_of(value):
-        values = decode(backend.to_numpy(value), backend.dtype_name(value))
+        values = decode_raw(backend.to_numpy(value), backend.dtype_name(value))
         # NaN in an array has a finding of its own.
         boxes = [tuple(row) for row in values.reshape(-1, 4).tolist() if isfinite(sum(row))]
     else:

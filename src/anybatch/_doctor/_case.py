@@ -10,10 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anybatch._collate import Keep, Layout, Pad
-from anybatch._collate._column import Column
-from anybatch._collate._field import Field, Origin
-from anybatch._collate._layouts import source
+from anybatch._collate import Column, Field, Keep, Layout, Pad, SampleOrigin, source
+from anybatch._core import Array, Path, format_path, get_field
 from anybatch._doctor._finding import Finding, Severity
 from anybatch._doctor._flaws import Remark
 from anybatch._doctor._inspect import layout_at
@@ -24,11 +22,8 @@ from anybatch._doctor._scan import Scan, guarded
 from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._sources import Source
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
 from anybatch._loader import Collate
-from anybatch._paths import Path, spell
 from anybatch._sizes import Header, Seen, Survey, is_image_path, read_header
-from anybatch._tree import get
 
 Descriptions: TypeAlias = Mapping[int, str] | Callable[[int], str]
 """What a sample holds, by its index."""
@@ -114,7 +109,9 @@ class Case:
         rows = rows[:: len(rows) // _GLANCE + 1] if len(rows) else np.zeros(1, int)
         shapes = list(map(tuple, track.table[rows].clip(min=0).tolist()))
         layout = self.declared(track.path) or Pad()
-        field = Field(track.path[self.flattens :], [], layout, Origin((), None), rules=self.collator._rules)
+        field = Field(
+            track.path[self.flattens :], [], layout, SampleOrigin((), None), rules=self.collator._rules
+        )
         channel_axis = -3 if usual.typed == "image" else None
         return Column(field, shapes, usual.dtype or "float32", role=usual.typed, channel_axis=channel_axis)
 
@@ -135,7 +132,7 @@ class Case:
 
     def value(self, row: int, path: Path) -> Any:
         with suppress(Exception):
-            return get(self.sample(row), path)
+            return get_field(self.sample(row), path)
         return None
 
     def files(self, row: int, *, load: bool = True) -> list[str]:
@@ -230,7 +227,7 @@ class Case:
             Finding(
                 kind,
                 severity,
-                spell(path),
+                format_path(path),
                 message[0].upper() + message[1:],
                 indices,
                 tuple(files) if any(files) else (),

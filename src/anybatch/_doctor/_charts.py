@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 _CELLS = 36
 _SHADES = 5

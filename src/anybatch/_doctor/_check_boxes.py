@@ -6,14 +6,13 @@ import re
 from collections.abc import Mapping
 from functools import partial
 
+from anybatch._core import Array, get_field
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_records import report_topic
 from anybatch._doctor._ledger import Mark
 from anybatch._doctor._trace import Call, last_resize, trace
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
-from anybatch._tree import get
 
 _TOPICS = (
     "stale",
@@ -92,7 +91,7 @@ def _observe(case: Case, row: int) -> tuple[Call | None, Call | None]:
     sample, calls = trace(partial(case.sample, row), case.pipeline.steps)
     if sample is None:
         return None, None
-    shape = getattr(get(sample, case.image.path), "shape", tuple(case.image.table[row].tolist()))
+    shape = getattr(get_field(sample, case.image.path), "shape", tuple(case.image.table[row].tolist()))
     moves = (call for call in calls if _MOVES.search(call.step.name))
     return last_resize(calls, shape), next(moves, None)
 

@@ -12,15 +12,14 @@ from functools import partial
 import numpy as np
 
 from anybatch._backends import backend_of
-from anybatch._collate import MOST_CHANNELS, SHORTEST_SOUND
-from anybatch._collate._names import named
+from anybatch._collate import MOST_CHANNELS, SHORTEST_SOUND, named
+from anybatch._core import Array, dtype_kind
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._masks import channels_agree
 from anybatch._doctor._roles import plane
 from anybatch._doctor._sources import OnDisk, is_8_bit_png
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array, kind
 
 _MOST_CHECKED = 20
 _AT_THE_FILE = (
@@ -166,7 +165,7 @@ def _is_sound(track: Track, shapes: set[tuple[int, ...]]) -> bool:
 def _mono(track: Track, shapes: set[tuple[int, ...]]) -> tuple[str, str]:
     axes = {int(np.argmin(shape)) for shape in shapes if len(shape) == 2}
     dtypes = {group.form.dtype for group in track.groups if group.form.kind == "array"} - {""}
-    floats = all(kind(dtype) == "f" for dtype in dtypes)
+    floats = all(dtype_kind(dtype) == "f" for dtype in dtypes)
     if len(axes) > 1 or not floats or not fixes.can_index(track.usual):
         return (
             "If these are sounds, load each as floats, with its channels on one axis, and average them.",

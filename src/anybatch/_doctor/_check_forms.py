@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from anybatch._collate import MOST_CHANNELS, SHORTEST_SOUND
-from anybatch._collate._arithmetic import NUMPY
-from anybatch._collate._names import named
-from anybatch._collate._shape_checks import channel_check
+from anybatch._collate import MOST_CHANNELS, NUMPY, SHORTEST_SOUND, channel_check, named
+from anybatch._core import Array, dtype_kind, is_raw_dtype
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_channels import report_channels, report_colour_labels
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array, is_raw, kind
 
 
 def check_forms(case: Case) -> None:
@@ -108,14 +105,14 @@ def _other_dtype(case: Case, track: Track, rows: Array) -> None:
 
 def _common_dtype(track: Track, names: set[str]) -> str | None:
     """The dtype that holds all of `names`, if a number means the same in each of them."""
-    if any(is_raw(name) and name != "bfloat16" for name in names):
+    if any(is_raw_dtype(name) and name != "bfloat16" for name in names):
         return None
     widest = np.result_type(*("float32" if name == "bfloat16" else name for name in names)).name
-    integers = {name for name in names if kind(name) in "biu"}
+    integers = {name for name in names if dtype_kind(name) in "biu"}
     is_classes = track.role == "mask" or named(track.path) == "label"
     if not integers or track.role == "boxes":
         return widest
-    if integers == names and kind(widest) == "f":
+    if integers == names and dtype_kind(widest) == "f":
         return None  # uint64 beside a signed type.
     if is_classes:
         return widest if integers == names else None

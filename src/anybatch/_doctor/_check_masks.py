@@ -7,13 +7,13 @@ from contextlib import suppress
 
 import numpy as np
 
+from anybatch._core import Array
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._masks import WHITE, Content
 from anybatch._doctor._scan import guarded
 from anybatch._doctor._sources import OnDisk, is_8_bit_png
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
 
 _MOSTLY = 0.6
 _FEW, _NEARLY_ALL = 0.25, 0.9

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from anybatch._collate._arithmetic import NUMPY
-from anybatch._collate._shape_checks import order_checks
+from anybatch._collate import NUMPY, order_checks
+from anybatch._core import Array
 from anybatch._doctor._case import Case
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
 
 
 def check_axis_order(case: Case) -> None:

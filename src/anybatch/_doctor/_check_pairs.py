@@ -6,16 +6,12 @@ from itertools import combinations
 
 import numpy as np
 
-from anybatch._collate._arithmetic import NUMPY
-from anybatch._collate._names import named
-from anybatch._collate._shape_checks import images_of
-from anybatch._collate._shape_rules import unlike_image
+from anybatch._collate import NUMPY, images_of, named, unlike_image
+from anybatch._core import Array, Path
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_rotation import report_swapped
 from anybatch._doctor._names import inherited
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
-from anybatch._paths import Path
 
 _MOST_AXES = 48
 _NEARLY_ALL = 0.9

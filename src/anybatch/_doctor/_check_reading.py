@@ -8,14 +8,12 @@ from functools import partial
 
 import numpy as np
 
+from anybatch._core import Array, Path, first_few
 from anybatch._doctor._case import Case
 from anybatch._doctor._ledger import BRANCHES
 from anybatch._doctor._scan import guarded
 from anybatch._doctor._sources import OnDisk
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
-from anybatch._errors import some
-from anybatch._paths import Path
 from anybatch._sizes import is_image_path
 
 _FAILURES = {
@@ -120,7 +118,7 @@ def check_gaps(case: Case) -> None:
                 rows = np.flatnonzero(flags)
                 _gap(case, track, kind, rows, f"{track.name} {problem} {case.share(rows)}.")
     if case.source and (unused := case.source.unused):
-        message = f"No image has the name of {len(unused):,} of the label files: {some(unused, 3)}."
+        message = f"No image has the name of {len(unused):,} of the label files: {first_few(unused, 3)}."
         case.report("unused", "note", ("label",), (), message, advice="They are not read.", seen={})
 
 

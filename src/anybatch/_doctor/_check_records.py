@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from anybatch._core import Array, Path, first_few
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._coco import Coco
@@ -14,9 +15,6 @@ from anybatch._doctor._finding import Severity
 from anybatch._doctor._flaws import Remark
 from anybatch._doctor._names import annotations_of
 from anybatch._doctor._skipped import counted
-from anybatch._dtypes import Array
-from anybatch._errors import some
-from anybatch._paths import Path
 
 
 class Topic(NamedTuple):
@@ -266,7 +264,7 @@ def _remarks_on_the_file(case: Case, coco: Coco) -> None:
         advice = "Loaders pass over them, so their objects are lost. Add their images, or remove them."
         case.remark(Remark("record", "warning", message, advice, orphans), _ANNOTATIONS)
     if coco.content.absent:
-        keys = some([f'"{key}"' for key in coco.content.absent])
+        keys = first_few([f'"{key}"' for key in coco.content.absent])
         advice = "pycocotools and most detection datasets read these keys. Add them if yours does."
         case.report("record", "note", _ANNOTATIONS, (), f"No record has {keys}.", advice=advice, seen={})
     if coco.unlisted:

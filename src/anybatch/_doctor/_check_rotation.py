@@ -19,6 +19,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from anybatch._core import Array, import_optional
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case, Descriptions
 from anybatch._doctor._coco import Coco
@@ -28,8 +29,6 @@ from anybatch._doctor._names import size_on_record
 from anybatch._doctor._scan import guarded
 from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
-from anybatch._errors import require
 from anybatch._sizes import Header
 
 Way: TypeAlias = Literal["stored", "upright", "unknown"]
@@ -249,7 +248,7 @@ def _how_loaded(case: Case, image: Track, turned: dict[int, int]) -> Way:
 
 
 def _compare(value: object, file: str, orientation: int) -> Way:
-    pillow, operations = require("PIL.Image", extra="images"), require("PIL.ImageOps", extra="images")
+    pillow, operations = import_optional("PIL.Image"), import_optional("PIL.ImageOps")
     with pillow.open(file) as stored:
         stored.draft(None, (8 * _SIDE, 8 * _SIDE))  # A JPEG then decodes at a fraction of its size.
         ways = {

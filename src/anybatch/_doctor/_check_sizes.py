@@ -9,8 +9,9 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from anybatch._backends._base import Shape
+from anybatch._backends import Shape
 from anybatch._collate import SMALLEST_SIDE
+from anybatch._core import Array, Path, dtype_kind, first_few
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._case import Case
 from anybatch._doctor._even_sizes import even_sizes
@@ -18,9 +19,6 @@ from anybatch._doctor._inspect import Inspector
 from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._trace import Call, blame, last_resize, sides, trace
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array, kind
-from anybatch._errors import some
-from anybatch._paths import Path
 
 _PADDLEDET = (
     " In PaddleDetection's own reader use PadGT or `collate_batch: false`; PadBatch pads images only."
@@ -99,7 +97,7 @@ def _changing(case: Case, track: Track) -> bool:
         return False
     row = next(iter(changed))
     names = [case.all_tracks[path].name for path in partners(case, track.path)]
-    fields = track.name + (f" and {some(names)}" if names else "")
+    fields = track.name + (f" and {first_few(names)}" if names else "")
     message = f"The size of {fields} changes from one read of a sample to the next."
     advice, fix, details = _EVEN_OUT, "", []
     if found := _responsible(case, track, row):
@@ -228,7 +226,7 @@ def _few_differ(case: Case, track: Track) -> bool:
 
 def _can_trim(case: Case, track: Track) -> bool:
     """Whether the last row can go. A token there ends the text, and another field may match or index it."""
-    is_measured = track.role in ("image", "mask") or kind(track.usual.dtype or "int64") == "f"
+    is_measured = track.role in ("image", "mask") or dtype_kind(track.usual.dtype or "int64") == "f"
     if (
         not is_measured
         or track.usual.kind == "numbers"
@@ -310,7 +308,7 @@ def note_ragged(case: Case) -> None:
                 "Stock collators can only stack, so use the loader call, which pads.",
             )
         if others:
-            names = some([case.all_tracks[path].name for path in others], 6)
+            names = first_few([case.all_tracks[path].name for path in others], 6)
             message += f" {names} {'vary' if others[1:] else 'varies'} with it."
         if track.role == "boxes" and hasattr(case.dataset, "roidbs"):
             advice += _PADDLEDET

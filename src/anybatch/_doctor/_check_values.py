@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from anybatch._collate._names import named
+from anybatch._collate import named
+from anybatch._core import Array
 from anybatch._doctor._case import Case
 from anybatch._doctor._track import Track
-from anybatch._dtypes import Array
 
 
 def check_values(case: Case) -> None:

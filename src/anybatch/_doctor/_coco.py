@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from anybatch._core import BatchError
 from anybatch._doctor._annotations import Size, brief
 from anybatch._doctor._coco_file import ImageRecord, parse_coco
 from anybatch._doctor._flaws import Flaw
@@ -14,7 +15,6 @@ from anybatch._doctor._listing import Location
 from anybatch._doctor._locate import Locator, is_foreign, likeliest_folder
 from anybatch._doctor._skipped import counted
 from anybatch._doctor._sources import Folder, OnDisk, Source
-from anybatch._errors import BatchError
 from anybatch._sizes import Header
 
 

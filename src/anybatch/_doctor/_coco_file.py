@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from anybatch._core import BatchError
 from anybatch._doctor._annotations import Size, brief, name_of
 from anybatch._doctor._flaws import Flaw
 from anybatch._doctor._listing import Location
-from anybatch._errors import BatchError
 
 _NEEDED = ("id", "bbox", "category_id")
 """Keys that every annotation needs once any has them."""

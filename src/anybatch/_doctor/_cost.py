@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from anybatch._core import Array
 from anybatch._loader import BatchSampler
-from anybatch._plan._stats import measure
-from anybatch._plan._table import Array, distinct, read_table, round_up
+from anybatch._plan import distinct, measure_plan, read_table, round_up
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def as_planned(name: str, sizes: Mapping[Any, Array], **options: Any) -> Cost:
     sampler = BatchSampler(sizes, rank=0, world_size=1, **options)
     # `sampler.stats()` would plan a second epoch, for a figure that is not shown.
     planner, plan = sampler._planner, sampler._plan()
-    stats, batches = measure(planner, plan, plan), plan.batches
+    stats, batches = measure_plan(planner, plan, plan), plan.batches
     rows, tops = planner.rows(batches), batches.tops(planner.padded)
     worst = int((rows * planner.schema.elements(tops)).argmax())
     largest = [tops[field.axes, worst].tolist() for field in planner.schema.fields]

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from anybatch._collate._layouts import source
+from anybatch._collate import source
+from anybatch._core import first_few, format_path
 from anybatch._doctor._case import Case
 from anybatch._doctor._coco import Coco
 from anybatch._doctor._scan import STREAM_SAMPLES, STREAM_SECONDS
 from anybatch._doctor._skipped import Skipped, counted
 from anybatch._doctor._sources import Source
-from anybatch._errors import some
-from anybatch._paths import spell
 
 STOPS = {
     "limit": "as far as the limit",
@@ -25,7 +24,7 @@ def what_was_checked(case: Case) -> tuple[str, ...]:
         checked = ["types and shapes"]
         for role, words in (("mask", "the classes in"), ("boxes", "the boxes in")):
             if names := [track.name for track in case.tracks if track.role == role]:
-                checked.append(f"{words} {some(names)}")
+                checked.append(f"{words} {first_few(names)}")
         checked.append("NaN and infinity in floats")
         return tuple(checked)
     checked = case.source.checked(case.count)
@@ -46,18 +45,18 @@ def what_was_skipped(case: Case) -> tuple[Skipped, ...]:
     for path, _, rows, _ in case.ledger.marked("frames"):
         files = tuple(filter(None, (case.file(row, path, load=False) for row in rows.tolist())))
         message = f"All but the first frame of the animations or stacks in {case.share(rows)}."
-        skipped.append(Skipped("pixels", message, spell(path), files))
+        skipped.append(Skipped("pixels", message, format_path(path), files))
     visible = {track.path: track for track in case.tracks}
     for path, reason in case.ledger.unread.items():
         if path in visible:
             skipped.append(
-                Skipped("field", f"The values of {visible[path].name}, which {reason}.", spell(path))
+                Skipped("field", f"The values of {visible[path].name}, which {reason}.", format_path(path))
             )
     for path in sorted(case.kept, key=repr):
         has_parts = any(other[:-1] == path for other in case.all_tracks if other)
         if path in visible and has_parts:
             message = f"The fields inside {visible[path].name}, which is kept as a list."
-            skipped.append(Skipped("field", message, spell(path)))
+            skipped.append(Skipped("field", message, format_path(path)))
     return (*skipped, *case.skipped)
 
 

@@ -15,13 +15,13 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from anybatch._core import BatchError, first_few, import_optional
 from anybatch._doctor._annotations import brief
 from anybatch._doctor._example import Feature, parse_example
 from anybatch._doctor._flaws import Flaw, Sample
 from anybatch._doctor._skipped import Skipped, counted
 from anybatch._doctor._sources import OnDisk, Source
 from anybatch._doctor._tfrecord import RecordFile, begins_as_records
-from anybatch._errors import BatchError, require, some
 
 _IMAGE, _NAME, _HEIGHT, _WIDTH = "image/encoded", "image/filename", "image/height", "image/width"
 _OBJECT = "image/object/"
@@ -86,7 +86,7 @@ class DetectionRecords(Source):
         if not any(begins_as_records(file.path) for file in self._files):
             raise BatchError(f"{self._files[0].path} is not a TFRecord file: it does not begin as one.")
         if empty:
-            message = f"{counted(len(empty), 'file')} with no record: {some(empty, 3)}."
+            message = f"{counted(len(empty), 'file')} with no record: {first_few(empty, 3)}."
             self.skipped += (Skipped("files", message, files=tuple(empty)),)
         self.skipped += tuple(_absent_shards(files))
         self._check_features()
@@ -101,11 +101,11 @@ class DetectionRecords(Source):
         if parsed and _IMAGE not in keys:
             raise BatchError(
                 f"The records in {self.title} are not those of the Object Detection API: they have no "
-                f'"{_IMAGE}", but {some([brief(key) for key in sorted(keys)], 8) or "no features at all"}.\n'
+                f'"{_IMAGE}", but {first_few([brief(key) for key in sorted(keys)], 8) or "no features at all"}.\n'
                 "Parse them, and give the doctor that dataset:\n  ab.doctor(dataset.map(parse))"
             )
         if others := sorted(keys - _KINDS.keys()):
-            self.skipped += (Skipped("annotations", f"The features {some(others)}."),)
+            self.skipped += (Skipped("annotations", f"The features {first_few(others)}."),)
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -179,7 +179,7 @@ def _absent_shards(files: Sequence[str]) -> Iterator[Skipped]:
 
 def _flaws_of_image(image: Embedded, values: Mapping[str, list[Any]]) -> Iterator[Flaw]:
     try:
-        with require("PIL.Image", extra="images").open(image.stream()) as picture:
+        with import_optional("PIL.Image").open(image.stream()) as picture:
             size, file_format = (picture.height, picture.width), picture.format
     except Exception:
         return  # The scan opens it next, and reports why it cannot.

@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anybatch._collate._layouts import source
-from anybatch._collate._names import named
+from anybatch._collate import named, source
+from anybatch._core import dtype_kind
 from anybatch._doctor._case import Case
 from anybatch._doctor._trace import Call, sides
 from anybatch._doctor._track import Track
-from anybatch._dtypes import kind
 
 
 class _Step(NamedTuple):
@@ -83,7 +82,7 @@ def _label_fill(case: Case, masks: list[Track]) -> int | None:
     for track in masks:
         dtype = track.usual.dtype
         # Labels are often 8 bits until the last step widens them.
-        if kind(dtype) not in "iu" or not 0 <= case.ignore_index <= min(np.iinfo(dtype).max, 255):
+        if dtype_kind(dtype) not in "iu" or not 0 <= case.ignore_index <= min(np.iinfo(dtype).max, 255):
             return None
     return case.ignore_index
 

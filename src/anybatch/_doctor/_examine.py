@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import Layout, Pad, refuse_table
-from anybatch._collate._layouts import source
+from anybatch._collate import Layout, Pad, refuse_table, source
+from anybatch._core import BatchError, Path, format_path, import_optional
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_boxes import check_boxes
 from anybatch._doctor._check_forms import check_forms
@@ -49,9 +49,7 @@ from anybatch._doctor._scan import is_stream, length_of, scan, stand_in
 from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._track import Track
 from anybatch._doctor._videos import Videos
-from anybatch._errors import BatchError, require
 from anybatch._loader import Collate
-from anybatch._paths import Path, spell
 from anybatch._sizes import Axes
 
 _CHECKS = (
@@ -144,7 +142,7 @@ def examine(dataset: Any, options: Options) -> Report:
         first = source(os.fspath(dataset) if is_one else list(map(os.fspath, dataset)))
         dataset = open_source(dataset, options.labels, options.images, options.decode, options.limit)
         if not isinstance(dataset, Videos):
-            require("PIL.Image", extra="images")
+            import_optional("PIL.Image")
         name = dataset.title
     elif options.decode or options.labels or options.images:
         raise TypeError("labels, images and decode go with the path of a folder or of a file.")
@@ -238,7 +236,7 @@ def _summary(case: Case, track: Track) -> FieldSummary:
 
     def linked(axis: int) -> tuple[tuple[str | Path, int], ...]:
         groups = (group for group in case.links if (track.path, axis) in group)
-        return tuple((spell(path), at) for group in groups for path, at in group if path != track.path)
+        return tuple((format_path(path), at) for group in groups for path, at in group if path != track.path)
 
     names = {"picture": f"{usual.mode} image", "entries": "list", "empty": "list", "none": "None"}
     names["sparse"] = f"sparse {usual.dtype}"

@@ -12,16 +12,14 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of
+from anybatch._core import Array, Path, decode_raw, import_optional, parse_path
 from anybatch._doctor._case import Case
 from anybatch._doctor._cost import random_order
 from anybatch._doctor._finding import Finding
 from anybatch._doctor._roles import plane
 from anybatch._doctor._scan import guarded
 from anybatch._doctor._sources import OnDisk
-from anybatch._dtypes import Array, decode
-from anybatch._errors import require
 from anybatch._loader import BatchSampler
-from anybatch._paths import Path, parse
 from anybatch._sizes import Axes
 
 BUCKETS = 8
@@ -114,7 +112,7 @@ class Exhibits:
 
     def thumbnails(self, finding: Finding, row: int) -> list[str]:
         """The sample's image and, if the finding is about a mask, that too."""
-        case, path = self.case, parse(finding.path)
+        case, path = self.case, parse_path(finding.path)
         track = case.all_tracks.get(path)
         paths = [case.image.path] if case.image else []
         paths += [path] if track and track.role in ("image", "mask") and path not in paths else []
@@ -122,7 +120,7 @@ class Exhibits:
 
     def thumbnail(self, row: int, path: Path) -> str | None:
         """A data URI, or None for a value that cannot be read or drawn."""
-        pillow, role = require("PIL.Image", extra="report"), self.case.all_tracks[path].role
+        pillow, role = import_optional("PIL.Image"), self.case.all_tracks[path].role
         with suppress(Exception), guarded(), np.errstate(all="ignore"):
             picture = pillow.fromarray(pixels_of(self.case.value(row, path), role == "mask"))
             picture.thumbnail((_SIDE, _SIDE))
@@ -135,7 +133,7 @@ def pixels_of(value: Any, mask: bool) -> Array:
     """An image, a mask or a slice of a volume as 8-bit colour, small enough to work on."""
     value = value.open() if isinstance(value, OnDisk) else value
     if backend := backend_of(value):
-        values = decode(backend.to_numpy(value), backend.dtype_name(value))
+        values = decode_raw(backend.to_numpy(value), backend.dtype_name(value))
     else:
         values = np.asarray(value if mask or value.mode[0] in "IF" else value.convert("RGB"))
     values = np.moveaxis(values, plane(values.shape), (0, 1))

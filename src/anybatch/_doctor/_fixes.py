@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from textwrap import dedent
 
-from anybatch._collate._layouts import source
+from anybatch._collate import source
+from anybatch._core import dtype_kind
 from anybatch._doctor._ledger import Form
-from anybatch._dtypes import kind
 
 _NUMPY = "import numpy as np\n"
 _PILLOW = _NUMPY + "from PIL import Image\n"
@@ -107,7 +107,7 @@ def to_channels(form: Form, axis: int, count: int) -> str:
     if count != 1 or form.framework == "paddle":
         return ""
     mean = f"(image{_subscript(axis, 3, ':3')} / 3).sum({axis}){_subscript(axis, 3, 'None')}"
-    if kind(form.dtype) != "f":
+    if dtype_kind(form.dtype) != "f":
         mean += ".round()"
     body += [f"if image.shape[{axis}] < 3:", f"    return image{_subscript(axis, 3, ':1')}"]
     body += [f"grey = {mean}", f"return grey.{_cast(form)}(image.dtype)"]
@@ -201,7 +201,7 @@ def scale_boxes(form: Form, *, typed: bool) -> str:
         result = "return BoundingBoxes(scaled, format=boxes.format, canvas_size=tuple(after))"
         imports = "import torch\nfrom torchvision.tv_tensors import BoundingBoxes\n"
         return _function("boxes, before, after", scales, scaled, result, imports=imports)
-    dtype = form.dtype if kind(form.dtype or "int64") == "f" else "float32"
+    dtype = form.dtype if dtype_kind(form.dtype or "int64") == "f" else "float32"
     results = {
         "numpy": (_NUMPY, f"(np.reshape(boxes, (-1, 4)) * scale).astype({source(dtype)})"),
         "jax": ("import jax.numpy as jnp\n", f"boxes.reshape(-1, 4) * jnp.array(scale, {source(dtype)})"),

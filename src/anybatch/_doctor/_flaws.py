@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from anybatch._core import Path
 from anybatch._doctor._finding import Severity
-from anybatch._paths import Path
 
 
 class Flaw(NamedTuple):

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from anybatch._core import import_optional
 from anybatch._doctor._charts import commonest, histogram, size_map
 from anybatch._doctor._cost import cost_rows
 from anybatch._doctor._exhibits import BUCKETS, Exhibits
 from anybatch._doctor._finding import printable
 from anybatch._doctor._ledger import EXAMPLES
 from anybatch._doctor._text import MOST_FIELDS, MOST_FINDINGS, MOST_SKIPPED
-from anybatch._errors import require
 
 if TYPE_CHECKING:
     from anybatch._doctor._report import Report
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def render(report: Report, *, page: bool) -> str:
     """A whole document, or a fragment whose styles reach nothing around it."""
-    jinja = require("jinja2", extra="report")
+    jinja = import_optional("jinja2")
     environment = jinja.Environment(
         loader=jinja.PackageLoader("anybatch._doctor", "page"),
         autoescape=True,

@@ -14,13 +14,34 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of
-from anybatch._collate import MOST_CHANNELS, Drop, Fields, Keep
-from anybatch._collate._containers import as_dict, container_of, holds_objects
-from anybatch._collate._field import Field, Origin
-from anybatch._collate._kinds import kind_of
-from anybatch._collate._names import key_has, named
-from anybatch._collate._numbers import NotNumbers, to_array
-from anybatch._collate._unwrap import unwrap
+from anybatch._collate import (
+    MOST_CHANNELS,
+    Drop,
+    Field,
+    Fields,
+    Keep,
+    NotNumbers,
+    SampleOrigin,
+    as_dict,
+    container_of,
+    holds_objects,
+    key_has,
+    kind_of,
+    named,
+    to_array,
+    unwrap,
+)
+from anybatch._core import (
+    Array,
+    BatchError,
+    Path,
+    check_depth,
+    children,
+    decode_raw,
+    dtype_kind,
+    import_optional,
+    is_number,
+)
 from anybatch._doctor._boxes import flaws_of_boxes
 from anybatch._doctor._coco import Annotations
 from anybatch._doctor._flaws import Sample
@@ -30,12 +51,8 @@ from anybatch._doctor._masks import WHITE, channels_agree, content_of
 from anybatch._doctor._roles import plane, role_of
 from anybatch._doctor._sources import OnDisk
 from anybatch._doctor._sparse import Sparse, as_sparse
-from anybatch._dtypes import Array, decode, kind
-from anybatch._errors import BatchError, require
 from anybatch._loader import Collate
-from anybatch._paths import Path
 from anybatch._sizes import Header, is_image_path, read_header
-from anybatch._tree import check_depth, children, is_number
 
 _NONE, _ENTRIES, _TUPLE, _MAPPING = (
     Form("none"),
@@ -153,14 +170,17 @@ class Inspector:
         dtype = backend.dtype_name(sparse.values)
         form = _form("sparse", len(sparse.shape), dtype, "", sparse.library)
         self.ledger.add(self._row, path, form, sparse.shape)
-        if kind(dtype) in "fc" and (values := self._on_host(path, sparse.values, backend, dtype)) is not None:
+        if (
+            dtype_kind(dtype) in "fc"
+            and (values := self._on_host(path, sparse.values, backend, dtype)) is not None
+        ):
             self._nonfinite(path, values)
 
     def _on_host(self, path: Path, value: Any, backend: Any, dtype: str) -> Array | None:
         if type(value) is np.ndarray:
             return value
         try:
-            return decode(backend.to_numpy(value), dtype)
+            return decode_raw(backend.to_numpy(value), dtype)
         except (TypeError, ValueError, RuntimeError):  # Quantised, 8-bit floats, or on the meta device.
             self.ledger.unread[path] = f"holds {dtype} values that NumPy cannot read"
             return None
@@ -219,7 +239,7 @@ class Inspector:
             backend = backend_of(value)
             assert backend is not None
             dtype = backend.dtype_name(value)
-            self._arrays[key] = backend, dtype, kind(dtype), backend.role(value)
+            self._arrays[key] = backend, dtype, dtype_kind(dtype), backend.role(value)
         backend, dtype, family, typed = self._arrays[key]
         shape = () if getattr(value, "is_nested", False) else tuple(value.shape)
         if family not in "biufc" or None in shape:
@@ -291,7 +311,7 @@ class Inspector:
             self._note_header(path, header)
         if role == "mask" and self.judge_labels:
             values = np.asarray(value.open() if isinstance(value, OnDisk) else value)
-            self._values(path, values, kind(dtype), role)
+            self._values(path, values, dtype_kind(dtype), role)
             if header.format == "JPEG":
                 self.ledger.mark(self._row, ("jpeg", path, ""))
         elif mode == "F" and (not isinstance(value, OnDisk) or value.decode):
@@ -353,7 +373,7 @@ def _plain(path: Path, value: Any) -> Any:
         return list(value)
     if container_of(value) == "graph":
         return as_dict(value)
-    field = Field(path, [value], None, Origin([0], None))
+    field = Field(path, [value], None, SampleOrigin([0], None))
     with suppress(BatchError):
         unwrap(field)
     return field.values[0]
@@ -369,5 +389,5 @@ def _list_form(what: str, dtype: np.dtype[Any]) -> Form:
 
 @cache
 def _bands(mode: str) -> tuple[int, str]:
-    described = require("PIL.ImageMode", extra="images").getmode(mode)
+    described = import_optional("PIL.ImageMode").getmode(mode)
     return len(described.bands), np.dtype(described.typestr).name

@@ -13,20 +13,30 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import MOST_CHANNELS, Context, Flatten, Keep, Layout, Pad
-from anybatch._collate._advice import graph_layouts, in_step, is_indices, is_tokens
-from anybatch._collate._column import COLOUR_MODES, empty_like
-from anybatch._collate._containers import as_dict, container_of
-from anybatch._collate._names import key_has, named
+from anybatch._collate import (
+    COLOUR_MODES,
+    MOST_CHANNELS,
+    Context,
+    Flatten,
+    Keep,
+    Layout,
+    Pad,
+    as_dict,
+    container_of,
+    empty_like,
+    graph_layouts,
+    in_step,
+    is_indices,
+    is_tokens,
+    key_has,
+    named,
+)
+from anybatch._core import BatchError, Path, dtype_kind, map_leaves
 from anybatch._doctor._case import Case
 from anybatch._doctor._check_sizes import partners
 from anybatch._doctor._masks import WHITE
 from anybatch._doctor._roles import plane
 from anybatch._doctor._track import Track
-from anybatch._dtypes import kind
-from anybatch._errors import BatchError
-from anybatch._paths import Path
-from anybatch._tree import map_leaves
 
 _NO_CLASS = -100
 _MARKS_DATA = r"(attention|attn|pixel|image|img|valid)_mask$|^(is_)?valid$"
@@ -132,7 +142,7 @@ def _complete(case: Case, track: Track, layout: Pad, masks: dict[Path, str]) -> 
     dtype, remark = layout.dtype or track.usual.dtype or "float32", ""
     unfilled = layout.fill is None and case.collator.fill is None and not _is_typed_image(track)
     fill_marks = False
-    if "fill" in case.changes.get(track.path, {}) or (unfilled and kind(dtype) in "iu"):
+    if "fill" in case.changes.get(track.path, {}) or (unfilled and dtype_kind(dtype) in "iu"):
         fill, remark, fill_marks = _fill(case, track)
         fits = np.iinfo(dtype).min <= fill <= np.iinfo(dtype).max
         layout = replace(layout, fill=fill, dtype=layout.dtype if fits else "int64")
@@ -167,7 +177,7 @@ def _with_mask(case: Case, track: Track, layout: Pad) -> tuple[Pad, str]:
             return layout, str(other[-1])
     parent = case.all_tracks.get(path[:-1]) if path else None
     in_dict = parent is not None and parent.usual.kind == "mapping"
-    is_whole = kind(layout.dtype or track.usual.dtype or "float32") in "iu"
+    is_whole = dtype_kind(layout.dtype or track.usual.dtype or "float32") in "iu"
     # In a tuple, a mask is one more value to unpack. An image or a sound does without.
     if not in_dict and (track.role == "image" or (not is_whole and _has_default(case, track))):
         return layout, ""

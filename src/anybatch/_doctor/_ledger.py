@@ -9,8 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._paths import Path
+from anybatch._core import Array, Path
 
 EXAMPLES = 5
 MOST_PATHS = 500

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
+from anybatch._core import BatchError, first_few
 from anybatch._doctor._skipped import Skipped, counted
-from anybatch._errors import BatchError, some
 from anybatch._sizes import is_image_path
 
 Location: TypeAlias = str | os.PathLike[str]
@@ -90,7 +90,7 @@ def unopened(root: Location, files: Iterable[str], closed: Sequence[str] = ()) -
 
     def named(paths: Sequence[str]) -> str:
         shown = [os.path.relpath(path, root) for path in paths[:3]]
-        return some([*shown, *paths[3:]], 3)
+        return first_few([*shown, *paths[3:]], 3)
 
     skipped = []
     if annotations:
@@ -110,7 +110,7 @@ def unopened(root: Location, files: Iterable[str], closed: Sequence[str] = ()) -
         skipped.append(Skipped("files", message, files=tuple(images)))
     if others:
         suffixes = sorted({os.path.splitext(file)[1].lower() or "no suffix" for file in others})
-        message = f"{counted(len(others), 'file')} of another type ({some(suffixes)}): {named(others)}."
+        message = f"{counted(len(others), 'file')} of another type ({first_few(suffixes)}): {named(others)}."
         skipped.append(Skipped("files", message, files=tuple(others)))
     if closed:
         message = f"{counted(len(closed), 'folder')}, hidden or not readable: {named(closed)}."

@@ -18,8 +18,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from anybatch._collate import MOST_CHANNELS
+from anybatch._core import Array
 from anybatch._doctor._roles import plane
-from anybatch._dtypes import Array
 
 WHITE = 255
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from anybatch._collate._names import named
+from anybatch._collate import named
+from anybatch._core import leaves
 from anybatch._doctor._scan import length_of
 from anybatch._doctor._sources import Source
 from anybatch._sizes import is_image_path
-from anybatch._tree import leaves
 
 _FILE = re.compile(r"[^\n]{1,400}\.[A-Za-z][A-Za-z0-9]{1,4}")
 

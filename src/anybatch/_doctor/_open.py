@@ -7,7 +7,8 @@ import mmap
 import os
 from collections.abc import Sequence
 
-from anybatch._collate._layouts import source
+from anybatch._collate import source
+from anybatch._core import BatchError, first_few
 from anybatch._doctor._coco import Coco
 from anybatch._doctor._detection_records import DetectionRecords
 from anybatch._doctor._listing import Listing, Location, is_video_path, list_folder, unopened
@@ -16,7 +17,6 @@ from anybatch._doctor._skipped import Skipped, counted
 from anybatch._doctor._sources import Folder, Source
 from anybatch._doctor._tfrecord import begins_as_records, is_named_as_records
 from anybatch._doctor._videos import Videos
-from anybatch._errors import BatchError, some
 
 _LISTS = (".txt", ".list", ".lst", ".csv", ".tsv")
 _MOST_SEARCHED = 64
@@ -48,7 +48,7 @@ def open_source(
         opened = _open_path(os.fspath(location), labels, images, decode, limit)
     else:
         shards = [os.fspath(shard) for shard in location]
-        opened = DetectionRecords(some(shards, 2), shards, decode, limit)
+        opened = DetectionRecords(first_few(shards, 2), shards, decode, limit)
     if labels is not None and not os.path.isdir(opened.title):
         raise BatchError(f"labels goes with a folder of images. {opened.title} is none.")
     if images is not None and not isinstance(opened, (Coco, ListFile)):
@@ -73,7 +73,7 @@ def _open_path(
             return Videos(path, matches, decode)
         if shards := list(filter(_is_shard, matches)):
             return DetectionRecords(path, shards, decode, limit)
-        raise BatchError(f"{path} matches {some(matches, 3)}. A pattern goes with TFRecords or videos.")
+        raise BatchError(f"{path} matches {first_few(matches, 3)}. A pattern goes with TFRecords or videos.")
     if is_video_path(path):
         return Videos(path, [path], decode)
     if path.lower().endswith(".json"):

@@ -17,13 +17,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anybatch._collate._layouts import source
+from anybatch._collate import source
+from anybatch._core import BatchError, first_few
 from anybatch._doctor._flaws import Remark
 from anybatch._doctor._listing import Location
 from anybatch._doctor._locate import likeliest_folder
 from anybatch._doctor._skipped import Skipped, counted
 from anybatch._doctor._sources import OnDisk, Source
-from anybatch._errors import BatchError, some
 from anybatch._sizes import IMAGE_SUFFIXES, Header, is_image_path
 
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
@@ -188,7 +188,7 @@ class ListFile(Pairs):
         return [f"the lines of {self.file}", *super().checked(count)]
 
     def leave_out(self, rows: Sequence[int]) -> str:
-        lines = some([self._numbers[row] for row in rows], 20)
+        lines = first_few([self._numbers[row] for row in rows], 20)
         return f"Until then, take {'lines' if len(rows) > 1 else 'line'} {lines} out of {self.file}."
 
 

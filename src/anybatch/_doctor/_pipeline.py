@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._random import preserved_random_state
+from anybatch._core import preserved_random_state
 
 _MOST_OBJECTS = 5000
 _LONGEST_PIPELINE = 100

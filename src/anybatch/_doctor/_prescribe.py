@@ -11,15 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import Layout
-from anybatch._collate._layouts import source
-from anybatch._collate._learn import learn, rehearse
+from anybatch._collate import Layout, learn, rehearse, source
+from anybatch._core import BatchError, Path, format_path
 from anybatch._doctor._case import Case
 from anybatch._doctor._finding import Finding, printable
 from anybatch._doctor._layouts import Layouts
-from anybatch._errors import BatchError
 from anybatch._loader import Collate
-from anybatch._paths import Path, spell
 
 _REHEARSED = 12
 _LISTED = 20
@@ -49,7 +46,9 @@ def check_layouts(case: Case, layouts: Mapping[Path, Layout], samples: Mapping[i
     """Have the collator itself judge some samples of every form, for faults that no other check knows."""
     if not samples:
         return
-    collator = Collate({spell(path): layout for path, layout in layouts.items()}, fill=case.collator.fill)
+    collator = Collate(
+        {format_path(path): layout for path, layout in layouts.items()}, fill=case.collator.fill
+    )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -112,7 +111,7 @@ def loader_call(
     for path, layout in layouts.by_path.items():
         if path in layouts.remarks:
             entries.append(f"# {printable(layouts.remarks[path])}")
-        entries.append(f"{source(spell(path))}: ab.{layout!r},")
+        entries.append(f"{source(format_path(path))}: ab.{layout!r},")
     table = "{\n" + "".join(f"    {entry}\n" for entry in entries) + "}"
     fill = [f"fill={source(case.collator.fill)}"] * (case.collator.fill is not None)
     options = ["layouts=layouts"] * bool(entries) + fill
@@ -136,7 +135,7 @@ def loader_call(
     elif framework in ("tensorflow", "jax"):
         order = ["bucket=True"] * (bucket_by is not None)
         if bucket_by and framework == "tensorflow":
-            order = [f"bucket_by={source(spell(bucket_by))}"]
+            order = [f"bucket_by={source(format_path(bucket_by))}"]
         lines += [f"loader = ab.{framework}.batch({', '.join(['dataset', size, *order, *options])})"]
     else:
         lines += [f"collate = ab.Collate({', '.join(['layouts'] * bool(entries) + fill)})"]

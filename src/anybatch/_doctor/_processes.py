@@ -14,7 +14,7 @@ from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from itertools import islice
 from typing import Any, TypeVar
 
-from anybatch._errors import worker_died
+from anybatch._core import worker_died
 
 Result = TypeVar("Result")
 

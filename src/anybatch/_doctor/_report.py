@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from anybatch._core import Path
 from anybatch._doctor._cost import Cost
 from anybatch._doctor._coverage import STOPS
 from anybatch._doctor._finding import SEVERITIES, Finding
 from anybatch._doctor._skipped import Skipped
 from anybatch._doctor._text import as_text
-from anybatch._paths import Path
 
 if TYPE_CHECKING:
     from anybatch._doctor._exhibits import Exhibits

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from anybatch._collate import MOST_CHANNELS, SMALLEST_SIDE
-from anybatch._collate._names import key_has, named
-from anybatch._dtypes import kind
-from anybatch._paths import Path
+from anybatch._collate import MOST_CHANNELS, SMALLEST_SIDE, key_has, named
+from anybatch._core import Path, dtype_kind
 
 
 def plane(shape: Sequence[int]) -> tuple[int, int]:
@@ -29,7 +27,7 @@ def role_of(path: Path, shape: tuple[int, ...], dtype: str, *, picture: bool, af
     height, width = plane(shape)
     large = picture or min(shape[height], shape[width]) >= SMALLEST_SIDE
     channels = 1 if rank == 2 else shape[-1] if width < rank - 1 else shape[-3]
-    whole = kind(dtype) in "biu"
+    whole = dtype_kind(dtype) in "biu"
     if name == "label":
         is_map = channels == 1 and (rank > 2 or key_has(path, "mask|seg"))
         return "mask" if large and (whole or is_map) else ""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from anybatch._paths import Path
+from anybatch._core import Path
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from anybatch._core import BatchError, first_few, import_optional
 from anybatch._doctor._annotations import brief
 from anybatch._doctor._coco_file import load_coco, pixels
 from anybatch._doctor._flaws import Remark
 from anybatch._doctor._listing import Listing, Location, list_folder, unopened
 from anybatch._doctor._skipped import Skipped
-from anybatch._errors import BatchError, require, some
 from anybatch._sizes import IMAGE_SUFFIXES, Header
 
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND", "GIF": b"\x00;"}
@@ -44,7 +44,7 @@ class OnDisk:
 
     def open(self) -> Any:
         # Importing PaddleDetection has Pillow accept a file that is cut short.
-        settings: Any = require("PIL.ImageFile", extra="images")
+        settings: Any = import_optional("PIL.ImageFile")
         is_lenient, settings.LOAD_TRUNCATED_IMAGES = settings.LOAD_TRUNCATED_IMAGES, False
         try:
             with self._opened() as image:
@@ -57,7 +57,7 @@ class OnDisk:
 
     @contextmanager
     def _opened(self) -> Iterator[Any]:
-        pillow = require("PIL.Image", extra="images")
+        pillow = import_optional("PIL.Image")
         with self.stream() as stream:
             try:
                 image = pillow.open(stream)
@@ -151,7 +151,7 @@ class Folder(Source):
             if not self.labels:
                 raise BatchError(
                     "No label file has the name of an image, so they cannot be paired.\n"
-                    f"  images: {some(self.images, 3)}\n  labels: {some(label_listing.images, 3)}"
+                    f"  images: {first_few(self.images, 3)}\n  labels: {first_few(label_listing.images, 3)}"
                 )
             self.unused = tuple(sorted(label_files - set(self.labels.values())))
         used = label_files.union(self.images)

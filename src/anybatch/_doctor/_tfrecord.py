@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 _HEAD = struct.Struct("<QI")
 _TAIL = 4

@@ -15,8 +15,8 @@ from math import prod
 from types import FrameType
 from typing import Any
 
-from anybatch._backends._base import Shape
-from anybatch._collate._kinds import kind_of
+from anybatch._backends import Shape
+from anybatch._collate import kind_of
 from anybatch._doctor._pipeline import Step
 from anybatch._doctor._roles import plane
 

@@ -8,10 +8,9 @@ from functools import cached_property
 
 import numpy as np
 
+from anybatch._core import Array, Path, format_path
 from anybatch._doctor._ledger import BRANCHES, Form, Group
 from anybatch._doctor._roles import plane
-from anybatch._dtypes import Array
-from anybatch._paths import Path, spell
 
 _ARRAYS = ("array", "picture")
 
@@ -25,7 +24,7 @@ class Track:
 
     @property
     def spelling(self) -> str | Path:
-        return spell(self.path)
+        return format_path(self.path)
 
     @property
     def name(self) -> str:

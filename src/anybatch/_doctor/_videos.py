@@ -8,10 +8,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from anybatch._core import Array, import_optional
 from anybatch._doctor._flaws import Flaw, Sample
 from anybatch._doctor._sources import Source
-from anybatch._dtypes import Array
-from anybatch._errors import require
 
 _UNKNOWN_LENGTHS = (0, 0xFFFFFFFF)
 _MATROSKA = b"\x1a\x45\xdf\xa3"
@@ -28,7 +27,7 @@ class Videos(Source):
     has_one_size = False
 
     def __init__(self, title: str, files: Sequence[str], decode: bool) -> None:
-        require("av", extra="video")
+        import_optional("av")
         self.title = self.root = title
         self.decode, self._files = decode, files
 
@@ -36,7 +35,7 @@ class Videos(Source):
         return len(self._files)
 
     def __getitem__(self, index: int) -> Sample:
-        av = require("av", extra="video")
+        av = import_optional("av")
         with open(self._files[index], "rb") as file:
             length = os.fstat(file.fileno()).st_size
             if not length:
@@ -98,7 +97,7 @@ class Videos(Source):
 def _to_rgb(frame: Any) -> Array:
     # PyAV 18 keeps the converter that a frame uses by itself, and a forked worker would wait for ever on its
     # threads. See test_workers_read_videos_after_this_process_has.
-    converter = require("av.video.reformatter", extra="video").VideoReformatter()
+    converter = import_optional("av.video.reformatter").VideoReformatter()
     pixels: Array = converter.reformat(frame, format="rgb24").to_ndarray()
     return pixels
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 Physical = Any
 """One of the framework's arrays, with a row for each sample."""

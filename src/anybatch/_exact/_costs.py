@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._backend import Backend, Rates
 from anybatch._exact._forms import Form
 from anybatch._exact._groups import Candidates

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 
 class Candidates(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._costs import Costs, Loop
 from anybatch._exact._forms import Form
 from anybatch._exact._groups import Candidates, candidate, tight_groups

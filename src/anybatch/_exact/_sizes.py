@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._spec import Spec
 from anybatch._exact._symbols import Dim, Expr, Memo, evaluate, symbol
 

@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anybatch._errors import BatchWarning
+from anybatch._core import BatchWarning
 from anybatch._loader._collate_fn import Collate
-from anybatch._plan import Cost, Multiples, Oversize, Sizes
+from anybatch._plan import CostFunction, Multiples, Oversize, Sizes
 
 
 class Planning(TypedDict, total=False):
@@ -21,7 +21,7 @@ class Planning(TypedDict, total=False):
     sizes: Sizes | str | os.PathLike[str] | None
     buffer_size: int | None
     budget: float | None
-    cost: Cost | None
+    cost: CostFunction | None
     multiple_of: Multiples | None
     max_shapes: int | None
     pack: Multiples | None

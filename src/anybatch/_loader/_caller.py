@@ -17,8 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anybatch._collate import PRIVATE_MEMORY, Allocator, Collator, Context, collate_samples
-from anybatch._errors import BatchError, some
-from anybatch._static import Filler
+from anybatch._core import BatchError, Filler, first_few
 
 Indices = Sequence[Hashable]
 
@@ -34,7 +33,7 @@ class Fetched:
 
     def describe(self) -> str:
         """What an error calls these samples."""
-        return "a batch" if self.indices is None else f"dataset indices {some(self.indices, 16)}"
+        return "a batch" if self.indices is None else f"dataset indices {first_few(self.indices, 16)}"
 
     def collate(self, collator: Collator) -> Any:
         """The batch in private memory, for a loader that takes no `collate_fn`."""

@@ -4,7 +4,7 @@ import warnings
 from dataclasses import replace
 
 from anybatch._collate import Pack
-from anybatch._errors import BatchWarning
+from anybatch._core import BatchWarning
 from anybatch._loader._collate_fn import Collate
 from anybatch._plan import ShortBatches
 

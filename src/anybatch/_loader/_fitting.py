@@ -10,15 +10,12 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import Pad
-from anybatch._dtypes import Array
-from anybatch._errors import BatchWarning
+from anybatch._core import Array, BatchWarning, Path, format_path, no_such_path, parse_path, path_matches
 from anybatch._loader._collate_fn import Collate
 from anybatch._loader._layouts import Budget, Link, with_budget, with_layouts
 from anybatch._loader._sampler import BatchSampler
-from anybatch._paths import Path, matches, parse, spell
 from anybatch._plan import Multiples, Schema
 from anybatch._sizes import Axes, Survey
-from anybatch._tree import no_such_path
 
 
 def link_field(survey: Survey, name: Hashable, path: Path, axes: Axes) -> Link:
@@ -32,10 +29,10 @@ def match_fields(survey: Survey, schema: Schema, probed: Array) -> list[Link]:
         paths = sorted(survey.tables, key=survey.weight, reverse=True)
         if schema.named:
             # A name that is no field is a measure of the user's own, unless it looks like a slip.
-            paths = [path for path in paths if matches(parse(field.name), path)]  # type: ignore[arg-type]
-            names = [str(spell(path)) for path in survey.tables]
+            paths = [path for path in paths if path_matches(parse_path(field.name), path)]  # type: ignore[arg-type]
+            names = [str(format_path(path)) for path in survey.tables]
             if not paths and get_close_matches(str(field.name), names, 1, 0.8):
-                raise no_such_path(parse(field.name), list(survey.tables))  # type: ignore[arg-type]
+                raise no_such_path(parse_path(field.name), list(survey.tables))  # type: ignore[arg-type]
         equal = {path: survey.axes_equal_to(path, probed[field.axes].T) for path in paths}
         found = [link_field(survey, field.name, path, axes) for path, axes in equal.items() if axes]
         if not found:
@@ -96,7 +93,7 @@ def fit_collator(
     shapes: dict[Any, Any] = sampler.shapes if isinstance(sampler.shapes, dict) else {None: sampler.shapes}
     if options.max_shapes is not None:
         static = {link.path for link in links}
-        if loose := [spell(p) for p in survey.choose(minor=True, only=Pad) if p not in static]:
+        if loose := [format_path(p) for p in survey.choose(minor=True, only=Pad) if p not in static]:
             message = (
                 f"sizes does not describe {loose}, so their shapes will vary despite max_shapes. "
                 "Leave sizes out, and the loader finds those of every field."

@@ -11,13 +11,10 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import Batch, Context, Layout, Pack, Pad, options_of
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, Path, Shapes, format_path, parse_path
 from anybatch._loader._collate_fn import Collate
-from anybatch._paths import Path, parse, spell
 from anybatch._plan import Limits
 from anybatch._sizes import Axes
-from anybatch._static import Shapes
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Link:
             )
         if not set(axes) <= set(self.axes):
             raise ValueError(
-                f"max_shapes needs sizes for all of the axes {axes} that {spell(self.path)!r} is padded on, "
+                f"max_shapes needs sizes for all of the axes {axes} that {format_path(self.path)!r} is padded on, "
                 f"but they describe {self.axes}. Leave sizes out, and the loader finds them."
             )
         columns = [self.axes.index(axis) for axis in axes]
@@ -71,9 +68,11 @@ def with_layouts(collator: Collate, changes: Mapping[Path, Layout | None]) -> Co
     if not changed:
         return collator
     kept = {
-        given: layout for given, layout in (collator.layouts or {}).items() if parse(given) not in changed
+        given: layout
+        for given, layout in (collator.layouts or {}).items()
+        if parse_path(given) not in changed
     }
-    fitted = kept | {spell(path): layout for path, layout in changed.items()}
+    fitted = kept | {format_path(path): layout for path, layout in changed.items()}
     return replace(collator, layouts=fitted, _written=collator._rules.spelt)
 
 
@@ -101,7 +100,7 @@ class Budget:
         assert self.limits.budget is not None
         if cost > self.limits.budget:
             largest = int(self.limits.cost(1, real.T).argmax())
-            fields = ", ".join(repr(spell(link.path)) for link in self.links)
+            fields = ", ".join(repr(format_path(link.path)) for link in self.links)
             raise BatchError(
                 f"Cannot batch {fields}: {batch.count} samples padded to {schema.as_given(padded.tolist())} cost "
                 f"{cost:,.0f}, over the budget of {self.limits.budget:,.0f}. They are larger than planned.\n"

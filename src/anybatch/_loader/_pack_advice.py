@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from anybatch._paths import Path, spell
+from anybatch._core import Path, format_path
 from anybatch._sizes import Survey
 
 _PROBLEM = (
@@ -35,7 +35,7 @@ def no_packed_field(survey: Survey | None = None) -> ValueError:
             prefix = f"{_word(path)}_" if marked else ""
             options += [f"segments='{prefix}segments'", f"positions='{prefix}positions'"]
             marked.append(lengths)
-        entries.append(f"{spell(path)!r}: Pack({', '.join(options)})")
+        entries.append(f"{format_path(path)!r}: Pack({', '.join(options)})")
     return ValueError(f"{_PROBLEM}:\n  layouts={{{', '.join(entries)}}}")
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from anybatch._collate import Pack, Pad, refuse_table
-from anybatch._errors import BatchError, BatchWarning
+from anybatch._core import BatchError, BatchWarning, PathSpec, format_path
 from anybatch._loader._arguments import any_may_meet, given_options, wants_plan
 from anybatch._loader._collate_fn import Collate
 from anybatch._loader._fitting import find_multiples, fit_collator, link_field, match_fields
@@ -20,8 +20,7 @@ from anybatch._loader._sampler import BatchSampler
 from anybatch._loader._schedule import PlannedSchedule, Schedule
 from anybatch._loader._seeds import Generator
 from anybatch._loader._streams import has_length
-from anybatch._paths import Spelling, spell
-from anybatch._plan import ShortBatches, fit_short_batches, read_table, whole
+from anybatch._plan import ShortBatches, check_integer, fit_short_batches, read_table
 from anybatch._sizes import PROBED, READ_IT_HERE, DatasetCopy, Reader, SizesChange, load_sizes, probe
 
 CollateFn = Callable[[Any], Any]
@@ -43,7 +42,7 @@ class Request:
     """With 0, no sample is read if sizes are given and no layout has to be fitted to them."""
     num_workers: int = 0
     """Processes to use, should every sample have to be loaded."""
-    bucket_by: Sequence[Spelling] = ()
+    bucket_by: Sequence[PathSpec] = ()
     find_job: FindJob = torch_job
     generator: Generator | None = None
     """What shuffles where no seed is given. Without one that seed is 0."""
@@ -69,7 +68,7 @@ class Loading:
 
 def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Request) -> Loading:
     """Probe the dataset for a collator of ours, and plan if the options ask for that."""
-    whole("probe", request.probe, 0)
+    check_integer("probe", request.probe, 0)
     refuse_table(copy.dataset)
     if isinstance(collate_fn, Collate) and not request.stream:
         mixed = any_may_meet(request.options, batch_size=request.batch_size, shuffle=request.shuffle)
@@ -175,7 +174,7 @@ class _Planning:
                 return self._after_loading(ranks, reader.count, change)
             self.sizes = survey.sizes(fields)
             schema, columns = read_table(self.sizes)
-            links = [link_field(survey, spell(path), path, axes) for path, axes in fields.items()]
+            links = [link_field(survey, format_path(path), path, axes) for path, axes in fields.items()]
         else:
             survey = reader.probed
             schema, columns = read_table(self.sizes)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from anybatch._errors import BatchWarning
+from anybatch._core import BatchWarning
 from anybatch._loader._passes import Pass
 from anybatch._loader._schedule import PlannedSchedule, Schedule
 from anybatch._loader._state import read_position

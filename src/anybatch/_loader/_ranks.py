@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from anybatch._loader._foreign import _accelerate, _lightning, _xla
-from anybatch._plan import whole
+from anybatch._plan import check_integer
 
 
 class Store(Protocol):
@@ -94,8 +94,8 @@ class RankSource:
     """
 
     def __init__(self, rank: int | None, world_size: int | None, find_job: FindJob = torch_job) -> None:
-        self._rank = None if rank is None else whole("rank", rank, 0)
-        self._world_size = None if world_size is None else whole("world_size", world_size, 1)
+        self._rank = None if rank is None else check_integer("rank", rank, 0)
+        self._world_size = None if world_size is None else check_integer("world_size", world_size, 1)
         self._find_job = find_job
         self._dealt: tuple[int, int] | None = None
         self._thread_rank: int | None = None

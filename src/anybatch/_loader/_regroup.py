@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import Pack
-from anybatch._errors import BatchError, some
+from anybatch._core import BatchError, Path, PathSpec, first_few, format_path, parse_path
 from anybatch._loader._caller import Fetched
 from anybatch._loader._collate_fn import Collate
 from anybatch._loader._layouts import Link
 from anybatch._loader._pack_advice import no_packed_field
 from anybatch._loader._passes import Share
 from anybatch._loader._streams import count_batches
-from anybatch._paths import Path, Spelling, parse, spell
-from anybatch._plan import Buckets, Options, Planner, stack_sizes, whole
+from anybatch._plan import Planner, PlanOptions, StreamBuckets, check_integer, stack_sizes
 from anybatch._sizes import Axes, Seen, Survey, elements, look, read_batch, size_of
 
 _BUFFER_SAMPLES = 1024
@@ -55,7 +54,7 @@ class Regroup:
         *,
         count: int | None = None,
         reason: str = "The dataset is a stream",
-        bucket_by: Sequence[Spelling] = (),
+        bucket_by: Sequence[PathSpec] = (),
     ) -> None:
         options = dict(options)
         impossible = ["max_shapes", "worst_first", "groups", "multiple_of"]
@@ -64,22 +63,22 @@ class Regroup:
         if refused := [name for name in impossible if name in options]:
             fix = f"Leave that out, or give {_LARGEST_SIZES}" if count else "Leave that out."
             raise ValueError(
-                f"{reason}, so {some(refused)} cannot be planned. {fix}\n"
+                f"{reason}, so {first_few(refused)} cannot be planned. {fix}\n"
                 "Multiples and static shapes can go in a field's layout, where AXES are those of one sample "
                 "that get padded, such as height and width but not channels:\n"
                 "  Pad(axes=AXES, multiple_of=MULTIPLE)\n  Pad(axes=AXES, shapes=SHAPES)"
             )
         weights = options.pop("weights", None)
-        self.options = Options(**options)
+        self.options = PlanOptions(**options)
         self.buffer_size = buffer_size
         if buffer_size is not None:
-            self.buffer_size = whole("buffer_size", buffer_size, self.options.batch_size or 1)
+            self.buffer_size = check_integer("buffer_size", buffer_size, self.options.batch_size or 1)
         self.collator = collator if self.options.pack is None else self._packing(collator)
         self.counted = self.options.budget is None and self.options.pack is None and self.options.mixing != 0
         self.planner: Planner | None = None
         if count:
             same = {name: getattr(self.options, name) for name in ("shuffle", "drop_last", "seed")}
-            dealing = Options(batch_size=self.options.batch_size if self.counted else 1, mixing=1, **same)
+            dealing = PlanOptions(batch_size=self.options.batch_size if self.counted else 1, mixing=1, **same)
             self.planner = Planner(np.ones(count, np.uint8), dealing, weights)
         self._reason, self._bucket_by = reason, bucket_by
 
@@ -149,7 +148,7 @@ class Regroup:
         least = _BUFFER_BATCHES * (self.options.batch_size or 1)
         return samples >= least and (samples >= _BUFFER_SAMPLES or held >= _BUFFER_ELEMENTS)
 
-    def _settle(self, head: list[Loaded]) -> tuple[dict[Path, Axes], Options]:
+    def _settle(self, head: list[Loaded]) -> tuple[dict[Path, Axes], PlanOptions]:
         """The fields to plan over, judged by the first buffer, and the options with their multiples."""
         survey = Survey.of([one.seen for one in head], [one.index for one in head])
         packs = self.options.pack is not None
@@ -165,7 +164,8 @@ class Regroup:
         if packs:
             return fields, self.options
         links = (
-            Link(spell(p), p, axes, survey.tables[p].shape[1], survey.layout(p)) for p, axes in fields.items()
+            Link(format_path(p), p, axes, survey.tables[p].shape[1], survey.layout(p))
+            for p, axes in fields.items()
         )
         return fields, replace(self.options, multiple_of={link.name: link.multiples() for link in links})
 
@@ -183,7 +183,9 @@ class Regroup:
         room = len(head) + (not self._is_full(len(head), held, unit))
         # Popped, so that the first buffer is not kept alive for the whole pass.
         again = (head.pop(0) for _ in range(len(head)))
-        for batch in Buckets(chain(again, stream), partial(_size, fields), replace(options, seed=seed), room):
+        for batch in StreamBuckets(
+            chain(again, stream), partial(_size, fields), replace(options, seed=seed), room
+        ):
             if not options.drop_last or len(batch) == options.batch_size:
                 yield _apart(batch)
 
@@ -203,7 +205,7 @@ class Regroup:
             raise no_packed_field()
         truncate = self.options.oversize == "truncate"
         for given, layout in packed.items():
-            capacity = pack.get(spell(parse(given))) if isinstance(pack, Mapping) else pack
+            capacity = pack.get(format_path(parse_path(given))) if isinstance(pack, Mapping) else pack
             layouts[given] = replace(layout, length=capacity, rows=self.options.batch_size, truncate=truncate)
         return replace(collator, layouts=layouts)
 

@@ -7,12 +7,22 @@ from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
+from anybatch._core import Filler, Shapes
 from anybatch._loader._foreign import _accelerate, _lightning, _transformers
 from anybatch._loader._foreign._stack import running_methods
 from anybatch._loader._ranks import RankSource
 from anybatch._loader._schedule import PlannedSchedule
-from anybatch._plan import Cost, Multiples, Options, Oversize, Plan, Planner, Sizes, Stats, measure
-from anybatch._static import Filler, Shapes
+from anybatch._plan import (
+    CostFunction,
+    Multiples,
+    Oversize,
+    Plan,
+    Planner,
+    PlanOptions,
+    Sizes,
+    Stats,
+    measure_plan,
+)
 
 T = TypeVar("T")
 
@@ -66,7 +76,7 @@ class BatchSampler:
         *,
         batch_size: int | None = None,
         budget: float | None = None,
-        cost: Cost | None = None,
+        cost: CostFunction | None = None,
         multiple_of: Multiples = 1,
         max_shapes: int | None = None,
         pack: Multiples | None = None,
@@ -81,7 +91,7 @@ class BatchSampler:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        options = Options(
+        options = PlanOptions(
             batch_size=batch_size,
             budget=budget,
             cost=cost,
@@ -172,7 +182,7 @@ class BatchSampler:
     def stats(self) -> Stats:
         """Measure this epoch's plan over all ranks. Print the result, or read its attributes."""
         following = self._schedule.plan(later=1)
-        return measure(self._planner, self._plan(), following)
+        return measure_plan(self._planner, self._plan(), following)
 
     def worst_batches(self) -> list[list[int]]:
         """This epoch's few batches, on any rank, that are most likely to run out of memory.
@@ -228,7 +238,7 @@ class BatchSampler:
         self._schedule.load_state_dict(state)
 
     def __repr__(self) -> str:
-        options, default = self._planner.options, Options(batch_size=1)
+        options, default = self._planner.options, PlanOptions(batch_size=1)
         given = {k: v for k, v in vars(options).items() if k == "batch_size" or v is not getattr(default, k)}
         shown = "".join(f", {name}={value!r}" for name, value in given.items() if value is not None)
         return f"BatchSampler({self._planner.count:,} samples{shown})"

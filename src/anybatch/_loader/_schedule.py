@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
-from anybatch._errors import BatchError, BatchWarning
+from anybatch._core import BatchError, BatchWarning
 from anybatch._loader import _state
 from anybatch._loader._agreement import PlanCheck, StepCheck, uneven_steps
 from anybatch._loader._passes import Pass, Share
 from anybatch._loader._ranks import Ranks, RankSource
 from anybatch._loader._seeds import Generator, Order, Seeds
-from anybatch._plan import Plan, Planner, whole
+from anybatch._plan import Plan, Planner, check_integer
 
 
 class Schedule:
@@ -45,7 +45,7 @@ class Schedule:
 
     def name_epoch(self, epoch: int) -> None:
         """What `set_epoch` does."""
-        self.move_to(whole("epoch", epoch, 0))
+        self.move_to(check_integer("epoch", epoch, 0))
         if self._seeds is not None:
             self._seeds.note_naming()
 
@@ -148,7 +148,7 @@ class PlannedSchedule(Schedule):
         return self._plan_of(order.seed, order.plan_epoch(self.epoch) + later, ranks.world_size)
 
     def name_epoch(self, epoch: int) -> None:
-        if self._just_loaded and whole("epoch", epoch, 0) < self.epoch:
+        if self._just_loaded and check_integer("epoch", epoch, 0) < self.epoch:
             warnings.warn(
                 f"set_epoch({epoch}) discards the state just loaded, which is in epoch {self.epoch}. To go on "
                 f"from there:\n  loader.set_epoch({self.epoch})\n"
@@ -212,7 +212,9 @@ class PlannedSchedule(Schedule):
         return {**self._identity, "seed": self.planner.options.seed, "world_size": world_size}
 
     def state_dict(self, consumed: int | None = None) -> dict[str, Any]:
-        position = self.position if consumed is None else self.began_at + whole("consumed", consumed, 0)
+        position = (
+            self.position if consumed is None else self.began_at + check_integer("consumed", consumed, 0)
+        )
         if position > self.steps():
             raise ValueError(
                 f"consumed={consumed}, but this pass has {self.steps() - self.began_at} batches."

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._errors import newer_format
+from anybatch._core import newer_format
 from anybatch._plan import Planner, checksum
 
 VERSION = 1

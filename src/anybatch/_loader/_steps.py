@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import learn
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._loader import _fillers
 from anybatch._loader._agreement import PlanCheck
 from anybatch._loader._arguments import wants_plan
@@ -26,7 +26,7 @@ from anybatch._loader._planning import Request, prepare_loading
 from anybatch._loader._ranks import RankSource
 from anybatch._loader._schedule import require_length
 from anybatch._loader._streams import Stream, count_batches
-from anybatch._plan import Batches, Plan, full_batch_first, whole
+from anybatch._plan import IndexBatches, Plan, check_integer, full_batch_first
 from anybatch._sizes import PROBED, CannotCopy, DatasetCopy, load_sample, read_spread
 
 _DEALING = ("seed", "rank", "world_size")
@@ -54,11 +54,11 @@ class Chunks:
     def plan(self, count: int, epoch: int, world_size: int) -> Plan:
         rng = np.random.default_rng([self.seed, epoch])
         samples = rng.permutation(count) if self.shuffle else np.arange(count)
-        batches = Batches.chunks(samples, np.array([count]), np.array([self.batch_size]))
+        batches = IndexBatches.chunks(samples, np.array([count]), np.array([self.batch_size]))
         slots = np.arange(self.steps(count, world_size) * world_size).reshape(-1, world_size)
         if self.split:
-            from_the_end = Batches(samples, batches.counts[::-1]).split_to(slots.size)
-            batches = Batches(samples, from_the_end.counts[::-1])
+            from_the_end = IndexBatches(samples, batches.counts[::-1]).split_to(slots.size)
+            batches = IndexBatches(samples, from_the_end.counts[::-1])
         return Plan(batches, np.where(slots < len(batches), slots, -1))
 
 
@@ -87,8 +87,8 @@ class Steps:
         ranks = self._ranks.find()
         self.rank, self.world_size = ranks.rank, ranks.world_size
 
-        size = 1 if request.batch_size is None else whole("batch_size", request.batch_size, 1)
-        seed = whole("seed", options.get("seed") or 0, 0)
+        size = 1 if request.batch_size is None else check_integer("batch_size", request.batch_size, 1)
+        seed = check_integer("seed", options.get("seed") or 0, 0)
         self.chunks = Chunks(size, request.shuffle, request.drop_last, seed)
         self.examples: dict[int, Any] = {}
         if self.stream is None:

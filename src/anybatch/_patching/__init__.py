@@ -6,7 +6,7 @@ This package is imported before the user's script. It must not import NumPy, whi
 
 from anybatch._patching._faults import name_files
 from anybatch._patching._notices import Notice, tell
-from anybatch._patching._options import Options
+from anybatch._patching._options import PatchOptions
 from anybatch._patching._patches import Batching, Patches
 
-__all__ = ["Batching", "Notice", "Options", "Patches", "name_files", "tell"]
+__all__ = ["Batching", "Notice", "PatchOptions", "Patches", "name_files", "tell"]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Options:
+class PatchOptions:
     """See `anybatch.patch`. From the command line, `layouts` is the source of a dict."""
 
     layouts: Mapping[Any, Layout] | str | None = None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from anybatch._patching._imports import Callback, ImportWatcher
 from anybatch._patching._notices import tell
-from anybatch._patching._options import Options
+from anybatch._patching._options import PatchOptions
 
 if TYPE_CHECKING:
     from anybatch._loader import Fetched
@@ -32,7 +32,7 @@ class Batching:
 class Patches:
     """Makes changes and remembers how to undo them."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: PatchOptions) -> None:
         self.options = options
         self.toolkits: list[Callable[[Any], Batching | None]] = []
         """Each takes a Paddle loader, and gives None unless that is its toolkit's."""

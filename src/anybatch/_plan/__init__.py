@@ -1,37 +1,41 @@
 """Grouping samples into batches from their sizes alone. It sees integers, and no dataset, loader or trainer."""
 
-from anybatch._plan._batches import Batches
-from anybatch._plan._limits import Cost, Limits
-from anybatch._plan._options import Options, Oversize, whole
+from anybatch._plan._batches import IndexBatches
+from anybatch._plan._limits import CostFunction, Limits, make_limits
+from anybatch._plan._options import Oversize, PlanOptions, check_integer
 from anybatch._plan._planner import Planner
 from anybatch._plan._shapes import first_fit
 from anybatch._plan._short_batches import ShortBatches, fit_short_batches, full_batch_first
-from anybatch._plan._stats import Stats, measure
+from anybatch._plan._stats import Stats, measure_plan
 from anybatch._plan._steps import Plan, checksum
-from anybatch._plan._stream import Buckets, bucket, stack_sizes
-from anybatch._plan._table import Multiples, Schema, Sizes, read_table
+from anybatch._plan._stream import StreamBuckets, bucket, stack_sizes
+from anybatch._plan._table import LONGEST_AXIS, Multiples, Schema, Sizes, distinct, read_table, round_up
 
 __all__ = [
-    "Batches",
-    "Buckets",
-    "Cost",
+    "LONGEST_AXIS",
+    "CostFunction",
+    "IndexBatches",
     "Limits",
     "Multiples",
-    "Options",
     "Oversize",
     "Plan",
+    "PlanOptions",
     "Planner",
     "Schema",
     "ShortBatches",
     "Sizes",
     "Stats",
+    "StreamBuckets",
     "bucket",
+    "check_integer",
     "checksum",
+    "distinct",
     "first_fit",
     "fit_short_batches",
     "full_batch_first",
-    "measure",
+    "make_limits",
+    "measure_plan",
     "read_table",
+    "round_up",
     "stack_sizes",
-    "whole",
 ]

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from anybatch._plan._table import Array
+from anybatch._core import Array
 
 
 def starts_of(counts: Array) -> Array:
@@ -25,30 +25,30 @@ def ranges(starts: Array, counts: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Batches:
+class IndexBatches:
     """`samples` lists one batch after another; `counts` says how many each has, at least one."""
 
     samples: Array
     counts: Array
 
     @staticmethod
-    def join(parts: Sequence[Batches]) -> Batches:
+    def join(parts: Sequence[IndexBatches]) -> IndexBatches:
         if len(parts) == 1:
             return parts[0]
         none = [np.empty(0, np.intp)]
-        return Batches(
+        return IndexBatches(
             np.concatenate([part.samples for part in parts] or none),
             np.concatenate([part.counts for part in parts] or none),
         )
 
     @staticmethod
-    def chunks(samples: Array, counts: Array, rows: Array) -> Batches:
+    def chunks(samples: Array, counts: Array, rows: Array) -> IndexBatches:
         """Cut run i of `counts[i]` samples into batches of `rows[i]`, the remainder last."""
         pieces = -(-counts // rows)
         sizes = np.repeat(rows, pieces)
         used = pieces > 0
         sizes[pieces.cumsum()[used] - 1] = (counts - (pieces - 1) * rows)[used]
-        return Batches(samples, sizes)
+        return IndexBatches(samples, sizes)
 
     @cached_property
     def starts(self) -> Array:
@@ -63,14 +63,14 @@ class Batches:
     def __iter__(self) -> Iterator[Array]:
         return (self[batch] for batch in range(len(self)))
 
-    def take(self, which: Array) -> Batches:
+    def take(self, which: Array) -> IndexBatches:
         """The batches at these positions, or where this mask is true."""
         counts = self.counts[which]
-        return Batches(self.samples[ranges(self.starts[which], counts)], counts)
+        return IndexBatches(self.samples[ranges(self.starts[which], counts)], counts)
 
-    def of(self, samples: Array) -> Batches:
+    def of(self, samples: Array) -> IndexBatches:
         """Batches of positions in `samples`, turned into batches of its entries."""
-        return Batches(samples[self.samples], self.counts)
+        return IndexBatches(samples[self.samples], self.counts)
 
     def tops(self, columns: Array) -> Array:
         """The shape that each batch is padded to, as `[axes, batches]`."""
@@ -81,7 +81,7 @@ class Batches:
         totals: Array = np.add.reduceat(values[self.samples], self.starts, dtype=np.float64)
         return totals
 
-    def split_to(self, wanted: int) -> Batches:
+    def split_to(self, wanted: int) -> IndexBatches:
         """Divide the fullest batches evenly until there are `wanted`, or each sample is alone."""
         extra = min(wanted, len(self.samples)) - len(self)
         if extra <= 0:
@@ -96,4 +96,4 @@ class Batches:
             heapq.heapreplace(turns, (-self.counts.item(batch) / (pieces.item(batch) + 1), batch))
         size, larger = np.divmod(self.counts, pieces)
         piece = ranges(np.zeros_like(pieces), pieces)
-        return Batches(self.samples, np.repeat(size, pieces) + (piece < np.repeat(larger, pieces)))
+        return IndexBatches(self.samples, np.repeat(size, pieces) + (piece < np.repeat(larger, pieces)))

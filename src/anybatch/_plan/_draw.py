@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anybatch._errors import BatchError, some
+from anybatch._core import Array, BatchError, first_few
 from anybatch._plan._batches import ranges
-from anybatch._plan._table import Array
 
 
 def draw(samples: Array, count: int, weights: Array | None, rng: np.random.Generator) -> Array:
@@ -34,7 +33,9 @@ def check_weights(weights: ArrayLike | None, count: int, *, shuffle: bool) -> Ar
         raise ValueError("weights draw samples at random, so they need shuffle=True.")
     values = _one_each("weights", np.array(weights, dtype=np.float64), count)
     if (bad := np.flatnonzero(~np.isfinite(values) | (values < 0))).size:
-        raise BatchError(f"weights are negative, NaN or infinite at dataset indices {some(bad.tolist())}.")
+        raise BatchError(
+            f"weights are negative, NaN or infinite at dataset indices {first_few(bad.tolist())}."
+        )
     if not values.any():
         raise BatchError("weights are all zero, so no sample can be drawn.")
     scaled: Array = values / values.max()

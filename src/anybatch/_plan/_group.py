@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from anybatch._plan._batches import Batches
+from anybatch._core import Array
+from anybatch._plan._batches import IndexBatches
 from anybatch._plan._limits import Limits
 from anybatch._plan._split import split
-from anybatch._plan._table import Array, distinct
+from anybatch._plan._table import distinct
 
 DEFAULT_MIXING = 8
 
@@ -21,7 +22,7 @@ _WORST_SHARE = 0.03
 _SPARSE = 0.7
 
 
-def similar(columns: Array, samples: Array, limits: Limits, mixing: int | None) -> Batches:
+def similar(columns: Array, samples: Array, limits: Limits, mixing: int | None) -> IndexBatches:
     """Batches of similar shapes, each from one of `mixing` pools of the shuffled `samples`."""
     if mixing == 1:
         return _tightest(columns, samples, limits)
@@ -29,7 +30,7 @@ def similar(columns: Array, samples: Array, limits: Limits, mixing: int | None) 
     per_batch = max(1, int(np.median(typical)))
     shards = max(1, len(samples) // max(_SHARD_SAMPLES, _SHARD_BATCHES * per_batch))
     bounds = _even_cuts(len(samples), shards, per_batch).tolist()
-    return Batches.join(
+    return IndexBatches.join(
         [
             _pooled(columns.take(samples[start:end], axis=1), limits, mixing, per_batch).of(
                 samples[start:end]
@@ -39,17 +40,17 @@ def similar(columns: Array, samples: Array, limits: Limits, mixing: int | None) 
     )
 
 
-def equal(columns: Array, samples: Array, limits: Limits) -> Batches:
+def equal(columns: Array, samples: Array, limits: Limits) -> IndexBatches:
     """Batches in which every sample has the same shape, in the order given.
 
     Rows of `columns` past the schema's axes must be equal too, and cost nothing.
     """
     shapes, which = distinct(columns.take(samples, axis=1))
     by_shape = samples[np.argsort(which, kind="stable")]
-    return Batches.chunks(by_shape, np.bincount(which), limits.capacity(shapes))
+    return IndexBatches.chunks(by_shape, np.bincount(which), limits.capacity(shapes))
 
 
-def _tightest(columns: Array, samples: Array, limits: Limits) -> Batches:
+def _tightest(columns: Array, samples: Array, limits: Limits) -> IndexBatches:
     return split(columns.take(samples, axis=1), np.array([len(samples)]), limits).of(samples)
 
 
@@ -58,7 +59,7 @@ def _even_cuts(total: int, parts: int, unit: int) -> Array:
     return bounds
 
 
-def _pooled(columns: Array, limits: Limits, mixing: int | None, per_batch: int) -> Batches:
+def _pooled(columns: Array, limits: Limits, mixing: int | None, per_batch: int) -> IndexBatches:
     count = columns.shape[1]
     batches = -(-count // per_batch)
     if mixing is None:
@@ -80,4 +81,6 @@ def _pooled(columns: Array, limits: Limits, mixing: int | None, per_batch: int) 
         again |= plan.counts < _SPARSE * limits.capacity(tops)
     if again.sum() < 2:
         return plan
-    return Batches.join([plan.take(~again), _tightest(columns, np.sort(plan.take(again).samples), limits)])
+    return IndexBatches.join(
+        [plan.take(~again), _tightest(columns, np.sort(plan.take(again).samples), limits)]
+    )

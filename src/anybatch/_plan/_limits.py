@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anybatch._plan._table import Array, Schema
+from anybatch._core import Array
+from anybatch._plan._table import Schema
 
-Cost: TypeAlias = Callable[[Any, Any], Any]
+CostFunction: TypeAlias = Callable[[Any, Any], Any]
 
 EXACT_UP_TO = 2**53
 _ANY_COUNT = 2**40
@@ -23,7 +24,7 @@ class Limits:
     schema: Schema
     batch_size: int | None
     budget: float | None
-    custom: Cost | None = None
+    custom: CostFunction | None = None
     takes_arrays: bool = True
 
     def cost(self, counts: Array | int, shapes: Array) -> Array:
@@ -69,7 +70,7 @@ class Limits:
 
 
 def make_limits(
-    schema: Schema, columns: Array, batch_size: int | None, budget: float | None, cost: Cost | None
+    schema: Schema, columns: Array, batch_size: int | None, budget: float | None, cost: CostFunction | None
 ) -> Limits:
     """Limits that call `cost` on whole arrays if that gives what calling it on numbers does."""
     on_arrays = Limits(schema, batch_size, budget, cost)

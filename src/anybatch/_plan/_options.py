@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias, get_args
 
-from anybatch._plan._limits import EXACT_UP_TO, Cost
+from anybatch._plan._limits import EXACT_UP_TO, CostFunction
 from anybatch._plan._table import Multiples
 
 Oversize: TypeAlias = Literal["raise", "alone", "skip", "truncate"]
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def check_integer(name: str, value: Any, least: int) -> int:
     """`value` as a Python integer, if it is one of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer; got {value!r}.")
@@ -22,12 +22,12 @@ def whole(name: str, value: Any, least: int) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class PlanOptions:
     """See `BatchSampler` for what each means."""
 
     batch_size: int | None = None
     budget: float | None = None
-    cost: Cost | None = None
+    cost: CostFunction | None = None
     multiple_of: Multiples = 1
     max_shapes: int | None = None
     pack: Multiples | None = None
@@ -39,10 +39,10 @@ class Options:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        tidy: dict[str, Any] = {"seed": whole("seed", self.seed, 0)}
+        tidy: dict[str, Any] = {"seed": check_integer("seed", self.seed, 0)}
         for name, least in (("batch_size", 1), ("max_shapes", 1), ("mixing", 0)):
             if getattr(self, name) is not None:
-                tidy[name] = min(whole(name, getattr(self, name), least), 2**40)
+                tidy[name] = min(check_integer(name, getattr(self, name), least), 2**40)
         for name in ("shuffle", "worst_first", "drop_last"):
             tidy[name] = bool(getattr(self, name))
         if self.budget is not None:

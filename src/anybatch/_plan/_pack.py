@@ -8,22 +8,22 @@ from __future__ import annotations
 
 import numpy as np
 
-from anybatch._plan._batches import Batches
-from anybatch._plan._table import Array
+from anybatch._core import Array
+from anybatch._plan._batches import IndexBatches
 
 _POOL_ROWS = 256
 _POOL_SAMPLES = 1024
 _POOLS_AT_ONCE = 256
 
 
-def pack_rows(lengths: Array, samples: Array, capacity: Array, rng: np.random.Generator) -> Batches:
+def pack_rows(lengths: Array, samples: Array, capacity: Array, rng: np.random.Generator) -> IndexBatches:
     """Rows of the shuffled `samples`, in which no field's total is above its capacity."""
-    done: list[Batches] = []
+    done: list[IndexBatches] = []
     while True:
         needs = lengths.take(samples, axis=1).astype(np.int64)
         per_row = len(samples) / max((needs.sum(axis=1) / capacity).max(), 1)
         pool = int(max(8 * per_row, min(_POOL_SAMPLES, _POOL_ROWS * per_row)))
-        rows = Batches.join(
+        rows = IndexBatches.join(
             [
                 _best_fit(needs[:, start : start + pool * _POOLS_AT_ONCE], capacity, pool).of(
                     samples[start : start + pool * _POOLS_AT_ONCE]
@@ -35,12 +35,12 @@ def pack_rows(lengths: Array, samples: Array, capacity: Array, rng: np.random.Ge
         filled = np.max([rows.sums(field) / room for field, room in zip(lengths, capacity)], axis=0)
         loose = filled < 0.97
         if len(samples) <= pool or not loose.any() or rows.counts[loose].sum() > 0.75 * len(samples):
-            return Batches.join([*done, rows])
+            return IndexBatches.join([*done, rows])
         done.append(rows.take(~loose))
         samples = rng.permutation(rows.take(loose).samples)
 
 
-def _best_fit(needs: Array, capacity: Array, pool: int) -> Batches:
+def _best_fit(needs: Array, capacity: Array, pool: int) -> IndexBatches:
     fields, count = needs.shape
     pools = -(-count // pool)
     steps = -(-count // pools)
@@ -71,4 +71,4 @@ def _best_fit(needs: Array, capacity: Array, pool: int) -> Batches:
     np.put_along_axis(row, turn, rows.T + every[:, None] * most_rows, axis=1)
     row = row.ravel()[:count]
     counts = np.bincount(row)
-    return Batches(np.argsort(row, kind="stable"), counts[counts > 0])
+    return IndexBatches(np.argsort(row, kind="stable"), counts[counts > 0])

@@ -10,16 +10,16 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch._plan import _group
-from anybatch._plan._batches import Batches
+from anybatch._plan._batches import IndexBatches
 from anybatch._plan._draw import check_groups, check_weights, draw
 from anybatch._plan._limits import EXACT_UP_TO, make_limits
-from anybatch._plan._options import Options
+from anybatch._plan._options import PlanOptions
 from anybatch._plan._pack import pack_rows
 from anybatch._plan._shapes import choose_shapes, first_fit
 from anybatch._plan._steps import Plan, deal, worst_first
-from anybatch._plan._table import Array, Naming, Sizes, dataset_indices, read_table, round_up
+from anybatch._plan._table import Naming, Sizes, dataset_indices, read_table, round_up
 
 _ATTEMPTS = 12
 _TRIAL_SAMPLES = 200_000
@@ -40,7 +40,7 @@ class Planner:
     def __init__(
         self,
         sizes: Sizes,
-        options: Options,
+        options: PlanOptions,
         weights: ArrayLike | None = None,
         groups: ArrayLike | None = None,
         *,
@@ -67,7 +67,7 @@ class Planner:
             self.padded = np.minimum(self.padded, self.capacity[:, None]).astype(self.padded.dtype)
 
         self._ceilings: dict[int, int] = {}
-        self._first: dict[int, Batches] = {}
+        self._first: dict[int, IndexBatches] = {}
         self._openings: dict[tuple[int, int], tuple[float, int]] = {}
 
     def usable(self) -> Array:
@@ -114,7 +114,7 @@ class Planner:
         options = self.options
         rng = self._rng(seed, epoch, _ORDERING)
         parts = [self._exactly(group, seed, epoch, world_size, rng) for group in range(len(self.members))]
-        batches = Batches.join(parts)
+        batches = IndexBatches.join(parts)
         if not len(batches):
             raise BatchError(
                 f"drop_last leaves nothing: the samples do not make one full batch of {options.batch_size} "
@@ -126,7 +126,7 @@ class Planner:
             slots = worst_first(slots, self.worst(batches))
         return Plan(batches, slots)
 
-    def rows(self, batches: Batches) -> Array:
+    def rows(self, batches: IndexBatches) -> Array:
         """The length of each batch's first axis, filler rows included."""
         if self.capacity is not None:
             return np.full(len(batches), self.options.batch_size or 1)
@@ -136,7 +136,7 @@ class Planner:
         # A budget may allow more rows than there are samples.
         return self.limits.capacity(shapes).clip(max=self.options.batch_size or self.count)
 
-    def costs(self, batches: Batches) -> Array:
+    def costs(self, batches: IndexBatches) -> Array:
         if self.capacity is not None:
             return batches.sums(self.schema.elements(self.padded))
         tops = batches.tops(self.padded)
@@ -149,7 +149,7 @@ class Planner:
             )
         return costs
 
-    def worst(self, batches: Batches) -> list[int]:
+    def worst(self, batches: IndexBatches) -> list[int]:
         """The batch that is largest by each of several measures, since any of them may drive memory."""
         tops, rows = batches.tops(self.padded).astype(np.float64), self.rows(batches)
         measures = [self.costs(batches)]
@@ -160,7 +160,7 @@ class Planner:
         ties = [np.flatnonzero(measure == measure.max()) for measure in measures]
         return list(dict.fromkeys(int(tied[measures[0][tied].argmax()]) for tied in ties))
 
-    def batches_of(self, samples: Array, rng: np.random.Generator) -> Batches:
+    def batches_of(self, samples: Array, rng: np.random.Generator) -> IndexBatches:
         """Batch these samples, which are in random order if the plan is."""
         options, alone = self.options, samples[:0]
         if options.oversize == "alone":
@@ -171,7 +171,7 @@ class Planner:
             rows = pack_rows(self.padded, samples, self.capacity, rng)
             rows = rows.take(rng.permutation(len(rows)))
             firsts = np.arange(0, len(rows), options.batch_size or 1)
-            parts = [Batches(rows.samples, np.add.reduceat(rows.counts, firsts))]
+            parts = [IndexBatches(rows.samples, np.add.reduceat(rows.counts, firsts))]
         elif self.static is not None and options.mixing == 0:
             parts = [_group.equal(np.vstack((self.padded, self.rounded)), samples, self.limits)]
         elif self.static is not None or options.mixing == 0:
@@ -180,7 +180,7 @@ class Planner:
             parts = [
                 _group.similar(self.padded, samples, self.limits, options.mixing if options.shuffle else 1)
             ]
-        return Batches.join([*parts, Batches(alone, np.ones_like(alone))] if len(alone) else parts)
+        return IndexBatches.join([*parts, IndexBatches(alone, np.ones_like(alone))] if len(alone) else parts)
 
     def _rng(self, seed: int, epoch: int, *stream: int) -> np.random.Generator:
         if not self.options.shuffle:
@@ -244,13 +244,17 @@ class Planner:
         if self.groups is None:
             return [(samples, drawn)]
         counts = np.bincount(self.groups[samples])
-        members = list(Batches(samples[np.argsort(self.groups[samples], kind="stable")], counts[counts > 0]))
+        members = list(
+            IndexBatches(samples[np.argsort(self.groups[samples], kind="stable")], counts[counts > 0])
+        )
         if self.weights is None:
             return [(group, len(group)) for group in members]
         shares = np.array([self.weights[group].sum() for group in members])
         return [(group, max(1, round(drawn * share))) for group, share in zip(members, shares / shares.sum())]
 
-    def _attempt(self, group: int, seed: int, epoch: int, attempt: int, keep: int | None = None) -> Batches:
+    def _attempt(
+        self, group: int, seed: int, epoch: int, attempt: int, keep: int | None = None
+    ) -> IndexBatches:
         if (seed, epoch, attempt, keep) == (self.options.seed, 0, 0, None) and group in self._first:
             return self._first.pop(group)
         rng = self._rng(seed, epoch, _BATCHING, group, attempt)
@@ -290,7 +294,7 @@ class Planner:
                 self._ceilings[group] = max(needs) + margin
         return self._ceilings[group]
 
-    def _need(self, batches: Batches) -> int:
+    def _need(self, batches: IndexBatches) -> int:
         return (
             int((batches.counts == self.options.batch_size).sum()) if self.options.drop_last else len(batches)
         )
@@ -304,7 +308,7 @@ class Planner:
 
     def _exactly(
         self, group: int, seed: int, epoch: int, world_size: int, rng: np.random.Generator
-    ) -> Batches:
+    ) -> IndexBatches:
         """One batch for each rank at each step, unless there are too few samples."""
         wanted, options = self._steps(group, world_size) * world_size, self.options
         if options.drop_last and self._by_count_alone:

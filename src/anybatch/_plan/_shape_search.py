@@ -21,9 +21,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anybatch._plan._batches import Batches
+from anybatch._core import Array
+from anybatch._plan._batches import IndexBatches
 from anybatch._plan._limits import EXACT_UP_TO, Limits
-from anybatch._plan._table import Array, distinct
+from anybatch._plan._table import distinct
 
 _RANDOM_CANDIDATES = 600
 _STEPS_TRIED = 24
@@ -48,10 +49,10 @@ def search_shapes(points: Array, weights: Array, most: int, limits: Limits) -> A
     return bounding(points, search.homes.positions)[0]
 
 
-def bounding(points: Array, labels: Array) -> tuple[Array, Batches]:
+def bounding(points: Array, labels: Array) -> tuple[Array, IndexBatches]:
     """The least shape that holds the points of each label that occurs."""
     counts = np.bincount(labels)
-    members = Batches(np.argsort(labels, kind="stable"), counts[counts > 0])
+    members = IndexBatches(np.argsort(labels, kind="stable"), counts[counts > 0])
     return members.tops(points), members
 
 

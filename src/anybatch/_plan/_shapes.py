@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch._plan._batches import ranges, starts_of
 from anybatch._plan._limits import Limits
 from anybatch._plan._shape_search import bounding, search_shapes
-from anybatch._plan._table import Array, distinct
+from anybatch._plan._table import distinct
 
 _MOST_CELLS = 1500
 _FEW_SHAPES = 16

@@ -17,19 +17,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anybatch._errors import BatchError
-from anybatch._plan._options import Options
+from anybatch._core import Array, BatchError
+from anybatch._plan._options import PlanOptions
 from anybatch._plan._planner import Planner
 from anybatch._plan._shapes import choose_shapes, first_fit
 from anybatch._plan._steps import Plan, worst_first
-from anybatch._plan._table import Array, distinct
+from anybatch._plan._table import distinct
 
 
 @dataclass(frozen=True)
 class ShortBatches:
     """The `options` to plan with, and what their batches are like."""
 
-    options: Options
+    options: PlanOptions
     bounded: bool
     """Whether the batches are sure to have at most `max_shapes` shapes."""
     rows: int | None = None

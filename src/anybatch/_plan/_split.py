@@ -15,9 +15,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from anybatch._plan._batches import Batches, ranges, starts_of
+from anybatch._core import Array
+from anybatch._plan._batches import IndexBatches, ranges, starts_of
 from anybatch._plan._limits import Limits
-from anybatch._plan._table import Array
 
 CACHED = 1 << 16
 """About how many samples are worked on at once: enough to hide Python's overhead, and still in cache."""
@@ -25,7 +25,7 @@ CACHED = 1 << 16
 _CUTS_TRIED = 32
 
 
-def split(columns: Array, pools: Array, limits: Limits) -> Batches:
+def split(columns: Array, pools: Array, limits: Limits) -> IndexBatches:
     """Batches of positions in `columns`, whose runs of `pools[i]` samples are planned separately.
 
     Samples of equal shape stay in the order given, so shuffled input gives random batch mates.
@@ -63,7 +63,7 @@ def split(columns: Array, pools: Array, limits: Limits) -> Batches:
             pending.append(([_partition(order, side) for order in orders], np.append(cuts, counts - cuts)))
         else:
             finished.append(_fill(columns, _each_along(orders, starts, counts, along), counts, limits))
-    return Batches.join(finished)
+    return IndexBatches.join(finished)
 
 
 def _sorted_along_each_axis(columns: Array, axes: Array, pools: Array, limits: Limits) -> list[Array]:
@@ -137,10 +137,10 @@ def _price(counts: Array, shapes: Array, limits: Limits) -> Array:
     return price
 
 
-def _fill(columns: Array, samples: Array, counts: Array, limits: Limits) -> Batches:
+def _fill(columns: Array, samples: Array, counts: Array, limits: Limits) -> IndexBatches:
     """Fill batches from ascending runs of samples."""
     if limits.budget is None:
-        return Batches.chunks(samples, counts, np.full(len(counts), limits.batch_size))
+        return IndexBatches.chunks(samples, counts, np.full(len(counts), limits.batch_size))
     # Starting from the largest gives the fewest batches, since that sample decides how many fit.
     room = np.maximum(limits.capacity(columns.take(samples, axis=1)), 1).item
     sizes = []
@@ -149,4 +149,4 @@ def _fill(columns: Array, samples: Array, counts: Array, limits: Limits) -> Batc
         while end > start:
             sizes.append(min(room(end - 1), end - start))
             end -= sizes[-1]
-    return Batches(samples, np.array(sizes[::-1]))
+    return IndexBatches(samples, np.array(sizes[::-1]))

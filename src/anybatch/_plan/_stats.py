@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anybatch._plan._batches import Batches
+from anybatch._core import Array
+from anybatch._plan._batches import IndexBatches
 from anybatch._plan._planner import Planner
 from anybatch._plan._steps import Plan
-from anybatch._plan._table import Array, distinct
+from anybatch._plan._table import distinct
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Stats:
         return "\n".join(f"{name:<16} {value}" for name, value in lines.items())
 
 
-def measure(planner: Planner, plan: Plan, following: Plan) -> Stats:
+def measure_plan(planner: Planner, plan: Plan, following: Plan) -> Stats:
     batches, schema = plan.batches, planner.schema
     rows, tops = planner.rows(batches), batches.tops(planner.padded)
     real = kept = batches.sums(schema.elements(planner.real)).sum()
@@ -90,7 +91,7 @@ def measure(planner: Planner, plan: Plan, following: Plan) -> Stats:
     )
 
 
-def repeat_mates(first: Batches, second: Batches, count: int) -> float:
+def repeat_mates(first: IndexBatches, second: IndexBatches, count: int) -> float:
     """A sample that weights draw several times in the second epoch is followed to one of its batches."""
     later = np.full(count, -1)
     later[second.samples] = np.repeat(np.arange(len(second)), second.counts)

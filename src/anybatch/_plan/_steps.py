@@ -8,16 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
-from anybatch._plan._batches import Batches
-from anybatch._plan._table import Array
-from anybatch._static import Filler
+from anybatch._core import Array, Filler
+from anybatch._plan._batches import IndexBatches
 
 
 @dataclass(frozen=True)
 class Plan:
     """`slots[step, rank]` is the position of a batch, or -1 where the rank has no sample left."""
 
-    batches: Batches
+    batches: IndexBatches
     slots: Array
 
     def indices(self, step: int, rank: int) -> list[int]:

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from anybatch._errors import BatchError, BatchWarning, some
-from anybatch._plan._batches import Batches
-from anybatch._plan._limits import Cost
-from anybatch._plan._options import Options, Oversize, whole
+from anybatch._core import Array, BatchError, BatchWarning, first_few
+from anybatch._plan._batches import IndexBatches
+from anybatch._plan._limits import CostFunction
+from anybatch._plan._options import Oversize, PlanOptions, check_integer
 from anybatch._plan._planner import Planner
-from anybatch._plan._table import Array, Multiples, Sizes
+from anybatch._plan._table import Multiples, Sizes
 
 T = TypeVar("T")
 
@@ -31,14 +31,14 @@ def bucket(
     batch_size: int | None = None,
     budget: float | None = None,
     buffer_size: int = 1024,
-    cost: Cost | None = None,
+    cost: CostFunction | None = None,
     multiple_of: Multiples = 1,
     pack: Multiples | None = None,
     oversize: Oversize = "raise",
     shuffle: bool = True,
     mixing: int | None = None,
     seed: int = 0,
-) -> Buckets[T]:
+) -> StreamBuckets[T]:
     """Group the samples of any iterable into lists of similar size, holding at most `buffer_size`.
 
     `key(sample)` gives a length, a shape, or a dict of either by field. Whenever the buffer is full its
@@ -50,7 +50,7 @@ def bucket(
         >>> list(ab.bucket(["a", "long word", "b", "long text"], batch_size=2, shuffle=False))
         [['a', 'b'], ['long word', 'long text']]
     """
-    options = Options(
+    options = PlanOptions(
         batch_size=batch_size,
         budget=budget,
         cost=cost,
@@ -63,16 +63,16 @@ def bucket(
     )
     if not callable(key):
         raise TypeError(f"key must be a function from a sample to its size, such as len; got {key!r}.")
-    if whole("buffer_size", buffer_size, 1) < (options.batch_size or 1):
+    if check_integer("buffer_size", buffer_size, 1) < (options.batch_size or 1):
         raise ValueError(f"buffer_size={buffer_size} cannot hold a batch of {batch_size}. Raise it.")
-    return Buckets(stream, key, options, buffer_size)
+    return StreamBuckets(stream, key, options, buffer_size)
 
 
-class Buckets(Iterator[list[T]]):
+class StreamBuckets(Iterator[list[T]]):
     """The batches of `bucket`. `oversized` counts the samples so far that were over the limit."""
 
     def __init__(
-        self, stream: Iterable[T], key: Callable[[T], Any], options: Options, buffer_size: int
+        self, stream: Iterable[T], key: Callable[[T], Any], options: PlanOptions, buffer_size: int
     ) -> None:
         self.oversized = 0
         self._batches = self._run(iter(stream), key, options, buffer_size)
@@ -81,7 +81,7 @@ class Buckets(Iterator[list[T]]):
         return next(self._batches)
 
     def _run(
-        self, stream: Iterator[T], key: Callable[[T], Any], options: Options, room: int
+        self, stream: Iterator[T], key: Callable[[T], Any], options: PlanOptions, room: int
     ) -> Iterator[list[T]]:
         rng = np.random.default_rng(options.seed if options.shuffle else 0)
         # Arrival already mixes a stream, so the buffer is one pool unless more are asked for.
@@ -131,7 +131,7 @@ class Buckets(Iterator[list[T]]):
 
 
 def _positions(arrivals: Array, rows: Sequence[int]) -> str:
-    return f"stream position{'s' if len(rows) > 1 else ''} {some(arrivals[list(rows)].tolist())}"
+    return f"stream position{'s' if len(rows) > 1 else ''} {first_few(arrivals[list(rows)].tolist())}"
 
 
 def stack_sizes(sizes: Sequence[Any]) -> Sizes:
@@ -144,7 +144,7 @@ def stack_sizes(sizes: Sequence[Any]) -> Sizes:
     return {name: [size[name] for size in sizes] for name in sizes[0]}
 
 
-def _ready(planner: Planner, batches: Batches, overdue: Array) -> Array:
+def _ready(planner: Planner, batches: IndexBatches, overdue: Array) -> Array:
     """The batches that leave a full buffer: the overdue, and the best until half of it is free."""
     real = batches.sums(planner.limits.cost(1, planner.real))
     if planner.capacity is None:

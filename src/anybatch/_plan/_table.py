@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from anybatch._errors import BatchError, some
+from anybatch._core import Array, BatchError, first_few
 
-Array: TypeAlias = NDArray[Any]
 Sizes: TypeAlias = ArrayLike | Mapping[Any, ArrayLike]
 Multiples: TypeAlias = int | Sequence[int] | Mapping[Any, int | Sequence[int]]
 
@@ -22,7 +21,7 @@ LONGEST_AXIS = 2**32 - 1
 
 
 def dataset_indices(rows: Sequence[int]) -> str:
-    return f"dataset {'index' if len(rows) == 1 else 'indices'} {some(rows)}"
+    return f"dataset {'index' if len(rows) == 1 else 'indices'} {first_few(rows)}"
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,7 @@ class Schema:
             if not self.named:
                 raise ValueError(f"{option} names fields, but sizes is one table and has none.")
             if unknown := [repr(name) for name in value if name not in names]:
-                raise ValueError(f"{option} names {some(unknown)}, but the sizes are those of {names}.")
+                raise ValueError(f"{option} names {first_few(unknown)}, but the sizes are those of {names}.")
         spread: list[int] = []
         for field in self.fields:
             given = value.get(field.name, default) if isinstance(value, Mapping) else value

@@ -14,11 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch._patching import Patches
-from anybatch._plan import Options as PlanOptions
 from anybatch._plan import Planner
+from anybatch._plan import PlanOptions as PlanOptions
 from anybatch._run._order import Order
 from anybatch._run._per_loader import PerLoader
 from anybatch._sizes import find_sizes

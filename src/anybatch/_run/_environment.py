@@ -9,14 +9,14 @@ import json
 import os
 from dataclasses import asdict
 
-from anybatch._patching import Options
+from anybatch._patching import PatchOptions
 from anybatch._run._patch import apply
 
 _VARIABLE = "ANYBATCH_RUN"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
 
-def environment_for(options: Options) -> dict[str, str]:
+def environment_for(options: PatchOptions) -> dict[str, str]:
     """The environment in which Python starts with the patches applied."""
     search_path = [_STARTUP]
     if os.environ.get("PYTHONPATH"):
@@ -26,4 +26,4 @@ def environment_for(options: Options) -> dict[str, str]:
 
 def patch_from_environment() -> None:
     if _VARIABLE in os.environ:
-        apply(Options(**json.loads(os.environ[_VARIABLE])))
+        apply(PatchOptions(**json.loads(os.environ[_VARIABLE])))

@@ -9,6 +9,7 @@ from typing import Any
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
+from anybatch._core import is_dataclass, is_sequence
 from anybatch._loader import Fetched, call_collate_fn, private_memory
 from anybatch._patching import Batching, Patches
 from anybatch._run._bucket import bucket_if_asked
@@ -17,7 +18,6 @@ from anybatch._run._per_loader import PerLoader
 from anybatch._run._reading import IndexedCollate, IndexedDataset, WorkerInit
 from anybatch._run._stock_collate import StockCollate
 from anybatch._transport import map_nested
-from anybatch._tree import is_dataclass, is_sequence
 from anybatch.paddle import DataLoader
 
 _SETTINGS = (

@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from anybatch._patching import Options, Patches
+from anybatch._patching import Patches, PatchOptions
 from anybatch._toolkits import watch_toolkits
 
 if TYPE_CHECKING:
@@ -72,20 +72,20 @@ def patch(
         [[1.0, 1.0, 0.0], [1.0, 1.0, 1.0]]
     """
     from anybatch._loader import Collate
-    from anybatch._plan import whole
+    from anybatch._plan import check_integer
 
     Collate(layouts, fill=fill)  # Raises now for what is neither a layout nor a fill.
     for name, value in (("multiple_of", multiple_of), ("eval_batch_size", eval_batch_size)):
         if value is not None:
-            whole(name, value, 1)
+            check_integer(name, value, 1)
     if calibration_size is not None:
         if not isinstance(calibration_size, Sequence) or len(calibration_size) != 2:
             raise ValueError(f"calibration_size is a height and a width; got {calibration_size!r}.")
-        calibration_size = [whole("calibration_size", side, 1) for side in calibration_size]
-    return apply(Options(layouts, fill, bucket, multiple_of, eval_batch_size, calibration_size))
+        calibration_size = [check_integer("calibration_size", side, 1) for side in calibration_size]
+    return apply(PatchOptions(layouts, fill, bucket, multiple_of, eval_batch_size, calibration_size))
 
 
-def apply(options: Options) -> Patch:
+def apply(options: PatchOptions) -> Patch:
     while _active:
         _active.pop().undo()
     patches = Patches(options)

@@ -22,13 +22,24 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import Allocator, Layout, Pad
-from anybatch._errors import BatchError, some
+from anybatch._core import (
+    BatchError,
+    Path,
+    check_depth,
+    children,
+    first_few,
+    format_path,
+    get_field,
+    is_namedtuple,
+    is_number,
+    is_sequence,
+    parse_path,
+    path_matches,
+)
 from anybatch._loader import Collate, Fetched, call_collate_fn
-from anybatch._patching import Notice, Options
-from anybatch._paths import Path, matches, parse, spell
+from anybatch._patching import Notice, PatchOptions
 from anybatch._run._order import Order
 from anybatch._sizes import CannotCopy, DatasetCopy, load_sample, probe, read_spread
-from anybatch._tree import check_depth, children, get, is_namedtuple, is_number, is_sequence
 
 _PROBED = 16
 _HOW_TO_PASS = (
@@ -53,7 +64,7 @@ class StockCollate:
         cls,
         dataset: Any,
         order: Order | None,
-        options: Options,
+        options: PatchOptions,
         stock: Callable[[Any], Any],
         *,
         framework: str,
@@ -80,7 +91,7 @@ class StockCollate:
             self.notice.print(f"batching {self.dataset_name} with {ours!r}")
             return self._collate_with(ours, fetched)
 
-        patterns = [parse(spelling) for spelling in layouts]
+        patterns = [parse_path(spelling) for spelling in layouts]
         failing = dict(_failing_fields(samples, (), self.varying, patterns))
         if not failing:
             with suppress(TypeError):
@@ -93,10 +104,10 @@ class StockCollate:
         as_tuples = [_lists_to_tuples(sample, (), failing) for sample in samples]
         padded = self._collate_with(ours, replace(fetched, samples=as_tuples))
         for path, values in failing.items():
-            is_expected = path in self.varying or any(matches(pattern, path) for pattern in patterns)
+            is_expected = path in self.varying or any(path_matches(pattern, path) for pattern in patterns)
             if not is_expected:
-                _refuse_change_of_form(path, values, get(padded, path), fetched)
-        names = some([repr(spell(path)) for path in failing if path]) or "the samples"
+                _refuse_change_of_form(path, values, get_field(padded, path), fetched)
+        names = first_few([repr(format_path(path)) for path in failing if path]) or "the samples"
         self.notice.print(f"batching {names} of {self.dataset_name}, which the stock collator cannot stack")
         return self._merge(samples, (), failing, padded)
 
@@ -106,11 +117,11 @@ class StockCollate:
         absent = []
         for spelling, layout in layouts.items():
             may_be_missing = getattr(layout, "empty", None) is not None
-            if not may_be_missing and not any(_has_field(sample, parse(spelling)) for sample in samples):
+            if not may_be_missing and not any(_has_field(sample, parse_path(spelling)) for sample in samples):
                 absent.append(spelling)
         if not absent:
             return self.ours
-        self.absence_notice.print(f"{self.dataset_name} has no field {some(list(map(repr, absent)))}")
+        self.absence_notice.print(f"{self.dataset_name} has no field {first_few(list(map(repr, absent)))}")
         return replace(self.ours, layouts={key: layouts[key] for key in layouts if key not in absent})
 
     def _collate_with(self, ours: Collate, fetched: Fetched) -> Any:
@@ -123,7 +134,7 @@ class StockCollate:
 
     def _merge(self, values: list[Any], path: Path, failing: Mapping[Path, Any], padded: Any) -> Any:
         if path in failing:
-            return get(padded, path)
+            return get_field(padded, path)
         if not any(inner[: len(path)] == path for inner in failing):
             return self.stock(values)
         first = values[0]
@@ -148,7 +159,7 @@ def _has_field(node: Any, pattern: Path) -> bool:
     if not pattern:
         return True
     inside: Mapping[Any, Any] = dict(enumerate(node)) if isinstance(node, list) else children(node) or {}
-    return any(matches(pattern[:1], (key,)) and _has_field(inside[key], pattern[1:]) for key in inside)
+    return any(path_matches(pattern[:1], (key,)) and _has_field(inside[key], pattern[1:]) for key in inside)
 
 
 def _columns(values: list[Any]) -> dict[Hashable, list[Any]]:
@@ -173,7 +184,7 @@ def _failing_fields(
     """The fields that ours must batch, with their values. `stock` is tried on those that look alike."""
     check_depth(path)
     first = values[0]
-    has_fill = isinstance(first, list) and any(matches(pattern, path) for pattern in patterns)
+    has_fill = isinstance(first, list) and any(path_matches(pattern, path) for pattern in patterns)
     if path in varying or has_fill:
         yield path, values
     elif columns := _columns(values):
@@ -246,7 +257,7 @@ def _refuse_change_of_form(path: Path, values: list[Any], batched: Any, fetched:
     became_a_list = all(hasattr(value, "shape") for value in values) and not hasattr(batched, "shape")
     if not are_lists and not became_a_list:
         return
-    name = spell(path)
+    name = format_path(path)
     fixes = [f"  {{{name!r}: Keep()}}".replace("'", '"')]
     if are_lists and all(np.isscalar(item) and is_number(item) for item in first):
         fixes.append(f"  {{{name!r}: Pad(fill=FILL)}}".replace("'", '"'))

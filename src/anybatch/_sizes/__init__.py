@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from anybatch._lazy import lazy_exports
+from anybatch._core import lazy_exports
 
 if TYPE_CHECKING:
     from anybatch._sizes._copy import READ_IT_HERE, CannotCopy, DatasetCopy, load_sample, read_batch

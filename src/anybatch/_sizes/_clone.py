@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of
-from anybatch._dtypes import storage
+from anybatch._core import storage_dtype
 
 _MOST_BYTES = 1 << 30
 
@@ -50,7 +50,7 @@ class _Pickler(pickle.Pickler):
         coming = 0
         if backend := backend_of(value):
             name = backend.dtype_name(value)
-            coming = prod(value.shape) * storage(name).itemsize
+            coming = prod(value.shape) * storage_dtype(name).itemsize
         if self._file.tell() + coming > _MOST_BYTES:
             raise MemoryError("it holds more than a gigabyte")
         if inspect.isfunction(getattr(type(value), "__del__", None)):

@@ -22,8 +22,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from anybatch._errors import BatchError
-from anybatch._random import preserved_random_state
+from anybatch._core import BatchError, preserved_random_state
 from anybatch._sizes import _fork
 from anybatch._sizes._clone import clone
 

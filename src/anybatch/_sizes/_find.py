@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import Collator, Layout, options_of
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, worker_died
-from anybatch._paths import Path, spell
-from anybatch._plan import whole
+from anybatch._core import Array, BatchError, Path, format_path, worker_died
+from anybatch._plan import check_integer
 from anybatch._sizes._copy import READ_IT_HERE, CannotCopy, DatasetCopy, load_sample
 from anybatch._sizes._fork import Died
 from anybatch._sizes._measure import Axes, Seen, Survey, look, ranks_differ, shapes_in, tabulate
@@ -65,7 +63,9 @@ def find_sizes(
         >>> {path: sizes.tolist() for path, sizes in ab.find_sizes(dataset).items()}
         {'image': [[20, 40], [30, 60]]}
     """
-    workers = min(os.cpu_count() or 1, 8) if num_workers is None else whole("num_workers", num_workers, 0)
+    workers = (
+        min(os.cpu_count() or 1, 8) if num_workers is None else check_integer("num_workers", num_workers, 0)
+    )
     try:
         with DatasetCopy(dataset, here=workers == 0) as copy:
             survey, fields = Reader(copy, Collator(layouts)).find(
@@ -149,7 +149,7 @@ class Reader:
             if (differ := (before != after).any(axis=1)).any():
                 at = int(differ.argmax())
                 raise SizesChange(
-                    f"The sizes of {spell(path)!r} change between reads: dataset index {indices[at]} "
+                    f"The sizes of {format_path(path)!r} change between reads: dataset index {indices[at]} "
                     f"was {tuple(before[at].tolist())} and then {tuple(after[at].tolist())}"
                 )
 

@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from anybatch._errors import BatchError, _InWorker
+from anybatch._core import BatchError, _InWorker
 
 AVAILABLE = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 

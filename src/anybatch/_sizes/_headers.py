@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from anybatch._errors import require
+from anybatch._core import import_optional
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 
@@ -56,5 +56,5 @@ def is_image_path(value: object) -> bool:
 
 def read_header(path: str | os.PathLike[str]) -> Header:
     """Raises what `PIL.Image.open` does: OSError for a missing or broken file, or DecompressionBombError."""
-    with require("PIL.Image", extra="images").open(path) as image:
+    with import_optional("PIL.Image").open(path) as image:
         return Header.of(image)

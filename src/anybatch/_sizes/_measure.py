@@ -11,10 +11,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anybatch._collate import MOST_CHANNELS, Collator, Context, Nested, Pack, Pad, Stack
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
-from anybatch._paths import Path, Spelling, matches, parse, spell
-from anybatch._tree import no_such_path
+from anybatch._core import (
+    Array,
+    BatchError,
+    Path,
+    PathSpec,
+    format_path,
+    no_such_path,
+    parse_path,
+    path_matches,
+)
 
 Shape: TypeAlias = tuple[int, ...]
 Axes: TypeAlias = tuple[int, ...]
@@ -64,7 +70,7 @@ def tabulate(rows: Sequence[Mapping[Path, Shape]], indices: Sequence[Hashable]) 
 def ranks_differ(path: Path, examples: Iterable[tuple[Hashable, Shape]]) -> BatchError:
     listed = "".join(f"  dataset index {index}: {shape}\n" for index, shape in examples)
     return BatchError(
-        f"Cannot batch {spell(path)!r}: its rank differs between samples.\n{listed}"
+        f"Cannot batch {format_path(path)!r}: its rank differs between samples.\n{listed}"
         "To find every such sample and its cause: print(anybatch.doctor(dataset))"
     )
 
@@ -120,14 +126,14 @@ class Survey:
         largest = max(paths, key=self.weight)
         return {largest: self.main_axes(largest)}
 
-    def named(self, spellings: Sequence[Spelling]) -> dict[Path, Axes]:
+    def named(self, spellings: Sequence[PathSpec]) -> dict[Path, Axes]:
         """The fields that the user has named to plan over, with their padded axes."""
         for spelling in spellings:
-            if not any(matches(parse(spelling), path) for path in self.tables):
-                raise no_such_path(parse(spelling), list(self.tables))
+            if not any(path_matches(parse_path(spelling), path) for path in self.tables):
+                raise no_such_path(parse_path(spelling), list(self.tables))
         fields = {}
         for path in self.tables:
-            if any(matches(parse(spelling), path) for spelling in spellings):
+            if any(path_matches(parse_path(spelling), path) for spelling in spellings):
                 fields[path] = self.padded_axes(path) or self.main_axes(path)
         return fields
 
@@ -137,7 +143,7 @@ class Survey:
         return tuple(np.flatnonzero(longest > MOST_CHANNELS).tolist()) or (int(longest.argmax()),)
 
     def sizes(self, fields: Mapping[Path, Axes]) -> dict[Any, Array]:
-        return {spell(path): self.tables[path][:, axes].clip(min=0) for path, axes in fields.items()}
+        return {format_path(path): self.tables[path][:, axes].clip(min=0) for path, axes in fields.items()}
 
     def axes_equal_to(self, path: Path, sizes: Array) -> Axes | None:
         """The axes of a field that have these `[n, D]` sizes in every sample surveyed, if there are any."""
@@ -159,7 +165,7 @@ def size_of(shapes: Mapping[Path, Shape], fields: Mapping[Path, Axes], index: Ha
         shape = shapes.get(path, (0,))
         if shape != (0,) and max(axes) >= len(shape):
             raise ranks_differ(path, [(index, shape)])
-        size[spell(path)] = tuple(0 if shape == (0,) else shape[axis] for axis in axes)
+        size[format_path(path)] = tuple(0 if shape == (0,) else shape[axis] for axis in axes)
     return size
 
 

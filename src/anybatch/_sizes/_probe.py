@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from anybatch._collate import Collator, Hint, learn, options_of, rehearse
-from anybatch._paths import Path
+from anybatch._core import Path
 from anybatch._sizes._copy import CannotCopy, DatasetCopy, load_sample
 
 AnyCollator = TypeVar("AnyCollator", bound=Collator)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._sizes._fork import report_progress
 from anybatch._sizes._headers import is_image_path, read_header
 from anybatch.geometry import Resize

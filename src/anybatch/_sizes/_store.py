@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import newer_format
+from anybatch._core import Array, newer_format
 from anybatch._plan import Sizes, read_table
 
 VERSION = 1

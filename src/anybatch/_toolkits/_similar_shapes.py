@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from anybatch._backends._paddle_versions import HAS_PIR
+from anybatch._backends import PADDLE_HAS_PIR
 from anybatch._patching import Patches
 from anybatch.paddle import exact
 
@@ -48,7 +48,7 @@ class SimilarShapes:
     def __init__(self, function: Callable[[Any], Any], name: str, images: int, patches: Patches) -> None:
         self._name = name
         self._patches = patches
-        self._exact = exact(function, strict=True) if HAS_PIR and images >= _FEWEST_IMAGES else None
+        self._exact = exact(function, strict=True) if PADDLE_HAS_PIR and images >= _FEWEST_IMAGES else None
 
     def companions(self, group: Sequence[Any], others: Sequence[Any], room: int) -> list[int]:
         """Which of the other images to add to a group of equal ones. An image is None if it must stay apart."""

@@ -4,7 +4,7 @@ import pickle
 import traceback
 from typing import Any, NoReturn
 
-from anybatch._errors import _InWorker
+from anybatch._core import _InWorker
 
 
 class Failure:

@@ -10,15 +10,10 @@ from typing import Any
 import numpy as np
 import paddle
 
-from anybatch._backends import Backend
-from anybatch._backends._paddle import backend as _PADDLE
-from anybatch._backends._paddle import check_dtype
+from anybatch._backends import Backend, check_paddle_dtype, get_backend
 from anybatch._collate import Allocator, Unsendable
-from anybatch._dtypes import Array, storage
-from anybatch._errors import BatchError
-from anybatch._paths import Path
+from anybatch._core import Array, BatchError, Path, check_depth, children, rebuild, storage_dtype
 from anybatch._transport._failure import Failure
-from anybatch._tree import check_depth, children, rebuild
 
 TOKEN = np.zeros(1, np.float32)
 """Something for the queue to carry: to Paddle, a batch with no array is the end of the epoch."""
@@ -102,7 +97,7 @@ class QueueAllocator(Allocator):
 
 
 def _check_queueable(dtype: str) -> None:
-    check_dtype(dtype)
+    check_paddle_dtype(dtype)
     if dtype.startswith("float8"):
         raise ValueError(f"Paddle's loader cannot carry {dtype}")
 
@@ -111,7 +106,9 @@ def _why_unsendable(value: Any) -> str:
     try:
         if type(value) is not np.ndarray or value.dtype.hasobject:
             # Tensors leave as arrays. Paddle 2.6 could not pickle them.
-            pickle.dumps(map_nested(lambda _, leaf: None if _PADDLE.owns(leaf) else leaf, value))
+            pickle.dumps(
+                map_nested(lambda _, leaf: None if get_backend("paddle").owns(leaf) else leaf, value)
+            )
     except Exception as error:
         return str(error) or type(error).__name__
     return ""
@@ -122,9 +119,11 @@ def for_queue(array: Any) -> Array:
 
     From a worker, Paddle 3.3 sends a tensor after freeing it, and ignores its strides.
     """
-    name = _PADDLE.dtype_name(array) if _PADDLE.owns(array) else array.dtype.name
+    name = get_backend("paddle").dtype_name(array) if get_backend("paddle").owns(array) else array.dtype.name
     _check_queueable(name)
     if hasattr(type(array), "recordmask"):
         raise ValueError("the mask of a masked array would be lost")
-    array = _PADDLE.to_numpy(array) if _PADDLE.owns(array) else array
-    return np.asarray(array.view(storage(name)) if name == "bfloat16" else array, storage(name), order="C")
+    array = get_backend("paddle").to_numpy(array) if get_backend("paddle").owns(array) else array
+    return np.asarray(
+        array.view(storage_dtype(name)) if name == "bfloat16" else array, storage_dtype(name), order="C"
+    )

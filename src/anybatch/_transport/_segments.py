@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 AVAILABLE = hasattr(os, "memfd_create")
 

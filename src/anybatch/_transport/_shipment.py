@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import ALIGNMENT, Spec, aligned_empty
-from anybatch._dtypes import Array
+from anybatch._collate import ALIGNMENT, ArraySpec, aligned_empty
+from anybatch._core import Array
 from anybatch._transport import _segments
 
 # Smaller arrays, and smaller batches, travel inside the pickle: a segment costs more than their bytes.
@@ -28,7 +28,7 @@ class Shipment:
         if parent_process() is not None:
             _exit_if_orphaned(os.getpid())
 
-    def allocate(self, specs: list[Spec], later: list[int]) -> list[Array]:
+    def allocate(self, specs: list[ArraySpec], later: list[int]) -> list[Array]:
         """Arrays to write now, with room left for arrays of `later` bytes that `pack` will copy in."""
         sizes = [prod(shape) * dtype.itemsize for shape, dtype in specs] + later
         shared = sorted(size for size in sizes if size >= _SMALL_ARRAY)

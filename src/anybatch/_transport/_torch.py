@@ -8,9 +8,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from anybatch._backends import Backend
-from anybatch._collate import Allocator, Spec, Unsendable
-from anybatch._dtypes import Array
-from anybatch._errors import BatchWarning
+from anybatch._collate import Allocator, ArraySpec, Unsendable
+from anybatch._core import Array, BatchWarning
 from anybatch._transport._shipment import Shipment
 from anybatch._transport._torch_pickling import OutboundList, outbound, survey, tie_memory
 
@@ -29,7 +28,7 @@ def torch_allocator(*, pin: bool = False) -> Allocator:
     return _IN_PROCESS
 
 
-def _watch(specs: list[Spec]) -> None:
+def _watch(specs: list[ArraySpec]) -> None:
     """Count the shapes of each batch's largest field while cuDNN tunes itself for every new one."""
     if not torch.backends.cudnn.benchmark or len(_shapes) > _MANY_SHAPES:
         return
@@ -76,7 +75,7 @@ class WatchingAllocator(InProcessAllocator):
 
     adopts = False
 
-    def allocate(self, specs: list[Spec]) -> list[Array]:
+    def allocate(self, specs: list[ArraySpec]) -> list[Array]:
         _watch(specs)
         return super().allocate(specs)
 
@@ -99,7 +98,7 @@ class WorkerAllocator(Allocator):
             raise Unsendable(reasons or {0: str(error)}) from error
         return OutboundList(values, self._shipment)
 
-    def allocate(self, specs: list[Spec]) -> list[Array]:
+    def allocate(self, specs: list[ArraySpec]) -> list[Array]:
         _watch(specs)
         return self._shipment.allocate(specs, self._kept_bytes)
 
@@ -118,7 +117,7 @@ def _why_unsendable(value: Any) -> str:
 class PinningAllocator(Allocator):
     """Writes the batch into pinned memory, so that the loader's pinning step has nothing to copy."""
 
-    def allocate(self, specs: list[Spec]) -> list[Array]:
+    def allocate(self, specs: list[ArraySpec]) -> list[Array]:
         _watch(specs)
         pinned = [
             torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True) for shape, dtype in specs

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch.geometry._libraries import Library
 from anybatch.geometry._libraries._base import Size
 

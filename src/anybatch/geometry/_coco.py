@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import get_backend
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch.geometry._coordinates import from_corners, to_corners
 from anybatch.geometry._frame import BOX_FORMATS, choice
 from anybatch.geometry._numbers import describe, read_numbers, read_whole

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch.geometry._frame import Frame
 from anybatch.geometry._libraries import HOST, Library, library_of
 

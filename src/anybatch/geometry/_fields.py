@@ -3,17 +3,27 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
-from anybatch._errors import BatchError
-from anybatch._paths import ANY, Path, Spelling, parse, spell
-from anybatch._tree import children, is_dataclass, leaves, no_such_path, rebuild
+from anybatch._core import (
+    WILDCARD,
+    BatchError,
+    Path,
+    PathSpec,
+    children,
+    format_path,
+    is_dataclass,
+    leaves,
+    no_such_path,
+    parse_path,
+    rebuild,
+)
 
-Spellings = Spelling | list[Spelling] | None
+Spellings = PathSpec | list[PathSpec] | None
 
 
 def parse_all(spellings: Spellings) -> tuple[Path, ...]:
     if spellings is None:
         return ()
-    return tuple(map(parse, spellings if isinstance(spellings, list) else [spellings]))
+    return tuple(map(parse_path, spellings if isinstance(spellings, list) else [spellings]))
 
 
 def _inside(node: Any) -> Mapping[Hashable, Any] | None:
@@ -49,8 +59,8 @@ def _descend(node: Any, path: Path, pattern: Path, change: Callable[[Path, Any],
         return None if node is None and optional else change(path, node)
     step, inside = pattern[len(path)], _inside(node)
     if inside is not None:
-        keys = list(inside) if step == ANY else [key for key in (step, str(step)) if key in inside][:1]
-        if keys or step == ANY:
+        keys = list(inside) if step == WILDCARD else [key for key in (step, str(step)) if key in inside][:1]
+        if keys or step == WILDCARD:
             changed = {key: _descend(inside[key], (*path, key), pattern, change, optional) for key in keys}
             return rebuild(node, {**inside, **changed})
     if optional:
@@ -66,7 +76,7 @@ def add(sample: Any, path: Path, value: Any) -> Any:
         inside = _inside(parent)
         if inside is not None and inside.get(key) is not None:
             raise BatchError(
-                f"The sample already has a field {spell(path)!r}, which the record would overwrite. "
+                f"The sample already has a field {format_path(path)!r}, which the record would overwrite. "
                 "Give the record another name; after two resizes, restore with each record in turn."
             )
         if isinstance(parent, Mapping) or (inside is not None and key in inside):
@@ -74,11 +84,11 @@ def add(sample: Any, path: Path, value: Any) -> Any:
         if type(parent) in (tuple, list) and key == len(parent):
             return type(parent)([*parent, value])
         if type(parent) in (tuple, list):
-            fix = f"Add it at the end: record={spell((*path[:-1], len(parent)))!r}"
+            fix = f"Add it at the end: record={format_path((*path[:-1], len(parent)))!r}"
         elif is_dataclass(parent) or inside is not None:
             fix = f"Declare a field {key!r} that defaults to None"
         else:
             fix = 'Make the sample a dict, such as {"image": image}'
-        raise BatchError(f"Cannot add the record {spell(path)!r} to a {type(parent).__name__}. {fix}.")
+        raise BatchError(f"Cannot add the record {format_path(path)!r} to a {type(parent).__name__}. {fix}.")
 
     return edit(sample, path[:-1], put)

@@ -5,17 +5,16 @@ from functools import lru_cache
 
 import numpy as np
 
-from anybatch._errors import BatchError
-from anybatch._paths import Path, Spelling, matches, parse, spell
+from anybatch._core import BatchError, Path, PathSpec, format_path, parse_path, path_matches
 from anybatch.geometry._libraries._base import Fill
 
-MaskFill = float | Mapping[Spelling, float] | None
+MaskFill = float | Mapping[PathSpec, float] | None
 
 
 def find_mask_fill(given: MaskFill, patterns: Sequence[Path], path: Path, dtype: str) -> float:
     """The fill for the mask at `path`, which one of `patterns` has led to."""
     if isinstance(given, Mapping):
-        fill = next((value for name, value in given.items() if matches(parse(name), path)), None)
+        fill = next((value for name, value in given.items() if path_matches(parse_path(name), path)), None)
     elif dtype == "bool" and given not in (0, 1):
         fill = None  # One number is for the label maps; instance masks beside them stay empty.
     else:
@@ -30,8 +29,8 @@ def _no_mask_fill(given: MaskFill, patterns: Sequence[Path], path: Path, dtype: 
     entries = []
     if isinstance(given, Mapping):
         entries = [f"{name!r}: {value}" for name, value in given.items()]
-    pattern = next((each for each in patterns if matches(each, path)), path)
-    entries.append(f"{spell(pattern)!r}: IGNORE_INDEX")
+    pattern = next((each for each in patterns if path_matches(each, path)), path)
+    entries.append(f"{format_path(pattern)!r}: IGNORE_INDEX")
     limits = np.iinfo(dtype)
     return BatchError(
         "it holds integers, and any value on the canvas may be a real class. Give the value that your loss "

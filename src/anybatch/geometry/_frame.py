@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, newer_format
 
 VERSION = 1
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "yxyx")
@@ -75,10 +74,7 @@ def read(records: Array) -> list[Frame | None]:
             frames.append(None)
             continue
         if row[0] > VERSION and len(row) >= LENGTH:
-            raise BatchError(
-                f"This geometry record has version {row[0]}, and this anybatch reads up to {VERSION}. "
-                "Upgrade it:\n  pip install --upgrade anybatch"
-            )
+            raise newer_format("This geometry record", row[0], VERSION)
         if len(row) != LENGTH:
             raise not_a_record(f"its shape is {records.shape}")
         frame = Frame(*map(int, row))

@@ -4,8 +4,7 @@ import reprlib
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 
 
 def read_numbers(value: object) -> Array | None:

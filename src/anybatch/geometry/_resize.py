@@ -8,9 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._errors import BatchError
-from anybatch._paths import ANY, Path, Spelling, matches, parse, spell
-from anybatch._tree import is_number
+from anybatch._core import (
+    WILDCARD,
+    BatchError,
+    Path,
+    PathSpec,
+    format_path,
+    is_number,
+    parse_path,
+    path_matches,
+)
 from anybatch.geometry._axes import AXES, image_axis, matching_axis
 from anybatch.geometry._coordinates import (
     Move,
@@ -94,12 +101,12 @@ class Resize:
     polygons: Spellings = None
     normalized: bool = False
     optional: bool = False
-    record: Spelling | None = None
+    record: PathSpec | None = None
     interpolation: str = "bilinear"
     antialias: bool | None = None
     align: str = "center"
     fill: Fill = 0
-    mask_fill: float | Mapping[Spelling, float] | None = None
+    mask_fill: float | Mapping[PathSpec, float] | None = None
     _rule: Rule = field(init=False)
     _paths: tuple[tuple[str, Path], ...] = field(init=False)
 
@@ -114,9 +121,9 @@ class Resize:
             raise ValueError('image must be the path of the image, such as "image", or "" for a bare one.')
         for index, (kind, path) in enumerate(self._paths):
             for other, earlier in self._paths[:index]:
-                if matches(path, earlier) or matches(earlier, path):
-                    raise ValueError(f"{spell(path)!r} is named in {other} and again in {kind}.")
-        if self.record is not None and (not parse(self.record) or ANY in parse(self.record)):
+                if path_matches(path, earlier) or path_matches(earlier, path):
+                    raise ValueError(f"{format_path(path)!r} is named in {other} and again in {kind}.")
+        if self.record is not None and (not parse_path(self.record) or WILDCARD in parse_path(self.record)):
             raise ValueError(f'record must name one new field, such as "geometry"; got {self.record!r}.')
         if np.ndim(self.fill) > 1 or not all(map(is_number, np.ravel(self.fill))):
             raise ValueError(f"fill must be a number, or one for each channel; got {self.fill!r}.")
@@ -127,7 +134,8 @@ class Resize:
             raise ValueError(f"mask_fill must be a number or {{path: number}}; got {self.mask_fill!r}.")
         for key in fills:
             if not any(
-                matches(mask, parse(key)) or matches(parse(key), mask) for mask in parse_all(self.masks)
+                path_matches(mask, parse_path(key)) or path_matches(parse_path(key), mask)
+                for mask in parse_all(self.masks)
             ):
                 raise ValueError(f"mask_fill names {key!r}, which is not among masks={self.masks!r}.")
 
@@ -162,8 +170,8 @@ class Resize:
             else:
                 sample = edit(sample, path, change, optional=self.optional, advice=_IF_OPTIONAL)
             if not hasattr(job, "frame"):
-                raise BatchError(f"Cannot resize {spell(path)!r}: it holds no image.")
-        return sample if self.record is None else add(sample, parse(self.record), job.record())
+                raise BatchError(f"Cannot resize {format_path(path)!r}: it holds no image.")
+        return sample if self.record is None else add(sample, parse_path(self.record), job.record())
 
     # Nothing here branches on a tensor, so AutoGraph, which would spend seconds rewriting it all, is
     # told that it is done. Should TensorFlow stop reading the mark, tracing is merely slower.
@@ -196,7 +204,7 @@ class _Job:
                 raise BatchError("it is None. If annotations may be absent, pass optional=True")
             return getattr(self, kind)(path, value)
         except BatchError as error:
-            raise BatchError(f"Cannot resize {spell(path)!r}: {error}.") from error.__cause__
+            raise BatchError(f"Cannot resize {format_path(path)!r}: {error}.") from error.__cause__
 
     def image(self, path: Path, image: Any) -> Any:
         if isinstance(image, (list, tuple)) and not any(map(is_number, image)):
@@ -253,7 +261,7 @@ class _Job:
             if not {"size", "counts"} <= outline.keys():
                 raise BatchError(
                     "it is a dict without run lengths. For a list of annotations, "
-                    f"name their field: polygons={spell((*path, ANY, 'segmentation'))!r}"
+                    f"name their field: polygons={format_path((*path, WILDCARD, 'segmentation'))!r}"
                 )
             mask = HOST.nearest(draw(outline, self.frame.original), -2, self.frame.new)
             return encode(HOST.place(mask, -2, self.frame.corner, self.frame.canvas, False), outline)
@@ -282,7 +290,7 @@ class _Job:
             new = _new_size(rule, height, width)
         else:
             self.math = library
-            message = f"Cannot resize {spell(path)!r}: it has no pixels. Its height and width:"
+            message = f"Cannot resize {format_path(path)!r}: it has no pixels. Its height and width:"
             height = library.checked(height, (height > 0) & (width > 0), message, (height, width))
             new = rule.apply(height, width, library)
         canvas = rule.canvas or new
@@ -299,9 +307,7 @@ class _Job:
         axis = matching_axis(array, library, size)
         own = library.size(array, axis)
         if not all(isinstance(length, int) for length in (*own, *size)):
-            message = (
-                f"Cannot resize {spell(path)!r}: it does not match the image. Its size, then the image's:"
-            )
+            message = f"Cannot resize {format_path(path)!r}: it does not match the image. Its size, then the image's:"
             array = library.checked(array, (own[0] == size[0]) & (own[1] == size[1]), message, (*own, *size))
         return axis, array
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch.geometry._axes import AXES
 from anybatch.geometry._coordinates import (
     Move,

@@ -8,8 +8,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, some
+from anybatch._core import Array, BatchError, first_few
 from anybatch.geometry._libraries import HOST, Library, library_of
 from anybatch.geometry._libraries._base import Size
 
@@ -84,7 +83,7 @@ class Rule:
         valid = (rows > 0) & (rows < 2**31) & (np.floor(rows) == rows if rows.dtype.kind == "f" else True)
         if not valid.all():
             bad = np.flatnonzero(~valid.all(1))
-            listed = some([f"{row}: {tuple(rows[row].tolist())}" for row in bad[:5]] + list(bad[5:]))
+            listed = first_few([f"{row}: {tuple(rows[row].tolist())}" for row in bad[:5]] + list(bad[5:]))
             raise BatchError(
                 f"An image's height and width are positive whole numbers. Rows that are not: {listed}.\n"
                 "Mend those images or leave them out."

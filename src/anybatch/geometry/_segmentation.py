@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, require
+from anybatch._core import Array, BatchError, import_optional
 from anybatch.geometry._libraries._base import Size
 from anybatch.geometry._numbers import describe, read_numbers
 
@@ -40,7 +39,7 @@ def draw(segmentation: Any, size: Size) -> Array:
     # Under three points enclose nothing, and pycocotools would read two of them as a box.
     enclosing = [outline for outline in outlines if len(outline) >= 6]
     if enclosing:
-        tools = require("pycocotools.mask", extra="coco")
+        tools = import_optional("pycocotools.mask")
         return _draw_runs(tools.merge(tools.frPyObjects(enclosing, *size)), size)
     if any(outlines):
         longest = max(outlines, key=len)
@@ -55,7 +54,7 @@ def encode(mask: Array, like: Mapping[str, Any]) -> dict[str, Any]:
     """A bool `[H, W]` as run lengths, in the encoding of `like`."""
     counts: Any
     if isinstance(like["counts"], (str, bytes)):
-        counts = require("pycocotools.mask", extra="coco").encode(np.asfortranarray(mask, np.uint8))["counts"]
+        counts = import_optional("pycocotools.mask").encode(np.asfortranarray(mask, np.uint8))["counts"]
         counts = counts.decode() if isinstance(like["counts"], str) else counts
     else:
         edges = np.flatnonzero(np.diff(mask.ravel("F"), prepend=False))
@@ -81,7 +80,7 @@ def _draw_runs(runs: Mapping[str, Any], size: Size) -> Array:
         raise BatchError(f"run lengths have a 'size' and 'counts', but its segmentation has {list(runs)}")
     _check_size(runs["size"], size)
     given = runs["counts"]
-    counts = read_numbers(decompress(given) if isinstance(given, (str, bytes)) else given)
+    counts = read_numbers(decode_run_lengths(given) if isinstance(given, (str, bytes)) else given)
     if counts is None or counts.ndim != 1:
         raise BatchError(f"its run lengths must be a list of numbers or a string, but are {describe(given)}")
     impossible = np.flatnonzero((counts < 0) | (counts != counts.round()))
@@ -110,7 +109,7 @@ def _check_size(given: object, size: Size) -> None:
     raise BatchError(message)
 
 
-def decompress(text: str | bytes) -> list[int]:
+def decode_run_lengths(text: str | bytes) -> list[int]:
     """Signed numbers, lowest bits first. From the fourth on, each is relative to the run two before it."""
     codes = map(ord, text) if isinstance(text, str) else text
     counts: list[int] = []

@@ -1,9 +1,9 @@
 """anybatch for JAX: batches of a few static shapes, on Grain, and models that ignore their padding."""
 
-from anybatch._errors import require
+from anybatch._core import import_optional
 
-require("jax", extra="jax")
-require("grain", extra="jax")
+import_optional("jax")
+import_optional("grain")
 
 from anybatch.jax._batch import batch  # noqa: E402
 from anybatch.jax._check_padding import check_padding  # noqa: E402

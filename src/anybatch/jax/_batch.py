@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import grain
 
 from anybatch._collate import Collator, Layout
-from anybatch._errors import BatchWarning
+from anybatch._core import BatchWarning
 from anybatch._loader import Collate, Request, Steps, checked_fillers, is_stream
-from anybatch._plan import whole
+from anybatch._plan import check_integer
 from anybatch._sizes import CannotCopy, DatasetCopy, load_sample, shapes_in
 from anybatch.jax._arrays import to_jax
 from anybatch.jax._dataset import BatchDataset, Load
@@ -86,8 +86,8 @@ def batch(
         _fillers=checked_fillers(fillers),
     )
     num_workers, epochs = (
-        whole("num_workers", num_workers, 0),
-        None if epochs is None else whole("epochs", epochs, 1),
+        check_integer("num_workers", num_workers, 0),
+        None if epochs is None else check_integer("epochs", epochs, 1),
     )
     options = planning | {"bucket": bucket, "budget": budget, "max_shapes": max_shapes, "sizes": sizes}
     stream = is_stream(dataset)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Visit, exact_advice
+from anybatch._core import InputSelector, read_inputs
 from anybatch._exact import prediction
-from anybatch._leaks import CHECKED, Check, Fill, Leak, Visit, exact_advice
-from anybatch._models import Select, read_inputs
 from anybatch.jax._intermediates import show_intermediates
 from anybatch.jax._layers import in_evaluation_mode
 
@@ -13,7 +13,7 @@ def check_padding(
     model: Any,
     samples: Any,
     *,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     fill: Fill = 0,
     limit: int = CHECKED,
     tolerance: float | None = None,
@@ -42,4 +42,4 @@ def check_padding(
         return None
 
     stream = map(reader.taken, read_inputs(samples, inputs))
-    return Check(run, stream, fill, limit, tolerance, "jax").report(exact_advice("jax", inputs))
+    return PaddingCheck(run, stream, fill, limit, tolerance, "jax").report(exact_advice("jax", inputs))

@@ -11,9 +11,9 @@ from typing import Any
 
 import grain
 
-from anybatch._errors import BatchError, newer_format
+from anybatch._core import BatchError, newer_format
 from anybatch._loader import Pass, Steps
-from anybatch._plan import whole
+from anybatch._plan import check_integer
 from anybatch.jax._arrays import to_jax
 from anybatch.jax._static import Static
 
@@ -65,7 +65,7 @@ class BatchDataset(grain.IterDataset):  # type: ignore[misc]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the first epoch of the next pass. From then on, a stream's own `set_epoch` is told each epoch."""
-        self._first, self._named = whole("epoch", epoch, 0), True
+        self._first, self._named = check_integer("epoch", epoch, 0), True
 
     def __len__(self) -> int:
         if self._epochs is None:

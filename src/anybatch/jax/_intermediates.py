@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from anybatch._leaks import Spot, Visit
+from anybatch._check_padding import Spot, Visit
 from anybatch.jax._layers import Layer, LayerWatcher
 
 _LIBRARIES = {"jax", "jaxlib", "flax", "equinox", "keras", "jaxtyping", "optree"}

@@ -6,8 +6,8 @@ from typing import Any, Literal, overload
 import jax
 import numpy as np
 
+from anybatch._core import InputSelector
 from anybatch._exact import prediction, traced
-from anybatch._models import Select
 from anybatch.jax._exact import ExactFunction, JaxReader
 from anybatch.jax._layers import in_evaluation_mode
 
@@ -42,7 +42,7 @@ def predict(  # type: ignore[misc]
     *,
     batch_size: int = 16,
     budget: float | None = None,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     lazy: bool = False,
     max_shapes: int = 8,
     buffer_size: int | None = None,

@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import Batch, Context, Pack, Pad, options_of
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, Path, Shapes, parse_path
 from anybatch._loader import BatchSampler, Collate, Request, Steps, decide_fillers, with_layouts
-from anybatch._paths import Path, parse
 from anybatch._plan import Plan, first_fit
 from anybatch._sizes import DatasetCopy, Reader, SizesChange, Survey, load_sample
-from anybatch._static import Shapes
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ def plan_static(copy: DatasetCopy, collator: Collate, request: Request) -> tuple
     collators = []
     for entry, rows in enumerate(planner.static_rows(planner.static).tolist()):
         own = {
-            parse(name): replace(layout, shapes=Shapes([layout.shapes[entry]], [rows]))
+            parse_path(name): replace(layout, shapes=Shapes([layout.shapes[entry]], [rows]))
             for name, layout in (steps.collator.layouts or {}).items()
             if isinstance(layout, Pad) and isinstance(layout.shapes, Shapes)
         }
@@ -90,9 +87,11 @@ def _lengths(survey: Survey, totals: Mapping[Any, int]) -> dict[Path, Any]:
     """Each packed field's layout with one length: the total, or the least of its own lengths that holds it."""
     layouts = {}
     for name, total in totals.items():
-        layout = survey.layout(parse(name))
+        layout = survey.layout(parse_path(name))
         lengths = layout._lengths or (max(total, 1),)
-        layouts[parse(name)] = replace(layout, length=next((n for n in lengths if n >= total), lengths[-1]))
+        layouts[parse_path(name)] = replace(
+            layout, length=next((n for n in lengths if n >= total), lengths[-1])
+        )
     return layouts
 
 

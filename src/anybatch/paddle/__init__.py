@@ -1,8 +1,8 @@
 """anybatch for Paddle: a loader that pads, plans and never hangs, and padded batches with exact results."""
 
-from anybatch._errors import require
+from anybatch._core import import_optional
 
-require("paddle", extra="paddle")
+import_optional("paddle")
 
 from anybatch.paddle._check_padding import check_padding  # noqa: E402
 from anybatch.paddle._exact_layer import exact  # noqa: E402

@@ -10,10 +10,10 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from anybatch._backends._paddle_versions import HAS_PIR
+from anybatch._backends import PADDLE_HAS_PIR
+from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
+from anybatch._core import InputSelector, evaluating, owner_of, read_inputs
 from anybatch._exact import prediction
-from anybatch._leaks import CHECKED, Check, Fill, Leak, Spot, Visit, arrays_in, exact_advice
-from anybatch._models import Select, evaluating, owner_of, read_inputs
 from anybatch.paddle._exact_layer import unwrapped
 
 
@@ -21,7 +21,7 @@ def check_padding(
     model: Any,
     samples: Any,
     *,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     fill: Fill = 0,
     limit: int = CHECKED,
     tolerance: float | None = None,
@@ -49,8 +49,8 @@ def check_padding(
 
     with evaluating(model), paddle.no_grad():
         taken = map(reader.taken, read_inputs(samples, inputs))
-        check = Check(run, taken, fill, limit, tolerance, "paddle")
-        return check.report(exact_advice("paddle", inputs, has_exact=HAS_PIR))
+        check = PaddingCheck(run, taken, fill, limit, tolerance, "paddle")
+        return check.report(exact_advice("paddle", inputs, has_exact=PADDLE_HAS_PIR))
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from anybatch._backends._paddle_versions import HAS_PIR
+from anybatch._backends import PADDLE_HAS_PIR
+from anybatch._core import owner_of
 from anybatch._exact import traced
-from anybatch._models import owner_of
 
 # The hooks around a call are the wrapper's. All else is the model's own at every moment.
 _ABOUT_THE_CALL = ("_forward_pre_hooks", "_forward_post_hooks")
@@ -43,7 +43,7 @@ def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool =
         >>> bool(paddle.allclose(outputs[1:], model(batch[1:, :, :4]), atol=1e-6))
         True
     """
-    if not HAS_PIR:
+    if not PADDLE_HAS_PIR:
         raise RuntimeError(
             f"exact needs Paddle 3, and this is Paddle {paddle.__version__}. Upgrade it:\n"
             '  pip install "paddlepaddle>=3"\n'

@@ -15,11 +15,9 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import paddle
 
-from anybatch._collate import Spec
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._collate import ArraySpec
+from anybatch._core import Array, BatchError, Path
 from anybatch._loader import Collate, Fetched, Regroup, Share, call_collate_fn, private_memory
-from anybatch._paths import Path
 from anybatch._transport import (
     TOKEN,
     Failure,
@@ -198,7 +196,7 @@ class _Allocator(QueueAllocator):
         super().__init__()
         self._shares, self._shipment = shares, Shipment()
 
-    def allocate(self, specs: list[Spec]) -> list[Array]:
+    def allocate(self, specs: list[ArraySpec]) -> list[Array]:
         return self._shipment.allocate(specs, []) if self._shares else super().allocate(specs)
 
     def claim(self, leaf: Any, *, copy: bool) -> Array | None:

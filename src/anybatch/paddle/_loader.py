@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from anybatch._backends._paddle_versions import in_auto_data_parallel_mode
+from anybatch._backends import in_auto_data_parallel_mode
 from anybatch._collate import Layout
 from anybatch._loader import (
     BatchSampler,

@@ -10,11 +10,19 @@ import numpy as np
 import paddle
 
 from anybatch._collate import Batch, Context, Layout, Pad, Stack, options_of
+from anybatch._core import (
+    WILDCARD,
+    Path,
+    format_path,
+    leaves,
+    map_leaves,
+    parse_path,
+    path_matches,
+    replace_field,
+)
 from anybatch._loader import Collate, Fetched, collate_under_stock_loader, guard_stock_loader
-from anybatch._paths import ANY, Path, matches, parse, spell
 from anybatch._sizes import DatasetCopy, probe
 from anybatch._transport import add_note
-from anybatch._tree import leaves, map_leaves, replace
 from anybatch.paddle._stack import stack
 
 Shape = tuple[int, ...]
@@ -55,11 +63,11 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
         for path, layout in (layouts or {}).items():
             if not isinstance(layout, (Pad, Stack)) or layout._siblings:
                 raise ValueError(
-                    f"Stacking gives one array a field, so {spell(parse(path))!r} cannot be {layout!r}. "
+                    f"Stacking gives one array a field, so {format_path(parse_path(path))!r} cannot be {layout!r}. "
                     "Use Pad without a mask, or build the loader:\n  anybatch.paddle.DataLoader(dataset, layouts=...)"
                 )
             if isinstance(layout, Pad) and layout.empty is not None:
-                empty[parse(path)] = layout.empty
+                empty[parse_path(path)] = layout.empty
         # Raises now for a mistyped path or a missing fill.
         with DatasetCopy(dataset) as copy:
             collate = probe(copy, collate, mixed=True)
@@ -90,7 +98,7 @@ def _marked(sample: Any, index: Any, collate: Collate, empty: dict[Path, Shape])
 
     def mark(path: Path, value: Any) -> Any:
         if value is None:
-            shape = next((shape for pattern, shape in empty.items() if matches(pattern, path)), None)
+            shape = next((shape for pattern, shape in empty.items() if path_matches(pattern, path)), None)
             # The collator reads the sample itself, so the dtype of this array never reaches a batch.
             value = None if shape is None else np.zeros(shape, np.float32)
         if type(value) is not np.ndarray or value.dtype.kind not in "biufc":
@@ -101,8 +109,8 @@ def _marked(sample: Any, index: Any, collate: Collate, empty: dict[Path, Shape])
 
     complete = sample
     for pattern in empty:
-        if ANY not in pattern and not any(matches(pattern, path) for path, _ in leaves(sample)):
-            complete = replace(complete, pattern, None)
+        if WILDCARD not in pattern and not any(path_matches(pattern, path) for path, _ in leaves(sample)):
+            complete = replace_field(complete, pattern, None)
     return map_leaves(mark, complete)
 
 

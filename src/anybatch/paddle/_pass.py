@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 
 from anybatch._backends import get_backend
-from anybatch._paths import Path
+from anybatch._core import Path
 from anybatch._transport import Failure, map_nested
 from anybatch.paddle._fetch import End, Fetch, Parcel, Slot, Turn, Undelivered
 from anybatch.paddle._workers import begin, death, shut_down

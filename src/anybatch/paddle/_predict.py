@@ -6,9 +6,9 @@ from typing import Any, Literal, overload
 
 import paddle
 
-from anybatch._backends._paddle_versions import HAS_PIR
+from anybatch._backends import PADDLE_HAS_PIR
+from anybatch._core import InputSelector, evaluating
 from anybatch._exact import prediction
-from anybatch._models import Select, evaluating
 from anybatch.paddle._exact_layer import driver_for, is_strict, unwrapped
 
 PredictReport = prediction.PredictReport
@@ -42,7 +42,7 @@ def predict(  # type: ignore[misc]
     *,
     batch_size: int = 16,
     budget: float | None = None,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     lazy: bool = False,
     buffer_size: int | None = None,
     progress: bool = True,
@@ -78,7 +78,7 @@ def predict(  # type: ignore[misc]
         [[-2.0, -1.0, 0.0, 1.0, 2.0], [-0.5, 0.5], [-1.0, 0.0, 1.0]]
     """
     model, strict = unwrapped(model), strict or is_strict(model)
-    exact = driver_for(model, strict=strict, pools=False) if HAS_PIR else None
+    exact = driver_for(model, strict=strict, pools=False) if PADDLE_HAS_PIR else None
     runner = _Runner(
         model, exact, batch_size=batch_size, budget=budget, keep_batch_axis=keep_batch_axis, strict=strict
     )

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 from paddle.io.dataloader.collate import default_collate_fn
 
-from anybatch._collate import Field, Origin, describe
-from anybatch._errors import BatchError
+from anybatch._collate import Field, SampleOrigin, describe
+from anybatch._core import BatchError, Path, is_sequence
 from anybatch._loader import Fetched, Indices
-from anybatch._paths import Path
-from anybatch._tree import is_sequence
 
 
 def stack(fetched: Fetched) -> Any:
@@ -48,5 +46,5 @@ def _stack(values: list[Any], path: Path, indices: Indices | None) -> Any:
 
 
 def _fault(path: Path, problem: str, seen: list[str], indices: Indices | None) -> BatchError:
-    field = Field(path, [], None, Origin(range(len(seen)), indices))
+    field = Field(path, [], None, SampleOrigin(range(len(seen)), indices))
     return field.fault(problem, seen, odd=True)

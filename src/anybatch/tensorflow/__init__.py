@@ -1,8 +1,8 @@
 """anybatch for TensorFlow: batching in `tf.data`, and exact results for padded batches."""
 
-from anybatch._errors import require
+from anybatch._core import import_optional
 
-require("tensorflow", extra="tensorflow")
+import_optional("tensorflow")
 
 from anybatch.tensorflow._batch import batch  # noqa: E402
 from anybatch.tensorflow._check_padding import check_padding  # noqa: E402

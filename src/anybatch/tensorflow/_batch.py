@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from anybatch._collate import Layout
+from anybatch._core import PathSpec
 from anybatch._loader import Collate, Request, checked_fillers, given_options, is_stream, wants_plan
-from anybatch._paths import Spelling
-from anybatch._plan import Options, whole
+from anybatch._plan import PlanOptions, check_integer
 from anybatch.tensorflow._graph import GraphBatcher
 from anybatch.tensorflow._python import from_python
 
@@ -42,7 +42,7 @@ def batch(
     drop_last: bool = False,
     num_workers: int = 0,
     bucket: bool = False,
-    bucket_by: Spelling | list[Spelling] | None = None,
+    bucket_by: PathSpec | list[PathSpec] | None = None,
     budget: float | None = None,
     sizes: Sizes | None = None,
     fillers: bool | None = None,
@@ -99,7 +99,7 @@ def batch(
             stream=is_stream(dataset),
             bucket_by=names,
         )
-        return from_python(dataset, collator, request, whole("num_workers", num_workers, 0))
+        return from_python(dataset, collator, request, check_integer("num_workers", num_workers, 0))
 
     given = given_options(planning)
     used = {"shuffle": shuffle, "num_workers": num_workers, "skip_none": skip_none}
@@ -115,7 +115,7 @@ def batch(
         )
     if given.get("oversize") == "skip":
         raise ValueError("In tf.data, leave large samples out before batching:\n  dataset.filter(predicate)")
-    options = Options(
+    options = PlanOptions(
         batch_size=1 if batch_size is None and budget is None else batch_size,
         drop_last=drop_last,
         **{name: given[name] for name in _IN_GRAPH if name in given},

@@ -10,14 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from anybatch._collate import MOST_CHANNELS, Nested, Pack, Pad
-from anybatch._dtypes import Array
-from anybatch._errors import BatchWarning
+from anybatch._core import Array, BatchWarning, Path, format_path, no_such_path, parse_path, path_matches
 from anybatch._loader import BatchSampler
-from anybatch._paths import Path, matches, parse, spell
-from anybatch._plan import Options, Planner, ShortBatches, fit_short_batches, read_table
-from anybatch._plan._limits import make_limits
+from anybatch._plan import Planner, PlanOptions, ShortBatches, fit_short_batches, make_limits, read_table
 from anybatch._sizes import MINOR_SHARE, Axes, Seen, Survey, load_sizes
-from anybatch._tree import no_such_path
 from anybatch.tensorflow._carry import Carrier
 from anybatch.tensorflow._fields import GraphField
 from anybatch.tensorflow._scan import scan_shapes
@@ -52,7 +48,7 @@ def choose_buckets(
     fields: Sequence[GraphField],
     bucket_by: Sequence[Any],
     sizes: Any,
-    options: Options,
+    options: PlanOptions,
     *,
     short: bool,
 ) -> Buckets | None:
@@ -91,7 +87,7 @@ def choose_buckets(
         tables = {f.path: vectors[:, carrier.columns(f, range(len(f.shape)))] for f in varying}
     else:
         tables, complete = _given(sizes, fields, named or varying), True
-        if missing := [spell(field.path) for field in named if field.path not in tables]:
+        if missing := [format_path(field.path) for field in named if field.path not in tables]:
             raise ValueError(f"bucket_by names {missing}, but sizes has nothing of that name.")
     known = [field for field in varying if field.path in tables]
     survey = Survey(tables, {f.path: Seen(f.shape, f.layout, ()) for f in known})  # type: ignore[arg-type]
@@ -103,9 +99,9 @@ def choose_buckets(
         chosen |= {path: () for path in tables if survey.weight(path) >= least}
     leading = [f for f in named if f.path in tables] or [f for f in known if f.path in chosen] or known
     planned = [(field, _axes(field, tables[field.path])) for field in leading]
-    table = {spell(field.path): tables[field.path][:, axes] for field, axes in planned}
+    table = {format_path(field.path): tables[field.path][:, axes] for field, axes in planned}
     _set_multiples(planned, table, options)
-    table = {spell(field.path): _rounded(field, table[spell(field.path)]) for field, _ in planned}
+    table = {format_path(field.path): _rounded(field, table[format_path(field.path)]) for field, _ in planned}
     if not static:
         count = len(tables[planned[0][0].path])
         return _loose(planned, table, options, count if complete else None)
@@ -120,7 +116,7 @@ def choose_buckets(
     return buckets
 
 
-def fit_one_shape(options: Options, count: int) -> ShortBatches:
+def fit_one_shape(options: PlanOptions, count: int) -> ShortBatches:
     """For samples that all get one static shape. `count` is the dataset's cardinality."""
     if count <= 0:
         return ShortBatches(options, bounded=options.max_shapes != 1)
@@ -128,7 +124,7 @@ def fit_one_shape(options: Options, count: int) -> ShortBatches:
 
 
 def _fit_short_batches(
-    table: Mapping[Any, Array], options: Options, count: int, *, scanned: bool
+    table: Mapping[Any, Array], options: PlanOptions, count: int, *, scanned: bool
 ) -> ShortBatches:
     """Unless it was `scanned`, the table may hold any samples, and does not tell how many have each shape."""
     if not scanned and options.max_shapes == 1 and options.mixing != 0 and count > 0:
@@ -145,16 +141,16 @@ def _multiples(planned: Planned) -> list[Array]:
 
 def _find(fields: Sequence[GraphField], spelling: Any) -> GraphField:
     for field in fields:
-        if matches(parse(spelling), field.path):
+        if path_matches(parse_path(spelling), field.path):
             return field
-    raise no_such_path(parse(spelling), [field.path for field in fields])
+    raise no_such_path(parse_path(spelling), [field.path for field in fields])
 
 
 def _given(sizes: Any, fields: Sequence[GraphField], candidates: Sequence[GraphField]) -> dict[Path, Array]:
     """The user's sizes as whole shapes by field. They may be of any samples, in any order."""
     schema, columns = read_table(load_sizes(sizes) if isinstance(sizes, (str, os.PathLike)) else sizes)
     if not schema.named and len(candidates) > 1:
-        names = [spell(field.path) for field in candidates]
+        names = [format_path(field.path) for field in candidates]
         raise ValueError(f"sizes could describe any of {names}. Name the field:\n  bucket_by={names[0]!r}")
     tables = {}
     for entry in schema.fields:
@@ -177,7 +173,7 @@ def _axes(field: GraphField, table: Array) -> Axes:
     return field.declared or tuple(padded) or field.unknown
 
 
-def _set_multiples(planned: Planned, table: Mapping[Any, Array], options: Options) -> None:
+def _set_multiples(planned: Planned, table: Mapping[Any, Array], options: PlanOptions) -> None:
     schema = read_table({name: rows[:1] for name, rows in table.items()})[0]
     steps = schema.per_axis(options.multiple_of, "multiple_of", default=1)
     for (field, axes), entry in zip(planned, schema.fields):
@@ -190,15 +186,15 @@ def _rounded(field: GraphField, lengths: Any) -> Any:
     return round_up(lengths, field.layout) if isinstance(field.layout, Pad) else lengths
 
 
-def _capacities(planned: Planned, shapes: Array, options: Options) -> Array:
+def _capacities(planned: Planned, shapes: Array, options: PlanOptions) -> Array:
     """How many samples of each shape a batch may hold; 0 where one is over the budget."""
     ends = np.cumsum([len(axes) for _, axes in planned])
     parts = np.split(np.ones_like(shapes[:1]), ends[:-1], axis=1)
-    schema = read_table({spell(field.path): part for (field, _), part in zip(planned, parts)})[0]
+    schema = read_table({format_path(field.path): part for (field, _), part in zip(planned, parts)})[0]
     return make_limits(schema, shapes.T, options.batch_size, options.budget, None).capacity(shapes.T)
 
 
-def _from_layouts(fields: Sequence[GraphField], options: Options) -> Buckets:
+def _from_layouts(fields: Sequence[GraphField], options: PlanOptions) -> Buckets:
     """A sampler's shapes are aligned across fields. Of plain lists, the first field's are the buckets."""
     if options.multiple_of != 1:
         raise ValueError("multiple_of does not apply to a layout's own shapes. Put it in that Pad.")
@@ -216,7 +212,7 @@ def _from_layouts(fields: Sequence[GraphField], options: Options) -> Buckets:
     return Buckets(planned, shapes, rows.clip(min=1), static=True, multiples=_multiples(planned))
 
 
-def _loose(planned: Planned, table: Mapping[Any, Array], options: Options, count: int | None) -> Buckets:
+def _loose(planned: Planned, table: Mapping[Any, Array], options: PlanOptions, count: int | None) -> Buckets:
     """Buckets for the sizes seen, and then ever larger ones for whatever comes later."""
     seen = np.hstack(list(table.values()))
     typical = np.median(_capacities(planned, seen, options)).clip(min=1)
@@ -233,7 +229,7 @@ def _loose(planned: Planned, table: Mapping[Any, Array], options: Options, count
     return Buckets(planned, shapes, rows, static=False, multiples=_multiples(planned))
 
 
-def _static(planned: Planned, table: Mapping[Any, Array], options: Options) -> Buckets:
+def _static(planned: Planned, table: Mapping[Any, Array], options: PlanOptions) -> Buckets:
     limits = {name: getattr(options, name) for name in ("batch_size", "budget", "max_shapes")}
     chosen: Any = BatchSampler(table, **limits, rank=0, world_size=1).shapes
     multiples = _multiples(planned)
@@ -254,7 +250,7 @@ def _fix_the_rest(fields: Sequence[GraphField], tables: Mapping[Path, Array], bu
         if len(getattr(layout, "shapes", None) or getattr(layout, "_lengths", ())) == 1:
             continue
         if table is None or isinstance(layout, Nested) or getattr(layout, "length", None):
-            loose.append(spell(field.path))
+            loose.append(format_path(field.path))
         elif isinstance(layout, Pack):
             total = np.sort(table[:, layout.axis])[-buckets.rows.max() :].sum()
             if field.path in bounds:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._paths import Path
+from anybatch._core import Path
 from anybatch.tensorflow._fields import GraphField, map_elements, parts_of, traced
 from anybatch.tensorflow._tensors import PADDED_BATCH_RANK, shape_of, unflatten
 

@@ -13,9 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
+from anybatch._core import InputSelector, owner_of, read_inputs
 from anybatch._exact import prediction
-from anybatch._leaks import CHECKED, Check, Fill, Leak, Spot, Visit, arrays_in, exact_advice
-from anybatch._models import Select, owner_of, read_inputs
 from anybatch.tensorflow._exact import in_inference, keeping_values, unwrapped, variables_of
 
 _one_at_a_time = threading.RLock()
@@ -25,7 +25,7 @@ def check_padding(
     model: Any,
     samples: Any,
     *,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     fill: Fill = 0,
     limit: int = CHECKED,
     tolerance: float | None = None,
@@ -54,7 +54,9 @@ def check_padding(
             return call(*args, **kwargs)
 
     stream = map(reader.taken, read_inputs(samples, inputs))
-    return Check(run, stream, fill, limit, tolerance, "tensorflow").report(exact_advice("tensorflow", inputs))
+    return PaddingCheck(run, stream, fill, limit, tolerance, "tensorflow").report(
+        exact_advice("tensorflow", inputs)
+    )
 
 
 def _is_part(value: object) -> bool:

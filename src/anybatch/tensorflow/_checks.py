@@ -6,12 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._collate._arithmetic import Arithmetic
-from anybatch._collate._column import Column
-from anybatch._collate._defaults import is_largest
-from anybatch._collate._layouts import Keep
-from anybatch._collate._shape_checks import checks
-from anybatch._paths import Path
+from anybatch._collate import Arithmetic, Column, Keep, checks, is_largest
+from anybatch._core import Path
 from anybatch.tensorflow._fields import GraphField
 
 GRAPH = Arithmetic(

@@ -5,14 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._collate import Drop, Keep, Nested, Pack
-from anybatch._collate._column import Column
-from anybatch._collate._field import MISSING, Field, Origin
-from anybatch._collate._walk import Walk
-from anybatch._dtypes import holds_every
-from anybatch._errors import BatchError
+from anybatch._collate import MISSING, Column, Drop, Field, Keep, Nested, Pack, SampleOrigin, Walk
+from anybatch._core import BatchError, get_field, holds_every, no_such_path
 from anybatch._loader import Collate
-from anybatch._tree import get, no_such_path
 from anybatch.tensorflow._versions import inline_map
 
 Known = tuple[int | None, ...]
@@ -97,7 +92,7 @@ def read_fields(dataset: Any, collator: Collate) -> tuple[Any, Walk, list[GraphF
         raise ValueError(
             "Flatten() applies to a Python dataset. In tf.data, batch this:\n  dataset.unbatch()"
         )
-    walk = Walk(examples[:1], collator._rules, Origin([0], None))
+    walk = Walk(examples[:1], collator._rules, SampleOrigin([0], None))
     fields = []
     for found in walk.fields:
         field = GraphField(
@@ -119,7 +114,7 @@ def read_fields(dataset: Any, collator: Collate) -> tuple[Any, Walk, list[GraphF
 
 def parts_of(field: GraphField, sample: Any) -> list[Any]:
     """The dense tensors that carry a field: itself, or the values and then the rest of a ragged or sparse one."""
-    value = get(sample, field.path)
+    value = get_field(sample, field.path)
     if isinstance(value, tf.SparseTensor):
         rank = len(field.shape)
         return [

@@ -17,12 +17,11 @@ from anybatch._collate import (
     Pad,
     Stack,
     added_tables,
+    assemble,
 )
-from anybatch._collate._batch import assemble
-from anybatch._errors import BatchError, BatchWarning
+from anybatch._core import BatchError, BatchWarning, Path, format_path
 from anybatch._loader import Collate, decide_fillers, warn_of_price
-from anybatch._paths import Path, spell
-from anybatch._plan._options import Options
+from anybatch._plan import PlanOptions
 from anybatch.tensorflow._buckets import Buckets, choose_buckets, fit_one_shape
 from anybatch.tensorflow._carry import Carrier
 from anybatch.tensorflow._checks import check_shapes, columns_of, is_largest_field
@@ -39,7 +38,14 @@ class GraphBatcher:
     """Everything that can be settled while the pipeline is built. `dataset()` then builds it."""
 
     def __init__(
-        self, dataset: Any, collator: Collate, options: Options, *, bucket: bool, bucket_by: Any, sizes: Any
+        self,
+        dataset: Any,
+        collator: Collate,
+        options: PlanOptions,
+        *,
+        bucket: bool,
+        bucket_by: Any,
+        sizes: Any,
     ) -> None:
         sample, self.walk, self.fields = read_fields(dataset, collator)
         if not self.fields:
@@ -196,7 +202,7 @@ class GraphBatcher:
                 table = shape_of(values[added.field][0])[1:] - table
             table = tf.gather(table, np.array(added.axes, np.int64), axis=1)
             tables[added.path] = tf.ensure_shape(table, [known, len(added.axes)])
-        return {spell(path): table for path, table in tables.items()}
+        return {format_path(path): table for path, table in tables.items()}
 
     def _known_rows(self) -> int | None:
         if self.static_rows is not None and (self.collator._fillers or self.all_full):
@@ -213,7 +219,9 @@ class GraphBatcher:
             return None, []
         if self.buckets is not None and self.options.max_shapes is not None:
             entry, (field, *others) = self._bucket_of(keys[0]), [f for f, _ in self.buckets.fields]
-            fault = too_large(field, self.buckets.shapes, "".join(f" or {spell(f.path)!r}" for f in others))
+            fault = too_large(
+                field, self.buckets.shapes, "".join(f" or {format_path(f.path)!r}" for f in others)
+            )
             return entry, [field.require(entry < len(self.static_rows), fault, sizes[field.path])]
         if not self.planned:
             return 0, []

@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._backends._tensorflow import ragged_batch
-from anybatch._collate import Nested, Pack
-from anybatch._collate._advice import masked_fix
-from anybatch._paths import matches, parse, spell
-from anybatch._tree import no_such_path
+from anybatch._backends import ragged_batch
+from anybatch._collate import Nested, Pack, masked_fix
+from anybatch._core import format_path, no_such_path, parse_path, path_matches
 from anybatch.tensorflow._fields import GraphField
 from anybatch.tensorflow._pad import Fill
 from anybatch.tensorflow._tensors import move_axis, pad_to, real_entries, shape_of
@@ -24,13 +22,15 @@ def packed_lengths(field: GraphField, sizes: Any) -> Any:
 
 def indexed_field(field: GraphField, fields: Sequence[GraphField]) -> GraphField:
     """The field that `shift_by` names."""
-    path = parse(field.layout.shift_by)
-    other = next((candidate for candidate in fields if matches(path, candidate.path)), None)
+    path = parse_path(field.layout.shift_by)
+    other = next((candidate for candidate in fields if path_matches(path, candidate.path)), None)
     if other is None:
         raise no_such_path(path, [candidate.path for candidate in fields])
     if not isinstance(other.layout, (Pack, Nested)) and (other.shape or not other.dtype.is_integer):
         advice = f"Pack that field too:\n{other.fix(Pack())}"
-        raise field.fault(f"it indexes {spell(path)!r}, which is not packed", advice=advice, verb="pack")
+        raise field.fault(
+            f"it indexes {format_path(path)!r}, which is not packed", advice=advice, verb="pack"
+        )
     if not field.dtype.is_integer:
         raise field.fault(f"{field.dtype.name} cannot index", advice=field.fix(dtype="int64"), verb="pack")
     return other
@@ -132,7 +132,7 @@ def _shift(field: GraphField, values: Any, segments: Any, counts: Any) -> Any:
     def beside(numbers: Any) -> Any:
         return tf.reshape(tf.gather(numbers, segments), [-1] + [1] * (len(field.shape) - 1))
 
-    name, indices = spell(parse(field.layout.shift_by)), tf.cast(values, tf.int64)
+    name, indices = format_path(parse_path(field.layout.shift_by)), tf.cast(values, tf.int64)
     outside = field.fault(
         f"it points outside its own sample's {name!r}, and so into a neighbour's", verb="pack"
     )

@@ -8,12 +8,20 @@ import numpy as np
 import tensorflow as tf
 
 from anybatch._backends import get_backend
-from anybatch._collate import Keep, Nested, Pack, Pad, Stack
-from anybatch._collate._advice import fill_fix, no_fill
-from anybatch._collate._column import Column
-from anybatch._collate._defaults import must_be_largest
-from anybatch._collate._fill import Filling, resolve_fill
-from anybatch._errors import BatchError
+from anybatch._collate import (
+    Column,
+    Filling,
+    Keep,
+    Nested,
+    Pack,
+    Pad,
+    Stack,
+    fill_fix,
+    must_be_largest,
+    no_fill,
+    resolve_fill,
+)
+from anybatch._core import BatchError
 from anybatch.tensorflow._fields import GraphField
 from anybatch.tensorflow._signature import planned_rows, round_up, static_shapes
 from anybatch.tensorflow._tensors import pad_to, real_mask, shape_of

@@ -5,8 +5,8 @@ from typing import Any, Literal, overload
 
 import tensorflow as tf
 
+from anybatch._core import InputSelector
 from anybatch._exact import prediction, traced
-from anybatch._models import Select
 from anybatch.tensorflow._exact import TensorFlowReader, calls_of, in_inference
 
 PredictReport = prediction.PredictReport
@@ -40,7 +40,7 @@ def predict(  # type: ignore[misc]
     *,
     batch_size: int = 16,
     budget: float | None = None,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     lazy: bool = False,
     buffer_size: int | None = None,
     progress: bool = True,

@@ -15,25 +15,27 @@ from anybatch._collate import (
     MOST_CHANNELS,
     Batch,
     Collator,
+    Column,
     Context,
     Drop,
+    Field,
     Fields,
     Nested,
     Pack,
     Pad,
+    SampleOrigin,
     Stack,
+    describe,
+    empty_like,
+    extents,
+    is_nan,
+    masked_fix,
     options_of,
+    outline,
+    pad_fix,
 )
-from anybatch._collate._advice import masked_fix, pad_fix
-from anybatch._collate._column import Column, empty_like, outline
-from anybatch._collate._containers import is_nan
-from anybatch._collate._field import Field, Origin
-from anybatch._collate._kinds import describe
-from anybatch._collate._target import extents
-from anybatch._errors import BatchError, BatchWarning
+from anybatch._core import BatchError, BatchWarning, Path, format_path, leaves, map_leaves, parse_path
 from anybatch._loader import RESUME_WITH_FILLERS, Collate, Fetched, Request, Steps
-from anybatch._paths import Path, parse, spell
-from anybatch._tree import leaves, map_leaves
 from anybatch.tensorflow._fields import Known, traced
 from anybatch.tensorflow._python_steps import plan_steps
 from anybatch.tensorflow._share import as_share
@@ -167,13 +169,13 @@ class _Batches:
 
     def _leaves(self, result: Any) -> Iterator[tuple[Hashable, Any]]:
         batch, sizes = result if self.collator.with_sizes else (result, {})
-        yield from ((spell(path), value) for path, value in leaves(batch))
+        yield from ((format_path(path), value) for path, value in leaves(batch))
         yield from ((f"the sizes of {name}", table) for name, table in sizes.items())
 
     def _flatten(self, samples: Fetched) -> list[Any]:
         batch = self._collate(samples)
         values, count = dict(self._leaves(batch)), len(samples.samples)
-        who = Origin(range(count), samples.indices).name(range(count))
+        who = SampleOrigin(range(count), samples.indices).name(range(count))
         for name in values.keys() ^ self.specs.keys():
             column = self._as_column(name, values.get(name, self.specs.get(name)))
             drop = column.field.fix(Drop())
@@ -198,8 +200,8 @@ class _Batches:
 
     def _as_column(self, name: Any, batched: Any) -> Column:
         """A batched array or its spec as a field with no data, to word a fix. Its first axis counts as ragged."""
-        rules, path = self.collator._rules, parse(name)
-        field = Field(path, [], rules.layout(path) or Pad(), Origin((), None), rules=rules)
+        rules, path = self.collator._rules, parse_path(name)
+        field = Field(path, [], rules.layout(path) or Pad(), SampleOrigin((), None), rules=rules)
         shape = (None, *batched.shape[2:]) if len(batched.shape) > 1 else ()
         return Column(field, [shape], tf.as_dtype(batched.dtype).name)  # type: ignore[list-item]
 
@@ -305,7 +307,7 @@ def _strings(path: Path, kept: list[Any], depth: int) -> Any:
         )
     except TypeError as error:
         raise BatchError(
-            f"Cannot batch {spell(path)!r}: tf.data carries only tensors and strings."
+            f"Cannot batch {format_path(path)!r}: tf.data carries only tensors and strings."
         ) from error
     if not depth:
         return array

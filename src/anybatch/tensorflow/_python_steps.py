@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
+from anybatch._core import parse_path, path_matches
 from anybatch._loader import Collate, Request, Steps
-from anybatch._paths import matches, parse
 from anybatch._sizes import DatasetCopy, Reader, SizesChange, load_sizes
 
 
@@ -47,7 +47,7 @@ def _check_given_sizes(sizes: Any, request: Request) -> None:
         return
     others = []
     for name in sizes:
-        if not any(matches(parse(spelling), parse(name)) for spelling in request.bucket_by):
+        if not any(path_matches(parse_path(spelling), parse_path(name)) for spelling in request.bucket_by):
             others.append(name)
     if others:
         raise ValueError(

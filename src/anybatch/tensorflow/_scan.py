@@ -22,9 +22,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
-from anybatch._random import preserved_random_state
+from anybatch._core import Array, BatchError, preserved_random_state
 from anybatch._sizes import progress_bar
 from anybatch.tensorflow._carry import Carrier
 from anybatch.tensorflow._fields import traced

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import Pack
-from anybatch._collate._column import Column
-from anybatch._collate._target import _declared, _static_shapes
-from anybatch._static import Shapes
+from anybatch._collate import Column, Pack, declared_shapes, static_shapes_of
+from anybatch._core import Shapes
 from anybatch.tensorflow._fields import Known
 
 
@@ -22,13 +20,13 @@ def only(lengths: Iterable[int]) -> int | None:
 def planned_rows(column: Column) -> Sequence[int] | None:
     """The batch size of each static shape, if the field's shapes are a sampler's."""
     given = getattr(column.field.layout, "shapes", None)
-    return getattr(_declared(column) if isinstance(given, Mapping) else given, "rows", None)
+    return getattr(declared_shapes(column) if isinstance(given, Mapping) else given, "rows", None)
 
 
 def static_shapes(column: Column) -> Any:
     """A padded field's static shapes as `[k, axes]`, in the order in which they are tried."""
-    shapes = _static_shapes(column, column.absolute_axes(column.field.layout.axes))
-    ordered = shapes if isinstance(_declared(column), Shapes) else sorted(shapes, key=prod)
+    shapes = static_shapes_of(column, column.absolute_axes(column.field.layout.axes))
+    ordered = shapes if isinstance(declared_shapes(column), Shapes) else sorted(shapes, key=prod)
     return np.array(ordered, np.int64)
 
 

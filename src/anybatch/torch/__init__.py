@@ -2,10 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from anybatch._errors import require
-from anybatch._lazy import lazy_exports
+from anybatch._core import import_optional, lazy_exports
 
-require("torch", extra="torch")
+import_optional("torch")
 
 if TYPE_CHECKING:
     from anybatch.torch._check_padding import check_padding

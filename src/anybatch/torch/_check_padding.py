@@ -11,10 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from anybatch._errors import BatchError
-from anybatch._leaks import CHECKED, Check, Fill, Leak, Spot, Visit, arrays_in, exact_advice
-from anybatch._models import Select, evaluating, owner_of, read_inputs, uncompiled
-from anybatch._tree import map_leaves
+from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
+from anybatch._core import (
+    BatchError,
+    InputSelector,
+    evaluating,
+    map_leaves,
+    owner_of,
+    read_inputs,
+    uncompiled,
+)
 from anybatch.torch._edits import version_of
 from anybatch.torch._predict import ArgumentReader, as_image, device_of, is_detector
 
@@ -23,7 +29,7 @@ def check_padding(
     model: Any,
     samples: Any,
     *,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     fill: Fill = 0,
     limit: int = CHECKED,
     tolerance: float | None = None,
@@ -62,7 +68,7 @@ def check_padding(
         first = list(islice(stream, max(limit, 0)))
 
         def check() -> Leak:
-            return Check(run, _read(reader, first), fill, limit, tolerance, "torch").report(advice)
+            return PaddingCheck(run, _read(reader, first), fill, limit, tolerance, "torch").report(advice)
 
         try:
             return check()

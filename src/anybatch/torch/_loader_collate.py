@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._loader import Collate, Fetched, call_collate_fn, find_fetch
 from anybatch._transport import Parcel, torch_allocator
 from anybatch.torch._loader_pinning import ToPin

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.utils.data as stock
 
-from anybatch._errors import BatchError, some
+from anybatch._core import BatchError, first_few
 from anybatch._loader import Fetched, as_indices
 from anybatch._sizes import read_batch
 from anybatch.torch._loader_collate import LoaderCollate
@@ -66,7 +66,7 @@ class _Indexed:
             return Fetched(read_batch(dataset, request), indices)
         except StopIteration as error:
             raise BatchError(
-                f"The dataset raised StopIteration on one of the indices {some(indices or (), 16)}, "
+                f"The dataset raised StopIteration on one of the indices {first_few(indices or (), 16)}, "
                 "which would end the epoch."
             ) from error
 

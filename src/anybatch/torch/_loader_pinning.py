@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 from torch.utils.data._utils import pin_memory as stock_pinning
 
-from anybatch._tree import children, is_dataclass, rebuild
+from anybatch._core import children, is_dataclass, rebuild
 
 
 def will_pin(loader: DataLoader[Any]) -> bool:

@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import WILDCARD, Array, BatchError, Path, is_dataclass
 from anybatch._exact._arguments._containers import ArrayConventions, with_items
 from anybatch._exact._arguments._conventions import Tensor
 from anybatch._exact._arguments._given_sizes import EACH, SHARED, GivenSizes, no_tensor, take_sizes
@@ -33,8 +32,6 @@ from anybatch._exact._arguments._tables import (
     not_a_table,
     wrong_table_shape,
 )
-from anybatch._paths import ANY, Path
-from anybatch._tree import is_dataclass
 
 if TYPE_CHECKING:
     from anybatch._exact._traced._arrays import Arrays
@@ -249,7 +246,7 @@ class Arguments:
             raise BatchError(f"{message}If every sample gets all {len(node)}, pass:\n{fix}")
         # A list of arrays is structure, except in a collated batch, where `Keep()` makes one of the samples' own.
         if sizes.by_path and len(path) > 1:
-            fix = sizes.fix({(*path, ANY): "None"})
+            fix = sizes.fix({(*path, WILDCARD): "None"})
             raise BatchError(f"{message}If each entry is a batch with a row for each sample, pass:\n{fix}")
 
     def _no_row_for_each(self, path: Path, shape: tuple[int | None, ...]) -> BatchError:

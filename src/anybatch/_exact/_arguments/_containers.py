@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array, is_dataclass, is_namedtuple, rebuild
 from anybatch._exact._arguments._conventions import Conventions, Shape, Tensor, is_due
-from anybatch._tree import is_dataclass, is_namedtuple, rebuild
 
 if TYPE_CHECKING:
     from anybatch._exact._traced._arrays import Arrays

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._paths import Path
+from anybatch._core import Array, Path
 
 Tensor = Any
 """An array of the framework."""

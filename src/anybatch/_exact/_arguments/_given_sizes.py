@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anybatch._collate import DROPPED_BEFORE, LEFT_PADDING, PACKED_ROW
-from anybatch._errors import BatchError
+from anybatch._core import WILDCARD, BatchError, Path, format_path, nearest_path, parse_path
 from anybatch._exact._arguments._conventions import Conventions, Tensor
-from anybatch._paths import ANY, Path, nearest, parse, spell
 
 EACH = "each"
 SHARED = "shared"
@@ -78,10 +77,10 @@ class GivenSizes:
     def name(self, path: Path) -> str:
         """An argument, or something inside one, as messages call it."""
         if path[0] != 0 or not self.one_argument:
-            return f"argument {spell(path)!r}"
+            return f"argument {format_path(path)!r}"
         if len(path) == 1:
             return "the input"
-        return repr(spell(path[1:]))
+        return repr(format_path(path[1:]))
 
     def is_shared(self, path: Path) -> bool:
         """Whether the tensors at a path go to every sample whole, since they are under an entry `SHARED`."""
@@ -98,7 +97,7 @@ class GivenSizes:
         else:
             entries = [f"**{self.conventions.sizes_by_position}"]
         for path, value in added.items():
-            entries.append(f"{_quoted(spell(self._as_written(path)))}: {value}")
+            entries.append(f"{_quoted(format_path(self._as_written(path)))}: {value}")
         return f"  sizes={{{', '.join(entries)}}}"
 
     def _as_written(self, path: Path) -> Path:
@@ -116,7 +115,7 @@ class GivenSizes:
             root = (0, 0)
         for key, value in sizes.items():
             steps = _steps(key)
-            if steps[-1:] == (DROPPED_BEFORE,) and spell(steps[:-1]) in sizes:
+            if steps[-1:] == (DROPPED_BEFORE,) and format_path(steps[:-1]) in sizes:
                 raise _renumbered(steps[:-1])
             if not steps or (steps in ((LEFT_PADDING,), (PACKED_ROW,)) and "" in sizes):
                 candidates = [(*root, *steps), (0, *steps)]
@@ -235,12 +234,12 @@ class GivenSizes:
                 known.append(self._as_written(own_path))
         if not known:
             return no_tensor()
-        near = nearest(path, known)
+        near = nearest_path(path, known)
         advice = "The input is a single tensor."
         if near:
-            advice = f"Did you mean {spell(near)!r}?"
+            advice = f"Did you mean {format_path(near)!r}?"
         return BatchError(
-            f"sizes has an entry for {spell(path)!r}, but no input is there. {advice}\n"
+            f"sizes has an entry for {format_path(path)!r}, but no input is there. {advice}\n"
             f"Give only the sizes of what the model gets.\n{USAGE}"
         )
 
@@ -267,9 +266,9 @@ def _packed(name: str) -> BatchError:
 
 
 def _renumbered(path: Path) -> BatchError:
-    key = _quoted(spell(path))
+    key = _quoted(format_path(path))
     return BatchError(
-        f"The field {spell(path)!r} has another position in the batch, because Drop() took out one before it. "
+        f"The field {format_path(path)!r} has another position in the batch, because Drop() took out one before it. "
         "Give the entries of sizes in the order of the arguments, with None for one that is not padded, "
         f"for example:\n  exact(model)(images, labels, (sizes[{key}], None))"
     )
@@ -277,14 +276,14 @@ def _renumbered(path: Path) -> BatchError:
 
 def _steps(key: Hashable) -> Path:
     if isinstance(key, (str, tuple)):
-        return parse(key)
+        return parse_path(key)
     return (key,)
 
 
 def _matching(step: Hashable, items: Mapping[Hashable, Any]) -> list[Hashable]:
     if step in items:
         return [step]
-    if step == ANY:
+    if step == WILDCARD:
         return list(items)
     if isinstance(step, int) and str(step) in items:
         return [str(step)]

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array, name_of
+from anybatch._core import Array, Path, dtype_name
 from anybatch._exact._arguments._containers import ArrayConventions
 from anybatch._exact._arguments._conventions import Tensor
 from anybatch._exact._arguments._given_sizes import GivenSizes
 from anybatch._exact._arguments._tables import checked_starts, is_table_for, wrong_left_padding
-from anybatch._paths import Path
 
 
 def known_starts(
@@ -76,7 +75,7 @@ def _as_flag(conventions: ArrayConventions, left_padding: Any) -> Any:
 def _is_flag_array(conventions: ArrayConventions, value: Any) -> bool:
     if not conventions.is_tensor(value) or conventions.shape(value):
         return False
-    return name_of(value.dtype) == "bool"
+    return dtype_name(value.dtype) == "bool"
 
 
 def _rolled(conventions: ArrayConventions, batch: Tensor, axis: int, starts: Tensor) -> Tensor:

@@ -11,11 +11,9 @@ from itertools import combinations
 import numpy as np
 
 from anybatch._collate import LEFT_PADDING
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, some
+from anybatch._core import Array, BatchError, Path, first_few
 from anybatch._exact._arguments._conventions import Conventions, Tensor
 from anybatch._exact._arguments._given_sizes import GivenSizes
-from anybatch._paths import Path
 
 # Left padding is refused only if real data would start with such runs less often than this.
 _CHANCE = 1e-3
@@ -152,7 +150,7 @@ def _left_padded(path: Path, shapes: Array, sizes: GivenSizes) -> BatchError:
     key = (*path, LEFT_PADDING)
     return BatchError(
         f"It looks as if {sizes.name(path)} is padded on the left, in batch items "
-        f"{some(np.flatnonzero(is_padded).tolist())}, and its sizes do not say so. If it is, pass:\n"
+        f"{first_few(np.flatnonzero(is_padded).tolist())}, and its sizes do not say so. If it is, pass:\n"
         f"{sizes.fix({key: 'True'})}\n"
         f"If it is padded on the right, pass:\n{sizes.fix({key: 'False'})}"
     )

@@ -5,11 +5,9 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import LEFT_PADDING
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, some
+from anybatch._core import Array, BatchError, Path, first_few
 from anybatch._exact._arguments._conventions import Shape
 from anybatch._exact._arguments._given_sizes import PAD_FIX, USAGE, GivenSizes
-from anybatch._paths import Path
 
 _ANY_LENGTH = np.iinfo(np.int64).max
 
@@ -99,7 +97,7 @@ def _padded_lengths(shape: Shape) -> Array:
 
 def _listed(table: Array, misfits: Array) -> str:
     rows = np.flatnonzero(misfits.any(axis=1))
-    return some([f"\n  batch item {row}: {tuple(table[row].tolist())}" for row in rows])
+    return first_few([f"\n  batch item {row}: {tuple(table[row].tolist())}" for row in rows])
 
 
 def _as_columns(table: Array, shape: Shape) -> Array:

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of, get_backend
-from anybatch._dtypes import kind, storage
-from anybatch._errors import BatchError
+from anybatch._core import BatchError, dtype_kind, evaluating, storage_dtype
 from anybatch._exact._predict._axes import Axes, KnownAxes, Shapes, unknown_axis
 from anybatch._exact._predict._equal_shapes import require_same, row_of
 from anybatch._exact._predict._fixes import failure_text, inputs_advice, no_tensor
@@ -24,8 +23,7 @@ from anybatch._exact._predict._runner import Output, WindowRunner
 from anybatch._exact._predict._signature import SignatureReader
 from anybatch._exact._predict._static_shapes import ShapePlanner, StaticShape
 from anybatch._exact._traced import Exact, Outputs
-from anybatch._models import evaluating
-from anybatch._plan import whole
+from anybatch._plan import check_integer
 
 
 class ArrayRunner(WindowRunner):
@@ -52,7 +50,7 @@ class ArrayRunner(WindowRunner):
             # A warning is for the caller of `predict`, and a batch of one loses nothing by a fallback.
             exact.warns = False
         self._keep_batch_axis = keep_batch_axis
-        self._max_shapes = None if max_shapes is None else whole("max_shapes", max_shapes, 1)
+        self._max_shapes = None if max_shapes is None else check_integer("max_shapes", max_shapes, 1)
         self._planners: dict[Kind, ShapePlanner] = {}
         self._static_shape: StaticShape | None = None
         """That of the planned batch which is running."""
@@ -105,7 +103,7 @@ class ArrayRunner(WindowRunner):
             if isinstance(leaf, HostArray):
                 total += leaf.values.nbytes
             elif backend is not None and backend.dtype_name(leaf) != "object":
-                total += int(np.prod(leaf.shape)) * storage(backend.dtype_name(leaf)).itemsize
+                total += int(np.prod(leaf.shape)) * storage_dtype(backend.dtype_name(leaf)).itemsize
         return total
 
     def _plan(self, items: list[Item]) -> Iterator[list[Item]]:
@@ -124,7 +122,7 @@ class ArrayRunner(WindowRunner):
         if arrays not in self._planners:
             has_tokens = all(len(array.shape) < 2 for array in item.tensors)
             has_tokens = has_tokens and any(
-                array.shape and kind(array.dtype) in "iu" for array in item.tensors
+                array.shape and dtype_kind(array.dtype) in "iu" for array in item.tensors
             )
             self._planners[arrays] = ShapePlanner(
                 self.batch_size, self._budget, max_shapes, has_tokens=has_tokens

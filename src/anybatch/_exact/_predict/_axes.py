@@ -10,9 +10,8 @@ from 1 to 2. So does a count of detections that happens to be 1, which is why ev
 
 from collections.abc import Hashable, Mapping
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError, Path, format_path
 from anybatch._exact._predict._items import Item, Kind
-from anybatch._paths import Path, spell
 
 Shapes = Mapping[Path, tuple[int, ...]]
 """The shape of each tensor in an output."""
@@ -84,7 +83,7 @@ def have_same_form(shapes: Shapes, other: Shapes) -> bool:
 
 
 def unknown_axis(item: Item, path: Path, seen: str) -> BatchError:
-    name = f"output {spell(path)!r}" if path else "the output"
+    name = f"output {format_path(path)!r}" if path else "the output"
     return BatchError(
         f"Cannot tell which axis of {name} is the batch axis for sample {item.position}: {seen}.\n"
         "Ask for each result as the model gives it for a batch of one:\n"

@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import decode, kind, storage
-from anybatch._errors import BatchError
+from anybatch._core import BatchError, Path, decode_raw, dtype_kind, format_path, storage_dtype
 from anybatch._exact._predict._axes import Axes
 from anybatch._exact._predict._nested import refill, walk
 from anybatch._exact._predict._padding import HostArray
-from anybatch._paths import Path, spell
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 """Rounding, even in TF32, moves a result by less than this share of its scale."""
@@ -41,12 +39,12 @@ def require_same(alone: Any, batched: Any) -> None:
 def _is_close(alone: HostArray, batched: HostArray) -> bool:
     if alone.shape != batched.shape:
         return False
-    expected, found = decode(alone.values, alone.dtype), decode(batched.values, batched.dtype)
-    if kind(alone.dtype) not in "fc":
+    expected, found = decode_raw(alone.values, alone.dtype), decode_raw(batched.values, batched.dtype)
+    if dtype_kind(alone.dtype) not in "fc":
         # Rounding may tip a few classes of an argmax.
         return bool(np.count_nonzero(expected != found) <= _TOLERANCE * expected.size)
     tolerance = _TOLERANCE
-    if storage(alone.dtype).itemsize < 4:
+    if storage_dtype(alone.dtype).itemsize < 4:
         tolerance = _HALF_TOLERANCE
     scale = float(np.abs(expected).max(initial=0, where=np.isfinite(expected)))
     return bool(np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True))
@@ -54,5 +52,5 @@ def _is_close(alone: HostArray, batched: HostArray) -> bool:
 
 def _name(path: Path) -> str:
     if path:
-        return f"output {spell(path)!r}"
+        return f"output {format_path(path)!r}"
     return "the output"

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from anybatch._core import Path, format_path
 from anybatch._exact._predict._items import Item
-from anybatch._paths import Path, spell
 
 _MOST_CHOICES = 6
 
@@ -14,7 +14,7 @@ def choose_inputs(paths: Sequence[Path]) -> str:
     lines = []
     for path in paths[:_MOST_CHOICES]:
         is_position = len(path) == 1 and isinstance(path[0], int)
-        lines.append(f"  inputs={path[0] if is_position else spell(path)!r}")
+        lines.append(f"  inputs={path[0] if is_position else format_path(path)!r}")
     return "\n".join(lines)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from anybatch._paths import Path
+from anybatch._core import Path
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes)
 

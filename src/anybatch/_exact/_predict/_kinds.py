@@ -3,9 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from anybatch._errors import some
+from anybatch._core import Path, first_few, format_path
 from anybatch._exact._predict._items import Item, Kind
-from anybatch._paths import Path, spell
 
 
 def by_kind(window: list[Item]) -> dict[Kind, list[Item]]:
@@ -45,14 +44,15 @@ def warning_of_fields(window: list[Item]) -> str | None:
     if 2 * len(positions) <= len(window):
         return None
     return (
-        f"Samples {some(positions)} run one at a time, which is slower: they differ in {field_names(list(fields))}, "
+        f"Samples {first_few(positions)} run one at a time, which is slower: "
+        f"they differ in {field_names(list(fields))}, "
         "and only tensors can differ within a batch. Give a number that is a sample's own as a tensor. "
         f"If the model does not need them, leave them out:\n  inputs={_leaving_out(window[0].value, list(fields))}"
     )
 
 
 def field_names(fields: Sequence[Path]) -> str:
-    return some([repr(spell(field)) for field in fields])
+    return first_few([repr(format_path(field)) for field in fields])
 
 
 def _leaving_out(value: Any, fields: Sequence[Path]) -> str:

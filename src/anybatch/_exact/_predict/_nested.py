@@ -3,9 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from anybatch._core import Path, check_depth, children, is_dataclass
 from anybatch._exact._arguments import with_items
-from anybatch._paths import Path
-from anybatch._tree import check_depth, children, is_dataclass
 
 
 def inside(node: Any) -> Mapping[Hashable, Any] | None:

@@ -10,12 +10,10 @@ import numpy as np
 
 from anybatch._backends import backend_of
 from anybatch._collate import LEFT_PADDING
-from anybatch._dtypes import Array
+from anybatch._core import Array, Path, is_number
 from anybatch._exact._arguments import SHARED
 from anybatch._exact._predict._nested import inside, walk
 from anybatch._exact._traced import Output
-from anybatch._paths import Path
-from anybatch._tree import is_number
 
 _NUMBER_DTYPES = "biufcV"
 

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
-from anybatch._errors import some
+from anybatch._core import first_few
 
 
 @dataclass
@@ -41,7 +41,7 @@ class PredictReport:
             lines.append(f"  {count:,}: {reason}")
         if self.left_out:
             lines.append(
-                f"Left out, since the model does not take them: {some(list(map(repr, self.left_out)))}"
+                f"Left out, since the model does not take them: {first_few(list(map(repr, self.left_out)))}"
             )
         return "\n".join(lines)
 

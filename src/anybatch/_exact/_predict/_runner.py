@@ -6,15 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from anybatch._errors import BatchWarning
+from anybatch._core import BatchWarning, Path
 from anybatch._exact._predict._axes import Axes
 from anybatch._exact._predict._items import Item, count_elements, size_table
 from anybatch._exact._predict._kinds import by_kind, differing_fields, field_names, warning_of_fields
 from anybatch._exact._predict._report import PredictReport, count_run
 from anybatch._exact._predict._signature import SignatureReader
 from anybatch._loader import BatchSampler
-from anybatch._paths import Path
-from anybatch._plan import whole
+from anybatch._plan import check_integer
 
 Output = tuple[Any, Axes | None]
 """What the model gives for a sample as a batch of one, and where its batch axes are, if that is known."""
@@ -32,7 +31,7 @@ class WindowRunner(ABC):
     def __init__(
         self, reader: SignatureReader, batch_size: int, budget: float | None, *, strict: bool
     ) -> None:
-        self.batch_size = whole("batch_size", batch_size, 1)
+        self.batch_size = check_integer("batch_size", batch_size, 1)
         if budget is not None and not budget > 0:
             raise ValueError(f"budget must be a positive number of elements; got {budget!r}.")
         self.report = PredictReport()

@@ -13,10 +13,9 @@ from collections.abc import Callable, Hashable, Mapping
 from inspect import Parameter
 from typing import Any
 
+from anybatch._core import argument_binder, rebuild, signature_of
 from anybatch._exact._predict._items import Option
 from anybatch._exact._predict._nested import map_nested
-from anybatch._models import caller, signature_of
-from anybatch._tree import rebuild
 
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
@@ -31,7 +30,7 @@ class SignatureReader:
     """Reads samples for one model."""
 
     def __init__(self, model: Any) -> None:
-        self._arguments = caller(model)
+        self._arguments = argument_binder(model)
         self._signature = signature_of(model)
         parameters = self._signature.parameters.values()
         self._named = {each.name: each for each in parameters if each.kind in NAMED}

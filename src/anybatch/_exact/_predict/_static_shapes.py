@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact._predict._items import Item, count_elements, size_table
 from anybatch._loader import BatchSampler
 

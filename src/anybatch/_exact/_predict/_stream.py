@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
+from anybatch._core import InputSelector, read_inputs
 from anybatch._exact._predict._items import Item
 from anybatch._exact._predict._report import PredictReport
 from anybatch._exact._predict._runner import WindowRunner
-from anybatch._models import Select, read_inputs
-from anybatch._plan import whole
+from anybatch._plan import check_integer
 from anybatch._sizes import progress_bar
 
 _WINDOW_SAMPLES, _WINDOW_BYTES = 1024, 1 << 30
@@ -20,7 +20,7 @@ def run(
     runner: WindowRunner,
     samples: Any,
     *,
-    inputs: Select,
+    inputs: InputSelector,
     lazy: bool,
     buffer_size: int | None,
     progress: bool,
@@ -28,7 +28,7 @@ def run(
 ) -> Results | tuple[Results, PredictReport]:
     """What `predict` returns. The options are its own."""
     if buffer_size is not None:
-        buffer_size = whole("buffer_size", buffer_size, 1)
+        buffer_size = check_integer("buffer_size", buffer_size, 1)
     total = None
     with suppress(TypeError):
         total = len(samples)

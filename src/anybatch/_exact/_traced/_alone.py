@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._traced._arrays import Tensor
 from anybatch._exact._traced._outputs import Output, Outputs

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._spec import Category
 
 Tensor: TypeAlias = Any

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact._symbols import Expr, apply
 from anybatch._exact._traced._arrays import Length
 from anybatch._exact._traced._builder import Builder

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, BatchWarning, some
+from anybatch._core import Array, BatchError, BatchWarning, first_few
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._traced._alone import run_alone
 from anybatch._exact._traced._arrays import Tensor
@@ -141,7 +140,7 @@ class Exact:
         if self.strict and failed:
             rows, why = failed[0]
             raise BatchError(
-                f"Batch items {some(rows.tolist())} cannot run as a batch: {why.reason}.\n"
+                f"Batch items {first_few(rows.tolist())} cannot run as a batch: {why.reason}.\n"
                 "Without strict=True they run one at a time."
             ) from why.error
         reported = list(groups)
@@ -227,7 +226,7 @@ class Exact:
             reason = f"they take another path at {failure(first[0][1].conditions, sizes.sample(rows[0]))}"
         raise BatchError(
             "BatchNorm in training needs all the samples in one batch, but batch items "
-            f"{some(rows.tolist())} cannot run in it: {reason}.\n"
+            f"{first_few(rows.tolist())} cannot run in it: {reason}.\n"
             "Run the model in evaluation mode, or change that part of it."
         )
 

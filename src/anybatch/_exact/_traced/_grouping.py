@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._symbols import Expr
 from anybatch._exact._traced._batch_sizes import BatchSizes
 from anybatch._exact._traced._guards import failure, passes

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._probes import probe
 from anybatch._exact._symbols import Dim, Expr, Memo, apply, commuting, evaluate, substitute, symbols_in
 from anybatch._exact._traced._operands import SAMPLES, counts_samples, for_one_sample

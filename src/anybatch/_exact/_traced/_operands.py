@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._spec import Category, Spec
 from anybatch._exact._symbols import BATCH, Dim, Expr, substitute, symbol, symbols_in
 from anybatch._exact._traced._arrays import DType

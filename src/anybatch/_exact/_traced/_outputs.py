@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, format_path
 from anybatch._exact._traced._arrays import Tensor
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._reader import Structure
-from anybatch._paths import spell
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class Outputs:
         tables = {}
         for path, leaf in zip(self.structure.paths, self.leaves):
             if leaf.axis is not None:
-                tables[spell(path)] = kernels.integers(leaf.shapes)
+                tables[format_path(path)] = kernels.integers(leaf.shapes)
         return tables
 
     def of_sample(self, row: int, *, keep_batch_axis: bool = True) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._lowering import entering, leaving
 from anybatch._exact._probes import seems_to_rise, surely_nonnegative, surely_rises

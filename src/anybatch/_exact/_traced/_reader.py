@@ -6,13 +6,12 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from anybatch._core import Path, children, rebuild
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._traced._arrays import Tensor
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._operands import Computed, Operand
-from anybatch._paths import Path
-from anybatch._tree import children, rebuild
 
 InputAxis = tuple[int, int]
 """The number of a batch among the arguments, and an axis of its samples."""

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._probes import seems_to_rise, surely_rises
 from anybatch._exact._symbols import Expr, Memo, evaluate, symbols_in
 from anybatch._exact._traced._arrays import Arrays, Length, Tensor

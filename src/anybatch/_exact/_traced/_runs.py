@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact._spec import Spec
 from anybatch._exact._symbols import Dim, Expr, Memo, batch_axis, evaluate
 from anybatch._exact._traced._arrays import Tensor

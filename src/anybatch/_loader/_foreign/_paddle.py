@@ -20,13 +20,10 @@ import numpy as np
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
-from anybatch._backends import get_backend
-from anybatch._backends._paddle_versions import DenseTensor, DenseTensorArray
-from anybatch._collate import Collator, Spec, Unsendable
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._backends import DenseTensor, DenseTensorArray, get_backend
+from anybatch._collate import ArraySpec, Collator, Unsendable
+from anybatch._core import Array, BatchError, Path, check_depth, children, format_path, is_dataclass
 from anybatch._loader._caller import Caller, Fetched, Indices, as_indices
-from anybatch._paths import Path, spell
 from anybatch._transport import (
     PLAIN_TYPES,
     TOKEN,
@@ -40,7 +37,6 @@ from anybatch._transport import (
     map_nested,
     protect_children,
 )
-from anybatch._tree import check_depth, children, is_dataclass
 
 _PADDLE = get_backend("paddle")
 _PLACEHOLDER = "_paddle_field_"
@@ -127,7 +123,7 @@ class _StockAllocator(QueueAllocator):
         self.kept.add(id(values))
         return super().keep(values)
 
-    def allocate(self, specs: list[Spec]) -> list[Array]:
+    def allocate(self, specs: list[ArraySpec]) -> list[Array]:
         # Paddle copies the batch and drops it. Segments are used again, which spares the faults of fresh pages.
         return Shipment().allocate(specs, [])
 
@@ -156,7 +152,7 @@ class _StockCaller(Caller):
             self._allocator.keep([value])
         except Unsendable as error:
             raise BatchError(
-                f"Cannot batch {spell(path)!r}: it cannot be pickled, so it cannot leave the worker: "
+                f"Cannot batch {format_path(path)!r}: it cannot be pickled, so it cannot leave the worker: "
                 f"{error.reasons[0]}.\nStore plain data in it, or load with num_workers=0."
             ) from error
         return value
@@ -204,7 +200,7 @@ class _StockCaller(Caller):
             return for_queue(array)
         except ValueError as error:
             raise BatchError(
-                f"Cannot batch {spell(path)!r}: Paddle's loader makes a tensor of every array, and {error}.\n"
+                f"Cannot batch {format_path(path)!r}: Paddle's loader makes a tensor of every array, and {error}.\n"
                 "Convert it in the dataset, or use a loader that leaves it as it is:\n"
                 "  anybatch.paddle.DataLoader(dataset, ...)"
             ) from error

@@ -10,7 +10,7 @@ from anybatch._backends import FRAMEWORKS
 from anybatch._collate import Layout
 from anybatch._doctor import USUAL_BATCH_SIZE, Location, Options, Report, examine
 from anybatch._loader import Collate
-from anybatch._plan._options import whole
+from anybatch._plan import check_integer
 from anybatch._toolkits.configs._examine import examine_config
 
 
@@ -68,14 +68,14 @@ def doctor(
     options = Options(
         collator=Collate(layouts, fill=fill),
         layouts=layouts,
-        batch_size=None if batch_size is _NOT_GIVEN else whole("batch_size", batch_size, 1),
-        ignore_index=None if ignore_index is None else whole("ignore_index", ignore_index, -(2**63)),
+        batch_size=None if batch_size is _NOT_GIVEN else check_integer("batch_size", batch_size, 1),
+        ignore_index=None if ignore_index is None else check_integer("ignore_index", ignore_index, -(2**63)),
         framework=framework,
         labels=labels,
         images=images,
         decode=decode,
-        limit=None if limit is None else whole("limit", limit, 1),
-        workers=whole("num_workers", num_workers, 0),
+        limit=None if limit is None else check_integer("limit", limit, 1),
+        workers=check_integer("num_workers", num_workers, 0),
         progress=progress,
     )
     if isinstance(dataset, (str, os.PathLike)) and os.fspath(dataset).lower().endswith((".yml", ".yaml")):

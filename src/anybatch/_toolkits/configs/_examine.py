@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from anybatch._core import BatchError, preserved_random_state
 from anybatch._doctor import (
     SEVERITIES,
     USUAL_BATCH_SIZE,
@@ -20,8 +21,6 @@ from anybatch._doctor import (
     Skipped,
     summarise,
 )
-from anybatch._errors import BatchError
-from anybatch._random import preserved_random_state
 from anybatch._toolkits.configs import _paddledet, _paddleseg
 from anybatch._toolkits.configs._part import Part
 from anybatch._toolkits.configs._toolkit import import_toolkit, origin

@@ -19,7 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate._layouts import source
+from anybatch._collate import source
+from anybatch._core import BatchError, first_few
 from anybatch._doctor import (
     Case,
     Options,
@@ -32,7 +33,6 @@ from anybatch._doctor import (
     scanned,
     what_was_skipped,
 )
-from anybatch._errors import BatchError, some
 from anybatch._toolkits._heads import Form, class_names, form_for, is_ground_truth, reads_pad_mask
 from anybatch._toolkits.configs._part import EVAL_BATCH_SIZE, FOR_EVALUATION, RUN, Part
 from anybatch._toolkits.configs._steps import add_steps, find_cause, set_key, unlike_pair
@@ -271,7 +271,7 @@ class _Split:
         batch_size: int,
     ) -> dict[str, str]:
         keys = sorted(outcome.ragged, key=lambda key: (key != "image", key != "gt_bbox"))
-        names = some([repr(key) for key in keys], 8)
+        names = first_few([repr(key) for key in keys], 8)
         message = f"{self.reader_what} stacks {names}, whose shapes differ between samples"
         if severity == "error":
             message += f", so a batch of {batch_size} fails."

@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate._layouts import source
+from anybatch._collate import source
+from anybatch._core import Array, BatchError, first_few, import_optional
 from anybatch._doctor import (
     Case,
     Finding,
@@ -36,8 +37,6 @@ from anybatch._doctor import (
     white_files_to_one,
     with_fixes,
 )
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, require, some
 from anybatch._toolkits.configs._part import EVAL_BATCH_SIZE, FOR_EVALUATION, RUN, Part
 from anybatch._toolkits.configs._steps import Cause, add_steps, find_cause, unlike_pair
 from anybatch._toolkits.configs._toolkit import building, run_command, script
@@ -92,7 +91,9 @@ class _Loaded:
         if not strays and self._files is not None:
             strays = self._strays(_read_label(self._files.files(index)[-1]))
         if strays:
-            sample.add(_LABEL, Flaw("white" if strays == [_WHITE] else "strays", f"holds {some(strays)}"))
+            sample.add(
+                _LABEL, Flaw("white" if strays == [_WHITE] else "strays", f"holds {first_few(strays)}")
+            )
         return sample
 
     def _strays(self, label: Array) -> list[int]:
@@ -351,7 +352,7 @@ def _strays(case: Case, *topics: str) -> Any:
 
 def _read_label(file: str) -> Array:
     """Empty for a file that cannot be read."""
-    with suppress(OSError, ValueError), require("PIL.Image", extra="images").open(file) as label:
+    with suppress(OSError, ValueError), import_optional("PIL.Image").open(file) as label:
         return np.asarray(label)
     return np.zeros(0, np.uint8)
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 
 _NAMES = {"paddleseg": ("PaddleSeg", "paddleseg"), "ppdet": ("PaddleDetection", "paddledet")}
 

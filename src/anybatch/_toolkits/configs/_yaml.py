@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from anybatch._errors import BatchError, require
+from anybatch._core import BatchError, import_optional
 
 _SEG_BASE, _DET_BASE, _INHERITED = "_base_", "_BASE_", "_inherited_"
 
@@ -60,7 +60,7 @@ def plain(value: Any) -> Any:
 
 def one_line(value: Any) -> str:
     """A dict or a list as YAML."""
-    yaml = require("yaml", extra="configs")
+    yaml = import_optional("yaml")
     text: str = yaml.safe_dump(plain(value), default_flow_style=True, sort_keys=False, width=float("inf"))
     return text.strip()
 
@@ -113,7 +113,7 @@ def _merged(own: Table, base: Table) -> Table:
 
 
 def _read(file: str) -> Table:
-    yaml = require("yaml", extra="configs")
+    yaml = import_optional("yaml")
 
     def place(node: Any) -> Place:
         return Place(file, node.start_mark.line + 1)

@@ -19,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._loader import Fetched
-from anybatch._patching import Notice, Options
+from anybatch._patching import Notice, PatchOptions
 from anybatch._toolkits._heads import Form, form_for, is_ground_truth, reads_pad_mask
 from anybatch._toolkits.paddledet._calibration import FixedShapes
 from anybatch._toolkits.paddledet._ground_truth import (
@@ -62,7 +62,7 @@ class ReaderCollate:
     boxes_notice: Notice = field(default_factory=Notice)
 
     @classmethod
-    def of(cls, loader: Any, purpose: Purpose, options: Options) -> ReaderCollate:
+    def of(cls, loader: Any, purpose: Purpose, options: PatchOptions) -> ReaderCollate:
         dataset, compose = loader.dataset, loader.collate_fn
         sample_steps = getattr(getattr(dataset, "transform", None), "transforms_cls", [])
         steps = frozenset(type(step).__name__ for step in [*sample_steps, *compose.transforms_cls])

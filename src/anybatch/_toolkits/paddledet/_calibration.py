@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._toolkits.paddledet._ground_truth import Sample
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._random import preserved_random_state
+from anybatch._core import preserved_random_state
 
 
 def largest_images(dataset: Any, compose: Any) -> set[tuple[int, int]]:

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from anybatch._patching import Batching, Options, Patches
+from anybatch._patching import Batching, Patches, PatchOptions
 from anybatch._toolkits._old_paddle import restore_old_paddle
 from anybatch._toolkits.paddledet._batches import Purpose, ReaderCollate, one_at_a_time_where_apart
 from anybatch._toolkits.paddledet._evaluation import evaluate_in_groups
@@ -48,7 +48,7 @@ def _with_flat_labels(update: Callable[..., Any]) -> Any:
 
 
 def _noting_purpose(
-    start: Callable[..., Any], purposes: WeakKeyDictionary[Any, Purpose], options: Options
+    start: Callable[..., Any], purposes: WeakKeyDictionary[Any, Purpose], options: PatchOptions
 ) -> Any:
     @wraps(start)
     def noting(
@@ -61,7 +61,7 @@ def _noting_purpose(
     return noting
 
 
-def _purpose(reader: Any, dataset: Any, batch_sampler: Any, options: Options) -> Purpose:
+def _purpose(reader: Any, dataset: Any, batch_sampler: Any, options: PatchOptions) -> Purpose:
     """The compression scripts calibrate on an `EvalReader` with no sampler, over `TrainDataset`."""
     if isinstance(reader, import_module("ppdet.data.reader").TrainReader):
         return Purpose.TRAINING

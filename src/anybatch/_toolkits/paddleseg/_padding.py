@@ -15,12 +15,9 @@ import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
 from anybatch._collate import Collator, Context, Pad, collate_samples
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, Path, format_path, get_field, leaves, parse_path, replace_field
 from anybatch._loader import Fetched
 from anybatch._patching import Notice, Patches
-from anybatch._paths import Path, parse, spell
-from anybatch._tree import get, leaves, replace
 
 _GREY = 127.5
 _IGNORE_INDEX = 255
@@ -46,7 +43,7 @@ class Padding:
         }
         for spelling, layout in patches.options.read_layouts().items():
             if isinstance(layout, Pad) and layout.fill is not None:
-                fills[parse(spelling)] = layout.fill
+                fills[parse_path(spelling)] = layout.fill
         return cls(fills, getattr(dataset, "num_classes", None))
 
     def collate(self, fetched: Fetched) -> tuple[Any, list[Any], bool]:
@@ -56,7 +53,9 @@ class Padding:
             return default_collate_fn(samples), indices, False
         ragged = []
         for path, value in leaves(samples[0]):
-            if isinstance(value, np.ndarray) and any(np.shape(get(s, path)) != value.shape for s in samples):
+            if isinstance(value, np.ndarray) and any(
+                np.shape(get_field(s, path)) != value.shape for s in samples
+            ):
                 ragged.append(path)
         if not ragged:
             return _stack(samples), indices, False
@@ -65,14 +64,14 @@ class Padding:
         first_size = samples[0]["img"].shape[-2:]
         padded = {}
         for path in ragged:
-            arrays = [get(sample, path) for sample in samples]
+            arrays = [get_field(sample, path) for sample in samples]
             padded[path] = self._pad(path, arrays, first_size, indices=fetched.indices)
             # A number holds the field's place while the others are stacked.
-            samples = [replace(sample, path, 0) for sample in samples]
+            samples = [replace_field(sample, path, 0) for sample in samples]
         batch = _stack(samples)
         for path, array in padded.items():
-            batch = replace(batch, path, array)
-        fills = " and ".join(f"{spell(path)!r} with {_show(self.fills[path])}" for path in ragged)
+            batch = replace_field(batch, path, array)
+        fills = " and ".join(f"{format_path(path)!r} with {_show(self.fills[path])}" for path in ragged)
         self.notice.print(f"PaddleSeg's samples differ in size. Padding {fills}, below and to the right")
         return batch, indices, True
 
@@ -84,7 +83,7 @@ class Padding:
         for path, tensor in list(leaves(batch)):
             if path in self.fills and _spatial_axes(tensor.shape[1:], size):
                 grown = self._pad(path, list(tensor.numpy()), size, multiple=multiple)
-                batch = replace(batch, path, paddle.to_tensor(grown, place=tensor.place))
+                batch = replace_field(batch, path, paddle.to_tensor(grown, place=tensor.place))
         return batch
 
     def _pad(
@@ -96,7 +95,7 @@ class Padding:
         multiple: int = 1,
         indices: Sequence[Any] | None = None,
     ) -> Any:
-        name = spell(path)
+        name = format_path(path)
         if path not in self.fills:
             raise BatchError(
                 f"Cannot batch {name!r}: its size varies, and PaddleSeg has no fill for it. Put the value that "

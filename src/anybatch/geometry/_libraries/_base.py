@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 Size = tuple[Any, Any]
 """Height and width: integers, or scalar tensors while a graph is being traced."""

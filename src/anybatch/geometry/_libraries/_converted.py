@@ -3,7 +3,7 @@
 from typing import Any
 
 from anybatch._backends import Backend, backend_of
-from anybatch._dtypes import Array, is_raw
+from anybatch._core import Array, is_raw_dtype
 from anybatch.geometry._libraries._base import Fill, Library, Size
 from anybatch.geometry._libraries._numpy import library as host
 
@@ -20,7 +20,9 @@ class ConvertedLibrary(Library):
 
     def to_numpy(self, array: Any) -> Array:
         backend = _backend(array)
-        return backend.to_numpy(backend.cast(array, "float32") if is_raw(self.dtype_name(array)) else array)
+        return backend.to_numpy(
+            backend.cast(array, "float32") if is_raw_dtype(self.dtype_name(array)) else array
+        )
 
     def from_numpy(self, values: Array, like: Any) -> Any:
         return _backend(like).from_numpy(values)
@@ -36,7 +38,7 @@ class ConvertedLibrary(Library):
 
     def _back(self, values: Array, like: Any) -> Any:
         result, dtype = self.from_numpy(values, like), self.dtype_name(like)
-        return _backend(like).cast(result, dtype) if is_raw(dtype) else result
+        return _backend(like).cast(result, dtype) if is_raw_dtype(dtype) else result
 
 
 library = ConvertedLibrary()

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch.geometry._libraries._base import Size
 
 _REACH = {"bilinear": 1, "bicubic": 2}

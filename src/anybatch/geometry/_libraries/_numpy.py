@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import get_backend
-from anybatch._dtypes import Array, is_raw
-from anybatch._errors import require
+from anybatch._core import Array, import_optional, is_raw_dtype
 from anybatch.geometry._libraries._base import (
     Fill,
     Library,
@@ -30,13 +29,13 @@ class NumpyLibrary(Library):
         return get_backend("numpy").dtype_name(array)
 
     def to_numpy(self, array: Any) -> Array:
-        return np.asarray(array, np.float32 if is_raw(self.dtype_name(array)) else None)
+        return np.asarray(array, np.float32 if is_raw_dtype(self.dtype_name(array)) else None)
 
     def from_numpy(self, values: Array, like: Any) -> Any:
         return values
 
     def resample(self, array: Any, axis: int, size: Size, method: str, antialias: bool | None) -> Any:
-        pillow = require("PIL.Image", extra="images")
+        pillow = import_optional("PIL.Image")
         from anybatch.geometry._libraries._pillow import library
 
         def resized(image: Any) -> Any:

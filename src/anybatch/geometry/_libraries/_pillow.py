@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageMode
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch.geometry._libraries._base import Fill, Library, Size
 from anybatch.geometry._libraries._numpy import library as host
 

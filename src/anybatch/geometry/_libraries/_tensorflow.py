@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch.geometry._libraries import _numpy
 from anybatch.geometry._libraries._base import Fill, Library, Size, integer_range, with_size
 

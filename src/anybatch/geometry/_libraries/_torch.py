@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import interpolate
 
 from anybatch._backends import get_backend
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch.geometry._libraries import _numpy
 from anybatch.geometry._libraries._base import (
     Fill,

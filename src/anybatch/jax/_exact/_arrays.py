@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 
 from anybatch._backends import get_backend
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch._exact import Category, traced
 
 Tensor = traced.Tensor

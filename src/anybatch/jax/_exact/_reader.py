@@ -8,9 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError, Path
 from anybatch._exact import BATCH, arguments, traced
-from anybatch._paths import Path
 from anybatch.jax._exact import _operations  # noqa: F401
 from anybatch.jax._exact._arrays import KERNELS
 from anybatch.jax._exact._size import Lengths, Size

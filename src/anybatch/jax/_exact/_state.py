@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact import traced
 from anybatch.jax._exact._in_sight import with_models_replaced
 

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from anybatch._backends import get_backend
-from anybatch._dtypes import Array, decode, kind, name_of
+from anybatch._core import Array, decode_raw, dtype_kind, dtype_name
 from anybatch._exact import Category, traced
 from anybatch.paddle._exact._pir import Value, kernels
 
@@ -32,7 +32,7 @@ _HALF = (paddle.float16, paddle.bfloat16)
 
 @cache
 def category_of(dtype: DType) -> Category:
-    return _CATEGORIES[kind(name_of(dtype))]
+    return _CATEGORIES[dtype_kind(dtype_name(dtype))]
 
 
 class PaddleArrays(traced.Arrays):
@@ -51,7 +51,7 @@ class PaddleArrays(traced.Arrays):
 
     def on_host(self, x: Tensor) -> Array:
         backend = get_backend("paddle")
-        return decode(backend.to_numpy(x), backend.dtype_name(x))
+        return decode_raw(backend.to_numpy(x), backend.dtype_name(x))
 
     def category(self, dtype: DType) -> Category:
         return category_of(dtype)
@@ -60,12 +60,12 @@ class PaddleArrays(traced.Arrays):
         return paddle.float32 if dtype in _HALF else dtype
 
     def integer_limits(self, dtype: DType) -> tuple[int, int]:
-        limits = np.iinfo(name_of(dtype))
+        limits = np.iinfo(dtype_name(dtype))
         return int(limits.min), int(limits.max)
 
     def upload(self, table: Array, dtype: DType) -> Sequence[Tensor]:
         """All rows cross to the device in one copy."""
-        return list(kernels.unstack(paddle.to_tensor(table.astype(name_of(dtype))), 0, len(table)))
+        return list(kernels.unstack(paddle.to_tensor(table.astype(dtype_name(dtype))), 0, len(table)))
 
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return kernels.cast(x, dtype)

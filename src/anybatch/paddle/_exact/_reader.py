@@ -9,10 +9,8 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from anybatch._errors import BatchWarning
+from anybatch._core import BatchWarning, children, owner_of
 from anybatch._exact import arguments, traced
-from anybatch._models import owner_of
-from anybatch._tree import children
 from anybatch.paddle._exact import _functions, _pir  # noqa: F401
 from anybatch.paddle._exact._arrays import PaddleArrays
 from anybatch.paddle._exact._kernels import PaddleKernels

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from anybatch._backends._paddle_versions import HAS_SHAPE_CLASS
+from anybatch._backends import PADDLE_HAS_SHAPE_CLASS
 from anybatch._exact import is_real, product, traced
 from anybatch.paddle._exact import _callers, _pir
 from anybatch.paddle._exact._operations import (
@@ -70,7 +70,7 @@ def _value_attribute(trace: Trace, original: Original, value: Any, name: str) ->
         lengths = traced.shape_numbers(trace.recorder.operand(value))
     if name == "size":
         return trace.sizes.of(product(lengths))
-    return (Shape if HAS_SHAPE_CLASS else list)(map(trace.sizes.of, lengths))
+    return (Shape if PADDLE_HAS_SHAPE_CLASS else list)(map(trace.sizes.of, lengths))
 
 
 def _class(value: Any) -> Any:

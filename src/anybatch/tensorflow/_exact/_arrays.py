@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact import Category, traced
 
 Tensor = traced.Tensor

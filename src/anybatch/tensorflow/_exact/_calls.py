@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from anybatch._errors import BatchError, BatchWarning
+from anybatch._core import BatchError, BatchWarning, owner_of
 from anybatch._exact import traced
-from anybatch._models import owner_of
 from anybatch.tensorflow._exact._internals import ATTACHED, take_added_losses
 from anybatch.tensorflow._exact._kernels import KERNELS
 from anybatch.tensorflow._exact._reader import TensorFlowReader

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 
 ATTACHED = ("_keras_mask", "_keras_logits")
 """The attributes under which Keras lets a mask, or the logits of a softmax, travel with a tensor."""

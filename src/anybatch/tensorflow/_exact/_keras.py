@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact import traced
 from anybatch.tensorflow._exact._calls import Calls
 from anybatch.tensorflow._exact._internals import build_symbolically, compilation_of, entry_point

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._models import signature_of
+from anybatch._core import signature_of
 from anybatch.tensorflow._exact._calls import Calls
 from anybatch.tensorflow._exact._internals import entry_point
 

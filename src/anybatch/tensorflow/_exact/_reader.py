@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from anybatch._core import owner_of
 from anybatch._exact import BATCH, Expr, arguments, traced
-from anybatch._models import owner_of
 from anybatch.tensorflow._exact import _operations  # noqa: F401
 from anybatch.tensorflow._exact._arrays import ARRAYS
 from anybatch.tensorflow._exact._internals import (

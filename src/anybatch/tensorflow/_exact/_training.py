@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact import traced
 from anybatch.tensorflow._exact._calls import Attachments, attach, attachments_of
 from anybatch.tensorflow._exact._internals import (

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact import Category, Elements, Portion, Rates, Spec
 from anybatch.torch._exact._checkpoints import checkpointed
 from anybatch.torch._exact._internals import checkpoint_in_force

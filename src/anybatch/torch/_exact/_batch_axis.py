@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anybatch._core import Path
 from anybatch._exact import BATCH
-from anybatch._paths import Path
 from anybatch.torch._exact._nested import map_nested, open_objects, walk
 from anybatch.torch._exact._randomness import taken_back
 from anybatch.torch._exact._trial_run import tensors_restored

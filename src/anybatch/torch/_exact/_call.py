@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact import Estimate, Job, RouteName, Rows, finish
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._entering import RaggedAxes, arguments_for, symbolic_shapes
@@ -34,7 +34,7 @@ from anybatch.torch._exact._trace import (
 )
 from anybatch.torch._exact._transformers import ItemCount
 from anybatch.torch._exact._visits import Listener
-from anybatch.torch._training._memory import is_out_of_memory
+from anybatch.torch._out_of_memory import is_out_of_memory
 
 
 class ModelCall:

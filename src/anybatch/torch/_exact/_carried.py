@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch._exact import BATCH
 from anybatch.torch._exact._aliases import ALIAS, Family, may_share, stand_in
 from anybatch.torch._exact._backend import address_of

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError
 from anybatch._exact import arguments
 from anybatch.torch._exact._internals import is_transforming
 from anybatch.torch._exact._nested import inside

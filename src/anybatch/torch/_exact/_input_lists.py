@@ -13,10 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, Path
 from anybatch._exact import arguments
-from anybatch._paths import Path
 from anybatch.torch._exact._nested import PLAIN, flatten, inside
 
 

@@ -16,10 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, Path
 from anybatch._exact import arguments
-from anybatch._paths import Path
 from anybatch.torch._exact._conventions import CONVENTIONS, refuse_unpadded
 from anybatch.torch._exact._input_lists import ambiguous, are_alike, can_stack, is_per_sample, pad_and_stack
 from anybatch.torch._exact._nested import PLAIN, flatten, inside, map_nested, refill, with_items

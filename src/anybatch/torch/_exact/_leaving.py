@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from anybatch._core import Path
 from anybatch._exact import Variable, leaving
-from anybatch._paths import Path
 from anybatch.torch._exact._aliases import alias_of
 from anybatch.torch._exact._list_stand_in import SampleList
 from anybatch.torch._exact._nested import PLAIN, map_nested, open_objects, paths_in_objects, walk

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anybatch._core import Path
 from anybatch._exact import Dim, Expr, Padding, Rows, Task, Variable, respec
-from anybatch._paths import Path
 from anybatch.torch._exact._aliases import Family, alias_of, may_overlap, may_share, stand_in
 from anybatch.torch._exact._backend import Traits, address_of, differentiably
 from anybatch.torch._exact._kernels import fit, on_device

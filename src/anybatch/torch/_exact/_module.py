@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from anybatch._core import uncompiled
 from anybatch._exact import ROUTES, Estimate, Job, RouteName
-from anybatch._models import uncompiled
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._inputs import Inputs
 from anybatch.torch._exact._internals import outside_callers_checkpoint

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from anybatch._paths import Path
-from anybatch._tree import children, rebuild
+from anybatch._core import Path, children, rebuild
 
 PLAIN: tuple[type, ...] = (
     type(None),

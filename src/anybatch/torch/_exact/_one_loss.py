@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch.torch._exact._inputs import Inputs
 from anybatch.torch._exact._transformers import ItemCount
 

@@ -8,10 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
+from anybatch._core import Array, BatchError, Path, format_path
 from anybatch._exact import BATCH, Rows
-from anybatch._paths import Path, spell
 from anybatch.torch._exact._batch_axis import Axes
 from anybatch.torch._exact._carried import remember
 from anybatch.torch._exact._kernels import crop, on_device, pad_to
@@ -100,11 +98,11 @@ def join(parts: Sequence[Part]) -> tuple[Any, dict[Any, Tensor]]:
             column = [_as_stacked(entry) for entry in column]
         for part, entry in zip(parts, column):
             if _kind(entry) != _kind(column[0]):
-                raise _unlike(first, part, f"differ in type or rank at {spell(path)!r}")
+                raise _unlike(first, part, f"differ in type or rank at {format_path(path)!r}")
         leaf = column[0]
         if isinstance(leaf, Stacked):
             axes = [(part.axes or {}).get(path) for part in parts]
-            tensor, sizes[spell(path)] = joined_tensor(column, order, axes)
+            tensor, sizes[format_path(path)] = joined_tensor(column, order, axes)
             if path in in_objects and None not in axes:
                 remember(tensor, np.concatenate([entry.shapes for entry in column])[order], axes[0])
             leaves.append(tensor)

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch.torch._exact._batch_axis import is_ambiguous, probe
 from anybatch.torch._exact._carried import CARRIED, RefusingCarried
 from anybatch.torch._exact._inputs import Inputs
 from anybatch.torch._exact._nested import flatten, open_objects
 from anybatch.torch._exact._outputs import ASK_FOR_A_LIST, Part, split
 from anybatch.torch._exact._transformers import ItemCount
-from anybatch.torch._training._memory import is_out_of_memory
+from anybatch.torch._out_of_memory import is_out_of_memory
 
 
 class RejectedSample(BatchError, RuntimeError):

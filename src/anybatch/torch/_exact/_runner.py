@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from anybatch._errors import BatchError, BatchWarning
+from anybatch._core import BatchError, BatchWarning
 from anybatch._exact import Estimate, Job, RouteName
 from anybatch.torch._exact._call import ModelCall
 from anybatch.torch._exact._entering import RaggedAxes

@@ -15,7 +15,7 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact import Expr, Graph, Jobs, RouteName, Rows, Scope, SizeTable, Variable, apply, finish
 from anybatch.torch._edits import version_of
 from anybatch.torch._exact._backend import backend_for

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact import batch_axis
 from anybatch.torch._exact._aliases import alias_of
 from anybatch.torch._exact._internals import is_batch_norm

@@ -8,9 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from anybatch._core import forward_of, map_leaves, signature_of, uncompiled
 from anybatch._exact import prediction
-from anybatch._models import forward_of, signature_of, uncompiled
-from anybatch._tree import map_leaves
 from anybatch.torch._exact import map_nested, tensors_in
 from anybatch.torch._predict._items import as_tensor
 from anybatch.torch._predict._tokenized import is_tokenized, without_batch_axis

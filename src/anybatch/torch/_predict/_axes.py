@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
+from anybatch._core import Path
 from anybatch._exact import prediction
-from anybatch._paths import Path
 from anybatch.torch._exact import refill, walk
 from anybatch.torch._predict._subclasses import find_subclass
 

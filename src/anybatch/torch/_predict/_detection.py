@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from anybatch._core import uncompiled
 from anybatch._exact import prediction
-from anybatch._models import uncompiled
 from anybatch.geometry import resized_size
 from anybatch.torch._edits import version_of
 from anybatch.torch._exact import estimate_of, exact, map_nested, walk

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from anybatch._backends import backend_of, get_backend
+from anybatch._core import is_number
 from anybatch._exact import prediction
-from anybatch._tree import is_number
 from anybatch.torch._exact import tensors_in
 
 Item = prediction.Item

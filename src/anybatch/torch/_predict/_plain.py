@@ -10,13 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from anybatch._collate import Pad
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError, BatchWarning
+from anybatch._core import Array, BatchError, BatchWarning, Path, children, owner_of
 from anybatch._exact import Estimate, prediction
 from anybatch._loader import Collate
-from anybatch._models import owner_of
-from anybatch._paths import Path
-from anybatch._tree import children
 from anybatch.torch._exact import (
     PLAIN,
     Exact,
@@ -34,11 +30,11 @@ from anybatch.torch._exact import (
     tensors_in,
     walk,
 )
+from anybatch.torch._out_of_memory import is_out_of_memory
 from anybatch.torch._predict._arguments import ArgumentReader, Arguments, as_tensors
 from anybatch.torch._predict._axes import Axes, shapes_in, without_batch_axes
 from anybatch.torch._predict._items import Item, Kind
 from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move
-from anybatch.torch._training._memory import is_out_of_memory
 
 
 def device_of(model: Any) -> torch.device | None:

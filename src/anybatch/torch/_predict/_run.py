@@ -7,8 +7,8 @@ from typing import Any, Literal, overload
 
 import torch
 
+from anybatch._core import InputSelector
 from anybatch._exact import prediction
-from anybatch._models import Select
 from anybatch.torch._predict._detection import Detector, is_detector
 from anybatch.torch._predict._plain import Plain, device_of
 from anybatch.torch._predict._runner import TorchRunner
@@ -46,7 +46,7 @@ def predict(  # type: ignore[misc]
     *,
     batch_size: int = 16,
     budget: float | None = None,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     lazy: bool = False,
     route: str = "fastest",
     device: torch.device | str | None = None,

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anybatch._errors import BatchWarning
+from anybatch._core import BatchWarning, evaluating
 from anybatch._exact import prediction
-from anybatch._models import evaluating
 from anybatch.torch._exact import close_objects, map_nested, open_objects, rates_of
+from anybatch.torch._out_of_memory import is_out_of_memory
 from anybatch.torch._predict._fixes import name_sample
 from anybatch.torch._predict._forecast import Forecast
 from anybatch.torch._predict._items import Item, count_bytes
 from anybatch.torch._predict._plain import Plain
 from anybatch.torch._predict._subclasses import move
-from anybatch.torch._training._memory import is_out_of_memory
 
 
 class TorchRunner(prediction.WindowRunner):

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._errors import BatchError
-from anybatch._tree import is_number
+from anybatch._core import BatchError, is_number
 from anybatch.torch._exact import flatten
 from anybatch.torch._predict._items import as_tensor
 

@@ -16,12 +16,11 @@ from torch import nn
 
 from anybatch._backends import backend_of
 from anybatch._collate import Layout
-from anybatch._errors import BatchError, some
-from anybatch._paths import spell
+from anybatch._core import BatchError, first_few, format_path
+from anybatch.torch._out_of_memory import is_out_of_memory, measuring, other_cause, release
 from anybatch.torch._training._cut import Cutter, walk
 from anybatch.torch._training._gradients import Buffers, Gradients, Saved
 from anybatch.torch._training._graph import backward
-from anybatch.torch._training._memory import is_out_of_memory, measuring, other_cause, release
 from anybatch.torch._training._ranks import Ranks
 
 _log = logging.getLogger("anybatch")
@@ -289,5 +288,5 @@ def _describe(batch: Any) -> str:
             text = f"= {value if isinstance(value, int) else str(value)[-80:]!r}"
         else:
             continue
-        parts.append(f"{spell(path)} {text}".strip())
-    return some(parts, 12) or type(batch).__name__
+        parts.append(f"{format_path(path)} {text}".strip())
+    return first_few(parts, 12) or type(batch).__name__

@@ -9,12 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
-from anybatch._plan._batches import Batches
-from anybatch._plan._options import Options
-from anybatch._plan._planner import Planner
-from anybatch._plan._table import read_table
+from anybatch._core import Array, BatchError
+from anybatch._plan import IndexBatches, Planner, PlanOptions, read_table
 from anybatch.torch._loader_seed import TorchGenerator
 
 _MOST_MEASURES = 20
@@ -25,7 +21,7 @@ class Plans:
     """The batches of a few epochs under one budget, and their `measures`: 1, the cost, and others."""
 
     budget: int
-    batches: Batches
+    batches: IndexBatches
     measures: Array
     planner: Planner
 
@@ -57,7 +53,7 @@ class Planning:
         self._orders = _orders(options, epochs)
         self.at = lru_cache(maxsize=4)(self._plan)
         singly: dict[str, Any] = {**options, "max_shapes": None, "batch_size": 1}
-        free = Planner(sizes, Options(**singly))
+        free = Planner(sizes, PlanOptions(**singly))
         self.count = free.count
         alone = free.limits.cost(1, free.padded)
         # Only the raising policy needs the largest sample to fit; under the others it is left aside.
@@ -69,8 +65,8 @@ class Planning:
             raise BatchError(f"watch has {self._watched[1].shape[1]:,} rows, and sizes has {free.count:,}.")
 
     def _plan(self, budget: int) -> Plans:
-        planner = self._planner(options=Options(**self._options, budget=budget))
-        batches = Batches.join([planner.plan(epoch, 1, seed).batches for seed, epoch in self._orders])
+        planner = self._planner(options=PlanOptions(**self._options, budget=budget))
+        batches = IndexBatches.join([planner.plan(epoch, 1, seed).batches for seed, epoch in self._orders])
         rows = planner.rows(batches).astype(np.float64)
         tables = [(planner.schema, planner.padded, planner.real)]
         if self._watched is not None:

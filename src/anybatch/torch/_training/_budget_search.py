@@ -13,7 +13,7 @@ from itertools import combinations
 
 import numpy as np
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch.torch._training._budget_plans import Planning, Plans
 
 UNEXPLAINED = 0.04

@@ -13,10 +13,8 @@ import numpy as np
 import torch
 
 from anybatch._backends import backend_of
-from anybatch._collate import Fields, Keep, Layout, Pack, is_placement
-from anybatch._collate._rules import Rules
-from anybatch._paths import Path, parse, spell
-from anybatch._tree import check_depth, children, is_namedtuple, rebuild
+from anybatch._collate import Fields, Keep, Layout, Pack, Rules, is_placement
+from anybatch._core import Path, check_depth, children, format_path, is_namedtuple, parse_path, rebuild
 from anybatch.torch._training._cut_packed import Packed, cut_rows, plan_packed, refusal
 
 Take = Callable[[int, int], Any]
@@ -48,7 +46,9 @@ class Cutter:
         self._takes: dict[Path, Take] = {}
         self._whole, self._tables = batch, _sizes_of(batch)
         self._batch = batch if self._tables is None else batch[0]
-        self._sizes = {parse(path): np.array(table.tolist()) for path, table in (self._tables or {}).items()}
+        self._sizes = {
+            parse_path(path): np.array(table.tolist()) for path, table in (self._tables or {}).items()
+        }
         self._survey(self._batch, (), root=True)
         self.unit = "row" if any(field.layout.rows for field in self._packed.values()) else "item"
         self.count = self._count_rows() if self.unit == "row" else self._count_samples()
@@ -216,11 +216,11 @@ def _sizes_of(batch: Any) -> Mapping[Any, Any] | None:
     fields = {path: value for path, value in walk(batch[0]) if backend_of(value)}
     if (0,) in fields:
         fields[()] = fields[(0,)]
-    paths = {parse(spelling) for spelling in batch[1] if isinstance(spelling, (str, tuple))}
+    paths = {parse_path(spelling) for spelling in batch[1] if isinstance(spelling, (str, tuple))}
     for spelling, table in batch[1].items():
-        if isinstance(spelling, (str, tuple)) and is_placement(parse(spelling), paths):
+        if isinstance(spelling, (str, tuple)) and is_placement(parse_path(spelling), paths):
             continue
-        field = fields.get(parse(spelling)) if isinstance(spelling, (str, tuple)) else None
+        field = fields.get(parse_path(spelling)) if isinstance(spelling, (str, tuple)) else None
         if field is None or not backend_of(table) or table.ndim != 2 or "int" not in str(table.dtype):
             return None
         if field.ndim - table.shape[1] not in (0, 1):
@@ -234,7 +234,7 @@ def _sizes_of(batch: Any) -> Mapping[Any, Any] | None:
 
 def _describes_packing(path: Path, array: Any) -> bool:
     """Whether the name and the values both suggest that rows are parts of samples."""
-    name = str(spell(path[-1:])).lower()
+    name = str(format_path(path[-1:])).lower()
     if array.ndim != 1 or "int" not in str(array.dtype) or not any(word in name for word in _PACKING_WORDS):
         return False
     values = np.array(array.tolist())

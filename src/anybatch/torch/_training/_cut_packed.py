@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from anybatch._collate import Pack
-from anybatch._dtypes import Array
-from anybatch._errors import BatchError
-from anybatch._paths import Path, parse, spell
+from anybatch._core import Array, BatchError, Path, format_path, parse_path
 
 Takes = dict[Path, Callable[[int, int], Any]]
 
 
 def refusal(path: Path, problem: str) -> BatchError:
-    name = repr(spell(path)) if path else "it"
+    name = repr(format_path(path)) if path else "it"
     return BatchError(
         f"The batch cannot be split safely: {name} {problem}. Say how it was built, or split it yourself:\n"
         "  accumulate(..., layouts=collate.layouts)\n"
@@ -104,7 +102,7 @@ def _bounds(field: Packed, sizes: Array | None) -> Array | None:
 def _starts_of(field: Packed, bounds: Mapping[Path, Array], arrays: Mapping[Path, Any]) -> Array:
     """What was added to each sample of a field of indices."""
     assert field.layout.shift_by is not None
-    target = parse(field.layout.shift_by)
+    target = parse_path(field.layout.shift_by)
     if target in bounds:
         return bounds[target]
     if target in arrays:

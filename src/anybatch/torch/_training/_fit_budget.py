@@ -11,14 +11,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from anybatch._collate import Layout
-from anybatch._errors import BatchError, BatchWarning, some
+from anybatch._core import BatchError, BatchWarning, first_few
 from anybatch._loader import Collate, is_configured
-from anybatch._plan._options import whole
-from anybatch._plan._table import Sizes, read_table
+from anybatch._plan import Sizes, check_integer, read_table
 from anybatch._sizes import DatasetCopy
+from anybatch.torch._out_of_memory import measuring, release
 from anybatch.torch._training._budget_plans import Planning
 from anybatch.torch._training._budget_search import UNEXPLAINED, Search, Trial
-from anybatch.torch._training._memory import measuring, release
 from anybatch.torch._training._meters import CudaMeter, LiveBytes, in_units
 from anybatch.torch._training._ranks import Ranks
 from anybatch.torch._training._snapshot import Snapshot
@@ -102,7 +101,7 @@ def fit_budget(
         raise ValueError(f"headroom is a share of the limit, from 0 up to 1; got {headroom!r}.")
     if max_bytes is not None and not (isinstance(max_bytes, Real) and 1 < max_bytes < float("inf")):
         raise ValueError(f"max_bytes is a number of bytes, such as 16 * 2**30; got {max_bytes!r}.")
-    whole("max_trials", max_trials, 3)
+    check_integer("max_trials", max_trials, 3)
     own = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
     is_configured(own, collate_fn)
     parameters = list(model.parameters())
@@ -118,7 +117,7 @@ def fit_budget(
         epochs = min(max(20_000 // count, 3), 20) if count <= 100_000 else 1
     with DatasetCopy(dataset) as copy:
         collators = Collators(copy, sizes, collate_fn or replace(own, framework="torch"), sampler_options)
-        planning = Planning(sizes, watch, whole("epochs", epochs, 1), collators.options)
+        planning = Planning(sizes, watch, check_integer("epochs", epochs, 1), collators.options)
         ranks, device = Ranks(model, "fit_budget"), parameters[0].device
         meter: CudaMeter | LiveBytes
         if device.type == "cuda":
@@ -179,7 +178,9 @@ def _find(runner: Runner, planning: Planning, max_bytes: int, headroom: float, m
             return _budget(*result, max_bytes, trials)
     last = trials[-1]
     schema, real = plans.planner.schema, plans.planner.real
-    samples = some([f"{index} of size {schema.as_given(real[:, index].tolist())}" for index in last.indices])
+    samples = first_few(
+        [f"{index} of size {schema.as_given(real[:, index].tolist())}" for index in last.indices]
+    )
     if last.peak is None:
         outcome, other_cause = "runs out of memory", runner.other_cause
     else:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from anybatch._tree import children
+from anybatch._core import children
 
 _counting: ContextVar[bool] = ContextVar("counting", default=True)
 

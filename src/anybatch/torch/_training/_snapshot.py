@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from anybatch._random import preserved_random_state
+from anybatch._core import preserved_random_state
 from anybatch.torch._training._gradients import Buffers
 from anybatch.torch._training._meters import uncounted
 from anybatch.torch._training._modules import all_modules

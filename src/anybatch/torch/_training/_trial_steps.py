@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError, preserved_random_state
 from anybatch._loader import Collate, Loading, Request, plan_loading
-from anybatch._random import preserved_random_state
 from anybatch._sizes import DatasetCopy, probe, read_batch
-from anybatch.torch._training._memory import is_out_of_memory, other_cause, release
+from anybatch.torch._out_of_memory import is_out_of_memory, other_cause, release
 from anybatch.torch._training._meters import CudaMeter, LiveBytes, autotunes, tensors_in
 from anybatch.torch._training._snapshot import Snapshot
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact import Declined, Expr, Padding, Spec, respec, traced
 from anybatch.jax._exact._walk import CALLS, Computed, Equation, Operand, register
 

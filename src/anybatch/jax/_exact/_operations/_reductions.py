@@ -5,7 +5,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._errors import BatchError
+from anybatch._core import BatchError
 from anybatch._exact import BATCH, Declined, Expr, rules, traced
 from anybatch.jax._exact._operations._shapes import converted
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register

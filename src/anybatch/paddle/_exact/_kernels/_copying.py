@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from anybatch._backends._paddle_versions import create
-from anybatch._dtypes import Array
+from anybatch._backends import create_paddle_tensor
+from anybatch._core import Array
 from anybatch._exact import traced
 from anybatch.paddle._exact._kernels._padding import PaddingKernels, Region, is_in_reach, memory_of
 
@@ -98,7 +98,7 @@ class _Copied(paddle.autograd.PyLayer):  # type: ignore[misc]
     def forward(context: Any, x: Tensor, sources: Blocks, targets: Blocks, fill: float | None) -> Tensor:
         """`fill` is for the places outside the blocks. None if there are none."""
         context.blocks = targets, sources
-        result = create(paddle.empty, targets.shape, dtype=x.dtype, like=x)
+        result = create_paddle_tensor(paddle.empty, targets.shape, dtype=x.dtype, like=x)
         source, target = memory_of(x), memory_of(result)
         if fill is not None:
             target.fill(fill)

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from anybatch._backends._paddle_versions import create
-from anybatch._dtypes import Array
+from anybatch._backends import create_paddle_tensor
+from anybatch._core import Array
 from anybatch._exact import traced
 from anybatch.paddle._exact._pir import kernels
 
@@ -136,7 +136,7 @@ class PaddingKernels(traced.Kernels):
         if x.is_contiguous() or not (x.stop_gradient and is_in_reach(x)):
             return kernels.assign(x)
         # NumPy copies a transposed tensor several times faster.
-        result = create(paddle.empty, x.shape, dtype=x.dtype, like=x)
+        result = create_paddle_tensor(paddle.empty, x.shape, dtype=x.dtype, like=x)
         memory_of(result)[...] = memory_of(x)
         return result
 

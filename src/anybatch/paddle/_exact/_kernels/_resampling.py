@@ -15,7 +15,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 
-from anybatch._dtypes import Array, name_of
+from anybatch._core import Array, dtype_name
 from anybatch._exact import traced
 from anybatch.paddle._exact._kernels._padding import PaddingKernels, is_in_reach, memory_of
 
@@ -78,7 +78,7 @@ class ResamplingKernels(PaddingKernels):
         place, index = np.ogrid[:length, : x.shape[axis]]
         inside = (index >= place * old // new) & (index * new < (place + 1) * old) & (index < old)
         matrices = inside / np.maximum(inside.sum(2, keepdims=True), 1)
-        return self._multiplied(x, axis, matrices.astype(name_of(x.dtype)))
+        return self._multiplied(x, axis, matrices.astype(dtype_name(x.dtype)))
 
     def grid_sample(self, x: Tensor, points: Tensor, *options: Any) -> Tensor:
         return self.folded(F.grid_sample, x, points.flatten(0, 1), *options)

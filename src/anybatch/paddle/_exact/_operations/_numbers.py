@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from anybatch._dtypes import name_of
+from anybatch._core import dtype_name
 from anybatch._exact import Expr, apply, product, traced
 from anybatch.paddle._exact._arrays import category_of
 from anybatch.paddle._exact._operations._replay import replay_of
@@ -45,7 +45,7 @@ class _OnNumbers:
     def __call__(self, *numbers: Any) -> Any:
         tensors = []
         for array, dtype in zip(np.broadcast_arrays(*numbers), self.dtypes):
-            tensors.append(paddle.to_tensor(array.astype(name_of(dtype)), place="cpu"))
+            tensors.append(paddle.to_tensor(array.astype(dtype_name(dtype)), place="cpu"))
         result = self.function(*tensors).numpy()
         return result.astype(np.float64 if result.dtype.kind == "f" else np.int64)
 

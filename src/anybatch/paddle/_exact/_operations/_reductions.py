@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-from anybatch._backends._paddle_versions import max_shares_gradient
+from anybatch._backends import max_shares_gradient
 from anybatch._exact import rules
 from anybatch.paddle._exact._operations._pointwise import converted
 from anybatch.paddle._exact._operations._shapes import flat

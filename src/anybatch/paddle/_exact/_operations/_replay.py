@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from anybatch._dtypes import name_of
+from anybatch._core import dtype_name
 from anybatch.paddle._exact._operations._table import (
     Computed,
     Known,
@@ -110,7 +110,7 @@ def dummies(operands: Sequence[Operand]) -> list[Tensor]:
     tensors = []
     for x in operands:
         if isinstance(x, Known):
-            tensors.append(paddle.to_tensor(x.numbers.astype(name_of(x.dtype))))
+            tensors.append(paddle.to_tensor(x.numbers.astype(dtype_name(x.dtype))))
         else:
             tensors.append(paddle.zeros(constant_shape(x.shape), x.dtype))
     return tensors

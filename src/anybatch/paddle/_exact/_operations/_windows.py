@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends._paddle_versions import SCALES_IN_FLOAT64
+from anybatch._backends import PADDLE_SCALES_IN_FLOAT64
 from anybatch._exact import Dim, Expr, apply, rules
 from anybatch.paddle._exact._kernels import ASYMMETRIC, convolved, pooled
 from anybatch.paddle._exact._operations._creation import filled
@@ -193,7 +193,7 @@ def interpolate(builder: Builder, operation: Operation) -> Operand:
 
 
 def _scaled_length(length: Dim, factor: float) -> Dim:
-    if SCALES_IN_FLOAT64 or (factor * 1024).is_integer():
+    if PADDLE_SCALES_IN_FLOAT64 or (factor * 1024).is_integer():
         return rules.scaled_length(length, factor)
     scaled: Dim = apply(_scaled_in_float32, length, factor)
     return scaled

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 # Below this many elements, the further calls cost more than the slow pass.

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch._exact import Candidates, candidate, tight_groups
 from anybatch.torch._exact._kernels._attention import attend
 from anybatch.torch._exact._kernels._moving import pick_rows, place_rows, split

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch._dtypes import Array
+from anybatch._core import Array
 from anybatch.torch._exact._kernels._bit_masks import bits_for, can_use_bits, filled, has_tangent, is_traced
 from anybatch.torch._exact._kernels._gathering import gather
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel

@@ -12,11 +12,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anybatch._backends import FRAMEWORKS, Backend, backend_of, get_backend
-from anybatch._dtypes import Array, decode, encode, is_raw, kind, storage
-from anybatch._errors import BatchError
-from anybatch._models import Select, caller, evaluating, read_inputs
-from anybatch._paths import Path, parse, spell
-from anybatch._tree import children, is_number, leaves, map_leaves, no_such_path
+from anybatch._core import (
+    Array,
+    BatchError,
+    InputSelector,
+    Path,
+    argument_binder,
+    cast_exactly,
+    children,
+    decode_raw,
+    dtype_kind,
+    evaluating,
+    format_path,
+    is_number,
+    is_raw_dtype,
+    leaves,
+    map_leaves,
+    no_such_path,
+    parse_path,
+    read_inputs,
+    storage_dtype,
+)
 
 CHECKED = 8
 Fill = float | Mapping[Any, float]
@@ -73,7 +89,7 @@ def check_padding(
     model: Any,
     samples: Any,
     *,
-    inputs: Select = None,
+    inputs: InputSelector = None,
     fill: Fill = 0,
     limit: int = CHECKED,
     tolerance: float | None = None,
@@ -100,7 +116,7 @@ def check_padding(
         >>> report.error, report.cause
         (0.5, 'amount')
     """
-    arguments = caller(model)
+    arguments = argument_binder(model)
     packages = (base.__module__.partition(".")[0] for base in type(model).__mro__)
     # Keras converts arrays itself, and has a base class from whichever framework it runs on.
     framework = framework or next((name for name in packages if name in ("paddle", "torch")), None)
@@ -119,11 +135,11 @@ def check_padding(
         return exact_advice(min(returned - {"numpy"}, default=None), inputs)
 
     with evaluating(model):
-        check = Check(run, read_inputs(samples, inputs), fill, limit, tolerance, framework)
+        check = PaddingCheck(run, read_inputs(samples, inputs), fill, limit, tolerance, framework)
         return check.report(advice)
 
 
-def exact_advice(framework: str | None, inputs: Select, *, has_exact: bool = True) -> str:
+def exact_advice(framework: str | None, inputs: InputSelector, *, has_exact: bool = True) -> str:
     """How to get the results of batch size 1. Without a framework, only batches of equal shapes give them."""
     if framework in (None, "numpy"):
         return (
@@ -141,7 +157,7 @@ def exact_advice(framework: str | None, inputs: Select, *, has_exact: bool = Tru
     return "\n  ".join(lines)
 
 
-class Check:
+class PaddingCheck:
     """The runs that find a leak and its cause."""
 
     def __init__(
@@ -164,7 +180,7 @@ class Check:
         self.arrays = [
             {path: a for path, v in leaves(s) if (a := _array(v)) is not None} for s in self.samples
         ]
-        ranks = [{spell(path): array.ndim for path, array in arrays.items()} for arrays in self.arrays]
+        ranks = [{format_path(path): array.ndim for path, array in arrays.items()} for arrays in self.arrays]
         for at, found in enumerate(ranks):
             if found != ranks[0]:
                 raise BatchError(
@@ -180,7 +196,7 @@ class Check:
                 f"Nothing would be padded: the {len(self.samples)} samples read have no arrays of different shapes.\n"
                 "Give samples of at least two sizes, or read more: limit=64"
             )
-        given = {parse(path): value for path, value in fill.items()} if isinstance(fill, Mapping) else {}
+        given = {parse_path(path): value for path, value in fill.items()} if isinstance(fill, Mapping) else {}
         for path in given.keys() - shapes.keys():
             raise no_such_path(path, list(shapes))
         self.fills = {path: given.get(path, 0) if isinstance(fill, Mapping) else fill for path in shapes}
@@ -293,7 +309,9 @@ class Check:
             shape = arrays[0].shape if extra is None else largest + self.ragged[path] * (extra * margin + odd)
             own = backend_of(like) or get_backend("numpy")
             dtype = own.dtype_name(like) if backend_of(like) else arrays[0].dtype.name
-            batch = np.full((len(arrays), *shape), encode(np.array(self.fills[path]), arrays[0].dtype.name))
+            batch = np.full(
+                (len(arrays), *shape), cast_exactly(np.array(self.fills[path]), arrays[0].dtype.name)
+            )
             # An input that is constant, beside a larger one, is a mask: noise in it would unmask the padding.
             if noise and arrays[0].size and (path == main or arrays[0].min() < arrays[0].max()):
                 batch[...] = _noise(arrays[0], batch.shape)
@@ -301,14 +319,16 @@ class Check:
                 line[tuple(map(slice, array.shape))] = array
             batch = batch if batch.ndim > 1 else np.stack(arrays)
             target: Backend = get_backend(self.framework) if self.framework else own
-            made = target.from_numpy(encode(batch, dtype) if is_raw(dtype) else batch, dtype)
+            made = target.from_numpy(cast_exactly(batch, dtype) if is_raw_dtype(dtype) else batch, dtype)
             return target.beside(made, like) if target is own and own.is_native([like]) else made
 
         return map_leaves(build, self.samples[rows[0]])
 
     def _outputs(self, batch: Any) -> dict[Spot, _Seen]:
         found = arrays_in(self.run(batch, None))
-        return {Spot(None, f"output {spell(p)!r}" if p else "the output", p): _Seen.of(x) for p, x in found}
+        return {
+            Spot(None, f"output {format_path(p)!r}" if p else "the output", p): _Seen.of(x) for p, x in found
+        }
 
     def _worst(self, alone: Mapping[Spot, Any], padded: Mapping[Spot, Any]) -> tuple[bool, float, Spot]:
         """Whether any array differs, and the largest error."""
@@ -332,8 +352,8 @@ class _Seen(NamedTuple):
         assert backend is not None
         dtype = backend.dtype_name(array)
         # A copy, since the next layer may work in place.
-        values = np.array(decode(backend.to_numpy(array), dtype))
-        return cls(values, kind(dtype) == "f" and storage(dtype).itemsize < 4)
+        values = np.array(decode_raw(backend.to_numpy(array), dtype))
+        return cls(values, dtype_kind(dtype) == "f" and storage_dtype(dtype).itemsize < 4)
 
 
 def arrays_in(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:

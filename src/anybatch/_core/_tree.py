@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._errors import BatchError
-from anybatch._paths import Path, matches, nearest, spell
+from anybatch._core._errors import BatchError
+from anybatch._core._paths import Path, format_path, nearest_path, path_matches
 
 MAX_DEPTH = 32
 
@@ -68,8 +68,8 @@ def check_depth(path: Path) -> None:
     if len(path) > MAX_DEPTH:
         raise BatchError(
             f"The sample contains itself, or is nested more than {MAX_DEPTH} levels deep, "
-            f"under {spell(path[:1])!r}.\nLeave that field out, for example:\n"
-            f"  Collate({{{spell(path[:1])!r}: Drop()}})"
+            f"under {format_path(path[:1])!r}.\nLeave that field out, for example:\n"
+            f"  Collate({{{format_path(path[:1])!r}: Drop()}})"
         )
 
 
@@ -93,7 +93,7 @@ def map_leaves(function: Callable[[Path, Any], Any], sample: Any, path: Path = (
     return rebuild(sample, {key: map_leaves(function, value, (*path, key)) for key, value in inside.items()})
 
 
-def get(sample: Any, path: Path) -> Any:
+def get_field(sample: Any, path: Path) -> Any:
     """The value at `path`. A path that is not there raises with the nearest one that is."""
     node = sample
     for step in path:
@@ -102,13 +102,17 @@ def get(sample: Any, path: Path) -> Any:
     return node
 
 
-def replace(sample: Any, path: Path, value: Any) -> Any:
+def replace_field(sample: Any, path: Path, value: Any) -> Any:
     """A copy of the structure with `value` at `path`. The last key of a mapping may be new."""
 
     def descend(node: Any, rest: Path) -> Any:
         if not rest:
             return value
-        if len(rest) == 1 and isinstance(node, Mapping) and not any(matches(rest, (key,)) for key in node):
+        if (
+            len(rest) == 1
+            and isinstance(node, Mapping)
+            and not any(path_matches(rest, (key,)) for key in node)
+        ):
             return {**node, rest[0]: value}
         inside, key = _step(node, rest[0], sample, path)
         return rebuild(node, {**inside, key: descend(inside[key], rest[1:])})
@@ -118,10 +122,12 @@ def replace(sample: Any, path: Path, value: Any) -> Any:
 
 def no_such_path(path: Path, known: list[Path]) -> BatchError:
     """The error for a path that addresses nothing."""
-    guess = nearest(path, known)
-    advice = "" if guess is None else f" Did you mean {spell(guess)!r}?"
-    fields = ", ".join(repr(spell(field)) for field in known[:20]) + (", ..." if len(known) > 20 else "")
-    return BatchError(f"The samples have no field {spell(path)!r}.{advice}\nTheir fields: {fields}")
+    guess = nearest_path(path, known)
+    advice = "" if guess is None else f" Did you mean {format_path(guess)!r}?"
+    fields = ", ".join(repr(format_path(field)) for field in known[:20]) + (
+        ", ..." if len(known) > 20 else ""
+    )
+    return BatchError(f"The samples have no field {format_path(path)!r}.{advice}\nTheir fields: {fields}")
 
 
 def _step(node: Any, step: Hashable, sample: Any, path: Path) -> tuple[Mapping[Hashable, Any], Hashable]:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
+# The optional dependencies that are installed under another name than they are imported by.
+_DISTRIBUTIONS = {"PIL": "pillow", "paddle": "paddlepaddle", "skimage": "scikit-image", "yaml": "pyyaml"}
+
 
 class BatchError(ValueError):
     """Samples cannot be batched as asked. The message names the field, the samples and a fix."""
@@ -30,31 +33,32 @@ class BatchWarning(UserWarning):
     __module__ = "anybatch"
 
 
-def some(items: Sequence[object], limit: int = 5) -> str:
+def first_few(items: Sequence[object], limit: int = 5) -> str:
     """List the first few items and count the rest."""
     shown = ", ".join(str(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
-def require(module: str, *, extra: str) -> ModuleType:
-    """Import an optional dependency, or name the extra that installs it."""
+def import_optional(module: str) -> ModuleType:
+    """Import an optional dependency, or raise with the command that installs it."""
+    package = module.partition(".")[0]
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
+        if error.name != package:
             raise
+        distribution = _DISTRIBUTIONS.get(package, package)
         raise ModuleNotFoundError(
-            f"This needs {error.name}, which is not installed. Install it with:\n"
-            f'  pip install "anybatch[{extra}]"',
-            name=error.name,
+            f"This needs {package}, which is not installed. Install it with:\n  pip install {distribution}",
+            name=package,
         ) from error
 
 
-def newer_format(what: str, version: object, newest: int) -> ValueError:
+def newer_format(what: str, version: object, newest: int) -> BatchError:
     """The error for stored data that a later release wrote."""
-    return ValueError(
+    return BatchError(
         f"{what} has format version {version}, and this anybatch reads up to {newest}. "
-        "Upgrade it:\n  pip install --upgrade anybatch"
+        "Upgrade anybatch. In your clone of it, run:\n  git pull && pip install ."
     )
 
 

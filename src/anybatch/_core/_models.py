@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from anybatch._paths import Spelling, parse
-from anybatch._tree import get
+from anybatch._core._paths import PathSpec, parse_path
+from anybatch._core._tree import get_field
 
-Select = Spelling | Callable[[Any], Any] | None
+InputSelector = PathSpec | Callable[[Any], Any] | None
 """The part of a sample that the model gets: a path, a function of the sample, or None for all of it."""
 
 
-def read_inputs(samples: Any, inputs: Select) -> Iterator[Any]:
+def read_inputs(samples: Any, inputs: InputSelector) -> Iterator[Any]:
     """The model's input from each sample of a dataset or an iterable."""
     if isinstance(samples, (Mapping, str)) or not (
         isinstance(samples, Iterable) or hasattr(samples, "__len__")
@@ -25,8 +25,8 @@ def read_inputs(samples: Any, inputs: Select) -> Iterator[Any]:
     stream = samples if isinstance(samples, Iterable) else map(samples.__getitem__, range(len(samples)))
     if inputs is None or callable(inputs):
         return iter(stream) if inputs is None else map(inputs, stream)
-    path = parse(inputs)
-    return (get(sample, path) for sample in stream)
+    path = parse_path(inputs)
+    return (get_field(sample, path) for sample in stream)
 
 
 def uncompiled(model: Any) -> Any:
@@ -63,7 +63,7 @@ def signature_of(model: Any) -> inspect.Signature:
         return inspect.signature(lambda *args, **kwargs: None)
 
 
-def caller(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]]:
+def argument_binder(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]]:
     """A function from an input to the model's arguments.
 
     A tuple becomes positional arguments and a dict keyword arguments, if the model's signature takes them so.
