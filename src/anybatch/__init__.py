@@ -8,7 +8,7 @@ from anybatch._core import BatchError, BatchWarning, Filler, lazy_exports
 
 if TYPE_CHECKING:
     from anybatch import masked
-    from anybatch._check_padding import check_padding
+    from anybatch._check_padding import Leak, check_padding
     from anybatch._collate import (
         Drop,
         Fields,
@@ -21,9 +21,11 @@ if TYPE_CHECKING:
         mask,
         uncollate,
     )
+    from anybatch._doctor import Cost, FieldSummary, Finding, Report, Skipped
+    from anybatch._exact import PredictReport
     from anybatch._loader import BatchSampler, Collate, collate
-    from anybatch._plan import bucket
-    from anybatch._run import patch
+    from anybatch._plan import Stats, bucket
+    from anybatch._run import Patch, patch
     from anybatch._sizes import find_sizes, load_sizes, save_sizes
     from anybatch._toolkits import doctor
 
@@ -34,15 +36,24 @@ __all__ = [
     "BatchSampler",
     "BatchWarning",
     "Collate",
+    "Cost",
     "Drop",
+    "FieldSummary",
     "Fields",
     "Filler",
+    "Finding",
     "Flatten",
     "Keep",
+    "Leak",
     "Nested",
     "Pack",
     "Pad",
+    "Patch",
+    "PredictReport",
+    "Report",
+    "Skipped",
     "Stack",
+    "Stats",
     "bucket",
     "check_padding",
     "collate",
@@ -62,11 +73,13 @@ if not TYPE_CHECKING:
         {
             "_collate": "Drop Fields Flatten Keep Nested Pack Pad Stack mask uncollate",
             "_loader": "BatchSampler Collate collate",
-            "_plan": "bucket",
+            "_plan": "Stats bucket",
+            "_doctor": "Cost FieldSummary Finding Report Skipped",
+            "_exact": "PredictReport",
             "_sizes": "find_sizes load_sizes save_sizes",
             "_toolkits": "doctor",
-            "_check_padding": "check_padding",
-            "_run": "patch",
+            "_check_padding": "Leak check_padding",
+            "_run": "Patch patch",
         },
         submodules="masked geometry torch paddle tensorflow jax",
     )

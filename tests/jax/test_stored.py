@@ -50,7 +50,7 @@ def test_a_version_1_state_resumes_with_the_batches_that_followed_it(name):
 
 
 def test_a_newer_state_asks_for_a_newer_anybatch():
-    with pytest.raises(ValueError, match=r"(?s)version 2.*pip install --upgrade"):
+    with pytest.raises(ValueError, match=r"(?s)version 2.*git pull && pip install"):
         iterator("in order").set_state({"version": 2})
 
 

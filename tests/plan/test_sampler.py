@@ -236,7 +236,7 @@ def test_a_state_is_refused_by_another_dataset_or_other_options(other, message):
     ("damage", "message"),
     [
         ({"version": None}, "not a state"),
-        ({"version": 2}, "pip install --upgrade"),
+        ({"version": 2}, "git pull && pip install"),
         ({"epoch": "3"}, "corrupt"),
         ({"position": -1}, "corrupt"),
         ({"position": 101}, "batch 101 of an epoch of 100"),

@@ -76,5 +76,5 @@ def test_other_files_are_refused_with_the_way_to_read_them(tmp_path):
     for name in ("plain.npy", "other.npz", "table.csv"):
         with pytest.raises(ValueError, match=r"(?s)not written by save_sizes.*pass the array as sizes"):
             ab.load_sizes(tmp_path / name)
-    with pytest.raises(ValueError, match=r"(?s)version 2.*pip install --upgrade"):
+    with pytest.raises(ValueError, match=r"(?s)version 2.*git pull && pip install"):
         ab.load_sizes(tmp_path / "newer.npz")

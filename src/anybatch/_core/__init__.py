@@ -49,7 +49,11 @@ if TYPE_CHECKING:
     from anybatch._core._random import preserved_random_state
     from anybatch._core._static import Filler, Shapes
     from anybatch._core._tree import (
+        BATCH_WALKER,
         MAX_DEPTH,
+        Children,
+        Tree,
+        TreeWalker,
         check_depth,
         children,
         get_field,
@@ -65,16 +69,20 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "BATCH_WALKER",
     "MAX_DEPTH",
     "WILDCARD",
     "Array",
     "BatchError",
     "BatchWarning",
+    "Children",
     "Filler",
     "InputSelector",
     "Path",
     "PathSpec",
     "Shapes",
+    "Tree",
+    "TreeWalker",
     "_InWorker",
     "argument_binder",
     "cast_exactly",
@@ -125,7 +133,8 @@ if not TYPE_CHECKING:
             "_paths": "Path PathSpec WILDCARD format_path nearest_path parse_path path_matches",
             "_random": "preserved_random_state",
             "_static": "Filler Shapes",
-            "_tree": "MAX_DEPTH check_depth children get_field is_dataclass is_namedtuple is_number "
+            "_tree": "BATCH_WALKER Children Tree TreeWalker "
+            "MAX_DEPTH check_depth children get_field is_dataclass is_namedtuple is_number "
             "is_sequence leaves map_leaves no_such_path rebuild replace_field",
         },
     )

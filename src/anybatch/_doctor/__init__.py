@@ -9,7 +9,7 @@ from anybatch._doctor._check_forms import check_forms
 from anybatch._doctor._check_masks import white_files_to_one
 from anybatch._doctor._check_reading import check_failures
 from anybatch._doctor._check_values import check_values
-from anybatch._doctor._cost import as_planned, at_random, cost_rows
+from anybatch._doctor._cost import Cost, as_planned, at_random, cost_rows
 from anybatch._doctor._coverage import what_was_skipped
 from anybatch._doctor._examine import USUAL_BATCH_SIZE, Options, examine, run_checks, scanned, summarise
 from anybatch._doctor._exhibits import Exhibits
@@ -22,7 +22,7 @@ from anybatch._doctor._open import is_location
 from anybatch._doctor._pairs import ListFile, Pairs
 from anybatch._doctor._pipeline import Step
 from anybatch._doctor._prescribe import with_fixes
-from anybatch._doctor._report import Report
+from anybatch._doctor._report import FieldSummary, Report
 from anybatch._doctor._scan import scan
 from anybatch._doctor._skipped import Skipped, counted
 from anybatch._doctor._sources import Folder, read_coco
@@ -36,7 +36,9 @@ __all__ = [
     "USUAL_BATCH_SIZE",
     "Call",
     "Case",
+    "Cost",
     "Exhibits",
+    "FieldSummary",
     "Finding",
     "Flaw",
     "Folder",

@@ -22,6 +22,7 @@ from anybatch._exact._graph import Cell, Graph, Job, Jobs, Scope, Task, Variable
 from anybatch._exact._groups import Candidates, candidate, tight_groups
 from anybatch._exact._kinds import KINDS, Call, Outcome, kind
 from anybatch._exact._lowering import Circumstances, Lowering, entering, leaving, lower, lower_plainly
+from anybatch._exact._predict import PredictReport
 from anybatch._exact._routes import ROUTES, Estimate, RouteName
 from anybatch._exact._sizes import Rows, Sizes, SizeTable
 from anybatch._exact._spec import Category, Elements, Padding, Spec, respec, spec_of
@@ -69,6 +70,7 @@ __all__ = [
     "Outcome",
     "Padding",
     "Portion",
+    "PredictReport",
     "Rates",
     "RouteName",
     "Rows",

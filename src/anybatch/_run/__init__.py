@@ -4,6 +4,6 @@ This package is imported before the user's script, and must not import NumPy or 
 """
 
 from anybatch._run._environment import environment_for, patch_from_environment
-from anybatch._run._patch import patch
+from anybatch._run._patch import Patch, patch
 
-__all__ = ["environment_for", "patch", "patch_from_environment"]
+__all__ = ["Patch", "environment_for", "patch", "patch_from_environment"]

@@ -8,23 +8,31 @@ import_optional("torch")
 
 if TYPE_CHECKING:
     from anybatch.torch._check_padding import check_padding
-    from anybatch.torch._exact import exact, register_rule
+    from anybatch.torch._exact import Exact, exact, register_rule
     from anybatch.torch._loader import DataLoader
     from anybatch.torch._predict import predict
-    from anybatch.torch._training._accumulate import accumulate
-    from anybatch.torch._training._fit_budget import fit_budget
+    from anybatch.torch._training import Budget, accumulate, fit_budget
 
-__all__ = ["DataLoader", "accumulate", "check_padding", "exact", "fit_budget", "predict", "register_rule"]
+__all__ = [
+    "Budget",
+    "DataLoader",
+    "Exact",
+    "accumulate",
+    "check_padding",
+    "exact",
+    "fit_budget",
+    "predict",
+    "register_rule",
+]
 
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
             "_loader": "DataLoader",
-            "_exact": "exact register_rule",
+            "_exact": "Exact exact register_rule",
             "_predict": "predict",
             "_check_padding": "check_padding",
-            "_training._accumulate": "accumulate",
-            "_training._fit_budget": "fit_budget",
+            "_training": "Budget accumulate fit_budget",
         },
     )
