@@ -7,7 +7,7 @@ INSTALL_OLDEST := $(BIN)/uv pip install --quiet --python .venv-oldest/bin/python
 # Nothing is compiled at install time, so without this every process would compile its frameworks again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test programs models lint docs benchmarks setup
+.PHONY: demo test quick installs programs models lint docs benchmarks setup
 
 demo: .venv/demo.ok
 	$(BIN)/anybatch demo
@@ -15,7 +15,15 @@ demo: .venv/demo.ok
 test: setup
 	$(BIN)/python -m tests
 
-# The loop would meet a gradient of oneDNN that corrupts the heap: docs/exact.md.
+quick: .venv/dev.ok
+	$(BIN)/python -m tests quick
+
+# The oldest and the newest Python that we support, as versions or paths. uv fetches a version that it cannot find.
+PYTHONS ?= 3.10 3.15
+installs: .venv/dev.ok
+	ANYBATCH_PYTHONS="$(PYTHONS)" $(BIN)/python -m pytest -q tests/product/test_installs.py
+
+# With oneDNN, TensorFlow 2.22 corrupts its heap in one gradient that the per-sample loop needs.
 programs: .venv/dev.ok
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework torch --count 20000 --jobs 2
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.programs --framework jax --count 1000 --jobs 2

@@ -1,13 +1,19 @@
-"""The built wheel, used outside the checkout."""
+"""anybatch as users get it: installed from a wheel or a git URL, and used outside the checkout.
+
+ANYBATCH_PYTHONS names the Pythons to install on, as versions or paths. By default it is the running one.
+"""
 
 import os
+import shutil
 import subprocess
+import sys
 import sysconfig
-import venv
 
 import pytest
 
-from tests.support import ROOT, data_path, need, run_python
+from tests.support import ROOT, data_path, missing, need, run_python
+
+PYTHONS = os.environ.get("ANYBATCH_PYTHONS", "").split() or [sys.executable]
 
 BARE = """
 import importlib.util, numpy as np, anybatch as ab
@@ -18,34 +24,79 @@ print([ab.collate([samples[index] for index in batch])["image"].shape for batch 
 print(ab.doctor([*samples, {"image": np.ones((1, 20, 30))}]).findings[0].indices[0])
 """
 
+EVERY_MODULE = """
+import pathlib, anybatch
+for name in anybatch.__all__:
+    getattr(anybatch, name)
+paths = list(pathlib.Path(anybatch.__file__).parent.rglob("*.py"))
+for path in paths:
+    compile(path.read_bytes(), str(path), "exec")
+print(len(paths))
+"""
+
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def dist(tmp_path_factory):
     need("uv")
     folder = tmp_path_factory.mktemp("dist")
     # The wheel is built from the source archive, so that a file missing from either is noticed.
     run_python(["-m", "uv", "build", "--quiet", "--out-dir", folder, ROOT])
-    (found,) = folder.glob("*.whl")
-    return found
-
-
-def install(wheel, folder, *options):
-    """A new environment with the wheel in it, and a function that runs one of its commands."""
-    venv.create(folder)
-    scripts = folder / ("Scripts" if os.name == "nt" else "bin")
-    run_python(["-m", "uv", "pip", "install", "--quiet", "--python", scripts / "python", *options, wheel])
-
-    def run(command, *arguments):
-        return subprocess.run(
-            [scripts / command, *arguments], capture_output=True, text=True, cwd=folder, timeout=170
-        )
-
-    return run
+    return folder
 
 
 @pytest.fixture(scope="module")
-def bare(wheel, tmp_path_factory):
-    return install(wheel, tmp_path_factory.mktemp("bare"))
+def wheel(dist):
+    (found,) = dist.glob("*.whl")
+    return found
+
+
+@pytest.fixture(scope="module")
+def git_url(tmp_path_factory):
+    """A repository of the files that git sees here, so that uncommitted changes are tested too."""
+    if not shutil.which("git") or not (ROOT / ".git").exists():
+        missing("this is not a git checkout")
+    folder = tmp_path_factory.mktemp("repository")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", f"--git-dir={folder}"]
+    for command in (["init"], ["add", "--all"], ["commit", "--no-gpg-sign", "--message=test"]):
+        subprocess.run(
+            [*git, "--work-tree=.", *command], cwd=ROOT, check=True, capture_output=True, timeout=60
+        )
+    return f"anybatch @ git+{folder.as_uri()}"
+
+
+def install(requirement, folder, *options, python=sys.executable):
+    """A new environment with anybatch in it, and a function that runs one of its commands."""
+    run_python(["-m", "uv", "venv", "--quiet", "--python", python, folder])
+    scripts = folder / ("Scripts" if os.name == "nt" else "bin")
+    run_python(
+        ["-m", "uv", "pip", "install", "--quiet", "--python", scripts / "python", *options, requirement]
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def run(command, *arguments):
+        return subprocess.run(
+            [scripts / command, *arguments],
+            capture_output=True,
+            text=True,
+            cwd=folder,
+            env=environment,
+            timeout=170,
+        )
+
+    assert run("python", "-c", "import anybatch; print(anybatch.__file__)").stdout.startswith(str(folder))
+    return run
+
+
+@pytest.fixture(scope="module", params=PYTHONS)
+def python(request):
+    return request.param
+
+
+@pytest.fixture(scope="module", params=["wheel", "git_url"])
+def bare(request, python, tmp_path_factory):
+    """anybatch with no extra."""
+    need("uv")
+    return install(request.getfixturevalue(request.param), tmp_path_factory.mktemp("bare"), python=python)
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +113,23 @@ def full(wheel, tmp_path_factory):
 
 
 def test_collating_planning_and_the_doctor_need_no_extra(bare):
-    done = bare("python", "-c", BARE)
+    done = bare("python", "-W", "error", "-c", BARE)
     assert done.stdout == "[(4, 3, 27, 30), (4, 3, 23, 30)]\n8\n", done.stderr
+
+
+def test_every_module_is_installed_and_compiles(bare):
+    done = bare("python", "-W", "error", "-c", EVERY_MODULE)
+    assert done.stdout == f"{len(list(ROOT.glob('src/anybatch/**/*.py')))}\n", done.stderr
+
+
+def test_the_command_plans_and_runs_a_script(bare, tmp_path):
+    (tmp_path / "sizes.csv").write_text("height,width\n" + "30,40\n40,30\n" * 8)
+    done = bare("anybatch", "plan", tmp_path / "sizes.csv", "--batch-size", "4")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "0.0%" in done.stdout
+
+    (tmp_path / "train.py").write_text("import sys; print('anybatch._run' in sys.modules)")
+    assert bare("anybatch", "run", tmp_path / "train.py").stdout == "True\n"
 
 
 @pytest.mark.parametrize("framework", ["torch", "paddle", "tensorflow", "jax"])
