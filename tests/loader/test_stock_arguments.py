@@ -1,5 +1,6 @@
 """Our loader takes what the stock one takes, and gives the same order."""
 
+import inspect
 import random
 
 import numpy as np
@@ -39,6 +40,24 @@ def test_the_order_and_length_are_the_stock_loaders(options, workers):
     assert isinstance(loader, data.DataLoader)
     assert (len(loader), loader.batch_size) == (len(stock), stock.batch_size)
     assert list(map(check, loader)) == expected
+
+
+def test_the_signature_is_the_stock_one_followed_by_documented_options():
+    def outline(parameters):
+        return [(parameter.name, parameter.kind, parameter.default) for parameter in parameters]
+
+    stock = inspect.signature(data.DataLoader.__init__).parameters.values()
+    ours = list(inspect.signature(DataLoader.__init__).parameters.values())
+    assert outline(ours[: len(stock)]) == outline(stock)
+    for parameter in ours[len(stock) :]:
+        assert parameter.kind is parameter.KEYWORD_ONLY
+        assert f" {parameter.name}: " in DataLoader.__doc__
+    assert {parameter.name for parameter in ours} >= inspect.signature(ab.BatchSampler).parameters.keys()
+
+
+def test_a_mistyped_option_is_answered_with_the_nearest():
+    with pytest.raises(TypeError, match=r"no option 'max_shape'\. Did you mean 'max_shapes'"):
+        DataLoader(Images(), max_shape=4)
 
 
 @pytest.mark.parametrize("context", ["fork", "spawn"])

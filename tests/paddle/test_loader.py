@@ -30,12 +30,25 @@ def text_of(caught):
 
 def test_stock_arguments_keep_their_names_and_places():
     stock = list(inspect.signature(paddle.io.DataLoader).parameters)
-    assert list(inspect.signature(DataLoader).parameters)[:10] == stock[:10]
+    assert list(inspect.signature(DataLoader).parameters)[: len(stock)] == stock
     loader = DataLoader(Rows(5), None, None, True, None, 2, False, True, None, 0, False, prefetch_factor=3)
     assert isinstance(loader, paddle.io.DataLoader)
     assert (len(loader), len(iter(loader))) == (2, 2)
     assert (loader.use_buffer_reader, loader.prefetch_factor) == (False, 3)
     assert ids(loader()) == [[0, 1], [2, 3]]
+
+
+def test_every_stock_argument_can_be_given_by_position():
+    stock = inspect.signature(paddle.io.DataLoader).parameters
+    arguments = {name: parameter.default for name, parameter in stock.items()}
+    arguments |= {"dataset": Rows(5), "prefetch_factor": 3, "timeout": 7, "persistent_workers": True}
+    loader = DataLoader(*arguments.values())
+    assert (loader.prefetch_factor, loader.timeout, loader._persistent_workers) == (3, 7, True)
+
+
+def test_a_mistyped_option_is_answered_with_the_nearest():
+    with pytest.raises(TypeError, match=r"no option 'max_shape'\. Did you mean 'max_shapes'"):
+        DataLoader(Rows(5), max_shape=4)
 
 
 def test_the_shuffled_order_is_the_stock_one():

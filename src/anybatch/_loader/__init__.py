@@ -9,6 +9,7 @@ if TYPE_CHECKING:
         Planning,
         given_options,
         is_configured,
+        suggests_option_names,
         wants_plan,
         warn_of_stock_order,
     )
@@ -69,6 +70,7 @@ __all__ = [
     "prepare_loading",
     "private_memory",
     "refuse_gathered_evaluation",
+    "suggests_option_names",
     "wants_plan",
     "warn_of_price",
     "warn_of_stock_order",
@@ -79,7 +81,7 @@ if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "_arguments": "Planning given_options is_configured wants_plan warn_of_stock_order",
+            "_arguments": "Planning given_options is_configured suggests_option_names wants_plan warn_of_stock_order",
             "_caller": "Fetched Indices as_indices call_collate_fn private_memory",
             "_collate_fn": "Collate collate collate_under_stock_loader",
             "_fillers": "RESUME_WITH_FILLERS checked_fillers decide_fillers warn_of_price",

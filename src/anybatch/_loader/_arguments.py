@@ -1,10 +1,12 @@
 """What the loaders' arguments mean, in every framework."""
 
+import functools
+import inspect
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
-from typing import Any, TypedDict
+from typing import Any, ParamSpec, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -38,11 +40,35 @@ class Planning(TypedDict, total=False):
 _SWITCHES = ("bucket", "sizes", "budget", "max_shapes", "pack")
 
 
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+def suggests_option_names(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """Answer a mistyped keyword with the nearest parameter, which Python itself does only from 3.13 on."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        _refuse_unknown(kwargs, known)
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            message = f"There is no option {name!r}."
+            nearest = get_close_matches(name, known, 1)
+            if nearest:
+                message += f" Did you mean {nearest[0]!r}?"
+            raise TypeError(message)
+
+
 def wants_plan(options: Mapping[str, Any]) -> bool:
     """Whether these options turn the planner on. Unknown ones raise, and so do ones that would be ignored."""
-    for name in options.keys() - Planning.__annotations__.keys():
-        near = get_close_matches(name, Planning.__annotations__, 1)
-        raise TypeError(f"There is no option {name!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+    _refuse_unknown(options, Planning.__annotations__)
     if not isinstance(options.get("bucket") or False, (bool, np.bool_)):
         raise TypeError(f"bucket is True or False; got {options['bucket']!r}.")
     given = given_options(options)

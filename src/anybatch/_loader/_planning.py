@@ -257,7 +257,7 @@ class _Planning:
         )
         regroup.check_ranks(ranks.find().world_size)
         message = f"{change}. Samples are grouped after loading instead, a buffer at a time."
-        warnings.warn(message, BatchWarning, stacklevel=6)
+        warnings.warn(message, BatchWarning, stacklevel=7)
         assert regroup.planner is not None
         schedule = PlannedSchedule(
             regroup.planner, ranks, generator=self.generator, dataset=self.copy.dataset

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -13,13 +16,13 @@ from anybatch._collate import Layout
 from anybatch._loader import (
     BatchSampler,
     Collate,
-    Planning,
     Progress,
     Request,
     Share,
     count_batches,
     is_configured,
     prepare_loading,
+    suggests_option_names,
     wants_plan,
     warn_of_stock_order,
 )
@@ -30,31 +33,77 @@ from anybatch.paddle._job import NumpyGenerator, paddle_job
 from anybatch.paddle._pass import Engine, Pass
 
 if TYPE_CHECKING:
-    from anybatch._plan import Sizes
+    from numpy.typing import ArrayLike
+
+    from anybatch._plan import CostFunction, Multiples, Oversize, Sizes
 
 _NOT_GIVEN: Any = ...
 """In place of the stock batch size of 1, which must not cap the batches of a budget."""
 
+_HAS_READER_BUFFER_SIZE = "reader_buffer_size" in inspect.signature(paddle.io.DataLoader).parameters
+
 _passes = count()
 
 
+def _with_installed_positions(init: Callable[..., None]) -> Callable[..., None]:
+    """On a Paddle without `reader_buffer_size`, such as 2.6, the later arguments come one position earlier."""
+    if _HAS_READER_BUFFER_SIZE:
+        return init
+    signature = inspect.signature(init)
+    parameters = dict(signature.parameters)
+    del parameters["reader_buffer_size"]
+    older_signature = signature.replace(parameters=list(parameters.values()))
+
+    @functools.wraps(init)
+    def init_by_name(*args: object, **kwargs: object) -> None:
+        init(**older_signature.bind(*args, **kwargs).arguments)
+
+    vars(init_by_name)["__signature__"] = older_signature
+    return init_by_name
+
+
 class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
-    """`paddle.io.DataLoader` with every stock argument, for samples of any shape.
+    """`paddle.io.DataLoader` for samples of any shape. Its batches hold tensors.
+
+    The arguments up to `persistent_workers` are Paddle's own, with the meanings and positions that they have
+    in the installed version. Older versions have no `reader_buffer_size`.
 
     An error in the dataset, the sampler or `collate_fn` is raised by the loop, in its turn, with or without
     workers. Batches with empty arrays, or none at all, arrive like any other.
 
     Args:
-        layouts: As in `Collate`, and so are `fill`, `with_sizes`, `real` and `skip_none`. Batches hold tensors.
-        probe: How many samples to read from a copy of the dataset, to learn dtypes and empty shapes and to
-            raise early.
-        bucket: Group samples of similar size. `budget`, `sizes`, `max_shapes` and `pack` imply it. Each
-            pass then has the next epoch's plan, and each rank of `paddle.distributed` gets its own share.
-            With `shuffle` the order follows `np.random.seed`, as Paddle's own does, unless `seed` is given.
-        budget: The most padded elements in a batch, counted over the axes that vary.
-        sizes: The samples' sizes, or a file from `save_sizes`. By default they are found.
-        **kwargs: The other stock arguments; the other options of `BatchSampler`; and `buffer_size`,
-            the samples held for grouping when the dataset is iterable or its sizes change.
+        layouts: A layout for some fields, by path, as in `Collate`. This option and the next four configure the
+            loader's own collator, so they cannot go with `collate_fn`.
+        fill: The fill for every field whose layout gives none.
+        with_sizes: Yield `(batch, sizes)`, where `sizes` holds each sample's shape before padding.
+        real: The key for a boolean `[B]` at the root of the batch, False on filler rows.
+        skip_none: Leave out samples that are None, and log how many. A key stores that count in the batch.
+        probe: How many samples the constructor reads from a copy of the dataset, to infer dtypes and empty
+            shapes. If batches are shuffled, an error among them is raised at once. With 0 it reads none.
+        bucket: Plan the batches, so that each holds samples of similar size. `budget`, `sizes`, `max_shapes`
+            and `pack` imply it, and the options after `sizes` need it. Each pass then takes the next epoch's
+            plan, and each rank gets its own share. A plan replaces any sampler.
+        budget: The most padded elements in a batch, counted over the axes that vary. `batch_size` then
+            limits the number of samples only if you give it.
+        sizes: The samples' sizes as for `BatchSampler`, or a file from `save_sizes`. By default the loader
+            finds them, as `find_sizes` does.
+        buffer_size: How many loaded samples are held for grouping, if the dataset is iterable or its sizes
+            change on every read. By default 1,024, or fewer if they are large.
+        cost: `cost(count, size)`, the cost of a batch in place of its padded elements. See `BatchSampler`.
+        multiple_of: Round padded axes up to this: one number, one for each axis, or either by field.
+        max_shapes: Pad all batches to at most this many static shapes.
+        pack: Pack the fields with a `Pack` layout into rows of this capacity, or of one capacity for each field.
+        oversize: What to do with a sample over the budget or the row: "raise" (the default), "alone" (a batch
+            of its own), "skip", or with `pack` "truncate".
+        mixing: The number of random pools that are planned separately. More pools give more random batches
+            and more padding. With 1 the plan is tightest, and with 0 only equal shapes share a batch.
+        weights: Draw each epoch's samples in proportion to these, with repeats.
+        groups: A label for each sample. A step then holds samples of one label, on all ranks.
+        worst_first: Start each epoch with the batches most likely to run out of memory.
+        seed: The seed of the plan, which must be the same on all ranks. Without one, a shuffled plan follows
+            `np.random.seed`, as Paddle's own sampler does.
+        rank: Which share of the batches this process gets. By default its rank in `paddle.distributed`.
+        world_size: The number of shares. By default the job's. Pass 1 for a loader that one rank runs alone.
 
     Examples:
         >>> import numpy as np
@@ -64,6 +113,8 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
         [[2, 3, 4], [2, 0, 4]]
     """
 
+    @suggests_option_names
+    @_with_installed_positions
     def __init__(
         self,
         dataset: Any,
@@ -76,7 +127,14 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
         drop_last: bool = False,
         collate_fn: Callable[[Any], Any] | None = None,
         num_workers: int = 0,
-        *args: Any,
+        use_buffer_reader: bool = True,
+        reader_buffer_size: int = 2,
+        prefetch_factor: int = 2,
+        use_shared_memory: bool = True,
+        timeout: int = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        persistent_workers: bool = False,
+        *,
         layouts: Mapping[Any, Layout] | None = None,
         fill: float | Sequence[float] | str | None = None,
         with_sizes: bool = False,
@@ -85,11 +143,39 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
         probe: int = PROBED,
         bucket: bool = False,
         budget: float | None = None,
-        sizes: Sizes | None = None,
-        **kwargs: Any,
+        sizes: Sizes | str | os.PathLike[str] | None = None,
+        buffer_size: int | None = None,
+        cost: CostFunction | None = None,
+        multiple_of: Multiples | None = None,
+        max_shapes: int | None = None,
+        pack: Multiples | None = None,
+        oversize: Oversize | None = None,
+        mixing: int | None = None,
+        weights: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        worst_first: bool = False,
+        seed: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
-        options = {name: kwargs.pop(name) for name in Planning.__annotations__ if name in kwargs}
-        options |= {"bucket": bucket, "budget": budget, "sizes": sizes}
+        options = {
+            "bucket": bucket,
+            "sizes": sizes,
+            "buffer_size": buffer_size,
+            "budget": budget,
+            "cost": cost,
+            "multiple_of": multiple_of,
+            "max_shapes": max_shapes,
+            "pack": pack,
+            "oversize": oversize,
+            "mixing": mixing,
+            "weights": weights,
+            "groups": groups,
+            "worst_first": worst_first,
+            "seed": seed,
+            "rank": rank,
+            "world_size": world_size,
+        }
         planned, stream = wants_plan(options), isinstance(dataset, paddle.io.IterableDataset)
         if planned and batch_sampler is not None:
             raise ValueError(
@@ -131,7 +217,21 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
             )
         self._engine: Engine | None = None
         stock = feed_list, places, return_list, batch_sampler, size, shuffle, drop_last, collate_fn
-        super().__init__(dataset, *stock, num_workers, *args, **kwargs)
+        newer_arguments = {}
+        if _HAS_READER_BUFFER_SIZE:
+            newer_arguments["reader_buffer_size"] = reader_buffer_size
+        super().__init__(
+            dataset,
+            *stock,
+            num_workers=num_workers,
+            use_buffer_reader=use_buffer_reader,
+            prefetch_factor=prefetch_factor,
+            use_shared_memory=use_shared_memory,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            persistent_workers=persistent_workers,
+            **newer_arguments,
+        )
         if len(self.places) > 1:
             raise ValueError("A loader feeds one device: places=places[0]. Start a process for each other.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,6 @@ from anybatch._loader import (
     BatchSampler,
     Collate,
     Pass,
-    Planning,
     Progress,
     RankSource,
     Request,
@@ -23,6 +23,7 @@ from anybatch._loader import (
     is_configured,
     prepare_loading,
     refuse_gathered_evaluation,
+    suggests_option_names,
     wants_plan,
     warn_of_stock_order,
 )
@@ -34,7 +35,11 @@ from anybatch.torch._loader_seed import TorchGenerator
 from anybatch.torch._loader_stream import Regrouped
 
 if TYPE_CHECKING:
-    from anybatch._plan import Sizes
+    from multiprocessing.context import BaseContext
+
+    from numpy.typing import ArrayLike
+
+    from anybatch._plan import CostFunction, Multiples, Oversize, Sizes
 
 _Sample = TypeVar("_Sample", covariant=True)
 
@@ -51,19 +56,44 @@ copy of the first loader's batch sampler. This attribute of it holds the collato
 
 
 class DataLoader(stock.DataLoader[_Sample]):
-    """`torch.utils.data.DataLoader` with every stock argument, for samples of any shape.
+    """`torch.utils.data.DataLoader` for samples of any shape. Its batches hold tensors.
+
+    The arguments up to `in_order` are PyTorch's own, with the same meanings and positions. Without a plan,
+    the samples come in the same order as from PyTorch's loader.
 
     Args:
-        layouts: As in `Collate`, and so are `fill`, `with_sizes`, `real` and `skip_none`. Batches hold tensors.
-        probe: How many samples to read from a copy of the dataset, to learn dtypes and empty shapes and to
-            raise early.
-        bucket: Group samples of similar size. `budget`, `sizes`, `max_shapes` and `pack` imply it.
-            Each pass then has the next epoch's plan, and each rank gets its own share. With `shuffle`
-            the order follows `torch.manual_seed`, unless `seed` is given.
-        budget: The most padded elements in a batch, counted over the axes that vary.
-        sizes: The samples' sizes, or a file from `save_sizes`. By default they are found.
-        **kwargs: The other stock arguments; the other options of `BatchSampler`; and `buffer_size`,
-            the samples held for grouping when the dataset is iterable or its sizes change.
+        layouts: A layout for some fields, by path, as in `Collate`. This option and the next four configure the
+            loader's own collator, so they cannot go with `collate_fn`.
+        fill: The fill for every field whose layout gives none.
+        with_sizes: Yield `(batch, sizes)`, where `sizes` holds each sample's shape before padding.
+        real: The key for a boolean `[B]` at the root of the batch, False on filler rows.
+        skip_none: Leave out samples that are None, and log how many. A key stores that count in the batch.
+        probe: How many samples the constructor reads from a copy of the dataset, to infer dtypes and empty
+            shapes. If batches are shuffled, an error among them is raised at once. With 0 it reads none.
+        bucket: Plan the batches, so that each holds samples of similar size. `budget`, `sizes`, `max_shapes`
+            and `pack` imply it, and the options after `sizes` need it. Each pass then takes the next epoch's
+            plan, and each rank gets its own share. A plan replaces any sampler.
+        budget: The most padded elements in a batch, counted over the axes that vary. `batch_size` then
+            limits the number of samples only if you give it.
+        sizes: The samples' sizes as for `BatchSampler`, or a file from `save_sizes`. By default the loader
+            finds them, as `find_sizes` does.
+        buffer_size: How many loaded samples are held for grouping, if the dataset is iterable or its sizes
+            change on every read. By default 1,024, or fewer if they are large.
+        cost: `cost(count, size)`, the cost of a batch in place of its padded elements. See `BatchSampler`.
+        multiple_of: Round padded axes up to this: one number, one for each axis, or either by field.
+        max_shapes: Pad all batches to at most this many static shapes.
+        pack: Pack the fields with a `Pack` layout into rows of this capacity, or of one capacity for each field.
+        oversize: What to do with a sample over the budget or the row: "raise" (the default), "alone" (a batch
+            of its own), "skip", or with `pack` "truncate".
+        mixing: The number of random pools that are planned separately. More pools give more random batches
+            and more padding. With 1 the plan is tightest, and with 0 only equal shapes share a batch.
+        weights: Draw each epoch's samples in proportion to these, with repeats.
+        groups: A label for each sample. A step then holds samples of one label, on all ranks.
+        worst_first: Start each epoch with the batches most likely to run out of memory.
+        seed: The seed of the plan, which must be the same on all ranks. Without one, a shuffled plan follows
+            `generator`, or else `torch.manual_seed`.
+        rank: Which share of the batches this process gets. By default its data-parallel rank.
+        world_size: The number of shares. By default the job's. Pass 1 for a loader that one rank runs alone.
 
     Examples:
         >>> import torch
@@ -73,6 +103,7 @@ class DataLoader(stock.DataLoader[_Sample]):
         torch.Size([3, 3, 370, 10, 10])
     """
 
+    @suggests_option_names
     def __init__(
         self,
         dataset: Any,
@@ -84,7 +115,15 @@ class DataLoader(stock.DataLoader[_Sample]):
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
-        *args: Any,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: BaseContext | str | None = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         layouts: Mapping[Any, Layout] | None = None,
         fill: float | Sequence[float] | str | None = None,
         with_sizes: bool = False,
@@ -93,13 +132,41 @@ class DataLoader(stock.DataLoader[_Sample]):
         probe: int = PROBED,
         bucket: bool = False,
         budget: float | None = None,
-        sizes: Sizes | None = None,
-        **kwargs: Any,
+        sizes: Sizes | str | os.PathLike[str] | None = None,
+        buffer_size: int | None = None,
+        cost: CostFunction | None = None,
+        multiple_of: Multiples | None = None,
+        max_shapes: int | None = None,
+        pack: Multiples | None = None,
+        oversize: Oversize | None = None,
+        mixing: int | None = None,
+        weights: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        worst_first: bool = False,
+        seed: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         own = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
         asked = is_configured(own, collate_fn)
-        options = {name: kwargs.pop(name) for name in Planning.__annotations__ if name in kwargs}
-        options |= {"bucket": bucket, "budget": budget, "sizes": sizes}
+        options = {
+            "bucket": bucket,
+            "sizes": sizes,
+            "buffer_size": buffer_size,
+            "budget": budget,
+            "cost": cost,
+            "multiple_of": multiple_of,
+            "max_shapes": max_shapes,
+            "pack": pack,
+            "oversize": oversize,
+            "mixing": mixing,
+            "weights": weights,
+            "groups": groups,
+            "worst_first": worst_first,
+            "seed": seed,
+            "rank": rank,
+            "world_size": world_size,
+        }
         planned = wants_plan(options)
         if planned and not isinstance(batch_sampler, BatchSampler) and hasattr(batch_sampler, _FITTED):
             planned, options = False, {}
@@ -116,7 +183,6 @@ class DataLoader(stock.DataLoader[_Sample]):
         stream = isinstance(dataset, stock.IterableDataset)
         if collate_fn is None and (batching or asked):
             collate_fn = replace(own, framework="torch")
-        generator = kwargs.get("generator")
         request = Request(
             options=options,
             batch_size=None if isinstance(batch_size, _NotGiven) else batch_size,
@@ -159,8 +225,14 @@ class DataLoader(stock.DataLoader[_Sample]):
             loading.collator and LoaderCollate(loading.collator),
             pin_memory,
             drop_last,
-            *args,
-            **kwargs,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
         )
         if isinstance(batch_sampler, BatchSampler):
             vars(self)["sampler"] = PlannedIndices(batch_sampler)
