@@ -27,33 +27,31 @@ validation:
   omitted_files: warn
   anchors: warn
 nav:
-  - Start: index.md
+  - Get started: index.md
   - Batching:
-      - run.md
       - collating.md
       - layouts.md
-      - samples.md
       - planning.md
+      - samples.md
       - doctor.md
-      - cli.md
-  - Exact results:
-      - exact.md
-      - exact-torch.md
-      - exact-jax.md
-      - exact-tensorflow.md
-      - exact-paddle.md
-      - predict.md
-      - exact-models.md
-  - PyTorch:
+      - run.md
+  - Loaders:
       - loader.md
-      - memory.md
-      - distributed.md
-      - trainers.md
-  - Other frameworks:
       - paddle.md
       - tensorflow.md
       - jax.md
-  - Detection: geometry.md
+  - Results that padding does not change:
+      - exact.md
+      - exact-torch.md
+      - exact-paddle.md
+      - exact-tensorflow.md
+      - exact-jax.md
+      - predict.md
+  - Training:
+      - distributed.md
+      - trainers.md
+      - memory.md
+      - geometry.md
   - Recipes:
       - recipes/coco-detection.md
       - recipes/video.md
@@ -61,17 +59,20 @@ nav:
       - recipes/paddledetection.md
       - recipes/tensorflow-detection.md
   - Troubleshooting:
+      - troubleshooting/index.md
       - troubleshooting/stack-expects-equal-size.md
       - troubleshooting/each-element-equal-size.md
       - troubleshooting/storage-not-resizable.md
-      - troubleshooting/same-shape.md
-      - troubleshooting/cannot-batch-tensors.md
-      - troubleshooting/blocking-queue-killed.md
       - troubleshooting/shared-memory.md
+      - troubleshooting/same-shape.md
+      - troubleshooting/blocking-queue-killed.md
+      - troubleshooting/cannot-batch-tensors.md
   - Reference:
+      - install.md
       - reference.md
+      - cli.md
       - default-collate.md
       - migrating.md
       - benchmarks.md
+      - exact-models.md
       - architecture.md
-      - exact-internals.md
