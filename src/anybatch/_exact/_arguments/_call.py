@@ -10,13 +10,12 @@ A trace of the model depends on the template, and not on what fills it.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from anybatch._core import WILDCARD, Array, BatchError, Path, is_dataclass
 from anybatch._exact._arguments._containers import ArrayConventions, with_items
-from anybatch._exact._arguments._conventions import Tensor
 from anybatch._exact._arguments._given_sizes import EACH, SHARED, GivenSizes, no_tensor, take_sizes
 from anybatch._exact._arguments._left_padding import (
     known_starts,
@@ -32,14 +31,12 @@ from anybatch._exact._arguments._tables import (
     not_a_table,
     wrong_table_shape,
 )
-
-if TYPE_CHECKING:
-    from anybatch._exact._traced._arrays import Arrays
+from anybatch._exact._ir import Arrays, Tensor
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes, slice, range, np.generic, np.dtype)
 
 
-class _Hole(NamedTuple):
+class _ArrayPlaceholder(NamedTuple):
     """In the template, the place of one entry of `batches` or of `shared`."""
 
     is_shared: bool
@@ -73,13 +70,13 @@ class _Constant:
         return isinstance(other, _Constant) and self._identity == other._identity
 
 
-_Template = _Hole | _Container | _Constant
+_Template = _ArrayPlaceholder | _Container | _Constant
 
 
 class Arguments:
     """The arguments of one call of `exact`, sizes included, checked against each other."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrays: "Arrays") -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrays: Arrays) -> None:
         args, kwargs, given = take_sizes(args, kwargs)
         self.batches: list[Tensor] = []
         """The framework's arrays with a row for each sample, padded at the end of their axes."""
@@ -154,7 +151,7 @@ class Arguments:
         for path, table in self._tables.items():
             arrays += [table, self._sizes.tables[path].tensor]
         if not arrays:
-            for path, leaf in conventions.walk(self._sizes.arguments):
+            for path, leaf in conventions.leaves_with_paths(self._sizes.arguments):
                 if conventions.is_batch(leaf) and not self._sizes.is_shared(path):
                     arrays.append(leaf)
         for array in arrays:
@@ -170,11 +167,11 @@ class Arguments:
         if conventions.is_tensor(node):
             if is_shared or not conventions.shape(node):
                 self.shared.append(self._converted(node))
-                return _Hole(True, len(self.shared) - 1)
+                return _ArrayPlaceholder(True, len(self.shared) - 1)
             return self._add_batch(node, path)
         if not is_shared:
             self._refuse_if_per_sample(node, path)
-        items = conventions.inside(node)
+        items = conventions.children(node)
         # Shared dataclasses, such as the state of a training run, may depend on their constructors.
         if items is None or (is_shared and is_dataclass(node) and not isinstance(node, dict)):
             if not isinstance(node, _PLAIN):
@@ -189,7 +186,7 @@ class Arguments:
             return self._conventions.arrays.asarray(array)
         return array
 
-    def _add_batch(self, array: Tensor, path: Path) -> _Hole:
+    def _add_batch(self, array: Tensor, path: Path) -> _ArrayPlaceholder:
         conventions, sizes = self._conventions, self._sizes
         shape = conventions.shape(array)
         if not may_be_equal(shape[0], self.rows) or self.rows == 0:
@@ -212,7 +209,7 @@ class Arguments:
         self.batches.append(batch)
         self.tables.append(table)
         self.names.append(sizes.name(path))
-        return _Hole(False, len(self.batches) - 1)
+        return _ArrayPlaceholder(False, len(self.batches) - 1)
 
     def _refuse_misread(self) -> None:
         known = {}
@@ -241,7 +238,7 @@ class Arguments:
             f"{len(node)} samples.\n"
             "If each sample has its own entry, pad that field into an array, or leave it out of the arguments.\n"
         )
-        if not any(self._conventions.is_batch(leaf) for _, leaf in self._conventions.walk(node)):
+        if not any(self._conventions.is_batch(leaf) for _, leaf in self._conventions.leaves_with_paths(node)):
             fix = sizes.fix({path: f'"{SHARED}"'})
             raise BatchError(f"{message}If every sample gets all {len(node)}, pass:\n{fix}")
         # A list of arrays is structure, except in a collated batch, where `Keep()` makes one of the samples' own.

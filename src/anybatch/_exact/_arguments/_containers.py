@@ -3,15 +3,13 @@
 import copy
 import dataclasses
 from collections.abc import Hashable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from anybatch._core import Array, is_dataclass, is_namedtuple, rebuild
-from anybatch._exact._arguments._conventions import Conventions, Shape, Tensor, is_due
-
-if TYPE_CHECKING:
-    from anybatch._exact._traced._arrays import Arrays
+from anybatch._exact._arguments._conventions import Conventions, Shape, is_due
+from anybatch._exact._ir import Arrays, Tensor
 
 
 class ArrayConventions(Conventions):
@@ -21,7 +19,7 @@ class ArrayConventions(Conventions):
     # JAX and TensorFlow sort the keys of a dict, so they must all be strings.
     sizes_by_position = "{str(place): entry for place, entry in enumerate(sizes)}"
 
-    def __init__(self, arrays: "Arrays") -> None:
+    def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
 
     def is_tensor(self, node: object) -> bool:
@@ -34,7 +32,7 @@ class ArrayConventions(Conventions):
             return tuple(tensor.shape)
         return tuple(self.arrays.static_shape(tensor))
 
-    def inside(self, node: Any) -> Mapping[Hashable, Any] | None:
+    def children(self, node: Any) -> Mapping[Hashable, Any] | None:
         if isinstance(node, Mapping):
             return node
         if is_namedtuple(node):
@@ -45,7 +43,7 @@ class ArrayConventions(Conventions):
             return None
         names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
         fields: dict[Hashable, Any] = {name: getattr(node, name) for name in names}
-        if any(self.is_tensor(leaf) for _, leaf in self.walk(fields)):
+        if any(self.is_tensor(leaf) for _, leaf in self.leaves_with_paths(fields)):
             return fields
         return None
 
@@ -56,7 +54,10 @@ class ArrayConventions(Conventions):
 
     def is_traced(self, value: object) -> bool:
         """Whether some of the numbers in a table, or in a list of shapes, are not known on the host."""
-        return any(self.is_tensor(leaf) and self.read_table(leaf) is None for _, leaf in self.walk(value))
+        return any(
+            self.is_tensor(leaf) and self.read_table(leaf) is None
+            for _, leaf in self.leaves_with_paths(value)
+        )
 
     def as_table(self, value: object) -> Tensor | None:
         """A traced table, or a list of traced shapes, as one array. None unless it holds integers."""
@@ -112,10 +113,10 @@ def with_items(node: Any, items: dict[Hashable, Any]) -> Any:
     if type(node) is dict:
         return items
     if isinstance(node, dict):
-        twin = copy.copy(node)
+        rebuilt = copy.copy(node)
         for key, item in items.items():
-            twin[key] = item
-        return twin
+            rebuilt[key] = item
+        return rebuilt
     if isinstance(node, Mapping):
         # A shallow copy of such a mapping may share its storage with the original.
         return type(node)(items)  # type: ignore[call-arg]

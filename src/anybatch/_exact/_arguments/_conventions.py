@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from anybatch._core import Array, Path
-
-Tensor = Any
-"""An array of the framework."""
+from anybatch._core import Array, Children, Tree, TreeWalker
+from anybatch._exact._ir import Tensor
 
 Shape = tuple[Any, ...]
 """The lengths of a tensor's axes. Where a trace leaves one open, it is None."""
@@ -28,9 +26,10 @@ def is_due(key: Hashable) -> bool:
     return earlier_calls < _FIRST_LOOKS or earlier_calls % _CALLS_BETWEEN_LOOKS == 0
 
 
-class Conventions(ABC):
+class Conventions(TreeWalker, ABC):
     """Which values are tensors and which are containers, and how to look into a tensor."""
 
+    limits_depth = False
     shares_tensors = False
     """Whether `"shared"` may be the entry of any argument, and so of the tensors in it. Else it is for lists."""
     sizes_by_position = "dict(enumerate(sizes))"
@@ -42,9 +41,11 @@ class Conventions(ABC):
     @abstractmethod
     def shape(self, tensor: Tensor) -> Shape: ...
 
-    @abstractmethod
-    def inside(self, node: object) -> Mapping[Hashable, Any] | None:
-        """What a container holds, by key. None for a leaf."""
+    def children(self, node: Tree) -> Children | None:
+        return self.inside(node)
+
+    def inside(self, node: object) -> Children | None:
+        raise NotImplementedError
 
     @abstractmethod
     def read_table(self, tensor: Tensor) -> Array | None:
@@ -71,15 +72,6 @@ class Conventions(ABC):
     def is_batch(self, node: object) -> bool:
         """Whether a value is a tensor with axes."""
         return self.is_tensor(node) and len(self.shape(node)) > 0
-
-    def walk(self, node: object, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-        """Every leaf with its path."""
-        items = self.inside(node)
-        if items is None:
-            yield path, node
-        else:
-            for key, item in items.items():
-                yield from self.walk(item, (*path, key))
 
     def integers(self, sizes: Any) -> Array | None:
         """A copy of a table of integers as int64. None for anything else, and for a table that is traced."""

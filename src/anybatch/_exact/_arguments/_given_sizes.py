@@ -13,7 +13,8 @@ import numpy as np
 
 from anybatch._collate import DROPPED_BEFORE, LEFT_PADDING, PACKED_ROW
 from anybatch._core import WILDCARD, BatchError, Path, format_path, nearest_path, parse_path
-from anybatch._exact._arguments._conventions import Conventions, Tensor
+from anybatch._exact._arguments._conventions import Conventions
+from anybatch._exact._ir import Tensor
 
 EACH = "each"
 SHARED = "shared"
@@ -32,7 +33,7 @@ class SizeEntry(NamedTuple):
     tensor: Tensor
     value: Any
     keys: tuple[Hashable, ...]
-    """The keys that lead from `sizes` to the value."""
+    """The keys that offset from `sizes` to the value."""
 
     def source(self) -> str:
         return "sizes" + "".join(f"[{_quoted(key)}]" for key in self.keys)
@@ -137,13 +138,13 @@ class GivenSizes:
                 self._leave((*path, *steps), value)
 
     def _follow(self, path: Path, node: Any, steps: Path, value: Any, keys: Path) -> bool:
-        """Give `value` to whatever `steps` lead to from `node`. False if they lead nowhere."""
+        """Give `value` to whatever `steps` offset to from `node`. False if they offset nowhere."""
         if not steps:
             self._take(path, node, value, keys)
             return True
         if self.conventions.is_tensor(node):
             return self._take_placement(path, steps, value)
-        items = self.conventions.inside(node) or {}
+        items = self.conventions.children(node) or {}
         found = False
         for key in _matching(steps[0], items):
             if self._follow((*path, key), items[key], steps[1:], value, keys):
@@ -174,7 +175,7 @@ class GivenSizes:
                 f"exact takes tensors, but {self.name(path)} is a NumPy array. Collate with:\n"
                 '  Collate(..., framework="torch")'
             )
-        elif (entries := self.conventions.inside(value)) is not None:
+        elif (entries := self.conventions.children(value)) is not None:
             self._take_inside(path, node, entries, keys)
         else:
             raise self._no_input(path)
@@ -200,7 +201,7 @@ class GivenSizes:
         conventions = self.conventions
         if not self.by_path or conventions.table_rank(value) != 2:
             return False
-        for own_path, leaf in conventions.walk(self.arguments):
+        for own_path, leaf in conventions.leaves_with_paths(self.arguments):
             has_no_entry = own_path not in self.tables and not self.is_shared(own_path)
             if has_no_entry and conventions.is_tensor(leaf) and len(conventions.shape(leaf)) > 1:
                 return False
@@ -229,7 +230,7 @@ class GivenSizes:
 
     def _no_input(self, path: Path) -> BatchError:
         known = []
-        for own_path, leaf in self.conventions.walk(self.arguments):
+        for own_path, leaf in self.conventions.leaves_with_paths(self.arguments):
             if self.conventions.is_batch(leaf) and not self.is_shared(own_path):
                 known.append(self._as_written(own_path))
         if not known:

@@ -11,9 +11,9 @@ import numpy as np
 
 from anybatch._core import Array, Path, dtype_name
 from anybatch._exact._arguments._containers import ArrayConventions
-from anybatch._exact._arguments._conventions import Tensor
 from anybatch._exact._arguments._given_sizes import GivenSizes
 from anybatch._exact._arguments._tables import checked_starts, is_table_for, wrong_left_padding
+from anybatch._exact._ir import Tensor
 
 
 def known_starts(

@@ -12,8 +12,9 @@ import numpy as np
 
 from anybatch._collate import LEFT_PADDING
 from anybatch._core import Array, BatchError, Path, first_few
-from anybatch._exact._arguments._conventions import Conventions, Tensor
+from anybatch._exact._arguments._conventions import Conventions
 from anybatch._exact._arguments._given_sizes import GivenSizes
+from anybatch._exact._ir import Tensor
 
 # Left padding is refused only if real data would start with such runs less often than this.
 _CHANCE = 1e-3

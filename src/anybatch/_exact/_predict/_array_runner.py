@@ -16,12 +16,11 @@ from anybatch._core import BatchError, dtype_kind, evaluating, storage_dtype
 from anybatch._exact._predict._axes import Axes, KnownAxes, Shapes, unknown_axis
 from anybatch._exact._predict._equal_shapes import require_same, row_of
 from anybatch._exact._predict._fixes import failure_text, inputs_advice, no_tensor
-from anybatch._exact._predict._items import Item, Kind, count_elements, identity_of
-from anybatch._exact._predict._nested import map_nested, refill, walk
+from anybatch._exact._predict._items import MODEL_IO, Item, Kind, count_elements, identity_of
 from anybatch._exact._predict._padding import HostArray, as_data, on_host, own_part, pad, sizes_by_path
 from anybatch._exact._predict._runner import Output, WindowRunner
 from anybatch._exact._predict._signature import SignatureReader
-from anybatch._exact._predict._static_shapes import ShapePlanner, StaticShape
+from anybatch._exact._predict._static_shapes import StaticShape, StaticShapePlanner
 from anybatch._exact._traced import Exact, Outputs
 from anybatch._plan import check_integer
 
@@ -51,7 +50,7 @@ class ArrayRunner(WindowRunner):
             exact.warns = False
         self._keep_batch_axis = keep_batch_axis
         self._max_shapes = None if max_shapes is None else check_integer("max_shapes", max_shapes, 1)
-        self._planners: dict[Kind, ShapePlanner] = {}
+        self._planners: dict[Kind, StaticShapePlanner] = {}
         self._static_shape: StaticShape | None = None
         """That of the planned batch which is running."""
         self._axes = KnownAxes()
@@ -83,9 +82,9 @@ class ArrayRunner(WindowRunner):
         return False
 
     def prepare(self, position: int, sample: Any) -> Item:
-        value = map_nested(as_data, self._reader.taken(sample))
+        value = MODEL_IO.map(as_data, self._reader.taken(sample))
         arrays, outline, constants = [], [], []
-        for path, leaf in walk(value):
+        for path, leaf in MODEL_IO.leaves_with_paths(value):
             if isinstance(leaf, HostArray):
                 arrays.append(leaf)
                 outline.append((path, len(leaf.shape), leaf.dtype))
@@ -98,7 +97,7 @@ class ArrayRunner(WindowRunner):
 
     def count_bytes(self, values: Any) -> int:
         total = 0
-        for _, leaf in walk(values):
+        for _, leaf in MODEL_IO.leaves_with_paths(values):
             backend = backend_of(leaf)
             if isinstance(leaf, HostArray):
                 total += leaf.values.nbytes
@@ -116,7 +115,7 @@ class ArrayRunner(WindowRunner):
                 self._static_shape = shape
                 yield [item._replace(shapes=list(shape.shapes)) for item in batch]
 
-    def _planner(self, item: Item, max_shapes: int) -> ShapePlanner:
+    def _planner(self, item: Item, max_shapes: int) -> StaticShapePlanner:
         # Other values, such as a text, may make every sample a kind of its own, but do not change the shapes.
         arrays = Kind(item.kind.tensors)
         if arrays not in self._planners:
@@ -124,7 +123,7 @@ class ArrayRunner(WindowRunner):
             has_tokens = has_tokens and any(
                 array.shape and dtype_kind(array.dtype) in "iu" for array in item.tensors
             )
-            self._planners[arrays] = ShapePlanner(
+            self._planners[arrays] = StaticShapePlanner(
                 self.batch_size, self._budget, max_shapes, has_tokens=has_tokens
             )
         return self._planners[arrays]
@@ -168,7 +167,11 @@ class ArrayRunner(WindowRunner):
         except Exception as error:
             text = failure_text(error, item)
             if not isinstance(item.value, HostArray):
-                paths = [path for path, leaf in walk(item.value) if isinstance(leaf, HostArray)]
+                paths = [
+                    path
+                    for path, leaf in MODEL_IO.leaves_with_paths(item.value)
+                    if isinstance(leaf, HostArray)
+                ]
                 text += inputs_advice(item, paths)
             named = self.named(error, text)
             if named is error:
@@ -189,7 +192,7 @@ class ArrayRunner(WindowRunner):
 
     def _call_on_equal_shapes(self, items: Sequence[Item]) -> Any:
         """The output of a plain call, on the host."""
-        return map_nested(
+        return MODEL_IO.map(
             lambda leaf: on_host(leaf) or leaf, self.call_model(*self._stacked_arguments(items))
         )
 
@@ -255,13 +258,13 @@ class ArrayRunner(WindowRunner):
         elif axes is None:
             axes = self._find_axes(item, value)
         leaves = []
-        for path, leaf in walk(value):
+        for path, leaf in MODEL_IO.leaves_with_paths(value):
             if isinstance(leaf, HostArray):
                 axis = axes.get(path)
                 values = leaf.values if axis is None else leaf.values.squeeze(axis)
                 leaf = self.to_framework(np.array(values, order="C"), leaf.dtype)
             leaves.append(leaf)
-        return refill(value, leaves)
+        return MODEL_IO.with_leaves(value, leaves)
 
     def _find_axes(self, item: Item, output: Any) -> Axes:
         """For the output of a plain call on one sample."""
@@ -289,8 +292,10 @@ class ArrayRunner(WindowRunner):
 def _holding(item: Item, arrays: Sequence[Any]) -> Any:
     """The item's value with other arrays."""
     supply = iter(arrays)
-    return map_nested(lambda leaf: next(supply) if isinstance(leaf, HostArray) else leaf, item.value)
+    return MODEL_IO.map(lambda leaf: next(supply) if isinstance(leaf, HostArray) else leaf, item.value)
 
 
 def _shapes(output: Any) -> Shapes:
-    return {path: leaf.shape for path, leaf in walk(output) if isinstance(leaf, HostArray)}
+    return {
+        path: leaf.shape for path, leaf in MODEL_IO.leaves_with_paths(output) if isinstance(leaf, HostArray)
+    }

@@ -6,7 +6,7 @@ import numpy as np
 
 from anybatch._core import BatchError, Path, decode_raw, dtype_kind, format_path, storage_dtype
 from anybatch._exact._predict._axes import Axes
-from anybatch._exact._predict._nested import refill, walk
+from anybatch._exact._predict._items import MODEL_IO
 from anybatch._exact._predict._padding import HostArray
 
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
@@ -16,7 +16,7 @@ _TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
 def row_of(output: Any, axes: Axes, row: int, rows: int) -> Any:
     """One sample's output as a batch of one. Raises unless every array has a row for each sample."""
     leaves = []
-    for path, leaf in walk(output):
+    for path, leaf in MODEL_IO.leaves_with_paths(output):
         if isinstance(leaf, HostArray):
             axis = axes.get(path)
             if axis is None or leaf.shape[axis] != rows:
@@ -25,13 +25,13 @@ def row_of(output: Any, axes: Axes, row: int, rows: int) -> Any:
         elif not isinstance(leaf, (type(None), str)):
             raise BatchError(f"{_name(path)} is no array, so it cannot be split among the samples")
         leaves.append(leaf)
-    return refill(output, leaves)
+    return MODEL_IO.with_leaves(output, leaves)
 
 
 def require_same(alone: Any, batched: Any) -> None:
     """Raise if a sample's output depends on the others in its batch."""
-    found = dict(walk(batched))
-    for path, leaf in walk(alone):
+    found = dict(MODEL_IO.leaves_with_paths(batched))
+    for path, leaf in MODEL_IO.leaves_with_paths(alone):
         if isinstance(leaf, HostArray) and not _is_close(leaf, found[path]):
             raise BatchError(f"{_name(path)} differs between a batch and a sample alone")
 

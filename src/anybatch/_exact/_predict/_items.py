@@ -4,7 +4,8 @@ from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-from anybatch._core import Path
+from anybatch._core import Children, Path, Tree, TreeWalker, children, is_dataclass
+from anybatch._exact._arguments import with_items
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes)
 
@@ -14,6 +15,22 @@ class Option:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+class _ModelIOWalker(TreeWalker):
+    """Walks a model's arguments or its output, and keeps the type of each container."""
+
+    def children(self, node: Tree) -> Children | None:
+        # The modules of Flax and Equinox are dataclasses, but they are no data.
+        if is_dataclass(node) and callable(node):
+            return None
+        return children(node, lists=True)
+
+    def rebuild(self, like: Tree, items: dict[Hashable, Tree]) -> Tree:
+        return with_items(like, items)
+
+
+MODEL_IO = _ModelIOWalker()
 
 
 class Kind(NamedTuple):

@@ -12,7 +12,7 @@ from anybatch._backends import backend_of
 from anybatch._collate import LEFT_PADDING
 from anybatch._core import Array, Path, is_number
 from anybatch._exact._arguments import SHARED
-from anybatch._exact._predict._nested import inside, walk
+from anybatch._exact._predict._items import MODEL_IO
 from anybatch._exact._traced import Output
 
 _NUMBER_DTYPES = "biufcV"
@@ -99,11 +99,11 @@ def sizes_by_path(
             if tables[id(node)].shape[1]:
                 sizes[path] = tables[id(node)]
                 sizes[(*path, LEFT_PADDING)] = False
-        elif not any(id(leaf) in tables for _, leaf in walk(node)):
+        elif not any(id(leaf) in tables for _, leaf in MODEL_IO.leaves_with_paths(node)):
             # It is the same in every sample of the batch, even if it is a list as long as the batch.
             sizes[path] = SHARED
         else:
-            for key, item in (inside(node) or {}).items():
+            for key, item in (MODEL_IO.children(node) or {}).items():
                 add(item, (*path, key))
 
     add(root, ())

@@ -13,9 +13,8 @@ from collections.abc import Callable, Hashable, Mapping
 from inspect import Parameter
 from typing import Any
 
-from anybatch._core import argument_binder, rebuild, signature_of
-from anybatch._exact._predict._items import Option
-from anybatch._exact._predict._nested import map_nested
+from anybatch._core import TreeWalker, argument_binder, rebuild, signature_of
+from anybatch._exact._predict._items import MODEL_IO, Option
 
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
@@ -28,6 +27,9 @@ _MAPPING_TYPE = re.compile(r"^(<class ')?(\w+\.)*(dict|Dict|Mapping|MutableMappi
 
 class SignatureReader:
     """Reads samples for one model."""
+
+    walker: TreeWalker = MODEL_IO
+    """Walks the model's arguments."""
 
     def __init__(self, model: Any) -> None:
         self._arguments = argument_binder(model)
@@ -102,7 +104,7 @@ class SignatureReader:
         return self._named.get(key)
 
     def _map_leaves(self, function: Callable[[Any], Any], node: Any) -> Any:
-        return map_nested(function, node)
+        return self.walker.map(function, node)
 
     def _binds(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
         try:

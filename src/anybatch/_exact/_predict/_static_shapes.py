@@ -42,7 +42,7 @@ class StaticShape(NamedTuple):
 Assignment = dict[StaticShape, list[Item]]
 
 
-class ShapePlanner:
+class StaticShapePlanner:
     """Plans the samples of one kind, window after window. A window adds at most `max_shapes` shapes."""
 
     def __init__(self, batch_size: int, budget: float | None, max_shapes: int, *, has_tokens: bool) -> None:

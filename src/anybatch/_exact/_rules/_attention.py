@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import each
-from anybatch._exact._symbols import Expr, apply
-from anybatch._exact._tape import Value
+from anybatch._exact._ir import Call, Expr, Value, apply, per_sample, register_rule
 
 
-@kind
+@register_rule
 def attention(
     call: Call,
     query: Value,
@@ -46,36 +43,36 @@ def attention(
     key, value = (tape.conform(x, [*x.shape[:-2], keys, x.shape[-1]]) for x in (key, value))
     query, key, value = (tape.towards(x, [*outer, *x.shape[-own:]]) for x in (query, key, value))
     queries = [*outer, *query.shape[-own:-1]]
-    lead = int(outer[:1] != (1,))
+    offset = int(outer[:1] != (1,))
     mask_slot = None
     if mask is not None:
         mask = tape.towards(mask, [*queries, keys])
         # A query in the padding may see every key, so that its result is finite.
-        mask_slot = mask.slot if mask.shared else tape.filled(mask, lead, mask.category == "bool")
+        mask_slot = mask.slot if mask.shared else tape.filled(mask, offset, mask.category == "bool")
     # A causal query sees no key after itself, and so no padding.
     sees_padding = isinstance(keys, Expr) and not (causal and mask is None and queries[-1] == keys)
     operands = (
-        tape.filled(query, lead, 0, [rank - 1]),
-        tape.filled(key, lead, 0, [rank - 2, rank - 1]),
-        tape.filled(value, lead, 0, [rank - 2]),
+        tape.filled(query, offset, 0, [rank - 1]),
+        tape.filled(key, offset, 0, [rank - 2, rank - 1]),
+        tape.filled(value, offset, 0, [rank - 2]),
         mask_slot,
     )
     options: dict[str, Any] = {"causal": causal, "dropout": tape.weight(dropout), "grouped": grouped}
     if isinstance(scale, Expr):
-        options.update(scale=None, scales=each(scale))
+        options.update(scale=None, scales=per_sample(scale))
     else:
         options.update(scale=tape.weight(scale))
     plain = tape.emit("attend", *operands, None, **options)
     masked = plain
     if sees_padding:
         scores = replace(query, shape=(*queries, keys))
-        real_keys = tape.emit("mask_of", tape.region(scores, lead, [rank - 1]))
+        real_keys = tape.emit("mask_of", tape.region(scores, offset, [rank - 1]))
         masked = tape.emit("attend", *operands, real_keys, **options)
     tape.multiplies(*queries, keys, features + value.shape[-1])
     shape = [*queries, value.shape[-1]]
     if isinstance(scale, Expr) or not all(x.ragged() == (rank - 2,) for x in (query, key, value)):
-        return tape.value(tape.either(masked, unpadded=plain), shape, lead, bounded=True)
-    regions = [tape.region(x, lead, [rank - 2]) for x in (query, key)]
+        return tape.value(tape.either(masked, unpadded=plain), shape, offset, bounded=True)
+    regions = [tape.region(x, offset, [rank - 2]) for x in (query, key)]
     packed = tape.emit("attend_packed", *operands, mask is not None and mask.shared, *regions, **options)
-    result = tape.value(tape.either(masked, unpadded=plain, packed=packed), shape, lead, bounded=True)
+    result = tape.value(tape.either(masked, unpadded=plain, packed=packed), shape, offset, bounded=True)
     return tape.following(result, query, key, value)

@@ -3,48 +3,45 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._rules._lengths import checked_length, lead_for, smaller, with_unit
-from anybatch._exact._steps import padded
-from anybatch._exact._symbols import BATCH, UNIT, Dim, Expr
-from anybatch._exact._tape import Value, form
+from anybatch._exact._ir import BATCH, UNIT, Call, Dim, Expr, Value, form, padded, register_rule
+from anybatch._exact._rules._lengths import checked_length, offset_for_shape, smaller, with_unit
 
 
-@kind
+@register_rule
 def permute(call: Call, x: Value, order: Sequence[int]) -> Value:
     tape = call.tape
-    lead = form(x) if order and order[0] == 0 else 1
-    physical = [0, *(axis + lead for axis in order[1 - lead :])]
-    slot = tape.emit("permute", tape.tensor(x, lead), physical)
+    offset = form(x) if order and order[0] == 0 else 1
+    physical = [0, *(axis + offset for axis in order[1 - offset :])]
+    slot = tape.emit("permute", tape.tensor(x, offset), physical)
     keeps_order = tuple(axis for axis in order if axis in x.ragged()) == x.ragged()
     return tape.by_position(
-        tape.view(x, slot, [x.shape[axis] for axis in order], lead), x, provided=keeps_order
+        tape.view(x, slot, [x.shape[axis] for axis in order], offset), x, provided=keeps_order
     )
 
 
-@kind
+@register_rule
 def unsqueeze(call: Call, x: Value, axis: int) -> Value:
-    tape, lead = call.tape, form(x, axes=[axis])
-    slot = tape.emit("unsqueeze", tape.tensor(x, lead), axis + lead)
+    tape, offset = call.tape, form(x, axes=[axis])
+    slot = tape.emit("unsqueeze", tape.tensor(x, offset), axis + offset)
     return tape.by_position(
-        tape.view(x, slot, [*x.shape[:axis], 1 if axis else UNIT, *x.shape[axis:]], lead), x
+        tape.view(x, slot, [*x.shape[:axis], 1 if axis else UNIT, *x.shape[axis:]], offset), x
     )
 
 
-@kind
+@register_rule
 def squeeze(call: Call, x: Value, among: Sequence[int]) -> Value:
     """Remove those of the given axes whose length is 1."""
     tape = call.tape
     axes = [axis for axis in among if tape.equal(x.shape[axis], 1)]
     x = tape.fixed(x, axes)
-    lead = form(x, axes=axes)
-    slot = tape.emit("squeeze", tape.tensor(x, lead), tuple(axis + lead for axis in axes))
+    offset = form(x, axes=axes)
+    slot = tape.emit("squeeze", tape.tensor(x, offset), tuple(axis + offset for axis in axes))
     return tape.by_position(
-        tape.view(x, slot, [n for axis, n in enumerate(x.shape) if axis not in axes], lead), x
+        tape.view(x, slot, [n for axis, n in enumerate(x.shape) if axis not in axes], offset), x
     )
 
 
-@kind
+@register_rule
 def expand(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     """Stretch axes of length 1, and add axes at the front. A length of -1 keeps an axis as it is."""
     tape = call.tape
@@ -57,23 +54,23 @@ def expand(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     if x.shared:
         x = tape.view(x, tape.tensor(x, 1), x.shape, 1)
     x = tape.towards(x, shape)
-    lead = lead_for(shape)
-    slot = tape.emit("expand", tape.tensor(x, lead), [-1, *map(padded, shape[1 - lead :])])
+    offset = offset_for_shape(shape)
+    slot = tape.emit("expand", tape.tensor(x, offset), [-1, *map(padded, shape[1 - offset :])])
     if any(isinstance(wanted, Expr) and have == 1 for have, wanted in zip(x.shape, shape)):
-        return tape.value(slot, shape, lead)
-    return tape.by_position(tape.view(x, slot, shape, lead), x)
+        return tape.value(slot, shape, offset)
+    return tape.by_position(tape.view(x, slot, shape, offset), x)
 
 
-@kind
+@register_rule
 def alias(call: Call, x: Value) -> Value:
     """Another view of each element: without its gradient, or its real part, or its parts along a new last axis."""
-    tape, lead = call.tape, 1 if x.shared else x.lead
+    tape, offset = call.tape, 1 if x.shared else x.lead
     shape = (*x.shape, *call.result.shape[x.rank :])
-    view = tape.view(x, tape.emit(call.function, tape.tensor(x, lead)), shape, lead)
+    view = tape.view(x, tape.emit(call.function, tape.tensor(x, offset)), shape, offset)
     return tape.by_position(replace(view, elements=call.result.elements), x)
 
 
-@kind
+@register_rule
 def as_complex(call: Call, x: Value) -> Value:
     """Read the last axis as the two parts of complex numbers."""
     tape = call.tape
@@ -82,24 +79,24 @@ def as_complex(call: Call, x: Value) -> Value:
     return tape.by_position(replace(view, elements=call.result.elements), x)
 
 
-@kind
+@register_rule
 def unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
     """Sliding windows along an axis. Their elements make a new last axis."""
-    tape, lead = call.tape, form(x, axes=[axis])
+    tape, offset = call.tape, form(x, axes=[axis])
     tape.require(tape.at_least(x.shape[axis], size))
     shape = [*x.shape, size]
     shape[axis] = (shape[axis] - size) // step + 1
-    return tape.value(tape.emit("unfold", tape.tensor(x, lead), axis + lead, size, step), shape, lead)
+    return tape.value(tape.emit("unfold", tape.tensor(x, offset), axis + offset, size, step), shape, offset)
 
 
-@kind
-def diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Value:
+@register_rule
+def diagonal(call: Call, x: Value, diagonal_index: int, first: int, second: int) -> Value:
     """Replace two axes by one of their diagonals, as a new last axis."""
-    tape, lead = call.tape, form(x, axes=[first, second])
-    length = smaller(x.shape[first] + min(offset, 0), x.shape[second] - max(offset, 0))
+    tape, offset = call.tape, form(x, axes=[first, second])
+    length = smaller(x.shape[first] + min(diagonal_index, 0), x.shape[second] - max(diagonal_index, 0))
     if not tape.at_least(length, 1):
         length = 0
     shape = [n for axis, n in enumerate(x.shape) if axis not in (first, second)] + [length]
-    slot = tape.emit("diagonal", tape.tensor(x, lead), offset, first + lead, second + lead)
-    slot = tape.emit("fit", slot, len(shape) - 1 + lead, padded(length))
-    return tape.view(x, slot, shape, lead)
+    slot = tape.emit("diagonal", tape.tensor(x, offset), diagonal_index, first + offset, second + offset)
+    slot = tape.emit("fit", slot, len(shape) - 1 + offset, padded(length))
+    return tape.view(x, slot, shape, offset)

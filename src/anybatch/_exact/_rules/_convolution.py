@@ -6,16 +6,25 @@ Inputs are `[N, C, *spatial]` or `[C, *spatial]`. Weights may be shared, or one 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import Slot, each, padded
-from anybatch._exact._symbols import Dim, Expr, product
-from anybatch._exact._tape import Tape, Value, form
+from anybatch._exact._ir import (
+    Call,
+    Dim,
+    Expr,
+    Slot,
+    Tape,
+    Value,
+    form,
+    padded,
+    per_sample,
+    product,
+    register_rule,
+)
 
 _NARROWEST_GROUP = 8
 """A group with fewer channels, as in a depthwise convolution, takes about as long as one with so many."""
 
 
-@kind
+@register_rule
 def convolution(
     call: Call,
     x: Value,
@@ -42,20 +51,20 @@ def convolution(
         if added:
             reads_padding.append(first + index)
     options = {"stride": strides, "padding": padding, "dilation": dilations}
-    slot, lead = _convolve(call, x, weight, bias, reads_padding, groups, options)
+    slot, offset = _convolve(call, x, weight, bias, reads_padding, groups, options)
     shape = [*x.shape[: first - 1], weight.shape[0], *spatial]
     inputs = weight.shape[1] if groups == 1 else max(tape.example(weight.shape[1]), _NARROWEST_GROUP)
     tape.multiplies(*shape, inputs, *weight.shape[2:])
     # Along a sequence, a window of one is a linear layer. Packed pixels would have their channels turned around.
     is_linear = weight.shape[2:] == (1,) and groups == strides[0] == 1 and not reads_padding
     if not (is_linear and weight.shared and (bias is None or bias.shared) and x.ragged() == (first,)):
-        return tape.value(slot, shape, lead, refillable=True, bounded=True)
-    packed = tape.emit("convolve_positions", tape.tensor(x, lead), weight.slot, tape.weight(bias))
-    result = tape.value(tape.either(slot, packed=packed), shape, lead, refillable=True, bounded=True)
+        return tape.value(slot, shape, offset, refillable=True, bounded=True)
+    packed = tape.emit("convolve_positions", tape.tensor(x, offset), weight.slot, tape.weight(bias))
+    result = tape.value(tape.either(slot, packed=packed), shape, offset, refillable=True, bounded=True)
     return tape.by_position(result, x)
 
 
-@kind
+@register_rule
 def transposed_convolution(
     call: Call,
     x: Value,
@@ -85,16 +94,16 @@ def transposed_convolution(
         spatial.append(length)
         extras.append(most if isinstance(extra, Expr) else extra)
     options = {"stride": strides, "padding": padding, "output_padding": extras, "dilation": dilations}
-    slot, lead = _convolve(call, x, weight, bias, range(first, x.rank), groups, options)
+    slot, offset = _convolve(call, x, weight, bias, range(first, x.rank), groups, options)
     if extras != list(output_padding):
-        for axis, length in enumerate(spatial, start=first + lead):
+        for axis, length in enumerate(spatial, start=first + offset):
             slot = tape.emit("fit", slot, axis, padded(length))
     shape = [*x.shape[: first - 1], weight.shape[1] * groups, *spatial]
     tape.multiplies(*x.shape, *weight.shape[1:])
-    return tape.value(slot, shape, lead, refillable=True, bounded=True)
+    return tape.value(slot, shape, offset, refillable=True, bounded=True)
 
 
-@kind
+@register_rule
 def image_patches(
     call: Call,
     x: Value,
@@ -111,15 +120,15 @@ def image_patches(
     for index, length in enumerate(x.shape[-2:]):
         room = 2 * padding[index] - dilations[index] * (window[index] - 1) - 1
         counts.append(window_count(tape, length, room, strides[index]))
-    lead = 1 if x.rank == 3 else form(x)
-    source = tape.filled(x, lead, 0, [x.rank - 2, x.rank - 1])
+    offset = 1 if x.rank == 3 else form(x)
+    source = tape.filled(x, offset, 0, [x.rank - 2, x.rank - 1])
     slot = tape.emit("unfold_images", source, window, dilations, padding, strides)
     total = product(counts)
     if isinstance(counts[1], Expr):
         slot = tape.emit(
-            "close_rows", slot, each(counts[1]), padded(counts[1]), padded(total), for_padding=True
+            "close_rows", slot, per_sample(counts[1]), padded(counts[1]), padded(total), for_padding=True
         )
-    return tape.value(slot, [*x.shape[:-3], x.shape[-3] * product(window), total], lead)
+    return tape.value(slot, [*x.shape[:-3], x.shape[-3] * product(window), total], offset)
 
 
 def window_count(tape: Tape, length: Dim, room: Dim, stride: int) -> Dim:
@@ -141,9 +150,9 @@ def _convolve(
     tape = call.tape
     if weight.shared and (bias is None or bias.shared):
         # Without a batch axis of its own, the samples' axis serves as one.
-        lead = 1 if x.rank < weight.rank else form(x)
-        source = tape.filled(x, lead, 0, axes)
-        return tape.emit("convolve", source, weight.slot, tape.weight(bias), groups, options), lead
+        offset = 1 if x.rank < weight.rank else form(x)
+        source = tape.filled(x, offset, 0, axes)
+        return tape.emit("convolve", source, weight.slot, tape.weight(bias), groups, options), offset
     biases = None
     if bias is not None:
         biases = tape.tensor(tape.fixed(bias, [0]), 1)

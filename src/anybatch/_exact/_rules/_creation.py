@@ -6,12 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._rules._lengths import checked_length, lead_for, with_unit
-from anybatch._exact._spec import Elements, Padding
-from anybatch._exact._steps import FRAME, ROWS, Key, each, padded
-from anybatch._exact._symbols import BATCH, Dim, Expr, apply, is_real, round_down
-from anybatch._exact._tape import Tape, Value
+from anybatch._exact._ir import (
+    BATCH,
+    FRAME,
+    ROWS,
+    Call,
+    Dim,
+    Elements,
+    Expr,
+    HostKey,
+    Padding,
+    Tape,
+    Value,
+    apply,
+    is_real,
+    padded,
+    per_sample,
+    register_rule,
+    round_down,
+)
+from anybatch._exact._rules._lengths import checked_length, offset_for_shape, with_unit
 
 Number = int | float | Expr
 
@@ -19,45 +33,45 @@ Number = int | float | Expr
 def _new(call: Call, kernel: str | Callable[..., Any], size: Sequence[Dim], *args: Any) -> Value:
     tape, elements = call.tape, call.result.elements
     shape = with_unit([checked_length(tape, length) for length in size])
-    lead = lead_for(shape)
-    physical = [ROWS, *map(padded, shape[1 - lead :])]
+    offset = offset_for_shape(shape)
+    physical = [ROWS, *map(padded, shape[1 - offset :])]
     slot = tape.emit(kernel, physical, elements.dtype, elements.device, *args)
-    return tape.value(slot, shape, lead, fresh=True)
+    return tape.value(slot, shape, offset, fresh=True)
 
 
-@kind
+@register_rule
 def full(call: Call, size: Sequence[Dim], number: Number | Value) -> Value:
     """One number everywhere. It may be a size or a 0-d tensor, which gets no gradient."""
     if isinstance(number, Value):
         call.tape.require(number.rank == 0)
         return _new(call, "full", size, call.tape.tensor(number, 1))
-    result = _new(call, "full", size, each(number))
+    result = _new(call, "full", size, per_sample(number))
     return replace(result, padding=Padding.ZEROS) if number == 0 else result
 
 
-@kind
+@register_rule
 def uniform(call: Call, size: Sequence[Dim], generator: Any = None) -> Value:
     return _new(call, "uniform", size, generator)
 
 
-@kind
+@register_rule
 def normal(call: Call, size: Sequence[Dim], generator: Any = None) -> Value:
     return _new(call, "normal", size, generator)
 
 
-@kind
+@register_rule
 def random_integers(call: Call, size: Sequence[Dim], low: Dim, high: Dim, generator: Any = None) -> Value:
     call.tape.require(call.tape.at_least(high, low + 1))
-    return _new(call, "random_integers", size, each(low), each(high), generator)
+    return _new(call, "random_integers", size, per_sample(low), per_sample(high), generator)
 
 
-@kind
+@register_rule
 def draw(call: Call, size: Sequence[Dim], *args: Any) -> Value:
     """Random numbers from `function(physical_shape, dtype, device, *args)`, with arguments that samples share."""
     return _new(call, call.function, size, *map(call.tape.weight, args))
 
 
-@kind
+@register_rule
 def identity_matrix(call: Call, height: Dim, width: Dim) -> Value:
     tape, elements = call.tape, call.result.elements
     shape = [checked_length(tape, height), checked_length(tape, width)]
@@ -65,7 +79,7 @@ def identity_matrix(call: Call, height: Dim, width: Dim) -> Value:
     return tape.value(slot, shape, 1, fresh=True)
 
 
-@kind
+@register_rule
 def arange(call: Call, start: Any, end: Any, step: Any, *, exact_up_to: int | None) -> Value:
     """`exact_up_to` is the largest integer that the result's type holds without rounding. None for integer types."""
     tape, elements = call.tape, call.result.elements
@@ -85,7 +99,7 @@ def arange(call: Call, start: Any, end: Any, step: Any, *, exact_up_to: int | No
         count = BATCH
     if has_reals or (exact_up_to is not None and not _within(tape, start, end, exact_up_to)):
         return line(call, [start, end, step], count)
-    slot = tape.emit("progression", each(start), each(step), padded(count), ROWS, elements.device)
+    slot = tape.emit("progression", per_sample(start), per_sample(step), padded(count), ROWS, elements.device)
     return tape.value(call.typed(slot), [count], 1, fresh=True)
 
 
@@ -101,7 +115,7 @@ def _are_within(start: Any, end: Any, limit: int) -> Any:
     return np.abs(start) + np.abs(end) <= limit
 
 
-@kind
+@register_rule
 def line(call: Call, numbers: Sequence[Number], count: Dim) -> Value:
     """The `count` values that the function gives for these numbers.
 
@@ -111,13 +125,13 @@ def line(call: Call, numbers: Sequence[Number], count: Dim) -> Value:
     tape, elements = call.tape, call.result.elements
     count = checked_length(tape, count)
     varies = [isinstance(number, Expr) for number in numbers]
-    arguments = [Key(number) if isinstance(number, Expr) else number for number in numbers]
+    arguments = [HostKey(number) if isinstance(number, Expr) else number for number in numbers]
     result = ROWS, padded(count), elements.dtype, elements.device
     slot = tape.emit("lines", call.function, arguments, varies, FRAME, *result, host=True)
     return tape.value(slot, [count], 1, fresh=True)
 
 
-@kind
+@register_rule
 def from_numbers(
     call: Call, numbers: Sequence[Number | Value], shape: Sequence[int], elements: Elements
 ) -> Value:
@@ -131,6 +145,6 @@ def from_numbers(
             columns.append(tape.tensor(number, 1))
         else:
             tape.require(isinstance(number, (int, float, Expr)))
-            columns.append(each(number))
+            columns.append(per_sample(number))
     slot = tape.emit("from_numbers", columns, [ROWS, *shape], elements.dtype, elements.device)
     return tape.value(slot, with_unit(shape), 1, elements=elements)

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import padded
-from anybatch._exact._symbols import Dim, Expr
-from anybatch._exact._tape import Value, form
+from anybatch._exact._ir import Call, Dim, Expr, Value, form, padded, register_rule
 
 
-@kind
+@register_rule
 def declared(
     call: Call,
     x: Value,
@@ -18,12 +15,12 @@ def declared(
     fill: float | None,
     shape: Sequence[Dim],
 ) -> Value:
-    tape, lead = call.tape, form(x)
+    tape, offset = call.tape, form(x)
     tape.require(not call.writes and shape[0] == x.shape[0])
     shape = [x.shape[0], *shape[1:]]
-    source = tape.tensor(x, lead) if fill is None else tape.filled(x, lead, fill)
-    slot = call.on_batch(source, lead, *args, **kwargs)
+    source = tape.tensor(x, offset) if fill is None else tape.filled(x, offset, fill)
+    slot = call.on_batch(source, offset, *args, **kwargs)
     for axis, length in enumerate(shape):
         if isinstance(length, Expr):
-            slot = tape.emit("fit", slot, axis + lead, padded(length))
-    return tape.zeroed(tape.value(slot, shape, lead))
+            slot = tape.emit("fit", slot, axis + offset, padded(length))
+    return tape.zeroed(tape.value(slot, shape, offset))

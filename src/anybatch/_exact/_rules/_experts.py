@@ -6,18 +6,16 @@ so no weight is copied and no padding is multiplied.
 
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import each
-from anybatch._exact._tape import Value
+from anybatch._exact._ir import Call, Value, per_sample, register_rule
 
 
-@kind
+@register_rule
 def grouped_product(call: Call, x: Value, weight: Value, ends: Value, **options: Any) -> Value:
     """`x` is [rows, in], `weight` is [experts, in, out], and `ends` says where each expert's rows end."""
     tape = call.tape
     tape.require((x.rank, weight.rank, ends.rank) == (2, 3, 1))
     x, ends = tape.fixed(x, [1]), tape.fixed(ends, [0])
-    operands = tape.tensor(x, 1), each(x.shape[0]), tape.weight(weight), tape.tensor(ends, 1)
+    operands = tape.tensor(x, 1), per_sample(x.shape[0]), tape.weight(weight), tape.tensor(ends, 1)
     slot = tape.emit("grouped_product", call.function, *operands, **options)
     tape.multiplies(x.shape[0], *weight.shape[1:])
     return tape.value(slot, [x.shape[0], weight.shape[2]], 1, bounded=True)

@@ -4,12 +4,10 @@ Coordinates run from -1 to 1 over each sample's own extent, and its own border d
 where all inputs have one size can the framework's function serve.
 """
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import each
-from anybatch._exact._tape import Value
+from anybatch._exact._ir import Call, Value, per_sample, register_rule
 
 
-@kind
+@register_rule
 def grid_sample(call: Call, x: Value, grid: Value, mode: str, outside: str, align_corners: bool) -> Value:
     """`x` is [N, C, *extent], and `grid` is [N, *points, coordinates], with the last axis of `x` first."""
     tape = call.tape
@@ -19,7 +17,7 @@ def grid_sample(call: Call, x: Value, grid: Value, mode: str, outside: str, alig
     source, points = tape.filled(x, 1, 0, [0, 1]), tape.filled(grid, 1, 0)
     slot = tape.emit("grid_sample", source, points, mode, outside, align_corners)
     if x.ragged(range(2, x.rank)):
-        sizes = [*map(each, x.shape[2:])]
+        sizes = [*map(per_sample, x.shape[2:])]
         ragged = tape.emit("ragged_grid_sample", source, sizes, points, mode, outside, align_corners)
         slot = tape.either(call.typed(ragged), unpadded=slot)
     return tape.value(slot, [images, x.shape[1], *grid.shape[1:-1]], 1)

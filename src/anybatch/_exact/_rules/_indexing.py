@@ -3,24 +3,21 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import Slot, each, padded
-from anybatch._exact._symbols import BATCH, Expr
-from anybatch._exact._tape import Tape, Value, form
+from anybatch._exact._ir import BATCH, Call, Expr, Slot, Tape, Value, form, padded, per_sample, register_rule
 
 
 def _indices(tape: Tape, index: Value, x: Value, axis: int, *, wraps: bool) -> Slot:
-    """An index tensor for one axis of `x`, with lead 1 and on the device of `x`."""
+    """An index tensor for one axis of `x`, with offset 1 and on the device of `x`."""
     slot, size = tape.filled(index, 1, 0), x.shape[axis]
     tape.require(size != 0)
     if index.elements.device != x.elements.device:
         slot = tape.emit("convert", slot, x.elements.device, index.dtype)
     if isinstance(size, Expr) or not wraps:
-        slot = tape.emit("indices_within", slot, each(size), padded(size), wraps)
+        slot = tape.emit("indices_within", slot, per_sample(size), padded(size), wraps)
     return slot
 
 
-@kind
+@register_rule
 def lookup(
     call: Call, x: Value, axes: Sequence[int], indices: Sequence[Value], *, wraps: bool = True
 ) -> Value:
@@ -43,7 +40,7 @@ def lookup(
     return tape.value(slot, [*kept[:place], *shape, *kept[place:]], 1, elements=x.elements)
 
 
-@kind
+@register_rule
 def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
     tape = call.tape
     tape.require(index.rank == x.rank)
@@ -61,17 +58,17 @@ def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
     return tape.value(tape.emit("gather", source, axis + 1, slot), shape, 1, fresh=True)
 
 
-@kind
+@register_rule
 def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value:
-    tape, lead = call.tape, form(indices)
+    tape, offset = call.tape, form(indices)
     options = {name: tape.weight(option) for name, option in options.items()}
-    slot = tape.emit(call.function, tape.filled(indices, lead, 0), tape.weight(table), **options)
-    result = tape.value(slot, [*indices.shape, *table.shape[1:]], lead, refillable=True, bounded=True)
+    slot = tape.emit(call.function, tape.filled(indices, offset, 0), tape.weight(table), **options)
+    result = tape.value(slot, [*indices.shape, *table.shape[1:]], offset, refillable=True, bounded=True)
     return tape.by_position(result, indices)
 
 
-@kind
+@register_rule
 def one_hot(call: Call, indices: Value, classes: int) -> Value:
-    tape, lead = call.tape, form(indices)
-    slot = tape.emit(call.function, tape.filled(indices, lead, 0), classes)
-    return tape.value(slot, [*indices.shape, classes], lead, fresh=True)
+    tape, offset = call.tape, form(indices)
+    slot = tape.emit(call.function, tape.filled(indices, offset, 0), classes)
+    return tape.value(slot, [*indices.shape, classes], offset, fresh=True)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anybatch._exact._symbols import UNIT, Dim, Expr, commuting
-from anybatch._exact._tape import Tape
+from anybatch._exact._ir import UNIT, Dim, Expr, Tape, min_or_max
 
 
 def checked_length(tape: Tape, length: Dim) -> Dim:
@@ -21,7 +20,7 @@ def smaller(a: Dim, b: Dim) -> Dim:
     difference = a - b
     if not isinstance(difference, Expr):
         return a if difference <= 0 else b
-    return commuting(np.minimum, a, b)
+    return min_or_max(np.minimum, a, b)
 
 
 def with_unit(shape: Sequence[Dim]) -> tuple[Dim, ...]:
@@ -31,6 +30,6 @@ def with_unit(shape: Sequence[Dim]) -> tuple[Dim, ...]:
     return tuple(shape)
 
 
-def lead_for(shape: Sequence[Dim]) -> int:
-    """The lead of a new tensor: 0 if its first axis can hold the samples."""
+def offset_for_shape(shape: Sequence[Dim]) -> int:
+    """The offset of a new tensor: 0 if its first axis can hold the samples."""
     return int(not shape or shape[0] != 1)

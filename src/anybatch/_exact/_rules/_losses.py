@@ -4,31 +4,28 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._spec import Padding
-from anybatch._exact._steps import each
-from anybatch._exact._tape import Value
+from anybatch._exact._ir import Call, Padding, Value, per_sample, register_rule
 
 _AN_EXPONENTIAL = 20
 """As so many multiplications of a matrix product."""
 
 
-@kind
+@register_rule
 def pointwise_loss(
     call: Call, x: Value, target: Value, safe: float, weights: Mapping[str, Value], options: Mapping[str, Any]
 ) -> Value:
     """A loss of each element. It and its derivatives are finite where `x` and `target` are both `safe`."""
     tape = call.tape
     shape = tape.broadcast([operand.shape for operand in (x, target, *weights.values())])
-    lead = int(shape[:1] != (1,))
+    offset = int(shape[:1] != (1,))
     operands = [tape.towards(operand, shape) for operand in (x, target, *weights.values())]
-    slots = [operand.slot if operand.shared else tape.filled(operand, lead, safe) for operand in operands]
+    slots = [operand.slot if operand.shared else tape.filled(operand, offset, safe) for operand in operands]
     device = call.result.elements.device
     slot = tape.emit("pointwise_loss", call.function, slots, tuple(weights), device, **options)
-    return tape.zeroed(tape.by_position(tape.value(call.typed(slot), shape, lead), *operands))
+    return tape.zeroed(tape.by_position(tape.value(call.typed(slot), shape, offset), *operands))
 
 
-@kind
+@register_rule
 def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bool, **options: Any) -> Value:
     """The loss of each label. `x` is [C] or [N, C, ...], and the function `normalises` it if it takes logits.
 
@@ -41,7 +38,9 @@ def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bo
     target = tape.conform(target, shape)
     source = tape.tensor(x, 1) if x.padding is Padding.FINITE else tape.filled(x, 1, 0)
     labels = tape.filled(target, 1, ignored)
-    slot = tape.emit("class_loss", call.function, source, each(x.shape[axis]), labels, ignored, **options)
+    slot = tape.emit(
+        "class_loss", call.function, source, per_sample(x.shape[axis]), labels, ignored, **options
+    )
     if normalises:
         tape.multiplies(_AN_EXPONENTIAL, *x.shape)
     result = replace(tape.value(slot, shape, 1), padding=Padding.ZEROS)
@@ -50,7 +49,7 @@ def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bo
     return tape.by_position(result, x, target, provided=is_sequence)
 
 
-@kind
+@register_rule
 def alignment_loss(
     call: Call, x: Value, labels: Value, steps: Value, counts: Value, blank: int, zero_infinity: bool
 ) -> Value:
@@ -63,6 +62,6 @@ def alignment_loss(
     if labels.rank == 2:
         labels = tape.conform(labels, [sequences, labels.shape[1]])
     operands = [tape.tensor(operand, 1) for operand in (x, labels, steps, counts)]
-    sizes = each(x.shape[0]), each(labels.shape[-1])
+    sizes = per_sample(x.shape[0]), per_sample(labels.shape[-1])
     slot = tape.emit("alignment_loss", *operands, *sizes, blank, zero_infinity, host=True)
     return tape.value(slot, [sequences], 1, bounded=False)

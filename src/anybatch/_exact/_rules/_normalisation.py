@@ -7,14 +7,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._spec import Padding
-from anybatch._exact._steps import FRAME, Slot, each
-from anybatch._exact._symbols import Dim, product
-from anybatch._exact._tape import Tape, Value, form
+from anybatch._exact._ir import (
+    FRAME,
+    Call,
+    Dim,
+    Padding,
+    Slot,
+    Tape,
+    Value,
+    form,
+    per_sample,
+    product,
+    register_rule,
+)
 
 
-@kind
+@register_rule
 def layer_norm(
     call: Call,
     x: Value,
@@ -40,13 +48,13 @@ def layer_norm(
     if x.ragged(axes):
         return _standardised(call, x, axes, eps, weight, bias, centre=centre)
     _require_finite_padding(tape, x, axes, eps)
-    lead = form(x, axes=axes)
+    offset = form(x, axes=axes)
     options = map(tape.weight, (weight, bias, eps))
-    slot = tape.emit("normalise_layers", tape.tensor(x, lead), x.shape[first:], *options, centre)
-    return tape.by_position(_normalised(tape, slot, x, lead), x)
+    slot = tape.emit("normalise_layers", tape.tensor(x, offset), x.shape[first:], *options, centre)
+    return tape.by_position(_normalised(tape, slot, x, offset), x)
 
 
-@kind
+@register_rule
 def group_norm(
     call: Call, x: Value, groups: int, weight: Value | None, bias: Value | None, *, eps: float
 ) -> Value:
@@ -58,16 +66,16 @@ def group_norm(
         )
     axes = range(1, x.rank)
     _require_finite_padding(tape, x, axes, eps)
-    lead = form(x)
+    offset = form(x)
     options = map(tape.weight, (weight, bias, eps))
-    slot = tape.emit("normalise_groups", tape.tensor(x, lead), lead, groups, *options)
+    slot = tape.emit("normalise_groups", tape.tensor(x, offset), offset, groups, *options)
     if x.ragged(axes):
         ragged = _standardised(call, x, axes, eps, weight, bias, trailing=x.rank - 2, groups=groups)
         slot = tape.either(ragged.slot, unpadded=call.typed(slot))
-    return _normalised(tape, slot, x, lead)
+    return _normalised(tape, slot, x, offset)
 
 
-@kind
+@register_rule
 def batch_norm(
     call: Call,
     x: Value,
@@ -100,12 +108,12 @@ def batch_norm(
             return group_norm(call, x, channels, weight, bias, eps=eps)
         return _standardised(call, x, others, eps, weight, bias, trailing=x.rank - 2)
     options = [tape.weight(option) for option in (*running, weight, bias, momentum, eps)]
-    lead = form(x)
+    offset = form(x)
     if not training:
-        slot = tape.emit("normalise_batch", tape.tensor(x, lead), lead, *options)
-        return tape.by_position(_normalised(tape, slot, x, lead), x)
+        slot = tape.emit("normalise_batch", tape.tensor(x, offset), offset, *options)
+        return tape.by_position(_normalised(tape, slot, x, offset), x)
     channels_second = x
-    if lead:
+    if offset:
         swapped = tape.emit("swap_channels", tape.tensor(x, 1))
         channels_second = tape.view(x, swapped, [1, x.shape[1], x.shape[0], *x.shape[2:]], 0)
     where = tape.region(channels_second, 0, channels_second.ragged()) if x.ragged() else None
@@ -114,17 +122,17 @@ def batch_norm(
     (slot,) = tape.unpack(
         tape.emit("normalise_pooled", parts, *options, effect=moves, pooled=True, **frame), 1
     )
-    if lead:
+    if offset:
         slot = tape.emit("swap_channels", slot)
-    return replace(_normalised(tape, slot, x, lead), padding=Padding.ZEROS)
+    return replace(_normalised(tape, slot, x, offset), padding=Padding.ZEROS)
 
 
 def _are_shared(*values: Value | None) -> bool:
     return all(value is None or value.shared for value in values)
 
 
-def _normalised(tape: Tape, slot: Slot, x: Value, lead: int) -> Value:
-    return tape.value(slot, x.shape, lead, refillable=True, bounded=True)
+def _normalised(tape: Tape, slot: Slot, x: Value, offset: int) -> Value:
+    return tape.value(slot, x.shape, offset, refillable=True, bounded=True)
 
 
 def _require_finite_padding(tape: Tape, x: Value, axes: Sequence[int], eps: float) -> None:
@@ -144,15 +152,15 @@ def _standardised(
     """Normalise each sample over some axes. The kernel `standardise` explains the options."""
     tape = call.tape
     _require_finite_padding(tape, x, axes, eps)
-    lead = form(x, axes=axes)
+    offset = form(x, axes=axes)
     where = None
     if x.ragged(axes):
-        where = tape.region(x, lead, x.ragged(axes))
+        where = tape.region(x, offset, x.ragged(axes))
     count = product(x.shape[axis] for axis in axes) // options.get("groups", 1)
-    physical = [axis + lead for axis in axes]
-    arguments = physical, each(count), *map(tape.weight, (eps, weight, bias))
-    slot = tape.emit("standardise", tape.tensor(x, lead), where, *arguments, **options)
-    return _normalised(tape, call.typed(slot), x, lead)
+    physical = [axis + offset for axis in axes]
+    arguments = physical, per_sample(count), *map(tape.weight, (eps, weight, bias))
+    slot = tape.emit("standardise", tape.tensor(x, offset), where, *arguments, **options)
+    return _normalised(tape, call.typed(slot), x, offset)
 
 
 def _scaled_by_sample(

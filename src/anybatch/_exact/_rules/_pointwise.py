@@ -4,12 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._rules._lengths import lead_for
-from anybatch._exact._spec import Padding
-from anybatch._exact._steps import Each, Slot, Spare, each, map_arguments
-from anybatch._exact._symbols import Dim, Expr, product
-from anybatch._exact._tape import Value, form
+from anybatch._exact._ir import (
+    Call,
+    Dim,
+    Expr,
+    MayOverwrite,
+    Padding,
+    PerSample,
+    Slot,
+    Value,
+    form,
+    map_arguments,
+    per_sample,
+    product,
+    register_rule,
+)
+from anybatch._exact._rules._lengths import offset_for_shape
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,7 @@ _BOUNDED = {
 _KEEP_ZEROS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardswish tanh")
 
 
-@kind
+@register_rule
 def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: Elementwise) -> Value:
     tape, device = call.tape, call.result.elements.device
     leaves: list[Any] = []
@@ -77,7 +87,7 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
     first = values[0]
     shape = first.shape if call.writes else tape.broadcast([value.shape for value in values])
     tape.require(all(value.rank <= len(shape) for value in values))
-    lead = first.lead if call.writes and not first.shared else lead_for(shape)
+    offset = first.lead if call.writes and not first.shared else offset_for_shape(shape)
     # A random function of shared operands draws for each sample.
     all_shared = not has_sizes and all(value.shared for value in values)
     waiting = [first]
@@ -85,7 +95,7 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
 
     def operand(leaf: Any) -> Any:
         if isinstance(leaf, Expr):
-            return tape.emit("numbers", Each(leaf), len(shape) + lead, traits.size_type, device)
+            return tape.emit("numbers", PerSample(leaf), len(shape) + offset, traits.size_type, device)
         if not isinstance(leaf, Value):
             return leaf
         # The first operand may appear again, and is then an operand like any other.
@@ -94,7 +104,7 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
         safe = None if is_first and traits.first_is_safe else traits.safe
         if is_first and call.writes:
             sources.append(leaf)
-            return _target(call, leaf, lead, safe)
+            return _target(call, leaf, offset, safe)
         value = leaf
         if is_first and all_shared:
             value = tape.view(leaf, tape.tensor(leaf, 1), leaf.shape, 1)
@@ -102,7 +112,7 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
         sources.append(value)
         if value.shared:
             return value.slot
-        slot = tape.tensor(value, lead) if safe is None else tape.filled(value, lead, safe)
+        slot = tape.tensor(value, offset) if safe is None else tape.filled(value, offset, safe)
         keeps_type = leaf.rank or leaf.category == "bool" or traits.working_type is None
         dtype = leaf.dtype if keeps_type else traits.working_type
         if dtype != leaf.dtype or leaf.elements.device != device:
@@ -116,7 +126,9 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
         slot = call.typed(slot)
     # The derivative of a function that is not finite everywhere may divide by its result.
     refillable = traits.copies and traits.safe is None
-    result = tape.value(slot, shape, lead, fresh=traits.copies, refillable=refillable, bounded=traits.bounded)
+    result = tape.value(
+        slot, shape, offset, fresh=traits.copies, refillable=refillable, bounded=traits.bounded
+    )
     result = replace(result, nonnegative=traits.nonnegative)
     if traits.keeps_zeros and not has_sizes and all(_has_zeros_like(source, result) for source in sources):
         result = replace(result, padding=Padding.ZEROS)
@@ -129,15 +141,15 @@ def _has_zeros_like(source: Value, result: Value) -> bool:
     )
 
 
-def _target(call: Call, x: Value, lead: int, safe: float | None) -> Slot:
+def _target(call: Call, x: Value, offset: int, safe: float | None) -> Slot:
     """The operand to overwrite, with `safe` in its padding."""
     if safe is None:
-        return call.tape.writable(x, lead)
-    slot = call.tape.filled(x, lead, safe)
-    return call.tape.emit("writable", slot, Spare(slot))
+        return call.tape.writable(x, offset)
+    slot = call.tape.filled(x, offset, safe)
+    return call.tape.emit("writable", slot, MayOverwrite(slot))
 
 
-@kind
+@register_rule
 def classify(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
     """A function that looks each element up in tables that all samples share."""
     tape = call.tape
@@ -146,36 +158,36 @@ def classify(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
     return tape.value(slot, x.shape, form(x), fresh=True)
 
 
-@kind
+@register_rule
 def convert(call: Call, x: Value, *, copies: bool, layout: Any = None) -> Value:
     """The same numbers in the result's type, on its device, and in a layout of the framework's, if one is given."""
-    tape, elements, lead = call.tape, call.result.elements, form(x)
-    slot = tape.emit("convert", tape.tensor(x, lead), elements.device, elements.dtype, copies, layout)
-    result = tape.by_position(tape.value(slot, x.shape, lead, refillable=copies), x)
+    tape, elements, offset = call.tape, call.result.elements, form(x)
+    slot = tape.emit("convert", tape.tensor(x, offset), elements.device, elements.dtype, copies, layout)
+    result = tape.by_position(tape.value(slot, x.shape, offset, refillable=copies), x)
     if x.padding is Padding.ZEROS:
         return replace(result, padding=Padding.ZEROS)
     return result
 
 
-@kind
+@register_rule
 def drop_channels(call: Call, x: Value, *args: Any) -> Value:
-    tape, lead = call.tape, form(x)
-    source = tape.writable(x, lead) if call.writes else tape.tensor(x, lead)
-    return tape.value(call.on_batch(source, lead, *args), x.shape, lead)
+    tape, offset = call.tape, form(x)
+    source = tape.writable(x, offset) if call.writes else tape.tensor(x, offset)
+    return tape.value(call.on_batch(source, offset, *args), x.shape, offset)
 
 
-@kind
+@register_rule
 def prelu(call: Call, x: Value, weight: Value) -> Value:
-    tape, lead = call.tape, form(x)
+    tape, offset = call.tape, form(x)
     tape.require(x.rank > 1)
     if product(weight.shape) != 1:
         x = tape.fixed(x, [1])
-    return tape.value(call.on_batch(tape.tensor(x, lead), lead, weight), x.shape, lead, fresh=True)
+    return tape.value(call.on_batch(tape.tensor(x, offset), offset, weight), x.shape, offset, fresh=True)
 
 
-@kind
+@register_rule
 def triangle(call: Call, x: Value, diagonal: Dim, *, upper: bool) -> Value:
     """Zeros on one side of a diagonal of the last two axes."""
     tape = call.tape
-    slot = tape.emit("triangle", tape.tensor(x, 1), each(diagonal), upper)
+    slot = tape.emit("triangle", tape.tensor(x, 1), per_sample(diagonal), upper)
     return tape.value(slot, x.shape, 1, fresh=True)

@@ -5,15 +5,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anybatch._exact._kinds import Call, kind
+from anybatch._exact._ir import (
+    Call,
+    Dim,
+    Expr,
+    Slot,
+    Tape,
+    Value,
+    apply,
+    form,
+    padded,
+    per_sample,
+    register_rule,
+)
 from anybatch._exact._rules._convolution import window_count
 from anybatch._exact._rules._reductions import averaged, extreme
-from anybatch._exact._steps import Slot, each, padded
-from anybatch._exact._symbols import Dim, Expr, apply
-from anybatch._exact._tape import Tape, Value, form
 
 
-@kind
+@register_rule
 def max_pool(
     call: Call,
     x: Value,
@@ -34,23 +43,23 @@ def max_pool(
     # Of equal maxima the first wins, and a window starts on a real cell. So the padding wins no tie.
     # A dilated window may hold no real cell at all.
     lowest = 0 if x.nonnegative and max(dilations) == 1 else -math.inf
-    source, lead = _source(tape, x, count, lowest if overhangs else None)
+    source, offset = _source(tape, x, count, lowest if overhangs else None)
     options = window, strides, padding, dilations, ceil_mode
     if with_indices:
         slot, places = tape.unpack(tape.emit("pool_maxima_with_indices", source, *options), 2)
     else:
         slot = tape.emit("pool_maxima", source, *options)
-    maxima = tape.value(slot, shape, lead, refillable=True)
+    maxima = tape.value(slot, shape, offset, refillable=True)
     if overhangs:
         maxima = tape.zeroed(maxima)
     if not with_indices:
         return maxima
     spatial = x.shape[-count:]
-    places = tape.emit("own_indices", places, [*map(each, spatial)], [*map(padded, spatial)])
-    return [maxima, tape.value(places, shape, lead, elements=call.results[1].elements)]
+    places = tape.emit("own_indices", places, [*map(per_sample, spatial)], [*map(padded, spatial)])
+    return [maxima, tape.value(places, shape, offset, elements=call.results[1].elements)]
 
 
-@kind
+@register_rule
 def average_pool(
     call: Call,
     x: Value,
@@ -67,7 +76,7 @@ def average_pool(
     count = len(window)
     shape = _pooled_shape(tape, x, window, strides, padding, [1] * count, ceil_mode)
     overhangs = ceil_mode or any(padding)
-    source, lead = _source(tape, x, count, 0 if overhangs else None)
+    source, offset = _source(tape, x, count, 0 if overhangs else None)
     slot = tape.emit("pool_averages", source, window, strides, padding, ceil_mode, count_padding, divisor)
     divisors_vary = divisor is None and (ceil_mode or (overhangs and not count_padding))
     ragged = []
@@ -75,14 +84,21 @@ def average_pool(
         length = x.shape[axis]
         if isinstance(length, Expr):
             ragged.append(
-                (axis + lead, each(length), padded(length), window[index], strides[index], padding[index])
+                (
+                    axis + offset,
+                    per_sample(length),
+                    padded(length),
+                    window[index],
+                    strides[index],
+                    padding[index],
+                )
             )
     if divisors_vary and ragged:
         slot = tape.emit("redivide", slot, ragged, count_padding, for_padding=True)
-    return tape.value(slot, shape, lead, refillable=True)
+    return tape.value(slot, shape, offset, refillable=True)
 
 
-@kind
+@register_rule
 def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool) -> Value:
     """Pool the last axes to the `wanted` lengths, with windows that follow each sample's own size."""
     tape = call.tape
@@ -90,23 +106,23 @@ def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool)
     axes = range(first, x.rank)
     shape = [*x.shape[:first], *wanted]
     tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
-    source, own_lead = _source(tape, x, len(wanted), None)
+    source, own_offset = _source(tape, x, len(wanted), None)
     plain = tape.emit("pool_to_size", source, [*map(padded, wanted)], average)
     if not any(isinstance(length, Expr) for length in (*wanted, *x.shape[first:])):
-        return tape.value(plain, shape, own_lead, fresh=True)
-    lead = form(x)
+        return tape.value(plain, shape, own_offset, fresh=True)
+    offset = form(x)
     if average and all(length == 1 for length in wanted):
-        return tape.value(averaged(call, x, lead, axes, keepdim=True), shape, lead, fresh=True)
+        return tape.value(averaged(call, x, offset, axes, keepdim=True), shape, offset, fresh=True)
     lowest = None if average else extreme(tape, x, largest=False)
-    slot = tape.tensor(x, lead)
+    slot = tape.tensor(x, offset)
     # From the last axis, so that among equal maxima the first in memory order gets the gradient.
     for axis in reversed(axes):
         old, new = x.shape[axis], shape[axis]
         width = old if new == 1 else apply(np.minimum, old, -(-old // new) + 1)
-        sizes = each(old), each(new), padded(new), padded(width)
-        slot = tape.emit("pool_axis", slot, axis + lead, *sizes, lowest)
-    plain = tape.tensor(tape.value(plain, shape, own_lead), lead)
-    return tape.zeroed(tape.value(tape.either(call.typed(slot), unpadded=plain), shape, lead))
+        sizes = per_sample(old), per_sample(new), padded(new), padded(width)
+        slot = tape.emit("pool_axis", slot, axis + offset, *sizes, lowest)
+    plain = tape.tensor(tape.value(plain, shape, own_offset), offset)
+    return tape.zeroed(tape.value(tape.either(call.typed(slot), unpadded=plain), shape, offset))
 
 
 def _pooled_shape(
@@ -130,10 +146,10 @@ def _pooled_shape(
 
 
 def _source(tape: Tape, x: Value, count: int, fill: float | None) -> tuple[Slot, int]:
-    """The physical tensor and its lead, with `fill` in the padding of the last `count` axes."""
+    """The physical tensor and its offset, with `fill` in the padding of the last `count` axes."""
     first = x.rank - count
     # Without a batch axis of its own, the samples' axis serves as one.
-    lead = 1 if first == 1 else form(x)
+    offset = 1 if first == 1 else form(x)
     if fill is None:
-        return tape.tensor(x, lead), lead
-    return tape.filled(x, lead, fill, range(first, x.rank)), lead
+        return tape.tensor(x, offset), offset
+    return tape.filled(x, offset, fill, range(first, x.rank)), offset

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import Slot, padded
-from anybatch._exact._symbols import Dim
-from anybatch._exact._tape import Tape, Value
+from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, padded, register_rule
 
 
-@kind
+@register_rule
 def each_position(
     call: Call, operands: Sequence[Value], outer: int, inner_shapes: Sequence[Sequence[Dim]], *args: Any
 ) -> list[Value]:
@@ -35,7 +32,7 @@ def each_position(
 
 
 def with_first_repeated(tape: Tape, x: Value, axes: Sequence[int]) -> Slot:
-    """The physical tensor of lead 1, with the first elements along these ragged axes in their padding.
+    """The physical tensor of offset 1, with the first elements along these ragged axes in their padding.
 
     No number is safe for every function, but what it accepts in a sample's first place it accepts anywhere.
     """

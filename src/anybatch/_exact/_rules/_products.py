@@ -5,22 +5,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import Slot, each
-from anybatch._exact._symbols import Dim, Expr
-from anybatch._exact._tape import Tape, Value, form
+from anybatch._exact._ir import Call, Dim, Expr, Slot, Tape, Value, form, per_sample, register_rule
 
 
-@kind
+@register_rule
 def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     """`weight` is `[outputs, inputs]` or `[inputs]`. It and the bias may differ between samples."""
     tape = call.tape
     if weight.shared:
         x = tape.fixed(x, [-1])
-        lead = form(x, axes=[x.rank - 1])
+        offset = form(x, axes=[x.rank - 1])
         fused = bias is None or bias.shared
-        slot = tape.emit("affine", tape.tensor(x, lead), weight.slot, tape.weight(bias) if fused else None)
-        result = tape.value(slot, [*x.shape[:-1], *weight.shape[:-1]], lead, refillable=True, bounded=True)
+        slot = tape.emit("affine", tape.tensor(x, offset), weight.slot, tape.weight(bias) if fused else None)
+        result = tape.value(slot, [*x.shape[:-1], *weight.shape[:-1]], offset, refillable=True, bounded=True)
         tape.multiplies(*x.shape, *weight.shape[:-1])
         if fused:
             return tape.by_position(result, x)
@@ -35,7 +32,7 @@ def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     return tape.value(slot, result.shape, 1, fresh=True)
 
 
-@kind
+@register_rule
 def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
     """NumPy's matrix product. Unless it `broadcasts`, the first axes of the factors must be equal."""
     tape = call.tape
@@ -47,16 +44,16 @@ def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
     if not broadcasts:
         a, b = _with_common_length(tape, a, 0, b, 0)
     a, b, outer = _broadcast_matrices(tape, a, b)
-    lead = int(outer[:1] != (1,))
-    left = _factor(tape, a, lead, [a.rank - 1])
-    right = _factor(tape, b, lead, [b.rank - 2])
+    offset = int(outer[:1] != (1,))
+    left = _factor(tape, a, offset, [a.rank - 1])
+    right = _factor(tape, b, offset, [b.rank - 2])
     slot = tape.emit("matrix_product", left, right)
-    result = tape.value(slot, [*outer, a.shape[-2], b.shape[-1]], lead, refillable=True, bounded=True)
+    result = tape.value(slot, [*outer, a.shape[-2], b.shape[-1]], offset, refillable=True, bounded=True)
     tape.multiplies(*result.shape, a.shape[-1])
     return tape.by_position(result, a, provided=b.shared and b.rank == 2)
 
 
-@kind
+@register_rule
 def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) -> Value:
     """The `options` are for the framework's kernel."""
     tape = call.tape
@@ -89,7 +86,7 @@ def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) 
     return tape.by_position(result, *factors, provided=keeps_positions)
 
 
-@kind
+@register_rule
 def distances(call: Call, a: Value, b: Value, *, order: float, products_above: float) -> Value:
     """The distance from each row of `a` to each row of `b`.
 
@@ -101,7 +98,7 @@ def distances(call: Call, a: Value, b: Value, *, order: float, products_above: f
     a, b, outer = _broadcast_matrices(tape, a, b)
     rows = [a.shape[-2], b.shape[-2]]
     sources = _factor(tape, a, 1, [a.rank - 1]), _factor(tape, b, 1, [b.rank - 1])
-    slot = tape.emit("row_distances", *sources, tape.weight(order), [*map(each, rows)], products_above)
+    slot = tape.emit("row_distances", *sources, tape.weight(order), [*map(per_sample, rows)], products_above)
     tape.multiplies(*outer, *rows, a.shape[-1])
     return tape.value(slot, [*outer, *rows], 1, bounded=True)
 
@@ -130,5 +127,5 @@ def _broadcast_matrices(tape: Tape, a: Value, b: Value) -> tuple[Value, Value, t
     return tape.towards(a, [*outer, *a.shape[-2:]]), tape.towards(b, [*outer, *b.shape[-2:]]), outer
 
 
-def _factor(tape: Tape, x: Value, lead: int, summed: Sequence[int]) -> Slot:
-    return x.slot if x.shared else tape.filled(x, lead, 0, summed)
+def _factor(tape: Tape, x: Value, offset: int, summed: Sequence[int]) -> Slot:
+    return x.slot if x.shared else tape.filled(x, offset, 0, summed)

@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import FRAME, Key
-from anybatch._exact._symbols import Expr, product
-from anybatch._exact._tape import Value
+from anybatch._exact._ir import FRAME, Call, Expr, HostKey, Value, product, register_rule
 
 
-@kind
+@register_rule
 def recurrent(
     call: Call,
     x: Value,
@@ -38,7 +35,7 @@ def recurrent(
         state = tape.fixed(state, [0, 2])
         shapes.append((state.shape[0], sequences, state.shape[2]))
         initial.append(tape.tensor(tape.conform(state, shapes[-1]), 1))
-    key = Key(steps) if isinstance(steps, Expr) else None
+    key = HostKey(steps) if isinstance(steps, Expr) else None
     arguments = initial, [*map(tape.weight, weights)], [*map(tape.weight, settings)], batch_first
     source = tape.tensor(x, 1)
     slot = tape.either(

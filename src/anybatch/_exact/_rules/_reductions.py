@@ -8,11 +8,20 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._spec import Padding
-from anybatch._exact._steps import Slot, each, padded
-from anybatch._exact._symbols import UNIT, Dim, product
-from anybatch._exact._tape import Tape, Value, form
+from anybatch._exact._ir import (
+    UNIT,
+    Call,
+    Dim,
+    Padding,
+    Slot,
+    Tape,
+    Value,
+    form,
+    padded,
+    per_sample,
+    product,
+    register_rule,
+)
 
 
 class Reduction:
@@ -27,8 +36,8 @@ class Reduction:
         self.x = x
         self.keepdim = keepdim
         self.axes = list(range(x.rank)) if axes is None else sorted(map(x.axis, axes))
-        self.lead = form(x, axes=self.axes)
-        self.physical = [axis + self.lead for axis in self.axes]
+        self.offset = form(x, axes=self.axes)
+        self.physical = [axis + self.offset for axis in self.axes]
         self.count = product(x.shape[axis] for axis in self.axes)
         self.shape: list[Dim] = []
         for axis, length in enumerate(x.shape):
@@ -38,11 +47,11 @@ class Reduction:
                 self.shape.append(1 if axis else UNIT)
 
     def filled(self, fill: Any) -> Slot:
-        return self._call.tape.filled(self.x, self.lead, fill, self.axes)
+        return self._call.tape.filled(self.x, self.offset, fill, self.axes)
 
     def result(self, slot: Slot, index: int = 0) -> Value:
         tape, elements = self._call.tape, self._call.results[index].elements
-        return tape.by_position(tape.value(slot, self.shape, self.lead, elements=elements), self.x)
+        return tape.by_position(tape.value(slot, self.shape, self.offset, elements=elements), self.x)
 
 
 def extreme(tape: Tape, x: Value, *, largest: bool) -> Any:
@@ -54,7 +63,7 @@ def extreme(tape: Tape, x: Value, *, largest: bool) -> Any:
     return math.inf if largest else -math.inf
 
 
-@kind
+@register_rule
 def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdim: bool) -> Value:
     """`how` is "sum", "nansum", "prod", "any", "all", "max", "min" or "count_nonzero"."""
     tape = call.tape
@@ -66,30 +75,32 @@ def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdi
     if is_extreme and x.category == "float" and reduction.x.ragged(reduction.axes):
         lengths = [padded(x.shape[axis]) for axis in reduction.axes]
         slot = tape.emit(
-            "exclude_padding_from_ties", slot, fill, each(reduction.count), lengths, for_padding=True
+            "exclude_padding_from_ties", slot, fill, per_sample(reduction.count), lengths, for_padding=True
         )
     return reduction.result(slot)
 
 
-@kind
+@register_rule
 def mean(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
     reduction = Reduction(call, x, axes, keepdim)
-    return reduction.result(averaged(call, reduction.x, reduction.lead, reduction.axes, reduction.keepdim))
+    return reduction.result(averaged(call, reduction.x, reduction.offset, reduction.axes, reduction.keepdim))
 
 
-def averaged(call: Call, x: Value, lead: int, axes: Sequence[int], keepdim: bool) -> Slot:
+def averaged(call: Call, x: Value, offset: int, axes: Sequence[int], keepdim: bool) -> Slot:
     tape = call.tape
-    physical = [axis + lead for axis in axes]
+    physical = [axis + offset for axis in axes]
     dtype = call.result.elements.dtype
-    plain = tape.emit("reduce_axes", tape.tensor(x, lead), "mean", physical, keepdim, dtype)
+    plain = tape.emit("reduce_axes", tape.tensor(x, offset), "mean", physical, keepdim, dtype)
     if not x.ragged(axes):
         return plain
     count = product(x.shape[axis] for axis in axes)
-    ragged = tape.emit("ragged_mean", tape.filled(x, lead, 0, axes), physical, keepdim, each(count), dtype)
+    ragged = tape.emit(
+        "ragged_mean", tape.filled(x, offset, 0, axes), physical, keepdim, per_sample(count), dtype
+    )
     return tape.either(ragged, unpadded=plain)
 
 
-@kind
+@register_rule
 def extremum(call: Call, x: Value, axis: int, *, largest: bool, keepdim: bool) -> list[Value]:
     """The extreme values along one axis, and their indices. The first of equals wins, so never the padding."""
     tape = call.tape
@@ -100,7 +111,7 @@ def extremum(call: Call, x: Value, axis: int, *, largest: bool, keepdim: bool) -
     return [reduction.result(values), reduction.result(indices, 1)]
 
 
-@kind
+@register_rule
 def extremum_index(call: Call, x: Value, axis: int | None, *, largest: bool, keepdim: bool) -> Value:
     """Where the first extreme value is: along one axis, or in the flattened sample."""
     tape = call.tape
@@ -108,11 +119,11 @@ def extremum_index(call: Call, x: Value, axis: int | None, *, largest: bool, kee
     source = reduction.filled(extreme(tape, x, largest=not largest))
     slot = tape.emit("index_of_extreme", source, reduction.physical, largest, reduction.keepdim)
     if axis is None and x.ragged(range(1, x.rank)):
-        slot = tape.emit("own_indices", slot, [*map(each, x.shape)], [*map(padded, x.shape)])
+        slot = tape.emit("own_indices", slot, [*map(per_sample, x.shape)], [*map(padded, x.shape)])
     return reduction.result(slot)
 
 
-@kind
+@register_rule
 def variance(
     call: Call, x: Value, axes: Sequence[int] | None, *, correction: float, keepdim: bool, root: bool
 ) -> list[Value]:
@@ -120,16 +131,22 @@ def variance(
     tape = call.tape
     tape.require(x.category == "float")
     reduction = Reduction(call, x, axes, keepdim)
-    x, lead = reduction.x, reduction.lead
+    x, offset = reduction.x, reduction.offset
     where = None
     if x.ragged(reduction.axes):
-        where = tape.region(x, lead, x.ragged(reduction.axes))
-    options = reduction.physical, each(reduction.count), tape.weight(correction), reduction.keepdim, root
-    both = tape.emit("spread_and_mean", tape.tensor(x, lead), where, *options)
+        where = tape.region(x, offset, x.ragged(reduction.axes))
+    options = (
+        reduction.physical,
+        per_sample(reduction.count),
+        tape.weight(correction),
+        reduction.keepdim,
+        root,
+    )
+    both = tape.emit("spread_and_mean", tape.tensor(x, offset), where, *options)
     return [tape.zeroed(reduction.result(call.typed(slot))) for slot in tape.unpack(both, 2)]
 
 
-@kind
+@register_rule
 def vector_norm(call: Call, x: Value, axes: Sequence[int] | None, *, order: float, keepdim: bool) -> Value:
     tape = call.tape
     # Zeros are not neutral for a negative order.
@@ -139,26 +156,26 @@ def vector_norm(call: Call, x: Value, axes: Sequence[int] | None, *, order: floa
     return reduction.result(tape.emit("norm_of_axes", reduction.filled(0), *options))
 
 
-def logits(tape: Tape, x: Value, lead: int, axes: Iterable[int]) -> Slot:
+def logits(tape: Tape, x: Value, offset: int, axes: Iterable[int]) -> Slot:
     """The physical tensor with -inf in the padding of some axes, and no line of padding that is all -inf."""
     along = x.ragged(axes)
     if not along:
-        return tape.filled(x, lead, 0)
+        return tape.filled(x, offset, 0)
     if along == x.ragged():
-        return tape.filled(x, lead, -math.inf)
-    regions = tape.region(x, lead, x.ragged()), tape.region(x, lead, along)
-    return tape.emit("fill_logits", tape.tensor(x, lead), *regions, for_padding=True)
+        return tape.filled(x, offset, -math.inf)
+    regions = tape.region(x, offset, x.ragged()), tape.region(x, offset, along)
+    return tape.emit("fill_logits", tape.tensor(x, offset), *regions, for_padding=True)
 
 
-@kind
+@register_rule
 def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
     tape = call.tape
     tape.require(x.category == "float")
     axis = x.axis(axis)
-    lead = form(x, axes=[axis])
-    source = logits(tape, x, lead, [axis])
-    slot = tape.emit("softmax_of_axis", source, axis + lead, log, call.result.elements.dtype)
-    result = tape.value(slot, x.shape, lead, bounded=not log)
+    offset = form(x, axes=[axis])
+    source = logits(tape, x, offset, [axis])
+    slot = tape.emit("softmax_of_axis", source, axis + offset, log, call.result.elements.dtype)
+    result = tape.value(slot, x.shape, offset, bounded=not log)
     if not x.ragged([axis]):
         return tape.by_position(result, x)
     if log:
@@ -169,41 +186,41 @@ def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
     return replace(result, padding=Padding.ANYTHING)
 
 
-@kind
+@register_rule
 def logsumexp(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
     tape = call.tape
     tape.require(x.category == "float")
     reduction = Reduction(call, x, axes, keepdim)
-    source = logits(tape, reduction.x, reduction.lead, reduction.axes)
+    source = logits(tape, reduction.x, reduction.offset, reduction.axes)
     options = reduction.physical, reduction.keepdim, call.result.elements.dtype
     return reduction.result(tape.emit("reduce_axes", source, "logsumexp", *options))
 
 
-@kind
+@register_rule
 def scan(call: Call, x: Value, axis: int, *, neutral: int, options: dict[str, Any]) -> Value | list[Value]:
     """A running total, `function(x, axis, **options)`. The padding comes last, so no real result reads it."""
     tape = call.tape
     axis = x.axis(axis)
-    lead = form(x, axes=[axis])
-    slot = tape.emit(call.function, tape.filled(x, lead, neutral), axis + lead, **options)
+    offset = form(x, axes=[axis])
+    slot = tape.emit(call.function, tape.filled(x, offset, neutral), axis + offset, **options)
     if len(call.results) == 1:
-        return tape.value(slot, x.shape, lead)
+        return tape.value(slot, x.shape, offset)
     results = []
     for part, outcome in zip(tape.unpack(slot, len(call.results)), call.results):
-        results.append(tape.value(part, x.shape, lead, elements=outcome.elements))
+        results.append(tape.value(part, x.shape, offset, elements=outcome.elements))
     return results
 
 
-@kind
+@register_rule
 def fourier_transform(call: Call, x: Value, axis: int, *, options: dict[str, Any]) -> Value:
     """The model's function along one axis, which must not be ragged. It may change the length of that axis."""
     tape = call.tape
     axis = x.axis(axis)
     tape.require(not x.ragged([axis]))
-    lead = form(x, axes=[axis])
+    offset = form(x, axes=[axis])
     options = {name: tape.weight(option) for name, option in options.items()}
-    slot = tape.emit("call_along", call.function, tape.tensor(x, lead), axis + lead, options)
+    slot = tape.emit("call_along", call.function, tape.tensor(x, offset), axis + offset, options)
     shape = list(x.shape)
     if shape[axis] != call.result.shape[axis]:
         shape[axis] = call.result.shape[axis]
-    return tape.value(slot, shape, lead)
+    return tape.value(slot, shape, offset)

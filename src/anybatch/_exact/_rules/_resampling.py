@@ -5,13 +5,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import FRAME, Key, each, padded
-from anybatch._exact._symbols import Dim, Expr, apply, round_down
-from anybatch._exact._tape import Value, form
+from anybatch._exact._ir import (
+    FRAME,
+    Call,
+    Dim,
+    Expr,
+    HostKey,
+    Value,
+    apply,
+    form,
+    padded,
+    per_sample,
+    register_rule,
+    round_down,
+)
 
 
-@kind
+@register_rule
 def resample(
     call: Call,
     x: Value,
@@ -32,8 +42,8 @@ def resample(
     tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
     tape.require(method.startswith("nearest") or x.category == "float")
     tape.require(not (antialias and align_corners))
-    lead = form(x)
-    slot = tape.tensor(x, lead)
+    offset = form(x)
+    slot = tape.tensor(x, offset)
     end = first + len(wanted)
     for axis in reversed(range(first, end)):
         old, new, factor = x.shape[axis], wanted[axis - first], factors[axis - first]
@@ -41,11 +51,11 @@ def resample(
         widening = None
         if antialias:
             widening = padded(-(-old // new) if factor is None else math.ceil(1 / factor))
-        keys = [Key(length) if isinstance(length, Expr) else None for length in (old, new)]
-        sizes = [each(old), each(new)], FRAME, keys, padded(new)
+        keys = [HostKey(length) if isinstance(length, Expr) else None for length in (old, new)]
+        sizes = [per_sample(old), per_sample(new)], FRAME, keys, padded(new)
         options = factor, method, align_corners, widening
-        slot = tape.emit("resample_axis", slot, axis + lead, *sizes, *options)
-    return tape.value(call.typed(slot), [*x.shape[:first], *wanted, *x.shape[end:]], lead, refillable=True)
+        slot = tape.emit("resample_axis", slot, axis + offset, *sizes, *options)
+    return tape.value(call.typed(slot), [*x.shape[:first], *wanted, *x.shape[end:]], offset, refillable=True)
 
 
 def scaled_length(length: Dim, factor: float) -> Dim:

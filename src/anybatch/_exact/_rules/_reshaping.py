@@ -2,18 +2,26 @@
 
 from collections.abc import Sequence
 
-from anybatch._exact._kinds import Call, kind
+from anybatch._exact._ir import (
+    BATCH,
+    ROWS,
+    Call,
+    Dim,
+    Expr,
+    Value,
+    padded,
+    per_sample,
+    product,
+    register_rule,
+)
 from anybatch._exact._rules._axes import expand
-from anybatch._exact._rules._lengths import lead_for, with_unit
-from anybatch._exact._steps import ROWS, each, padded
-from anybatch._exact._symbols import BATCH, Dim, Expr, product
-from anybatch._exact._tape import Value
+from anybatch._exact._rules._lengths import offset_for_shape, with_unit
 
-Group = tuple[list[Dim], list[Dim]]
+AxisGroup = tuple[list[Dim], list[Dim]]
 """Neighbouring axes before a reshape, and the axes that hold the same elements after it."""
 
 
-@kind
+@register_rule
 def reshape(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     """One length may be -1, and then takes what the others leave."""
     tape, target, total = call.tape, list(size), product(x.shape)
@@ -27,22 +35,22 @@ def reshape(call: Call, x: Value, size: Sequence[Dim]) -> Value:
         target[inferred] = total // product(target[:inferred] + target[inferred + 1 :])
     tape.require(tape.equal(product(target), total))
     shape = with_unit(_with_batch(x.shape, target, inferred))
-    lead = lead_for(shape)
+    offset = offset_for_shape(shape)
     slot = tape.tensor(x, 1 if x.shared else x.lead)
     groups = _groups([n for n in x.shape if n != 1], [n for n in shape if n != 1])
-    physical = [ROWS, *map(padded, shape[1 - lead :])]
+    physical = [ROWS, *map(padded, shape[1 - offset :])]
     keeps_positions = _around_positions(x.shape) == _around_positions(shape) is not None
     if all(map(_stays, groups)):
-        view = tape.view(x, tape.emit("reshape", slot, physical), shape, lead)
+        view = tape.view(x, tape.emit("reshape", slot, physical), shape, offset)
         return tape.by_position(view, x, provided=keeps_positions)
     as_it_lies = tape.emit("reshape", slot, physical)
     slot = tape.emit("merge_axes", slot, [[*map(padded, before)] for before, _ in groups])
     for axis, group in enumerate(groups, start=1):
         if not _stays(group):
-            layouts = [[(each(n), padded(n)) for n in axes] for axes in group]
+            layouts = [[(per_sample(n), padded(n)) for n in axes] for axes in group]
             slot = tape.emit("reflatten", slot, axis, *layouts)
     slot = tape.either(tape.emit("reshape", slot, physical), unpadded=as_it_lies)
-    return tape.by_position(tape.value(slot, shape, lead, elements=x.elements), x, provided=keeps_positions)
+    return tape.by_position(tape.value(slot, shape, offset, elements=x.elements), x, provided=keeps_positions)
 
 
 def _around_positions(shape: Sequence[Dim]) -> tuple[Dim, Dim] | None:
@@ -67,7 +75,7 @@ def _with_batch(before: Sequence[Dim], after: list[Dim], inferred: int | None) -
     return [*after[:place], BATCH, *after[place + 1 :]]
 
 
-def _groups(before: list[Dim], after: list[Dim]) -> list[Group]:
+def _groups(before: list[Dim], after: list[Dim]) -> list[AxisGroup]:
     for i in range(1, len(before)):
         for j in range(1, len(after)):
             if product(before[:i]) == product(after[:j]) or product(before[i:]) == product(after[j:]):
@@ -75,13 +83,13 @@ def _groups(before: list[Dim], after: list[Dim]) -> list[Group]:
     return [(before, after)]
 
 
-def _stays(group: Group) -> bool:
+def _stays(group: AxisGroup) -> bool:
     """Whether a plain reshape is right: only the outermost axis is ragged, before and after."""
     before, after = group
     return product(before) == product(after) and not any(isinstance(n, Expr) for n in before[1:] + after[1:])
 
 
-@kind
+@register_rule
 def tile(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
     """Repeat the whole of each axis. Counts and axes are matched from the end."""
     tape = call.tape

@@ -12,10 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import Slot, each, padded
-from anybatch._exact._symbols import Dim
-from anybatch._exact._tape import Tape, Value
+from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, padded, per_sample, register_rule
 
 Writing = Literal["replace", "add", "fill", "multiply", "min", "max"]
 
@@ -28,7 +25,7 @@ def _region(tape: Tape, like: Value, shape: Sequence[Dim]) -> Slot | None:
     return tape.region(shaped, 1, shaped.ragged())
 
 
-@kind
+@register_rule
 def scatter(
     call: Call, x: Value, axis: int, index: Value, source: Any, reduction: str | None, include_self: bool
 ) -> Value:
@@ -44,11 +41,18 @@ def scatter(
             tape.require(tape.at_least(have, need))
         source = tape.tensor(source, 1)
     where = _region(tape, x, index.shape)
-    operands = tape.tensor(x, 1), axis + 1, each(x.shape[axis]), tape.tensor(index, 1), where, each(source)
+    operands = (
+        tape.tensor(x, 1),
+        axis + 1,
+        per_sample(x.shape[axis]),
+        tape.tensor(index, 1),
+        where,
+        per_sample(source),
+    )
     return tape.value(tape.emit("scatter", *operands, reduction, include_self), x.shape, 1)
 
 
-@kind
+@register_rule
 def put(
     call: Call,
     x: Value,
@@ -75,12 +79,12 @@ def put(
     for index in indices:
         index = tape.towards(index, picks)
         slots.append(index.slot if index.shared else tape.tensor(index, 1))
-    places = slots, [*map(each, indexed)], [*map(padded, picks)], _region(tape, x, picks), general
-    slot = tape.emit("put", tape.tensor(x, 1), axis + 1, *places, each(values), writing)
+    places = slots, [*map(per_sample, indexed)], [*map(padded, picks)], _region(tape, x, picks), general
+    slot = tape.emit("put", tape.tensor(x, 1), axis + 1, *places, per_sample(values), writing)
     return tape.value(slot, x.shape, 1)
 
 
-@kind
+@register_rule
 def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     """The elements of a one-dimensional `source` go, in order, to where `mask` is true."""
     tape = call.tape
@@ -93,6 +97,6 @@ def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     lengths = [*map(padded, shape)]
     size = source.shape[0]
     slot = tape.emit(
-        "masked_scatter", *slots, lengths, _region(tape, x, shape), tape.tensor(source, 1), each(size)
+        "masked_scatter", *slots, lengths, _region(tape, x, shape), tape.tensor(source, 1), per_sample(size)
     )
     return tape.value(slot, shape, 1)

@@ -1,12 +1,9 @@
 """Finding and counting elements by their values. The padding is given a value that is never found."""
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import padded
-from anybatch._exact._symbols import Dim
-from anybatch._exact._tape import Value
+from anybatch._exact._ir import Call, Dim, Value, padded, register_rule
 
 
-@kind
+@register_rule
 def nonzero(call: Call, x: Value, count: Dim, fill: int) -> Value:
     """The coordinates of the first `count` elements that are not zero, and then `fill`."""
     tape = call.tape
@@ -18,7 +15,7 @@ def nonzero(call: Call, x: Value, count: Dim, fill: int) -> Value:
     return tape.value(slot, [count, x.rank], 1)
 
 
-@kind
+@register_rule
 def histogram(call: Call, x: Value, bins: int, low: float, high: float) -> Value:
     """Counts in equal bins from `low` to `high`, or over each sample's own range if those are equal."""
     tape = call.tape

@@ -7,12 +7,23 @@ is the same in every sample, the batch is sliced. Where it is not, as in `x[...,
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from anybatch._exact._kinds import Call, kind
+from anybatch._exact._ir import (
+    BATCH,
+    ROWS,
+    UNIT,
+    Call,
+    Dim,
+    Expr,
+    PerSample,
+    Tape,
+    Value,
+    form,
+    padded,
+    per_sample,
+    register_rule,
+)
 from anybatch._exact._rules._axes import squeeze
 from anybatch._exact._rules._lengths import checked_length, smaller
-from anybatch._exact._steps import ROWS, Each, each, padded
-from anybatch._exact._symbols import BATCH, UNIT, Dim, Expr
-from anybatch._exact._tape import Tape, Value, form
 
 Entry = int | Expr | slice | None
 WHOLE = slice(None)
@@ -113,27 +124,29 @@ def _shape(entries: Sequence[Entry], spans: Sequence[Span]) -> list[Dim]:
 
 def _read(tape: Tape, x: Value, entries: Sequence[Entry], spans: Sequence[Span]) -> Value:
     keeps_first = bool(entries) and isinstance(entries[0], slice) and spans[0].length == 1
-    lead = form(x) if keeps_first else 1
+    offset = form(x) if keeps_first else 1
     # A shared table is cut before it is spread, or its gradient would be as large as a table for each sample.
-    slot = x.slot if x.shared else tape.tensor(x, lead)
-    if x.shared and lead:
+    slot = x.slot if x.shared else tape.tensor(x, offset)
+    if x.shared and offset:
         slot = tape.emit("unsqueeze", slot, 0)
-    slot = tape.emit("getitem", slot, (WHOLE, *(span.physical() for span in spans[1 - lead :])))
+    slot = tape.emit("getitem", slot, (WHOLE, *(span.physical() for span in spans[1 - offset :])))
     for axis, span in enumerate(spans):
         if not span.is_view and not isinstance(span.start, Expr):
-            slot = tape.emit("fit", slot, axis + lead, padded(span.length))
+            slot = tape.emit("fit", slot, axis + offset, padded(span.length))
     if x.shared:
         slot = tape.emit("spread", slot, ROWS, 0)
     for axis, span in enumerate(spans):
         if isinstance(span.start, Expr):
-            slot = tape.emit("window", slot, axis + lead, each(span.start), span.step, padded(span.length))
+            slot = tape.emit(
+                "window", slot, axis + offset, per_sample(span.start), span.step, padded(span.length)
+            )
     if not all(isinstance(entry, slice) for entry in entries):
-        rest = [_role(entry, new=None, removed=0) for entry in entries[1 - lead :]]
+        rest = [_role(entry, new=None, removed=0) for entry in entries[1 - offset :]]
         slot = tape.emit("getitem", slot, (WHOLE, *rest))
     if all(span.is_view or not isinstance(span.length, Expr) for span in spans):
-        view = tape.view(x, slot, _shape(entries, spans), lead)
+        view = tape.view(x, slot, _shape(entries, spans), offset)
         return tape.by_position(view, x, provided=all(span.keeps_positions for span in spans))
-    return tape.value(slot, _shape(entries, spans), lead, elements=x.elements)
+    return tape.value(slot, _shape(entries, spans), offset, elements=x.elements)
 
 
 def _role(entry: Entry, *, new: int | None, removed: int | None) -> int | slice | None:
@@ -142,12 +155,12 @@ def _role(entry: Entry, *, new: int | None, removed: int | None) -> int | slice 
     return WHOLE if isinstance(entry, slice) else removed
 
 
-@kind
+@register_rule
 def read_slice(call: Call, x: Value, entries: Sequence[Entry]) -> Value:
     return _read(call.tape, x, entries, _spans(call.tape, x, entries))
 
 
-@kind
+@register_rule
 def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
     """Exactly `length` elements of one axis. Unlike a slice, it never clamps."""
     tape, size = call.tape, x.shape[axis]
@@ -163,7 +176,7 @@ def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
     return _read(tape, x, [WHOLE] * x.rank, spans)
 
 
-@kind
+@register_rule
 def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: Any) -> Value:
     """`x` with a number, a size or a tensor in the elements that the index picks."""
     tape = call.tape
@@ -179,36 +192,38 @@ def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: Any) -> V
         roles = [_role(entry, new=0, removed=None) for entry in entries]
         source = tape.emit("getitem", source, (WHOLE, *roles))
     elif isinstance(value, Expr):
-        source = tape.emit("numbers", Each(value), x.rank + 1, x.dtype, x.elements.device)
+        source = tape.emit("numbers", PerSample(value), x.rank + 1, x.dtype, x.elements.device)
     else:
         tape.require(isinstance(value, (int, float, complex)))
     views, windows = [WHOLE], []
     for axis, span in enumerate(spans, start=1):
         views.append(span.physical() if span.is_view else WHOLE)
         if not span.is_view:
-            windows.append((axis, each(span.start), each(span.length), span.step))
-    lead = 1 if x.shared else x.lead
-    slot = tape.emit("write_slice", tape.writable(x, lead), lead, tuple(views), windows, source)
-    return tape.value(slot, x.shape, lead, fresh=True, elements=x.elements)
+            windows.append((axis, per_sample(span.start), per_sample(span.length), span.step))
+    offset = 1 if x.shared else x.lead
+    slot = tape.emit("write_slice", tape.writable(x, offset), offset, tuple(views), windows, source)
+    return tape.value(slot, x.shape, offset, fresh=True, elements=x.elements)
 
 
-@kind
+@register_rule
 def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
-    tape, lead = call.tape, form(x, axes=axes)
+    tape, offset = call.tape, form(x, axes=axes)
     ragged = x.ragged(axes)
-    slot = tape.tensor(x, lead)
+    slot = tape.tensor(x, offset)
     if len(ragged) < len(axes) or not axes:
-        slot = tape.emit("flip", slot, [axis + lead for axis in axes if axis not in ragged])
+        slot = tape.emit("flip", slot, [axis + offset for axis in axes if axis not in ragged])
     for axis in ragged:
-        slot = tape.emit("window", slot, axis + lead, each(x.shape[axis] - 1), -1, padded(x.shape[axis]))
-    return tape.value(slot, x.shape, lead, fresh=True)
+        slot = tape.emit(
+            "window", slot, axis + offset, per_sample(x.shape[axis] - 1), -1, padded(x.shape[axis])
+        )
+    return tape.value(slot, x.shape, offset, fresh=True)
 
 
-@kind
+@register_rule
 def roll(call: Call, x: Value, shifts: Sequence[Dim], axes: Sequence[int]) -> Value:
-    tape, lead = call.tape, form(x, axes=axes)
+    tape, offset = call.tape, form(x, axes=axes)
     tape.require(bool(axes) and 0 not in x.shape)
-    slot = tape.tensor(x, lead)
+    slot = tape.tensor(x, offset)
     for axis, shift in zip(axes, shifts):
-        slot = tape.emit("roll", slot, axis + lead, each(shift), each(x.shape[axis]))
-    return tape.value(slot, x.shape, lead, fresh=True)
+        slot = tape.emit("roll", slot, axis + offset, per_sample(shift), per_sample(x.shape[axis]))
+    return tape.value(slot, x.shape, offset, fresh=True)

@@ -4,26 +4,35 @@ No fill is sure to sort after all real elements, which may be infinite or NaN th
 kernel finds the order of the real elements alone, and the values are gathered by it.
 """
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._steps import FRAME, Key, Slot, each, padded
-from anybatch._exact._symbols import Dim, Expr
-from anybatch._exact._tape import Value, form
+from anybatch._exact._ir import (
+    FRAME,
+    Call,
+    Dim,
+    Expr,
+    HostKey,
+    Slot,
+    Value,
+    form,
+    padded,
+    per_sample,
+    register_rule,
+)
 
 
-@kind
+@register_rule
 def sort(call: Call, x: Value, axis: int, descending: bool, stable: bool) -> list[Value]:
     """The sorted values and their places, or the places alone if the function has one result."""
     tape = call.tape
-    lead = form(x, axes=[axis])
-    source = tape.tensor(x, lead)
+    offset = form(x, axes=[axis])
+    source = tape.tensor(x, offset)
     if x.ragged([axis]):
-        slot = tape.emit("ragged_sort", source, axis + lead, each(x.shape[axis]), descending)
+        slot = tape.emit("ragged_sort", source, axis + offset, per_sample(x.shape[axis]), descending)
     else:
-        slot = tape.emit("sort", source, axis + lead, descending, stable)
-    return _results(call, slot, list(x.shape), lead)
+        slot = tape.emit("sort", source, axis + offset, descending, stable)
+    return _results(call, slot, list(x.shape), offset)
 
 
-@kind
+@register_rule
 def top(call: Call, x: Value, axis: int, count: Dim, largest: bool, ordered: bool) -> list[Value]:
     """The `count` largest or smallest values, and their places."""
     tape, size = call.tape, x.shape[axis]
@@ -31,23 +40,23 @@ def top(call: Call, x: Value, axis: int, count: Dim, largest: bool, ordered: boo
     if not tape.at_least(count, 1):
         tape.require(tape.equal(count, 0))
         count = 0
-    lead = form(x, axes=[axis])
-    source = tape.tensor(x, lead)
+    offset = form(x, axes=[axis])
+    source = tape.tensor(x, offset)
     if isinstance(size, Expr) or isinstance(count, Expr):
-        keys = [Key(n) if isinstance(n, Expr) else None for n in (size, count)]
-        lengths = each(size), padded(count), FRAME, keys
-        slot = tape.emit("ragged_top", source, axis + lead, *lengths, largest, ordered)
+        keys = [HostKey(n) if isinstance(n, Expr) else None for n in (size, count)]
+        lengths = per_sample(size), padded(count), FRAME, keys
+        slot = tape.emit("ragged_top", source, axis + offset, *lengths, largest, ordered)
     else:
-        slot = tape.emit("top", source, axis + lead, count, largest, ordered)
+        slot = tape.emit("top", source, axis + offset, count, largest, ordered)
     shape = list(x.shape)
     if count != size:
         shape[axis] = count
-    return _results(call, slot, shape, lead)
+    return _results(call, slot, shape, offset)
 
 
-def _results(call: Call, slot: Slot, shape: list[Dim], lead: int) -> list[Value]:
+def _results(call: Call, slot: Slot, shape: list[Dim], offset: int) -> list[Value]:
     parts = call.tape.unpack(slot, 2)[-len(call.results) :]
     results = []
     for part, outcome in zip(parts, call.results):
-        results.append(call.tape.value(part, shape, lead, elements=outcome.elements))
+        results.append(call.tape.value(part, shape, offset, elements=outcome.elements))
     return results

@@ -13,12 +13,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anybatch._exact._kinds import Call, kind
-from anybatch._exact._probes import probed_range
+from anybatch._exact._ir import (
+    Call,
+    Dim,
+    Expr,
+    Tape,
+    Value,
+    apply,
+    form,
+    padded,
+    per_sample,
+    probed_range,
+    register_rule,
+)
 from anybatch._exact._rules._convolution import window_count
-from anybatch._exact._steps import each, padded
-from anybatch._exact._symbols import Dim, Expr, apply
-from anybatch._exact._tape import Tape, Value, form
 
 
 class Window(NamedTuple):
@@ -41,7 +49,7 @@ class Window(NamedTuple):
         return cls(size, stride, total // 2, total - total // 2)
 
 
-@kind
+@register_rule
 def windows(
     call: Call,
     x: Value,
@@ -68,24 +76,24 @@ def windows(
             before=_constant(tape, window.before), after=_constant(tape, window.after)
         )
 
-    lead = form(x)
+    offset = form(x)
     # Where nothing is added at the end, no real result reads the padding.
     reads_padding = [axis for axis, window in settled.items() if _overhangs(window)]
-    slot = tape.filled(x, lead, fill, reads_padding)
+    slot = tape.filled(x, offset, fill, reads_padding)
     sides = []
     moves = []
     for axis, window in settled.items():
         if isinstance(window.before, Expr) or isinstance(window.after, Expr):
-            moves.append((axis + lead, *_move(tape, window, shape[axis])))
+            moves.append((axis + offset, *_move(tape, window, shape[axis])))
             sides.append((0, 0))
         else:
             sides.append((int(window.before), int(window.after)))
     if moves:
         slot = tape.emit("shift_axes", slot, moves, fill)
-    slot = call.on_batch(slot, lead, sides, *args)
+    slot = call.on_batch(slot, offset, sides, *args)
     if math.isfinite(fill):
-        return tape.value(slot, shape, lead, bounded=True if args else None)
-    return tape.zeroed(tape.value(slot, shape, lead))
+        return tape.value(slot, shape, offset, bounded=True if args else None)
+    return tape.zeroed(tape.value(slot, shape, offset))
 
 
 def _overhangs(window: Window) -> bool:
@@ -107,4 +115,4 @@ def _move(tape: Tape, window: Window, count: Dim) -> tuple[Any, int, int, Any]:
     tape.require(least >= 0 and most - least <= max(window.size, window.stride))
     tape.require(tape.at_least(window.before, least) and tape.at_least(most, window.before))
     length = (count - 1) * window.stride + window.size
-    return each(window.before), least, most, padded(length)
+    return per_sample(window.before), least, most, padded(length)

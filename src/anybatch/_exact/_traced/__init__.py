@@ -12,7 +12,7 @@ A call goes through         _driver      plans for the samples        _plans    
                             _attempts    what to try next             _batch_sizes the symbols of a call
 """
 
-from anybatch._exact._traced._arrays import Arrays, DType, Length, LoopBody, Tensor
+from anybatch._exact._ir import Arrays, DType, Length, LoopBody, Tensor
 from anybatch._exact._traced._branches import switch
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._driver import Exact

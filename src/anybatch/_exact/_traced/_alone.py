@@ -7,7 +7,7 @@ import numpy as np
 
 from anybatch._core import BatchError
 from anybatch._exact._arguments import Arguments
-from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._outputs import Output, Outputs
 from anybatch._exact._traced._reader import Reader
 

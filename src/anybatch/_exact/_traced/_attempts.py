@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anybatch._core import BatchError
-from anybatch._exact._symbols import Expr, apply
-from anybatch._exact._traced._arrays import Length
+from anybatch._exact._ir import Expr, Length, apply
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import Guards, nearest_example
 from anybatch._exact._traced._operands import SAMPLES

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._symbols import Expr, symbol
-from anybatch._exact._traced._arrays import Arrays, Length, Tensor
+from anybatch._exact._ir import Arrays, Expr, Length, Tensor, symbol
 from anybatch._exact._traced._reader import InputAxis
 
 

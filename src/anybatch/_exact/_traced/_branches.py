@@ -4,19 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from anybatch._exact._spec import respec
-from anybatch._exact._tape import Declined
-from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._ir import Declined, Tensor, respec
 from anybatch._exact._traced._builder import Builder
-from anybatch._exact._traced._loops import own_spec
+from anybatch._exact._traced._loops import per_sample_spec
 from anybatch._exact._traced._operands import Computed, Known, Operand
 from anybatch._exact._traced._run_sizes import RunFrame
 
-Branch = Callable[[Builder, list[Operand]], Sequence[Operand]]
+BranchReader = Callable[[Builder, list[Operand]], Sequence[Operand]]
 
 
 def switch(
-    builder: Builder, index: Operand, branches: Sequence[Branch], operands: Sequence[Operand]
+    builder: Builder, index: Operand, branches: Sequence[BranchReader], operands: Sequence[Operand]
 ) -> list[Operand]:
     """`branches[index](builder, operands)`. The index is an integer without axes."""
     if isinstance(index, Known) and index.shared:
@@ -31,7 +29,7 @@ def switch(
     specs = []
     for column in zip(*results):
         spec = respec(column[0].spec, bounded=all(x.spec.bounded for x in column))
-        specs.append(spec if index.shared and all(x.shared for x in column) else own_spec(spec))
+        specs.append(spec if index.shared and all(x.shared for x in column) else per_sample_spec(spec))
     routines = []
     for inner, own in zip(inners, results):
         routines.append(inner.finish([inner.converted(x, spec) for x, spec in zip(own, specs)]))

@@ -16,13 +16,29 @@ from typing import Any
 import numpy as np
 
 from anybatch._exact import _rules as rules
-from anybatch._exact._kinds import Call, Outcome
-from anybatch._exact._lowering import Circumstances, Lowering, lower
-from anybatch._exact._spec import Elements, Padding, Spec, spec_of
-from anybatch._exact._steps import FRAME, Slot, map_arguments
-from anybatch._exact._symbols import BATCH, Dim, Expr, in_floating_point
-from anybatch._exact._tape import Declined, Tape, Value
-from anybatch._exact._traced._arrays import DType, Tensor
+from anybatch._exact._ir import (
+    BATCH,
+    FRAME,
+    Call,
+    Circumstances,
+    Declined,
+    Dim,
+    DType,
+    Elements,
+    Expr,
+    Lowering,
+    Outcome,
+    Padding,
+    Slot,
+    Spec,
+    Tape,
+    Tensor,
+    Value,
+    in_floating_point,
+    lower,
+    map_arguments,
+    spec_of,
+)
 from anybatch._exact._traced._guards import Guards
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._operands import Computed, Known, Operand
@@ -32,7 +48,7 @@ from anybatch._exact._traced._routine import Routine
 _HUGE = 1e30
 _FEW_ELEMENTS = 1 << 16
 
-Result = tuple[Sequence[Dim], DType]
+ResultType = tuple[Sequence[Dim], DType]
 """The shape and the type of a shared result."""
 
 
@@ -172,7 +188,7 @@ class Builder:
         self,
         function: Callable[..., Sequence[Tensor]],
         operands: Sequence[Operand],
-        results: Sequence[Result],
+        results: Sequence[ResultType],
         *,
         effect: bool = False,
         bounded: bool | None = None,

@@ -12,13 +12,13 @@ import numpy as np
 
 from anybatch._core import Array, BatchError, BatchWarning, first_few
 from anybatch._exact._arguments import Arguments
+from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._alone import run_alone
-from anybatch._exact._traced._arrays import Tensor
 from anybatch._exact._traced._batch_sizes import BatchSizes
-from anybatch._exact._traced._grouping import Group, Traces, grouped, with_own_shapes
-from anybatch._exact._traced._guards import failure
-from anybatch._exact._traced._outputs import Outputs, joined
-from anybatch._exact._traced._plans import Failure, Plan, Planner
+from anybatch._exact._traced._grouping import PlanCache, PlanGroup, group_by_plan, with_own_shapes
+from anybatch._exact._traced._guards import first_failed_guard
+from anybatch._exact._traced._outputs import Outputs, join_outputs
+from anybatch._exact._traced._plans import TraceFailure, TracePlan, TracePlanner
 from anybatch._exact._traced._reader import Reader
 from anybatch._exact._traced._runs import outputs_on_host, run_on_host, run_traced, traced_outputs
 
@@ -40,7 +40,7 @@ class Exact:
         self.warns = True
         self.fallbacks: list[str] = []
         """Why samples of the last call did not run as one batch."""
-        self._traces: dict[Hashable, Traces] = {}
+        self._traces: dict[Hashable, PlanCache] = {}
         self._warned: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ class Exact:
         parts = self._run_groups(arguments, sizes, real)
         if len(parts) == 1 and len(parts[0][0]) == sizes.rows:
             return parts[0][1]
-        return joined(self.reader.kernels, parts, sizes.rows)
+        return join_outputs(self.reader.kernels, parts, sizes.rows)
 
     def run_groups(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], real: Array
@@ -93,7 +93,7 @@ class Exact:
         arguments = Arguments(args, kwargs, arrays)
         return arguments, BatchSizes.of(arrays, arguments.batches, arguments.tables)
 
-    def _traces_for(self, arguments: Arguments, sizes: BatchSizes) -> Traces | None:
+    def _traces_for(self, arguments: Arguments, sizes: BatchSizes) -> PlanCache | None:
         own = self.reader.key(arguments)
         if own is None:
             return None
@@ -105,18 +105,18 @@ class Exact:
                 (x.dtype, table is None, len(x.shape) if has_free_sizes else arrays.static_shape(x)[1:])
             )
         key = own, arguments.key, tuple(forms), sizes.on_host
-        traces = self._traces.pop(key, None) or Traces()
+        traces = self._traces.pop(key, None) or PlanCache()
         self._traces[key] = traces
         for old in list(self._traces)[:-_KEPT_CALLS]:
             self._traces.pop(old, None)
         return traces
 
     def _run_traced(self, arguments: Arguments, sizes: BatchSizes, *, checks: bool) -> Outputs:
-        traces = self._traces_for(arguments, sizes) or Traces()
+        traces = self._traces_for(arguments, sizes) or PlanCache()
         if not traces.plans:
-            traces.plans.append(Planner(self.reader, arguments, sizes, pools=self.pools).for_any_sizes())
+            traces.plans.append(TracePlanner(self.reader, arguments, sizes, pools=self.pools).for_any_sizes())
         plan = traces.plans[0]
-        if isinstance(plan, Failure):
+        if isinstance(plan, TraceFailure):
             raise BatchError(
                 f"exact cannot run this model with traced sizes: {plan.reason}.\n"
                 "With the sizes on the host, outside of a compiled function, it runs such a model one sample at a time."
@@ -134,9 +134,9 @@ class Exact:
         if not real.any():
             return []
         traces = self._traces_for(arguments, sizes)
-        planner = Planner(self.reader, arguments, sizes, pools=self.pools)
-        groups = grouped(planner, traces or Traces(), sizes, real)
-        failed = [(rows, plan) for rows, plan in groups if isinstance(plan, Failure)]
+        planner = TracePlanner(self.reader, arguments, sizes, pools=self.pools)
+        groups = group_by_plan(planner, traces or PlanCache(), sizes, real)
+        failed = [(rows, plan) for rows, plan in groups if isinstance(plan, TraceFailure)]
         if self.strict and failed:
             rows, why = failed[0]
             raise BatchError(
@@ -147,14 +147,14 @@ class Exact:
         if self.reader.traces_each_shape:
             groups = with_own_shapes(planner, groups, sizes)
         parts = []
-        is_split = len(groups) > 1 or isinstance(groups[0][1], Failure)
+        is_split = len(groups) > 1 or isinstance(groups[0][1], TraceFailure)
         if is_split and self.pools:
             self._refuse_split_statistics(arguments, sizes, groups, reported)
-        alone = [row for rows, plan in groups if isinstance(plan, Failure) for row in rows.tolist()]
+        alone = [row for rows, plan in groups if isinstance(plan, TraceFailure) for row in rows.tolist()]
         for row, outputs in zip(alone, run_alone(self.reader, arguments, alone)):
             parts.append((np.array([row]), outputs))
         for rows, plan in groups:
-            if isinstance(plan, Failure):
+            if isinstance(plan, TraceFailure):
                 continue
             batches, tables, own_sizes = arguments.batches, arguments.tables, sizes
             if is_split:
@@ -183,7 +183,7 @@ class Exact:
 
     def _run_plan(
         self,
-        plan: Plan,
+        plan: TracePlan,
         batches: list[Tensor],
         tables: list[Any],
         shared: list[Tensor],
@@ -213,17 +213,17 @@ class Exact:
         return outputs_on_host(plan, results, sizes, real)
 
     def _refuse_split_statistics(
-        self, arguments: Arguments, sizes: BatchSizes, groups: list[Group], first: list[Group]
+        self, arguments: Arguments, sizes: BatchSizes, groups: list[PlanGroup], first: list[PlanGroup]
     ) -> None:
-        plans = [plan for _, plan in groups if isinstance(plan, Plan)]
+        plans = [plan for _, plan in groups if isinstance(plan, TracePlan)]
         is_pooled = any(plan.pooled_place is not None for plan in plans)
         if not is_pooled and (len(plans) == len(groups) or not self.reader.takes_batch_statistics(arguments)):
             return
-        rows, plan = next((group for group in first if isinstance(group[1], Failure)), first[-1])
-        if isinstance(plan, Failure):
+        rows, plan = next((group for group in first if isinstance(group[1], TraceFailure)), first[-1])
+        if isinstance(plan, TraceFailure):
             reason = plan.reason
         else:
-            reason = f"they take another path at {failure(first[0][1].conditions, sizes.sample(rows[0]))}"
+            reason = f"they take another path at {first_failed_guard(first[0][1].conditions, sizes.sample(rows[0]))}"
         raise BatchError(
             "BatchNorm in training needs all the samples in one batch, but batch items "
             f"{first_few(rows.tolist())} cannot run in it: {reason}.\n"

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._probes import probe
-from anybatch._exact._symbols import Dim, Expr, Memo, apply, commuting, evaluate, substitute, symbols_in
+from anybatch._exact._ir import Dim, Expr, Memo, apply, evaluate, min_or_max, probe, substitute, symbols_in
 from anybatch._exact._traced._operands import SAMPLES, counts_samples, for_one_sample
 
 _LONGEST_EXAMPLE = 1 << 14
@@ -74,12 +73,12 @@ class Guards:
         """The maximum, in the simplest formula."""
         if self.is_never_negative(place, a - b):
             return a
-        return b if self.is_never_negative(place, b - a) else commuting(np.maximum, a, b)
+        return b if self.is_never_negative(place, b - a) else min_or_max(np.maximum, a, b)
 
     def smaller(self, place: object, a: Dim, b: Dim) -> Dim:
         if self.is_never_negative(place, b - a):
             return a
-        return b if self.is_never_negative(place, a - b) else commuting(np.minimum, a, b)
+        return b if self.is_never_negative(place, a - b) else min_or_max(np.minimum, a, b)
 
     def holds(self, place: object, test: Callable[..., Any], *args: Any) -> bool:
         """Test sizes on the example, and keep the trace to samples for which the answer is the same."""
@@ -104,7 +103,7 @@ class Guards:
         return False
 
 
-def passes(conditions: Mapping[Expr, Guard], values: Mapping[Expr, Any], count: int) -> Array:
+def passes_guards(conditions: Mapping[Expr, Guard], values: Mapping[Expr, Any], count: int) -> Array:
     """For each of `count` samples, whether it passes all guards. The values are arrays or numbers."""
     memo: Memo = dict(values)
     passed = np.ones(count, bool)
@@ -123,16 +122,18 @@ def nearest_example(
     for symbol in reversed(symbols_in([wanted])):
         alike = [other for other, length in example.items() if length == example[symbol]]
         for changed in ([symbol], alike):
-            found = lengths[passes(conditions, {**example, **dict.fromkeys(changed, lengths)}, len(lengths))]
+            found = lengths[
+                passes_guards(conditions, {**example, **dict.fromkeys(changed, lengths)}, len(lengths))
+            ]
             if found.size:
                 nearest = int(found[np.abs(found - example[symbol]).argmin()])
                 return {**example, **dict.fromkeys(changed, nearest)}
     return None
 
 
-def failure(conditions: Mapping[Expr, Guard], values: Mapping[Expr, int]) -> object:
+def first_failed_guard(conditions: Mapping[Expr, Guard], values: Mapping[Expr, int]) -> object:
     """The place of the first guard that one sample does not pass. None if it passes all."""
     for condition, guard in conditions.items():
-        if not passes({condition: guard}, values, 1)[0]:
+        if not passes_guards({condition: guard}, values, 1)[0]:
             return guard.place
     return None

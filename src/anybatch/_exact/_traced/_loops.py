@@ -11,12 +11,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from anybatch._exact import _rules as rules
-from anybatch._exact._kinds import Call
-from anybatch._exact._spec import Padding, Spec, respec, spec_of
-from anybatch._exact._steps import Slot
-from anybatch._exact._symbols import BATCH, Dim, Expr
-from anybatch._exact._tape import Declined, Value
-from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._ir import (
+    BATCH,
+    Call,
+    Declined,
+    Dim,
+    Expr,
+    Padding,
+    Slot,
+    Spec,
+    Tensor,
+    Value,
+    respec,
+    spec_of,
+)
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._operands import Computed, Operand
@@ -47,7 +55,7 @@ def scan(
     is_ragged = isinstance(length, Expr) or length is BATCH
     first = [builder.tensor(x) for x in carries]
     items = [_as_sequence(builder, x, length) for x in sequences]
-    specs = [x.spec if x.shared and not is_ragged else own_spec(x.spec) for x in first]
+    specs = [x.spec if x.shared and not is_ragged else per_sample_spec(x.spec) for x in first]
     pooled_before = len(builder.pooled_places)
     # A carry that starts as shared zeros is a sample's own after one step.
     while True:
@@ -65,7 +73,7 @@ def scan(
     if isinstance(length, Expr):
         operands.append(builder.apply(_real_steps, length, dtype=builder.arrays.asarray(True).dtype))
     stacked = [_stacked_spec(spec, length) for spec in routine.specs[len(specs) :]]
-    loop = _Loop(builder, routine, count, specs, [x.shared for x in items], length, reverse)
+    loop = _ScanStep(builder, routine, count, specs, [x.shared for x in items], length, reverse)
     results = builder.step(loop.run, operands, [*specs, *stacked], effect=routine.effect)
     return results[: len(specs)], results[len(specs) :]
 
@@ -79,7 +87,7 @@ def while_loop(
 ) -> list[Computed]:
     """The last carries. Each sample stops when `test(inner_builder, constants, carries)` is false for it."""
     first = [builder.tensor(x) for x in carries]
-    specs = [x.spec if x.shared else own_spec(x.spec) for x in first]
+    specs = [x.spec if x.shared else per_sample_spec(x.spec) for x in first]
     pooled_before = len(builder.pooled_places)
     while True:
         routine, wider = _read_body(
@@ -91,7 +99,7 @@ def while_loop(
             answer = tester.tensor(test(tester, own_constants, [tester.input(spec) for spec in specs]))
             if answer.shared or not any(spec.shared for spec in specs):
                 break
-            wider = [own_spec(spec) for spec in specs]
+            wider = [per_sample_spec(spec) for spec in specs]
         specs = wider
     if not answer.shared and len(builder.pooled_places) > pooled_before:
         raise Declined
@@ -124,7 +132,7 @@ def _kept(kernels: Kernels, takes_step: Tensor, new: list[Tensor], old: list[Ten
     return [kernels.arrays.where(kernels.column(takes_step, len(b.shape)), a, b) for a, b in zip(new, old)]
 
 
-def own_spec(spec: Spec) -> Spec:
+def per_sample_spec(spec: Spec) -> Spec:
     """That of such a tensor for each sample, in a form that any tensor of its shape can be given."""
     return respec(spec, shared=False, lead=1, padding=Padding.FINITE)
 
@@ -163,14 +171,14 @@ def _read_body(
     wider = []
     for spec, x in zip(specs, results):
         if spec.shared and not x.shared:
-            spec = own_spec(spec)
+            spec = per_sample_spec(spec)
         wider.append(respec(spec, bounded=spec.bounded and x.spec.bounded))
     if wider != [respec(spec) for spec in specs]:
         return None, wider
     results = [inner.converted(x, spec) for x, spec in zip(results, specs)]
     for output in outputs:
         x = inner.tensor(output)
-        results.append(x if x.shared and not is_ragged else inner.converted(x, own_spec(x.spec)))
+        results.append(x if x.shared and not is_ragged else inner.converted(x, per_sample_spec(x.spec)))
     return inner.finish(results), specs
 
 
@@ -182,7 +190,7 @@ def _stacked_spec(spec: Spec, length: Dim) -> Spec:
     )
 
 
-class _Loop:
+class _ScanStep:
     """The step that runs a loop on physical tensors."""
 
     def __init__(

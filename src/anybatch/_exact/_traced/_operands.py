@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._spec import Category, Spec
-from anybatch._exact._symbols import BATCH, Dim, Expr, substitute, symbol, symbols_in
-from anybatch._exact._traced._arrays import DType
+from anybatch._exact._ir import BATCH, Category, Dim, DType, Expr, Spec, substitute, symbol, symbols_in
 
 SAMPLES = symbol(-1)
 """The length of the batch axis."""

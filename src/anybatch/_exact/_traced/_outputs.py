@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._core import Array, BatchError, format_path
-from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._reader import Structure
 
@@ -53,7 +53,7 @@ class Outputs:
         return self.structure.rebuild(tensors)
 
 
-def joined(kernels: Kernels, parts: Sequence[tuple[Array, Outputs]], count: int) -> Outputs:
+def join_outputs(kernels: Kernels, parts: Sequence[tuple[Array, Outputs]], count: int) -> Outputs:
     """The outputs of some groups of rows as those of the batch. Rows that are in no group get zeros."""
     arrays = kernels.arrays
     first_rows, first = parts[0]

@@ -20,11 +20,22 @@ import numpy as np
 
 from anybatch._core import BatchError
 from anybatch._exact._arguments import Arguments
-from anybatch._exact._lowering import entering, leaving
-from anybatch._exact._probes import seems_to_rise, surely_nonnegative, surely_rises
-from anybatch._exact._spec import Padding, spec_of
-from anybatch._exact._symbols import BATCH, Dim, Expr, apply, substitute, symbols_in
-from anybatch._exact._tape import Declined
+from anybatch._exact._ir import (
+    BATCH,
+    Declined,
+    Dim,
+    Expr,
+    Padding,
+    apply,
+    entering,
+    leaving,
+    seems_to_rise,
+    spec_of,
+    substitute,
+    surely_nonnegative,
+    surely_rises,
+    symbols_in,
+)
 from anybatch._exact._traced._attempts import Attempt, with_a_doubt_assumed, with_last_guard_true
 from anybatch._exact._traced._batch_sizes import BatchSizes, limit_of
 from anybatch._exact._traced._builder import Builder
@@ -39,7 +50,7 @@ _ROUND_LENGTHS = (256, 32, 8)
 
 
 @dataclass(eq=False)
-class Plan:
+class TracePlan:
     """A lowered trace. The routine takes the batches and the shared arguments, and gives the outputs and the state."""
 
     conditions: dict[Expr, Guard]
@@ -54,7 +65,7 @@ class Plan:
 
 
 @dataclass(eq=False)
-class Failure:
+class TraceFailure:
     """Why samples that pass these guards have no plan."""
 
     conditions: dict[Expr, Guard]
@@ -62,30 +73,30 @@ class Failure:
     error: Exception
 
 
-class Planner:
+class TracePlanner:
     def __init__(self, reader: Reader, arguments: Arguments, sizes: BatchSizes, *, pools: bool) -> None:
         self._reader = reader
         self._arguments = arguments
         self._sizes = sizes
         self._pools = pools
 
-    def for_sample(self, row: int, fixed: frozenset[Expr]) -> Plan | Failure:
+    def for_sample(self, row: int, fixed: frozenset[Expr]) -> TracePlan | TraceFailure:
         return self._search(Attempt(self._sizes.sample(row), fixed), invents=False)
 
-    def for_any_sizes(self) -> Plan | Failure:
+    def for_any_sizes(self) -> TracePlan | TraceFailure:
         """For traced sizes. The first example is the padded input, with a round number for an unknown length."""
         first = self._from_example(_ROUND_LENGTHS[0])
         if all(isinstance(limit, int) for limit in self._sizes.limits.values()):
             return first
         # That number may be too long for the model, as for its table of positions.
         for length in _ROUND_LENGTHS[1:]:
-            if isinstance(first, Failure) and isinstance(first.error, Declined):
+            if isinstance(first, TraceFailure) and isinstance(first.error, Declined):
                 found = self._from_example(length)
-                if isinstance(found, Plan):
+                if isinstance(found, TracePlan):
                     return found
         return first
 
-    def _from_example(self, unknown_length: int) -> Plan | Failure:
+    def _from_example(self, unknown_length: int) -> TracePlan | TraceFailure:
         example = {}
         for size, limit in self._sizes.limits.items():
             example[size] = limit if isinstance(limit, int) else unknown_length
@@ -96,11 +107,11 @@ class Planner:
                 fixed.add(self._sizes.symbols[axis])
         first = self._search(Attempt(example, frozenset(fixed)), invents=True)
         for channels in self._possible_channels():
-            if isinstance(first, Plan) or isinstance(first.error, NoRule):
+            if isinstance(first, TracePlan) or isinstance(first.error, NoRule):
                 break
             if not channels <= fixed:
                 found = self._search(Attempt(example, channels | fixed, why=first.reason), invents=True)
-                if isinstance(found, Plan) or isinstance(found.error, NoRule):
+                if isinstance(found, TracePlan) or isinstance(found.error, NoRule):
                     return found
         return first
 
@@ -117,7 +128,7 @@ class Planner:
         yield frozenset(last)
         yield frozenset(first)
 
-    def _search(self, attempt: Attempt, *, invents: bool) -> Plan | Failure:
+    def _search(self, attempt: Attempt, *, invents: bool) -> TracePlan | TraceFailure:
         """With `invents`, the example is no real sample, and may be replaced by one that the model accepts."""
         failure = None
         asked: set[Expr] = set()
@@ -133,7 +144,7 @@ class Planner:
             except BatchError:
                 raise
             except Exception as error:
-                latest = Failure(guards.conditions, _reason(error, builder.place), error)
+                latest = TraceFailure(guards.conditions, _reason(error, builder.place), error)
             cause = latest.error
             if isinstance(cause, NoRule):
                 return latest
@@ -166,7 +177,7 @@ class Planner:
         assert failure is not None
         return failure
 
-    def _plan(self, builder: Builder, attempt: Attempt) -> Plan:
+    def _plan(self, builder: Builder, attempt: Attempt) -> TracePlan:
         arrays = builder.arrays
         batches = [self._input(builder, index) for index in range(len(self._arguments.batches))]
         shared = []
@@ -206,7 +217,7 @@ class Planner:
         for formula in padded:
             _guard_padded_length(builder.guards, formula)
         pooled_place = builder.pooled_places[0] if builder.pooled_places else None
-        return Plan(
+        return TracePlan(
             _open_conditions(builder.guards, builder.shortest),
             routine,
             reading,

@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from anybatch._core import Path, children, rebuild
+from anybatch._core import Path, TreeWalker
 from anybatch._exact._arguments import Arguments
-from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._operands import Computed, Operand
@@ -107,18 +107,18 @@ class Reader(ABC):
             found[path] = leaf
             return None
 
-        template = _map_leaves(without_array, output, ())
+        template = _OUTPUT_WALKER.map_with_paths(without_array, output)
         paths = list(found)
 
         def rebuilt(tensors: Sequence[Tensor]) -> Any:
             by_path = dict(zip(paths, tensors))
-            return _map_leaves(by_path.get, template, ())
+            return _OUTPUT_WALKER.map_with_paths(by_path.get, template)
 
         return list(found.values()), Structure(paths, rebuilt, others)
 
 
-def _map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path) -> Any:
-    inside = children(node, lists=True)
-    if inside is None:
-        return function(path, node)
-    return rebuild(node, {key: _map_leaves(function, item, (*path, key)) for key, item in inside.items()})
+class _OutputWalker(TreeWalker):
+    limits_depth = False
+
+
+_OUTPUT_WALKER = _OutputWalker()

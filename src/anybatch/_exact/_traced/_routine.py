@@ -3,11 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from anybatch._exact._forms import Form, in_form
-from anybatch._exact._passes import Wiring, prepare
-from anybatch._exact._program import Program
-from anybatch._exact._spec import Spec
-from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._codegen import BatchForm, StepProgram, Wiring, in_form, link_and_optimise
+from anybatch._exact._ir import Spec, Tensor
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._run_sizes import RunFrame, RunSizes
 
@@ -20,11 +17,11 @@ class Routine:
     ) -> None:
         self.specs = list(specs)
         """Those of its results."""
-        padded = tuple((in_form(lowering, Form.PADDED), operands) for lowering, operands in wiring)
-        steps = prepare(padded, inputs, outputs)
+        padded = tuple((in_form(lowering, BatchForm.PADDED), operands) for lowering, operands in wiring)
+        steps = link_and_optimise(padded, inputs, outputs)
         self.effect = any(step.effect for step in steps.steps)
         """Whether it must run even if nothing reads its results."""
-        self.program = Program(steps, None, _Speller(kernels))
+        self.program = StepProgram(steps, None, _Speller(kernels))
         self._function = self.program.own_function()
 
     def run(self, sizes: RunSizes, inputs: Sequence[Tensor]) -> list[Tensor]:

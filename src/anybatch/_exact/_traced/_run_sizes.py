@@ -14,9 +14,17 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from anybatch._core import Array
-from anybatch._exact._probes import seems_to_rise, surely_rises
-from anybatch._exact._symbols import Expr, Memo, evaluate, symbols_in
-from anybatch._exact._traced._arrays import Arrays, Length, Tensor
+from anybatch._exact._ir import (
+    Arrays,
+    Expr,
+    Length,
+    Memo,
+    Tensor,
+    evaluate,
+    seems_to_rise,
+    surely_rises,
+    symbols_in,
+)
 
 
 class RunSizes(ABC):

@@ -12,14 +12,12 @@ from typing import Any
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._spec import Spec
-from anybatch._exact._symbols import Dim, Expr, Memo, batch_axis, evaluate
-from anybatch._exact._traced._arrays import Tensor
+from anybatch._exact._ir import Dim, Expr, Memo, Spec, Tensor, batch_axis, evaluate
 from anybatch._exact._traced._batch_sizes import BatchSizes
-from anybatch._exact._traced._guards import Guard, failure
+from anybatch._exact._traced._guards import Guard, first_failed_guard
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._outputs import Output, Outputs
-from anybatch._exact._traced._plans import Plan
+from anybatch._exact._traced._plans import TracePlan
 from anybatch._exact._traced._run_sizes import HostSizes, TracedSizes, as_numbers
 
 _SHOWN = 5
@@ -33,7 +31,12 @@ _ADVICE = (
 
 
 def run_on_host(
-    kernels: Kernels, plan: Plan, batches: list[Tensor], shared: list[Tensor], sizes: BatchSizes, real: Array
+    kernels: Kernels,
+    plan: TracePlan,
+    batches: list[Tensor],
+    shared: list[Tensor],
+    sizes: BatchSizes,
+    real: Array,
 ) -> list[Tensor]:
     """The outputs and then the state. All real samples pass the plan's guards."""
     arrays = kernels.arrays
@@ -51,7 +54,7 @@ def run_on_host(
 
 def run_traced(
     kernels: Kernels,
-    plan: Plan,
+    plan: TracePlan,
     batches: list[Tensor],
     shared: list[Tensor],
     sizes: BatchSizes,
@@ -85,7 +88,7 @@ def run_traced(
     ], run_sizes
 
 
-def _checked(kernels: Kernels, plan: Plan, sizes: BatchSizes, real: Tensor) -> Tensor:
+def _checked(kernels: Kernels, plan: TracePlan, sizes: BatchSizes, real: Tensor) -> Tensor:
     arrays = kernels.arrays
     memo: Memo = {size: as_numbers(arrays, value) for size, value in sizes.values().items()}
     passes = real
@@ -113,7 +116,7 @@ def _refusal(
         values = dict(zip(order, lengths))
         if not any(values[size] for size in given):
             continue
-        place = failure(conditions, values | limits)
+        place = first_failed_guard(conditions, values | limits)
         if any(length > limit for length, limit in zip(lengths, limits.values())):
             place = f"the padded lengths {tuple(limits.values())}"
         if place is not None:
@@ -144,7 +147,7 @@ def _as_batch(kernels: Kernels, x: Tensor, spec: Spec, real: Tensor | None, refu
     return kernels.moved_axis(kernels.squeeze(x, axis + 1), 0, axis)
 
 
-def outputs_on_host(plan: Plan, results: Sequence[Tensor], sizes: BatchSizes, real: Array) -> Outputs:
+def outputs_on_host(plan: TracePlan, results: Sequence[Tensor], sizes: BatchSizes, real: Array) -> Outputs:
     memo: Memo = dict(sizes.columns)
 
     def table(lengths: Sequence[Dim]) -> Array:
@@ -158,7 +161,7 @@ def outputs_on_host(plan: Plan, results: Sequence[Tensor], sizes: BatchSizes, re
 
 
 def traced_outputs(
-    kernels: Kernels, plan: Plan, results: Sequence[Tensor], sizes: TracedSizes | None
+    kernels: Kernels, plan: TracePlan, results: Sequence[Tensor], sizes: TracedSizes | None
 ) -> Outputs:
     """With tables of shapes only if `sizes` is given."""
     arrays = kernels.arrays
@@ -174,7 +177,7 @@ def traced_outputs(
     return _outputs(plan, results, table)
 
 
-def _outputs(plan: Plan, results: Sequence[Tensor], table: Callable[[Sequence[Dim]], Tensor]) -> Outputs:
+def _outputs(plan: TracePlan, results: Sequence[Tensor], table: Callable[[Sequence[Dim]], Tensor]) -> Outputs:
     """Write the model's state, and give its outputs."""
     count = len(plan.reading.outputs)
     if plan.reading.write_state is not None:

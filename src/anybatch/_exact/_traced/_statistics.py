@@ -14,10 +14,7 @@ from dataclasses import replace
 from itertools import permutations
 
 from anybatch._exact import _rules as rules
-from anybatch._exact._spec import spec_of
-from anybatch._exact._symbols import BATCH, Dim, Expr, product, substitute
-from anybatch._exact._tape import Declined
-from anybatch._exact._traced._arrays import DType, Tensor
+from anybatch._exact._ir import BATCH, Declined, Dim, DType, Expr, Tensor, product, spec_of, substitute
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import NeedsConstants
 from anybatch._exact._traced._operands import SAMPLES, Computed, Known, Operand, Source, counts_samples

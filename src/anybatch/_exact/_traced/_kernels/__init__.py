@@ -2,10 +2,10 @@
 
 from anybatch._exact._traced._kernels._padding import Region
 from anybatch._exact._traced._kernels._reducing import ReducingKernels
-from anybatch._exact._traced._kernels._resampling import ResamplingKernels
+from anybatch._exact._traced._kernels._resampling import InterpolationKernels
 
 __all__ = ["Kernels", "Region"]
 
 
-class Kernels(ReducingKernels, ResamplingKernels):
+class Kernels(ReducingKernels, InterpolationKernels):
     """Each method is the kernel of its name. A framework adds those that its own functions do, such as `convolve`."""

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._traced._arrays import Length, Tensor
-from anybatch._exact._traced._kernels._padding import PaddingKernels, Size
+from anybatch._exact._ir import Length, Tensor
+from anybatch._exact._traced._kernels._padding import BasicKernels, SizeArgument
 
-Layout = Sequence[tuple[Size, Length]]
+AxisLengths = Sequence[tuple[SizeArgument, Length]]
 """Axes as (sizes, padded length)."""
 
 
-class MovingKernels(PaddingKernels):
+class MovingKernels(BasicKernels):
     def line(self, length: Length) -> Tensor:
         """0, 1, 2 ... as `[1, length]`. With `column(size, 2)` it makes indices for `take`."""
         return self.positions(2, 1, length)
@@ -29,14 +29,16 @@ class MovingKernels(PaddingKernels):
         shape[0], shape[axis] = self.arrays.shape(line)
         return self.arrays.reshape(line, shape)
 
-    def shift_axes(self, x: Tensor, moves: Sequence[tuple[int, Size, int, int, Length]], fill: Any) -> Tensor:
+    def shift_axes(
+        self, x: Tensor, moves: Sequence[tuple[int, SizeArgument, int, int, Length]], fill: Any
+    ) -> Tensor:
         """`shift` along each of some axes."""
         for move in moves:
             x = self.shift(x, *move, fill)
         return x
 
     def shift(
-        self, x: Tensor, axis: int, amount: Size, least: int, most: int, length: Length, fill: Any
+        self, x: Tensor, axis: int, amount: SizeArgument, least: int, most: int, length: Length, fill: Any
     ) -> Tensor:
         """Put from `least` to `most` fills in front of each sample. Choosing among slices beats gathering."""
         x = self.extend(x, [(axis, most, length + most - least)], fill)
@@ -49,24 +51,24 @@ class MovingKernels(PaddingKernels):
     def merge_axes(self, x: Tensor, groups: Sequence[Sequence[Length]]) -> Tensor:
         return self.arrays.reshape(x, [self.arrays.shape(x)[0], *map(math.prod, groups)])
 
-    def reflatten(self, x: Tensor, axis: int, before: Layout, after: Layout) -> Tensor:
+    def reflatten(self, x: Tensor, axis: int, before: AxisLengths, after: AxisLengths) -> Tensor:
         """Change what one axis is a flattening of."""
         place = self.line(math.prod([length for _, length in after]))
         rank = self.rebase(place, [length for _, length in after], [self.column(n, 2) for n, _ in after])
         index = self.rebase(rank, [self.column(n, 2) for n, _ in before], [length for _, length in before])
         return self.take(x, axis, index)
 
-    def rebase(self, index: Tensor, old: Sequence[Size], new: Sequence[Size]) -> Tensor:
+    def rebase(self, index: Tensor, old: Sequence[SizeArgument], new: Sequence[SizeArgument]) -> Tensor:
         """Read flat indices as digits for one shape, and flatten those for another."""
-        total: Size = 0
-        stride: Size = 1
+        total: SizeArgument = 0
+        stride: SizeArgument = 1
         for source, target in zip(old[:0:-1], new[:0:-1]):
             total = total + index % source * stride
             stride = stride * target
             index = index // source
         return total + index * stride
 
-    def own_indices(self, index: Tensor, sizes: Sequence[Size], lengths: Sequence[Length]) -> Tensor:
+    def own_indices(self, index: Tensor, sizes: Sequence[SizeArgument], lengths: Sequence[Length]) -> Tensor:
         """Turn flat indices into axes padded to `lengths` into flat indices into each sample's own `sizes`."""
         own = [self.column(size, len(index.shape)) for size in sizes]
         return self.cast(self.rebase(self.cast(index, self.arrays.index_dtype), lengths, own), index.dtype)
@@ -74,7 +76,7 @@ class MovingKernels(PaddingKernels):
     def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
         return self.arrays.concatenate(pieces, axis)
 
-    def close_gaps(self, x: Tensor, axis: int, pieces: Layout, length: Length) -> Tensor:
+    def close_gaps(self, x: Tensor, axis: int, pieces: AxisLengths, length: Length) -> Tensor:
         """Remove the padding between concatenated pieces. All but the last are listed."""
         place = index = self.line(length)
         end = 0
@@ -109,7 +111,14 @@ class MovingKernels(PaddingKernels):
         return x
 
     def pad_each(
-        self, x: Tensor, axis: int, before: Size, size: Size, length: Length, mode: str, number: Any
+        self,
+        x: Tensor,
+        axis: int,
+        before: SizeArgument,
+        size: SizeArgument,
+        length: Length,
+        mode: str,
+        number: Any,
     ) -> Tensor:
         """Beside the modes of `rules.pad`, it knows "symmetric", which repeats the edge when it reflects."""
         index = self.line(length) - self.column(before, 2)
@@ -125,26 +134,26 @@ class MovingKernels(PaddingKernels):
         index = self.larger(index, -index - edge)
         return self.take(x, axis, self.smaller(index, 2 * end - 2 + edge - index))
 
-    def window(self, x: Tensor, axis: int, start: Size, step: int, count: Length) -> Tensor:
+    def window(self, x: Tensor, axis: int, start: SizeArgument, step: int, count: Length) -> Tensor:
         return self.take(x, axis, self.line(count) * step + self.column(start, 2))
 
     def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self.arrays.flip(x, axes) if axes else x
 
-    def roll(self, x: Tensor, axis: int, shift: Size, size: Size) -> Tensor:
+    def roll(self, x: Tensor, axis: int, shift: SizeArgument, size: SizeArgument) -> Tensor:
         place = self.line(self.arrays.shape(x)[axis])
         return self.take(x, axis, (place - self.column(shift, 2)) % self.column(size, 2))
 
     def write_slice(
         self,
         x: Tensor,
-        lead: int,
+        offset: int,
         views: tuple[slice, ...],
-        windows: Sequence[tuple[int, Size, Size, int]],
+        windows: Sequence[tuple[int, SizeArgument, SizeArgument, int]],
         source: Any,
     ) -> Tensor:
         """`x` with `source` in `x[views]`, but along the axes of `windows` from each sample's (start, count, step)."""
-        target = x if lead else self.unsqueeze(x, 1)
+        target = x if offset else self.unsqueeze(x, 1)
         shape = self.arrays.shape(target)
         spans = list(windows)
         for axis, view in enumerate(views):
@@ -155,16 +164,16 @@ class MovingKernels(PaddingKernels):
         source = self.cast(source, x.dtype) if is_tensor else self.arrays.asarray(source, x.dtype)
         chosen = self.positions(len(shape), 0, 1) >= 0
         for axis, start, count, step in spans:
-            offset = self.line(shape[axis]) - self.column(start, 2)
-            inside = (offset >= 0) & (offset < self.column(count, 2) * step) & (offset % step < 1)
+            distance = self.line(shape[axis]) - self.column(start, 2)
+            inside = (distance >= 0) & (distance < self.column(count, 2) * step) & (distance % step < 1)
             chosen = chosen & self.along(inside, len(shape), axis)
             if is_tensor and self.arrays.static_shape(source)[axis] not in (0, 1):
-                source = self.take(source, axis, offset // step)
+                source = self.take(source, axis, distance // step)
         if is_tensor and 0 in self.arrays.static_shape(source):
             return x
         return self.arrays.reshape(self.arrays.where(chosen, source, target), self.arrays.shape(x))
 
-    def indices_within(self, index: Tensor, size: Size, length: Length, wraps: bool) -> Tensor:
+    def indices_within(self, index: Tensor, size: SizeArgument, length: Length, wraps: bool) -> Tensor:
         """Move an index that is outside its sample outside the padding too, so that it fails as it would alone."""
         index = self.cast(index, self.arrays.index_dtype)
         limit = self.column(size, len(index.shape))
@@ -198,7 +207,7 @@ class MovingKernels(PaddingKernels):
     def top(self, x: Tensor, axis: int, count: int, largest: bool, ordered: bool) -> list[Tensor]:
         return [self.arrays.narrow(part, axis, 0, count) for part in self.sort(x, axis, largest, True)]
 
-    def ragged_sort(self, x: Tensor, axis: int, size: Size, descending: bool) -> list[Tensor]:
+    def ragged_sort(self, x: Tensor, axis: int, size: SizeArgument, descending: bool) -> list[Tensor]:
         """A second stable sort moves the padding to the end, whatever its values are."""
         order = self.arrays.argsort(self.arrays.stop_gradient(x), axis, descending)
         is_padding = self.cast(order, self.arrays.index_dtype) >= self.column(size, len(x.shape))
@@ -210,7 +219,7 @@ class MovingKernels(PaddingKernels):
         self,
         x: Tensor,
         axis: int,
-        size: Size,
+        size: SizeArgument,
         count: Length,
         frame: object,
         keys: object,

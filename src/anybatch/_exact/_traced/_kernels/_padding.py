@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from anybatch._exact._traced._arrays import Arrays, DType, Length, Tensor
+from anybatch._exact._ir import Arrays, DType, Length, Tensor
 from anybatch._exact._traced._run_sizes import RunFrame
 
-Size = Tensor | int
+SizeArgument = Tensor | int
 """One number for each sample, or one for all."""
 
 
@@ -20,7 +20,7 @@ class Region(NamedTuple):
     """With sizes on the host, `frame.lengths(key)` gives the samples' lengths along each of the axes."""
 
 
-class PaddingKernels:
+class BasicKernels:
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
 
@@ -116,9 +116,9 @@ class PaddingKernels:
     def getitem(self, x: Any, index: Any) -> Tensor:
         return x[index]
 
-    def spread(self, x: Tensor, rows: Length, lead: int) -> Tensor:
+    def spread(self, x: Tensor, rows: Length, offset: int) -> Tensor:
         """A tensor that all samples share, seen once for each."""
-        return self.arrays.broadcast_to(x, [rows, *self.arrays.shape(x)[1 - lead :]])
+        return self.arrays.broadcast_to(x, [rows, *self.arrays.shape(x)[1 - offset :]])
 
     def unsqueeze(self, x: Tensor, axis: int) -> Tensor:
         shape = self.arrays.shape(x)
@@ -173,7 +173,9 @@ class PaddingKernels:
             number = self.arrays.asarray(number, dtype)
         return self.arrays.broadcast_to(number, shape)
 
-    def progression(self, start: Size, step: Size, count: Length, rows: Length, device: object) -> Tensor:
+    def progression(
+        self, start: SizeArgument, step: SizeArgument, count: Length, rows: Length, device: object
+    ) -> Tensor:
         line = self.positions(2, 1, count) * self.column(step, 2) + self.column(start, 2)
         return self.arrays.broadcast_to(line, [rows, count])
 
@@ -189,7 +191,7 @@ class PaddingKernels:
         diagonal = self.arrays.elementwise("equal", self.positions(3, 1, height), self.positions(3, 2, width))
         return self.arrays.broadcast_to(self.cast(diagonal, dtype), [rows, height, width])
 
-    def triangle(self, x: Tensor, diagonal: Size, upper: bool) -> Tensor:
+    def triangle(self, x: Tensor, diagonal: SizeArgument, upper: bool) -> Tensor:
         *_, height, width = self.arrays.shape(x)
         rank = len(x.shape)
         above = self.positions(rank, rank - 1, width) - self.positions(rank, rank - 2, height)

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._traced._arrays import DType, Length, Tensor
-from anybatch._exact._traced._kernels._padding import PaddingKernels, Region, Size
+from anybatch._exact._ir import DType, Length, Tensor
+from anybatch._exact._traced._kernels._padding import BasicKernels, Region, SizeArgument
 from anybatch._exact._traced._run_sizes import RunFrame
 
 
-class ReducingKernels(PaddingKernels):
-    def divided(self, total: Tensor, count: Size) -> Tensor:
+class ReducingKernels(BasicKernels):
+    def divided(self, total: Tensor, count: SizeArgument) -> Tensor:
         if self.arrays.is_array(count):
             count = self.column(self.cast(count, total.dtype), len(total.shape))
         return total / count
@@ -38,7 +38,9 @@ class ReducingKernels(PaddingKernels):
         is_fill = self.arrays.elementwise("equal", result, self.arrays.asarray(fill, result.dtype))
         return result * self.cast(self.arrays.where(is_fill, ratio, 1), result.dtype)
 
-    def ragged_mean(self, x: Tensor, axes: list[int], keepdim: bool, count: Size, dtype: DType) -> Tensor:
+    def ragged_mean(
+        self, x: Tensor, axes: list[int], keepdim: bool, count: SizeArgument, dtype: DType
+    ) -> Tensor:
         total = self.arrays.reduce(self.cast(x, self.arrays.widened(dtype)), "sum", axes, keepdim)
         return self.cast(self.divided(total, count), dtype)
 
@@ -63,7 +65,9 @@ class ReducingKernels(PaddingKernels):
             return self.arrays.reshape(index, [*shape[:first], *[1] * len(axes), *shape[end:]])
         return index
 
-    def centred(self, x: Tensor, real: Tensor | None, axes: list[int], count: Size) -> tuple[Tensor, Tensor]:
+    def centred(
+        self, x: Tensor, real: Tensor | None, axes: list[int], count: SizeArgument
+    ) -> tuple[Tensor, Tensor]:
         """`x` less its mean, with zeros in the padding; and the mean. Both are at least float32."""
         x = self.widened(x)
         if real is not None:
@@ -79,7 +83,7 @@ class ReducingKernels(PaddingKernels):
         x: Tensor,
         where: Region | None,
         axes: list[int],
-        count: Size,
+        count: SizeArgument,
         correction: float,
         keepdim: bool,
         root: bool,
@@ -116,7 +120,7 @@ class ReducingKernels(PaddingKernels):
         x: Tensor,
         where: Region | None,
         axes: list[int],
-        count: Size,
+        count: SizeArgument,
         eps: float,
         weight: Tensor | None,
         bias: Tensor | None,

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._traced._arrays import DType, Length, Tensor
+from anybatch._exact._ir import DType, Length, Tensor
 from anybatch._exact._traced._kernels._moving import MovingKernels
-from anybatch._exact._traced._kernels._padding import Size
+from anybatch._exact._traced._kernels._padding import SizeArgument
 
 
-class ResamplingKernels(MovingKernels):
+class InterpolationKernels(MovingKernels):
     def resample_axis(
         self,
         x: Tensor,
         axis: int,
-        sizes: Sequence[Size],
+        sizes: Sequence[SizeArgument],
         frame: object,
         keys: object,
         length: Length,
@@ -90,7 +90,14 @@ class ResamplingKernels(MovingKernels):
         return self.cast(self.widened(x) * factor, x.dtype)
 
     def pool_axis(
-        self, x: Tensor, axis: int, size: Size, wanted: Size, length: Length, width: Length, lowest: Any
+        self,
+        x: Tensor,
+        axis: int,
+        size: SizeArgument,
+        wanted: SizeArgument,
+        length: Length,
+        width: Length,
+        lowest: Any,
     ) -> Tensor:
         """Gather each output's window, and reduce the part that belongs to it: by a mean if `lowest` is None."""
         size, wanted = self.column(size, 2), self.column(wanted, 2)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from anybatch._exact._kinds import Outcome
-from anybatch._exact._spec import Padding, Spec, respec, spec_of
-from anybatch._exact._steps import Slot, Step
-from anybatch._exact._symbols import UNIT, Dim, Expr
-from anybatch._exact._tape import Tape, Value
+from anybatch._exact._ir._call import Outcome
+from anybatch._exact._ir._spec import Padding, Spec, respec, spec_of
+from anybatch._exact._ir._steps import Slot, Step
+from anybatch._exact._ir._symbols import UNIT, Dim, Expr
+from anybatch._exact._ir._tape import Tape, Value
 
 
 @dataclass(eq=False)

@@ -13,18 +13,24 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from anybatch._exact._forms import Form, in_form
-from anybatch._exact._lowering import Lowering, lower_plainly, value_of
-from anybatch._exact._passes import Wiring
-from anybatch._exact._spec import Spec, respec
-from anybatch._exact._steps import Slot
-from anybatch._exact._symbols import Expr, product
-from anybatch._exact._tape import Tape, Value
+from anybatch._exact._codegen import BatchForm, Wiring, in_form
+from anybatch._exact._ir import (
+    Expr,
+    Lowering,
+    Slot,
+    Spec,
+    Tape,
+    Value,
+    lower_plainly,
+    product,
+    respec,
+    value_of,
+)
 
 _WIDENS_MUCH = 8
 
 
-def stretches(wiring: Wiring, *, everything: bool) -> set[int]:
+def operations_to_pack(wiring: Wiring, *, everything: bool) -> set[int]:
     """The places of the operations to run packed. With `everything`, also where that does not pay."""
     makers = [place for place, (lowering, _) in enumerate(wiring) for _ in lowering.results]
     sources: dict[int, list[int]] = {}
@@ -71,7 +77,7 @@ def _width(spec: Spec) -> int:
     return math.prod(length for length in spec.shape if not isinstance(length, Expr))
 
 
-def packed(wiring: Wiring, outputs: Sequence[int], chosen: set[int]) -> tuple[Wiring, list[int]]:
+def pack_operations(wiring: Wiring, outputs: Sequence[int], chosen: set[int]) -> tuple[Wiring, list[int]]:
     """The operations with the chosen ones packed, and the new numbers of the outputs, which are padded."""
     rewired = _Rewired()
     for place, (lowering, operands) in enumerate(wiring):
@@ -94,13 +100,13 @@ class _Rewired:
         self._converted: dict[Hashable, int] = {}
 
     def add_padded(self, lowering: Lowering, operands: Sequence[int]) -> None:
-        self._add_old(in_form(lowering, Form.PADDED), [self._padded(number) for number in operands])
+        self._add_old(in_form(lowering, BatchForm.PADDED), [self._padded(number) for number in operands])
 
     def add_packed(self, lowering: Lowering, operands: Sequence[int]) -> None:
         numbers = []
         for number, spec, is_packed in zip(operands, lowering.operand_specs, lowering.packable):
             numbers.append(self._packed(number, spec, lowering) if is_packed else self._padded(number))
-        self._add_old(in_form(lowering, Form.PACKED), numbers)
+        self._add_old(in_form(lowering, BatchForm.PACKED), numbers)
 
     def output(self, number: int) -> int:
         """Unpacking lays the positions outermost, and a caller may count on `view`."""

@@ -107,7 +107,7 @@ def apply(function: Callable[..., Any], *args: Any, real: bool = False) -> Any:
     return _intern(function, args, real)
 
 
-def commuting(function: np.ufunc, a: Dim, b: Dim) -> Dim:
+def min_or_max(function: np.ufunc, a: Dim, b: Dim) -> Dim:
     """The minimum or the maximum, with a number last, so that both orders give one formula."""
     if not isinstance(a, Expr):
         a, b = b, a
@@ -258,16 +258,16 @@ def _over_constant(size: Expr, divisor: int) -> Dim:
 
 def _quotient(size: Dim, divisor: Expr) -> "Dim | None":
     """Polynomial long division, or None where it leaves a remainder."""
-    lead, weight = max(_terms(divisor).items(), key=lambda term: _order(term[0]))
+    leading, weight = max(_terms(divisor).items(), key=lambda term: _order(term[0]))
     quotient: Dim = 0
     for _ in range(64):
         if size == 0:
             return quotient
         factors, amount = max(_terms(size).items(), key=lambda term: _order(term[0]))
         left = list(factors)
-        if amount % weight or any(left.count(atom) < lead.count(atom) for atom in lead):
+        if amount % weight or any(left.count(atom) < leading.count(atom) for atom in leading):
             return None
-        for atom in lead:
+        for atom in leading:
             left.remove(atom)
         term = _polynomial({tuple(left): amount // weight})
         quotient, size = quotient + term, size - divisor * term

@@ -15,7 +15,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple
 from weakref import WeakValueDictionary
 
-from anybatch._exact._symbols import Dim, Expr
+from anybatch._exact._ir._symbols import Dim, Expr
 
 Category = Literal["bool", "int", "float", "complex"]
 

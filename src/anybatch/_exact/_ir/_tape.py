@@ -8,7 +8,7 @@ A rule for `x.amax(-1)`, with `x` of logical shape `[1, C, t]`:
 
 Rules keep three invariants:
 
-- The physical length of an axis depends on its formula alone (see `Padded`).
+- The physical length of an axis depends on its formula alone (see `PaddedLength`).
 - A rule that would read the padding fills it first, and leaves finite numbers there if it found them.
 - The gradient that arrives at padding is zero, unless the padding holds `ZEROS`. The step that wrote those drops it.
 
@@ -24,9 +24,19 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._spec import Category, Elements, Padding
-from anybatch._exact._steps import FRAME, ROWS, Each, Key, Padded, Slot, Spare, Step, padded
-from anybatch._exact._symbols import BATCH, UNIT, Dim, Expr, apply, product
+from anybatch._exact._ir._spec import Category, Elements, Padding
+from anybatch._exact._ir._steps import (
+    FRAME,
+    ROWS,
+    HostKey,
+    MayOverwrite,
+    PaddedLength,
+    PerSample,
+    Slot,
+    Step,
+    padded,
+)
+from anybatch._exact._ir._symbols import BATCH, UNIT, Dim, Expr, apply, product
 
 
 class Declined(Exception):
@@ -78,7 +88,7 @@ class Value:
 
 
 def form(*values: Value, axes: Iterable[int] = ()) -> int:
-    """The lead for an operation that works along `axes`: 0 if it leaves a first axis of length 1 alone."""
+    """The offset for an operation that works along `axes`: 0 if it leaves a first axis of length 1 alone."""
     return int(0 in axes or any(value.shape[:1] != (1,) for value in values))
 
 
@@ -170,7 +180,7 @@ class Tape:
         self,
         slot: Slot,
         shape: Sequence[Dim],
-        lead: int,
+        offset: int,
         *,
         fresh: bool = False,
         refillable: bool = False,
@@ -180,24 +190,24 @@ class Tape:
         """A result. Unless told, it has the elements of the operation's first result. `Slot` explains the flags."""
         slot.fresh |= fresh or refillable
         slot.refillable |= refillable
-        return Value(slot, tuple(shape), lead, elements or self._elements, bounded=bounded)
+        return Value(slot, tuple(shape), offset, elements or self._elements, bounded=bounded)
 
-    def view(self, base: Value, slot: Slot, shape: Sequence[Dim], lead: int) -> Value:
+    def view(self, base: Value, slot: Slot, shape: Sequence[Dim], offset: int) -> Value:
         """A result that holds the elements of `base`, with nothing but padding of `base` in its own padding."""
-        return Value(slot, tuple(shape), lead, base.elements, padding=base.padding, bounded=base.bounded)
+        return Value(slot, tuple(shape), offset, base.elements, padding=base.padding, bounded=base.bounded)
 
-    def tensor(self, value: Value, lead: int) -> Slot:
+    def tensor(self, value: Value, offset: int) -> Slot:
         """The physical tensor in the given form."""
         if value.shared:
-            return self.emit("spread", value.slot, ROWS, lead, reusable=True)
-        if value.lead == lead:
+            return self.emit("spread", value.slot, ROWS, offset, reusable=True)
+        if value.lead == offset:
             return value.slot
-        return self.emit("unsqueeze" if lead else "squeeze", value.slot, 1, reusable=True)
+        return self.emit("unsqueeze" if offset else "squeeze", value.slot, 1, reusable=True)
 
-    def writable(self, value: Value, lead: int) -> Slot:
+    def writable(self, value: Value, offset: int) -> Slot:
         """The physical tensor in memory that a step may overwrite. It is copied only if something else reads it."""
-        source = self.tensor(value, lead)
-        return self.emit("writable", source, Spare(source))
+        source = self.tensor(value, offset)
+        return self.emit("writable", source, MayOverwrite(source))
 
     def weight(self, value: Any) -> Any:
         """An argument that must be the same for all samples."""
@@ -205,24 +215,24 @@ class Tape:
             raise Declined
         return value.slot if isinstance(value, Value) else value
 
-    def region(self, value: Value, lead: int, axes: Sequence[int]) -> Slot:
+    def region(self, value: Value, offset: int, axes: Sequence[int]) -> Slot:
         """Where the physical tensor is real along some of its ragged axes."""
         sizes: list[Any] = [value.shape[axis] for axis in axes]
-        physical = tuple(axis + lead for axis in axes)
-        lengths = [*map(Each, sizes)], [*map(Padded, sizes)], FRAME, tuple(map(Key, sizes))
+        physical = tuple(axis + offset for axis in axes)
+        lengths = [*map(PerSample, sizes)], [*map(PaddedLength, sizes)], FRAME, tuple(map(HostKey, sizes))
         return self.emit(
-            "region", value.rank + lead, physical, *lengths, value.elements.device, reusable=True
+            "region", value.rank + offset, physical, *lengths, value.elements.device, reusable=True
         )
 
-    def filled(self, value: Value, lead: int, fill: Any, axes: Iterable[int] | None = None) -> Slot:
+    def filled(self, value: Value, offset: int, fill: Any, axes: Iterable[int] | None = None) -> Slot:
         """The physical tensor with `fill` in the padding of the given axes, or of all."""
         ragged = value.ragged(axes)
-        source = self.tensor(value, lead)
+        source = self.tensor(value, offset)
         if not ragged or (fill == 0 and value.padding is Padding.ZEROS):
             return source
-        where = self.region(value, lead, ragged)
+        where = self.region(value, offset, ragged)
         fill = bool(fill) if value.category == "bool" else fill
-        return self.emit("fill", source, where, fill, Spare(source), reusable=True, for_padding=True)
+        return self.emit("fill", source, where, fill, MayOverwrite(source), reusable=True, for_padding=True)
 
     def zeroed(self, value: Value) -> Value:
         """`value` with zeros in its padding, for a result whose padding may not be finite."""
@@ -237,12 +247,12 @@ class Tape:
         changed = [axis for axis in range(value.rank) if value.shape[axis] != shape[axis]]
         if not changed:
             return value
-        lead = form(value, axes=changed)
-        slot = self.tensor(value, lead)
+        offset = form(value, axes=changed)
+        slot = self.tensor(value, offset)
         for axis in changed:
             self.require(self.equal(value.shape[axis], shape[axis]))
-            slot = self.emit("fit", slot, axis + lead, padded(shape[axis]), reusable=True)
-        return self.view(value, slot, shape, lead)
+            slot = self.emit("fit", slot, axis + offset, padded(shape[axis]), reusable=True)
+        return self.view(value, slot, shape, offset)
 
     def fixed(self, value: Value, axes: Iterable[int]) -> Value:
         """`value` with constant lengths along axes that the model's weights determine."""

@@ -16,13 +16,22 @@ from typing import NamedTuple
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._backend import Backend, Rates
-from anybatch._exact._forms import Form
-from anybatch._exact._groups import Candidates
-from anybatch._exact._lowering import Lowering
-from anybatch._exact._sizes import Sizes
-from anybatch._exact._steps import Each, Key, Padded, arguments_of
-from anybatch._exact._symbols import Dim, Expr, Memo, evaluate, symbols_in
+from anybatch._exact._codegen import BatchForm
+from anybatch._exact._ir import (
+    Dim,
+    Expr,
+    HostKey,
+    Lowering,
+    Memo,
+    PaddedLength,
+    PerSample,
+    arguments_of,
+    evaluate,
+    symbols_in,
+)
+from anybatch._exact._scheduling._backend import ExactBackend, Rates
+from anybatch._exact._scheduling._groups import Candidates
+from anybatch._exact._scheduling._sizes import SampleSizes
 
 Extent = tuple[Expr, ...]
 
@@ -73,7 +82,7 @@ class _Terms(NamedTuple):
     tensor_counts: Array
 
 
-class Loop(NamedTuple):
+class LoopCost(NamedTuple):
     fixed: float
     """The seconds for each run, of one sample or of many."""
     work: float
@@ -83,22 +92,24 @@ class Loop(NamedTuple):
 
 
 class Costs:
-    def __init__(self, forms: Mapping[Form, Iterable[Lowering]], rates: Rates, backend: Backend) -> None:
+    def __init__(
+        self, forms: Mapping[BatchForm, Iterable[Lowering]], rates: Rates, backend: ExactBackend
+    ) -> None:
         self.rates, self.forms = rates, list(forms)
         tallies = {form: _total(lowerings, rates, backend) for form, lowerings in forms.items()}
         self._extents = list(dict.fromkeys(term[0] for tally in tallies.values() for term in tally.seconds))
         self.symbols = symbols_in(formula for tally in tallies.values() for formula in tally.formulas)
         self._terms = {form: self._as_arrays(tally) for form, tally in tallies.items()}
         # Kernels are set up only for new shapes. That speaks against more groups, and is too unsure to decide a form.
-        self._setup = tallies[Form.PADDED].setup + _TO_SET_UP_A_GROUP
+        self._setup = tallies[BatchForm.PADDED].setup + _TO_SET_UP_A_GROUP
 
-    def measure(self, sizes: Sizes) -> tuple[Array, Array]:
+    def measure(self, sizes: SampleSizes) -> tuple[Array, Array]:
         """The symbols and the extents, with a column for each sample and a last one for the padded input."""
         count = len(sizes.rows) + 1
         lengths = np.array([sizes.values(symbol) for symbol in self.symbols]).reshape(-1, count)
         return lengths, self._evaluate(sizes.memo, count)
 
-    def seconds(self, groups: Candidates, forms: Sequence[Form]) -> tuple[Array, Array]:
+    def seconds(self, groups: Candidates, forms: Sequence[BatchForm]) -> tuple[Array, Array]:
         """A `Price` with a row for each form. A group that overflows the cache may do better in several runs."""
         places = self._places(groups)
         as_it_is, at_best = np.empty((2, len(forms), len(groups.counts)))
@@ -106,7 +117,7 @@ class Costs:
             terms = self._terms[form]
             once = terms.fixed + self._setup
             seconds = once + terms.seconds @ places
-            if form is Form.UNPADDED:
+            if form is BatchForm.UNPADDED:
                 seconds[~groups.is_even] = math.inf
             as_it_is[row] = at_best[row] = seconds
             sizes = terms.tensor_bytes * places[terms.tensor_places]
@@ -118,12 +129,12 @@ class Costs:
                 at_best[row] += np.minimum(spilled, (runs - 1) * once)
         return as_it_is, at_best
 
-    def looped(self, extents: Array) -> Loop:
+    def looped(self, extents: Array) -> LoopCost:
         """For samples that run one at a time. `extents` has a column for each."""
-        terms, totals = self._terms[Form.UNPADDED], extents.sum(axis=1)
+        terms, totals = self._terms[BatchForm.UNPADDED], extents.sum(axis=1)
         padded, _, once = terms.seconds.reshape(len(_Paid), -1)
         largest = (terms.tensor_bytes[:, 0] * totals[terms.tensor_places]).max(initial=0)
-        return Loop(
+        return LoopCost(
             terms.fixed + float(once @ totals) / extents.shape[1], float(padded @ totals), float(largest)
         )
 
@@ -154,14 +165,14 @@ class Costs:
         return _Terms(tally.fixed, seconds, places, sizes, np.array(list(tally.tensors.values())))
 
 
-def _total(lowerings: Iterable[Lowering], rates: Rates, backend: Backend) -> _Tally:
+def _total(lowerings: Iterable[Lowering], rates: Rates, backend: ExactBackend) -> _Tally:
     total = _Tally()
     for lowering, times in Counter(lowerings).items():
         total.add(_tally(lowering, rates, backend), times)
     return total
 
 
-def _tally(lowering: Lowering, rates: Rates, backend: Backend) -> _Tally:
+def _tally(lowering: Lowering, rates: Rates, backend: ExactBackend) -> _Tally:
     tally, paid = _Tally(), _Paid.REAL if lowering.is_packed else _Paid.PADDED
     is_differentiated = any(step.differentiated for step in lowering.steps)
     times = _WITH_BACKWARD if is_differentiated else 1
@@ -191,7 +202,7 @@ def _tally(lowering: Lowering, rates: Rates, backend: Backend) -> _Tally:
         tally.seconds[extent, _Paid.ONCE] += times * count * rates.call
     for step in lowering.steps:
         tally.formulas.update(
-            item.size for item in arguments_of(step) if isinstance(item, (Each, Padded, Key))
+            item.size for item in arguments_of(step) if isinstance(item, (PerSample, PaddedLength, HostKey))
         )
     return tally
 

@@ -11,35 +11,31 @@ part, and is sent its part of the result.
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from anybatch._exact._backend import Backend, Physical, Speller
-from anybatch._exact._passes import Steps
-from anybatch._exact._sizes import Sizes
-from anybatch._exact._steps import FRAME, ROWS, Each, Key, Padded, Slot, Step, slots_read
-from anybatch._exact._symbols import Expr
-
-
-class Frame:
-    """The sizes of one run, for kernels that read them on the host."""
-
-    def __init__(self, sizes: Sizes, keys: list[Expr]) -> None:
-        self.rows = len(sizes.rows)
-        self._sizes, self._keys = sizes, keys
-
-    def lengths(self, key: int) -> list[int]:
-        return self._sizes.of_each(self._keys[key])
+from anybatch._exact._codegen._passes import StepList
+from anybatch._exact._codegen._target import CodeTarget
+from anybatch._exact._ir import (
+    FRAME,
+    ROWS,
+    Expr,
+    HostKey,
+    PaddedLength,
+    PerSample,
+    Slot,
+    Step,
+    Tensor,
+    slots_read,
+)
 
 
-class Program:
+class StepProgram:
     """Call `function(...)(*arguments(...))`, in the mode that the program was written for."""
 
-    def __init__(self, steps: Steps, mode: Hashable, backend: Speller, *, shares: bool = False) -> None:
+    def __init__(self, steps: StepList, mode: Hashable, backend: CodeTarget, *, shares: bool = False) -> None:
         self._backend = backend
         self.pauses = shares and any(step.pooled for step in steps.steps)
         """Whether it waits for the other groups at pooled steps."""
@@ -50,31 +46,21 @@ class Program:
         self._names = {ROWS: "rows", FRAME: "frame"}
         self.source = self._write(steps, mode)
         self._names.clear()
-        self._defined: dict[bool, Callable[..., list[Physical]]] = {}
+        self._defined: dict[bool, Callable[..., list[Tensor]]] = {}
 
-    def function(self, compiled: bool) -> Callable[..., list[Physical]]:
+    def function(self, compiled: bool) -> Callable[..., list[Tensor]]:
         if compiled not in self._defined:
             self._defined[compiled] = _define(self.source, tuple(self._functions), self._backend, compiled)
         return self._defined[compiled]
 
-    def own_function(self) -> Callable[..., list[Physical]]:
+    def own_function(self) -> Callable[..., list[Tensor]]:
         """The function, outside the cache that would keep alive whatever its steps hold."""
-        function: Callable[..., list[Physical]] = _define.__wrapped__(
+        function: Callable[..., list[Tensor]] = _define.__wrapped__(
             self.source, tuple(self._functions), self._backend, False
         )
         return function
 
-    def arguments(self, inputs: list[Physical], sizes: Sizes, backend: Backend) -> tuple[Any, ...]:
-        """All the sizes cross to the device in one copy."""
-        uploaded: list[Sequence[Physical]] = []
-        for table, dtype in (("ints", np.int64), ("reals", np.float64)):
-            values = [sizes.values(size)[:-1] for size in self.tables[table]]
-            uploaded.append(backend.upload(np.array(values, dtype)) if values else ())
-        padded = [sizes.padded(size) for size in self.tables["padded"]]
-        frame = Frame(sizes, list(self.tables["keys"]))
-        return inputs, self.constants, frame, frame.rows, *uploaded, padded
-
-    def _write(self, program: Steps, outer: Hashable) -> str:
+    def _write(self, program: StepList, outer: Hashable) -> str:
         for index, slot in enumerate(program.inputs):
             self._names[slot] = f"inputs[{index}]"
         reads = [list(slots_read(step)) for step in program.steps]
@@ -126,10 +112,10 @@ class Program:
         """Source code for an argument. Text and objects of the model's go in as constants, never as code."""
         if isinstance(arg, Slot):
             return self._names[arg]
-        if isinstance(arg, Key):
+        if isinstance(arg, HostKey):
             return str(self._place("keys", arg.size))
-        if isinstance(arg, (Each, Padded)):
-            table = "padded" if isinstance(arg, Padded) else "reals" if arg.size.real else "ints"
+        if isinstance(arg, (PerSample, PaddedLength)):
+            table = "padded" if isinstance(arg, PaddedLength) else "reals" if arg.size.real else "ints"
             return f"{table}[{self._place(table, arg.size)}]"
         if type(arg) in (list, tuple):
             items = "".join(f"{self._spell(item)}, " for item in arg)
@@ -154,7 +140,7 @@ class Program:
 
 
 @lru_cache(maxsize=128)
-def _define(source: str, functions: tuple[tuple[Any, bool], ...], backend: Speller, compiled: bool) -> Any:
+def _define(source: str, functions: tuple[tuple[Any, bool], ...], backend: CodeTarget, compiled: bool) -> Any:
     """Equal programs share one function, so that it is compiled once."""
     scope = dict(backend.namespace)
     for index, (function, host) in enumerate(functions):

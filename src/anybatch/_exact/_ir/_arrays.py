@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from anybatch._core import Array
-from anybatch._exact._spec import Category
+from anybatch._exact._ir._spec import Category
 
 Tensor: TypeAlias = Any
 """One of the framework's arrays. It has `dtype`, basic indexing and Python's operators."""

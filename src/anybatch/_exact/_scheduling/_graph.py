@@ -4,7 +4,7 @@ Usually that is once, when the model returns, and they all run as one program. A
 `Scope`, the samples that are still on the same path through the model. A scope that narrows takes its waiting
 operations with it, so nothing is computed for a sample that will run again.
 
-The reader holds a `Variable` for each tensor, and operations hold only its `Cell`. So when the model drops a
+The reader holds a `Variable` for each tensor, and operations hold only its `TensorCell`. So when the model drops a
 tensor, the graph can tell that no one will ask for it, and a program frees it or never computes it.
 """
 
@@ -15,28 +15,26 @@ from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import ref
 
-from anybatch._exact._backend import Backend, Physical
-from anybatch._exact._forms import Form
-from anybatch._exact._lowering import Lowering
-from anybatch._exact._passes import Wiring
-from anybatch._exact._routes import Estimate, RouteName, choose
-from anybatch._exact._running import programs_for
-from anybatch._exact._sizes import Rows, SizeTable
-from anybatch._exact._spec import Spec
+from anybatch._exact._codegen import BatchForm, Wiring
+from anybatch._exact._ir import Lowering, Spec, Tensor
+from anybatch._exact._scheduling._backend import ExactBackend
+from anybatch._exact._scheduling._routes import Estimate, RouteName, choose_route
+from anybatch._exact._scheduling._running import program_arguments, programs_for
+from anybatch._exact._scheduling._sizes import Rows, SizeTable
 
-Job = tuple[Callable[..., list[Physical]], tuple[Any, ...]]
-Jobs = Generator[Job, list[Physical], None]
+Job = tuple[Callable[..., list[Tensor]], tuple[Any, ...]]
+Jobs = Generator[Job, list[Tensor], None]
 """Yields each program for the caller to call, so that a compiler which wraps the caller sees only those."""
 
 
-class Cell:
+class TensorCell:
     """The place of a physical tensor, and the samples whose rows it has. A shared tensor has no rows."""
 
     __slots__ = ("rows", "spec", "tensor", "variable")
 
     def __init__(self, spec: Spec, variable: "Variable") -> None:
         self.spec, self.variable = spec, ref(variable)
-        self.tensor: Physical = None
+        self.tensor: Tensor = None
         self.rows: Rows | None = None
 
 
@@ -45,8 +43,8 @@ class Variable:
 
     __slots__ = ("__weakref__", "cell", "origin", "spec")
 
-    def __init__(self, spec: Spec, tensor: Physical = None, rows: Rows | None = None) -> None:
-        self.spec, self.cell = spec, Cell(spec, self)
+    def __init__(self, spec: Spec, tensor: Tensor = None, rows: Rows | None = None) -> None:
+        self.spec, self.cell = spec, TensorCell(spec, self)
         self.cell.tensor, self.cell.rows = tensor, rows
         self.origin: Any = None
         """The reader's note of what it was computed from."""
@@ -68,9 +66,9 @@ class Scope:
         return scope
 
 
-class Operation(NamedTuple):
-    operands: Sequence[Cell]
-    results: Sequence[Cell]
+class PendingOperation(NamedTuple):
+    operands: Sequence[TensorCell]
+    results: Sequence[TensorCell]
     lowering: Lowering
     scope: Scope
     checkpoint: Hashable
@@ -80,8 +78,8 @@ class Operation(NamedTuple):
 class Task:
     """Work that joins several scopes, and so belongs to no program."""
 
-    operands: list[Cell]
-    results: list[Cell]
+    operands: list[TensorCell]
+    results: list[TensorCell]
     effect = False
 
     def is_ready(self) -> bool:
@@ -92,37 +90,37 @@ class Task:
 
 
 class Graph:
-    def __init__(self, table: SizeTable, backend: Backend, route: RouteName) -> None:
+    def __init__(self, table: SizeTable, backend: ExactBackend, route: RouteName) -> None:
         self.table, self.backend, self.route = table, backend, route
         self.estimate = Estimate()
-        self.waiting: list[Operation | Task] = []
+        self.waiting: list[PendingOperation | Task] = []
 
     def add(self, lowering: Lowering, operands: Iterable[Variable], scope: Scope) -> list[Variable]:
         results = [Variable(spec) for spec in lowering.specs]
         cells = [variable.cell for variable in operands]
         made = [variable.cell for variable in results]
-        self.waiting.append(Operation(cells, made, lowering, scope, self.backend.checkpoint()))
+        self.waiting.append(PendingOperation(cells, made, lowering, scope, self.backend.checkpoint()))
         self.estimate.operations += 1
         return results
 
-    def tensor(self, cell: Cell, rows: Rows) -> Physical:
+    def tensor(self, cell: TensorCell, rows: Rows) -> Tensor:
         """The physical tensor of a cell that has been computed, for these of its samples."""
         if cell.rows is None or cell.rows == rows:
             return cell.tensor
         part = [cell.rows.index(row) for row in rows], self.table.of(rows).lengths(cell.spec)
         return self.backend.split(cell.tensor, [part])[0]
 
-    def rows_of(self, cell: Cell) -> Rows | None:
+    def rows_of(self, cell: TensorCell) -> Rows | None:
         """The samples that a cell has or will have, where that is known."""
         if cell.tensor is not None:
             return cell.rows
         return next((_rows_of(entry) for entry in reversed(self.waiting) if cell in entry.results), None)
 
-    def run_ahead(self, cells: Iterable[Cell]) -> Jobs:
+    def run_ahead(self, cells: Iterable[TensorCell]) -> Jobs:
         """Compute these cells alone, if that takes only operations that may run out of turn."""
         needed = {cell for cell in cells if cell.tensor is None}
-        chosen: list[Operation | Task] = []
-        others: list[Operation | Task] = []
+        chosen: list[PendingOperation | Task] = []
+        others: list[PendingOperation | Task] = []
         for entry in reversed(self.waiting):
             if needed.isdisjoint(entry.results):
                 others.append(entry)
@@ -136,7 +134,7 @@ class Graph:
 
     def run(self, *, compiled: bool = False) -> Jobs:
         """Run all that can run. What waits for samples that have not come yet stays."""
-        needed: set[Cell] = set()
+        needed: set[TensorCell] = set()
         chosen = []
         for entry in reversed(self.waiting):
             effect = entry.effect if isinstance(entry, Task) else entry.lowering.effect
@@ -146,17 +144,17 @@ class Graph:
         self.waiting = []
         yield from self._run(chosen[::-1], compiled)
 
-    def _run(self, entries: list[Operation | Task], compiled: bool) -> Jobs:
-        pieces: list[_Piece | Task] = []
+    def _run(self, entries: list[PendingOperation | Task], compiled: bool) -> Jobs:
+        pieces: list[_Segment | Task] = []
         # A compiler decides for itself what to compute again.
         for (rows, checkpoint), run in groupby(entries, partial(_piece_of, checkpoints=not compiled)):
             if rows is None:
                 pieces += [entry for entry in run if isinstance(entry, Task)]
             else:
-                operations = [entry for entry in run if isinstance(entry, Operation)]
-                pieces.append(_Piece(rows, operations, is_checkpointed=checkpoint is not None))
+                operations = [entry for entry in run if isinstance(entry, PendingOperation)]
+                pieces.append(_Segment(rows, operations, is_checkpointed=checkpoint is not None))
         del entries
-        readers: Counter[Cell] = Counter()
+        readers: Counter[TensorCell] = Counter()
         for reader in (*pieces, *self.waiting):
             readers.update(reader.operands)
         while piece := next((piece for piece in pieces if piece.is_ready()), None):
@@ -170,12 +168,12 @@ class Graph:
                     readers[cell] -= 1
                 else:
                     readers.pop(cell, None)
-        stuck: list[Operation | Task] = []
+        stuck: list[PendingOperation | Task] = []
         for piece in pieces:
             stuck += [piece] if isinstance(piece, Task) else piece.operations
         self.waiting[:0] = stuck
 
-    def _run_piece(self, piece: "_Piece", readers: Counter[Cell], compiled: bool) -> Jobs:
+    def _run_piece(self, piece: "_Segment", readers: Counter[TensorCell], compiled: bool) -> Jobs:
         outputs = []
         for number, cell in enumerate(piece.results):
             if cell in readers or cell.variable() is not None:
@@ -185,10 +183,10 @@ class Graph:
         inputs = [self.tensor(cell, piece.rows) for cell in piece.operands]
         if compiled:
             # Groups would be compiled again for each new number of them.
-            program = programs.program(Form.PADDED)
-            tensors = yield program.function(compiled), program.arguments(inputs, sizes, backend)
+            program = programs.program(BatchForm.PADDED)
+            tensors = yield program.function(compiled), program_arguments(program, inputs, sizes, backend)
         else:
-            route = choose(programs.costs(backend.rates()), sizes, self.route, self.estimate)
+            route = choose_route(programs.costs(backend.rates()), sizes, self.route, self.estimate)
             run = partial(programs.run, route, self.table, piece.rows)
             if piece.is_checkpointed:
                 run = partial(backend.checkpointed, run, [cell.spec.shared for cell in piece.operands])
@@ -197,14 +195,14 @@ class Graph:
             piece.results[number].tensor, piece.results[number].rows = tensor, piece.rows
 
 
-class _Piece:
+class _Segment:
     """Operations in a row for the same samples, which take one route."""
 
-    def __init__(self, rows: Rows, operations: list[Operation], *, is_checkpointed: bool) -> None:
+    def __init__(self, rows: Rows, operations: list[PendingOperation], *, is_checkpointed: bool) -> None:
         self.rows, self.operations, self.is_checkpointed = rows, operations, is_checkpointed
-        self.operands: list[Cell] = []
-        self.results: list[Cell] = []
-        numbers: dict[Cell, int] = {}
+        self.operands: list[TensorCell] = []
+        self.results: list[TensorCell] = []
+        numbers: dict[TensorCell, int] = {}
         wiring = []
         for operation in operations:
             for cell in operation.operands:
@@ -221,11 +219,11 @@ class _Piece:
         return all(cell.tensor is not None for cell in self.operands)
 
 
-def _rows_of(entry: Operation | Task) -> Rows | None:
+def _rows_of(entry: PendingOperation | Task) -> Rows | None:
     return None if isinstance(entry, Task) else entry.scope.outermost().rows
 
 
-def _piece_of(entry: Operation | Task, *, checkpoints: bool) -> tuple[Rows | None, Hashable]:
+def _piece_of(entry: PendingOperation | Task, *, checkpoints: bool) -> tuple[Rows | None, Hashable]:
     if isinstance(entry, Task):
         return None, None
     return entry.scope.outermost().rows, entry.checkpoint if checkpoints else None

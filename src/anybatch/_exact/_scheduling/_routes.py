@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._costs import Costs, Loop
-from anybatch._exact._forms import Form
-from anybatch._exact._groups import Candidates, candidate, tight_groups
-from anybatch._exact._sizes import Sizes
+from anybatch._exact._codegen import BatchForm
+from anybatch._exact._scheduling._costs import Costs, LoopCost
+from anybatch._exact._scheduling._groups import Candidates, candidate, tight_groups
+from anybatch._exact._scheduling._sizes import SampleSizes
 
 RouteName = Literal["fastest", "padded", "packed", "groups"]
 ROUTES: tuple[RouteName, ...] = get_args(RouteName)
@@ -19,14 +19,14 @@ _WORTH_A_CHANGE = 0.97
 """The costs are rough, so the batch stays as it came unless another route promises to take less than this part."""
 
 
-class Group(NamedTuple):
+class RouteGroup(NamedTuple):
     places: Sequence[int]
     """Its samples, by their places among those that run."""
-    form: Form
+    form: BatchForm
 
 
 class Route(NamedTuple):
-    groups: list[Group]
+    groups: list[RouteGroup]
     is_as_given: bool = False
     """Whether one group has all the samples, with the padding that they came with."""
     packs_everything: bool = False
@@ -49,29 +49,29 @@ class Estimate:
     largest: float = 0
     """The bytes of the largest tensor, without padding."""
 
-    def add(self, loop: Loop, samples: int) -> None:
+    def add(self, loop: LoopCost, samples: int) -> None:
         self.fixed += samples * loop.fixed
         self.shared += (samples - 1) * loop.fixed
         self.work += loop.work
         self.largest = max(self.largest, loop.largest)
 
 
-def choose(costs: Costs, sizes: Sizes, name: RouteName, estimate: Estimate) -> Route:
+def choose_route(costs: Costs, sizes: SampleSizes, name: RouteName, estimate: Estimate) -> Route:
     count = len(sizes.rows)
     lengths, extents = costs.measure(sizes)
     totals = extents[:, :-1].sum(axis=1)
     loop = costs.looped(extents[:, :-1])
     estimate.add(loop, count)
     if name == "padded":
-        return Route([Group(range(count), Form.PADDED)], is_as_given=True)
+        return Route([RouteGroup(range(count), BatchForm.PADDED)], is_as_given=True)
     if name == "packed":
-        return Route([Group(range(count), Form.PACKED)], is_as_given=True, packs_everything=True)
+        return Route([RouteGroup(range(count), BatchForm.PACKED)], is_as_given=True, packs_everything=True)
 
-    forms = [form for form in costs.forms if name == "fastest" or form is not Form.PACKED]
+    forms = [form for form in costs.forms if name == "fastest" or form is not BatchForm.PACKED]
     is_even = np.array([(lengths == lengths[:, -1:]).all()])
     as_given = Candidates(lengths[:, -1:], totals[:, None], np.array([count]), is_even)
     seconds, form = _best_form(costs, as_given, forms)
-    unchanged = Route([Group(range(count), form)], is_as_given=True)
+    unchanged = Route([RouteGroup(range(count), form)], is_as_given=True)
     is_near_the_limit = _WORTH_A_CHANGE * seconds <= loop.work + loop.fixed
     if name == "fastest" and (is_near_the_limit or costs.rates.keeps_shapes):
         return unchanged
@@ -84,13 +84,13 @@ def choose(costs: Costs, sizes: Sizes, name: RouteName, estimate: Estimate) -> R
     groups, total = [], 0.0
     for places in tight_groups(lengths, extents, price, must_split=name == "groups"):
         own, form = _best_form(costs, candidate(lengths[:, places], extents[:, places]), forms)
-        groups.append(Group(places.tolist(), form))
+        groups.append(RouteGroup(places.tolist(), form))
         total += own
     return Route(groups) if name == "groups" or total < _WORTH_A_CHANGE * seconds else unchanged
 
 
-def _best_form(costs: Costs, group: Candidates, forms: Sequence[Form]) -> tuple[float, Form]:
+def _best_form(costs: Costs, group: Candidates, forms: Sequence[BatchForm]) -> tuple[float, BatchForm]:
     if group.is_even[0]:
-        forms = [Form.UNPADDED]
+        forms = [BatchForm.UNPADDED]
     seconds = costs.seconds(group, forms)[0][:, 0]
     return float(seconds.min()), forms[int(seconds.argmin())]

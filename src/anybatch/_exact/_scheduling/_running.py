@@ -8,21 +8,23 @@ from collections.abc import Generator, Hashable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from anybatch._exact._backend import Backend, Physical, Rates
-from anybatch._exact._costs import Costs
-from anybatch._exact._forms import Form, in_form
-from anybatch._exact._packing import packed, stretches
-from anybatch._exact._passes import Wiring, prepare
-from anybatch._exact._program import Program
-from anybatch._exact._routes import Route
-from anybatch._exact._sizes import Rows, SizeTable
-from anybatch._exact._spec import Spec
+import numpy as np
+
+from anybatch._exact._codegen import BatchForm, StepProgram, Wiring, in_form, link_and_optimise
+from anybatch._exact._ir import Spec, Tensor
+from anybatch._exact._scheduling._backend import ExactBackend, Rates
+from anybatch._exact._scheduling._costs import Costs
+from anybatch._exact._scheduling._packing import operations_to_pack, pack_operations
+from anybatch._exact._scheduling._routes import Route
+from anybatch._exact._scheduling._sizes import HostFrame, Rows, SampleSizes, SizeTable
 
 
 class Programs:
     """All that has been made for one run of operations. Each is made when a route first needs it."""
 
-    def __init__(self, wiring: Wiring, outputs: tuple[int, ...], mode: Hashable, backend: Backend) -> None:
+    def __init__(
+        self, wiring: Wiring, outputs: tuple[int, ...], mode: Hashable, backend: ExactBackend
+    ) -> None:
         self._wiring, self._outputs, self._mode, self._backend = wiring, outputs, mode, backend
         operands: dict[int, Spec] = {}
         for lowering, numbers in wiring:
@@ -30,33 +32,35 @@ class Programs:
         self._input_specs = [operands[number] for number in sorted(operands, reverse=True) if number < 0]
         results = [spec for lowering, _ in wiring for spec in lowering.specs]
         self._output_specs = [results[number] for number in outputs]
-        self._programs: dict[Hashable, Program] = {}
+        self._programs: dict[Hashable, StepProgram] = {}
         self._costs: dict[Rates, Costs] = {}
 
-    def program(self, form: Form, *, shares: bool = False, packs_everything: bool = False) -> Program:
+    def program(
+        self, form: BatchForm, *, shares: bool = False, packs_everything: bool = False
+    ) -> StepProgram:
         key = form, shares, packs_everything
         if key not in self._programs:
             wiring, outputs = self._in_form(form, packs_everything)
-            steps = prepare(wiring, len(self._input_specs), outputs)
-            self._programs[key] = Program(steps, self._mode, self._backend, shares=shares)
+            steps = link_and_optimise(wiring, len(self._input_specs), outputs)
+            self._programs[key] = StepProgram(steps, self._mode, self._backend, shares=shares)
         return self._programs[key]
 
     def costs(self, rates: Rates) -> Costs:
         if rates not in self._costs:
-            forms = [Form.PADDED, Form.UNPADDED]
-            if stretches(self._wiring, everything=False):
-                forms.append(Form.PACKED)
+            forms = [BatchForm.PADDED, BatchForm.UNPADDED]
+            if operations_to_pack(self._wiring, everything=False):
+                forms.append(BatchForm.PACKED)
             lowerings = {form: [lowering for lowering, _ in self._in_form(form)[0]] for form in forms}
             self._costs[rates] = Costs(lowerings, rates, self._backend)
         return self._costs[rates]
 
-    def run(self, route: Route, table: SizeTable, rows: Rows, inputs: list[Physical]) -> list[Physical]:
+    def run(self, route: Route, table: SizeTable, rows: Rows, inputs: list[Tensor]) -> list[Tensor]:
         whole = table.of(rows)
         if route.is_as_given:
             program = self.program(route.groups[0].form, packs_everything=route.packs_everything)
-            return program.function(False)(*program.arguments(inputs, whole, self._backend))
+            return program.function(False)(*program_arguments(program, inputs, whole, self._backend))
         extents = [(range(len(rows)), whole.lengths(spec)) for spec in self._output_specs]
-        batches: list[Physical] = [None] * len(extents)
+        batches: list[Tensor] = [None] * len(extents)
         results = self._results(route, table, rows, inputs)
         for group in route.groups:
             parts = next(results)
@@ -66,8 +70,8 @@ class Programs:
         return batches
 
     def _results(
-        self, route: Route, table: SizeTable, rows: Rows, inputs: list[Physical]
-    ) -> Iterator[list[Physical]]:
+        self, route: Route, table: SizeTable, rows: Rows, inputs: list[Tensor]
+    ) -> Iterator[list[Tensor]]:
         groups = route.groups
         sizes = [table.of(tuple(rows[place] for place in group.places), tight=True) for group in groups]
         columns = []
@@ -81,7 +85,7 @@ class Programs:
         for index, group in enumerate(groups):
             program = self.program(group.form, shares=len(groups) > 1)
             parts = [column[index] for column in columns]
-            arguments = program.arguments(parts, sizes[index], self._backend)
+            arguments = program_arguments(program, parts, sizes[index], self._backend)
             result: Any = program.function(False)(*arguments)
             if program.pauses:
                 paused.append(result)
@@ -89,18 +93,36 @@ class Programs:
                 yield result
         yield from _in_step(paused)
 
-    def _in_form(self, form: Form, packs_everything: bool = False) -> tuple[Wiring, Sequence[int]]:
-        if form is Form.PACKED:
-            return packed(self._wiring, self._outputs, stretches(self._wiring, everything=packs_everything))
+    def _in_form(self, form: BatchForm, packs_everything: bool = False) -> tuple[Wiring, Sequence[int]]:
+        if form is BatchForm.PACKED:
+            return pack_operations(
+                self._wiring, self._outputs, operations_to_pack(self._wiring, everything=packs_everything)
+            )
         return tuple((in_form(lowering, form), numbers) for lowering, numbers in self._wiring), self._outputs
 
 
+def program_arguments(
+    program: StepProgram, inputs: list[Tensor], sizes: SampleSizes, backend: ExactBackend
+) -> tuple[object, ...]:
+    """The arguments of a program's function. All sizes of one dtype cross to the device in one copy."""
+    uploaded: list[Sequence[Tensor]] = []
+    for table, dtype in (("ints", np.int64), ("reals", np.float64)):
+        values = [sizes.values(size)[:-1] for size in program.tables[table]]
+        if values:
+            uploaded.append(backend.upload(np.array(values, dtype)))
+        else:
+            uploaded.append(())
+    padded = [sizes.padded(size) for size in program.tables["padded"]]
+    frame = HostFrame(sizes, list(program.tables["keys"]))
+    return inputs, program.constants, frame, frame.rows, *uploaded, padded
+
+
 @lru_cache(maxsize=512)
-def programs_for(wiring: Wiring, outputs: tuple[int, ...], mode: Hashable, backend: Backend) -> Programs:
+def programs_for(wiring: Wiring, outputs: tuple[int, ...], mode: Hashable, backend: ExactBackend) -> Programs:
     return Programs(wiring, outputs, mode, backend)
 
 
-def _in_step(runs: Sequence[Generator[Any, Any, list[Physical]]]) -> Iterator[list[Physical]]:
+def _in_step(runs: Sequence[Generator[Any, Any, list[Tensor]]]) -> Iterator[list[Tensor]]:
     """Take programs that pause from one pooled step to the next, and give the results of each."""
     replies: list[Any] = [None] * len(runs)
     while runs:

@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._symbols import Dim, Expr, Memo, evaluate, symbols_in
+from anybatch._exact._ir._symbols import Dim, Expr, Memo, evaluate, symbols_in
 
 _PROBES = 1024
 

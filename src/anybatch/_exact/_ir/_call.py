@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from anybatch._exact._spec import Elements
-from anybatch._exact._steps import Slot, map_arguments
-from anybatch._exact._tape import Tape
+from anybatch._exact._ir._spec import Elements
+from anybatch._exact._ir._steps import Slot, map_arguments
+from anybatch._exact._ir._tape import Tape
 
 RuleBody = TypeVar("RuleBody", bound=Callable[..., Any])
 
@@ -44,10 +44,10 @@ class Call:
         """A result in the type that the function gave the example."""
         return self.tape.emit("cast", slot, self.result.elements.dtype)
 
-    def on_batch(self, x: Slot, lead: int, *args: Any, **kwargs: Any) -> Slot:
+    def on_batch(self, x: Slot, offset: int, *args: Any, **kwargs: Any) -> Slot:
         """Call the function itself, which takes a batch axis first, with arguments that samples share."""
         args, kwargs = map_arguments(self.tape.weight, (args, kwargs))
-        if lead:
+        if offset:
             return self.tape.emit("folded", self.function, x, *args, **kwargs)
         return self.tape.emit(self.function, x, *args, **kwargs)
 
@@ -56,7 +56,7 @@ KINDS: dict[str, Callable[..., Any]] = {}
 """The rule of each kind, by name."""
 
 
-def kind(rule: RuleBody) -> RuleBody:
+def register_rule(rule: RuleBody) -> RuleBody:
     """Declare a kind by its rule, which takes the `Call` and the operands, and returns one `Value` or a list."""
     assert rule.__name__ not in KINDS
     KINDS[rule.__name__] = rule

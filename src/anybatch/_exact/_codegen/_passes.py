@@ -10,28 +10,27 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
-from anybatch._exact._lowering import Lowering
-from anybatch._exact._steps import Slot, Spare, Step, needed_for, renamed, slots_read
+from anybatch._exact._ir import Lowering, MayOverwrite, Slot, Step, live_steps, rename_slots, slots_read
 
 Wiring = tuple[tuple[Lowering, tuple[int, ...]], ...]
 """Operations with their operands. Results are numbered from 0 as they come, and inputs from -1 downward."""
 
 
 @dataclass(frozen=True)
-class Steps:
+class StepList:
     steps: list[Step]
     inputs: list[Slot]
     outputs: list[Slot]
 
 
-def prepare(wiring: Wiring, inputs: int, outputs: Sequence[int]) -> Steps:
+def link_and_optimise(wiring: Wiring, inputs: int, outputs: Sequence[int]) -> StepList:
     steps = link(wiring, inputs, outputs)
     for improve in (reuse_equal_steps, drop_unread_steps, find_spare_memory):
         steps = improve(steps)
     return steps
 
 
-def link(wiring: Wiring, count: int, outputs: Sequence[int]) -> Steps:
+def link(wiring: Wiring, count: int, outputs: Sequence[int]) -> StepList:
     """Lay the operations' steps end to end, each with variables of its own."""
     slots = {-1 - index: Slot() for index in range(count)}
     inputs, steps = list(slots.values()), []
@@ -39,19 +38,19 @@ def link(wiring: Wiring, count: int, outputs: Sequence[int]) -> Steps:
         names = {slot: slots[number] for slot, number in zip(lowering.operands, operands)}
         for step in lowering.steps:
             names[step.result] = copy(step.result)
-            steps.append(renamed(step, names))
+            steps.append(rename_slots(step, names))
         for result in lowering.results:
             slots[len(slots) - count] = names[result]
-    return Steps(steps, inputs, [slots[number] for number in outputs])
+    return StepList(steps, inputs, [slots[number] for number in outputs])
 
 
-def reuse_equal_steps(program: Steps) -> Steps:
+def reuse_equal_steps(program: StepList) -> StepList:
     """Make each mask once, and fill the padding of a tensor once for all its readers."""
     names: dict[Slot, Slot] = {}
     made: dict[Hashable, Slot] = {}
     steps = []
     for original in program.steps:
-        step = renamed(original, names)
+        step = rename_slots(original, names)
         if _writes_zeros(step) and step.args[0].unpacked:
             names[step.result] = step.args[0]
             continue
@@ -63,15 +62,15 @@ def reuse_equal_steps(program: Steps) -> Steps:
                 names[step.result] = first
                 continue
         steps.append(step)
-    return Steps(steps, program.inputs, [names.get(slot, slot) for slot in program.outputs])
+    return StepList(steps, program.inputs, [names.get(slot, slot) for slot in program.outputs])
 
 
-def drop_unread_steps(program: Steps) -> Steps:
-    return replace(program, steps=needed_for(program.outputs, program.steps))
+def drop_unread_steps(program: StepList) -> StepList:
+    return replace(program, steps=live_steps(program.outputs, program.steps))
 
 
-def find_spare_memory(program: Steps) -> Steps:
-    """Answer each `Spare`, so that fills and operations in place copy only what something else reads."""
+def find_spare_memory(program: StepList) -> StepList:
+    """Answer each `MayOverwrite`, so that fills and operations in place copy only what something else reads."""
     reads = [list(slots_read(step)) for step in program.steps]
     readers = Counter(chain(program.outputs, *reads))
     read_so_far: set[Slot] = set()
@@ -97,9 +96,11 @@ def _writes_zeros(step: Step) -> bool:
 
 
 def _answered(step: Step, spare: set[Slot]) -> Step:
-    if not any(isinstance(argument, Spare) for argument in step.args):
+    if not any(isinstance(argument, MayOverwrite) for argument in step.args):
         return step
-    args = [argument.slot in spare if isinstance(argument, Spare) else argument for argument in step.args]
+    args = [
+        argument.slot in spare if isinstance(argument, MayOverwrite) else argument for argument in step.args
+    ]
     return replace(step, args=tuple(args))
 
 

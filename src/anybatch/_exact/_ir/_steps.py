@@ -4,11 +4,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anybatch._exact._symbols import Dim, Expr
+from anybatch._exact._ir._symbols import Dim, Expr
 
 
 class Slot:
-    """A variable. It is assigned once, and nothing writes to its memory unless a `Spare` allows that."""
+    """A variable. It is assigned once, and nothing writes to its memory unless a `MayOverwrite` allows that."""
 
     fresh = False
     """Whether it owns its memory, and the step that made it needs that memory no more than the model's own would."""
@@ -18,33 +18,35 @@ class Slot:
     """Whether it was made from a packed tensor. Its padding then holds zeros, and passes no gradient."""
 
 
-ROWS, FRAME = Slot(), Slot()
-"""As arguments: the number of samples, and the `Frame` of this run."""
+ROWS = Slot()
+"""As an argument: the number of samples in the batch."""
+FRAME = Slot()
+"""As an argument: an object from which a kernel reads the sizes on the host, a `HostFrame` or a `RunFrame`."""
 
 
 @dataclass(frozen=True)
-class Each:
+class PerSample:
     """As an argument: a tensor with every sample's value of a formula."""
 
     size: Expr
 
 
 @dataclass(frozen=True)
-class Padded:
+class PaddedLength:
     """As an argument: the physical length for a formula, its largest value over the samples and the padded input."""
 
     size: Expr
 
 
 @dataclass(frozen=True)
-class Key:
+class HostKey:
     """As an argument: the number under which `Frame.lengths` gives a formula's values on the host."""
 
     size: Expr
 
 
 @dataclass(frozen=True)
-class Spare:
+class MayOverwrite:
     """As an argument: whether nothing else reads this variable's memory, so that the step may overwrite it."""
 
     slot: Slot
@@ -73,12 +75,12 @@ class Step:
     """The framework's settings when the model issued the operation, such as whether gradients are on."""
 
 
-def each(size: Any) -> Any:
-    return Each(size) if isinstance(size, Expr) else size
+def per_sample(size: Any) -> Any:
+    return PerSample(size) if isinstance(size, Expr) else size
 
 
 def padded(size: Dim) -> Any:
-    return Padded(size) if isinstance(size, Expr) else int(size)
+    return PaddedLength(size) if isinstance(size, Expr) else int(size)
 
 
 def map_arguments(function: Callable[[Any], Any], argument: Any) -> Any:
@@ -103,17 +105,17 @@ def slots_read(step: Step) -> Iterator[Slot]:
     return (leaf for leaf in arguments_of(step) if isinstance(leaf, Slot))
 
 
-def renamed(step: Step, names: Mapping[Slot, Any]) -> Step:
+def rename_slots(step: Step, names: Mapping[Slot, Any]) -> Step:
     def rename(argument: Any) -> Any:
-        if isinstance(argument, Spare):
-            return Spare(names.get(argument.slot, argument.slot))
+        if isinstance(argument, MayOverwrite):
+            return MayOverwrite(names.get(argument.slot, argument.slot))
         return names.get(argument, argument) if isinstance(argument, Slot) else argument
 
     args, kwargs = map_arguments(rename, (step.args, step.kwargs))
     return replace(step, args=args, kwargs=kwargs, result=names.get(step.result, step.result))
 
 
-def needed_for(results: Iterable[Slot], steps: Sequence[Step]) -> list[Step]:
+def live_steps(results: Iterable[Slot], steps: Sequence[Step]) -> list[Step]:
     """The steps that these results depend on, and those that must run anyway."""
     needed, kept = set(results), []
     for step in reversed(steps):

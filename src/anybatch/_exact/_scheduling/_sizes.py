@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._spec import Spec
-from anybatch._exact._symbols import Dim, Expr, Memo, evaluate, symbol
+from anybatch._exact._ir import Dim, Expr, Memo, Spec, evaluate, symbol
 
 Rows = tuple[int, ...]
 """Some samples, by their positions in the batch, in rising order."""
 
 
-class Sizes:
+class SampleSizes:
     """The sizes of some of the samples."""
 
     def __init__(self, rows: Rows) -> None:
@@ -59,7 +58,7 @@ class SizeTable:
     def __init__(self, count: int) -> None:
         self.rows: Rows = tuple(range(count))
         self._symbols: list[tuple[Expr, Array, int | None]] = []
-        self._subsets: dict[tuple[Rows, bool], Sizes] = {}
+        self._subsets: dict[tuple[Rows, bool], SampleSizes] = {}
 
     def add(
         self, lengths: Sequence[float], rows: Rows, padded: int | None = None, *, real: bool = False
@@ -71,12 +70,12 @@ class SizeTable:
         self._symbols.append((size, values, padded))
         return size
 
-    def of(self, rows: Rows, *, tight: bool = False) -> Sizes:
+    def of(self, rows: Rows, *, tight: bool = False) -> SampleSizes:
         """A part of the batch is padded only as far as its own samples need. With `tight`, so is the whole."""
         is_as_given = not tight and len(rows) == len(self.rows)
         sizes = self._subsets.get((rows, is_as_given))
         if sizes is None:
-            sizes = self._subsets[rows, is_as_given] = Sizes(rows)
+            sizes = self._subsets[rows, is_as_given] = SampleSizes(rows)
         while sizes.symbols < len(self._symbols):
             size, values, padded = self._symbols[sizes.symbols]
             own = values[list(rows)].tolist()
@@ -95,3 +94,14 @@ class SizeTable:
         if len(set(lengths)) == 1:
             return int(lengths[0])
         return self.add(lengths, rows)
+
+
+class HostFrame:
+    """The sizes of one run, for kernels that read them on the host."""
+
+    def __init__(self, sizes: SampleSizes, keys: list[Expr]) -> None:
+        self.rows = len(sizes.rows)
+        self._sizes, self._keys = sizes, keys
+
+    def lengths(self, key: int) -> list[int]:
+        return self._sizes.of_each(self._keys[key])

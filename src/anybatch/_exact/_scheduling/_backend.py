@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from anybatch._core import Array
+from anybatch._exact._codegen import CodeTarget
+from anybatch._exact._ir import Tensor
 
-Physical = Any
-"""One of the framework's arrays, with a row for each sample."""
 Portion = tuple[Sequence[int], Mapping[int, int]]
 """Some rows of a physical tensor, and a length for each of its ragged axes."""
 
@@ -40,43 +40,25 @@ class Effort(NamedTuple):
     """Seconds to prepare a kernel for a shape that is new, as that of a group nearly always is."""
 
 
-class Speller(Hashable, Protocol):
-    """What it takes to write steps as a function."""
-
-    kernels: Mapping[str, Callable[..., Any]]
-    """What each name that a rule emits does."""
-    namespace: Mapping[str, Any]
-    """The names that `spell_mode` uses."""
-
-    def spell_mode(self, mode: Any, outer: Any) -> str:
-        """The source of the context managers that lead from one mode to another."""
-
-    def method_name(self, function: Callable[..., Any]) -> str | None:
-        """The name of a function that is a method of arrays."""
-
-    def on_host(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, hidden from the framework's compiler."""
-
-
-class Backend(Speller, Protocol):
+class ExactBackend(CodeTarget, Protocol):
     def mode(self) -> Hashable:
         """The settings that change what an operation does, such as whether gradients are on."""
 
-    def upload(self, table: Array) -> Sequence[Physical]:
+    def upload(self, table: Array) -> Sequence[Tensor]:
         """Each row of a table on the device, without waiting for it."""
 
-    def split(self, tensor: Physical, parts: Sequence[Portion]) -> list[Physical]:
+    def split(self, tensor: Tensor, parts: Sequence[Portion]) -> list[Tensor]:
         """Parts of a batch that share no row, with their axes cut or padded with zeros to those lengths."""
 
-    def put(self, batch: Physical | None, part: Physical, rows: Sequence[int], whole: Portion) -> Physical:
+    def put(self, batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: Portion) -> Tensor:
         """The batch, with a part written to some rows. For None, a new one of zeros with the extent of `whole`."""
 
     def checkpoint(self) -> Hashable:
         """Something that names the checkpointed block which the model is in now. None outside of any."""
 
     def checkpointed(
-        self, run: Callable[[list[Physical]], list[Physical]], shared: Sequence[bool], inputs: list[Physical]
-    ) -> list[Physical]:
+        self, run: Callable[[list[Tensor]], list[Tensor]], shared: Sequence[bool], inputs: list[Tensor]
+    ) -> list[Tensor]:
         """`run(inputs)`, which keeps nothing for the backward pass and runs again in it."""
 
     def rates(self) -> Rates:

@@ -13,11 +13,20 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any
 
-from anybatch._exact._lowering import Lowering
-from anybatch._exact._steps import ROWS, Padded, Slot, Step, map_arguments, needed_for, renamed, slots_read
+from anybatch._exact._ir import (
+    ROWS,
+    Lowering,
+    PaddedLength,
+    Slot,
+    Step,
+    live_steps,
+    map_arguments,
+    rename_slots,
+    slots_read,
+)
 
 
-class Form(Enum):
+class BatchForm(Enum):
     """The values are places among the arguments of `Tape.either`."""
 
     PADDED = 0
@@ -25,29 +34,29 @@ class Form(Enum):
     PACKED = 2
 
 
-def in_form(lowering: Lowering, form: Form) -> Lowering:
+def in_form(lowering: Lowering, form: BatchForm) -> Lowering:
     found: Lowering | None = lowering.derived.get(form)
     if found is None:
         found = lowering.derived[form] = _in_form(lowering, form)
     return found
 
 
-def _in_form(lowering: Lowering, form: Form) -> Lowering:
+def _in_form(lowering: Lowering, form: BatchForm) -> Lowering:
     packed: set[Slot] = set()
-    if form is Form.PACKED:
+    if form is BatchForm.PACKED:
         packed.update(slot for slot, is_packed in zip(lowering.operands, lowering.packable) if is_packed)
     names: dict[Slot, Any] = {}
     steps = []
     for original in lowering.steps:
-        step = renamed(original, names)
+        step = rename_slots(original, names)
         reads_packed = not packed.isdisjoint(slots_read(step))
         if step.function == "either":
             chosen = names[step.result] = step.args[form.value]
             chosen.fresh |= step.result.fresh
             chosen.refillable |= step.result.refillable
-        elif step.for_padding and (form is Form.UNPADDED or reads_packed):
+        elif step.for_padding and (form is BatchForm.UNPADDED or reads_packed):
             names[step.result] = step.args[0]
-        elif step.function == "region" and form is Form.UNPADDED:
+        elif step.function == "region" and form is BatchForm.UNPADDED:
             names[step.result] = None
         elif reads_packed:
             packed.add(step.result)
@@ -55,12 +64,14 @@ def _in_form(lowering: Lowering, form: Form) -> Lowering:
         else:
             steps.append(step)
     results = [names.get(slot, slot) for slot in lowering.results]
-    return replace(lowering, steps=needed_for(results, steps), results=results, is_packed=form is Form.PACKED)
+    return replace(
+        lowering, steps=live_steps(results, steps), results=results, is_packed=form is BatchForm.PACKED
+    )
 
 
 def _on_positions(step: Step) -> Step:
     def for_one_position(argument: Any) -> Any:
-        if isinstance(argument, Padded):
+        if isinstance(argument, PaddedLength):
             return 1
         # Of these steps only a reshape names its rows.
         return -1 if argument is ROWS else argument

@@ -1,0 +1,22 @@
+"""What the code generator needs to know about a framework."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Protocol
+
+
+class CodeTarget(Hashable, Protocol):
+    """What it takes to write steps as a function."""
+
+    kernels: Mapping[str, Callable[..., Any]]
+    """What each name that a rule emits does."""
+    namespace: Mapping[str, Any]
+    """The names that `spell_mode` uses."""
+
+    def spell_mode(self, mode: Any, outer: Any) -> str:
+        """The source of the context managers that offset from one mode to another."""
+
+    def method_name(self, function: Callable[..., Any]) -> str | None:
+        """The name of a function that is a method of arrays."""
+
+    def on_host(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, hidden from the framework's compiler."""
