@@ -4,7 +4,7 @@
 import zlib  # noqa: F401
 from typing import TYPE_CHECKING
 
-from anybatch._core import BatchError, BatchWarning, Filler, lazy_exports
+from anybatch._core import BatchError, BatchWarning, Filler, Shapes, lazy_exports
 
 if TYPE_CHECKING:
     from anybatch import masked
@@ -51,6 +51,7 @@ __all__ = [
     "Patch",
     "PredictReport",
     "Report",
+    "Shapes",
     "Skipped",
     "Stack",
     "Stats",

@@ -1,4 +1,14 @@
-"""Dtypes by name, so that NumPy can copy the ones it does not have (bfloat16, float8) as raw bits."""
+"""Dtypes by name, for every framework.
+
+NumPy does all of the collator's copying, but it has no bfloat16 or float8. So a dtype is passed around as its name,
+and one that NumPy lacks is "raw": its bits are stored in an unsigned integer of the same width.
+
+    >>> storage_dtype("bfloat16")
+    dtype('uint16')
+    >>> bits = cast_exactly(np.array([1.5]), "bfloat16")
+    >>> bits.tolist(), decode_raw(bits, "bfloat16").tolist()
+    ([16320], [1.5])
+"""
 
 from functools import cache
 from typing import Any
@@ -8,30 +18,36 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_RAW = {"bfloat16": np.uint16, "float8": np.uint8, "complex32": np.uint32}
+_RAW_STORAGE = {"bfloat16": np.uint16, "float8": np.uint8, "complex32": np.uint32}
+_BFLOAT16_NAN = 0x7FC0
 
 
 def dtype_name(dtype: Any) -> str:
     """The name of a dtype of any framework, or of a string or Python type."""
     name = getattr(dtype, "name", None)
     if not isinstance(name, str):
-        name = np.dtype(dtype).name if isinstance(dtype, type) or hasattr(dtype, "dtype") else str(dtype)
+        if isinstance(dtype, type) or hasattr(dtype, "dtype"):
+            name = np.dtype(dtype).name
+        else:
+            name = str(dtype)
     if type(dtype).__name__ == "VarType":
         # Paddle 2.6 names float32 "FP32", and prints it as "paddle.float32".
         name = str(dtype)
     name = name.rpartition(".")[2].lower()
-    return name if is_raw_dtype(name) else np.dtype(name).name
+    if is_raw_dtype(name):
+        return name
+    return np.dtype(name).name
 
 
 @cache
 def is_raw_dtype(name: str) -> bool:
-    return name.partition("_")[0] in _RAW
+    return name.partition("_")[0] in _RAW_STORAGE
 
 
 @cache
 def storage_dtype(name: str) -> np.dtype[Any]:
     """The NumPy dtype that holds the bits of `name`."""
-    return np.dtype(_RAW.get(name.partition("_")[0], name))
+    return np.dtype(_RAW_STORAGE.get(name.partition("_")[0], name))
 
 
 @cache
@@ -58,20 +74,30 @@ def cast_exactly(array: Array, name: str) -> Array:
     if array.dtype.kind == "c" and dtype_kind(name) != "c":
         raise ValueError(f"complex numbers do not fit {name}")
     with np.errstate(all="ignore"):
-        result = _to_bfloat16(array) if name == "bfloat16" else array.astype(name)
-        if dtype_kind(name) in "fc":
-            lost = np.isinf(decode_raw(result, name)) & ~np.isinf(array)
-            if array.dtype.kind in "iu" and not holds_every(name, array.dtype.name):
-                # Compared as floats, an integer equals what it was rounded to.
-                floats = decode_raw(result, name).real
-                lost |= (floats.astype(array.dtype) != array) | (
-                    floats.astype(np.float64) >= _end(array.dtype)
-                )
+        if name == "bfloat16":
+            result = _to_bfloat16(array)
         else:
-            lost = (result != array) | (result.astype(array.dtype) != array)
-    if lost.any():
-        raise ValueError(f"{array[lost].flat[0]} does not fit {name}")
+            result = array.astype(name)
+        changed = _changed_by_cast(array, result, name)
+    if changed.any():
+        raise ValueError(f"{array[changed].flat[0]} does not fit {name}")
     return result
+
+
+def _changed_by_cast(array: Array, result: Array, name: str) -> Array:
+    """True where casting `array` to `result` did more than round a float."""
+    changed: Array
+    if dtype_kind(name) not in "fc":
+        changed = (result != array) | (result.astype(array.dtype) != array)
+        return changed
+    floats = decode_raw(result, name)
+    changed = np.isinf(floats) & ~np.isinf(array)
+    if array.dtype.kind in "iu" and not holds_every(name, array.dtype.name):
+        # Compared as floats, an integer equals what it was rounded to. So they are compared as integers.
+        changed |= floats.real.astype(array.dtype) != array
+        past_largest = float(np.iinfo(array.dtype).max + 1)
+        changed |= floats.real.astype(np.float64) >= past_largest
+    return changed
 
 
 def holds_every(floats: str, integers: str) -> bool:
@@ -80,12 +106,10 @@ def holds_every(floats: str, integers: str) -> bool:
     return bool(np.iinfo(integers).bits <= digits)
 
 
-def _end(integers: np.dtype[Any]) -> float:
-    """The first number past an integer dtype."""
-    return float(np.iinfo(integers).max + 1)
-
-
 def _to_bfloat16(array: Array) -> Array:
+    """The upper 16 bits of each float32, rounded to the nearest, with ties to even."""
     bits = array.astype(np.float32).view(np.uint32)
-    nearest_even = (bits + (((bits >> 16) & 1) + np.uint32(0x7FFF))) >> 16
-    return np.where(np.isnan(array), 0x7FC0, nearest_even).astype(np.uint16)
+    is_odd = (bits >> 16) & 1
+    rounded = (bits + (is_odd + np.uint32(0x7FFF))) >> 16
+    upper: Array = np.where(np.isnan(array), _BFLOAT16_NAN, rounded)
+    return upper.astype(np.uint16)

@@ -19,7 +19,8 @@ class BatchError(ValueError):
         # out, so that it reads the same with and without workers.
         trace, found, original = message.rpartition("\nanybatch.BatchError: ")
         if found and message.startswith("Caught BatchError "):
-            message, self.__cause__ = original.rstrip("\n"), _InWorker(trace)
+            message = original.rstrip("\n")
+            self.__cause__ = _InWorker(trace)
         super().__init__(message)
 
 
@@ -36,7 +37,9 @@ class BatchWarning(UserWarning):
 def first_few(items: Sequence[object], limit: int = 5) -> str:
     """List the first few items and count the rest."""
     shown = ", ".join(str(item) for item in items[:limit])
-    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+    if len(items) <= limit:
+        return shown
+    return f"{shown} and {len(items) - limit:,} more"
 
 
 def import_optional(module: str) -> ModuleType:

@@ -1,9 +1,9 @@
 """Public names that are imported on first use, which keeps imports and spawned workers quick.
 
 A first use can come from any thread. Python locks each module while it loads, and `import package.part` locks
-the part before the package, whose `__init__` asks for the part. Two threads that enter such a package by
-different doors wait for each other, and Python ends the wait by giving one of them half a module. PyTorch and
-SymPy have such packages too. So one thread at a time loads a public name.
+the part before the package, whose `__init__` asks for the part. So a thread that imports the package and one that
+imports the part wait for each other, and Python ends the wait by giving one of them half a module. PyTorch and
+SymPy have such packages too. For that reason, only one thread at a time loads a public name.
 
 Private packages do not take that lock. They are asked for names in the middle of an import, and a thread that
 waited there would hold a module that the lock's owner may need.
@@ -26,22 +26,29 @@ _loading = threading.RLock()
 def lazy_exports(
     package: str, names: Mapping[str, str], *, submodules: str = ""
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Build a package's `__getattr__` and `__dir__` from `{module: "its public names"}`."""
-    homes = {name: module for module, listed in names.items() for name in listed.split()}
+    """Build a package's `__getattr__` and `__dir__` from `{module: "its exported names"}`.
+
+    The package lists each name twice more: under `TYPE_CHECKING` for editors and mypy, and in `__all__`.
+    test_lazy_packages_list_the_same_names_everywhere keeps the three lists equal.
+    """
+    module_of = {}
+    for module_name, listed in names.items():
+        for name in listed.split():
+            module_of[name] = f"{package}.{module_name}"
     namespace = vars(sys.modules[package])
 
     def get(name: str) -> Any:
         if name in submodules.split():
             with _lock_for(package):
                 return import_module(f"{package}.{name}")
-        if name not in homes:
+        if name not in module_of:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         with _lock_for(package):
-            namespace[name] = getattr(import_module(f"{package}.{homes[name]}"), name)
+            namespace[name] = getattr(import_module(module_of[name]), name)
         # Names that are loaded by now appear too, for code that is run in `vars(package)`.
-        for other, home in homes.items():
+        for other, module_name in module_of.items():
             # One look-up, since a module leaves the table for a moment as another thread finishes loading it.
-            module = sys.modules.get(f"{package}.{home}")
+            module = sys.modules.get(module_name)
             if module is not None and other in vars(module):
                 namespace.setdefault(other, vars(module)[other])
         return namespace[name]

@@ -7,29 +7,32 @@ from functools import partial
 from typing import Any
 
 from anybatch._core._paths import PathSpec, parse_path
-from anybatch._core._tree import get_field
+from anybatch._core._tree import Tree, get_field
 
-InputSelector = PathSpec | Callable[[Any], Any] | None
+InputSelector = PathSpec | Callable[[Tree], Tree] | None
 """The part of a sample that the model gets: a path, a function of the sample, or None for all of it."""
 
 
-def read_inputs(samples: Any, inputs: InputSelector) -> Iterator[Any]:
+def read_inputs(samples: Any, inputs: InputSelector) -> Iterator[Tree]:
     """The model's input from each sample of a dataset or an iterable."""
-    if isinstance(samples, (Mapping, str)) or not (
-        isinstance(samples, Iterable) or hasattr(samples, "__len__")
-    ):
+    is_collection = isinstance(samples, Iterable) or hasattr(samples, "__len__")
+    if isinstance(samples, (Mapping, str)) or not is_collection:
         raise TypeError(
             f"samples must be a dataset, a list or an iterable of samples; got {type(samples).__name__}."
         )
-    # Paddle's datasets have an `__iter__` only if they are streams, and need not raise IndexError at the end.
-    stream = samples if isinstance(samples, Iterable) else map(samples.__getitem__, range(len(samples)))
-    if inputs is None or callable(inputs):
-        return iter(stream) if inputs is None else map(inputs, stream)
+    if not isinstance(samples, Iterable):
+        # Paddle's datasets have an `__iter__` only if they are streams, and need not raise IndexError at the end.
+        samples = map(samples.__getitem__, range(len(samples)))
+    stream: Iterator[Tree] = iter(samples)
+    if inputs is None:
+        return stream
+    if callable(inputs):
+        return map(inputs, stream)
     path = parse_path(inputs)
     return (get_field(sample, path) for sample in stream)
 
 
-def uncompiled(model: Any) -> Any:
+def uncompiled(model: object) -> Any:
     """The module inside the wrapper of `torch.compile`, or else the model itself.
 
     The attribute is private in PyTorch 2.14. Without it the wrapper is used, as any other model is:
@@ -38,20 +41,20 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
-def owner_of(model: Any) -> Any:
+def owner_of(model: object) -> Any:
     """The model behind a method or a `functools.partial`, or else the model itself."""
     while isinstance(model, partial):
         model = model.func
     return getattr(model, "__self__", model)
 
 
-def forward_of(model: Any) -> Any:
+def forward_of(model: object) -> Any:
     """The function that gets the arguments of a call."""
     model = uncompiled(model)
     return getattr(model, "forward", None) or getattr(model, "call", model)
 
 
-def signature_of(model: Any) -> inspect.Signature:
+def signature_of(model: object) -> inspect.Signature:
     """What a model takes. Anything, if it does not say."""
     function = forward_of(model)
     if isinstance(model, partial):
@@ -63,7 +66,7 @@ def signature_of(model: Any) -> inspect.Signature:
         return inspect.signature(lambda *args, **kwargs: None)
 
 
-def argument_binder(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[str, Any]]]:
+def argument_binder(model: object) -> Callable[[Tree], tuple[tuple[Any, ...], dict[str, Any]]]:
     """A function from an input to the model's arguments.
 
     A tuple becomes positional arguments and a dict keyword arguments, if the model's signature takes them so.
@@ -73,7 +76,7 @@ def argument_binder(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[s
     signature = signature_of(model)
     may_be_keras = not hasattr(owner_of(model), "forward")
 
-    def arguments(value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(value: Tree) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = (), {}
         if isinstance(value, Mapping):
             kwargs = dict(value)
@@ -93,29 +96,31 @@ def argument_binder(model: Any) -> Callable[[Any], tuple[tuple[Any, ...], dict[s
     return arguments
 
 
-def _parts(model: Any) -> list[Any]:
+def _modules_of(model: object) -> list[Any]:
     """A model that has a training mode, followed by every module or layer inside it."""
     if not hasattr(model, "eval"):
         return []
     if hasattr(model, "sublayers"):
         return list(model.sublayers(include_self=True))
-    return list(model.modules()) if hasattr(model, "modules") else []
+    if hasattr(model, "modules"):
+        return list(model.modules())
+    return []
 
 
 @contextmanager
-def evaluating(model: Any) -> Iterator[None]:
+def evaluating(model: object) -> Iterator[None]:
     """Put a PyTorch or Paddle model, or the owner of a method, in evaluation mode, and then back as it was."""
-    model = owner_of(model)
-    parts = _parts(model)
-    modes = [part.training for part in parts]
+    owner = owner_of(model)
+    modules = _modules_of(owner)
+    modes = [module.training for module in modules]
     if not any(modes):
         yield
         return
-    model.eval()
+    owner.eval()
     try:
         yield
     finally:
         if modes[0]:
-            model.train()
-        for part, mode in zip(parts, modes):
-            part.training = mode
+            owner.train()
+        for module, mode in zip(modules, modes):
+            module.training = mode

@@ -7,18 +7,23 @@ from typing import Any
 
 
 class Shapes(tuple[tuple[int, ...], ...]):
-    """Static shapes, cheapest first, each with a fixed batch size in `rows` (or None for any).
+    """The static shapes that the planner chose for one field: a tuple of shapes, cheapest first.
 
-    A batch takes the first entry that fits all of its fields and has enough rows, so the `Shapes`
-    of several fields are aligned entry by entry.
+    `BatchSampler.shapes` returns it, and `Pad(shapes=...)` takes it. A batch gets the first entry that fits all of
+    its fields and has enough rows, so the `Shapes` of several fields are aligned entry by entry.
+
+    Attributes:
+        rows: The fixed batch size that goes with each shape, or None if any batch size will do.
     """
 
     rows: tuple[int, ...] | None
 
     def __new__(cls, shapes: Iterable[Iterable[int]], rows: Iterable[int] | None = None) -> Shapes:
         self = super().__new__(cls, (tuple(map(int, shape)) for shape in shapes))
-        self.rows = None if rows is None else tuple(map(int, rows))
-        assert self.rows is None or len(self.rows) == len(self)
+        self.rows = None
+        if rows is not None:
+            self.rows = tuple(map(int, rows))
+            assert len(self.rows) == len(self)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
