@@ -1,32 +1,40 @@
-"""The public API only grows: `public_api.txt` lists what programs may rely on.
+"""The public API: `public_api.txt` records it, and the reference documents all of it.
 
-To add a name or an option, run `python -m tests.product.test_public_api`. No line may be removed or changed.
+After a change to it, run `python -m tests.product.test_public_api` and read the diff. A line that goes or changes can
+break a user's program, so it needs a gain for users and an upgrade step in CHANGELOG.md.
 """
 
 import argparse
 import dataclasses
 import inspect
+import re
+from functools import cache
 from pathlib import Path
 
-from tests.support import need, run_python
+import pytest
+
+from tests.product.test_source import classes_by_name
+from tests.support import ROOT, need, run_python
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = ("", ".masked", ".geometry", ".torch", ".paddle", ".tensorflow", ".jax")
-# Objects that public functions return.
-RETURNED = (
-    "_doctor._cost:Cost",
-    "_doctor._finding:Finding",
-    "_doctor._report:FieldSummary",
-    "_doctor._report:Report",
-    "_doctor._skipped:Skipped",
-    "_check_padding:Leak",
-    "_plan._stats:Stats",
-    "_run._patch:Patch",
-    "jax._dataset:BatchDataset",
-    "_exact._predict._report:PredictReport",
-    "torch._exact._module:Exact",
-    "torch._training._fit_budget:Budget",
-)
+LOADERS = ("torch.DataLoader", "paddle.DataLoader", "tensorflow.batch", "jax.batch")
+
+
+@cache
+def public_objects():
+    """Every public function, class and module, by its full name."""
+    objects = {}
+    for module in (need(f"anybatch{suffix}") for suffix in MODULES):
+        for name in module.__all__:
+            objects[f"{module.__name__}.{name}"] = getattr(module, name)
+    return objects
+
+
+def members(cls):
+    """The attributes that our own classes give to `cls`."""
+    own = [base for base in cls.__mro__ if base.__module__.startswith("anybatch")]
+    return {key: member for base in reversed(own) for key, member in vars(base).items()}
 
 
 def parameters(name, function):
@@ -44,9 +52,7 @@ def describe(name, value):
     if inspect.isfunction(value):
         yield from parameters(name, value)
     elif inspect.isclass(value):
-        own = [base for base in value.__mro__ if base.__module__.startswith("anybatch")]
-        members = {key: member for base in reversed(own) for key, member in vars(base).items()}
-        for key, member in members.items():
+        for key, member in members(value).items():
             if key in ("__init__", "__call__") and inspect.isfunction(member):
                 yield from parameters(name if key == "__init__" else f"{name}.{key}", member)
             elif "_" not in (key[0], key[-1]):
@@ -64,21 +70,58 @@ def command_line():
 
 def public_api():
     lines = {*command_line()}
-    lines |= {f"loader option {name}" for name in need("anybatch._loader").Planning.__annotations__}
-    for module in (need(f"anybatch{suffix}") for suffix in MODULES):
-        for name in module.__all__:
-            lines |= {*describe(f"{module.__name__}.{name}", getattr(module, name))}
-    for module, _, name in (entry.partition(":") for entry in RETURNED):
-        lines |= {
-            line
-            for line in describe(name, getattr(need(f"anybatch.{module}"), name))
-            if not line.startswith(f"{name}(")
-        }
+    for name, value in public_objects().items():
+        lines.update(describe(name, value))
     return sorted(lines)
+
+
+def returned_types(name, value):
+    """The annotation of everything that a public function or class hands to its caller."""
+    if isinstance(value, property):
+        value = value.fget
+    if inspect.isfunction(value):
+        yield name, str(inspect.signature(value).return_annotation)
+    elif inspect.isclass(value):
+        for key, member in members(value).items():
+            if key[0] != "_" or key in ("__call__", "__iter__"):
+                yield from returned_types(f"{name}.{key}", member)
+        if dataclasses.is_dataclass(value):
+            for field in dataclasses.fields(value):
+                if field.name[0] != "_" and not name.endswith(("Collate", "Fields", "Flatten")):
+                    yield f"{name}.{field.name}", str(field.type)
 
 
 def test_the_public_api_is_the_recorded_one():
     assert public_api() == SNAPSHOT.read_text("utf-8").splitlines()
+
+
+def test_every_class_that_we_return_is_public():
+    public = {value.__name__ for value in public_objects().values() if inspect.isclass(value)}
+    private = classes_by_name().keys() - public
+    annotations = [found for item in public_objects().items() for found in returned_types(*item)]
+    assert any("Report" in annotation for _, annotation in annotations)
+    hidden = [(name, text) for name, text in annotations if private & set(re.findall(r"\w+\b(?!\.)", text))]
+    assert hidden == []
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs" / "reference.md").read_text("utf-8"), re.MULTILINE))
+    # `masked` is listed as a whole module, and `collate` is an instance of `Collate`.
+    wanted = {name for name in public_objects() if not name.startswith("anybatch.masked.")}
+    assert listed == wanted - {"anybatch.collate"}
+    assert [name for name, value in public_objects().items() if not inspect.getdoc(value)] == []
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_a_loader_names_and_documents_every_option(loader):
+    value = public_objects()[f"anybatch.{loader}"]
+    named = inspect.signature(value).parameters
+    planning = inspect.signature(public_objects()["anybatch.BatchSampler"]).parameters
+    assert planning.keys() - named.keys() == set()
+    assert [p.name for p in named.values() if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)] == []
+    documented = set(re.findall(r"\w+", inspect.getdoc(value)))
+    inherited = inspect.signature(value.__base__).parameters if inspect.isclass(value) else {}
+    assert named.keys() - inherited.keys() - documented == set()
 
 
 def test_importing_and_collating_load_no_framework():
