@@ -31,6 +31,11 @@ def plan(tmp_path, capsys):
         "0,1\n427,640\n230,352\n",
         ",0,1\n0,427,640\n1,230,352\n",
         "id,height,width\n,px,px\n1,427,640\n2,230,352\n",
+        "Photos\n\n427 640\n230 352\n",
+        "Photos\n427;640\n230;352\n",
+        "height width\n427 640\n230 352\nExported by hand\n",
+        "height,width\nmm,mm\n427,640\n230,352\n",
+        "caption,h,w\nthe 'big' one,427,640\n\"a, b; c\",230,352\n",
         "2024\nid,height,width\n1,427,640\n2,230,352\n",
     ],
 )

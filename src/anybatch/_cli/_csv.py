@@ -1,34 +1,65 @@
-"""Sizes from a CSV file, as scripts and spreadsheets save one."""
+"""Reads a table of sizes from a CSV file.
+
+    Photo sizes,           a title, which is skipped
+    height,width           the header
+    px,px                  units, which are skipped
+    480,640                the data
+    Total,640              a summary, which is skipped with a remark
+
+The `csv` module finds the separator and splits the cells. This module decides which rows are samples and which
+columns are sizes. A row that might be a sample is never skipped: it is read, or refused with its line number.
+"""
 
 from __future__ import annotations
 
 import csv
+import io
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
+from statistics import median_high
+from typing import NamedTuple
 
 import numpy as np
 
-from anybatch._cli._csv_layout import NUMBER, Table, count_numbers, find_table
 from anybatch._core import Array, BatchError, first_few
 from anybatch._plan import LONGEST_AXIS
 
-_WHOLE = re.compile(
-    r"\+?(\d{1,3}(?:(?:['\u2019_\s]\d{3})+|(?:,\d{3}){2,}|(?:\.\d{3}){2,})|\d+)(?:[.,](?:0{1,2}|0{4,}))?"
+_SEPARATORS = ["\t", ";", "|", ",", " "]
+"""In order of preference: a comma or a space may also stand inside a number."""
+_SNIFFED_LINES = 20
+_PROBED_ROWS = 200
+
+_MARKUP = re.compile(r"^(```\w*$|sep=.$|# [\W\d]*?$|# )", re.MULTILINE)
+"""A Markdown fence, Excel's `sep=`, numbers that are commented out, and the mark before `np.savetxt`'s header."""
+_NUMERIC = re.compile(
+    r"[-+.,]?\d[\d.,'\u2019_\s]*(e[-+]?\d+)?|#?(n/?a|nan|null|none|-|-?inf(inity)?)|#[a-z/0]+[!?]", re.I
 )
-_SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?\d\d?")
+"""A number, or what programs write for a missing one."""
+_GROUPED_DIGITS = re.compile(r"\d{1,3}((['\u2019\s]\d{3})+|(,\d{3}){2,}|(\.\d{3}){2,})")
+_UNIT = re.compile(r"[(\[]?(px|pixels?|voxels?|count|int(eger|\d*)|-*)[)\]]?", re.I)
+_NOTE = re.compile(r"(?!Unnamed)[\w ]+: ")
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
+
 _AXES = ("frames", "t", "depth", "slices", "d", "height", "rows", "h", "width", "cols", "w")
 """In the order of an array's axes, whatever the order of the columns."""
 _AXIS = re.compile(rf"((image|img|video|num|n) ?)?(?P<axis>{'|'.join(_AXES)})( ?(px|pixels))?|axis \d+")
 _IDENTIFIER = re.compile(r"|unnamed \d+|(.* )?(id|idx|index|label|class|file|filename|name|path|split|fold)")
-_TOTALS = frozenset({"total", "totals", "grand total", "sum", "mean", "average"})
 
 
-@dataclass(frozen=True)
-class _Column:
-    at: int
+class _CsvRow(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, position: int) -> str:
+        return self.cells[position] if position < len(self.cells) else ""
+
+    def count_numbers(self) -> int:
+        return sum(map(_is_numeric, self.cells))
+
+
+class _CsvColumn(NamedTuple):
+    position: int
     name: str
 
 
@@ -38,16 +69,39 @@ def read_csv(path: str, wanted: Sequence[str] | None) -> tuple[dict[str, Array],
     if "\0" in text:
         raise BatchError(f"{path} is not text in UTF-8. Save it as CSV UTF-8.")
     try:
-        table = find_table(text)
-        if not table.first:
-            raise BatchError(
-                f"{path} has no rows of numbers. It needs one a sample:\n  height,width\n  480,640"
-            )
-        fields, remarks = _choose(table, wanted, path)
-        used = [column for field in fields for column in field]
-        sizes = np.fromiter(_numbers(table, used, path, remarks), np.int64).reshape(-1, len(used))
+        # Lines are emptied and not removed, so that errors give the file's own line numbers.
+        text = _MARKUP.sub("", text)
+        separator = _find_separator(text)
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        rows = [_CsvRow(reader.line_num, list(map(str.strip, cells))) for cells in reader]
     except csv.Error as error:
         raise BatchError(f"{path} is not a CSV file: {error}") from error
+    header, rows = _split_header([row for row in rows if any(row.cells)], separator)
+    if not rows:
+        raise BatchError(
+            f"{path} has no rows of numbers. It needs one a sample, all with the same number of cells:\n"
+            "  height,width\n  480,640"
+        )
+
+    remarks: list[str] = []
+    names = list(map(_normalise, header)) or [f"column {n + 1}" for n in range(len(rows[0].cells))]
+    columns = [_CsvColumn(position, name) for position, name in enumerate(names)]
+    if wanted:
+        fields = [_named_columns(columns, field, path) for field in wanted]
+    else:
+        fields = _size_columns(columns, rows, bool(header), path, remarks)
+
+    used = [column for field in fields for column in field]
+    lengths = []
+    for row in _sample_rows(rows, header, used, path, remarks):
+        if any(row.cells[len(columns) :]):
+            raise BatchError(
+                f"{path}, line {row.line}: there are {len(row.cells)} cells, not {len(columns)}. Write numbers "
+                "without separators. If the comma separates columns, name each of them in the header."
+            )
+        lengths += [_parse_size(row, column, path) for column in used]
+    sizes = np.array(lengths, np.int64).reshape(-1, len(used))
+
     by_field = {}
     for field in fields:
         name = " x ".join(column.name for column in field)
@@ -57,20 +111,110 @@ def read_csv(path: str, wanted: Sequence[str] | None) -> tuple[dict[str, Array],
     return by_field, remarks
 
 
-def _words(name: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+def _is_numeric(cell: str) -> bool:
+    return bool(_NUMERIC.fullmatch(cell))
 
 
-def _choose(table: Table, wanted: Sequence[str] | None, path: str) -> tuple[list[list[_Column]], list[str]]:
-    """The columns of each field."""
-    columns = []
-    for at, cell in enumerate(table.top):
-        columns.append(_Column(at, _words(cell) if table.header else f"column {at + 1}"))
-    if wanted:
-        return [[_find(columns, name, path) for name in field.split(",")] for field in wanted], []
-    numeric = [column for column in columns if _holds_numbers(table, column)]
+def _normalise(name: str) -> str:
+    """A column's name as words in lower case: "imageHeight (px)" becomes "image height px"."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
+
+
+def _find_separator(text: str) -> str:
+    # The sniffer needs lines that agree, so it gets some from the middle, away from titles and closing notes.
+    lines = [line for line in text.split("\n") if re.search(r"\d", line)]
+    third = len(lines) // 3
+    sample = "\n".join(lines[third : len(lines) - third][:_SNIFFED_LINES])
+    # It would count the separators in quoted text, and take an apostrophe for a quote.
+    sample = re.sub(r'"[^"]*"|\'', "", sample)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = _SEPARATORS
+    try:
+        return sniffer.sniff(re.sub(" +", " ", sample), "".join(_SEPARATORS)).delimiter
+    except csv.Error:
+        return ","  # A single column has none.
+
+
+def _split_header(rows: list[_CsvRow], separator: str) -> tuple[list[str], list[_CsvRow]]:
+    """The names of the columns, if there are any, and the rows below them."""
+    numeric = [row for row in rows[:_PROBED_ROWS] if row.count_numbers()]
+    if not numeric:
+        return [], []
+    # For an array, pandas writes the header `0,1`, or `,0,1` above an index.
+    top = rows[0].cells
+    numbered = [cell for cell in top if cell]
+    if len(top) > 1 and top[-1] and numbered == list(map(str, range(len(numbered)))):
+        return [f"axis {cell}" if cell else "" for cell in top], rows[1:]
+
+    # The data begins with the first row that is like most others, or with damaged rows right above that one.
+    usual_shape = median_high((row.count_numbers(), len(row.cells)) for row in numeric)
+    start = [(row.count_numbers(), len(row.cells)) for row in rows[:_PROBED_ROWS]].index(usual_shape)
+    first_usual = rows[start]
+    while start > 0 and _may_be_sample(rows, start - 1):
+        start -= 1
+    if start > 1 and _holds_units(rows[start - 1], rows[start - 2]):
+        return rows[start - 2].cells, rows[start:]
+    for position in reversed(range(start)):
+        if _is_header(rows[position], first_usual, separator):
+            return rows[position].cells, rows[position + 1 :]
+    return [], rows[start:]
+
+
+def _may_be_sample(rows: list[_CsvRow], position: int) -> bool:
+    """Whether a row has a number, or is the likes of "about 120" right under the name of the only column."""
+    row = rows[position]
+    if row.count_numbers():
+        return True
+    has_line_above = position > 0 and rows[position - 1].line == row.line - 1
+    return has_line_above and bool(re.fullmatch(r"\w+ \d+|\d+ \w+", ",".join(row.cells)))
+
+
+def _holds_units(row: _CsvRow, above: _CsvRow) -> bool:
+    """Whether a row under the header holds known units, or one word several times, as in "mm,mm"."""
+    if above.count_numbers() or len(above.cells) != len(row.cells):
+        return False
+    words = [cell for cell in row.cells if cell]
+    return len(set(words)) < len(words) or all(map(_UNIT.fullmatch, words))
+
+
+def _is_header(row: _CsvRow, data: _CsvRow, separator: str) -> bool:
+    """Whether a row above the data names the columns, and is no title or note."""
+    if _NOTE.match(" ".join(row.cells)):
+        return False
+    if any(row.cells[1:]) or data.count_numbers() == 1:
+        return True
+    # One name right above "1,200" may head a single column. Such a file is ambiguous, and is refused later.
+    return separator in ", " and len(row.cells) == 1 and row.line == data.line - 1
+
+
+def _named_columns(columns: list[_CsvColumn], field: str, path: str) -> list[_CsvColumn]:
+    """The columns that one `--columns` lists, by name or by number."""
+    found = []
+    for name in field.split(","):
+        matches = [
+            column for column in columns if _normalise(name) in (column.name, str(column.position + 1))
+        ]
+        if not matches:
+            listed = first_few([column.name for column in columns], 12)
+            raise BatchError(f"{path} has no column {name!r}. It has: {listed}.")
+        found.append(matches[0])
+    return found
+
+
+def _size_columns(
+    columns: list[_CsvColumn], rows: list[_CsvRow], has_header: bool, path: str, remarks: list[str]
+) -> list[list[_CsvColumn]]:
+    """The columns of each field. Axes make one field; without any, each column of numbers is a field."""
+    numeric = []
+    probed = rows[:_PROBED_ROWS]
+    for column in columns:
+        numbers = sum(_is_numeric(row.cell(column.position)) for row in probed)
+        if 2 * numbers >= len(probed):
+            numeric.append(column)
+
     axes = numeric
-    if table.header:
+    if has_header:
         axes = sorted((column for column in columns if _AXIS.fullmatch(column.name)), key=_axis_order)
     if axes:
         fields = [axes]
@@ -80,72 +224,66 @@ def _choose(table: Table, wanted: Sequence[str] | None, path: str) -> tuple[list
     if not fields:
         listed = first_few([column.name for column in columns], 12)
         raise BatchError(f"No column of {path} looks like a size. Choose among {listed} with --columns.")
-    unused = [c.name for c in numeric if c.name and not any(c in field for field in fields)]
-    remarks = [f"Not used: {first_few(unused)}. --columns chooses others."] if unused else []
+
+    used = set().union(*fields)
+    unused = [column.name for column in numeric if column.name and column not in used]
+    if unused:
+        remarks.append(f"Not used: {first_few(unused)}. --columns chooses others.")
     if len(fields) > 1:
         together = ",".join(field[0].name.replace(" ", "_") for field in fields)
         remarks.append(f"Each column is taken as a field. If they are the axes of one: --columns {together}")
-    return fields, remarks
+    return fields
 
 
-def _holds_numbers(table: Table, column: _Column) -> bool:
-    cells = [row.cells[column.at] for row in table.first if column.at < len(row.cells)]
-    return 2 * count_numbers(cells) >= len(table.first)
-
-
-def _axis_order(column: _Column) -> int:
+def _axis_order(column: _CsvColumn) -> int:
     match = _AXIS.fullmatch(column.name)
     return _AXES.index(match["axis"]) if match and match["axis"] else 0
 
 
-def _find(columns: list[_Column], name: str, path: str) -> _Column:
-    for column in columns:
-        if _words(name) in (column.name, str(column.at + 1)):
-            return column
-    raise BatchError(f"{path} has no column {name!r}. It has: {first_few([c.name for c in columns], 12)}.")
-
-
-def _numbers(table: Table, used: list[_Column], path: str, remarks: list[str]) -> Iterator[int]:
-    """The sizes, row by row. The header may come again, and notes may follow the last row."""
-    top, note = table.top, None
-    for line, cells in chain(table.first, table.rest):
-        own = [cells[column.at] if column.at < len(cells) else "" for column in used]
-        if not cells[0].isdecimal() and _words(cells[0]) in _TOTALS:
-            remarks.append(f"Line {line} is a summary, and is not used.")
-        elif not any(map(NUMBER.fullmatch, own)) and (
-            cells == table.header or (" " in cells[0] and not any(own[1:]))
-        ):
-            note = note if cells == table.header else note or line
-        elif note is not None:
-            raise BatchError(f"{path}, line {note}: there is text among the rows. Delete that line.")
-        elif any(cells[len(top) :]):
-            raise BatchError(
-                f"{path}, line {line}: there are {len(cells)} cells, where {len(top)} are expected. "
-                "Write numbers without separators."
-            )
+def _sample_rows(
+    rows: list[_CsvRow], header: list[str], used: list[_CsvColumn], path: str, remarks: list[str]
+) -> Iterator[_CsvRow]:
+    """The rows apart from summaries, repeated headers and closing notes."""
+    first_note = None
+    for row in rows:
+        if row.cells == header:
+            continue
+        first_cell = row.cells[0]
+        sizes = [row.cell(column.position) for column in used]
+        is_sentence = (" " in first_cell and not any(sizes[1:])) or 0 < len(header) < len(row.cells)
+        if not first_cell.isdecimal() and _normalise(first_cell) in _SUMMARIES:
+            remarks.append(f"Line {row.line} is a summary, and is not used.")
+        elif is_sentence and not any(map(_is_numeric, sizes)):
+            first_note = first_note or row.line
+        elif first_note:
+            raise BatchError(f"{path}, line {first_note}: there is text among the rows. Delete that line.")
         else:
-            for cell, column in zip(own, used):
-                plain = cell.isdecimal() and len(cell) < 10
-                yield int(cell) if plain else _whole(cell, f"{path}, line {line}: {column.name}")
-    if note is not None:
-        remarks.append(f"From line {note} on there is only text, which is not used.")
+            yield row
+    if first_note:
+        remarks.append(f"From line {first_note} on there is only text, which is not used.")
 
 
-def _whole(cell: str, where: str) -> int:
-    if match := _WHOLE.fullmatch(cell) or _SCIENTIFIC.fullmatch(cell):
-        number = float(re.sub(r"\D", "", match[1]) if match.re is _WHOLE else cell)
-        if number.is_integer() and number <= LONGEST_AXIS:
-            return int(number)
+def _parse_size(row: _CsvRow, column: _CsvColumn, path: str) -> int:
+    cell = row.cell(column.position)
+    if cell.isdecimal() and len(cell) < 10:
+        return int(cell)
+    where = f"{path}, line {row.line}: {column.name}"
     if not cell:
         raise BatchError(f"{where} is empty. Fill it in, or delete the row.")
-    if re.fullmatch(r"\d{1,3}[.,]\d{3}", cell):
-        message = f"{where} is {cell!r}, which may be thousands or a fraction. Write whole numbers without separators."
-    else:
-        message = f"{where} is {cell[:40]!r}, but a size is a whole number from 0 to {LONGEST_AXIS:,}."
-        if re.fullmatch(r"\d*[.,]\d+", cell):
-            message += " Count pixels, frames or tokens, not seconds."
-        else:
-            message += " Correct it, or delete the line if it is no sample."
-    if "," in cell:
-        message += " If the comma separates columns, name each of them in the header."
-    raise BatchError(message)
+    if re.fullmatch(r"\+?\d{1,3}[.,]\d{3}", cell):
+        raise BatchError(
+            f"{where} is {cell!r}, which may be thousands or a fraction. Write whole numbers without separators."
+        )
+    digits = _GROUPED_DIGITS.sub(lambda match: re.sub(r"\D", "", match[0]), cell)
+    try:
+        number = float(digits.replace(",", "."))
+    except ValueError:
+        number = float("nan")
+    if number.is_integer() and 0 <= number <= LONGEST_AXIS:
+        return int(number)
+    advice = "Correct it, or delete the line if it is no sample."
+    if re.fullmatch(r"\d*[.,]\d+", cell):
+        advice = "Count pixels, frames or tokens, not seconds."
+    raise BatchError(
+        f"{where} is {cell[:40]!r}, but a size is a whole number from 0 to {LONGEST_AXIS:,}. {advice}"
+    )
