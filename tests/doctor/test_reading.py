@@ -167,7 +167,7 @@ def test_an_endless_stream_is_read_so_far_and_says_so():
 
 
 def test_a_slow_endless_stream_ends_on_time(monkeypatch):
-    monkeypatch.setattr("anybatch._doctor._scan.STREAM_SECONDS", -1)
+    monkeypatch.setattr("anybatch._doctor._scanning._scan.STREAM_SECONDS", -1)
     assert examine(itertools.count()).read == 1
 
 

@@ -79,8 +79,8 @@ def read_csv(path: str, wanted: Sequence[str] | None) -> tuple[dict[str, Array],
     header, rows = _split_header([row for row in rows if any(row.cells)], separator)
     if not rows:
         raise BatchError(
-            f"{path} has no rows of numbers. It needs one a sample, all with the same number of cells:\n"
-            "  height,width\n  480,640"
+            f"{path} has no rows of numbers, so no column holds sizes. It needs one row a sample, all with the "
+            "same number of cells:\n  height,width\n  480,640"
         )
 
     remarks: list[str] = []

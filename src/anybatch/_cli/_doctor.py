@@ -27,7 +27,7 @@ from anybatch._cli import INTERRUPTED
 from anybatch._cli._arguments import at_least
 from anybatch._cli._target import load_target
 from anybatch._core import BatchError, import_optional
-from anybatch._doctor import KINDS, is_location
+from anybatch._doctor import KINDS, is_path_or_shards
 
 FAULTS = 1
 
@@ -84,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
         names = ("images", "decode", "limit", "batch_size", "ignore_index", "framework", "num_workers")
         given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
         # The shell has turned a pattern of shards into several arguments.
-        if options.labels and is_location([options.target, *options.labels]):
+        if options.labels and is_path_or_shards([options.target, *options.labels]):
             dataset = [options.target, *options.labels]
         elif len(options.labels) > 1:
             raise BatchError("Only shards of TFRecords can be given together. Name their folder instead.")

@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from anybatch._cli._sizes import read_sizes
-    from anybatch._doctor import as_planned, at_random, cost_rows, printable, table
+    from anybatch._doctor import cost_rows, format_table, planned_cost, printable, random_cost
 
     sizes, remarks = read_sizes(options.sizes, options.columns)
     costs, plans = [], []
@@ -54,9 +54,11 @@ def run(options: argparse.Namespace) -> int:
         name = ", ".join(f"{key}={value:_}" for key, value in plan.items())
         try:
             if plan.keys() == {"batch_size"}:
-                costs.append(at_random(f"{name}, at random", sizes, plan["batch_size"], options.multiple_of))
+                costs.append(
+                    random_cost(f"{name}, at random", sizes, plan["batch_size"], options.multiple_of)
+                )
                 plans.append({**plan, "planned": False})
-            costs.append(as_planned(name, sizes, multiple_of=options.multiple_of, **plan))
+            costs.append(planned_cost(name, sizes, multiple_of=options.multiple_of, **plan))
         except ValueError as error:
             raise BatchError(f"With {name}: {error}") from error
         plans.append({**plan, "planned": True})
@@ -72,7 +74,7 @@ def run(options: argparse.Namespace) -> int:
     ranges = [
         f"  {name}: {' x '.join(f'{low}..{high}' for low, high in axes)}" for name, axes in fields.items()
     ]
-    lines = [f"{count:,} samples", *ranges, *remarks, "", *table(cost_rows(costs), right=(1, 2, 3, 5))]
+    lines = [f"{count:,} samples", *ranges, *remarks, "", *format_table(cost_rows(costs), right=(1, 2, 3, 5))]
     if not options.sizes.lower().endswith(".npz"):
         lines += ["", *_BEFORE_TRANSFORMS]
     lines += ["", *_usage(options.multiple_of)]

@@ -10,7 +10,7 @@ import numpy as np
 
 from anybatch._cli._csv import read_csv
 from anybatch._core import Array, BatchError, first_few, import_optional
-from anybatch._doctor import Folder, Inspector, read_coco, scan
+from anybatch._doctor import ImageFolder, SampleInspector, read_coco_sizes, scan
 from anybatch._loader import Collate
 from anybatch._plan import read_table
 from anybatch._sizes import load_sizes
@@ -30,9 +30,7 @@ def read_sizes(path: str, columns: Sequence[str] | None) -> tuple[dict[Any, Arra
     elif os.path.isdir(path):
         sizes, remarks = _from_folder(path)
     elif suffix == ".json":
-        sizes = {
-            "height x width": [(image["height"], image["width"]) for image in read_coco(path)[0].values()]
-        }
+        sizes = {"height x width": read_coco_sizes(path)}
     else:
         try:
             sizes = load_sizes(path) if suffix == ".npz" else np.lib.format.open_memmap(path, "r")
@@ -44,12 +42,12 @@ def read_sizes(path: str, columns: Sequence[str] | None) -> tuple[dict[Any, Arra
 
 def _from_folder(path: str) -> tuple[dict[str, Array], list[str]]:
     import_optional("PIL.Image")
-    folder = Folder(path, None, decode=False)
-    found = scan(folder, Inspector(Collate()), limit=None, workers=0, progress=True)
+    folder = ImageFolder(path, None, decode=False)
+    found = scan(folder, SampleInspector(Collate()), limit=None, workers=0, progress=True)
     if found.stopped:
         raise KeyboardInterrupt
     sizes = np.zeros((len(folder), 2), np.int64)
-    for group in found.ledger.groups().get(("image",), ()):
+    for group in found.log.groups().get(("image",), ()):
         sizes[group.rows] = group.shapes[:, :2]
     broken = [folder.files(row)[0] for row in np.flatnonzero(sizes[:, 0] == 0).tolist()]
     if len(broken) == len(sizes):

@@ -4,31 +4,68 @@
 the datasets of a config, and for `anybatch run`, which names a faulty sample's files.
 """
 
-from anybatch._doctor._case import Case
-from anybatch._doctor._check_forms import check_forms
-from anybatch._doctor._check_masks import white_files_to_one
-from anybatch._doctor._check_reading import check_failures
-from anybatch._doctor._check_values import check_values
-from anybatch._doctor._cost import Cost, as_planned, at_random, cost_rows
-from anybatch._doctor._coverage import what_was_skipped
-from anybatch._doctor._examine import USUAL_BATCH_SIZE, Options, examine, run_checks, scanned, summarise
-from anybatch._doctor._exhibits import Exhibits
-from anybatch._doctor._finding import KINDS, SEVERITIES, Finding, Severity, printable
-from anybatch._doctor._flaws import Flaw, Remark, Sample
-from anybatch._doctor._inspect import Inspector
-from anybatch._doctor._listing import Location
-from anybatch._doctor._names import files_in, listed_files
-from anybatch._doctor._open import is_location
-from anybatch._doctor._pairs import ListFile, Pairs
-from anybatch._doctor._pipeline import Step
-from anybatch._doctor._prescribe import with_fixes
-from anybatch._doctor._report import FieldSummary, Report
-from anybatch._doctor._scan import scan
-from anybatch._doctor._skipped import Skipped, counted
-from anybatch._doctor._sources import Folder, read_coco
-from anybatch._doctor._text import table
-from anybatch._doctor._trace import Call, sides, trace
-from anybatch._doctor._track import Track
+from anybatch._doctor._checks import (
+    check_failures,
+    check_forms,
+    check_values,
+    run_checks,
+    white_label_files_fix,
+)
+from anybatch._doctor._context import CheckContext
+from anybatch._doctor._coverage import list_skipped
+from anybatch._doctor._examine import USUAL_BATCH_SIZE, DoctorOptions, examine, scan_dataset, summarise_fields
+from anybatch._doctor._fixes import with_fixes
+from anybatch._doctor._rendering import Previews, format_table
+from anybatch._doctor._report import Report
+from anybatch._doctor._results import (
+    KINDS,
+    SEVERITIES,
+    Cost,
+    DatasetRemark,
+    FieldSummary,
+    Finding,
+    Flaw,
+    SampleWithFlaws,
+    Severity,
+    Skipped,
+    cost_rows,
+    planned_cost,
+    pluralize,
+    printable,
+    random_cost,
+)
+from anybatch._doctor._scanning import SampleInspector, ScannedField, scan
+from anybatch._doctor._sources import (
+    FilePath,
+    ImageFolder,
+    ImageLabelPairs,
+    PaddleSegList,
+    files_in,
+    is_path_or_shards,
+    listed_files,
+    read_coco_sizes,
+)
+from anybatch._doctor._transforms import TransformCall, TransformStep, height_and_width, trace_transforms
+
+# TEMPORARY: the names that _toolkits.configs still uses.
+Call = TransformCall
+Case = CheckContext
+Exhibits = Previews
+ListFile = PaddleSegList
+Location = FilePath
+Options = DoctorOptions
+Pairs = ImageLabelPairs
+Remark = DatasetRemark
+Sample = SampleWithFlaws
+Step = TransformStep
+Track = ScannedField
+counted = pluralize
+scanned = scan_dataset
+sides = height_and_width
+summarise = summarise_fields
+trace = trace_transforms
+what_was_skipped = list_skipped
+white_files_to_one = white_label_files_fix
 
 __all__ = [
     "KINDS",
@@ -36,26 +73,35 @@ __all__ = [
     "USUAL_BATCH_SIZE",
     "Call",
     "Case",
+    "CheckContext",
     "Cost",
+    "DatasetRemark",
+    "DoctorOptions",
     "Exhibits",
     "FieldSummary",
+    "FilePath",
     "Finding",
     "Flaw",
-    "Folder",
-    "Inspector",
+    "ImageFolder",
+    "ImageLabelPairs",
     "ListFile",
     "Location",
     "Options",
+    "PaddleSegList",
     "Pairs",
+    "Previews",
     "Remark",
     "Report",
     "Sample",
+    "SampleInspector",
+    "SampleWithFlaws",
+    "ScannedField",
     "Severity",
     "Skipped",
     "Step",
     "Track",
-    "as_planned",
-    "at_random",
+    "TransformCall",
+    "TransformStep",
     "check_failures",
     "check_forms",
     "check_values",
@@ -63,18 +109,27 @@ __all__ = [
     "counted",
     "examine",
     "files_in",
-    "is_location",
+    "format_table",
+    "height_and_width",
+    "is_path_or_shards",
+    "list_skipped",
     "listed_files",
+    "planned_cost",
+    "pluralize",
     "printable",
-    "read_coco",
+    "random_cost",
+    "read_coco_sizes",
     "run_checks",
     "scan",
+    "scan_dataset",
     "scanned",
     "sides",
     "summarise",
-    "table",
+    "summarise_fields",
     "trace",
+    "trace_transforms",
     "what_was_skipped",
     "white_files_to_one",
+    "white_label_files_fix",
     "with_fixes",
 ]

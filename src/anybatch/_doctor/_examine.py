@@ -14,62 +14,28 @@ import numpy as np
 
 from anybatch._collate import Layout, Pad, refuse_table, source
 from anybatch._core import BatchError, Path, format_path, import_optional
-from anybatch._doctor._case import Case
-from anybatch._doctor._check_boxes import check_boxes
-from anybatch._doctor._check_forms import check_forms
-from anybatch._doctor._check_masks import check_masks
-from anybatch._doctor._check_order import check_axis_order, check_lists_of_samples
-from anybatch._doctor._check_pairs import check_counts, check_labels, check_volumes
-from anybatch._doctor._check_reading import check_failures, check_gaps, check_structure
-from anybatch._doctor._check_records import check_records
-from anybatch._doctor._check_rotation import check_rotation
-from anybatch._doctor._check_sizes import check_sizes, note_ragged
-from anybatch._doctor._check_values import check_values
-from anybatch._doctor._cost import Cost, as_planned, at_random
-from anybatch._doctor._coverage import what_was_checked, what_was_skipped
-from anybatch._doctor._exhibits import Exhibits
-from anybatch._doctor._finding import SEVERITIES
-from anybatch._doctor._inspect import Inspector
-from anybatch._doctor._layouts import Layouts, choose_layouts
-from anybatch._doctor._ledger import BRANCHES
-from anybatch._doctor._listing import Location
-from anybatch._doctor._masks import WHITE
-from anybatch._doctor._names import annotations_of, inherited
-from anybatch._doctor._open import is_location, open_source
-from anybatch._doctor._pipeline import Pipeline
-from anybatch._doctor._prescribe import (
-    check_layouts,
-    choose_framework,
-    loader_call,
-    sound_samples,
-    with_fixes,
+from anybatch._doctor._checks import check_layouts, note_ragged, run_checks, trial_samples
+from anybatch._doctor._context import CheckContext
+from anybatch._doctor._coverage import list_checked, list_skipped
+from anybatch._doctor._fixes import ChosenLayouts, choose_framework, choose_layouts, loader_call, with_fixes
+from anybatch._doctor._rendering import Previews
+from anybatch._doctor._report import Report
+from anybatch._doctor._results import SEVERITIES, Cost, FieldSummary, Skipped, planned_cost, random_cost
+from anybatch._doctor._scanning import CONTAINER_KINDS, WHITE, SampleInspector, ScannedField, scan
+from anybatch._doctor._sources import (
+    FilePath,
+    VideoFiles,
+    annotations_of,
+    dataset_attribute,
+    is_path_or_shards,
+    is_stream,
+    length_of,
+    open_file_dataset,
+    shallow_copy,
 )
-from anybatch._doctor._report import FieldSummary, Report
-from anybatch._doctor._scan import is_stream, length_of, scan, stand_in
-from anybatch._doctor._skipped import Skipped
-from anybatch._doctor._track import Track
-from anybatch._doctor._videos import Videos
+from anybatch._doctor._transforms import TransformPipeline
 from anybatch._loader import Collate
 from anybatch._sizes import Axes
-
-_CHECKS = (
-    check_failures,
-    check_records,
-    check_lists_of_samples,
-    check_structure,
-    check_gaps,
-    check_axis_order,
-    check_forms,
-    check_labels,
-    check_volumes,
-    check_rotation,
-    check_counts,
-    check_values,
-    check_masks,
-    check_boxes,
-    check_sizes,
-)
-"""In order: each may flag samples as faulty, which later ones then leave aside."""
 
 USUAL_BATCH_SIZE = 16
 _WORTH_BUCKETING = 0.02
@@ -78,7 +44,7 @@ _FEWEST_UNTRIED = 12
 
 
 @dataclass(frozen=True)
-class Options:
+class DoctorOptions:
     """The arguments of `anybatch.doctor`, checked. `batch_size` is None if the caller gave none."""
 
     collator: Collate
@@ -86,8 +52,8 @@ class Options:
     batch_size: int | None
     ignore_index: int | None
     framework: str | None
-    labels: Location | None
-    images: Location | None
+    labels: FilePath | None
+    images: FilePath | None
     decode: bool
     limit: int | None
     workers: int
@@ -108,40 +74,37 @@ class Options:
 
 
 @contextmanager
-def scanned(
-    dataset: Any, options: Options, again: str, *, split: str = "", judge_labels: bool = True
-) -> Iterator[Case]:
+def scan_dataset(
+    dataset: Any, options: DoctorOptions, doctor_call: str, *, split: str = "", judge_labels: bool = True
+) -> Iterator[CheckContext]:
     """Read the dataset. It may be read again inside the block, after which its random state is put back."""
     stream = is_stream(dataset) or length_of(dataset) is None
     ignore_index = options.ignore_index
-    if ignore_index is None and isinstance(own := inherited(dataset, "ignore_index"), Integral):
+    if ignore_index is None and isinstance(own := dataset_attribute(dataset, "ignore_index"), Integral):
         ignore_index = int(own)
     ignored = WHITE if ignore_index is None else ignore_index
 
-    pipeline, twin = Pipeline(dataset), stand_in(dataset)
-    inspector = Inspector(options.collator, annotations_of(dataset), judge_labels=judge_labels)
-    with pipeline.untouched():
-        found = scan(twin, inspector, limit=options.limit, workers=options.workers, progress=options.progress)
-        if not found.ledger.count and found.stopped == "interrupted":
+    pipeline, copy = TransformPipeline(dataset), shallow_copy(dataset)
+    inspector = SampleInspector(options.collator, annotations_of(dataset), judge_labels=judge_labels)
+    with pipeline.preserved_state():
+        found = scan(copy, inspector, limit=options.limit, workers=options.workers, progress=options.progress)
+        if not found.log.count and found.stopped == "interrupted":
             raise KeyboardInterrupt
-        if not found.ledger.count:
+        if not found.log.count:
             raise BatchError("The dataset has no samples.")
         is_known = ignore_index is not None
-        yield Case(twin, found, stream, pipeline, options.collator, ignored, is_known, again, split)
+        yield CheckContext(
+            copy, found, stream, pipeline, options.collator, ignored, is_known, doctor_call, split
+        )
 
 
-def run_checks(case: Case) -> None:
-    for check in _CHECKS:
-        check(case)
-
-
-def examine(dataset: Any, options: Options) -> Report:
+def examine(dataset: Any, options: DoctorOptions) -> Report:
     """The report on a dataset, or on the files at a path."""
-    if is_location(dataset):
+    if is_path_or_shards(dataset):
         is_one = isinstance(dataset, (str, os.PathLike))
         first = source(os.fspath(dataset) if is_one else list(map(os.fspath, dataset)))
-        dataset = open_source(dataset, options.labels, options.images, options.decode, options.limit)
-        if not isinstance(dataset, Videos):
+        dataset = open_file_dataset(dataset, options.labels, options.images, options.decode, options.limit)
+        if not isinstance(dataset, VideoFiles):
             import_optional("PIL.Image")
         name = dataset.title
     elif options.decode or options.labels or options.images:
@@ -154,91 +117,106 @@ def examine(dataset: Any, options: Options) -> Report:
             f"  ab.doctor(dataset[{source(next(iter(dataset)))}])"
         )
     refuse_table(dataset)
-    with scanned(dataset, options, options.call_on(first)) as case:
-        run_checks(case)
-        if case.source and case.image and choose_framework(case, options.framework) == "tensorflow":
+    with scan_dataset(dataset, options, options.call_on(first)) as context:
+        run_checks(context)
+        if (
+            context.file_dataset
+            and context.image
+            and choose_framework(context, options.framework) == "tensorflow"
+        ):
             # There an image is a tensor of integers, which gets no fill by default.
-            case.changes.setdefault(case.image.path, {})["fill"] = 0
+            context.layout_changes.setdefault(context.image.path, {})["fill"] = 0
         for _ in range(_MOST_UNBATCHABLE):
-            kept = len(case.kept)
-            samples = sound_samples(case)
-            check_layouts(case, choose_layouts(case, samples).by_path, samples)
-            if len(case.kept) == kept:
+            kept = len(context.kept)
+            samples = trial_samples(context)
+            check_layouts(context, choose_layouts(context, samples).by_path, samples)
+            if len(context.kept) == kept:
                 break
-        if not case.source and choose_framework(case) == "tensorflow":
-            case.skipped.append(
+        if not context.file_dataset and choose_framework(context) == "tensorflow":
+            context.skipped.append(
                 Skipped("check", "A trial of the loader call, which is not made for tf.data.")
             )
-        elif not case.source and case.count > _FEWEST_UNTRIED:
+        elif not context.file_dataset and context.count > _FEWEST_UNTRIED:
             message = (
                 "A trial of the loader call on every sample. Only a few of each type and size were batched."
             )
-            case.skipped.append(Skipped("check", message))
-        note_ragged(case)
-        chosen = choose_layouts(case, samples)
-    return _conclude(case, chosen, name, options.batch_size or USUAL_BATCH_SIZE, options.framework)
+            context.skipped.append(Skipped("check", message))
+        note_ragged(context)
+        chosen = choose_layouts(context, samples)
+    return _conclude(context, chosen, name, options.batch_size or USUAL_BATCH_SIZE, options.framework)
 
 
-def _conclude(case: Case, layouts: Layouts, name: str, batch_size: int, framework: str | None) -> Report:
-    survey = case.survey()
+def _conclude(
+    context: CheckContext, layouts: ChosenLayouts, name: str, batch_size: int, framework: str | None
+) -> Report:
+    survey = context.survey()
     planned = survey.choose(only=Pad) if survey.tables else {}
     sizes = survey.sizes(planned)
     del survey
     costs: tuple[Cost, ...] = ()
     if sizes:
         costs = (
-            at_random(f"{batch_size} at random", sizes, batch_size),
-            as_planned(f"{batch_size} as planned", sizes, batch_size=batch_size),
+            random_cost(f"{batch_size} at random", sizes, batch_size),
+            planned_cost(f"{batch_size} as planned", sizes, batch_size=batch_size),
         )
-        costs = tuple(_in_full(case, planned, cost) for cost in costs)
+        costs = tuple(_in_full(context, planned, cost) for cost in costs)
     worth = bool(costs) and costs[0].padding - costs[1].padding > _WORTH_BUCKETING
     loader = loader_call(
-        case,
+        context,
         layouts,
-        framework=choose_framework(case, framework),
+        framework=choose_framework(context, framework),
         batch_size=batch_size,
-        bucket_by=next(iter(planned)) if worth and not case.flattens else None,
+        bucket_by=next(iter(planned)) if worth and not context.flattens else None,
     )
-    findings = sorted(with_fixes(case, loader), key=lambda finding: SEVERITIES.index(finding.severity))
+    findings = sorted(with_fixes(context, loader), key=lambda finding: SEVERITIES.index(finding.severity))
     return Report(
         name,
         tuple(findings),
-        summarise(case),
+        summarise_fields(context),
         costs,
         loader,
-        tuple(np.flatnonzero(case.faulty).tolist()),
-        case.count,
-        case.scan.total,
-        case.scan.stopped,
-        what_was_checked(case),
-        what_was_skipped(case),
-        {"": Exhibits(case, planned, batch_size)},
+        tuple(np.flatnonzero(context.faulty).tolist()),
+        context.count,
+        context.scan.total,
+        context.scan.stopped,
+        list_checked(context),
+        list_skipped(context),
+        {"": Previews(context, planned, batch_size)},
     )
 
 
-def _in_full(case: Case, planned: Mapping[Path, Axes], cost: Cost) -> Cost:
+def _in_full(context: CheckContext, planned: Mapping[Path, Axes], cost: Cost) -> Cost:
     """With the largest batch's fixed axes too, which the planner leaves out."""
     shapes = []
     for (path, axes), padded in zip(planned.items(), cost.largest_shape):
-        lengths = dict(enumerate(high for _, high in case.all_tracks[path].extent(~case.faulty)))
+        lengths = dict(enumerate(high for _, high in context.all_fields[path].extent(~context.faulty)))
         shapes.append(tuple((lengths | dict(zip(axes, padded))).values()))
     elements = cost.largest_count * sum(map(prod, shapes))
     return replace(cost, largest_shape=tuple(shapes), largest_elements=elements)
 
 
-def summarise(case: Case) -> tuple[FieldSummary, ...]:
-    leaves = [track for track in case.tracks if track.usual.kind not in BRANCHES or track.path in case.kept]
-    return tuple(_summary(case, track) for track in leaves)
+def summarise_fields(context: CheckContext) -> tuple[FieldSummary, ...]:
+    leaves = [
+        field
+        for field in context.fields
+        if field.usual.kind not in CONTAINER_KINDS or field.path in context.kept
+    ]
+    return tuple(_summary(context, field) for field in leaves)
 
 
-def _summary(case: Case, track: Track) -> FieldSummary:
-    usual, extent = track.usual, track.extent(~case.faulty)
+def _summary(context: CheckContext, field: ScannedField) -> FieldSummary:
+    usual, extent = field.usual, field.extent(~context.faulty)
 
     def linked(axis: int) -> tuple[tuple[str | Path, int], ...]:
-        groups = (group for group in case.links if (track.path, axis) in group)
-        return tuple((format_path(path), at) for group in groups for path, at in group if path != track.path)
+        groups = (group for group in context.linked_axes if (field.path, axis) in group)
+        return tuple(
+            (format_path(path), position)
+            for group in groups
+            for path, position in group
+            if path != field.path
+        )
 
     names = {"picture": f"{usual.mode} image", "entries": "list", "empty": "list", "none": "None"}
     names["sparse"] = f"sparse {usual.dtype}"
     kind = names.get(usual.kind) or usual.dtype or usual.mode or usual.kind
-    return FieldSummary(track.spelling, kind, extent, tuple(map(linked, range(len(extent)))))
+    return FieldSummary(field.path_spec, kind, extent, tuple(map(linked, range(len(extent)))))
