@@ -1,11 +1,13 @@
 """Paddle tensors."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import paddle
+from numpy.typing import ArrayLike
 
 from anybatch._backends._base import Backend, Shape
 from anybatch._backends._paddle_versions import (
@@ -42,18 +44,19 @@ class PaddleBackend(Backend):
     def owns(self, value: object) -> bool:
         return isinstance(value, paddle.Tensor)
 
-    def dtype_name(self, array: Any) -> str:
+    def dtype_name(self, array: paddle.Tensor) -> str:
         return _name(array.dtype)
 
-    def to_numpy(self, array: Any) -> Array:
+    def to_numpy(self, array: paddle.Tensor) -> Array:
         name = _name(array.dtype)
-        if is_raw_dtype(name):
-            return array.numpy().view(storage_dtype(name))  # type: ignore[no-any-return]
-        if array.place.is_cpu_place() and array.size:
+        if not is_raw_dtype(name) and array.place.is_cpu_place() and array.size:
             return host_array(array)
-        return array.numpy()  # type: ignore[no-any-return]
+        copy: Array = array.numpy()
+        if is_raw_dtype(name):
+            return copy.view(storage_dtype(name))
+        return copy
 
-    def from_numpy(self, array: Array, dtype: str | None = None) -> Any:
+    def from_numpy(self, array: Array, dtype: str | None = None) -> paddle.Tensor:
         name = dtype or array.dtype.name
         check_paddle_dtype(name)
         if not array.size:
@@ -64,70 +67,78 @@ class PaddleBackend(Backend):
         if name in _FLOAT8:
             bits = paddle.Tensor(array.view(np.int8).reshape(-1), place=_CPU, zero_copy=True)
             return bits.view(name).reshape(array.shape)
-        # To Paddle, uint16 is bfloat16.
-        return paddle.Tensor(
-            array.view(np.uint16) if is_raw_dtype(name) else array, place=_CPU, zero_copy=True
-        )
+        if is_raw_dtype(name):
+            array = array.view(np.uint16)  # To Paddle, uint16 is bfloat16.
+        return paddle.Tensor(array, place=_CPU, zero_copy=True)
 
-    def check(self, arrays: Sequence[Any]) -> tuple[str, list[str]] | None:
+    def check(self, arrays: Sequence[paddle.Tensor]) -> tuple[str, list[str]] | None:
         if not all(array.is_dense() for array in arrays):
-            return "only dense tensors can be batched", ["" if a.is_dense() else "not dense" for a in arrays]
+            descriptions = ["" if array.is_dense() else "not dense" for array in arrays]
+            return "only dense tensors can be batched", descriptions
         if not all(array.place.is_cpu_place() for array in arrays):
             places = [str(array.place) for array in arrays]
             if len(set(places)) > 1:
                 return "its tensors are on different devices", places
         return None
 
-    def is_native(self, arrays: Sequence[Any]) -> bool:
+    def is_native(self, arrays: Sequence[paddle.Tensor]) -> bool:
         if not arrays[0].place.is_cpu_place():
             return True
         return not all(array.stop_gradient or refuses_empty(array) for array in arrays)
 
-    def has_gradient(self, array: Any) -> bool:
+    def has_gradient(self, array: paddle.Tensor) -> bool:
         return not array.stop_gradient
 
-    def native_empty(self, shape: Shape, dtype: str, like: Any) -> Any:
+    def native_empty(self, shape: Shape, dtype: str, like: paddle.Tensor) -> paddle.Tensor:
         return create_paddle_tensor(paddle.empty, shape, dtype=dtype, like=like)
 
-    def beside(self, value: Any, like: Any) -> Any:
-        if isinstance(value, paddle.Tensor) and same_place(value, like):
+    def beside(self, value: ArrayLike, like: paddle.Tensor) -> paddle.Tensor:
+        if not isinstance(value, paddle.Tensor):
+            return paddle.to_tensor(np.array(value), place=like.place)
+        if same_place(value, like):
             return value
-        return paddle.to_tensor(value if self.owns(value) else np.array(value), place=like.place)
+        return paddle.to_tensor(value, place=like.place)
 
-    def arange(self, length: Any, like: Any) -> Any:
+    def arange(self, length: int, like: paddle.Tensor) -> paddle.Tensor:
         return create_paddle_tensor(paddle.arange, length, dtype="int64", like=like)
 
-    def where(self, condition: Any, array: Any, other: float) -> Any:
+    def where(self, condition: paddle.Tensor, array: paddle.Tensor, other: float) -> paddle.Tensor:
         name = _name(array.dtype)
         if refuses_empty(array):
             return array
         if name in _NARROW:
             return self.where(condition, array.astype("int32"), int(other)).astype(name)
-        return paddle.where(
-            condition, array, create_paddle_tensor(paddle.full, [], other, dtype=name, like=array)
-        )
+        filler = create_paddle_tensor(paddle.full, [], other, dtype=name, like=array)
+        return paddle.where(condition, array, filler)
 
-    def exp(self, array: Any) -> Any:
+    def exp(self, array: paddle.Tensor) -> paddle.Tensor:
         # On the CPU, Paddle 3.3 gives 3e-39 for exp(-inf).
         return self.where(array != -np.inf, paddle.exp(array), 0)
 
-    def sum(self, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    def sum(self, array: paddle.Tensor, axes: tuple[int, ...], keepdims: bool) -> paddle.Tensor:
         if _name(array.dtype) in {*_NARROW, "int32"}:
             array = array.astype("int64")
         return self._reduce(paddle.sum, array, axes, keepdims)
 
-    def max(self, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    def max(self, array: paddle.Tensor, axes: tuple[int, ...], keepdims: bool) -> paddle.Tensor:
         name = _name(array.dtype)
         if name in _NARROW:
             return self.max(array.astype("int32"), axes, keepdims).astype(name)
         return self._reduce(paddle.amax, array, axes, keepdims)
 
-    def _reduce(self, function: Any, array: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    def _reduce(
+        self,
+        function: Callable[..., paddle.Tensor],
+        array: paddle.Tensor,
+        axes: tuple[int, ...],
+        keepdims: bool,
+    ) -> paddle.Tensor:
         if not refuses_empty(array):
             return function(array, axis=axes, keepdim=keepdims)
         name = _name(array.dtype)
         shape = np.zeros(array.shape).sum(axes, keepdims=keepdims).shape
-        return self.beside(self.from_numpy(np.zeros(shape, storage_dtype(name)), name), array)
+        zeros = self.from_numpy(np.zeros(shape, storage_dtype(name)), name)
+        return self.beside(zeros, array)
 
 
 backend = PaddleBackend()

@@ -1,4 +1,4 @@
-"""The numbers in an annotation. A message here goes on from the annotation's name."""
+"""Reading the numbers in an annotation. The errors continue a sentence that begins with the annotation's name."""
 
 import reprlib
 
@@ -6,9 +6,11 @@ import numpy as np
 
 from anybatch._core import Array, BatchError
 
+_SHOWN_IN_FULL = 6
+
 
 def read_numbers(value: object) -> Array | None:
-    """Finite numbers in a regular nest, as doubles. None for anything else, such as words or NaN.
+    """Finite numbers in rectangular nested lists, as doubles. None for anything else, such as words or NaN.
 
     Numerals in a list are read too, since converters from XML leave `["10", "20"]`.
     """
@@ -22,7 +24,7 @@ def read_numbers(value: object) -> Array | None:
     return numbers if np.isfinite(numbers).all() else None
 
 
-def read_whole(value: object, name: str) -> int:
+def read_integer(value: object, name: str) -> int:
     """An id or a flag, which some tools write as `7.0` or `"7"`."""
     try:
         whole: int = int(value)  # type: ignore[call-overload]
@@ -33,11 +35,11 @@ def read_whole(value: object, name: str) -> int:
     raise BatchError(f"its {name} must be a whole number, but is {reprlib.repr(value)}")
 
 
-def describe(value: object) -> str:
-    """A short account of what should have been numbers. In a long list it points at the first fault."""
+def describe_numbers(value: object) -> str:
+    """A short account of what should have been numbers. In a long list it points at the first entry that is not one."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    if not isinstance(value, (list, tuple)) or len(value) <= 6:
+    if not isinstance(value, (list, tuple)) or len(value) <= _SHOWN_IN_FULL:
         return reprlib.repr(value)
     for position, each in enumerate(value):
         if read_numbers(each) is None:

@@ -1,43 +1,70 @@
-"""Mapping a model's results back to each original image, and targets onto a batch's canvas."""
+"""Mapping a model's results back to each original image.
+
+Coordinates take the inverse of the transform that `Resize` applied. A map (masks or logits) is cropped to its
+image before it is resized, so that the padding cannot bleed in. If the map has a stride, it takes two steps:
+
+    map on the batch's canvas, at a stride
+      -> crop the cells that cover the image, and scale them up to the canvas's resolution
+      -> crop the image's own pixels, and resize them to the original size
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from anybatch._backends import (
+    Backend,
+    HeightWidth,
+    ImageBackend,
+    NativeArray,
+    NativeImage,
+    backend_of,
+    image_backend_of,
+)
 from anybatch._core import Array, BatchError
-from anybatch.geometry._axes import AXES
+from anybatch.geometry._arguments import NUMPY, parse_choice, parse_size
 from anybatch.geometry._coordinates import (
-    Move,
-    from_corners,
+    PIXELS,
+    Coordinates,
+    ScaleShift,
+    apply_in_float64,
+    declared_box_format,
+    from_xyxy,
     move_boxes,
     move_keypoints,
-    onto_canvas,
-    rewrite,
-    to_corners,
+    original_to_canvas,
+    to_xyxy,
 )
-from anybatch.geometry._frame import BOX_FORMATS, KEYPOINT_FORMATS, LENGTH, Frame, choice, not_a_record, read
-from anybatch.geometry._libraries import HOST, Library, library_of
-from anybatch.geometry._libraries._base import Size
-from anybatch.geometry._rule import height_and_width
+from anybatch.geometry._images import HEIGHT_AXES, ambiguous_channels, possible_height_axes
+from anybatch.geometry._record import (
+    BOX_FORMATS,
+    KEYPOINT_FORMATS,
+    GeometryRecord,
+    check_one_entry_each,
+    parse_records,
+    records_to_numpy,
+)
+
+_RestoreOne = Callable[[NativeArray, GeometryRecord], NativeArray]
 
 
 def restore(
-    record: Any,
+    record: NativeArray,
     *,
-    boxes: Any = None,
-    keypoints: Any = None,
-    masks: Any = None,
-    logits: Any = None,
+    boxes: Coordinates | None = None,
+    keypoints: Coordinates | None = None,
+    masks: NativeImage | None = None,
+    logits: NativeImage | None = None,
     canvas: Sequence[int] | None = None,
     box_format: str | None = None,
     normalized: bool | None = None,
     to_format: str | None = None,
     clip: bool = False,
     channels: str | None = None,
-) -> dict[str, Any]:
+) -> dict[str, NativeArray]:
     """Map results on a resized, padded image back to the original image's pixels.
 
     With one record, each value is one image's. With a batch of records `[B, 12]`, each value is a
@@ -69,280 +96,233 @@ def restore(
         >>> restore(record, logits=np.zeros((21, 608, 768), np.float32))["logits"].shape
         (21, 400, 500)
     """
-    way = _WayBack(
-        None if canvas is None else height_and_width(canvas, "canvas"),
-        box_format and choice("box_format", box_format, BOX_FORMATS),
-        normalized,
-        to_format and choice("to_format", to_format, BOX_FORMATS),
-        clip,
-        channels and choice("channels", channels, tuple(AXES)),
+    restorer = _Restorer(
+        canvas=None if canvas is None else parse_size("canvas", canvas),
+        box_format=box_format and parse_choice("box_format", box_format, BOX_FORMATS),
+        normalized=normalized,
+        to_format=to_format and parse_choice("to_format", to_format, BOX_FORMATS),
+        clip=clip,
+        channels=channels and parse_choice("channels", channels, tuple(HEIGHT_AXES)),
     )
-    records = _on_host(record)
-    frames = read(records)
+    record_array = records_to_numpy(record)
+    records = parse_records(record_array)
     results = {}
     for name, value in {"boxes": boxes, "keypoints": keypoints, "masks": masks, "logits": logits}.items():
-        if value is not None:
-            try:
-                back = getattr(way, name)
-                results[name] = (
-                    back(value, frames[0]) if records.ndim == 1 else _each(name, back, value, frames)
+        if value is None:
+            continue
+        restore_one = getattr(restorer, f"restore_{name}")
+        try:
+            if record_array.ndim == 1:
+                results[name] = _restore_entry(restore_one, value, records[0])
+            else:
+                results[name] = _restore_batch(
+                    restore_one, value, records, is_map=name in ("masks", "logits")
                 )
-            except BatchError as error:
-                raise BatchError(f"Cannot restore {name}: {error}.") from error.__cause__
+        except BatchError as error:
+            raise BatchError(f"Cannot restore {name}: {error}.") from error.__cause__
     return results
 
 
-def renormalize(
-    record: Any, *, canvas: Any, boxes: Any = None, keypoints: Any = None, box_format: str | None = None
-) -> dict[str, Any]:
-    """Turn fractions of each resized image into fractions of the padded batch. It runs in a graph too.
+def _restore_batch(
+    restore_one: _RestoreOne, batch: NativeArray, records: list[GeometryRecord | None], *, is_map: bool
+) -> NativeArray:
+    """Restore each image's entry. A padded array of coordinates stays one array, and the rest become lists."""
+    backend = backend_of(batch)
+    if backend is None:
+        if not isinstance(batch, (list, tuple)):
+            raise BatchError(f"it is a {type(batch).__name__}, not an array or a list")
+        return _restore_entries(restore_one, batch, records)
+    is_ragged = not all(isinstance(length, int) for length in backend.static_shape(batch))
+    if is_map or is_ragged:
+        return _restore_entries(restore_one, backend.unstack(batch), records)
 
-    Padding a batch leaves pixel coordinates right, and normalised ones too large. `canvas` is the
-    batch's `(height, width)`; `boxes` and `keypoints` are padded arrays `[B, ...]` or lists of B.
-
-    Examples:
-        >>> import numpy as np
-        >>> from anybatch.geometry import Resize
-        >>> record = Resize(short=600, record="geometry")({"image": np.zeros((400, 500), np.uint8)})["geometry"]
-        >>> renormalize(record, canvas=(1200, 1000), boxes=np.array([[0.0, 0.0, 1.0, 1.0]]))["boxes"].tolist()
-        [[0.0, 0.0, 0.75, 0.5]]
-    """
-    library = library_of(record)
-    if library is not None and library.is_symbolic(record):
-        if library.shape(record)[-1:] not in ((LENGTH,), (None,)):
-            raise not_a_record(f"its shape is {library.shape(record)}")
-    else:
-        library, record, canvas = HOST, _on_host(record), height_and_width(canvas, "canvas")
-        for frame in filter(None, read(record)):
-            _check_canvas(canvas, frame)
-    swapped = None if box_format is None else choice("box_format", box_format, BOX_FORMATS) == "yxyx"
-    results = {}
-    for name, value in {"boxes": boxes, "keypoints": keypoints}.items():
-        if value is not None:
-            try:
-                results[name] = _shrink(name, value, record, canvas, swapped, library)
-            except BatchError as error:
-                raise BatchError(f"Cannot renormalize {name}: {error}.") from error.__cause__
-    return results
-
-
-renormalize.autograph_info__ = None  # type: ignore[attr-defined]  # As for `Resize`.
-
-
-def _shrink(name: str, value: Any, record: Any, canvas: Any, swapped: bool | None, ops: Library) -> Any:
-    batched = len(ops.shape(record)) == 2
-    if batched and ops is HOST and (library := library_of(value)) and None in library.shape(value):
-        value = library.rows(value)
-    if batched and isinstance(value, (list, tuple)):
-        _check_count(len(value), ops.shape(record)[0])
-        return [_shrink(name, each, record[row], canvas, swapped, ops) for row, each in enumerate(value)]
-
-    def change(values: Any, ops: Library) -> Any:
-        rank = len(ops.shape(values))
-        if batched:
-            _check_count(ops.shape(values)[0], ops.shape(record)[0])
-        lead = (slice(None), *(None,) * (rank - 2)) if batched else ()
-        frame = Frame(*(ops.cast(record[(*lead, column)], "float64") for column in range(LENGTH)))
-        y, x = (own / ops.cast(canvas[at], "float64") for at, own in enumerate(frame.canvas))
-        # The format is data in a graph, so the factors swap rather than the code.
-        if name == "keypoints":
-            swap = frame.keypoint_format == KEYPOINT_FORMATS.index("yx")
-        else:
-            swap = frame.box_format == BOX_FORMATS.index("yxyx") if swapped is None else swapped
-        move = Move(ops.xp.where(swap, y, x), ops.xp.where(swap, x, y), 0 * x, 0 * y)
-        return (
-            move_boxes(values, move, "xyxy", ops)
-            if name == "boxes"
-            else move_keypoints(values, move, "xy", ops)
-        )
-
-    return rewrite(value, change, None)
-
-
-def _on_host(record: Any) -> Array:
-    if isinstance(record, (list, tuple)) and record and library_of(record[0]):
-        return np.stack([_on_host(each) for each in record])
-    library = library_of(record)
-    if library is None:
-        if not isinstance(record, (list, tuple)):
-            raise not_a_record(f"it is a {type(record).__name__}")
-        return np.asarray(record)
-    if library.is_symbolic(record):
-        raise BatchError(
-            "restore gives each image a result of its own size, so it cannot run in a graph. "
-            "Call it on what the graph returns."
-        )
-    return library.to_numpy(record)
-
-
-def _check_count(values: int | None, records: int | None) -> None:
-    if None not in (values, records) and values != records:
-        raise BatchError(
-            f"there are {records} records, but {values} entries. Give one entry an image; "
-            "`anybatch.uncollate` turns a packed field into such a list"
-        )
-
-
-def _check_canvas(canvas: Size, frame: Frame) -> None:
-    if canvas[0] < frame.canvas_height or canvas[1] < frame.canvas_width:
-        raise BatchError(
-            f"canvas={canvas} is smaller than the resized image, {frame.canvas}. "
-            "It is the (height, width) of the padded batch that the model saw"
-        )
-
-
-def _each(name: str, back: Callable[[Any, Frame | None], Any], value: Any, frames: list[Frame | None]) -> Any:
-    def rows(entries: Sequence[Any]) -> list[Any]:
-        _check_count(len(entries), len(frames))
-        results = []
-        for row, (entry, frame) in enumerate(zip(entries, frames)):
-            try:
-                results.append(back(entry, frame))
-            except BatchError as error:
-                raise BatchError(f"in batch item {row}, {error}") from error.__cause__
-        return results
-
-    library = library_of(value)
-    if library is None:
-        if not isinstance(value, (list, tuple)):
-            raise BatchError(f"it is a {type(value).__name__}, not an array or a list")
-        return rows(value)
-    if name in ("masks", "logits") or not all(isinstance(length, int) for length in library.shape(value)):
-        return rows(library.rows(value))
-
-    def whole(values: Array, _: Library) -> Array:
-        # One trip to the host for the batch. Its filler rows keep their place and their fill.
-        for row, (result, frame) in enumerate(zip(rows(list(values)), frames)):
-            if frame is not None:
-                values[row] = result
+    def restore_rows(values: Array, _: Backend) -> Array:
+        # The whole batch makes one trip to the host. Its filler rows keep their place and their fill.
+        restored = _restore_entries(restore_one, list(values), records)
+        for row, record in enumerate(records):
+            if record is not None:
+                values[row] = restored[row]
         return values
 
-    return rewrite(value, whole, None)
+    return apply_in_float64(restore_rows, batch, canvas=None)
+
+
+def _restore_entries(
+    restore_one: _RestoreOne, entries: Sequence[NativeArray], records: list[GeometryRecord | None]
+) -> list[NativeArray]:
+    check_one_entry_each(len(entries), len(records))
+    results = []
+    for row, (entry, record) in enumerate(zip(entries, records)):
+        try:
+            results.append(_restore_entry(restore_one, entry, record))
+        except BatchError as error:
+            raise BatchError(f"in batch item {row}, {error}") from error.__cause__
+    return results
+
+
+def _restore_entry(
+    restore_one: _RestoreOne, entry: NativeArray, record: GeometryRecord | None
+) -> NativeArray:
+    if record is not None:
+        return restore_one(entry, record)
+    # A filler row has no image, so its result is empty.
+    if not hasattr(entry, "__getitem__"):
+        raise BatchError(f"it is a {type(entry).__name__}, not an array")
+    return entry[:0]
 
 
 @dataclass(frozen=True)
-class _WayBack:
-    """The options of `restore`, applied to one image's results."""
+class _Restorer:
+    """The options of `restore`, with a method for each kind of result of one image."""
 
-    canvas: Size | None
+    canvas: HeightWidth | None
     box_format: str | None
     normalized: bool | None
     to_format: str | None
     clip: bool
     channels: str | None
 
-    def boxes(self, boxes: Any, frame: Frame | None) -> Any:
-        if frame is None:
-            return boxes[:0]
-        library = library_of(boxes)
-        declared = library.declared_format(boxes) if library else None
-        source = choice(
-            "box_format", self.box_format or declared or BOX_FORMATS[frame.box_format], BOX_FORMATS
-        )
-        target, move = self.to_format or source, self._move(frame)
+    def restore_boxes(self, boxes: Coordinates, record: GeometryRecord) -> Coordinates:
+        declared = declared_box_format(boxes)
+        source_format = self.box_format or declared or BOX_FORMATS[record.box_format]
+        source_format = parse_choice("box_format", source_format, BOX_FORMATS)
+        target_format = self.to_format or source_format
+        transform = self._canvas_to_original(record)
 
-        def change(values: Array, _: Library) -> Array:
-            values = move_boxes(values, move, source, HOST)
-            if values.size and (self.clip or target != source):
-                corners = to_corners(values, source)
-                limit = (frame.width, frame.height) * 2
-                values = from_corners(corners.clip(0, limit) if self.clip else corners, target)
+        def move(values: Array, _: Backend) -> Array:
+            values = move_boxes(values, transform, source_format, NUMPY)
+            if values.size and (self.clip or target_format != source_format):
+                corners = to_xyxy(values, source_format)
+                if self.clip:
+                    corners = corners.clip(0, (record.width, record.height, record.width, record.height))
+                values = from_xyxy(corners, target_format)
             return np.ascontiguousarray(values)
 
-        # A `BoundingBoxes` in another format would lie about itself, so a plain tensor is returned.
-        return rewrite(boxes, change, frame.original if declared in (None, target) else None)
+        if declared not in (None, target_format):
+            # A `BoundingBoxes` would still claim its old format, so a plain tensor is returned.
+            return apply_in_float64(move, boxes, canvas=None)
+        return apply_in_float64(move, boxes, record.original_size)
 
-    def keypoints(self, points: Any, frame: Frame | None) -> Any:
-        if frame is None:
-            return points[:0]
-        format, move = KEYPOINT_FORMATS[frame.keypoint_format], self._move(frame)
+    def restore_keypoints(self, points: Coordinates, record: GeometryRecord) -> Coordinates:
+        format = KEYPOINT_FORMATS[record.keypoint_format]
+        transform = self._canvas_to_original(record)
+        flat = isinstance(points, (list, tuple))
 
-        def change(values: Array, _: Library) -> Any:
-            values = move_keypoints(values, move, format, HOST, flat=isinstance(points, (list, tuple)))
-            if self.clip and values.size:
-                columns = values.reshape(-1, min(values.shape[-1], 3))
-                columns[:, :2] = columns[:, :2].clip(
-                    0, frame.original if format == "yx" else frame.original[::-1]
-                )
-                return columns.reshape(values.shape)
-            return values
+        def move(values: Array, _: Backend) -> NativeArray:
+            values = move_keypoints(values, transform, format, NUMPY, flat=flat)
+            if not self.clip or not values.size:
+                return values
+            limits = (record.height, record.width) if format == "yx" else (record.width, record.height)
+            one_point_a_row = values.reshape(-1, min(values.shape[-1], 3))
+            one_point_a_row[:, :2] = one_point_a_row[:, :2].clip(0, limits)
+            return one_point_a_row.reshape(values.shape)
 
-        return rewrite(points, change, frame.original)
+        return apply_in_float64(move, points, record.original_size)
 
-    def masks(self, masks: Any, frame: Frame | None) -> Any:
-        return self._map(masks, frame, smooth=False)
+    def restore_masks(self, masks: NativeImage, record: GeometryRecord) -> NativeImage:
+        return self._restore_map(masks, record, interpolate=False)
 
-    def logits(self, logits: Any, frame: Frame | None) -> Any:
-        return self._map(logits, frame, smooth=True)
+    def restore_logits(self, logits: NativeImage, record: GeometryRecord) -> NativeImage:
+        return self._restore_map(logits, record, interpolate=True)
 
-    def _move(self, frame: Frame) -> Move:
+    def _canvas_to_original(self, record: GeometryRecord) -> ScaleShift:
         if self.canvas:
-            _check_canvas(self.canvas, frame)
-        normalized = frame.normalized if self.normalized is None else self.normalized
-        return onto_canvas(
-            frame, (1, 1), (self.canvas or frame.canvas) if normalized else (1, 1), HOST
-        ).inverse()
+            record.check_fits(self.canvas)
+        normalized = record.normalized if self.normalized is None else self.normalized
+        canvas_unit: HeightWidth = PIXELS
+        if normalized:
+            canvas_unit = self.canvas or record.canvas
+        return original_to_canvas(record, PIXELS, canvas_unit, NUMPY).inverse()
 
-    def _map(self, array: Any, frame: Frame | None, *, smooth: bool) -> Any:
-        library = library_of(array)
-        if library is None:
+    def _restore_map(self, array: NativeImage, record: GeometryRecord, *, interpolate: bool) -> NativeImage:
+        backend = image_backend_of(array)
+        if backend is None:
             raise BatchError(f"it is a {type(array).__name__}, not an array")
-        if frame is None:
-            return array[:0]
-        if smooth and "float" not in library.dtype_name(array):
+        if interpolate and "float" not in backend.dtype_name(array):
             raise BatchError(
-                f"it holds {library.dtype_name(array)}, and a value between two classes is no class. "
+                f"it holds {backend.dtype_name(array)}, and a value between two classes is no class. "
                 "Pass it as masks="
             )
-        axis = self._axis(array, library, frame, smooth)
+        axes = self._fitting_axes(array, backend, record)
+        if len(axes) > 1 and interpolate:
+            raise ambiguous_channels(backend.static_shape(array))
+        axis = axes[0]
 
-        def resized(values: Any, size: Size) -> Any:
-            if smooth:
-                return library.resample(values, axis, size, "bilinear", False)
-            return library.nearest(values, axis, size)
+        def crop_and_resize(
+            image: NativeImage, corner: HeightWidth, size: HeightWidth, new_size: HeightWidth
+        ) -> NativeImage:
+            cropped = backend.crop(image, axis, corner, size)
+            if interpolate:
+                return backend.interpolate(cropped, axis, new_size, "bilinear", antialias=False)
+            return backend.resize_nearest(cropped, axis, new_size)
 
-        out, corner, size = array, frame.corner, library.size(array, axis)
-        if self.canvas and size != self.canvas:
-            # Only the cells that cover the image are scaled to the canvas, so padding cannot bleed in.
-            start, count, scaled, inset = zip(*map(_cells, corner, frame.new, size, self.canvas))
-            out, corner = resized(library.crop(out, axis, start, count), scaled), inset
-        out = resized(library.crop(out, axis, corner, frame.new), frame.original)
-        return library.rewrap(out, array, frame.original)
+        result = array
+        corner = record.corner
+        map_height, map_width = backend.image_size(array, axis)
+        if self.canvas and (map_height, map_width) != self.canvas:
+            rows = _covering_cells(record.top, record.resized_height, map_height, self.canvas[0])
+            columns = _covering_cells(record.left, record.resized_width, map_width, self.canvas[1])
+            result = crop_and_resize(
+                result,
+                (rows.first, columns.first),
+                (rows.cells, columns.cells),
+                (rows.pixels, columns.pixels),
+            )
+            corner = (rows.offset, columns.offset)
+        result = crop_and_resize(result, corner, record.resized_size, record.original_size)
+        return backend.rewrap(result, array, record.original_size)
 
-    def _axis(self, array: Any, library: Library, frame: Frame, smooth: bool) -> int:
-        shape = library.shape(array)
-        declared = library.declared_axis(array) or (self.channels and len(shape) > 2 and AXES[self.channels])
-        axes = [declared] if declared else [-2, -3][: max(len(shape) - 1, 0)]
-        sizes = {axis: library.size(array, axis) for axis in axes}
-        if self.canvas:
-            _check_canvas(self.canvas, frame)
-            fitting = [axis for axis in axes if _same_aspect(sizes[axis], self.canvas)]
-            problem = f"its shape {shape} is not canvas={self.canvas} at any one stride"
+    def _fitting_axes(self, array: NativeImage, backend: ImageBackend, record: GeometryRecord) -> list[int]:
+        """The positions of the height at which the map fits the canvas. There is at least one."""
+        shape = backend.static_shape(array)
+        declared = backend.declared_height_axis(array)
+        if declared:
+            axes = [declared]
+        elif self.channels and len(shape) > 2:
+            axes = [HEIGHT_AXES[self.channels]]
         else:
-            fitting = [axis for axis in axes if all(a >= b for a, b in zip(sizes[axis], frame.canvas))]
-            problem = (
-                f"its shape {shape} is smaller than the resized image, {frame.canvas}. If the model's output "
-                "has a stride, give the height and width of its input: canvas=images.shape[-2:] if channels "
-                "come first, or canvas=images.shape[-3:-1] if they come last"
-            )
-        fitting = [axis for axis in fitting if sizes[axis] == (self.canvas or frame.canvas)] or fitting
-        if not fitting:
-            raise BatchError(problem)
-        if len(fitting) > 1 and smooth:
-            raise BatchError(
-                f"its channel order is ambiguous in shape {shape}. Say which it is: "
-                'channels="first" for [..., H, W], or channels="last" for [..., H, W, C]'
-            )
-        return int(fitting[0])
+            axes = possible_height_axes(len(shape))
+        sizes = {axis: backend.image_size(array, axis) for axis in axes}
+
+        if self.canvas:
+            record.check_fits(self.canvas)
+            fitting = [axis for axis in axes if _is_at_one_stride(sizes[axis], self.canvas)]
+            if not fitting:
+                raise BatchError(f"its shape {shape} is not canvas={self.canvas} at any one stride")
+        else:
+            fitting = [axis for axis in axes if _covers(sizes[axis], record.canvas)]
+            if not fitting:
+                raise BatchError(
+                    f"its shape {shape} is smaller than the resized image, {record.canvas}. If the model's output "
+                    "has a stride, give the height and width of its input: canvas=images.shape[-2:] if channels "
+                    "come first, or canvas=images.shape[-3:-1] if they come last"
+                )
+        canvas = self.canvas or record.canvas
+        exactly_fitting = [axis for axis in fitting if sizes[axis] == canvas]
+        return exactly_fitting or fitting
 
 
-def _same_aspect(size: Size, canvas: Size) -> bool:
+def _covers(size: HeightWidth, canvas: HeightWidth) -> bool:
+    return bool(size[0] >= canvas[0] and size[1] >= canvas[1])
+
+
+def _is_at_one_stride(size: HeightWidth, canvas: HeightWidth) -> bool:
     """Whether one stride gives both lengths, each rounded up or down."""
     return min(size) > 0 and bool(abs(size[0] * canvas[1] - size[1] * canvas[0]) < canvas[0] + canvas[1])
 
 
-def _cells(start: int, length: int, cells: int, canvas: int) -> tuple[int, int, int, int]:
-    """The first cell under a span of the canvas, how many there are, their pixels, and the span's inset."""
-    first, stop = start * cells // canvas, math.ceil((start + length) * cells / canvas)
-    low, high = round(first * canvas / cells), round(stop * canvas / cells)
-    return first, stop - first, high - low, start - low
+class _CoveringCells(NamedTuple):
+    """The cells of a strided map that cover an image, along one axis."""
+
+    first: int
+    cells: int
+    pixels: int  # How many pixels of the canvas they span.
+    offset: int  # Where the image begins among those pixels.
+
+
+def _covering_cells(start: int, length: int, map_length: int, canvas_length: int) -> _CoveringCells:
+    first = start * map_length // canvas_length
+    stop = math.ceil((start + length) * map_length / canvas_length)
+    first_pixel = round(first * canvas_length / map_length)
+    stop_pixel = round(stop * canvas_length / map_length)
+    return _CoveringCells(first, stop - first, stop_pixel - first_pixel, start - first_pixel)

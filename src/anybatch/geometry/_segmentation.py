@@ -1,29 +1,35 @@
 """COCO segmentations as masks: polygons, and run lengths in a list or a string.
 
-Run lengths count pixels down the columns, starting with background: in a 2 x 3 image, `[1, 2, 3]` marks
-the second and third pixels. pycocotools does not check that they fill the image, and leaves the rest of
-the mask undefined, so they are decoded here. It draws the polygons, so the masks are the ones it scores.
+Run lengths count pixels down the columns, starting with background:
+
+    >>> draw_mask({"size": [2, 3], "counts": [1, 2, 3]}, (2, 3)).astype(int).tolist()
+    [[0, 1, 0], [1, 0, 0]]
+
+pycocotools does not check that run lengths fill the image, and leaves the rest of the mask undefined, so they are
+decoded here. It does draw the polygons, so that the masks are the ones it scores.
 """
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from anybatch._core import Array, BatchError, import_optional
-from anybatch.geometry._libraries._base import Size
-from anybatch.geometry._numbers import describe, read_numbers
+from anybatch._core import Array, BatchError, Tree, import_optional
+from anybatch.geometry._numbers import describe_numbers, read_numbers
 
 _FARTHEST = 100_000
 """Pixels outside the image. pycocotools stores every point of an outline, and crashes on one far too long."""
 
-# A character of compressed run lengths, less 48, holds five bits of a number and says if more follow.
-_ZERO, _DIGITS, _SIGN, _MORE = 48, 0x1F, 0x10, 0x20
+# A character of compressed run lengths is offset from "0". It holds five bits of a number, of which the highest
+# is the sign in a number's last character, and a sixth bit that says whether more characters follow.
+_ZERO = ord("0")
+_DIGITS = 0x1F
+_SIGN = 0x10
+_MORE = 0x20
 _MOST_BITS = 65
 
 
-def draw(segmentation: Any, size: Size) -> Array:
+def draw_mask(segmentation: Tree, size: tuple[int, int]) -> Array:
     """Polygons, or run lengths in either encoding, as a bool `[H, W]`."""
     if isinstance(segmentation, Mapping):
         return _draw_runs(segmentation, size)
@@ -36,11 +42,12 @@ def draw(segmentation: Any, size: Size) -> Array:
     outlines = []
     for position, polygon in enumerate(segmentation):
         outlines.append(_read_polygon(polygon, position, size))
-    # Under three points enclose nothing, and pycocotools would read two of them as a box.
+    # Fewer than three points enclose nothing, and pycocotools would read two of them as a box.
     enclosing = [outline for outline in outlines if len(outline) >= 6]
     if enclosing:
         tools = import_optional("pycocotools.mask")
-        return _draw_runs(tools.merge(tools.frPyObjects(enclosing, *size)), size)
+        run_lengths = tools.merge(tools.frPyObjects(enclosing, *size))
+        return _draw_runs(run_lengths, size)
     if any(outlines):
         longest = max(outlines, key=len)
         raise BatchError(
@@ -50,22 +57,24 @@ def draw(segmentation: Any, size: Size) -> Array:
     return np.zeros(size, bool)
 
 
-def encode(mask: Array, like: Mapping[str, Any]) -> dict[str, Any]:
+def encode_mask(mask: Array, like: Mapping[str, object]) -> dict[str, object]:
     """A bool `[H, W]` as run lengths, in the encoding of `like`."""
-    counts: Any
     if isinstance(like["counts"], (str, bytes)):
         counts = import_optional("pycocotools.mask").encode(np.asfortranarray(mask, np.uint8))["counts"]
-        counts = counts.decode() if isinstance(like["counts"], str) else counts
+        if isinstance(like["counts"], str):
+            counts = counts.decode()
     else:
         edges = np.flatnonzero(np.diff(mask.ravel("F"), prepend=False))
         counts = np.diff(edges, prepend=0, append=mask.size).tolist()
     return {**like, "size": list(mask.shape), "counts": counts}
 
 
-def _read_polygon(polygon: object, position: int, size: Size) -> list[float]:
+def _read_polygon(polygon: object, position: int, size: tuple[int, int]) -> list[float]:
     numbers = read_numbers(polygon)
     if numbers is None or numbers.size % 2 or (numbers.ndim > 1 and numbers.shape[-1] != 2):
-        raise BatchError(f"its polygon {position} must be finite x, y pairs, but is {describe(polygon)}")
+        raise BatchError(
+            f"its polygon {position} must be finite x, y pairs, but is {describe_numbers(polygon)}"
+        )
     farthest = np.abs(numbers).max(initial=0)
     if farthest > max(size) + _FARTHEST:
         raise BatchError(
@@ -75,14 +84,19 @@ def _read_polygon(polygon: object, position: int, size: Size) -> list[float]:
     return outline
 
 
-def _draw_runs(runs: Mapping[str, Any], size: Size) -> Array:
+def _draw_runs(runs: Mapping[str, object], size: tuple[int, int]) -> Array:
     if "size" not in runs or "counts" not in runs:
         raise BatchError(f"run lengths have a 'size' and 'counts', but its segmentation has {list(runs)}")
     _check_size(runs["size"], size)
     given = runs["counts"]
-    counts = read_numbers(decode_run_lengths(given) if isinstance(given, (str, bytes)) else given)
+    if isinstance(given, (str, bytes)):
+        counts = read_numbers(decode_run_lengths(given))
+    else:
+        counts = read_numbers(given)
     if counts is None or counts.ndim != 1:
-        raise BatchError(f"its run lengths must be a list of numbers or a string, but are {describe(given)}")
+        raise BatchError(
+            f"its run lengths must be a list of numbers or a string, but are {describe_numbers(given)}"
+        )
     impossible = np.flatnonzero((counts < 0) | (counts != counts.round()))
     if len(impossible):
         first = impossible[0]
@@ -96,10 +110,10 @@ def _draw_runs(runs: Mapping[str, Any], size: Size) -> Array:
     return np.repeat(foreground, counts.astype(np.int64)).reshape(size, order="F")
 
 
-def _check_size(given: object, size: Size) -> None:
+def _check_size(given: object, size: tuple[int, int]) -> None:
     numbers = read_numbers(given)
     if numbers is None or numbers.shape != (2,):
-        raise BatchError(f"the size of its mask must be [height, width], but is {describe(given)}")
+        raise BatchError(f"the size of its mask must be [height, width], but is {describe_numbers(given)}")
     height, width = numbers.tolist()
     if (height, width) == size:
         return
