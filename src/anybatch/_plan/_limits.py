@@ -1,4 +1,14 @@
-"""What a batch costs, and how many samples of a shape it can hold."""
+"""What a batch costs, and how many samples of a shape it can hold.
+
+By default a batch costs its number of padded elements. Here, a budget of 1,000 holds five samples of 10 x 20, and
+none of 40 x 50:
+
+    >>> from anybatch._plan import read_table
+    >>> schema, shapes = read_table([(10, 20), (40, 50)])
+    >>> limits = Limits(schema, batch_size=None, budget=1000)
+    >>> limits.cost(3, shapes).tolist(), limits.capacity(shapes).tolist()
+    ([600.0, 6000.0], [5, 0])
+"""
 
 from __future__ import annotations
 
@@ -12,9 +22,13 @@ from anybatch._core import Array
 from anybatch._plan._table import Schema
 
 CostFunction: TypeAlias = Callable[[Any, Any], Any]
+"""A user's `cost(count, size)`. It is called with numbers, or with arrays of them if it can take those."""
 
 EXACT_UP_TO = 2**53
-_ANY_COUNT = 2**40
+"""Costs are doubles, which hold every integer up to here."""
+
+UNLIMITED_COUNT = 2**40
+"""More samples than any batch has, which stands for no limit."""
 
 
 @dataclass(frozen=True)
@@ -24,49 +38,64 @@ class Limits:
     schema: Schema
     batch_size: int | None
     budget: float | None
-    custom: CostFunction | None = None
-    takes_arrays: bool = True
+    cost_function: CostFunction | None = None
+    cost_takes_arrays: bool = True
 
     def cost(self, counts: Array | int, shapes: Array) -> Array:
-        if self.custom is None:
+        """The cost of a batch of `counts` samples, padded to each shape."""
+        if self.cost_function is None:
             return counts * self.schema.elements(shapes)
         counts = np.broadcast_to(counts, shapes.shape[1:])
-        if self.takes_arrays:
-            found = self.custom(counts.astype(np.float64), self.schema.as_given(shapes.astype(np.float64)))
+        if self.cost_takes_arrays:
+            sizes = self.schema.as_given(shapes.astype(np.float64))
+            results = self.cost_function(counts.astype(np.float64), sizes)
         else:
             pairs = zip(counts.tolist(), shapes.T.tolist())
-            found = [self.custom(count, self.schema.as_given(shape)) for count, shape in pairs]
-        costs = np.broadcast_to(np.asarray(found, dtype=np.float64), counts.shape)
-        if not (valid := np.isfinite(costs) & (costs >= 0)).all():
-            at = int(valid.argmin())
+            results = [self.cost_function(count, self.schema.as_given(shape)) for count, shape in pairs]
+        costs = np.broadcast_to(np.asarray(results, dtype=np.float64), counts.shape)
+
+        valid = np.isfinite(costs) & (costs >= 0)
+        if not valid.all():
+            first = int(valid.argmin())
+            size = self.schema.as_given(shapes[:, first].tolist())
             raise ValueError(
-                f"cost must be finite and not negative, but cost({counts[at]}, "
-                f"{self.schema.as_given(shapes[:, at].tolist())}) is {costs[at]}."
+                f"cost must be finite and not negative, but cost({counts[first]}, {size}) is {costs[first]}."
             )
         return costs
 
     def capacity(self, shapes: Array) -> Array:
         """The most samples that a batch padded to each shape can hold; 0 where even one is too many."""
-        most = self.batch_size or _ANY_COUNT
+        most = self.batch_size or UNLIMITED_COUNT
         if self.budget is None:
             return np.full(shapes.shape[1], most, dtype=np.int64)
-        one = np.maximum(self.cost(1, shapes), self.budget / _ANY_COUNT / 2)
-        fits: Array = np.minimum(self.budget / one, most).astype(np.int64)
-        if self.custom is None:
-            return fits
+        # The lower bound keeps the quotient finite for a shape that costs nothing.
+        cost_of_one = np.maximum(self.cost(1, shapes), self.budget / UNLIMITED_COUNT / 2)
+        counts: Array = np.minimum(self.budget / cost_of_one, most).astype(np.int64)
+        if self.cost_function is None:
+            return counts
+
         # The quotient is right for a cost that is proportional to the count. Others need a search.
-        over = (fits > 0) & (self.cost(np.maximum(fits, 1), shapes) > self.budget)
-        wrong = np.flatnonzero(over | (fits < most) & (self.cost(fits + 1, shapes) <= self.budget))
+        too_many = (counts > 0) & (self.cost(np.maximum(counts, 1), shapes) > self.budget)
+        too_few = (counts < most) & (self.cost(counts + 1, shapes) <= self.budget)
+        wrong = np.flatnonzero(too_many | too_few)
         if len(wrong):
-            shapes = shapes[:, wrong]
-            low = np.where(over[wrong], 0, fits[wrong])
-            high = np.where(over[wrong], fits[wrong], most + 1)
-            while (open_ := high - low > 1).any():
-                trial = np.maximum(np.minimum((low + high) // 2, 2 * low + 1), 1)
-                within = self.cost(trial, shapes) <= self.budget
-                low, high = np.where(open_ & within, trial, low), np.where(open_ & ~within, trial, high)
-            fits[wrong] = low
-        return fits
+            low = np.where(too_many[wrong], 0, counts[wrong])
+            high = np.where(too_many[wrong], counts[wrong], most + 1)
+            counts[wrong] = self._search_capacity(shapes[:, wrong], low, high)
+        return counts
+
+    def _search_capacity(self, shapes: Array, low: Array, high: Array) -> Array:
+        """Bisect between counts that fit, `low`, and counts that do not, `high`."""
+        assert self.budget is not None
+        while True:
+            undecided = high - low > 1
+            if not undecided.any():
+                return low
+            # A step at most doubles the count, so that `cost` is not called with absurd ones.
+            trial = np.maximum(np.minimum((low + high) // 2, 2 * low + 1), 1)
+            fits = self.cost(trial, shapes) <= self.budget
+            low = np.where(undecided & fits, trial, low)
+            high = np.where(undecided & ~fits, trial, high)
 
 
 def make_limits(
@@ -76,18 +105,22 @@ def make_limits(
     on_arrays = Limits(schema, batch_size, budget, cost)
     if cost is None:
         return on_arrays
-    on_numbers = Limits(schema, batch_size, budget, cost, takes_arrays=False)
-    trial = columns[:, np.r_[columns.argmin(axis=1), columns.argmax(axis=1), : min(8, columns.shape[1])]]
-    counts = np.arange(1, trial.shape[1] + 1)
+    on_numbers = Limits(schema, batch_size, budget, cost, cost_takes_arrays=False)
+
+    # The two ways are compared on the extremes of each axis, and on the first few samples.
+    first_few = np.arange(min(8, columns.shape[1]))
+    shapes = columns[:, np.concatenate([columns.argmin(axis=1), columns.argmax(axis=1), first_few])]
+    counts = np.arange(1, shapes.shape[1] + 1)
     try:
-        expected = on_numbers.cost(counts, trial)
+        expected = on_numbers.cost(counts, shapes)
     except (TypeError, KeyError, IndexError) as error:
-        example = schema.as_given(trial[:, 0].tolist())
+        example = schema.as_given(shapes[:, 0].tolist())
         raise TypeError(
             f"cost is called with a batch's count and padded size, as in cost(4, {example}), "
             f"and it raised {error!r}."
         ) from error
     try:
-        return on_arrays if np.allclose(on_arrays.cost(counts, trial), expected, rtol=1e-12) else on_numbers
+        agrees = np.allclose(on_arrays.cost(counts, shapes), expected, rtol=1e-12)
     except (TypeError, ValueError, IndexError):
-        return on_numbers
+        agrees = False
+    return on_arrays if agrees else on_numbers

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias, get_args
 
-from anybatch._plan._limits import EXACT_UP_TO, CostFunction
+from anybatch._plan._limits import EXACT_UP_TO, UNLIMITED_COUNT, CostFunction
 from anybatch._plan._table import Multiples
 
 Oversize: TypeAlias = Literal["raise", "alone", "skip", "truncate"]
 
 
-def check_integer(name: str, value: Any, least: int) -> int:
+def check_integer(name: str, value: object, least: int) -> int:
     """`value` as a Python integer, if it is one of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer; got {value!r}.")
@@ -39,27 +40,28 @@ class PlanOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        tidy: dict[str, Any] = {"seed": check_integer("seed", self.seed, 0)}
+        # Values become plain Python ones, since they are compared and stored in a loader's state.
+        assign = partial(object.__setattr__, self)
+        assign("seed", check_integer("seed", self.seed, 0))
         for name, least in (("batch_size", 1), ("max_shapes", 1), ("mixing", 0)):
-            if getattr(self, name) is not None:
-                tidy[name] = min(check_integer(name, getattr(self, name), least), 2**40)
+            value = getattr(self, name)
+            if value is not None:
+                assign(name, min(check_integer(name, value, least), UNLIMITED_COUNT))
         for name in ("shuffle", "worst_first", "drop_last"):
-            tidy[name] = bool(getattr(self, name))
+            assign(name, bool(getattr(self, name)))
         if self.budget is not None:
             if isinstance(self.budget, bool) or not isinstance(self.budget, Real):
                 raise TypeError(f"budget must be a number; got {self.budget!r}.")
             if not 0 < self.budget <= EXACT_UP_TO:
                 raise ValueError(f"budget must be above 0 and at most 2**53; got {self.budget}.")
-            tidy["budget"] = float(self.budget)
-        for name, value in tidy.items():
-            object.__setattr__(self, name, value)
+            assign("budget", float(self.budget))
         if self.cost is not None and not callable(self.cost):
             raise TypeError(f"cost must be a function of a count and a padded size; got {self.cost!r}.")
         if self.oversize not in get_args(Oversize):
             raise ValueError(f"oversize must be one of {get_args(Oversize)}; got {self.oversize!r}.")
-        self._check_together()
+        self._check_combinations()
 
-    def _check_together(self) -> None:
+    def _check_combinations(self) -> None:
         if self.pack is not None:
             for name in ("budget", "cost", "max_shapes", "mixing"):
                 if getattr(self, name) is not None:

@@ -1,17 +1,17 @@
 """A local search for static shapes, where the axes do not grow together.
 
-Each point, a size that occurs, has a home: the cheapest chosen shape that holds it. It pays that shape's
+Each point, a size that occurs, is assigned to the cheapest chosen shape that holds it. It pays that shape's
 price for each of its samples. One step of the search adds the candidate that lowers the total most:
 
     points   (2, 9) x 10   (8, 3) x 5   (8, 9) x 1
     chosen   (8, 9)        all 16 samples pay 72
     add      (2, 9) saves 10 x (72 - 18), and (8, 3) saves 5 x (72 - 24), so (2, 9) is next
 
-There are up to seven steps for each shape, and each moves only a few points. So homes and savings are kept
-from step to step, and only those that the step touched are worked out again.
+There are up to seven steps for each shape, and each moves only a few points. So assignments and savings are
+kept from step to step, and only those that the step touched are worked out again.
 
 A saved state resumes by planning again. The candidates, their order, which breaks ties, and the rounding in
-`_Search._totals` therefore belong to the stored format. tests/plan/test_shapes.py pins them.
+`_ShapeSearch._totals` therefore belong to the stored format. tests/plan/test_shapes.py pins them.
 """
 
 from __future__ import annotations
@@ -27,37 +27,31 @@ from anybatch._plan._limits import EXACT_UP_TO, Limits
 from anybatch._plan._table import distinct
 
 _RANDOM_CANDIDATES = 600
-_STEPS_TRIED = 24
+_NEIGHBOURS_PER_AXIS = 24
 _PASSES = 6
+_LEAST_GAIN = 1e-4  # A pass that lowers the total by a smaller share is the last.
 
 
 def search_shapes(points: Array, weights: Array, most: int, limits: Limits) -> Array:
     """Add the shape that saves most until there are enough, then replace each in turn while that helps."""
-    search = _Search(points, weights, most, limits)
-    chosen = []
+    search = _ShapeSearch(points, weights, most, limits)
+    shapes = []
     total = np.inf
     for _ in range(most):
         shape, total = search.add_best(near=search.largest)
-        chosen.append(shape)
+        shapes.append(shape)
     for _ in range(_PASSES):
         before = total
         for turn in range(most):
-            search.homes.remove(chosen[turn])
-            chosen[turn], total = search.add_best(near=chosen[turn])
-        if total > before * (1 - 1e-4):
+            search.chosen.remove(shapes[turn])
+            shapes[turn], total = search.add_best(near=shapes[turn])
+        if total > before * (1 - _LEAST_GAIN):
             break
-    return bounding(points, search.homes.positions)[0]
-
-
-def bounding(points: Array, labels: Array) -> tuple[Array, IndexBatches]:
-    """The least shape that holds the points of each label that occurs."""
-    counts = np.bincount(labels)
-    members = IndexBatches(np.argsort(labels, kind="stable"), counts[counts > 0])
-    return members.tops(points), members
+    return IndexBatches.by_label(search.chosen.positions).tops(points)
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _PricedShape:
     sizes: tuple[int, ...]
     cost: float
     price: float
@@ -65,47 +59,47 @@ class _Shape:
 
 
 @dataclass(frozen=True)
-class _Candidates:
+class _ShapeCandidates:
     shapes: Array
     prices: Array
 
 
-class _Homes:
+class _ChosenShapes:
     """The chosen shapes, cheapest first, and for each point the position of the first that holds it.
 
     One more position, the last, is for the points that no shape holds. It has a price too.
     """
 
-    def __init__(self, points: Array, homeless_price: float, most: int) -> None:
+    def __init__(self, points: Array, unassigned_price: float, most: int) -> None:
         self._points = points
         self._order: list[tuple[float, tuple[int, ...]]] = []
         self.shapes = points[:, :0]
-        self.prices = np.array([homeless_price])
+        self.prices = np.array([unassigned_price])
         self.positions = np.zeros(points.shape[1], np.min_scalar_type(most))
 
-    def add(self, shape: _Shape) -> None:
-        at = bisect_right(self._order, (shape.cost, shape.sizes))
+    def add(self, shape: _PricedShape) -> None:
+        position = bisect_right(self._order, (shape.cost, shape.sizes))
         column = np.array(shape.sizes, self._points.dtype)[:, None]
-        self._order.insert(at, (shape.cost, shape.sizes))
-        self.shapes = np.concatenate((self.shapes[:, :at], column, self.shapes[:, at:]), axis=1)
-        self.prices = np.concatenate((self.prices[:at], [shape.price], self.prices[at:]))
-        later = self.positions >= at
+        self._order.insert(position, (shape.cost, shape.sizes))
+        self.shapes = np.concatenate((self.shapes[:, :position], column, self.shapes[:, position:]), axis=1)
+        self.prices = np.concatenate((self.prices[:position], [shape.price], self.prices[position:]))
+        later = self.positions >= position
         self.positions += later
-        self.positions[later & _holds(column, self._points)[0]] = at
+        self.positions[later & _holds(column, self._points)[0]] = position
 
-    def remove(self, shape: _Shape) -> None:
-        at = bisect_right(self._order, (shape.cost, shape.sizes)) - 1
-        del self._order[at]
-        self.shapes = np.delete(self.shapes, at, axis=1)
-        self.prices = np.delete(self.prices, at)
-        evicted = np.flatnonzero(self.positions == at)
-        self.positions -= self.positions > at
-        fits = np.ones((len(self.prices), len(evicted)), bool)
-        fits[:-1] = _holds(self.shapes, self._points.take(evicted, axis=1))
-        self.positions[evicted] = fits.argmax(axis=0)
+    def remove(self, shape: _PricedShape) -> None:
+        position = bisect_right(self._order, (shape.cost, shape.sizes)) - 1
+        del self._order[position]
+        self.shapes = np.delete(self.shapes, position, axis=1)
+        self.prices = np.delete(self.prices, position)
+        orphaned = np.flatnonzero(self.positions == position)
+        self.positions -= self.positions > position
+        fits = np.ones((len(self.prices), len(orphaned)), bool)  # The last row takes those that fit no shape.
+        fits[:-1] = _holds(self.shapes, self._points.take(orphaned, axis=1))
+        self.positions[orphaned] = fits.argmax(axis=0)
 
 
-class _Search:
+class _ShapeSearch:
     """Finds the best shape to add among three kinds of candidate.
 
     They are the neighbours of a given shape, the chosen shapes shrunk to their points, and fixed corners.
@@ -115,22 +109,23 @@ class _Search:
         self._points = np.ascontiguousarray(points)
         self._weights = weights
         self._limits = limits
-        self._levels = [np.unique(axis) for axis in points]
-        self._neighbours: dict[tuple[int, ...], _Candidates] = {}
+        self._lengths_by_axis = [np.unique(axis) for axis in points]
+        self._neighbours: dict[tuple[int, ...], _ShapeCandidates] = {}
 
         largest = points.max(axis=1, keepdims=True)
-        self._homeless_price = 2 * weights.sum() * (limits.cost(1, largest)[0] + 1)
-        self.largest = self._shape(largest, self._price(largest).prices[0])
-        self.homes = _Homes(self._points, self._homeless_price, most)
+        # So high that any choice which holds one more sample is better.
+        self._unassigned_price = 2 * weights.sum() * (limits.cost(1, largest)[0] + 1)
+        self.largest = self._priced_shape(largest, self._with_prices(largest).prices[0])
+        self.chosen = _ChosenShapes(self._points, self._unassigned_price, most)
 
-        self._corners = self._price(_draw_corners(points, weights))
+        self._corners = self._with_prices(_draw_corners(points, weights))
         self._in_corners = _holds(self._corners.shapes, self._points)
         # What each point pays, and what each corner would save at those prices.
         self._paid = np.zeros(len(weights))
         self._corner_savings = np.zeros(len(self._corners.prices))
 
-    def add_best(self, near: _Shape) -> tuple[_Shape, float]:
-        """Add the candidate that saves most, the first of equals. Gives it, and the total paid with it."""
+    def add_best(self, near: _PricedShape) -> tuple[_PricedShape, float]:
+        """Add the candidate that saves most, the first of equals. Returns it, and the total paid with it."""
         self._update_payments()
         around = self._around(near)
         around_savings = self._savings(around.shapes, around.prices)
@@ -146,12 +141,12 @@ class _Search:
             (around_savings[:1], shrunk_savings, around_savings[1:], self._corner_savings)
         )
         best, total = self._pick(shapes, prices, savings)
-        shape = self._shape(shapes[:, best, None], prices[best])
-        self.homes.add(shape)
+        shape = self._priced_shape(shapes[:, best, None], prices[best])
+        self.chosen.add(shape)
         return shape, total
 
     def _update_payments(self) -> None:
-        paid = self.homes.prices.take(self.homes.positions)
+        paid = self.chosen.prices.take(self.chosen.positions)
         moved = np.flatnonzero(paid != self._paid)
         higher = np.maximum(paid[moved], self._paid[moved])
         self._paid = paid
@@ -160,33 +155,34 @@ class _Search:
         stale = (self._in_corners[:, moved] & (corners.prices[:, None] < higher)).any(axis=1)
         self._corner_savings[stale] = self._savings(corners.shapes[:, stale], corners.prices[stale])
 
-    def _around(self, near: _Shape) -> _Candidates:
+    def _around(self, near: _PricedShape) -> _ShapeCandidates:
         if near.sizes not in self._neighbours:
             shape = np.array(near.sizes, self._points.dtype)[:, None]
-            shapes = np.hstack([shape, *_neighbours(shape, self._levels)])
-            self._neighbours[near.sizes] = self._price(shapes)
+            shapes = np.hstack([shape, *_neighbours(shape, self._lengths_by_axis)])
+            self._neighbours[near.sizes] = self._with_prices(shapes)
         return self._neighbours[near.sizes]
 
-    def _shrunk(self) -> tuple[_Candidates, Array]:
-        """The least shape around the points of each home, and what each would save."""
-        homes = self.homes
-        shapes, members = bounding(self._points, homes.positions)
-        positions = homes.positions[members.samples[members.starts]]
-        prices = homes.prices[positions]
+    def _shrunk(self) -> tuple[_ShapeCandidates, Array]:
+        """The least shape around the points of each chosen shape, and what each would save."""
+        chosen = self.chosen
+        members = IndexBatches.by_label(chosen.positions)
+        shapes = members.tops(self._points)
+        positions = chosen.positions[members.samples[members.starts]]
+        prices = chosen.prices[positions]
 
         # Most are the chosen shape again. That saves nothing, unless an earlier one has a higher price.
-        housed = positions[positions < homes.shapes.shape[1]]
-        same = (shapes[:, : len(housed)] == homes.shapes.take(housed, axis=1)).all(axis=0)
-        may_save = prices < np.maximum.accumulate(homes.prices)[positions]
-        may_save[: len(housed)] |= ~same
-        may_save[len(housed) :] = True
+        assigned = positions[positions < chosen.shapes.shape[1]]
+        same = (shapes[:, : len(assigned)] == chosen.shapes.take(assigned, axis=1)).all(axis=0)
+        may_save = prices < np.maximum.accumulate(chosen.prices)[positions]
+        may_save[: len(assigned)] |= ~same
+        may_save[len(assigned) :] = True
 
         savings = np.zeros(len(prices))
         if may_save.any():
-            tried = self._price(shapes[:, may_save])
+            tried = self._with_prices(shapes[:, may_save])
             prices[may_save] = tried.prices
             savings[may_save] = self._savings(tried.shapes, tried.prices)
-        return _Candidates(shapes, prices), savings
+        return _ShapeCandidates(shapes, prices), savings
 
     def _savings(self, shapes: Array, prices: Array) -> Array:
         """By how much each shape, if added, would lower the total."""
@@ -199,39 +195,39 @@ class _Search:
     def _pick(self, shapes: Array, prices: Array, savings: Array) -> tuple[int, float]:
         """The position of the first candidate with the least of `_totals`, and that total."""
         total = float((self._weights * self._paid).sum())
-        if total < EXACT_UP_TO and _are_whole(prices) and _are_whole(self.homes.prices):
+        if total < EXACT_UP_TO and _are_whole(prices) and _are_whole(self.chosen.prices):
             best = int(savings.argmax())
             return best, total - savings[best]
 
         # Rounding decides among those that save about the same. It is at most one epsilon a term.
-        terms = len(self._paid) + len(self.homes.prices)
+        terms = len(self._paid) + len(self.chosen.prices)
         rounding = 8 * terms * np.finfo(np.float64).eps * total
         close = np.flatnonzero(savings >= savings.max() - rounding)
         totals = self._totals(shapes[:, close], prices[close])
         return int(close[totals.argmin()]), totals.min()
 
     def _totals(self, shapes: Array, prices: Array) -> Array:
-        """The total paid if each shape were added, summed home by home.
+        """The total paid if each shape were added, summed over the chosen shapes.
 
         No matrix product is used, so every machine gives the same bits and every rank the same shapes.
         """
-        paid, positions = self.homes.prices, self.homes.positions
-        everyone = np.bincount(positions, self._weights, minlength=len(paid))
+        paid, positions = self.chosen.prices, self.chosen.positions
+        assigned_weight = np.bincount(positions, self._weights, minlength=len(paid))
         shape, point = np.nonzero(_holds(shapes, self._points))
         cell = shape * len(paid) + positions[point]
         held = np.bincount(cell, self._weights[point], minlength=len(prices) * len(paid))
         held = held.reshape(len(prices), len(paid))
-        by_home = held * np.minimum(paid, prices[:, None]) + (everyone - held) * paid
-        totals: Array = by_home.sum(axis=1)
+        by_chosen_shape = held * np.minimum(paid, prices[:, None]) + (assigned_weight - held) * paid
+        totals: Array = by_chosen_shape.sum(axis=1)
         return totals
 
-    def _price(self, shapes: Array) -> _Candidates:
+    def _with_prices(self, shapes: Array) -> _ShapeCandidates:
         within_budget = self._limits.capacity(shapes) > 0
-        prices = np.where(within_budget, self._limits.cost(1, shapes), self._homeless_price)
-        return _Candidates(shapes, prices)
+        prices = np.where(within_budget, self._limits.cost(1, shapes), self._unassigned_price)
+        return _ShapeCandidates(shapes, prices)
 
-    def _shape(self, column: Array, price: float) -> _Shape:
-        return _Shape(tuple(column[:, 0].tolist()), self._limits.cost(1, column).item(), price)
+    def _priced_shape(self, column: Array, price: float) -> _PricedShape:
+        return _PricedShape(tuple(column[:, 0].tolist()), self._limits.cost(1, column).item(), price)
 
 
 def _holds(shapes: Array, points: Array) -> Array:
@@ -257,13 +253,15 @@ def _draw_corners(points: Array, weights: Array) -> Array:
     return distinct(np.hstack(corners))[0]
 
 
-def _neighbours(shape: Array, levels: list[Array]) -> list[Array]:
+def _neighbours(shape: Array, lengths_by_axis: list[Array]) -> list[Array]:
     """Copies of one shape with a single axis moved to a size that occurs: nearby, or anywhere."""
     moved = []
-    for axis, sizes in enumerate(levels):
-        at = int(np.searchsorted(sizes, shape[axis, 0]))
-        close = sizes[max(0, at - _STEPS_TRIED // 2) : at + _STEPS_TRIED // 2]
-        tried = np.union1d(close, sizes[:: -max(1, len(sizes) // _STEPS_TRIED)])
-        moved.append(np.repeat(shape, len(tried), axis=1))
-        moved[-1][axis] = tried
+    for axis, sizes in enumerate(lengths_by_axis):
+        position = int(np.searchsorted(sizes, shape[axis, 0]))
+        close = sizes[max(0, position - _NEIGHBOURS_PER_AXIS // 2) : position + _NEIGHBOURS_PER_AXIS // 2]
+        spread_out = sizes[:: -max(1, len(sizes) // _NEIGHBOURS_PER_AXIS)]
+        tried = np.union1d(close, spread_out)
+        copies = np.repeat(shape, len(tried), axis=1)
+        copies[axis] = tried
+        moved.append(copies)
     return moved

@@ -18,11 +18,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anybatch._core import Array, BatchError
+from anybatch._plan._batches import Plan
 from anybatch._plan._options import PlanOptions
 from anybatch._plan._planner import Planner
 from anybatch._plan._shapes import choose_shapes, first_fit
-from anybatch._plan._steps import Plan, worst_first
-from anybatch._plan._table import distinct
+from anybatch._plan._table import ceil_div, distinct
 
 
 @dataclass(frozen=True)
@@ -39,42 +39,49 @@ class ShortBatches:
 
 
 def fit_short_batches(planner: Planner, *, counted: bool = True) -> ShortBatches:
-    """`counted` says that every epoch has just the planner's samples, and not others of such sizes."""
-    options, static = planner.options, planner.static
+    """The options under which the planner's batches have at most `max_shapes` shapes without filler rows.
+
+    `counted` says that every epoch has just the planner's samples, and not others of such sizes. Without it, the
+    rows of short batches are unknown, so each static shape counts twice.
+    """
+    options = planner.options
+    static = planner.static
     assert static is not None
     assert options.max_shapes is not None
-    most = allowed = options.max_shapes
+    limit = static_shapes_allowed = options.max_shapes
     counted = counted and planner.weights is None
-    samples = np.concatenate([members for members, _ in planner.members])
+    samples = planner.drawable_samples()
     sizes = planner.rounded[:, samples]
 
     while True:
         rows = planner.static_rows(static)
-        entries, counts = _count_runs(planner, samples, static)
-        shapes = _batch_shapes(entries, counts, rows)
-        needed = len(shapes) if counted else 2 * len(rows)
-        if needed <= most or len(rows) == 1:
+        run_shapes, run_lengths = _count_runs(planner, samples, static)
+        batch_shapes = _batch_shapes(run_shapes, run_lengths, rows)
+        needed = len(batch_shapes) if counted else 2 * len(rows)
+        if needed <= limit or len(rows) == 1:
             break
         # Giving up a static shape saves at most two batch shapes.
-        fewer = max(len(rows) - (needed - most + 1) // 2, 1)
+        fewer = max(len(rows) - ceil_div(needed - limit, 2), 1)
         try:
             static = choose_shapes(sizes, fewer, planner.limits)
         except BatchError:
             break  # So few shapes would be over the budget.
-        allowed = fewer
+        static_shapes_allowed = fewer
 
-    options = replace(options, max_shapes=allowed)
+    options = replace(options, max_shapes=static_shapes_allowed)
     if not counted:
-        return ShortBatches(options, bounded=needed <= most)
-    size = largest = int(rows.max())
-    while len(shapes) > most:
-        size -= 1
-        shapes = _batch_shapes(entries, counts, rows.clip(max=size))
-    occurring = set(shapes[:, 1].tolist())
-    same = occurring.pop() if len(occurring) == 1 else None
-    if size == largest:
-        return ShortBatches(options, bounded=True, rows=same)
-    return ShortBatches(replace(options, batch_size=size), bounded=True, rows=same, lowered_from=largest)
+        return ShortBatches(options, bounded=needed <= limit)
+
+    batch_size = most_rows = int(rows.max())
+    while len(batch_shapes) > limit:
+        batch_size -= 1
+        batch_shapes = _batch_shapes(run_shapes, run_lengths, rows.clip(max=batch_size))
+    row_counts = set(batch_shapes[:, 1].tolist())
+    common_rows = row_counts.pop() if len(row_counts) == 1 else None
+    if batch_size == most_rows:
+        return ShortBatches(options, bounded=True, rows=common_rows)
+    options = replace(options, batch_size=batch_size)
+    return ShortBatches(options, bounded=True, rows=common_rows, lowered_from=most_rows)
 
 
 def full_batch_first(planner: Planner, plan: Plan) -> Plan:
@@ -88,7 +95,7 @@ def full_batch_first(planner: Planner, plan: Plan) -> Plan:
     evenness = np.gcd(plan.batches.counts, rows) / rows
     in_order = plan.slots[plan.slots >= 0]
     first = in_order[evenness[in_order].argmax()]
-    return Plan(plan.batches, worst_first(plan.slots, [int(first)]))
+    return plan.starting_with([int(first)])
 
 
 def _count_runs(planner: Planner, samples: Array, static: Array) -> tuple[Array, Array]:
@@ -99,13 +106,14 @@ def _count_runs(planner: Planner, samples: Array, static: Array) -> tuple[Array,
         keys.append(planner.groups[samples])
     if planner.options.mixing == 0:
         keys.extend(sizes)
-    runs, which = distinct(np.array(keys, np.int64))
-    return runs[0], np.bincount(which)
+    runs, run_of_sample = distinct(np.array(keys, np.int64))
+    return runs[0], np.bincount(run_of_sample)
 
 
-def _batch_shapes(entries: Array, counts: Array, rows: Array) -> Array:
+def _batch_shapes(run_shapes: Array, run_lengths: Array, rows: Array) -> Array:
     """The different pairs of a static shape and a number of rows, as `[n, 2]`."""
-    full_rows = rows[entries]
-    full = np.stack([entries, full_rows], 1)[counts >= full_rows]
-    short = np.stack([entries, counts % full_rows], 1)[counts % full_rows > 0]
+    full_rows = rows[run_shapes]
+    short_rows = run_lengths % full_rows
+    full = np.stack([run_shapes, full_rows], 1)[run_lengths >= full_rows]
+    short = np.stack([run_shapes, short_rows], 1)[short_rows > 0]
     return np.unique(np.vstack((full, short)), axis=0)

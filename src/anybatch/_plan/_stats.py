@@ -7,15 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._plan._batches import IndexBatches
+from anybatch._plan._batches import IndexBatches, Plan
 from anybatch._plan._planner import Planner
-from anybatch._plan._steps import Plan
 from anybatch._plan._table import distinct
 
 
 @dataclass(frozen=True)
 class Stats:
-    """One epoch over all ranks. Shares are between 0 and 1.
+    """What `BatchSampler.stats` measures: one epoch, over all ranks. Shares are between 0 and 1.
 
     Attributes:
         samples: Samples in the epoch, fillers aside.
@@ -54,52 +53,70 @@ class Stats:
             "repeat mates": f"{self.repeat_mates:.1%}",
             "rank imbalance": f"{self.rank_imbalance:.3f}",
         }
-        counts = {name: getattr(self, name) for name in ("fillers", "oversized", "skipped", "truncated")}
-        lines |= {name: f"{count:,}" for name, count in counts.items() if count}
+        for name in ("fillers", "oversized", "skipped", "truncated"):
+            count = getattr(self, name)
+            if count:
+                lines[name] = f"{count:,}"
         return "\n".join(f"{name:<16} {value}" for name, value in lines.items())
 
 
 def measure_plan(planner: Planner, plan: Plan, following: Plan) -> Stats:
-    batches, schema = plan.batches, planner.schema
-    rows, tops = planner.rows(batches), batches.tops(planner.padded)
-    real = kept = batches.sums(schema.elements(planner.real)).sum()
+    """The statistics of `plan`. `following` is the next epoch's plan, to which its batches are compared."""
+    batches = plan.batches
+    schema = planner.schema
+    rows = planner.rows(batches)
+    shapes = batches.tops(planner.padded)
+    real_elements = batches.sums(schema.elements(planner.real)).sum()
     if planner.capacity is None:
-        total = (batches.counts * schema.elements(tops)).sum()
+        kept_elements = real_elements
+        all_elements = (batches.counts * schema.elements(shapes)).sum()
         filler_rows = int((rows - batches.counts).sum())
     else:
-        kept = batches.sums(schema.elements(planner.padded)).sum()
-        tops = np.maximum(tops, planner.capacity[:, None])
-        total, filler_rows = (rows * tops).sum(), 0
-    # A rank with only a filler runs a batch too, but no data waits on it.
-    costs = np.where(plan.slots < 0, np.nan, planner.costs(batches)[plan.slots])
-    mean = np.nanmean(costs, axis=1)
-    imbalance = np.divide(np.nanmax(costs, axis=1), mean, out=np.ones_like(mean), where=mean > 0)
+        kept_elements = batches.sums(schema.elements(planner.padded)).sum()
+        shapes = np.maximum(shapes, planner.capacity[:, None])
+        all_elements = (rows * shapes).sum()
+        filler_rows = 0
+    different_shapes, _ = distinct(np.vstack((rows, shapes)))
     return Stats(
         samples=len(batches.samples),
         steps=len(plan.slots),
-        padding=float(1 - kept / total) if total else 0.0,
+        padding=float(1 - kept_elements / all_elements) if all_elements else 0.0,
         min_batch_size=int(batches.counts.min()),
         mean_batch_size=float(batches.counts.mean()),
         max_batch_size=int(batches.counts.max()),
-        distinct_shapes=distinct(np.vstack((rows, tops)))[0].shape[1],
-        repeat_mates=repeat_mates(batches, following.batches, planner.count),
-        rank_imbalance=float(imbalance.mean()),
+        distinct_shapes=different_shapes.shape[1],
+        repeat_mates=_repeat_mates(batches, following.batches, planner.count),
+        rank_imbalance=_rank_imbalance(planner.costs(batches), plan.slots),
         fillers=filler_rows + int((plan.slots < 0).sum()),
         oversized=int(planner.too_large.sum()),
         skipped=max(0, planner.count - len(batches.samples)),
-        truncated=int(real - kept),
+        truncated=int(real_elements - kept_elements),
     )
 
 
-def repeat_mates(first: IndexBatches, second: IndexBatches, count: int) -> float:
+def _rank_imbalance(batch_costs: Array, slots: Array) -> float:
+    # A rank with only a filler runs a batch too, but no data waits on it.
+    costs = np.where(slots < 0, np.nan, batch_costs[slots])
+    mean = np.nanmean(costs, axis=1)
+    by_step = np.divide(np.nanmax(costs, axis=1), mean, out=np.ones_like(mean), where=mean > 0)
+    return float(by_step.mean())
+
+
+def _repeat_mates(first: IndexBatches, second: IndexBatches, count: int) -> float:
     """A sample that weights draw several times in the second epoch is followed to one of its batches."""
-    later = np.full(count, -1)
-    later[second.samples] = np.repeat(np.arange(len(second)), second.counts)
-    later = later[first.samples]
-    both = np.repeat(np.arange(len(first)) * len(second), first.counts) + later
-    pairs = _pairs(first.counts)
-    return _pairs(np.unique(both[later >= 0], return_counts=True)[1]) / pairs if pairs else 0.0
+    pairs = _count_pairs(first.counts)
+    if not pairs:
+        return 0.0
+    second_batch_by_index = np.full(count, -1)
+    second_batch_by_index[second.samples] = np.repeat(np.arange(len(second)), second.counts)
+    second_batch = second_batch_by_index[first.samples]
+    first_batch = np.repeat(np.arange(len(first)), first.counts)
+
+    # Two samples meet in both epochs if they have the same pair of batches.
+    both_batches = first_batch * len(second) + second_batch
+    _, together = np.unique(both_batches[second_batch >= 0], return_counts=True)
+    return _count_pairs(together) / pairs
 
 
-def _pairs(counts: Array) -> float:
+def _count_pairs(counts: Array) -> float:
     return float((counts * (counts - 1.0)).sum() / 2)

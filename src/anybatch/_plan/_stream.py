@@ -1,13 +1,22 @@
-"""Batching samples as they arrive, when their sizes cannot be known beforehand."""
+"""Batching samples as they arrive, when their sizes cannot be known beforehand.
+
+Samples are read until the buffer is full, and the buffer is planned as if it were a dataset. Its best batches are
+yielded, until half of it is free. The other samples stay, since later ones may suit them better. With a buffer of
+four and batches of two:
+
+    buffer  5 90 6 40     yield [5, 6], which has the least padding
+    buffer  90 40 88 41   the stream has ended, so yield [90, 88] and [40, 41]
+"""
 
 from __future__ import annotations
 
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -20,14 +29,17 @@ from anybatch._plan._table import Multiples, Sizes
 
 T = TypeVar("T")
 
-_PATIENCE = 2
-"""A sample's batch is sent once this many buffers of later samples have been read."""
+SampleSize = Any
+"""What a user's `key` returns: a length, a shape, or a mapping from field to either."""
+
+_LONGEST_WAIT = 2
+"""A sample's batch is yielded once this many buffers of later samples have been read."""
 
 
 def bucket(
     stream: Iterable[T],
     *,
-    key: Callable[[T], Any] = len,  # type: ignore[assignment]
+    key: Callable[[T], SampleSize] = len,  # type: ignore[assignment]
     batch_size: int | None = None,
     budget: float | None = None,
     buffer_size: int = 1024,
@@ -41,9 +53,26 @@ def bucket(
 ) -> StreamBuckets[T]:
     """Group the samples of any iterable into lists of similar size, holding at most `buffer_size`.
 
-    `key(sample)` gives a length, a shape, or a dict of either by field. Whenever the buffer is full its
-    best batches leave, and the rest wait for better mates, but never while more than three buffers of
-    later samples are read. Leftovers come at the end. The other options are those of `BatchSampler`.
+    Whenever the buffer is full, its best batches are yielded. The other samples wait for better matches, but never
+    while more than three buffers of later samples are read. What is left comes at the end.
+
+    Args:
+        stream: The samples.
+        key: Gives a sample's size: a length, a shape, or a dict of either by field.
+        batch_size: The most samples in a batch, or with `pack` the number of rows.
+        budget: The most that a batch may cost, which by default is its number of padded elements.
+        buffer_size: The most samples that are held at once.
+        cost: `cost(count, padded_size)`, to use in place of the number of elements.
+        multiple_of: What the collator will round each axis up to.
+        pack: The capacity of a row, to pack sequences end to end.
+        oversize: What to do with a sample that is too large alone: "raise", "alone", "skip" or "truncate".
+        shuffle: Whether batches come in random order. Otherwise, that with the oldest sample comes first.
+        mixing: The number of random pools that a buffer is planned in, by default 1. With 0, only samples of
+            equal shape share a batch.
+        seed: The seed of the shuffle.
+
+    Returns:
+        An iterator of lists of samples. Its `oversized` counts the samples that were too large.
 
     Examples:
         >>> import anybatch as ab
@@ -68,92 +97,120 @@ def bucket(
     return StreamBuckets(stream, key, options, buffer_size)
 
 
+@dataclass(slots=True)
+class _Buffered(Generic[T]):
+    position: int  # In the stream.
+    sample: T
+    size: SampleSize
+
+
 class StreamBuckets(Iterator[list[T]]):
-    """The batches of `bucket`. `oversized` counts the samples so far that were over the limit."""
+    """The iterator of batches that `bucket` returns.
+
+    Attributes:
+        oversized: How many samples so far were over the budget, or longer than a row.
+    """
 
     def __init__(
-        self, stream: Iterable[T], key: Callable[[T], Any], options: PlanOptions, buffer_size: int
+        self, stream: Iterable[T], key: Callable[[T], SampleSize], options: PlanOptions, buffer_size: int
     ) -> None:
         self.oversized = 0
-        self._batches = self._run(iter(stream), key, options, buffer_size)
+        self._batches = self._generate(iter(stream), key, options, buffer_size)
 
     def __next__(self) -> list[T]:
         return next(self._batches)
 
-    def _run(
-        self, stream: Iterator[T], key: Callable[[T], Any], options: PlanOptions, room: int
+    def _generate(
+        self, stream: Iterator[T], key: Callable[[T], SampleSize], options: PlanOptions, buffer_size: int
     ) -> Iterator[list[T]]:
         rng = np.random.default_rng(options.seed if options.shuffle else 0)
-        # Arrival already mixes a stream, so the buffer is one pool unless more are asked for.
-        options = replace(options, mixing=1) if options.mixing is None and options.pack is None else options
-        held: list[tuple[int, T, Any]] = []
-        read, ended = 0, False
+        if options.mixing is None and options.pack is None:
+            # The order of arrival already mixes a stream, so the buffer is one pool unless more are asked for.
+            options = replace(options, mixing=1)
+        buffer: list[_Buffered[T]] = []
+        samples_read = 0
+        ended = False
         while not ended:
-            waiting = len(held)
-            held += (
-                (at, sample, key(sample)) for at, sample in enumerate(islice(stream, room - waiting), read)
-            )
-            read, ended = read + len(held) - waiting, len(held) < room
-            if not held:
+            left_over = len(buffer)
+            # A loop's variable would keep the last sample alive after its batch has been yielded.
+            arriving = enumerate(islice(stream, buffer_size - left_over), samples_read)
+            buffer += (_Buffered(position, sample, key(sample)) for position, sample in arriving)
+            samples_read += len(buffer) - left_over
+            ended = len(buffer) < buffer_size
+            if not buffer:
                 return
-            arrivals = np.array([at for at, _, _ in held])
-            planner = Planner(
-                stack_sizes([size for _, _, size in held]), options, name=partial(_positions, arrivals)
-            )
-            self._count(planner, arrivals, waiting)
+
+            positions = np.array([entry.position for entry in buffer])
+            sizes = stack_sizes([entry.size for entry in buffer])
+            planner = Planner(sizes, options, name=partial(_name_stream_positions, positions))
+            self._count_oversized(positions[left_over:][planner.too_large[left_over:]], options)
             usable = planner.usable()
             batches = planner.batches_of(rng.permutation(usable) if options.shuffle else usable, rng)
             if not len(batches):
-                held = []
+                buffer = []
                 continue
-            oldest = np.minimum.reduceat(arrivals[batches.samples], batches.starts)
-            going = (
-                np.arange(len(batches))
-                if ended
-                else _ready(planner, batches, oldest <= read - _PATIENCE * room)
-            )
-            going = rng.permutation(going) if options.shuffle else going[np.argsort(oldest[going])]
-            leaving = [[held[at][1] for at in batches[batch].tolist()] for batch in going[::-1].tolist()]
-            held = [held[at] for at in np.setdiff1d(usable, batches.take(going).samples).tolist()]
-            while leaving:
-                yield leaving.pop()
 
-    def _count(self, planner: Planner, arrivals: Array, seen: int) -> None:
-        new = arrivals[seen:][planner.too_large[seen:]]
-        if len(new) and not self.oversized and planner.options.oversize != "alone":
+            oldest = np.minimum.reduceat(positions[batches.samples], batches.starts)
+            if ended:
+                ready = np.arange(len(batches))
+            else:
+                overdue = oldest <= samples_read - _LONGEST_WAIT * buffer_size
+                ready = _best_batches(planner, batches, overdue)
+            if options.shuffle:
+                ready = rng.permutation(ready)
+            else:
+                ready = ready[np.argsort(oldest[ready])]
+
+            outgoing = deque(_samples_at(buffer, batches[batch]) for batch in ready.tolist())
+            staying = np.setdiff1d(usable, batches.take(ready).samples)
+            buffer = [buffer[index] for index in staying.tolist()]
+            while outgoing:
+                yield outgoing.popleft()
+
+    def _count_oversized(self, positions: Array, options: PlanOptions) -> None:
+        if len(positions) and not self.oversized and options.oversize != "alone":
             warnings.warn(
-                f"The sample at stream position {new[0]} is too large, and oversize="
-                f"{planner.options.oversize!r} loses data. The iterator's `oversized` counts such samples.",
+                f"The sample at stream position {positions[0]} is too large, and oversize="
+                f"{options.oversize!r} loses data. The iterator's `oversized` counts such samples.",
                 BatchWarning,
                 stacklevel=4,
             )
-        self.oversized += len(new)
+        self.oversized += len(positions)
 
 
-def _positions(arrivals: Array, rows: Sequence[int]) -> str:
-    return f"stream position{'s' if len(rows) > 1 else ''} {first_few(arrivals[list(rows)].tolist())}"
-
-
-def stack_sizes(sizes: Sequence[Any]) -> Sizes:
+def stack_sizes(sizes: Sequence[SampleSize]) -> Sizes:
     """One size a sample, as the table or tables that the planner takes."""
-    if not isinstance(sizes[0], Mapping):
+    first = sizes[0]
+    if not isinstance(first, Mapping):
         return sizes
     for size in sizes:
-        if not isinstance(size, Mapping) or size.keys() != sizes[0].keys():
-            raise BatchError(f"Every sample's size needs the same fields, but got {sizes[0]} and {size}.")
-    return {name: [size[name] for size in sizes] for name in sizes[0]}
+        if not isinstance(size, Mapping) or size.keys() != first.keys():
+            raise BatchError(f"Every sample's size needs the same fields, but got {first} and {size}.")
+    tables = {}
+    for name in first:
+        tables[name] = [size[name] for size in sizes]
+    return tables
 
 
-def _ready(planner: Planner, batches: IndexBatches, overdue: Array) -> Array:
-    """The batches that leave a full buffer: the overdue, and the best until half of it is free."""
-    real = batches.sums(planner.limits.cost(1, planner.real))
+def _samples_at(buffer: list[_Buffered[T]], indices: Array) -> list[T]:
+    return [buffer[index].sample for index in indices.tolist()]
+
+
+def _name_stream_positions(positions: Array, rows: Sequence[int]) -> str:
+    noun = "positions" if len(rows) > 1 else "position"
+    return f"stream {noun} {first_few(positions[list(rows)].tolist())}"
+
+
+def _best_batches(planner: Planner, batches: IndexBatches, overdue: Array) -> Array:
+    """The batches that leave a full buffer: the overdue ones, then the fullest until half of it is free."""
+    fullness = batches.sums(planner.limits.cost(1, planner.real))
     if planner.capacity is None:
-        tops = batches.tops(planner.padded)
-        room = np.maximum(planner.limits.capacity(tops), 1)
-        whole_batch = planner.limits.cost(room, tops)
-        real = np.divide(real, whole_batch, out=np.ones_like(real), where=whole_batch > 0)
+        shapes = batches.tops(planner.padded)
+        capacity = np.maximum(planner.limits.capacity(shapes), 1)
+        cost_if_full = planner.limits.cost(capacity, shapes)
+        fullness = np.divide(fullness, cost_if_full, out=np.ones_like(fullness), where=cost_if_full > 0)
         # Any full batch goes before a short one, which can still grow.
-        real += batches.counts >= room
-    order = np.lexsort((-real, ~overdue))
-    enough = np.searchsorted(batches.counts[order].cumsum(), len(batches.samples) / 2) + 1
-    return order[: max(int(enough), int(overdue.sum()))]
+        fullness += batches.counts >= capacity
+    order = np.lexsort((-fullness, ~overdue))
+    frees_half = np.searchsorted(batches.counts[order].cumsum(), len(batches.samples) / 2) + 1
+    return order[: max(int(frees_half), int(overdue.sum()))]

@@ -1,10 +1,20 @@
-"""Sizes as users give them, checked and laid out one row an axis."""
+"""Checking the sizes that users give, and laying them out with one row for each axis.
+
+Users give `[N]` lengths, `[N, D]` shapes, or a mapping of either. The planner wants one array, so the fields' axes
+are stacked, and a `Schema` remembers which rows are whose:
+
+    >>> schema, columns = read_table({"image": [(40, 50), (30, 20)], "boxes": [7, 2]})
+    >>> columns.tolist()
+    [[40, 30], [50, 20], [7, 2]]
+    >>> schema.as_given(columns[:, 0].tolist())
+    {'image': (40, 50), 'boxes': 7}
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,18 +24,21 @@ from anybatch._core import Array, BatchError, first_few
 Sizes: TypeAlias = ArrayLike | Mapping[Any, ArrayLike]
 Multiples: TypeAlias = int | Sequence[int] | Mapping[Any, int | Sequence[int]]
 
-Naming: TypeAlias = Callable[[Sequence[int]], str]
+RowNamer: TypeAlias = Callable[[Sequence[int]], str]
 """How an error names rows of a table."""
+
+Integers = TypeVar("Integers", int, Array)
 
 LONGEST_AXIS = 2**32 - 1
 
 
-def dataset_indices(rows: Sequence[int]) -> str:
-    return f"dataset {'index' if len(rows) == 1 else 'indices'} {first_few(rows)}"
+def name_dataset_indices(rows: Sequence[int]) -> str:
+    noun = "index" if len(rows) == 1 else "indices"
+    return f"dataset {noun} {first_few(rows)}"
 
 
 @dataclass(frozen=True)
-class Field:
+class FieldAxes:
     """Where one field's axes lie in a table. `flat` fields were given as `[N]`, not `[N, 1]`."""
 
     name: Hashable
@@ -39,9 +52,12 @@ class Field:
 
 @dataclass(frozen=True)
 class Schema:
-    """The fields of a table. Its methods take shapes as `[axes, n]`."""
+    """The fields of a table. Its methods take shapes as `[axes, n]`.
 
-    fields: tuple[Field, ...]
+    `named` says that the sizes were a mapping. Otherwise there is one field, whose name is None.
+    """
+
+    fields: tuple[FieldAxes, ...]
     named: bool
 
     def volumes(self, shapes: Array) -> list[Array]:
@@ -49,12 +65,16 @@ class Schema:
         return [shapes[field.axes].prod(axis=0, dtype=np.float64) for field in self.fields]
 
     def elements(self, shapes: Array) -> Array:
+        """The number of elements in all fields together."""
         first, *others = self.volumes(shapes)
         return sum(others, first)
 
-    def as_given(self, shape: Sequence[Any] | Array) -> Any:
+    def as_given(self, shape: Sequence[object] | Array) -> Any:
         """One value an axis, arranged like an entry of the user's sizes: a number, a tuple or a dict."""
-        entries = {f.name: shape[f.axes][0] if f.flat else tuple(shape[f.axes]) for f in self.fields}
+        entries = {}
+        for field in self.fields:
+            lengths = shape[field.axes]
+            entries[field.name] = lengths[0] if field.flat else tuple(lengths)
         return entries if self.named else entries[None]
 
     def per_axis(self, value: Multiples, option: str, *, default: int | None) -> Array:
@@ -63,7 +83,8 @@ class Schema:
         if isinstance(value, Mapping):
             if not self.named:
                 raise ValueError(f"{option} names fields, but sizes is one table and has none.")
-            if unknown := [repr(name) for name in value if name not in names]:
+            unknown = [repr(name) for name in value if name not in names]
+            if unknown:
                 raise ValueError(f"{option} names {first_few(unknown)}, but the sizes are those of {names}.")
         spread: list[int] = []
         for field in self.fields:
@@ -74,43 +95,52 @@ class Schema:
             if entry.dtype.kind not in "iu" or entry.shape not in ((), (field.ndim,)) or entry.min() < 1:
                 raise ValueError(
                     f"{option} takes a positive integer, or one for each of the {field.ndim} axes"
-                    f"{_of(field.name)}; got {given!r}."
+                    f"{_of_field(field.name)}; got {given!r}."
                 )
             spread += np.broadcast_to(entry, field.ndim).tolist()
         return np.array(spread, dtype=np.int64)
 
 
-def read_table(sizes: Sizes, naming: Naming = dataset_indices) -> tuple[Schema, Array]:
+def read_table(sizes: Sizes, name_rows: RowNamer = name_dataset_indices) -> tuple[Schema, Array]:
     """Check `[N]`, `[N, D]` or a mapping of either, and copy it to `[axes, N]` in a narrow type."""
-    named = isinstance(sizes, Mapping)
-    given = dict(sizes) if isinstance(sizes, Mapping) else {None: sizes}
+    given: dict[Hashable, ArrayLike] = dict(sizes) if isinstance(sizes, Mapping) else {None: sizes}
     if not given:
         raise BatchError("sizes is an empty mapping. Give at least one field: {'image': [(480, 640), ...]}")
-    tables = {name: _checked(name, table, naming) for name, table in given.items()}
+    tables = {name: _read_field(name, table, name_rows) for name, table in given.items()}
     if len({len(table) for table in tables.values()}) > 1:
         lengths = ", ".join(f"{name!r} has {len(table):,}" for name, table in tables.items())
         raise BatchError(f"Every field of sizes needs one row a sample, but {lengths}.")
-    fields: list[Field] = []
-    rows: list[Array] = []
+
+    fields: list[FieldAxes] = []
+    axes: list[Array] = []
     for name, table in tables.items():
-        axes = list(table.reshape(len(table), -1).T)
-        fields.append(Field(name, slice(len(rows), len(rows) + len(axes)), flat=table.ndim == 1))
-        rows += axes
-    columns = np.empty((len(rows), len(rows[0])), _narrow(max(int(row.max()) for row in rows)))
-    for column, row in zip(columns, rows):
-        column[:] = row
-    return Schema(tuple(fields), named), columns
+        first_axis = len(axes)
+        axes.extend(table.reshape(len(table), -1).T)
+        fields.append(FieldAxes(name, slice(first_axis, len(axes)), flat=table.ndim == 1))
+    longest = max(int(axis.max()) for axis in axes)
+    columns = np.empty((len(axes), len(axes[0])), _narrowest_dtype(longest))
+    for column, axis in zip(columns, axes):
+        column[:] = axis
+    return Schema(tuple(fields), named=isinstance(sizes, Mapping)), columns
+
+
+def ceil_div(dividend: Integers, divisor: Integers | int) -> Integers:
+    """Division that rounds up. An array must have a signed dtype."""
+    return -(-dividend // divisor)
 
 
 def round_up(columns: Array, multiples: Array) -> Array:
+    """Round each axis up to its own multiple."""
     if (multiples == 1).all():
         return columns
-    longest = max(-(-int(top) // int(step)) * int(step) for top, step in zip(columns.max(axis=1), multiples))
+    longest = 0
+    for length, multiple in zip(columns.max(axis=1).tolist(), multiples.tolist()):
+        longest = max(longest, ceil_div(length, multiple) * multiple)
     if longest > LONGEST_AXIS:
         raise ValueError(f"multiple_of rounds an axis up to {longest:,}; the limit is {LONGEST_AXIS:,}.")
-    rounded = np.empty(columns.shape, _narrow(longest))
-    for out, column, step in zip(rounded, columns, multiples):
-        out[:] = -(-column.astype(np.int64) // step) * step
+    rounded = np.empty(columns.shape, _narrowest_dtype(longest))
+    for out, column, multiple in zip(rounded, columns, multiples):
+        out[:] = ceil_div(column.astype(np.int64), multiple) * multiple
     return rounded
 
 
@@ -118,23 +148,24 @@ def distinct(columns: Array) -> tuple[Array, Array]:
     """The different shapes as `[axes, n]`, in lexical order, and the position of each sample's among them."""
     order = np.lexsort(columns[::-1])
     ordered = columns.take(order, axis=1)
-    first = np.append(True, (ordered[:, 1:] != ordered[:, :-1]).any(axis=0))
-    which = np.empty(len(order), np.intp)
-    which[order] = first.cumsum() - 1
-    return ordered[:, first], which
+    differs_from_previous = np.append(True, (ordered[:, 1:] != ordered[:, :-1]).any(axis=0))
+    shape_of_sample = np.empty(len(order), np.intp)
+    shape_of_sample[order] = differs_from_previous.cumsum() - 1
+    return ordered[:, differs_from_previous], shape_of_sample
 
 
-def _narrow(longest: int) -> type[np.unsignedinteger[Any]]:
+def _narrowest_dtype(longest: int) -> type[np.uint16 | np.uint32]:
     # NumPy sorts 16-bit keys by radix, several times faster than wider ones.
     return np.uint16 if longest < 2**16 else np.uint32
 
 
-def _of(name: Hashable) -> str:
+def _of_field(name: Hashable) -> str:
     return "" if name is None else f" of {name!r}"
 
 
-def _checked(name: Hashable, given: ArrayLike, naming: Naming) -> Array:
-    what = f"The sizes{_of(name)}"
+def _read_field(name: Hashable, given: ArrayLike, name_rows: RowNamer) -> Array:
+    """One field's sizes as an array, `[N]` or `[N, D]`."""
+    what = f"The sizes{_of_field(name)}"
     expected = "Give one length a sample, [N], or one shape a sample, [N, D]."
     try:
         table = np.asarray(given)
@@ -149,20 +180,23 @@ def _checked(name: Hashable, given: ArrayLike, naming: Naming) -> Array:
         table = table.astype(np.float64)
     if table.dtype.kind not in "iuf":
         raise BatchError(f"{what} must be integers, but they are {table.dtype}. {expected}")
-    faults = [("negative", table < 0, "")]
-    if table.dtype.kind == "f":
-        hint = (
-            "\nCount frames or samples, not seconds: np.ceil(seconds * rate).astype(int)"
-            "\nFor resized images, round as the transform does. With anybatch's Resize: resize.output_size(sizes)"
-        )
-        faults += [("NaN or infinite", ~np.isfinite(table), ""), ("fractional", table != table.round(), hint)]
-    if table.dtype.itemsize >= 4:
-        faults.append((f"above the limit of {LONGEST_AXIS:,}", table > np.float64(LONGEST_AXIS), ""))
-    for fault, found_at, hint in faults:
-        if found_at.any():
-            rows = np.flatnonzero(found_at.reshape(len(table), -1).any(axis=1))
+
+    def refuse(problem: str, invalid: Array, hint: str = "") -> None:
+        if invalid.any():
+            rows = np.flatnonzero(invalid.reshape(len(table), -1).any(axis=1)).tolist()
             raise BatchError(
-                f"{what} are {fault} at {naming(rows.tolist())}; "
-                f"the first is {table[rows[0]].tolist()}.{hint}"
+                f"{what} are {problem} at {name_rows(rows)}; the first is {table[rows[0]].tolist()}.{hint}"
             )
+
+    refuse("negative", table < 0)
+    if table.dtype.kind == "f":
+        refuse("NaN or infinite", ~np.isfinite(table))
+        refuse(
+            "fractional",
+            table != table.round(),
+            "\nCount frames or samples, not seconds: np.ceil(seconds * rate).astype(int)"
+            "\nFor resized images, round as the transform does. With anybatch's Resize: resize.output_size(sizes)",
+        )
+    if table.dtype.itemsize >= 4:
+        refuse(f"above the limit of {LONGEST_AXIS:,}", table > np.float64(LONGEST_AXIS))
     return table
