@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from anybatch._collate import _output
+from anybatch._collate import _write
 from anybatch._collate._memory_limit import cgroup_limit, memory_limit
 
 GB = 10**9
@@ -131,7 +131,7 @@ def test_a_limit_above_the_memory_of_the_machine_does_not_raise_it(tmp_path):
 
 def test_a_batch_above_the_limit_of_its_group_is_refused(tmp_path, monkeypatch):
     root = build(tmp_path, ["4:memory:/job"], [v1_mount()], {f"{V1}/job/memory.limit_in_bytes": 200_000_000})
-    monkeypatch.setattr(_output, "memory_limit", partial(memory_limit, root))
+    monkeypatch.setattr(_write, "memory_limit", partial(memory_limit, root))
     samples = [np.ones((1, 7000), "float32"), np.ones((7001, 5), "float32")]
     with pytest.raises(ab.BatchError, match=r"would take 0\.4 GB, and there are 0\.2 GB of memory"):
         ab.collate(samples)

@@ -82,6 +82,10 @@ CASES = {
     "packed": (lambda at: {"x": ragged(at, 2), "y": at}, {"x": ab.Pack(**SIBLINGS)}),
     "bare packed": (ragged, {"": ab.Pack(offsets="offsets")}),
     "packed in a tuple": (lambda at: (ragged(at), at), {"0": ab.Pack(**SIBLINGS)}),
+    "packed after a dropped position": (
+        lambda at: (ragged(at, 2), ragged(at), at),
+        {"0": ab.Drop(), "1": ab.Pack(**SIBLINGS)},
+    ),
     "inner axis": (lambda at: {"x": ragged(at, 2).T}, {"x": ab.Pack(axis=-1, offsets="offsets")}),
     "labels beside boxes": (
         lambda at: {"target": {"boxes": ragged(at, 4), "labels": ragged(at).long()}},
@@ -121,6 +125,12 @@ def test_rows_of_a_pack_are_cut_between_rows():
         "positions": [[0, 1, 2, 3], [0, 0, 0, 0]],
         "segments": [[0, 0, 0, 0], [1, -1, -1, -1]],
     }
+
+
+def test_the_fields_left_after_a_dropped_position_are_not_taken_for_samples():
+    collate = ab.Collate({"0": ab.Drop()}, with_sizes=True)
+    samples = [("name", torch.full((3,), at + 1.0), torch.full((2, 2), at + 1.0)) for at in range(2)]
+    assert plain(pieces(collate(samples))) == plain([collate(samples[:1]), collate(samples[1:])])
 
 
 def test_a_tokenisers_batch_keeps_its_type_and_shared_options():

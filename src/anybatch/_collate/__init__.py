@@ -1,6 +1,57 @@
-"""Turning samples into one batch, and back. Nothing here knows which loader is calling."""
+"""Turning samples into one batch, and back. Nothing here knows which loader is calling.
 
-from anybatch._collate._advice import (
+`collate_samples` in `_collator.py` is the entry point. It drives a `Batch` (`_batch.py`) through five steps:
+
+    1. _structure.py      samples -> their shared containers, and a `Field` at each leaf
+    2. _read.py           Field -> `Column`, which holds arrays of one dtype and rank
+    3. _shape_checks.py   refuses shapes that differ by mistake, by the arithmetic in `_shape_rules.py`
+    4. _pad.py, _pack.py  Column -> a `PlannedArray` for the field, and one for each mask or offsets
+    5. _write.py          allocates them all at once, and copies the samples in
+
+`_split/` goes the other way. The steps share these modules:
+
+    _layouts.py, _options.py             `Pad`, `Pack` and the others, and the validation of their options
+    _rules.py, _hints.py                 which layout a path has, and what a loader learnt from other samples
+    _values.py, _field.py                the kinds of values; `Field` and `Column`
+    _containers.py, _unwrap.py           tables, Series and graphs of other libraries
+    _fill.py, _static_shapes.py          what padding holds, and how far it reaches
+    _size_tables.py, _memory_limit.py    the entries of `sizes`; the most that a batch may take
+    _errors.py, _fixes.py, _names.py     error messages, the fixes in them, and what a key suggests
+    _equal_shapes.py                     a shortcut around all five steps, for small samples of one shape
+
+To add a layout whose field becomes an array:
+
+1. Write the class in `_layouts.py`, as `Stack` is written. It needs a `dtype` option, which step 2 reads. An `empty`
+   option lets the field be missing, and a `fill` option is found by `resolve_fill`. If it adds arrays beside its
+   field, `_siblings` names them. Its docstring is its reference.
+2. Write `plan_<name>(column, filling) -> list[PlannedArray]` in a module of its own, like `plan_pad`. It returns the
+   field's array and then its siblings'. It must write `filling.rows` rows, of which those after the last sample are
+   fillers. If `column.native` is set, the arrays are on a device or have a gradient: plan a native array, or
+   refuse. Raise errors with `column.field.fault(...)`.
+3. Call it from `Batch.plan`. In the same file, `_check_shapes` lists the layouts that get the shape checks, and
+   `_plan_sizes` gives every layout but `Stack` a table of the samples' shapes.
+4. Say which axes may vary in `Column.declared_axes`. The default is none. If the siblings need sizes of their own, or
+   a sample does not lie at the start of its row, add tables in `_size_tables.py` and `Batch._compute_table`.
+5. Splitting works as it is if the array has one row a sample, with the data first. Otherwise teach `BatchNode` in
+   `_split/_collated.py` to recognise the layout, and add a branch to `_Uncollator._split_field` and
+   `BatchSlicer._classify`. `exact` assumes the same form, and refuses what the tables of step 4 contradict.
+6. Export the class here and in `anybatch/__init__.py` (the import, `__all__` and the lazy table). Add it to
+   `_patching/_layouts.py`, which parses `--layouts`, and to `tests/product/public_api.txt`.
+7. Other packages branch on the class of a layout. `grep -rn "Nested" src` finds them all. Support it or refuse it in:
+   - `tensorflow/`, whose `tf.data` graph is a second implementation of step 4. It also predicts the signature of
+     the batches of a Python dataset.
+   - `_sizes/`, which tells the planner which axes of a field are padded.
+   - `_loader/` and `jax/`, which give `Pad` and `Pack` the static shapes of a plan and leave other layouts alone.
+8. Add it to the table in `docs/layouts.md` and to `docs/reference.md`. Test it in `tests/collate/test_layouts.py`,
+   add it to the round trip in `tests/collate/test_laws.py` and to `CASES` in `tests/memory/test_splitting.py`.
+"""
+
+from anybatch._collate._batch import Batch, assemble
+from anybatch._collate._collator import Collator, Context, as_samples, collate_samples, options_of
+from anybatch._collate._containers import as_dict, container_of
+from anybatch._collate._field import Column, Field, SampleOrigin, empty_like, extents, outline
+from anybatch._collate._fill import is_largest, must_be_largest
+from anybatch._collate._fixes import (
     fill_fix,
     graph_layouts,
     in_step,
@@ -10,125 +61,132 @@ from anybatch._collate._advice import (
     no_fill,
     pad_fix,
 )
-from anybatch._collate._arithmetic import NUMPY, Arithmetic
-from anybatch._collate._batch import Batch, assemble
-from anybatch._collate._collator import Collator, collate_samples, options_of
-from anybatch._collate._column import COLOUR_MODES, Column, empty_like, outline
-from anybatch._collate._containers import as_dict, container_of, holds_objects, is_nan
-from anybatch._collate._context import (
+from anybatch._collate._hints import learn, rehearse
+from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Nested, Pack, Pad, Stack, source
+from anybatch._collate._names import key_has, named
+from anybatch._collate._pad import Filling, resolve_fill
+from anybatch._collate._rules import Hint
+from anybatch._collate._shape_checks import channel_check, checks, images_of, order_checks
+from anybatch._collate._shape_rules import (
+    MOST_CHANNELS,
+    NUMPY,
+    SHORTEST_SOUND,
+    SMALLEST_SIDE,
+    Arithmetic,
+    unlike_image,
+)
+from anybatch._collate._size_tables import DROPPED_BEFORE, LEFT_PADDING, PACKED_ROW, FieldAxes, added_tables
+from anybatch._collate._split import ALL_LISTS_WALKER, BatchSlicer, CannotSlice, mask, uncollate
+from anybatch._collate._static_shapes import declared_shapes, static_shapes_of
+from anybatch._collate._structure import Walk
+from anybatch._collate._unwrap import refuse_table, unwrap
+from anybatch._collate._values import (
+    COLOUR_MODES,
+    MISSING,
+    NotNumbers,
+    describe,
+    holds_objects,
+    is_nan,
+    kind_of,
+    to_array,
+)
+from anybatch._collate._write import (
     ALIGNMENT,
     PRIVATE_MEMORY,
     Allocator,
     ArraySpec,
-    Context,
     Unsendable,
     aligned_empty,
 )
-from anybatch._collate._defaults import is_largest, must_be_largest
-from anybatch._collate._field import MISSING, Field, SampleOrigin
-from anybatch._collate._fill import Filling, resolve_fill
-from anybatch._collate._items import as_samples, refuse_table
-from anybatch._collate._kinds import describe, kind_of
-from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Nested, Pack, Pad, Stack, source
-from anybatch._collate._learn import learn, rehearse
-from anybatch._collate._mask import mask
-from anybatch._collate._names import key_has, named
-from anybatch._collate._numbers import NotNumbers, to_array
-from anybatch._collate._rules import Hint, Rules
-from anybatch._collate._shape_checks import channel_check, checks, images_of, order_checks
-from anybatch._collate._shape_rules import MOST_CHANNELS, SHORTEST_SOUND, SMALLEST_SIDE, unlike_image
-from anybatch._collate._size_keys import (
-    DROPPED_BEFORE,
-    LEFT_PADDING,
-    PACKED_ROW,
-    FieldAxes,
-    added_tables,
-    is_placement,
-)
-from anybatch._collate._target import declared_shapes, extents, static_shapes_of
-from anybatch._collate._uncollate import uncollate
-from anybatch._collate._unwrap import unwrap
-from anybatch._collate._walk import Walk
 
-__all__ = [
-    "ALIGNMENT",
-    "COLOUR_MODES",
-    "DROPPED_BEFORE",
-    "LEFT_PADDING",
-    "MISSING",
-    "MOST_CHANNELS",
-    "NUMPY",
-    "PACKED_ROW",
-    "PRIVATE_MEMORY",
-    "SHORTEST_SOUND",
-    "SMALLEST_SIDE",
-    "Allocator",
-    "Arithmetic",
-    "ArraySpec",
-    "Batch",
-    "Collator",
-    "Column",
-    "Context",
+__all__ = [  # noqa: RUF022 (grouped by who uses them)
+    # The public API.
     "Drop",
-    "Field",
-    "FieldAxes",
     "Fields",
-    "Filling",
     "Flatten",
-    "Hint",
     "Keep",
-    "Layout",
     "Nested",
-    "NotNumbers",
     "Pack",
     "Pad",
-    "Rules",
-    "SampleOrigin",
     "Stack",
-    "Unsendable",
-    "Walk",
-    "added_tables",
-    "aligned_empty",
-    "as_dict",
+    "mask",
+    "uncollate",
+    # For every loader: collating, and reading samples ahead.
+    "Batch",
+    "Collator",
+    "Context",
+    "Hint",
+    "Layout",
     "as_samples",
-    "assemble",
-    "channel_check",
-    "checks",
     "collate_samples",
-    "container_of",
-    "declared_shapes",
+    "learn",
+    "options_of",
+    "refuse_table",
+    "rehearse",
+    # For loaders that put a batch into shared or pinned memory.
+    "ALIGNMENT",
+    "PRIVATE_MEMORY",
+    "Allocator",
+    "ArraySpec",
+    "Unsendable",
+    "aligned_empty",
+    # For `exact` and `accumulate`, which take a finished batch apart.
+    "ALL_LISTS_WALKER",
+    "DROPPED_BEFORE",
+    "LEFT_PADDING",
+    "PACKED_ROW",
+    "BatchSlicer",
+    "CannotSlice",
+    # For any package that words an error about a field, or a fix.
+    "Column",
+    "Field",
+    "SampleOrigin",
     "describe",
     "empty_like",
-    "extents",
     "fill_fix",
-    "graph_layouts",
+    "masked_fix",
+    "no_fill",
+    "outline",
+    "pad_fix",
+    "source",
+    # For the `tf.data` graph, which repeats the collator's decisions on symbolic tensors.
+    "MISSING",
+    "Arithmetic",
+    "FieldAxes",
+    "Filling",
+    "Walk",
+    "added_tables",
+    "assemble",
+    "checks",
+    "declared_shapes",
+    "extents",
+    "is_largest",
+    "is_nan",
+    "must_be_largest",
+    "resolve_fill",
+    "static_shapes_of",
+    # For the doctor: reading a value as the collator does.
+    "COLOUR_MODES",
+    "NotNumbers",
+    "as_dict",
+    "container_of",
     "holds_objects",
+    "kind_of",
+    "to_array",
+    "unwrap",
+    # For the doctor: judging shapes and suggesting layouts as the collator does.
+    "MOST_CHANNELS",
+    "NUMPY",
+    "SHORTEST_SOUND",
+    "SMALLEST_SIDE",
+    "channel_check",
+    "graph_layouts",
     "images_of",
     "in_step",
     "is_indices",
-    "is_largest",
-    "is_nan",
-    "is_placement",
     "is_tokens",
     "key_has",
-    "kind_of",
-    "learn",
-    "mask",
-    "masked_fix",
-    "must_be_largest",
     "named",
-    "no_fill",
-    "options_of",
     "order_checks",
-    "outline",
-    "pad_fix",
-    "refuse_table",
-    "rehearse",
-    "resolve_fill",
-    "source",
-    "static_shapes_of",
-    "to_array",
-    "uncollate",
     "unlike_image",
-    "unwrap",
 ]

@@ -1,98 +1,178 @@
-"""The value that goes into a field's padding."""
+"""Fills: which fields may be padded with 0 when the user gave no fill, and a fill in a field's dtype.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+Zeros in an image are a black margin. Zeros in rows of `[class, x, y, w, h]` are objects of class 0, and nothing
+tells them from real ones. So only the model's main input has a default:
+
+    its type says image                                        0
+    floats or booleans, and the largest field of each sample   0
+    other floats or booleans                                   0 with a layout or with sizes, and else an error
+    integers                                                   an error
+
+Kept fields count in finding the largest, and dropped ones do not. `resolve_fill` in `_pad.py` applies all this.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from math import prod
 
 import numpy as np
 
-from anybatch._collate._advice import fill_fix, no_fill
-from anybatch._collate._column import Column
-from anybatch._collate._defaults import has_default, needs_fill
-from anybatch._collate._layouts import Pack, Pad
-from anybatch._collate._numbers import to_array
-from anybatch._core import Array, BatchError, cast_exactly, dtype_kind, holds_every, storage_dtype
+from anybatch._backends import backend_of
+from anybatch._collate._field import Column, Field
+from anybatch._collate._layouts import Drop, Pack, Pad
+from anybatch._collate._names import named
+from anybatch._collate._shape_rules import NUMPY, Arithmetic
+from anybatch._collate._values import NUMERIC_KINDS, AnyArray, kind_of, to_array
+from anybatch._core import Array, Tree, cast_exactly, dtype_kind, holds_every, storage_dtype
+
+# Between fields of equal size, the one whose key has the lowest rank counts as the largest.
+_IMAGE_RANK, _UNNAMED_RANK, _TARGET_RANK = range(3)
+_RANK_BY_KEY = {"image": _IMAGE_RANK, "label": _TARGET_RANK, "boxes": _TARGET_RANK}
+# A graph's unknown lengths count as long. That only words its fixes: the graph finds the largest field as it runs.
+_UNKNOWN_LENGTH = 256
+_MAX_DEPTH_SEARCHED = 2
 
 
-@dataclass(frozen=True, slots=True)
-class Filling:
-    """What the collator's own options say about padding."""
-
-    fill: Any
-    rows: int
-    """The batch size, filler rows included."""
-    flagged: bool
-    """Whether the batch marks its filler rows, so that their values do not matter."""
-    columns: Sequence[Column] = ()
-    """All fields of the batch. The largest may have a default fill, and an error mentions the others."""
-    in_graph: bool = False
-    """If so, sizes are not known yet, and the graph finds the largest field by itself."""
+def needs_fill(column: Column) -> bool:
+    """Whether 0 could be a class or a token here."""
+    return dtype_kind(column.dtype) in "iu" and column.role != "image"
 
 
-def resolve_fill(column: Column, filling: Filling, *, padded: bool, axes: tuple[int, ...] = ()) -> Any:
-    """`"edge"`, or an array in the column's storage that broadcasts over a sample; None if none is needed.
+def must_be_largest(column: Column) -> bool:
+    """Whether this field of floats or booleans has a default only if it is the largest of every sample."""
+    field = column.field
+    user_chose_padding = isinstance(field.written, (Pad, Pack)) or field.options.get("with_sizes")
+    return column.role != "image" and not user_chose_padding
 
-    `padded` says whether real samples get padding, and `axes` which of their axes.
+
+def has_default_fill(column: Column, columns: Sequence[Column]) -> bool:
+    """Whether a field with no fill may be padded with 0. `columns` are the fields that have been read."""
+    if needs_fill(column):
+        return False
+    if not must_be_largest(column):
+        return True
+    if column.field.walk is None:
+        # The field was built only to word a fix. Unless it is the whole sample, another may be larger.
+        return not column.field.path
+    column_by_path = {other.field.path: other for other in (*columns, column)}
+    rivals = []
+    for field in column.field.all_fields():
+        is_number = field.path in column_by_path and not column_by_path[field.path].rank
+        if not is_number and not isinstance(field.layout, Drop):
+            rivals.append(field)
+    if len(rivals) < 2:
+        return True
+
+    def element_counts(field: Field) -> Array:
+        if field.path in column_by_path:
+            return np.array(list(map(_element_count, column_by_path[field.path].shapes)))
+        return np.array(list(map(_largest_array_size, field.values)))
+
+    return bool(is_largest(NUMPY, column.field, rivals, element_counts))
+
+
+def is_largest(
+    ops: Arithmetic, field: Field, fields: Sequence[Field], element_counts: Callable[[Field], AnyArray]
+) -> AnyArray:
+    """Whether a field is the one largest of every sample. `element_counts` gives a field's `[B]` sizes.
+
+    Of two equal fields, the one that comes first is, unless their names say which is the image. A target is not
+    the largest beside any other array: a stack of masks can outweigh its image.
     """
-    own = getattr(column.field.layout, "fill", None)
-    fillers = filling.rows > len(column.shapes)
-    if own is None and not padded and not fillers:
-        return None
-    fill = filling.fill if own is None else own
-    if own is None and not padded and filling.flagged:
-        fill = 0
-    if fill is None:
-        asks = padded and not filling.in_graph and not has_default(column, filling.columns)
-        if asks or needs_fill(column):
-            raise no_fill(column, filling.columns, for_filler_rows=not padded)
-        fill = 0
-    if isinstance(fill, str):
-        return fill
-    try:
-        value = _encoded(fill, column.dtype)
-    except ValueError as error:
-        raise _does_not_fit(column, fill, is_own=own is not None) from error
-    return _per_channel(column, value, axes) if value.ndim else value
+    size = element_counts(field)
+    largest = size >= 0
+    is_target = _is_target(field, fields)
+    rank = _RANK_BY_KEY.get(named(field.path), _UNNAMED_RANK)
+    comes_first = False
+    for other in fields:
+        if other.path == field.path:
+            comes_first = True
+            continue
+        other_rank = _RANK_BY_KEY.get(named(other.path), _UNNAMED_RANK)
+        if is_target and other_rank != _TARGET_RANK:
+            largest = largest & (element_counts(other) == 0)
+        elif rank < other_rank or (rank == other_rank and comes_first):
+            largest = largest & (size >= element_counts(other))
+        else:
+            largest = largest & ((size > element_counts(other)) | (element_counts(other) == 0))
+    return ops.all(largest, 0)
+
+
+def _is_target(field: Field, fields: Sequence[Field]) -> bool:
+    """Whether a field is named or typed as a target, or is a stack of planes beside a typed image."""
+    example = field.values[0]
+    if named(field.path) in ("label", "boxes") or _role_of(example) in ("mask", "boxes"):
+        return True
+    is_stack = kind_of(example) == "array" and len(example.shape) > 2
+    return is_stack and any(_role_of(other.values[0]) == "image" for other in fields)
+
+
+def _role_of(value: object) -> str | None:
+    if backend := backend_of(value):
+        return backend.role(value)
+    if kind_of(value) == "picture":
+        return "image"
+    return None
+
+
+def _element_count(shape: Sequence[int | None]) -> int:
+    return prod([_UNKNOWN_LENGTH if length is None else length for length in shape])
+
+
+def _largest_array_size(value: Tree, depth: int = 0) -> int:
+    """The elements of the largest array in a value that is kept. A list of frames counts as one array."""
+    if backend := backend_of(value):
+        if backend.unnest(value) or dtype_kind(backend.dtype_name(value)) not in NUMERIC_KINDS:
+            return 0
+        return _element_count(tuple(value.shape)) if len(value.shape) else 0
+    kind = kind_of(value)
+    if kind == "picture":
+        return int(value.height * value.width * len(value.getbands()))
+    if kind == "list" and value and kind_of(value[0]) in ("array", "picture"):
+        return len(value) * _largest_array_size(value[0])
+    if kind == "list" and value and kind_of(value[0]) == "number":
+        return len(value)
+    if kind in ("mapping", "tuple") and depth < _MAX_DEPTH_SEARCHED:
+        entries = value.values() if isinstance(value, Mapping) else value
+        return max((_largest_array_size(entry, depth + 1) for entry in entries), default=0)
+    return 0
 
 
 @lru_cache(maxsize=256, typed=True)
-def _encoded(fill: Any, dtype: str) -> Array:
+def encode_fill(fill: complex | tuple[complex, ...], dtype: str) -> Array:
+    """A number as a scalar array in the storage of `dtype`, or a tuple as a vector. Raises ValueError if it changes."""
     numbers = list(fill) if isinstance(fill, tuple) else [fill]
     if dtype_kind(dtype) == "f":
         # In floats, -10000 means what -10000.0 does, and may round as that would.
         numbers = [float(number) if isinstance(number, int) else number for number in numbers]
-    value = cast_exactly(np.array(numbers) if dtype == "uint64" else to_array(numbers), dtype)
-    return value if isinstance(fill, tuple) else value.reshape(())
+    array = np.array(numbers) if dtype == "uint64" else to_array(numbers)
+    encoded = cast_exactly(array, dtype)
+    if isinstance(fill, tuple):
+        return encoded
+    return encoded.reshape(())
 
 
-def _per_channel(column: Column, value: Array, axes: tuple[int, ...]) -> Array:
-    rank = len(column.shapes[0])
-    fitting = [a for a in range(rank) if a not in axes and all(s[a] == len(value) for s in column.shapes)]
-    if column.channel_axis is not None and column.channel_axis % rank in fitting:
-        fitting = [column.channel_axis % rank]
-    if len(fitting) != 1:
-        problem = f"the fill has {len(value)} channels, and {len(fitting)} of the fixed axes have that length"
+def align_with_channels(column: Column, fill: Array, padded_axes: tuple[int, ...]) -> Array:
+    """Reshape a fill of one number per channel, so that it broadcasts over a sample."""
+    rank = column.rank
+    candidates = []
+    for axis in range(rank):
+        if axis not in padded_axes and all(shape[axis] == len(fill) for shape in column.shapes):
+            candidates.append(axis)
+    if column.channel_axis is not None and column.channel_axis % rank in candidates:
+        candidates = [column.channel_axis % rank]
+    if len(candidates) != 1:
+        problem = (
+            f"the fill has {len(fill)} channels, and {len(candidates)} of the fixed axes have that length"
+        )
         advice = "Give one number for each channel, and name the padded axes with `axes`."
         raise column.field.fault(problem, column.seen(), advice, verb="pad")
-    return value.reshape([-1 if axis == fitting[0] else 1 for axis in range(rank)])
+    shape = [1] * rank
+    shape[candidates[0]] = len(fill)
+    return fill.reshape(shape)
 
 
-def _does_not_fit(column: Column, fill: Any, *, is_own: bool) -> BatchError:
-    """A field's own fill is what the user wants, so its dtype gives way first. A collator's may be meant for others."""
-    field = column.field
-    layout = field.own_layout if isinstance(field.layout, (Pad, Pack)) else Pad()
-    choices = [("give this field a fill that fits", fill_fix(column, layout))]
-    if dtype := _dtype_for(fill, column.dtype):
-        widened = ("convert it to a dtype that holds this fill", field.fix(replace(layout, dtype=dtype)))
-        choices.insert(0 if is_own else 1, widened)
-    lines = [f"{words[0].upper()}{words[1:]}:\n{fix}" for words, fix in choices[:1]]
-    lines += [f"Or {words}:\n{fix}" for words, fix in choices[1:]]
-    problem = f"the fill {fill!r} does not fit {column.dtype}"
-    return field.fault(problem, column.seen(), "\n".join(lines), verb="pad")
-
-
-def _dtype_for(fill: Any, dtype: str) -> str | None:
+def wider_dtype_for(fill: complex | tuple[complex, ...], dtype: str) -> str | None:
     """A usual dtype that holds this fill and every value of `dtype`, if there is one."""
     for wider in ("int64", "float32", "float64"):
         if dtype_kind(dtype) == "f":
@@ -104,7 +184,7 @@ def _dtype_for(fill: Any, dtype: str) -> str | None:
         if not holds:
             continue
         try:
-            _encoded(fill, wider)
+            encode_fill(fill, wider)
         except ValueError:
             continue
         return wider

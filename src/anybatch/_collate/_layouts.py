@@ -1,4 +1,9 @@
-"""The ways to batch a field."""
+"""The layouts: frozen dataclasses that say how one field is batched.
+
+A layout only holds options, and validates them when it is built. `_pad.py` and `_pack.py` carry them out.
+Its `repr` is Python source, because error messages print layouts for the user to paste.
+The docstring of this package lists the steps for adding one.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -14,12 +19,14 @@ def source(value: object) -> str:
     text = repr(value)
     if isinstance(value, float) and text.lstrip("-") in ("inf", "nan"):
         return f'float("{text}")'
-    return text if '"' in text or "\\" in text else text.replace("'", '"')
+    if '"' in text or "\\" in text:
+        return text
+    return text.replace("'", '"')
 
 
 @dataclass(frozen=True, repr=False)
-class Blank:
-    """In a fix, a name that stands for an option's value, which only the user knows."""
+class Placeholder:
+    """In a fix, a name such as `PAD_ID` that stands for a value which only the user knows."""
 
     name: str
     meaning: str
@@ -27,7 +34,7 @@ class Blank:
     def __repr__(self) -> str:
         return self.name
 
-    def explained(self) -> str:
+    def explanation(self) -> str:
         return f"For {self.name}, put {self.meaning}."
 
 
@@ -36,18 +43,24 @@ class Layout:
     """How one field is batched."""
 
     def __repr__(self) -> str:
-        given = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
-        return f"{type(self).__name__}({', '.join(f'{n}={source(getattr(self, n))}' for n in given)})"
+        arguments = []
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value != option.default:
+                arguments.append(f"{option.name}={source(value)}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
 
     @property
     def _siblings(self) -> tuple[str, ...]:
-        """The keys that this layout adds beside its field, in order."""
+        """The keys of the arrays that this layout adds beside its field, such as masks and offsets, in order."""
         return ()
 
-    def _settle(self, **checks: Callable[[Any], Any]) -> None:
-        for name, check in checks.items():
-            if getattr(self, name) is not None and not isinstance(getattr(self, name), Blank):
-                object.__setattr__(self, name, check(getattr(self, name)))
+    def _validate(self, **validators: Callable[..., object]) -> None:
+        """Replace each option that is set by the canonical form that its validator returns."""
+        for name, validator in validators.items():
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, Placeholder):
+                object.__setattr__(self, name, validator(value))
         if len(set(self._siblings)) < len(self._siblings):
             raise ValueError(f"{self!r} uses one name twice.")
 
@@ -56,17 +69,23 @@ class Layout:
 class Pad(Layout):
     """Pad every sample to one shape: `[B, ...]`.
 
+    It takes arrays, PIL images and lists. Lists of lists are padded at every level, and a list of frames
+    becomes `[B, T, ...]`.
+
     Args:
         fill: A number, one number per channel, or `"edge"` to repeat the nearest real value.
             With this layout, floats, booleans and typed images default to 0. Other integers have no default.
-        axes: The axes of a sample that may vary. By default any may, unless the samples look as if they
-            differ in their channels or in the order of their axes.
+        axes: The axes of a sample that may vary; the batch axis is not counted. A difference on any other
+            axis is then an error. By default any axis may vary, unless the samples look as if they differ
+            in their channels or in the order of their axes.
         multiple_of: Round the padded `axes` up to a multiple, one for all or one for each.
         shapes: Pad `axes` to the smallest of these shapes that fits. A sampler's `shapes` also
             fix the batch size, with filler rows.
-        side: `"left"` puts the padding before the data.
-        mask: The key for a boolean `[B, *axes]` beside the field, True where data is real. For
-            nested lists, a tuple of keys gives one mask per level, outermost first.
+        side: `"left"` puts the padding before the data. A tokenizer's mask and labels then need it too.
+            A model with absolute positions can take them from the mask: `mask.cumsum(-1).clip(1) - 1`.
+        mask: The key for a boolean `[B, *axes]` beside the field, True where data is real. Without `axes`
+            it has the field's shape. For nested lists, a tuple of keys gives one mask per level,
+            outermost first.
         dtype: Convert to this dtype. Floats may round; any other change of value raises.
         empty: The shape, such as `(0, 4)`, that stands in for a missing key, `None` or `[]`.
         own_size: The field is a map that need not have the height and width of its sample's image.
@@ -90,12 +109,12 @@ class Pad(Layout):
     own_size: bool = False
 
     def __post_init__(self) -> None:
-        self._settle(
+        self._validate(
             fill=options.fill,
             axes=partial(options.integers, "axes"),
             multiple_of=partial(options.integers, "multiple_of", least=1),
             shapes=options.shapes,
-            mask=_mask_names,
+            mask=options.mask_keys,
             dtype=options.dtype,
             empty=options.empty,
         )
@@ -113,7 +132,9 @@ class Pad(Layout):
 
     @property
     def _siblings(self) -> tuple[str, ...]:
-        return (self.mask,) if isinstance(self.mask, str) else tuple(self.mask or ())
+        if isinstance(self.mask, str):
+            return (self.mask,)
+        return tuple(self.mask or ())
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -122,14 +143,16 @@ class Pack(Layout):
 
     Args:
         axis: The axis of a sample that varies.
-        offsets: The key for an int32 `[B + 1]`: where each sample starts, then the total.
+        offsets: The key for an int32 `[B + 1]`: where each sample starts, then the total. This is the
+            `cu_seqlens` of variable-length attention.
         positions: The key for an int64 `[total]` that counts from 0 within each sample.
         segments: The key for an int64 `[total]`: each element's batch position, and -1 in padding.
         dtype: Convert to this dtype. Floats may round; any other change of value raises.
         empty: The shape, such as `(0, 4)`, that stands in for a missing key, `None` or `[]`.
         shift_by: The path of the field that this one indexes, as edges index nodes. Each sample's
             values grow by its offset there. That field is packed too, or is each sample's count.
-        length: Pad the total to this length, or to the smallest of several that fits.
+        length: Pad the total to this length, or to the smallest of several that fits. With `max_samples`,
+            a compiled step then sees one shape. Give an attention kernel this as its `max_seqlen`.
         fill: The number written into that padding.
         max_samples: Pad `offsets` to `max_samples + 1` entries, by repeating the total.
         rows: Give `[rows, length]`. A new row starts when the next sample does not fit.
@@ -157,11 +180,13 @@ class Pack(Layout):
 
     def __post_init__(self) -> None:
         options.integer("axis", self.axis)
-        self._settle(
-            **{name: partial(options.sibling, name) for name in ("offsets", "positions", "segments")},
+        self._validate(
+            offsets=partial(options.key, "offsets"),
+            positions=partial(options.key, "positions"),
+            segments=partial(options.key, "segments"),
             dtype=options.dtype,
             empty=options.empty,
-            length=_lengths,
+            length=options.lengths,
             fill=options.fill,
             max_samples=partial(options.integer, "max_samples", least=1),
             rows=partial(options.integer, "rows", least=1),
@@ -182,12 +207,17 @@ class Pack(Layout):
     @property
     def _lengths(self) -> tuple[int, ...]:
         """The totals to choose from, shortest first."""
-        return (self.length,) if isinstance(self.length, int) else tuple(self.length or ())
+        if isinstance(self.length, int):
+            return (self.length,)
+        return tuple(self.length or ())
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Nested(Layout):
     """The framework's own ragged type: a jagged `torch.nested` tensor or a `tf.RaggedTensor`.
+
+    The axis stays ragged in a batch whose samples happen to be equal. PyTorch's jagged tensors have one ragged
+    axis, and no convolution or pooling across it.
 
     Args:
         axis: The axis of a sample that varies. By default the first; it is never guessed from sizes.
@@ -201,7 +231,7 @@ class Nested(Layout):
 
     def __post_init__(self) -> None:
         options.integer("axis", self.axis)
-        self._settle(dtype=options.dtype, empty=options.empty)
+        self._validate(dtype=options.dtype, empty=options.empty)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -215,12 +245,18 @@ class Stack(Layout):
     dtype: Any = None
 
     def __post_init__(self) -> None:
-        self._settle(dtype=options.dtype)
+        self._validate(dtype=options.dtype)
 
 
 @dataclass(frozen=True, repr=False)
 class Keep(Layout):
-    """A list of B entries, each as its sample had it, and None where a sample lacks the key."""
+    """A list of B entries, each as its sample had it, and None where a sample lacks the key.
+
+    Examples:
+        >>> import anybatch as ab
+        >>> ab.Collate({"ids": ab.Keep()})([{"ids": [5]}, {"ids": [6, 7]}, {}])
+        {'ids': [[5], [6, 7], None]}
+    """
 
 
 @dataclass(frozen=True, repr=False)
@@ -251,19 +287,3 @@ class Flatten(Layout):
         >>> ab.Collate({"": ab.Flatten()})([[{"x": 1}, {"x": 2}], [{"x": 3}]])["x"].tolist()
         [1, 2, 3]
     """
-
-
-ArrayLayout = Pad | Pack | Nested | Stack
-
-
-def _mask_names(value: Any) -> str | tuple[str, ...]:
-    if isinstance(value, (list, tuple)):
-        return tuple(options.sibling("mask", name) for name in value)
-    return options.sibling("mask", value)
-
-
-def _lengths(value: Any) -> int | tuple[int, ...]:
-    lengths = tuple(sorted(set(options.integers("length", value, 1))))
-    if not lengths:
-        raise ValueError("length must be a number, or list at least one.")
-    return lengths[0] if len(lengths) == 1 else lengths

@@ -1,11 +1,17 @@
-"""What a field's key says about it. That may raise an error or word a fix, and never changes a batch."""
+"""What a field's key suggests about its contents.
+
+This is a guess. It may raise an error or word a fix, and it never changes a batch.
+"""
 
 import re
 from functools import lru_cache
 
 from anybatch._core import Path
 
-_WORDS = {
+INDEX_KEYS = r"edge_?index|^edges$|^faces?$|triangles|senders|receivers|(^|_)(index|indices|idxs?)$"
+"""The keys of fields that hold indices into another field."""
+
+_KEYS_BY_ROLE = {
     "boxes": re.compile(r"(^|[^a-z])b?box(es)?$"),
     "label": re.compile(r"label|mask|seg|target|annot|class|categor|^gt|^y$"),
     "image": re.compile(r"image|img|pixel_values|photo|frames|video|rgb"),
@@ -14,10 +20,14 @@ _WORDS = {
 
 @lru_cache(maxsize=4096)
 def named(path: Path) -> str:
-    """ "boxes", "label" or "image" if the field's key says so, "position" if it has none, and else nothing."""
+    """The role that a key suggests: "boxes", "label", "image" or "". A field with no key gives "position"."""
     if not path or not isinstance(path[-1], str):
         return "position"
-    return next((word for word, pattern in _WORDS.items() if pattern.search(path[-1].lower())), "")
+    key = path[-1].lower()
+    for role, pattern in _KEYS_BY_ROLE.items():
+        if pattern.search(key):
+            return role
+    return ""
 
 
 @lru_cache(maxsize=4096)

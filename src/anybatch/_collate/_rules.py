@@ -1,117 +1,157 @@
-"""Which layout applies at a path, and what a loader's probe has learnt about it."""
+"""Finding the layout for a path.
+
+Users give layouts by pattern, and several patterns may match one field. The most specific wins:
+
+    >>> import anybatch as ab
+    >>> rules = ab.Collate({"target.*": ab.Keep(), "target.boxes": ab.Pack()})._rules
+    >>> rules.layout(("target", "boxes")), rules.layout(("target", "area")), rules.layout(("image",))
+    (Pack(), Keep(), None)
+
+A field with no layout gets its default in `_structure.py`.
+"""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 from anybatch._collate._layouts import Drop, Flatten, Keep, Layout, source
 from anybatch._core import WILDCARD, Path, PathSpec, format_path, parse_path, path_matches
 
+# Keys can be data, such as object ids, so the cache of paths needs a bound.
+_MAX_CACHED_PATHS = 4096
+
 
 @dataclass(frozen=True)
 class Hint:
-    """What other samples showed of a field, for a batch whose own samples do not tell."""
+    """What other samples showed about a field, for a batch whose own samples do not show it. See `_hints.py`."""
 
     dtype: str | None = None
-    """None for a field that is kept."""
+    """None for a field that is kept as a list."""
     empty: tuple[int, ...] | None = None
     """The shape that `[]` stands for."""
     ragged: tuple[int, ...] = ()
     """Axes that are known not to be channels."""
     framework: str | None = None
-    of_objects: bool = False
+    per_object: bool = False
     """Whether it has an entry for each of a sample's typed boxes, and so is empty in a sample that has none."""
     fits_image: bool | None = None
-    """Whether it is a map with the height and width of its sample's image. None if the samples did not tell."""
+    """Whether it is a map with the height and width of its sample's image. None if that is not known."""
 
 
 @dataclass(frozen=True)
-class Given:
-    """The collator as the user wrote it, which is what a fix has to repeat."""
+class UserArguments:
+    """The collator as the user wrote it. A fix repeats these arguments, so that it can be pasted over them."""
 
     layouts: Mapping[PathSpec, Layout] | None = None
-    """None unless a loader has fitted the layouts to its plan."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """Those that are not at their defaults."""
+    """None unless a loader has changed the layouts to follow its plan."""
+    options: Mapping[str, object] = field(default_factory=dict)
+    """The options that are not at their defaults."""
     loader: str | None = None
-    """Where a loader takes layouts and no collator: "tensorflow", its "graph", "jax", or Paddle's "padded"."""
+    """Set if the user gave layouts to a loader: "tensorflow", its "graph", "jax", or Paddle's "padded"."""
 
 
 class Rules:
-    """A collator's layouts by path. The most specific pattern wins."""
+    """A collator's layouts and hints, by path.
+
+    Attributes:
+        layouts: The layouts by pattern, the most specific first. `Flatten()` is not among them.
+        flattens: Whether the root has `Flatten()`.
+        spelt: The user's own layouts, with their paths as the user wrote them.
+    """
 
     def __init__(
-        self, layouts: Mapping[PathSpec, Layout], hints: Mapping[Path, Hint], given: Given | None = None
+        self,
+        layouts: Mapping[PathSpec, Layout],
+        hints: Mapping[Path, Hint],
+        arguments: UserArguments | None = None,
     ) -> None:
-        for spelling, layout in layouts.items():
-            if not isinstance(layout, Layout):
-                called = f"{layout.__name__}()" if isinstance(layout, type) else "Pad()"
-                raise TypeError(
-                    f"The layout for {spelling!r} is {layout!r}. Give a layout, for example:\n"
-                    f"  Collate({{{source(spelling)}: {called}}})"
-                )
-        patterns = sorted(
-            map(parse_path, layouts), key=lambda pattern: [part == WILDCARD for part in pattern]
-        )
-        by_path = {parse_path(spelling): layout for spelling, layout in layouts.items()}
-        if len(by_path) < len(layouts):
-            twice = next(pattern for pattern in patterns if patterns.count(pattern) > 1)
-            raise ValueError(f"Two layouts are given for {format_path(twice)!r}.")
-        for pattern, layout in by_path.items():
-            if pattern and isinstance(layout, Flatten):
-                raise ValueError(
-                    f'Flatten() is for the path "", the whole item; got {format_path(pattern)!r}.'
-                )
-        self.flattens = isinstance(by_path.get(()), Flatten)
-        self.layouts = {pattern: by_path[pattern] for pattern in patterns if pattern or not self.flattens}
-        self.given = given or Given()
-        self.spelt = layouts if self.given.layouts is None else self.given.layouts
-        self._written = None if self.given.layouts is None else Rules(self.given.layouts, {})
+        self.layouts = _parse_layouts(layouts)
+        self.flattens = isinstance(self.layouts.get(()), Flatten)
+        if self.flattens:
+            del self.layouts[()]
         self.hints = dict(hints)
-        self._chosen: dict[Path, Layout | None] = {}
+        self.arguments = arguments or UserArguments()
+        self.spelt = layouts
+        self._user_rules = None
+        if self.arguments.layouts is not None:
+            self.spelt = self.arguments.layouts
+            self._user_rules = Rules(self.arguments.layouts, {})
+        self._cache: dict[Path, Layout | None] = {}
+
+    def layout(self, path: Path) -> Layout | None:
+        if path in self._cache:
+            return self._cache[path]
+        layout = self._find_layout(path)
+        if len(self._cache) < _MAX_CACHED_PATHS:
+            self._cache[path] = layout
+        return layout
+
+    def written(self, path: Path) -> Layout | None:
+        """The layout that the user wrote for a field. One that a loader added for its plan does not count."""
+        return (self._user_rules or self).layout(path)
 
     def matching(self, path: Path) -> list[Path]:
         return [pattern for pattern in self.layouts if path_matches(pattern, path)]
 
-    def layout(self, path: Path) -> Layout | None:
-        if path in self._chosen:
-            return self._chosen[path]
-        layout = self._choose(path)
-        if len(self._chosen) < 4096:  # Keys can be data, such as object ids.
-            self._chosen[path] = layout
-        return layout
+    def reaches_into(self, path: Path) -> bool:
+        """Whether a layout is for something inside `path`."""
+        return any(WILDCARD not in pattern[: len(path)] for pattern in self._patterns_below(path))
 
-    def written(self, path: Path) -> Layout | None:
-        """The user's own layout for a field. One that a loader adds for its plan is no choice of theirs."""
-        return (self._written or self).layout(path)
+    def named_keys(self, path: Path) -> list[Hashable]:
+        """The keys directly under `path` that a layout names."""
+        keys = [pattern[len(path)] for pattern in self._patterns_below(path)]
+        return [key for key in keys if key != WILDCARD]
 
-    def _choose(self, path: Path) -> Layout | None:
+    def optional_keys(self, path: Path) -> list[Hashable]:
+        """The keys directly under `path` that belong in the batch even if none of its samples has them."""
+        depth = len(path)
+        optional = [
+            pattern for pattern in self._patterns_below(path) if _may_be_absent(self.layouts[pattern])
+        ]
+        for hinted, hint in self.hints.items():
+            if hinted[:depth] != path or hinted == path:
+                continue
+            if hint.dtype is None or hint.per_object or _may_be_absent(self.layout(hinted)):
+                optional.append(hinted)
+        return [inner[depth] for inner in optional if WILDCARD not in inner[depth:]]
+
+    def _find_layout(self, path: Path) -> Layout | None:
         for pattern in self.matching(path):
             # `{"*": Keep(), "target.boxes": Pad()}` must still look inside "target".
             if WILDCARD not in pattern or not self.reaches_into(path):
                 return self.layouts[pattern]
         return None
 
-    def reaches_into(self, path: Path) -> bool:
-        """Whether a layout is for something inside `path`."""
-        return any(WILDCARD not in inner[: len(path)] for inner in self._below(path))
+    def _patterns_below(self, path: Path) -> list[Path]:
+        depth = len(path)
+        return [
+            pattern
+            for pattern in self.layouts
+            if len(pattern) > depth and path_matches(pattern[:depth], path)
+        ]
 
-    def named_keys(self, path: Path) -> list[Hashable]:
-        """The keys directly under `path` that a layout names."""
-        return [inner[len(path)] for inner in self._below(path) if inner[len(path)] != WILDCARD]
 
-    def optional_keys(self, path: Path) -> list[Hashable]:
-        """The keys directly under `path` that belong in the batch even if none of its samples has them."""
-        optional = [inner for inner in self._below(path) if _may_be_absent(self.layouts[inner])]
-        for known, hint in self.hints.items():
-            if known[: len(path)] != path or known == path:
-                continue
-            if hint.dtype is None or hint.of_objects or _may_be_absent(self.layout(known)):
-                optional.append(known)
-        return [inner[len(path)] for inner in optional if WILDCARD not in inner[len(path) :]]
+def _parse_layouts(layouts: Mapping[PathSpec, Layout]) -> dict[Path, Layout]:
+    """The layouts by parsed pattern, the most specific first."""
+    for spec, layout in layouts.items():
+        if not isinstance(layout, Layout):
+            example = f"{layout.__name__}()" if isinstance(layout, type) else "Pad()"
+            raise TypeError(
+                f"The layout for {spec!r} is {layout!r}. Give a layout, for example:\n"
+                f"  Collate({{{source(spec)}: {example}}})"
+            )
+    by_pattern: dict[Path, Layout] = {}
+    for spec, layout in layouts.items():
+        pattern = parse_path(spec)
+        if pattern in by_pattern:
+            raise ValueError(f"Two layouts are given for {format_path(pattern)!r}.")
+        if pattern and isinstance(layout, Flatten):
+            raise ValueError(f'Flatten() is for the path "", the whole item; got {format_path(pattern)!r}.')
+        by_pattern[pattern] = layout
+    return {pattern: by_pattern[pattern] for pattern in sorted(by_pattern, key=_wildcard_flags)}
 
-    def _below(self, path: Path) -> list[Path]:
-        return [p for p in self.layouts if len(p) > len(path) and path_matches(p[: len(path)], path)]
+
+def _wildcard_flags(pattern: Path) -> list[bool]:
+    return [step == WILDCARD for step in pattern]
 
 
 def _may_be_absent(layout: Layout | None) -> bool:

@@ -1,43 +1,76 @@
-"""Telling faulty samples from ragged ones by their shapes.
+"""The arithmetic that tells a faulty sample from a ragged one by its shape.
 
-Padding can bring any shapes together, so it would hide these faults:
+Padding can bring any shapes together, so it would hide these mistakes:
 
     channels     (3, 40, 60) and (1, 50, 30)                  a grey image among colour ones
     axis order   (3, 40, 60) and (50, 30, 3)                  channels last among channels first
     label size   label (48, 53) beside image (3, 48, 62)      where other labels fit their images
 
-Each rule takes `[B, rank]` sizes and returns `[B]` flags, true for the samples at fault. It is a guess, so it
-only ever stops a batch, and a layout overrules it. The collator, the `tf.data` graph and the doctor all run these.
+Each rule takes `[B, rank]` sizes and returns `[B]` flags, true for the faulty samples. It is a guess, so it only
+ever stops a batch, and a layout overrules it. `_shape_checks.py` chooses the rules for a field.
+
+The collator and the doctor run the rules on NumPy arrays, and `tf.data` runs them on symbolic tensors. So a rule
+uses only Python's operators and the functions in `ops`, and never branches on a size.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from anybatch._collate._arithmetic import Arithmetic, Table
+from anybatch._collate._values import AnyArray
 
 MOST_CHANNELS = 4
+"""A longer axis is never taken for channels."""
 SMALLEST_SIDE = 8
+"""A shorter axis is never taken for the height or width of an image."""
 SHORTEST_SOUND = 1000
-_SHORTEST_SEQUENCE = 16
+"""A shorter axis is never taken for the samples of a waveform."""
+_MIN_SEQUENCE_LENGTH = 16
 _STRIDES = np.array([1, 2, 4, 8, 16, 32])
 
 
-def differing(ops: Arithmetic, lengths: Table) -> Table:
-    """Of the longest samples and the others, whichever are fewer. None if all are equal."""
-    return _fewer(ops, lengths < ops.max(lengths, 0))
+@dataclass(frozen=True)
+class Arithmetic:
+    """The operations that NumPy and TensorFlow name differently. Each reduction takes an array and an axis."""
+
+    all: Callable[[AnyArray, int], AnyArray]
+    any: Callable[[AnyArray, int], AnyArray]
+    min: Callable[[AnyArray, int], AnyArray]
+    max: Callable[[AnyArray, int], AnyArray]
+    prod: Callable[[AnyArray, int], AnyArray]
+    count: Callable[[AnyArray, int], AnyArray]
+    """The number of entries that are true."""
+    where: Callable[[AnyArray, AnyArray, AnyArray], AnyArray]
 
 
-def other_channels(ops: Arithmetic, sizes: Table, axis: int) -> Table:
+NUMPY = Arithmetic(
+    all=np.logical_and.reduce,
+    any=np.logical_or.reduce,
+    min=np.minimum.reduce,
+    max=np.maximum.reduce,
+    prod=np.multiply.reduce,
+    count=np.add.reduce,
+    where=np.where,
+)
+
+
+def odd_lengths(ops: Arithmetic, lengths: AnyArray) -> AnyArray:
+    """The longest samples or the others, whichever are fewer. No sample is flagged if all are equal."""
+    return _minority(ops, lengths < ops.max(lengths, 0))
+
+
+def odd_channels(ops: Arithmetic, sizes: AnyArray, axis: int) -> AnyArray:
     """Samples that differ along `axis`, if that looks like the channels of an image or a sound."""
-    rank, lengths = sizes.shape[1], sizes[:, axis]
+    rank = sizes.shape[1]
+    lengths = sizes[:, axis]
     least, most = ops.min(sizes, 0), ops.max(sizes, 0)
 
     one_long_axis = ops.count(least >= SHORTEST_SOUND, 0) == 1
     nothing_else = ops.count(most > 1, 0) == 2
     sound = one_long_axis & nothing_else & (least[axis] == 1) & (most[axis] == 2)
     if rank == 2:
-        return differing(ops, lengths) & sound
+        return odd_lengths(ops, lengths) & sound
 
     has_plane = ops.count(least >= SMALLEST_SIDE, 0) >= 2
     image = has_plane & ops.all((lengths == 1) | (lengths == 3) | (lengths == 4), 0)
@@ -47,62 +80,79 @@ def other_channels(ops: Arithmetic, sizes: Table, axis: int) -> Table:
         axes = np.arange(rank)
         fixed = (least == most) & (most >= 1) & (most <= MOST_CHANNELS)
         grey_and_colour = (least[axis] == 1) & ops.any(lengths == 3, 0)
-        convincing = (most == 3) | ((most == 1) & (axes > axis)) | (axes == rank - 1)
-        convincing = convincing | (~grey_and_colour & (axis < rank - 1))
-        image = image & ~ops.any(fixed & convincing, 0)
-    return differing(ops, lengths) & (image | sound)
+        may_be_channels = (most == 3) | ((most == 1) & (axes > axis)) | (axes == rank - 1)
+        may_be_channels = may_be_channels | (~grey_and_colour & (axis < rank - 1))
+        image = image & ~ops.any(fixed & may_be_channels, 0)
+    return odd_lengths(ops, lengths) & (image | sound)
 
 
-def moved_channels(ops: Arithmetic, sizes: Table, first: int, second: int) -> Table:
+def moved_channels(ops: Arithmetic, sizes: AnyArray, first: int, second: int) -> AnyArray:
     """Images or clips whose channels are on one of two axes, where the others have them on the other."""
-    one, other = sizes[:, first], sizes[:, second]
-    on_first = one < other
-    few, many = ops.where(on_first, one, other), ops.where(on_first, other, one)
+    first_lengths, second_lengths = sizes[:, first], sizes[:, second]
+    on_first = first_lengths < second_lengths
+    few, many = (
+        ops.where(on_first, first_lengths, second_lengths),
+        ops.where(on_first, second_lengths, first_lengths),
+    )
     has_plane = ops.count(sizes >= SMALLEST_SIDE, 1) >= 2
     each_has_channels = ops.all(has_plane & (few >= 1) & (few <= MOST_CHANNELS) & (many > MOST_CHANNELS), 0)
-    no_chance = _constant(ops, few) | (ops.min(many, 0) >= _SHORTEST_SEQUENCE)
-    return _fewer(ops, on_first) & each_has_channels & no_chance
+    beyond_chance = _all_equal(ops, few) | (ops.min(many, 0) >= _MIN_SEQUENCE_LENGTH)
+    return _minority(ops, on_first) & each_has_channels & beyond_chance
 
 
-def transposed(ops: Arithmetic, sizes: Table, first: int, second: int, *, features: bool) -> Table:
+def transposed(ops: Arithmetic, sizes: AnyArray, first: int, second: int, *, features: bool) -> AnyArray:
     """Matrices such as (80, T) among (T, 80): all share one length, on either of two axes.
 
     Grey photographs with a fixed short side do so too, as landscapes and portraits. So that length has to be
     small, or the matrices longer than photographs are, unless `features` says that they are no pictures.
     """
-    one, other = sizes[:, first], sizes[:, second]
-    is_matrix = ops.all(ops.prod(sizes, 1) == one * other, 0)
-    shared, odd = _moved_length(ops, one, other)
+    first_lengths, second_lengths = sizes[:, first], sizes[:, second]
+    is_matrix = ops.all(ops.prod(sizes, 1) == first_lengths * second_lengths, 0)
+    shared, odd = _moved_length(ops, first_lengths, second_lengths)
 
-    long, short = ops.where(one > other, one, other), ops.where(one > other, other, one)
-    elongated = (long >= _SHORTEST_SEQUENCE) & (2 * long > 5 * short)
+    long, short = (
+        ops.where(first_lengths > second_lengths, first_lengths, second_lengths),
+        ops.where(first_lengths > second_lengths, second_lengths, first_lengths),
+    )
+    # The ratios are written in integers: more than 2.5 times as long as wide.
+    elongated = (long >= _MIN_SEQUENCE_LENGTH) & (2 * long > 5 * short)
     mostly_elongated = ops.count(elongated, 0) > ops.count(~elongated, 0)
     # Samples of one size and its mirror image are portraits and landscapes, unless they are mere strips.
-    unlike_turned = (shared <= MOST_CHANNELS) | ~_constant(ops, one + other) | ops.all(long > 8 * short, 0)
-    return odd & is_matrix & ((mostly_elongated & unlike_turned) | features)
+    not_rotated = (
+        (shared <= MOST_CHANNELS)
+        | ~_all_equal(ops, first_lengths + second_lengths)
+        | ops.all(long > 8 * short, 0)
+    )
+    return odd & is_matrix & ((mostly_elongated & not_rotated) | features)
 
 
-def moved_bands(ops: Arithmetic, sizes: Table) -> Table:
+def moved_bands(ops: Arithmetic, sizes: AnyArray) -> AnyArray:
     """Stacks such as (64, 64, 13) among (13, 64, 64): all share one length, on the first axis or on the last."""
     _, odd = _moved_length(ops, sizes[:, 0], sizes[:, 2])
     # Two samples may share a length by chance.
-    no_chance = (ops.count(sizes[:, 0] >= 0, 0) > 2) | _constant(ops, ops.prod(sizes, 1))
-    return odd & no_chance & ops.all(ops.min(sizes, 1) > MOST_CHANNELS, 0)
+    beyond_chance = (ops.count(sizes[:, 0] >= 0, 0) > 2) | _all_equal(ops, ops.prod(sizes, 1))
+    return odd & beyond_chance & ops.all(ops.min(sizes, 1) > MOST_CHANNELS, 0)
 
 
-def _moved_length(ops: Arithmetic, one: Table, other: Table) -> tuple[Table, Table]:
+def _moved_length(
+    ops: Arithmetic, first_lengths: AnyArray, second_lengths: AnyArray
+) -> tuple[AnyArray, AnyArray]:
     """The length that every sample has on one of two axes, and the fewer samples that have it on the other."""
-    shared = ops.where(ops.all((one == one[0]) | (other == one[0]), 0), one[0], other[0])
-    all_share = ops.all((one == shared) | (other == shared), 0) & (shared > 0)
-    on_first, on_second = other != shared, one != shared
+    shared = ops.where(
+        ops.all((first_lengths == first_lengths[0]) | (second_lengths == first_lengths[0]), 0),
+        first_lengths[0],
+        second_lengths[0],
+    )
+    all_share = ops.all((first_lengths == shared) | (second_lengths == shared), 0) & (shared > 0)
+    on_first, on_second = second_lengths != shared, first_lengths != shared
     firsts, seconds = ops.count(on_first, 0), ops.count(on_second, 0)
     odd = (on_first & (firsts <= seconds)) | (on_second & (seconds <= firsts))
     return shared, odd & all_share
 
 
 def unlike_image(
-    ops: Arithmetic, label: Table, images: Sequence[Table], *, known_to_fit: bool, may_be_photo: bool
-) -> Table:
+    ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray], *, known_to_fit: bool, may_be_photo: bool
+) -> AnyArray:
     """Label maps that fit none of their sample's images, where at least as many others do.
 
     Args:
@@ -113,9 +163,11 @@ def unlike_image(
     fits = _fits(ops, label, images, 2)
     fitting, misfits = ops.count(fits, 1), ops.count(~fits & present, 1)
     # One label in two may fit at a stride by chance, and labels of one fixed size may.
-    strong = (fitting > misfits) & (fitting >= 2) & ~ops.all(ops.min(label, 0) == ops.max(label, 0), 0)
+    fits_at_stride = (
+        (fitting > misfits) & (fitting >= 2) & ~ops.all(ops.min(label, 0) == ops.max(label, 0), 0)
+    )
     at_full_size = (((fitting >= misfits) & (fitting >= 1)) | known_to_fit) & (_STRIDES == 1)
-    odd = ops.any((strong | at_full_size)[:, None] & ~fits, 0)
+    odd = ops.any((fits_at_stride | at_full_size)[:, None] & ~fits, 0)
 
     volumes = [image for image in images if image.shape[1] >= 3]
     if volumes and label.shape[1] >= 3:
@@ -127,32 +179,34 @@ def unlike_image(
     return odd & present
 
 
-def fitting_share(ops: Arithmetic, label: Table, images: Sequence[Table]) -> Table:
+def fitting_share(ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray]) -> AnyArray:
     """For each stride, starting at 1, the share of the label maps that fit an image."""
     present = ops.count(_has_label_and_image(ops, label, images), 0)
     return ops.count(_fits(ops, label, images, 2), 1) / ops.where(present > 0, present, 1)
 
 
-def _has_label_and_image(ops: Arithmetic, label: Table, images: Sequence[Table]) -> Table:
+def _has_label_and_image(ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray]) -> AnyArray:
     has_image = ops.all(images[0] > 0, 1)
     for image in images[1:]:
         has_image = has_image | ops.all(image > 0, 1)
     return has_image & ops.all(label > 0, 1)
 
 
-def _fits(ops: Arithmetic, label: Table, images: Sequence[Table], depth: int) -> Table:
+def _fits(ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray], depth: int) -> AnyArray:
     """`[strides, B]`: whether the last `depth` spatial axes are an image's, divided by the stride."""
     strides = _STRIDES[:, None, None]
-    fits: Table = False
-    for own in _spatial(ops, label, depth):
+    fits: AnyArray = False
+    for label_sides in _spatial_sizes(ops, label, depth):
         for image in images:
-            for theirs in _spatial(ops, image, depth):
-                close = abs(own[None] * strides - theirs[None]) < strides
-                fits = ops.all(close & (theirs >= SMALLEST_SIDE) & (own > MOST_CHANNELS), 2) | fits
+            for image_sides in _spatial_sizes(ops, image, depth):
+                close = abs(label_sides[None] * strides - image_sides[None]) < strides
+                fits = (
+                    ops.all(close & (image_sides >= SMALLEST_SIDE) & (label_sides > MOST_CHANNELS), 2) | fits
+                )
     return fits & ops.all(label > 0, 1)
 
 
-def _spatial(ops: Arithmetic, sizes: Table, depth: int) -> list[Table]:
+def _spatial_sizes(ops: Arithmetic, sizes: AnyArray, depth: int) -> list[AnyArray]:
     """The `depth` axes that may be spatial: the last, or those before the channels at the end."""
     if sizes.shape[1] == depth:
         return [sizes]
@@ -162,11 +216,11 @@ def _spatial(ops: Arithmetic, sizes: Table, depth: int) -> list[Table]:
     return [ops.where(ops.max(sizes[:, -1], 0) <= MOST_CHANNELS, before_last, last)]
 
 
-def _constant(ops: Arithmetic, lengths: Table) -> Table:
+def _all_equal(ops: Arithmetic, lengths: AnyArray) -> AnyArray:
     return ops.min(lengths, 0) == ops.max(lengths, 0)
 
 
-def _fewer(ops: Arithmetic, flags: Table) -> Table:
-    """The smaller side of a division of the samples, or both if they are equal."""
-    inside, outside = ops.count(flags, 0), ops.count(~flags, 0)
-    return (flags & (inside <= outside)) | (~flags & (outside <= inside))
+def _minority(ops: Arithmetic, flags: AnyArray) -> AnyArray:
+    """The flagged samples or the others, whichever are fewer. In a tie, all samples."""
+    flagged, unflagged = ops.count(flags, 0), ops.count(~flags, 0)
+    return (flags & (flagged <= unflagged)) | (~flags & (unflagged <= flagged))

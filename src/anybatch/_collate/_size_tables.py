@@ -1,4 +1,4 @@
-"""The entries that `sizes` has besides the shapes of the samples' own fields.
+"""Which tables `sizes` has, besides one with the shapes of each padded or packed field.
 
 A mask is padded like its field, so it has shapes too, under its own path in the batch. And shapes alone read the
 same for right padding, left padding and packed rows. So a field that does not lie at the start of its own rows
@@ -9,6 +9,9 @@ gets a second table, under a path inside its own. No field can have that path, b
     "ids.left_padding"   [[2], [0]]    under Pad(side="left"): the padding before the sample, along each axis
     "ids.packed_row"     [[0], [0]]    under Pack(rows=...): the row that holds the sample
     "2.dropped_before"   [[1], [1]]    in a tuple: how many positions before the field Drop() has taken out
+
+These second tables are called placements. This module only lists the tables: the collator computes them in NumPy,
+and `tf.data` in its graph.
 """
 
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -16,7 +19,7 @@ from typing import NamedTuple
 
 from anybatch._collate._field import Field
 from anybatch._collate._layouts import Drop, Pack, Pad
-from anybatch._collate._walk import Branch
+from anybatch._collate._structure import ContainerNode
 from anybatch._core import Path, is_namedtuple
 
 SHAPES = "shapes"
@@ -26,19 +29,23 @@ DROPPED_BEFORE = "dropped_before"
 PLACEMENTS = (LEFT_PADDING, PACKED_ROW, DROPPED_BEFORE)
 
 
-class AddedTable(NamedTuple):
+class ExtraSizeTable(NamedTuple):
     """One further entry of `sizes`, and what to compute it from."""
 
     path: Path
     kind: str
     """`SHAPES`, or one of `PLACEMENTS`."""
     field: Path
+    """The field whose shapes it is computed from."""
     axes: tuple[int, ...] = ()
     """For shapes and left padding, the axes of the field that the table has a column for."""
     dropped: int = 0
+    """For `DROPPED_BEFORE`, the number that it holds."""
 
 
 class FieldAxes(NamedTuple):
+    """The axes of one sample of a field."""
+
     rank: int
     declared: Sequence[int] | None
     """The axes that its layout names, counted from 0."""
@@ -59,62 +66,65 @@ def mask_axes(layout: Pad, axes: FieldAxes) -> list[tuple[int, ...]]:
     return [covered[: level + 1] for level in range(len(layout._siblings))]
 
 
-def added_tables(root: Branch | Field, sized: Mapping[Path, FieldAxes]) -> list[AddedTable]:
+def added_tables(root: ContainerNode | Field, sized: Mapping[Path, FieldAxes]) -> list[ExtraSizeTable]:
     """The further entries for a batch of this structure, whose fields at the paths in `sized` have shapes."""
-    if isinstance(root, Branch):
-        return list(_of_container(root, (), 0, sized))
+    if isinstance(root, ContainerNode):
+        return list(_tables_of_container(root, (), 0, sized))
     # A bare array comes first in a tuple with its siblings.
     siblings: list[Path] = [(1 + at,) for at in range(len(root.layout._siblings))]
-    return list(_of_field(root, siblings, 0, sized))
+    return list(_tables_of_field(root, siblings, 0, sized))
 
 
-def _of_container(
-    node: Branch, path: Path, dropped: int, sized: Mapping[Path, FieldAxes]
-) -> Iterator[AddedTable]:
+def _tables_of_container(
+    node: ContainerNode, path: Path, dropped: int, sized: Mapping[Path, FieldAxes]
+) -> Iterator[ExtraSizeTable]:
     is_positional = isinstance(node.like, (tuple, list)) and not is_namedtuple(node.like)
     next_position = _first_sibling_position(node, path, sized)
     for key, child in node.children.items():
-        if isinstance(child, Branch):
-            yield from _of_container(child, (*path, key), dropped, sized)
+        if isinstance(child, ContainerNode):
+            yield from _tables_of_container(child, (*path, key), dropped, sized)
         elif _is_dropped(child):
-            dropped += is_positional
+            if is_positional:
+                dropped += 1
         else:
             siblings: list[Path] = []
             for name in child.layout._siblings:
                 siblings.append((*path, next_position if is_positional else name))
                 next_position += 1
-            yield from _of_field(child, siblings, dropped, sized)
+            yield from _tables_of_field(child, siblings, dropped, sized)
 
 
-def _first_sibling_position(node: Branch, path: Path, sized: Mapping[Path, FieldAxes]) -> int:
+def _first_sibling_position(node: ContainerNode, path: Path, sized: Mapping[Path, FieldAxes]) -> int:
     """Siblings follow the fields that are kept."""
     position = sum(not _is_dropped(child) for child in node.children.values())
     # A field that Drop() has moved keeps its old position as its path, which a sibling must not take.
     for field in sized:
-        if field[: len(path)] == path and isinstance(own := field[len(path)], int):
-            position = max(position, own + 1)
+        if field[: len(path)] == path:
+            key = field[len(path)]
+            if isinstance(key, int):
+                position = max(position, key + 1)
     return position
 
 
-def _is_dropped(node: Branch | Field) -> bool:
+def _is_dropped(node: ContainerNode | Field) -> bool:
     return isinstance(node, Field) and isinstance(node.layout, Drop)
 
 
-def _of_field(
+def _tables_of_field(
     field: Field, siblings: Sequence[Path], dropped: int, sized: Mapping[Path, FieldAxes]
-) -> Iterator[AddedTable]:
+) -> Iterator[ExtraSizeTable]:
     path, layout = field.path, field.layout
     if path not in sized:
         return
     if dropped:
-        yield AddedTable((*path, DROPPED_BEFORE), DROPPED_BEFORE, path, dropped=dropped)
+        yield ExtraSizeTable((*path, DROPPED_BEFORE), DROPPED_BEFORE, path, dropped=dropped)
     if isinstance(layout, Pack) and layout.rows:
-        yield AddedTable((*path, PACKED_ROW), PACKED_ROW, path)
+        yield ExtraSizeTable((*path, PACKED_ROW), PACKED_ROW, path)
     if not isinstance(layout, Pad):
         return
     if layout.side == "left":
-        yield AddedTable((*path, LEFT_PADDING), LEFT_PADDING, path, tuple(range(sized[path].rank)))
+        yield ExtraSizeTable((*path, LEFT_PADDING), LEFT_PADDING, path, tuple(range(sized[path].rank)))
     for sibling, axes in zip(siblings, mask_axes(layout, sized[path])):
-        yield AddedTable(sibling, SHAPES, path, axes)
+        yield ExtraSizeTable(sibling, SHAPES, path, axes)
         if layout.side == "left":
-            yield AddedTable((*sibling, LEFT_PADDING), LEFT_PADDING, path, axes)
+            yield ExtraSizeTable((*sibling, LEFT_PADDING), LEFT_PADDING, path, axes)
