@@ -23,7 +23,11 @@ from anybatch.jax._splits import with_fixed_splits
 from anybatch.jax._static import plan_static
 
 if TYPE_CHECKING:
-    from anybatch._plan import Sizes
+    import os
+
+    from numpy.typing import ArrayLike
+
+    from anybatch._plan import CostFunction, Multiples, Oversize, Sizes
 
 
 def batch(
@@ -40,11 +44,22 @@ def batch(
     num_workers: int = 0,
     epochs: int | None = 1,
     bucket: bool = False,
+    sizes: Sizes | str | os.PathLike[str] | None = None,
+    buffer_size: int | None = None,
     budget: float | None = None,
+    cost: CostFunction | None = None,
+    multiple_of: Multiples | None = None,
     max_shapes: int | None = None,
-    sizes: Sizes | None = None,
+    pack: Multiples | None = None,
+    oversize: Oversize | None = None,
+    mixing: int | None = None,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    worst_first: bool = False,
+    seed: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
     fillers: bool | None = None,
-    **planning: Any,
 ) -> BatchDataset:
     """A `grain.IterDataset` of this process's batches, as JAX arrays.
 
@@ -53,19 +68,40 @@ def batch(
     Args:
         dataset: A `grain.MapDataset` or anything with `len` and indexing; or a stream: a
             `grain.IterDataset`, an iterable or a generator function.
-        layouts: As in `Collate`, and so are `fill`, `with_sizes`, `real` and `skip_none`.
-        num_workers: Grain's worker processes. The batches are the same with any number.
+        batch_size: The most samples in one process's batch. The default is 1, or no limit under `budget` or `pack`.
+        layouts: How to batch each field, by path, as in `Collate`.
+        fill: The value of the padding in fields whose layout gives none.
+        with_sizes: Yield `(batch, sizes)`, where `sizes` has each padded field's shapes before padding.
+        real: The name of a flag to add to the batch, which is False in filler rows.
+        skip_none: Leave out samples that are None, as in `Collate`. Grain's `filter` needs it.
+        shuffle: Give each epoch a new order.
+        drop_last: Leave out the few samples that do not make full batches in all processes.
+        num_workers: The number of Grain's worker processes. The batches are the same with any number. With 0, one
+            thread reads two batches ahead.
         epochs: The epochs in one pass, or None for no end. A finished pass is followed by the next epochs.
-        bucket: Group samples of similar size. `budget`, `max_shapes`, `sizes` and `pack` imply it.
-        budget: The most padded elements in a batch, counted over the axes that vary.
+        bucket: Group samples of similar size. `sizes`, `budget`, `max_shapes` and `pack` imply it.
+        sizes: The samples' sizes, or a file from `save_sizes`. By default they are read from the dataset.
+        buffer_size: How many loaded samples are grouped together, for a stream or for sizes that change on every
+            read.
+        budget: The most padded elements in one process's batch, counted over the axes that vary.
+        cost: `cost(count, size)`, which `budget` then limits, as in `BatchSampler`.
+        multiple_of: What the padded axes are rounded up to: one number, one for each axis, or either by field.
         max_shapes: The most times that a jitted step compiles. Packed fields get static lengths, and
             all processes have one shape at each step.
-        sizes: The samples' sizes, or a file from `save_sizes`. By default they are found.
-        fillers: Whether short batches of a static shape get filler rows. By default they do, unless the samples
-            are tuples or single arrays: Keras reads those by position, and would count the rows. Without
-            fillers, the short batches' shapes count towards `max_shapes`.
-        **planning: The other options of `BatchSampler`. `rank` and `world_size` default to
-            `jax.process_index()` and `jax.process_count()`.
+        pack: Pack sequences into rows of this capacity, as in `BatchSampler`.
+        oversize: What to do with a sample that is over the budget or the row: "raise" (the default), "alone" for
+            a batch of its own, "skip", or with `pack` "truncate".
+        mixing: 0 batches only samples of equal shape. A higher value gives more random batches and more padding,
+            as in `BatchSampler`.
+        weights: Draw each epoch's samples in proportion to these, with repeats.
+        groups: A label for each sample. All samples of a step have one label, in all processes.
+        worst_first: Start each epoch with the batches most likely to run out of memory.
+        seed: The seed of `shuffle`, 0 by default. It must be the same in all processes.
+        rank: Which share of the dataset to load. The default is `jax.process_index()`.
+        world_size: The number of shares. The default is `jax.process_count()`.
+        fillers: Whether short batches of a static shape get filler rows. By default they do, except where Keras
+            would count those rows: for samples that are a list, a single array or a tuple of up to three items,
+            without `with_sizes`. With no filler rows, the shapes of short batches count towards `max_shapes`.
 
     Examples:
         >>> import numpy as np
@@ -89,7 +125,24 @@ def batch(
         check_integer("num_workers", num_workers, 0),
         None if epochs is None else check_integer("epochs", epochs, 1),
     )
-    options = planning | {"bucket": bucket, "budget": budget, "max_shapes": max_shapes, "sizes": sizes}
+    options = {
+        "bucket": bucket,
+        "sizes": sizes,
+        "buffer_size": buffer_size,
+        "budget": budget,
+        "cost": cost,
+        "multiple_of": multiple_of,
+        "max_shapes": max_shapes,
+        "pack": pack,
+        "oversize": oversize,
+        "mixing": mixing,
+        "weights": weights,
+        "groups": groups,
+        "worst_first": worst_first,
+        "seed": seed,
+        "rank": rank,
+        "world_size": world_size,
+    }
     stream = is_stream(dataset)
     if not stream and len(dataset) == sys.maxsize:
         raise ValueError("The dataset repeats for ever. Leave repeat() out, and pass:\n  epochs=None")

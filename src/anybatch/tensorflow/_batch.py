@@ -15,7 +15,11 @@ from anybatch.tensorflow._graph import GraphBatcher
 from anybatch.tensorflow._python import from_python
 
 if TYPE_CHECKING:
-    from anybatch._plan import Sizes
+    import os
+
+    from numpy.typing import ArrayLike
+
+    from anybatch._plan import CostFunction, Multiples, Oversize, Sizes
 
 _IN_GRAPH = ("budget", "max_shapes", "mixing", "multiple_of", "oversize")
 _SHARD = "dataset.shard(world_size, rank)  # But not under tf.distribute, which shards the batches itself."
@@ -43,31 +47,69 @@ def batch(
     num_workers: int = 0,
     bucket: bool = False,
     bucket_by: PathSpec | list[PathSpec] | None = None,
+    sizes: Sizes | str | os.PathLike[str] | None = None,
+    buffer_size: int | None = None,
     budget: float | None = None,
-    sizes: Sizes | None = None,
+    cost: CostFunction | None = None,
+    multiple_of: Multiples | None = None,
+    max_shapes: int | None = None,
+    pack: Multiples | None = None,
+    oversize: Oversize | None = None,
+    mixing: int | None = None,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    worst_first: bool = False,
+    seed: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
     fillers: bool | None = None,
-    **planning: Any,
 ) -> tf.data.Dataset:
     """A `tf.data.Dataset` of batches, from samples of any shape.
 
-    A `tf.data.Dataset` is batched in the graph, with no Python callback. Anything else is read and
-    collated in Python, and its signature is inferred.
+    A `tf.data.Dataset` is batched in the graph, with no Python callback. Any other dataset is read and collated
+    in Python, and its signature is inferred from a few samples. Options marked "Python only" raise for a
+    `tf.data.Dataset`.
 
     Args:
         dataset: A `tf.data.Dataset`; anything with `len` and indexing; an iterable; or a generator function.
-        layouts: As in `Collate`, and so are `fill`, `with_sizes`, `real` and `skip_none`.
-        shuffle: Give a Python dataset a new order in each pass. A `tf.data.Dataset` has its own `shuffle`.
-        drop_last: Leave out batches of fewer than `batch_size` samples: in the graph, one a bucket.
-        num_workers: Threads that load a Python dataset.
-        bucket: Group samples of similar size. `bucket_by`, `budget`, `sizes` and `max_shapes` imply it.
-        bucket_by: The path of the field to group by, or a list of paths. By default all large fields.
+        batch_size: The most samples in a batch. The default is 1, or no limit under `budget` or `pack`.
+        layouts: How to batch each field, by path, as in `Collate`.
+        fill: The value of the padding in fields whose layout gives none.
+        with_sizes: Yield `(batch, sizes)`, where `sizes` has each padded field's shapes before padding.
+        real: The name of a flag to add to the batch, which is False in filler rows.
+        skip_none: Leave out samples that are None, as in `Collate`. Python only.
+        shuffle: Give each pass a new order. Python only.
+        drop_last: Leave out batches of fewer than `batch_size` samples. In the graph, each bucket may have one.
+        num_workers: The number of threads that load a dataset with indices. Python only.
+        bucket: Group samples of similar size, by every field that holds at least 1% of the elements. `bucket_by`,
+            `sizes`, `budget`, `max_shapes` and `pack` imply it. In the graph, up to 16 buckets are chosen from
+            the first 512 samples, and larger samples get further buckets.
+        bucket_by: The path of the field to group by, or a list of paths. In the graph, the `shapes` of that field's
+            layout are the buckets if it has any. A Python stream, and a Python dataset under `max_shapes`, are
+            grouped by all fields.
+        sizes: The samples' sizes, as `[N, axes]`, `{path: [N, axes]}` or a file from `save_sizes`. By default they
+            are read from the dataset. In the graph they only choose the buckets, so they may be those of any
+            samples, in any order.
+        buffer_size: How many loaded samples are grouped together, for a stream or for sizes that change on every
+            read. Python only.
         budget: The most padded elements in a batch, counted over the axes that vary.
-        sizes: The samples' sizes, or a file from `save_sizes`. By default they are read from the dataset.
-        fillers: Whether short batches of a static shape get filler rows. By default they do, unless the samples
-            are tuples or single arrays: Keras reads those by position, and would count the rows. Without
-            fillers, the short batches' shapes count towards `max_shapes`.
-        **planning: The other options of `BatchSampler`. In the graph: `max_shapes`, `multiple_of`,
-            `mixing=0` and `oversize="alone"`.
+        cost: `cost(count, size)`, which `budget` then limits, as in `BatchSampler`. Python only.
+        multiple_of: What the bucketed axes are rounded up to: one number, one for each axis, or either by field.
+        max_shapes: Pad to at most this many static shapes. Without `sizes`, every sample is read once first.
+        pack: Pack sequences into rows of this capacity, as in `BatchSampler`. Python only.
+        oversize: What to do with a sample that is over the budget or the row: "raise" (the default), or "alone"
+            for a batch of its own. "skip" and "truncate" are Python only.
+        mixing: 0 batches only samples whose shapes are equal after `multiple_of`. A higher value gives more
+            random batches and more padding, as in `BatchSampler`, and is Python only.
+        weights: Draw each epoch's samples in proportion to these, with repeats. Python only.
+        groups: A label for each sample. All samples of a step have one label. Python only.
+        worst_first: Start each epoch with the batches most likely to run out of memory. Python only.
+        seed: The seed of `shuffle`, 0 by default. `tf.random.set_seed` has no effect on it. Python only.
+        rank: Which of `world_size` shares to load. Python only.
+        world_size: The number of workers that share the dataset. Python only.
+        fillers: Whether short batches of a static shape get filler rows. By default they do, except where Keras
+            would count those rows: for samples that are a list, a single array or a tuple of up to three items,
+            without `with_sizes`. With no filler rows, the shapes of short batches count towards `max_shapes`.
 
     Examples:
         >>> import tensorflow as tf
@@ -88,7 +130,24 @@ def batch(
         _loader=route,
         _fillers=checked_fillers(fillers),
     )
-    planning |= {"bucket": bucket or bucket_by is not None, "budget": budget, "sizes": sizes}
+    planning = {
+        "bucket": bucket or bucket_by is not None,
+        "sizes": sizes,
+        "buffer_size": buffer_size,
+        "budget": budget,
+        "cost": cost,
+        "multiple_of": multiple_of,
+        "max_shapes": max_shapes,
+        "pack": pack,
+        "oversize": oversize,
+        "mixing": mixing,
+        "weights": weights,
+        "groups": groups,
+        "worst_first": worst_first,
+        "seed": seed,
+        "rank": rank,
+        "world_size": world_size,
+    }
     names = [] if bucket_by is None else bucket_by if isinstance(bucket_by, list) else [bucket_by]
     if not isinstance(dataset, tf.data.Dataset):
         request = Request(
