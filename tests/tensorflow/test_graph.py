@@ -5,7 +5,7 @@ import anybatch as ab
 from tests.conformance import padded, ramp
 from tests.tensorflow.streams import images, stream, tf
 
-batch, _fields = ab.tensorflow.batch, ab.tensorflow._fields
+batch, _tf_data = ab.tensorflow.batch, ab.tensorflow._tf_data
 STOPPED = tf.errors.InvalidArgumentError
 
 
@@ -229,7 +229,7 @@ def test_the_private_map_is_found_and_the_public_one_gives_the_same(monkeypatch)
     def batches():
         return list(batch(images([(8, 9), (10, 8), (8, 8)]), 2, bucket=True).as_numpy_iterator())
 
-    assert _fields.inline_map() is not None
+    assert _tf_data.inline_map() is not None
     expected = batches()
-    monkeypatch.setattr(_fields, "inline_map", lambda: None)
+    monkeypatch.setattr(_tf_data, "inline_map", lambda: None)
     np.testing.assert_equal(batches(), expected)

@@ -9,7 +9,7 @@ import anybatch as ab
 from tests.support import need, run_python
 from tests.tensorflow.streams import images, random_sizes, tf
 
-_scan = need("anybatch.tensorflow._scan")
+_scan = need("anybatch.tensorflow._graph._scan")
 batch = ab.tensorflow.batch
 plain = tf.autograph.experimental.do_not_convert
 SIGNATURE = {"id": tf.TensorSpec((), tf.int64), "wave": tf.TensorSpec([None], tf.float32)}

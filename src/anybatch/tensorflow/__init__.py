@@ -1,5 +1,9 @@
 """anybatch for TensorFlow: batching in `tf.data`, and exact results for padded batches."""
 
+# `_batch` checks the options, and sends a `tf.data.Dataset` to `_graph` and any other dataset to `_python`. Those two
+# share `_signature` (the static shape of a batch) and `_tf_data` (the private parts of `tf.data`).
+# `_predict` and `_check_padding` build on `_exact`.
+
 from anybatch._core import import_optional
 
 import_optional("tensorflow")

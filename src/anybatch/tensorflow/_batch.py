@@ -1,4 +1,4 @@
-"""The one entry point for `tf.data`."""
+"""`batch`: checks the options, and chooses between batching in the graph and in Python."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from anybatch._core import PathSpec
 from anybatch._loader import Collate, Request, checked_fillers, given_options, is_stream, wants_plan
 from anybatch._plan import PlanOptions, check_integer
 from anybatch.tensorflow._graph import GraphBatcher
-from anybatch.tensorflow._python import from_python
+from anybatch.tensorflow._python import batch_in_python
 
 if TYPE_CHECKING:
     import os
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
     from anybatch._plan import CostFunction, Multiples, Oversize, Sizes
 
-_IN_GRAPH = ("budget", "max_shapes", "mixing", "multiple_of", "oversize")
+_GRAPH_OPTIONS = ("budget", "max_shapes", "mixing", "multiple_of", "oversize")
 _SHARD = "dataset.shard(world_size, rank)  # But not under tf.distribute, which shards the batches itself."
-_UPSTREAM = {
+_TF_DATA_EQUIVALENTS = {
     "shuffle": "dataset.shuffle(buffer_size, seed=0)",
     "seed": "dataset.shuffle(buffer_size, seed=0)",
     "rank": _SHARD,
@@ -34,7 +34,7 @@ _UPSTREAM = {
 
 
 def batch(
-    dataset: Any,
+    dataset: object,
     batch_size: int | None = None,
     *,
     layouts: Mapping[Any, Layout] | None = None,
@@ -148,7 +148,7 @@ def batch(
         "rank": rank,
         "world_size": world_size,
     }
-    names = [] if bucket_by is None else bucket_by if isinstance(bucket_by, list) else [bucket_by]
+    bucket_paths = _as_list(bucket_by)
     if not isinstance(dataset, tf.data.Dataset):
         request = Request(
             options=planning,
@@ -156,17 +156,48 @@ def batch(
             shuffle=shuffle,
             drop_last=drop_last,
             stream=is_stream(dataset),
-            bucket_by=names,
+            bucket_by=bucket_paths,
         )
-        return from_python(dataset, collator, request, check_integer("num_workers", num_workers, 0))
+        return batch_in_python(dataset, collator, request, check_integer("num_workers", num_workers, 0))
 
     given = given_options(planning)
-    used = {"shuffle": shuffle, "num_workers": num_workers, "skip_none": skip_none}
-    for name in [*(name for name in _UPSTREAM if name in given or used.get(name))][:1]:
-        raise ValueError(f"{name} applies to a Python dataset. In tf.data, batch this:\n  {_UPSTREAM[name]}")
-    planned = wants_plan(planning)
-    if others := sorted(given.keys() - {"bucket", "sizes", *_IN_GRAPH}):
-        raise ValueError(f"{', '.join(others)} needs a Python dataset with indices, which tf.data lacks.")
+    _refuse_steps_of_tf_data(given, shuffle=shuffle, num_workers=num_workers, skip_none=skip_none)
+    is_bucketed = wants_plan(planning)
+    _refuse_options_that_need_indices(given)
+    if batch_size is None and budget is None:
+        batch_size = 1
+    graph_options = {name: given[name] for name in _GRAPH_OPTIONS if name in given}
+    options = PlanOptions(batch_size=batch_size, drop_last=drop_last, **graph_options)
+    batcher = GraphBatcher(
+        dataset, collator, options, bucket=is_bucketed, bucket_by=bucket_paths, sizes=sizes
+    )
+    return batcher.dataset()
+
+
+def _as_list(bucket_by: PathSpec | list[PathSpec] | None) -> list[PathSpec]:
+    if bucket_by is None:
+        return []
+    if isinstance(bucket_by, list):
+        return bucket_by
+    return [bucket_by]
+
+
+def _refuse_steps_of_tf_data(
+    given: Mapping[str, object], *, shuffle: bool, num_workers: int, skip_none: bool | str
+) -> None:
+    """Raise for an option that `tf.data` has a step of its own for, and name that step."""
+    switches = {"shuffle": shuffle, "num_workers": num_workers, "skip_none": skip_none}
+    for name, equivalent in _TF_DATA_EQUIVALENTS.items():
+        if name in given or switches.get(name):
+            raise ValueError(f"{name} applies to a Python dataset. In tf.data, batch this:\n  {equivalent}")
+
+
+def _refuse_options_that_need_indices(given: Mapping[str, object]) -> None:
+    unsupported = sorted(given.keys() - {"bucket", "sizes", *_GRAPH_OPTIONS})
+    if unsupported:
+        raise ValueError(
+            f"{', '.join(unsupported)} needs a Python dataset with indices, which tf.data lacks."
+        )
     if given.get("mixing", 0) != 0:
         raise ValueError(
             "mixing above 0 needs a Python dataset with indices, which tf.data lacks. mixing=0 batches equal "
@@ -174,9 +205,3 @@ def batch(
         )
     if given.get("oversize") == "skip":
         raise ValueError("In tf.data, leave large samples out before batching:\n  dataset.filter(predicate)")
-    options = PlanOptions(
-        batch_size=1 if batch_size is None and budget is None else batch_size,
-        drop_last=drop_last,
-        **{name: given[name] for name in _IN_GRAPH if name in given},
-    )
-    return GraphBatcher(dataset, collator, options, bucket=planned, bucket_by=names, sizes=sizes).dataset()

@@ -1,58 +1,97 @@
-"""The lengths of a batch's arrays that its layouts fix beforehand."""
+"""The lengths of a batch's arrays that the layouts fix beforehand, which go into the dataset's `element_spec`."""
+
+from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from math import prod
-from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from anybatch._collate import Column, Pack, declared_shapes, static_shapes_of
-from anybatch._core import Shapes
-from anybatch.tensorflow._fields import Known
+from anybatch._collate import Column, Pack, Pad, declared_shapes, static_shapes_of
+from anybatch._core import Array, Shapes
+
+PartialShape = tuple[int | None, ...]
+"""A shape with None for each length that is known only at run time."""
 
 
-def only(lengths: Iterable[int]) -> int | None:
+def common_length(lengths: Iterable[int]) -> int | None:
     """The one length that occurs, or None if there are several."""
     distinct = set(lengths)
-    return int(distinct.pop()) if len(distinct) == 1 else None
+    if len(distinct) != 1:
+        return None
+    return int(distinct.pop())
 
 
-def planned_rows(column: Column) -> Sequence[int] | None:
-    """The batch size of each static shape, if the field's shapes are a sampler's."""
-    given = getattr(column.field.layout, "shapes", None)
-    return getattr(declared_shapes(column) if isinstance(given, Mapping) else given, "rows", None)
+def sampler_rows(column: Column) -> Sequence[int] | None:
+    """The batch size of each static shape, if the field's `Pad(shapes=...)` came from a `BatchSampler`."""
+    shapes = getattr(column.field.layout, "shapes", None)
+    if isinstance(shapes, Mapping):
+        shapes = declared_shapes(column)
+    return getattr(shapes, "rows", None)
 
 
-def static_shapes(column: Column) -> Any:
-    """A padded field's static shapes as `[k, axes]`, in the order in which they are tried."""
+def static_shapes(column: Column) -> Array:
+    """A padded field's static shapes as `[shapes, axes]`, in the order in which they are tried."""
     shapes = static_shapes_of(column, column.absolute_axes(column.field.layout.axes))
-    ordered = shapes if isinstance(declared_shapes(column), Shapes) else sorted(shapes, key=prod)
-    return np.array(ordered, np.int64)
+    if isinstance(declared_shapes(column), Shapes):
+        return np.array(shapes, np.int64)
+    return np.array(sorted(shapes, key=prod), np.int64)
 
 
-def round_up(lengths: Any, layout: Any) -> Any:
-    """Lengths along a layout's axes, as an array or a tensor, rounded up to its multiples."""
-    steps = np.array(layout.multiple_of or 1, np.int64)
-    return (lengths + (steps - 1)) // steps * steps
+def round_up(lengths: Array | tf.Tensor, layout: Pad) -> Array | tf.Tensor:
+    """Lengths along a layout's axes, rounded up to its `multiple_of`."""
+    multiples = np.array(layout.multiple_of or 1, np.int64)
+    return (lengths + (multiples - 1)) // multiples * multiples
 
 
-def output_shapes(column: Column, sample: Known, rows: int | None) -> list[Known]:
-    """The shape of a padded, stacked or packed field and of each of its siblings."""
-    layout, shape = column.field.layout, list(sample)
-    if isinstance(layout, Pack):
-        lead = (layout.rows,) if layout.rows else ()
-        shape[layout.axis] = length = only(layout._lengths)
-        slots = layout.max_samples or rows
-        offsets = [(slots and slots + 1,)] * bool(layout.offsets)
-        return [(*lead, *shape), *offsets, *[(*lead, length)] * (len(layout._siblings) - len(offsets))]
+def output_shapes(column: Column, sample_shape: PartialShape, rows: int | None) -> list[PartialShape]:
+    """The shape of a padded, stacked or packed field, and then those of its masks, offsets and so on."""
+    if isinstance(column.field.layout, Pack):
+        return _packed_shapes(column.field.layout, sample_shape, rows)
+    return _padded_shapes(column, sample_shape, rows)
+
+
+def _packed_shapes(layout: Pack, sample_shape: PartialShape, rows: int | None) -> list[PartialShape]:
+    packed_rows = (layout.rows,) if layout.rows else ()
+    length = common_length(layout._lengths)
+    shape = list(sample_shape)
+    shape[layout.axis] = length
+
+    shapes: list[PartialShape] = [(*packed_rows, *shape)]
+    if layout.offsets:
+        most_samples = layout.max_samples or rows
+        shapes.append((None if most_samples is None else most_samples + 1,))
+    if layout.positions:
+        shapes.append((*packed_rows, length))
+    if layout.segments:
+        shapes.append((*packed_rows, length))
+    return shapes
+
+
+def _padded_shapes(column: Column, sample_shape: PartialShape, rows: int | None) -> list[PartialShape]:
+    layout = column.field.layout
+    shape = list(sample_shape)
     axes = tuple(range(len(shape)))
     if getattr(layout, "axes", None) is not None:
         axes = column.absolute_axes(layout.axes)
-        given = [[shape[axis] or 0 for axis in axes]] if layout.shapes is None else static_shapes(column)
-        for axis, lengths in zip(axes, round_up(np.array(given, np.int64), layout).T):
-            shape[axis] = None if shape[axis] is None and layout.shapes is None else only(lengths)
-    masked = [shape[axis] for axis in sorted(axes)]
-    depths = range(1, len(layout._siblings) + 1)
+        if layout.shapes is None:
+            targets = np.array([[shape[axis] or 0 for axis in axes]], np.int64)
+        else:
+            targets = static_shapes(column)
+        for axis, lengths in zip(axes, round_up(targets, layout).T):
+            if shape[axis] is not None or layout.shapes is not None:
+                shape[axis] = common_length(lengths)
+
+    shapes: list[PartialShape] = [(rows, *shape)]
+    padded_lengths = [shape[axis] for axis in sorted(axes)]
+    for depth in mask_depths(layout, len(axes)):
+        shapes.append((rows, *padded_lengths[:depth]))
+    return shapes
+
+
+def mask_depths(layout: Pad, padded_axes: int) -> Sequence[int]:
+    """How many of the padded axes each mask covers. One name covers all, and several names one more axis each."""
     if isinstance(getattr(layout, "mask", None), str):
-        depths = range(len(masked), len(masked) + 1)
-    return [(rows, *shape), *((rows, *masked[:depth]) for depth in depths)]
+        return [padded_axes]
+    return range(1, len(layout._siblings) + 1)

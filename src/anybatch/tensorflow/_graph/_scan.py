@@ -17,16 +17,21 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from anybatch._core import Array, BatchError, preserved_random_state
 from anybatch._sizes import progress_bar
-from anybatch.tensorflow._carry import Carrier
-from anybatch.tensorflow._fields import traced
-from anybatch.tensorflow._source import Ending, end_iterator, find_ending, generator_passes, reads_generator
+from anybatch.tensorflow._graph._flat_samples import FlatSample, FlatSamples
+from anybatch.tensorflow._graph._pipeline import (
+    Finiteness,
+    end_iterator,
+    finiteness,
+    generator_passes,
+    reads_generator,
+)
+from anybatch.tensorflow._tf_data import without_autograph
 
 HEAD = 512
 """Samples read to choose buckets whose batches are padded only to their largest sample."""
@@ -36,37 +41,52 @@ _SECONDS_TO_END = 15.0
 _MOST_KEPT_BYTES = 1_000_000_000
 
 
-def scan_shapes(carrier: Carrier, *, whole: bool) -> tuple[Array | None, bool]:
+def scan_shapes(samples: FlatSamples, *, whole: bool) -> tuple[Array | None, bool]:
     """The shape vectors of the first samples or of all, and whether those were all. None if there are none."""
-    count = int(carrier.dataset.cardinality())
-    ending = find_ending(carrier.dataset) if whole else Ending.SURELY
-    if whole and (ending is Ending.NEVER or count > _LONGEST_SCAN):
-        raise _too_long()
+    dataset = samples.dataset
+    count = int(dataset.cardinality())
+    limit = HEAD
+    may_be_endless = False
+    if whole:
+        extent = finiteness(dataset)
+        if extent is Finiteness.INFINITE or count > _LONGEST_SCAN:
+            raise _too_long()
+        limit = _LONGEST_SCAN + 1
+        may_be_endless = extent is Finiteness.UNKNOWN
 
-    most = _LONGEST_SCAN + 1 if whole else HEAD
-    kept = _KeptPass(carrier.dataset) if reads_generator(carrier.dataset) else None
-    chunks = _read_anew(carrier.dataset, most) if kept is None else kept.read(most)
+    kept = None
+    if reads_generator(dataset):
+        kept = _KeptPass(dataset)
+        chunks = kept.read(limit)
+    else:
+        chunks = _read_anew(dataset, limit)
+
     deadline = time.monotonic() + _SECONDS_TO_END
-    found = []
+    vectors = []
+    samples_read = 0
     total = count if whole and count > 0 else None
     with progress_bar(total, "Finding sizes") as bar:
         for chunk in chunks:
-            found.append(chunk)
+            vectors.append(chunk)
+            samples_read += len(chunk)
             bar.update(len(chunk))
-            if ending is Ending.PERHAPS and time.monotonic() > deadline:
-                raise _no_end_in_sight(sum(map(len, found)))
+            if may_be_endless and time.monotonic() > deadline:
+                raise _may_be_endless(samples_read)
 
-    read = sum(map(len, found))
-    complete = read < most if kept is None else kept.ended
-    if whole and not complete:
-        raise _too_long() if read == most else _too_large_to_keep()
+    has_ended = samples_read < limit if kept is None else kept.ended
+    if whole and not has_ended:
+        if samples_read == limit:
+            raise _too_long()
+        raise _too_large_to_keep()
     if kept is not None:
-        carrier.replace(kept.dataset())
-    return (np.concatenate(found) if found else None), complete
+        samples.read_from(kept.dataset())
+    if not vectors:
+        return None, has_ended
+    return np.concatenate(vectors), has_ended
 
 
-def _read_anew(dataset: Any, most: int) -> Iterator[Array]:
-    vectors = dataset.map(traced(lambda vector, *_: vector)).take(most)
+def _read_anew(dataset: tf.data.Dataset, limit: int) -> Iterator[Array]:
+    vectors = dataset.map(without_autograph(lambda vector, *_: vector)).take(limit)
     # The pipeline may call Python functions that draw random numbers.
     with preserved_random_state():
         yield from vectors.batch(HEAD // 4).as_numpy_iterator()
@@ -75,20 +95,20 @@ def _read_anew(dataset: Any, most: int) -> Iterator[Array]:
 class _KeptPass:
     """A pass whose first samples are read early, and still given in their turn."""
 
-    def __init__(self, source: Any) -> None:
+    def __init__(self, source: tf.data.Dataset) -> None:
         self._passes_before = generator_passes(source)
-        self._displace_others()
+        self._close_other_passes()
         self.ended: bool = False
         self._source = source
         self._iterator = iter(source)
-        self._samples: deque[tuple[Any, ...]] = deque()
+        self._samples: deque[FlatSample] = deque()
         self._unclaimed = [True]
         _kept_passes.add(self)
 
-    def read(self, most: int) -> Iterator[Array]:
+    def read(self, limit: int) -> Iterator[Array]:
         """The shape vector of each sample, until there are enough or they take too much memory."""
         size = 0
-        while len(self._samples) < most and size <= _MOST_KEPT_BYTES:
+        while len(self._samples) < limit and size <= _MOST_KEPT_BYTES:
             sample = next(self._iterator, None)
             if sample is None:
                 self.ended = True
@@ -97,19 +117,24 @@ class _KeptPass:
             size += sum(map(_bytes_of, sample))
             yield sample[0].numpy()[None]
 
-    def dataset(self) -> Any:
+    def dataset(self) -> tf.data.Dataset:
+        """The source, except that its next pass begins with the kept samples."""
         source = self._source
-        first_pass = tf.data.Dataset.from_generator(self._give_kept, output_signature=source.element_spec)
+        first_pass = tf.data.Dataset.from_generator(self._kept_samples, output_signature=source.element_spec)
         if not self.ended:
-            rest = tf.data.Dataset.counter().map(traced(lambda _: self._iterator.get_next_as_optional()))
-            rest = rest.take_while(traced(lambda sample: sample.has_value()))
-            first_pass = first_pass.concatenate(rest.map(traced(lambda sample: sample.get_value())))
+            rest = tf.data.Dataset.counter().map(
+                without_autograph(lambda _: self._iterator.get_next_as_optional())
+            )
+            rest = rest.take_while(without_autograph(lambda sample: sample.has_value()))
+            first_pass = first_pass.concatenate(
+                rest.map(without_autograph(lambda sample: sample.get_value()))
+            )
 
-        def choose_pass(is_first: Any) -> Any:
+        def choose_pass(is_first: tf.Tensor) -> tf.data.Dataset:
             return tf.cond(is_first, lambda: first_pass, lambda: source)
 
         passes = tf.data.Dataset.from_generator(self._one_pass, output_signature=tf.TensorSpec((), tf.bool))
-        dataset = passes.flat_map(traced(choose_pass)).with_options(source.options())
+        dataset = passes.flat_map(without_autograph(choose_pass)).with_options(source.options())
         count = int(source.cardinality())
         if count == tf.data.UNKNOWN_CARDINALITY:
             return dataset
@@ -128,14 +153,14 @@ class _KeptPass:
             self.close()
             is_kept = False
         if not is_kept:
-            self._displace_others()
+            self._close_other_passes()
         try:
             yield is_kept
         finally:
             if is_kept:
                 self.close()
 
-    def _displace_others(self) -> None:
+    def _close_other_passes(self) -> None:
         """This is about to start its generators over, so passes that others have kept of them are void."""
         for other in list(_kept_passes):
             shares_generator = self._passes_before.keys() & other._passes_before.keys()
@@ -147,13 +172,13 @@ class _KeptPass:
         return any(now[generator] > before + 1 for generator, before in self._passes_before.items())
 
     def _claim(self) -> bool:
-        """True for one caller, in whichever thread."""
+        """True for the first caller only. `list.pop` is atomic, so this holds across threads."""
         try:
             return self._unclaimed.pop()
         except IndexError:
             return False
 
-    def _give_kept(self) -> Iterator[tuple[Any, ...]]:
+    def _kept_samples(self) -> Iterator[FlatSample]:
         while self._samples:
             yield self._samples.popleft()
 
@@ -168,7 +193,7 @@ def _close_kept_passes() -> None:
         kept.close()
 
 
-def _bytes_of(tensor: Any) -> int:
+def _bytes_of(tensor: tf.Tensor) -> int:
     if tensor.dtype == tf.string:
         return int(tf.reduce_sum(tf.strings.length(tensor)))
     return int(tensor.shape.num_elements() * tensor.dtype.size)
@@ -184,7 +209,7 @@ def _too_long() -> BatchError:
     )
 
 
-def _no_end_in_sight(read: int) -> BatchError:
+def _may_be_endless(read: int) -> BatchError:
     return BatchError(
         f"max_shapes reads the size of every sample, and this dataset may be endless: it has given {read:,} "
         f"in {_SECONDS_TO_END:g} s. Give the sizes, or say how many samples there are:\n{_GIVE_SIZES}\n"

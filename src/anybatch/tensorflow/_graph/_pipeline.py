@@ -9,7 +9,6 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import IntEnum
-from typing import Any
 
 import tensorflow as tf
 
@@ -18,40 +17,42 @@ _MAY_NOT_END = {_GENERATOR, "RepeatDataset", "ShuffleAndRepeatDataset", "RandomD
 _IGNORE_EXTERNAL_STATE = 1
 
 
-class Ending(IntEnum):
-    SURELY = 0
-    PERHAPS = 1
-    NEVER = 2
+class Finiteness(IntEnum):
+    """Ordered, so that a step which needs all of its inputs to end takes their maximum."""
+
+    FINITE = 0
+    UNKNOWN = 1
+    INFINITE = 2
 
 
-def find_ending(dataset: Any) -> Ending:
+def finiteness(dataset: tf.data.Dataset) -> Finiteness:
     """Whether a pass over the dataset comes to an end."""
     count = int(dataset.cardinality())
     kind = type(dataset).__name__.lstrip("_")
     if count == tf.data.INFINITE_CARDINALITY:
-        return Ending.NEVER
+        return Finiteness.INFINITE
     if count >= 0 or (kind == "TakeDataset" and dataset._count >= 0):
-        return Ending.SURELY
+        return Finiteness.FINITE
 
-    endings = [find_ending(source) for source in dataset._inputs()]
+    of_inputs = [finiteness(source) for source in dataset._inputs()]
     if kind == "ZipDataset":
-        return min(endings)
+        return min(of_inputs)
     if _MAY_NOT_END & set(_inner_operations(dataset)):
-        endings.append(Ending.PERHAPS)
-    ending = max(endings, default=Ending.SURELY)
+        of_inputs.append(Finiteness.UNKNOWN)
+    worst = max(of_inputs, default=Finiteness.FINITE)
     if kind in ("TakeWhileDataset", "DirectedInterleaveDataset"):
-        return min(ending, Ending.PERHAPS)
-    return ending
+        return min(worst, Finiteness.UNKNOWN)
+    return worst
 
 
-def reads_generator(dataset: Any) -> bool:
+def reads_generator(dataset: tf.data.Dataset) -> bool:
     """Whether samples come from `from_generator`, whose Python may be able to give them only once."""
     if _GENERATOR in _inner_operations(dataset):
         return True
     return any(reads_generator(source) for source in dataset._inputs())
 
 
-def generator_passes(dataset: Any) -> dict[int, int]:
+def generator_passes(dataset: tf.data.Dataset) -> dict[int, int]:
     """How many passes have begun over each generator that the pipeline shows, by an id of that generator."""
     passes = {}
     for wrapper in dataset._functions():
@@ -64,15 +65,16 @@ def generator_passes(dataset: Any) -> dict[int, int]:
     return passes
 
 
-def end_iterator(iterator: Any, dataset: Any) -> None:
+def end_iterator(iterator: tf.data.Iterator, dataset: tf.data.Dataset) -> None:
     """Stop an iterator's threads and free its files, though a graph still holds it."""
     nothing = tf.data.experimental.to_variant(dataset.take(0))
     tf.raw_ops.MakeIterator(dataset=nothing, iterator=iterator._iterator_resource)
 
 
-def _inner_operations(dataset: Any) -> Iterator[str]:
+def _inner_operations(dataset: tf.data.Dataset) -> Iterator[str]:
     """The operations in one step's functions, and in the datasets that it holds as values."""
-    graphs, held = [], []
+    graphs = []
+    held = []
     for wrapper in dataset._functions():
         graphs.append(wrapper.function.graph.as_graph_def())
         held += [tensor for tensor in wrapper.function.captured_inputs if tensor.dtype == tf.variant]

@@ -2,14 +2,13 @@
 
 import os
 from dataclasses import replace
-from typing import Any
 
 from anybatch._core import parse_path, path_matches
 from anybatch._loader import Collate, Request, Steps
 from anybatch._sizes import DatasetCopy, Reader, SizesChange, load_sizes
 
 
-def plan_steps(dataset: Any, collator: Collate, request: Request) -> Steps:
+def plan_steps(dataset: object, collator: Collate, request: Request) -> Steps:
     """Steps that have an `example`, unless all the samples that were read are None."""
     with DatasetCopy(dataset) as copy:
         if request.bucket_by and not request.stream:
@@ -23,6 +22,7 @@ def plan_steps(dataset: Any, collator: Collate, request: Request) -> Steps:
 
 
 def _with_sizes_of_named_fields(copy: DatasetCopy, collator: Collate, request: Request) -> Request:
+    """The planner groups by every field in `sizes`. So `bucket_by` is carried out by giving it only those."""
     sizes = request.options.get("sizes")
     if sizes is not None:
         _check_given_sizes(sizes, request)
@@ -35,19 +35,19 @@ def _with_sizes_of_named_fields(copy: DatasetCopy, collator: Collate, request: R
         survey, _ = reader.find(0, minor=True)
     except SizesChange:
         return request
-    return replace(
-        request, options={**request.options, "sizes": survey.sizes(survey.named(request.bucket_by))}
-    )
+    sizes = survey.sizes(survey.named(request.bucket_by))
+    return replace(request, options={**request.options, "sizes": sizes})
 
 
-def _check_given_sizes(sizes: Any, request: Request) -> None:
+def _check_given_sizes(sizes: object, request: Request) -> None:
     if isinstance(sizes, (str, os.PathLike)):
         sizes = load_sizes(sizes)
     if not isinstance(sizes, dict) or request.options.get("max_shapes") is not None:
         return
+    named_paths = [parse_path(name) for name in request.bucket_by]
     others = []
     for name in sizes:
-        if not any(path_matches(parse_path(spelling), parse_path(name)) for spelling in request.bucket_by):
+        if not any(path_matches(path, parse_path(name)) for path in named_paths):
             others.append(name)
     if others:
         raise ValueError(

@@ -1,16 +1,17 @@
 """The collator's own rules about faulty samples and default fills, run on the sizes of a batch in the graph."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from math import inf
-from typing import Any
 
 import tensorflow as tf
 
 from anybatch._collate import Arithmetic, Column, Keep, checks, is_largest
 from anybatch._core import Path
-from anybatch.tensorflow._fields import GraphField
+from anybatch.tensorflow._graph._fields import GraphField
 
-GRAPH = Arithmetic(
+_GRAPH_ARITHMETIC = Arithmetic(
     all=tf.reduce_all,
     any=tf.reduce_any,
     min=tf.reduce_min,
@@ -26,20 +27,24 @@ def columns_of(fields: Sequence[GraphField]) -> list[Column]:
     return [field.column for field in fields if not isinstance(field.layout, Keep) and field.is_dense]
 
 
-def check_shapes(field: GraphField, fields: Sequence[GraphField], sizes: Mapping[Path, Any]) -> list[Any]:
+def check_shapes(
+    field: GraphField, fields: Sequence[GraphField], sizes: Mapping[Path, tf.Tensor]
+) -> list[tf.Operation]:
     """Operations that stop a batch in which some samples of a padded field are faulty, not ragged."""
     bounds = [(0, inf) if length is None else (length, length) for length in field.shape]
     operations = []
     for check in checks(field.column, bounds, columns_of(fields)):
-        flags = check.find(GRAPH, lambda column: sizes[column.field.path])
-        positions = tf.where(flags)
+        is_faulty = check.find(_GRAPH_ARITHMETIC, lambda column: sizes[column.field.path])
+        positions = tf.where(is_faulty)
         shown = tf.concat([positions, tf.gather(sizes[field.path], positions[:, 0])], 1)
         label = "positions in the batch of the samples at fault, and their shapes"
-        operations.append(field.require(~flags, check.fault([]), shown, label))
+        operations.append(field.require(~is_faulty, check.fault([]), shown, label))
     return operations
 
 
-def is_largest_field(field: GraphField, fields: Sequence[GraphField], sizes: Mapping[Path, Any]) -> Any:
+def is_largest_field(
+    field: GraphField, fields: Sequence[GraphField], sizes: Mapping[Path, tf.Tensor]
+) -> tf.Tensor:
     """Whether the field is the largest of every sample in the batch."""
     arrays = [other for other in fields if other.shape and other.dtype != tf.string]
-    return is_largest(GRAPH, field, arrays, lambda other: tf.reduce_prod(sizes[other.path], 1))
+    return is_largest(_GRAPH_ARITHMETIC, field, arrays, lambda other: tf.reduce_prod(sizes[other.path], 1))
