@@ -9,7 +9,15 @@ import tensorflow as tf
 
 from anybatch._collate import Layout
 from anybatch._core import PathSpec
-from anybatch._loader import Collate, Request, checked_fillers, given_options, is_stream, wants_plan
+from anybatch._loader import (
+    Collate,
+    Request,
+    checked_fillers,
+    given_options,
+    is_stream,
+    suggests_option_names,
+    wants_plan,
+)
 from anybatch._plan import PlanOptions, check_integer
 from anybatch.tensorflow._graph import GraphBatcher
 from anybatch.tensorflow._python import batch_in_python
@@ -33,6 +41,7 @@ _TF_DATA_EQUIVALENTS = {
 }
 
 
+@suggests_option_names
 def batch(
     dataset: object,
     batch_size: int | None = None,

@@ -334,7 +334,7 @@ def _give_one_static_shape(
             field.layout = replace(layout, axes=axes, shapes=[table[:, axes].max(axis=0).tolist()])
     if still_varying:
         message = f"The shapes of {still_varying} will vary despite max_shapes. Pad or pack them, and give their sizes."
-        warnings.warn(message, BatchWarning, stacklevel=5)
+        warnings.warn(message, BatchWarning, stacklevel=6)
 
 
 def _largest_total(field: GraphField, lengths: Array, buckets: Buckets) -> int:

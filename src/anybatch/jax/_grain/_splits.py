@@ -6,15 +6,15 @@ A `MapDataset` gives later epochs at the indices past its length, which is how `
     shuffled = source.shuffle(seed=0)
     train, validation = shuffled[:80], shuffled[80:]     # train[80:160] overlaps validation
 
-So the pipeline is copied, with each shuffle below a slice held to its first order. This uses private parts
-of Grain 0.2.19: test_a_split_of_a_shuffled_source_holds_in_every_epoch.
+So the pipeline is copied, with each shuffle below a slice held to its first order. A step that is not known here
+repeats its whole first epoch, so below a slice of `shuffle().repeat()`, `random_map` keeps its first draws.
+This uses private parts of Grain 0.2.19: test_a_split_of_a_shuffled_source_holds_in_every_epoch.
 """
 
 from __future__ import annotations
 
 import copy
 import sys
-from typing import Any
 
 import grain
 
@@ -34,20 +34,24 @@ _SAME_IN_EACH_EPOCH = _SUBSETS | {
 }
 
 
-def with_fixed_splits(dataset: Any, *, sliced: bool = False) -> Any:
+def with_fixed_splits(dataset: grain.MapDataset, *, below_slice: bool = False) -> grain.MapDataset:
     """A dataset like `dataset`, whose slices hold the samples of their first epoch in every later one."""
     kind = type(dataset).__name__
-    before = tuple(getattr(dataset, "_parents", ()))
-    parents = tuple(with_fixed_splits(parent, sliced=sliced or kind in _SUBSETS) for parent in before)
-    unchanged = all(new is old for new, old in zip(parents, before))
-    if sliced and kind == "ShuffleMapDataset":
-        return _FirstOrder(parents[0], dataset)
-    if sliced and kind == "MixedMapDataset" and sys.maxsize not in map(len, before):
-        return _FirstMix(parents, dataset)
-    repeats_alike = kind == "RepeatMapDataset" and unchanged and len(dataset) < sys.maxsize
-    if sliced and kind not in _SAME_IN_EACH_EPOCH and not repeats_alike:
-        return _FirstEpoch(dataset)
-    if unchanged:
+    old_parents = tuple(getattr(dataset, "_parents", ()))
+    parents_are_sliced = below_slice or kind in _SUBSETS
+    parents = tuple(with_fixed_splits(parent, below_slice=parents_are_sliced) for parent in old_parents)
+    is_unchanged = all(new is old for new, old in zip(parents, old_parents))
+
+    if below_slice:
+        if kind == "ShuffleMapDataset":
+            return _FirstOrder(parents[0], dataset)
+        # Grain gives an endless dataset the length `sys.maxsize`.
+        if kind == "MixedMapDataset" and sys.maxsize not in map(len, old_parents):
+            return _FirstMix(parents, dataset)
+        repeats_alike = kind == "RepeatMapDataset" and is_unchanged and len(dataset) < sys.maxsize
+        if kind not in _SAME_IN_EACH_EPOCH and not repeats_alike:
+            return _FirstEpoch(dataset)
+    if is_unchanged:
         return dataset
     rebuilt = copy.copy(dataset)
     rebuilt._parents = parents
@@ -60,7 +64,7 @@ class _FirstEpoch(grain.MapDataset):  # type: ignore[misc]
     def __len__(self) -> int:
         return len(self.parents[0])
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> object:
         if isinstance(index, slice):
             return self.slice(index)
         return self.parents[0][self._parents_index(index)]
@@ -72,7 +76,7 @@ class _FirstEpoch(grain.MapDataset):  # type: ignore[misc]
 class _FirstOrder(_FirstEpoch):
     """Stands in for a shuffle: each epoch of its parent, always in the order of the first."""
 
-    def __init__(self, parent: Any, shuffle: Any) -> None:
+    def __init__(self, parent: grain.MapDataset, shuffle: grain.MapDataset) -> None:
         super().__init__(parent)
         self._shuffle = shuffle
 
@@ -84,19 +88,19 @@ class _FirstOrder(_FirstEpoch):
 class _FirstMix(grain.MapDataset):  # type: ignore[misc]
     """Stands in for a mix: each epoch of its parents, always at the places that the first one took."""
 
-    def __init__(self, parents: tuple[Any, ...], mix: Any) -> None:
+    def __init__(self, parents: tuple[grain.MapDataset, ...], mix: grain.MapDataset) -> None:
         super().__init__(parents)
         self._mix = mix
 
     def __len__(self) -> int:
         return len(self._mix)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> object:
         if isinstance(index, slice):
             return self.slice(index)
         epoch, position = divmod(index, len(self))
-        which, place = self._mix._selection_map[position]
-        parent = self.parents[which]
-        if place >= len(parent):
+        parent_index, index_in_parent = self._mix._selection_map[position]
+        parent = self.parents[parent_index]
+        if index_in_parent >= len(parent):
             return self._mix[position]
-        return parent[place + epoch * len(parent)]
+        return parent[index_in_parent + epoch * len(parent)]

@@ -1,4 +1,4 @@
-"""The one entry point for JAX."""
+"""`batch`: checks the options, plans the batches, and refuses at once what would fail at the first step."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ import grain
 
 from anybatch._collate import Collator, Layout
 from anybatch._core import BatchWarning
-from anybatch._loader import Collate, Request, Steps, checked_fillers, is_stream
+from anybatch._loader import Collate, Request, Steps, checked_fillers, is_stream, suggests_option_names
 from anybatch._plan import check_integer
 from anybatch._sizes import CannotCopy, DatasetCopy, load_sample, shapes_in
-from anybatch.jax._arrays import to_jax
-from anybatch.jax._dataset import BatchDataset, Load
-from anybatch.jax._job import jax_job
-from anybatch.jax._splits import with_fixed_splits
-from anybatch.jax._static import plan_static
+from anybatch.jax._grain._dataset import BatchDataset, LoadByPosition
+from anybatch.jax._grain._device import to_jax
+from anybatch.jax._grain._job import jax_job
+from anybatch.jax._grain._splits import with_fixed_splits
+from anybatch.jax._grain._static import plan_static
 
 if TYPE_CHECKING:
     import os
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from anybatch._plan import CostFunction, Multiples, Oversize, Sizes
 
 
+@suggests_option_names
 def batch(
     dataset: Any,
     batch_size: int | None = None,
@@ -63,7 +64,8 @@ def batch(
 ) -> BatchDataset:
     """A `grain.IterDataset` of this process's batches, as JAX arrays.
 
-    Its iterator's `get_state` and `set_state` resume at the very batch. It also has `len` and `set_epoch`.
+    Its iterator's `get_state` and `set_state` resume at the very batch. Without `bucket` or an option that
+    implies it, batches come in dataset order, or at random with `shuffle`.
 
     Args:
         dataset: A `grain.MapDataset` or anything with `len` and indexing; or a stream: a
@@ -121,10 +123,9 @@ def batch(
         _loader="jax",
         _fillers=checked_fillers(fillers),
     )
-    num_workers, epochs = (
-        check_integer("num_workers", num_workers, 0),
-        None if epochs is None else check_integer("epochs", epochs, 1),
-    )
+    num_workers = check_integer("num_workers", num_workers, 0)
+    if epochs is not None:
+        epochs = check_integer("epochs", epochs, 1)
     options = {
         "bucket": bucket,
         "sizes": sizes,
@@ -146,7 +147,7 @@ def batch(
     stream = is_stream(dataset)
     if not stream and len(dataset) == sys.maxsize:
         raise ValueError("The dataset repeats for ever. Leave repeat() out, and pass:\n  epochs=None")
-    given = dataset
+    given_dataset = dataset
     if isinstance(dataset, grain.MapDataset):
         dataset = with_fixed_splits(dataset)
     request = Request(
@@ -159,29 +160,30 @@ def batch(
         find_job=jax_job,
         one_shape_a_step=True,
     )
-    load = _plan(dataset, given, collator, request)
+    load = _plan(dataset, given_dataset, collator, request)
     if num_workers and not load.steps.indexed:
         raise ValueError(
             "num_workers needs a dataset with indices and steady sizes. Load in Grain's workers before batching:\n"
             f"  dataset.mp_prefetch(grain.MultiprocessingOptions(num_workers={num_workers}))"
         )
-    _rehearse(load.steps)
-    with_fillers = None
+    _check_first_sample(load.steps)
+    plan_with_fillers = None
     if fillers is None and load.steps.avoids_fillers:
-        with_fillers = partial(_plan, dataset, given, replace(collator, _fillers=True), request)
-    return BatchDataset(load, epochs, num_workers, with_fillers)
+        plan_with_fillers = partial(_plan, dataset, given_dataset, replace(collator, _fillers=True), request)
+    return BatchDataset(load, epochs, num_workers, plan_with_fillers)
 
 
-def _plan(dataset: Any, given: Any, collator: Collate, request: Request) -> Load:
+def _plan(dataset: object, given_dataset: object, collator: Collate, request: Request) -> LoadByPosition:
     with DatasetCopy(dataset) as copy:
         if request.options["max_shapes"] is None or request.stream:
-            steps, static = Steps(copy, collator, request), None
+            steps = Steps(copy, collator, request)
+            static = None
         else:
             steps, static = plan_static(copy, collator, request)
-        return Load(steps, static, _has_later_epochs(copy, steps), given)
+        return LoadByPosition(steps, static, _has_later_epochs(copy, steps), given_dataset)
 
 
-def _rehearse(steps: Steps) -> None:
+def _check_first_sample(steps: Steps) -> None:
     """Refuse now, and not at the first step, a field that `jit` cannot take."""
     if steps.example is not None:
         with warnings.catch_warnings():
@@ -196,20 +198,20 @@ def _has_later_epochs(copy: DatasetCopy, steps: Steps) -> bool:
     if steps.sampler is None:
         return True
     try:
-        steady = copy.call(_keeps_its_sizes, list(steps.examples), Collator(steps.collator.layouts))
+        keeps_sizes = copy.call(_keeps_its_sizes, list(steps.examples), Collator(steps.collator.layouts))
     except CannotCopy:
         return True
-    if not steady:
+    if not keeps_sizes:
         message = (
             "The dataset has other sizes in its next epoch, which the plan cannot follow, so every epoch gets the "
             "first one's samples. Pass shuffle=True in place of dataset.shuffle(); for a random resize, batch "
             "dataset.repeat().to_iter_dataset() with Pad(shapes=...)."
         )
-        warnings.warn(message, BatchWarning, stacklevel=4)
-    return steady
+        warnings.warn(message, BatchWarning, stacklevel=5)
+    return keeps_sizes
 
 
-def _keeps_its_sizes(dataset: Any, indices: Sequence[int], collator: Collator) -> bool:
+def _keeps_its_sizes(dataset: grain.MapDataset, indices: Sequence[int], collator: Collator) -> bool:
     for index in indices:
         now = load_sample(dataset, index, seed=index)
         later = load_sample(dataset, index + len(dataset), seed=index)

@@ -13,11 +13,15 @@ def jax_job() -> Ranks:
     # Private in JAX 0.10: tests/jax/test_processes.py. On some clusters the processes have no such client.
     from jax._src.distributed import global_state
 
-    store = None if global_state.client is None else _Store(global_state.client)
+    store = None
+    if global_state.client is not None:
+        store = _JaxStore(global_state.client)
     return Ranks.of_processes(jax.process_index(), jax.process_count(), store)
 
 
-class _Store:
+class _JaxStore:
+    """JAX's key-value service, with the methods of a `torch.distributed` store."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
 
