@@ -1,17 +1,17 @@
 """`check_padding` for JAX, which can also look inside the model."""
 
-from typing import Any
+from collections.abc import Callable
 
 from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Visit, exact_advice
-from anybatch._core import InputSelector, read_inputs
+from anybatch._core import InputSelector, Tree, read_inputs
 from anybatch._exact import prediction
 from anybatch.jax._intermediates import show_intermediates
 from anybatch.jax._layers import in_evaluation_mode
 
 
 def check_padding(
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
     *,
     inputs: InputSelector = None,
     fill: Fill = 0,
@@ -20,8 +20,16 @@ def check_padding(
 ) -> Leak:
     """Compare a plain padded batch with each sample alone, and name the first layer or operation that differs.
 
-    The arguments are those of `anybatch.check_padding`, and the model is as for `predict`. Layers of Flax, Equinox
-    and Keras are named wherever the function calls them. Code between layers is given by its operation and line.
+    Layers of Flax, Equinox and Keras are named wherever the function calls them.
+    Code between layers is given by its operation and line.
+
+    Args:
+        model: A function of a batch, as for `predict`.
+        samples: A dataset or any iterable of samples, with no batch axis. Their sizes must differ.
+        inputs: The path of the model's input within a sample, or a function that gives it.
+        fill: What to pad with, at the end of each axis: a number, or numbers by path with 0 for the rest.
+        limit: How many of the first samples to use.
+        tolerance: The `error` that still counts as equal. By default 1e-4, and 2e-2 in half precision.
 
     Examples:
         >>> import numpy as np
@@ -34,7 +42,7 @@ def check_padding(
     reader = prediction.SignatureReader(model)
     model = in_evaluation_mode(model)
 
-    def run(batch: Any, visit: Visit | None) -> Any:
+    def run(batch: Tree, visit: Visit | None) -> Tree:
         args, kwargs = reader.arguments(batch)
         if visit is None:
             return model(*args, **kwargs)

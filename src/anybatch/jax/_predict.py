@@ -1,12 +1,12 @@
 """`predict` for JAX, where each new shape is compiled."""
 
-from collections.abc import Iterator
-from typing import Any, Literal, overload
+from collections.abc import Callable, Iterator
+from typing import Literal, overload
 
 import jax
 import numpy as np
 
-from anybatch._core import InputSelector
+from anybatch._core import Array, InputSelector, Tree
 from anybatch._exact import prediction, traced
 from anybatch.jax._exact import ExactFunction, JaxReader
 from anybatch.jax._layers import in_evaluation_mode
@@ -17,28 +17,71 @@ Results = prediction.Results
 
 @overload
 def predict(
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
     *,
+    batch_size: int = 16,
+    budget: float | None = None,
+    inputs: InputSelector = None,
     lazy: Literal[False] = False,
+    max_shapes: int = 8,
+    buffer_size: int | None = None,
+    progress: bool = True,
+    keep_batch_axis: bool = False,
+    strict: bool = False,
     with_report: Literal[False] = False,
-    **options: Any,
-) -> list[Any]: ...
+) -> list[Tree]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[True], with_report: Literal[False] = False, **options: Any
-) -> Iterator[Any]: ...
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    batch_size: int = 16,
+    budget: float | None = None,
+    inputs: InputSelector = None,
+    lazy: Literal[True],
+    max_shapes: int = 8,
+    buffer_size: int | None = None,
+    progress: bool = True,
+    keep_batch_axis: bool = False,
+    strict: bool = False,
+    with_report: Literal[False] = False,
+) -> Iterator[Tree]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[False] = False, with_report: Literal[True], **options: Any
-) -> tuple[list[Any], PredictReport]: ...
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    batch_size: int = 16,
+    budget: float | None = None,
+    inputs: InputSelector = None,
+    lazy: Literal[False] = False,
+    max_shapes: int = 8,
+    buffer_size: int | None = None,
+    progress: bool = True,
+    keep_batch_axis: bool = False,
+    strict: bool = False,
+    with_report: Literal[True],
+) -> tuple[list[Tree], PredictReport]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[True], with_report: Literal[True], **options: Any
-) -> tuple[Iterator[Any], PredictReport]: ...
-def predict(  # type: ignore[misc]
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    batch_size: int = 16,
+    budget: float | None = None,
+    inputs: InputSelector = None,
+    lazy: Literal[True],
+    max_shapes: int = 8,
+    buffer_size: int | None = None,
+    progress: bool = True,
+    keep_batch_axis: bool = False,
+    strict: bool = False,
+    with_report: Literal[True],
+) -> tuple[Iterator[Tree], PredictReport]: ...
+def predict(
+    model: Callable[..., Tree],
+    samples: object,
     *,
     batch_size: int = 16,
     budget: float | None = None,
@@ -82,10 +125,11 @@ def predict(  # type: ignore[misc]
         [[-2.0, -1.0, 0.0, 1.0, 2.0], [-0.5, 0.5], [-1.0, 0.0, 1.0]]
     """
     if isinstance(model, ExactFunction):
-        model, strict = model.function, strict or model.strict
+        strict = strict or model.strict
+        model = model.function
     evaluated = in_evaluation_mode(model)
     exact = traced.Exact(JaxReader(evaluated, keeps_traces=True), strict=strict, pools=False)
-    runner = _Runner(
+    runner = _JaxRunner(
         model,
         exact,
         batch_size=batch_size,
@@ -107,21 +151,21 @@ def predict(  # type: ignore[misc]
     )
 
 
-class _Runner(prediction.ArrayRunner):
+class _JaxRunner(prediction.ArrayRunner):
     framework = "jax"
 
     def is_out_of_memory(self, error: Exception) -> bool:
         is_on_device = isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
         return is_on_device or super().is_out_of_memory(error)
 
-    def to_framework(self, values: Any, dtype: str) -> Any:
+    def to_framework(self, values: Array, dtype: str) -> jax.Array:
         if values.dtype in (np.float64, np.complex128):
             # A plain call would round them too.
             values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype), copy=False)
             dtype = values.dtype.name
         return super().to_framework(values, dtype)
 
-    def surely_runs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def surely_runs(self, args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
         # A plain call would compile each of its operations for this sample's shape.
         try:
             jax.eval_shape(lambda: self.call_model(args, kwargs))

@@ -1,29 +1,28 @@
 """`check_padding` for TensorFlow, which can also look between Keras layers and `tf.Module`s.
 
 Neither has hooks, and Python finds `__call__` on the class. So for the length of one run the classes of the model's
-parts get a `__call__` that reports on those parts, in this thread, and passes every other call on.
+modules get a `__call__` that reports on those modules, in this thread, and passes every other call on.
 """
 
 import inspect
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import tensorflow as tf
 
 from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
-from anybatch._core import InputSelector, owner_of, read_inputs
+from anybatch._core import Children, InputSelector, Tree, TreeWalker, owner_of, read_inputs
 from anybatch._exact import prediction
-from anybatch.tensorflow._exact import in_inference, keeping_values, unwrapped, variables_of
+from anybatch.tensorflow._exact import in_inference, preserving_state, unwrapped, variables_of
 
-_one_at_a_time = threading.RLock()
+_patch_lock = threading.RLock()
 
 
 def check_padding(
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
     *,
     inputs: InputSelector = None,
     fill: Fill = 0,
@@ -32,8 +31,16 @@ def check_padding(
 ) -> Leak:
     """Compare a plain padded batch with each sample alone, and name the first layer or module that differs.
 
-    The arguments are those of `anybatch.check_padding`. The model runs eagerly with `training=False`, and its
-    variables are left as they were. A Keras layer is named by its `name`, and a `tf.Module` by its attribute.
+    The model runs eagerly with `training=False`, and its variables are left as they were.
+    A Keras layer is named by its `name`, and a `tf.Module` by its attribute.
+
+    Args:
+        model: A Keras model, a `tf.Module`, a function of a batch, or `exact` of one.
+        samples: A dataset or any iterable of samples, with no batch axis. Their sizes must differ.
+        inputs: The path of the model's input within a sample, or a function that gives it.
+        fill: What to pad with, at the end of each axis: a number, or numbers by path with 0 for the rest.
+        limit: How many of the first samples to use.
+        tolerance: The `error` that still counts as equal. By default 1e-4, and 2e-2 in half precision.
 
     Examples:
         >>> import numpy as np, tensorflow as tf
@@ -46,86 +53,97 @@ def check_padding(
     """
     model = unwrapped(model)
     reader = prediction.SignatureReader(model)
-    owner, call = owner_of(model), in_inference(model)
+    owner = owner_of(model)
+    call = in_inference(model)
 
-    def run(batch: Any, visit: Visit | None) -> Any:
+    def run(batch: Tree, visit: Visit | None) -> Tree:
         args, kwargs = reader.arguments(batch)
-        with keeping_values(variables_of(owner)), ExitStack() if visit is None else _watching(owner, visit):
+        watching = nullcontext() if visit is None else _watching(owner, visit)
+        with preserving_state(variables_of(owner)), watching:
             return call(*args, **kwargs)
 
     stream = map(reader.taken, read_inputs(samples, inputs))
-    return PaddingCheck(run, stream, fill, limit, tolerance, "tensorflow").report(
-        exact_advice("tensorflow", inputs)
-    )
+    check = PaddingCheck(run, stream, fill, limit, tolerance, "tensorflow")
+    return check.report(exact_advice("tensorflow", inputs))
 
 
-def _is_part(value: object) -> bool:
+def _is_module(value: object) -> bool:
     return isinstance(value, (tf.Module, tf.keras.layers.Layer))
 
 
-def _parts_in(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if _is_part(value):
-        yield path, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _parts_in(item, f"{path}.{key}")
-    elif isinstance(value, (list, tuple)):
-        for index, item in enumerate(value):
-            yield from _parts_in(item, f"{path}.{index}")
+class _AttributeWalker(TreeWalker):
+    """Enters the mappings, lists and tuples in a module's attributes, and stops at each submodule."""
+
+    limits_depth = False
+
+    def children(self, node: Tree) -> Children | None:
+        if _is_module(node):
+            return None
+        if isinstance(node, Mapping):
+            return node
+        if isinstance(node, (list, tuple)):
+            return dict(enumerate(node))
+        return None
 
 
-def _named_parts(model: Any) -> dict[int, tuple[str, Any]]:
+def _submodules(parent: object) -> Iterator[tuple[str, tf.Module]]:
+    """Each module in the parent's attributes, with its name there."""
+    # Lists of a tf.Module are wrappers, and TensorFlow's own bookkeeping repeats them under private names.
+    attributes = sorted(getattr(parent, "__dict__", {}).items(), key=lambda item: item[0].startswith("_"))
+    for path, value in _AttributeWalker().leaves_with_paths(dict(attributes)):
+        if isinstance(parent, tf.keras.layers.Layer) and isinstance(value, tf.keras.layers.Layer):
+            yield value.name, value
+        elif _is_module(value):
+            yield ".".join(map(str, path)), value
+
+
+def _named_modules(model: object) -> dict[int, tuple[str, object]]:
     """The model and every layer or module inside it, by `id`, each under its shortest name."""
     found = {id(model): ("", model)}
-    waiting = deque(found.values())
-    while waiting:
-        name, parent = waiting.popleft()
+    queue = deque(found.values())
+    while queue:
+        name, parent = queue.popleft()
         # A cell sees one step at a time, so the layer that runs it is the one to name.
         if isinstance(parent, tf.keras.layers.RNN):
             continue
-        # Lists of a tf.Module are wrappers, and TensorFlow's own bookkeeping repeats them under other names.
-        for attribute, value in sorted(getattr(parent, "__dict__", {}).items(), key=_private_last):
-            for own, part in _parts_in(value, attribute):
-                if isinstance(parent, tf.keras.layers.Layer) and isinstance(part, tf.keras.layers.Layer):
-                    own = part.name
-                if id(part) not in found:
-                    found[id(part)] = (f"{name}.{own}" if name else own, part)
-                    waiting.append(found[id(part)])
+        for child_name, module in _submodules(parent):
+            if id(module) not in found:
+                full_name = f"{name}.{child_name}" if name else child_name
+                found[id(module)] = (full_name, module)
+                queue.append((full_name, module))
     return found
 
 
-def _private_last(item: tuple[str, Any]) -> bool:
-    return item[0].startswith("_")
+class _CallWatcher:
+    """Shows a `Visit` what each module takes and gives. A new input is the work of the module that calls it."""
 
-
-class _Watcher:
-    """Shows a `Visit` what each part takes and gives. A new input is the work of the part that calls it."""
-
-    def __init__(self, model: Any, visit: Visit) -> None:
-        self.parts = _named_parts(model)
+    def __init__(self, model: object, visit: Visit) -> None:
+        self.modules = _named_modules(model)
         self._visit = visit
         self._thread = threading.get_ident()
         self._running = [("", f"the model ({type(model).__name__})")]
         self._calls: Counter[tuple[str, str]] = Counter()
-        self._shown: dict[int, Any] = {}
+        self._shown: dict[int, object] = {}
         self._entered = 0
 
-    def replacement(self, kind: type, original: Any) -> Callable[..., Any]:
-        def call(part: Any, /, *args: Any, **kwargs: Any) -> Any:
-            bound = original.__get__(part, type(part))
-            is_watched = type(part) is kind and id(part) in self.parts
+    def replacement(self, module_class: type, original: Callable[..., Tree]) -> Callable[..., Tree]:
+        def call(module: object, /, *args: object, **kwargs: object) -> Tree:
+            bound = original.__get__(module, type(module))
+            is_watched = type(module) is module_class and id(module) in self.modules
             if not is_watched or threading.get_ident() != self._thread:
                 return bound(*args, **kwargs)
-            return self._watch(part, bound, args, kwargs)
+            return self._watch(module, bound, args, kwargs)
 
         return call
 
-    def _watch(self, part: Any, bound: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        name = self.parts[id(part)][0]
+    def _watch(
+        self, module: object, bound: Callable[..., Tree], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Tree:
+        name = self.modules[id(module)][0]
         if not name:
-            self._note((args, kwargs))
+            self._mark_shown((args, kwargs))
             return self.show(bound(*args, **kwargs), "", f"in the call of {self._running[0][1]}")
-        title = f"{name!r} ({type(part).__name__})"
+        title = f"{name!r} ({type(module).__name__})"
         outer_name, outer_title = self._running[-1]
         self.show((args, kwargs), outer_name, f"in the call of {outer_title}, before it calls {title}")
         self._entered += 1
@@ -135,39 +153,37 @@ class _Watcher:
             output = bound(*args, **kwargs)
         finally:
             self._running.pop()
-        return self.show(output, name, title if entered == self._entered else f"in the call of {title}")
+        has_called_others = entered != self._entered
+        return self.show(output, name, f"in the call of {title}" if has_called_others else title)
 
-    def _note(self, values: Any) -> None:
+    def _mark_shown(self, values: Tree) -> None:
         for _, x in arrays_in(values):
             self._shown[id(x)] = x
 
-    def show(self, values: Any, module: str, label: str) -> Any:
+    def show(self, values: Tree, module: str, label: str) -> Tree:
         self._calls[module, label] += 1
         for path, x in arrays_in(values):
             # Inside a loop or a branch of a graph there are no values to look at.
             if isinstance(x, tf.Tensor) and hasattr(x, "numpy") and id(x) not in self._shown:
                 self._visit(Spot(module, label, (self._calls[module, label], path)), x)
-        self._note(values)
+        self._mark_shown(values)
         return values
 
 
 @contextmanager
-def _watching(model: Any, visit: Visit) -> Iterator[None]:
-    watcher = _Watcher(model, visit)
-    with _one_at_a_time, ExitStack() as undo:
+def _watching(model: object, visit: Visit) -> Iterator[None]:
+    watcher = _CallWatcher(model, visit)
+    with _patch_lock, ExitStack() as undo:
         originals = {}
-        for _, part in watcher.parts.values():
-            if _is_part(part) and callable(part):
-                mro = inspect.getmro(type(part))
-                originals[type(part)] = next(
-                    vars(base)["__call__"] for base in mro if "__call__" in vars(base)
-                )
-        for kind, original in originals.items():
-            if "__call__" in vars(kind):
-                undo.callback(setattr, kind, "__call__", original)
+        for _, module in watcher.modules.values():
+            if _is_module(module) and callable(module):
+                originals[type(module)] = inspect.getattr_static(type(module), "__call__")
+        for module_class, original in originals.items():
+            if "__call__" in vars(module_class):
+                undo.callback(setattr, module_class, "__call__", original)
             else:
-                undo.callback(delattr, kind, "__call__")
-            setattr(kind, "__call__", watcher.replacement(kind, original))  # noqa: B010
+                undo.callback(delattr, module_class, "__call__")
+            setattr(module_class, "__call__", watcher.replacement(module_class, original))  # noqa: B010
         undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
         tf.config.run_functions_eagerly(True)
         yield

@@ -1,13 +1,13 @@
 """`predict` for TensorFlow and Keras."""
 
-from collections.abc import Iterator
-from typing import Any, Literal, overload
+from collections.abc import Callable, Iterator
+from typing import Literal, overload
 
 import tensorflow as tf
 
-from anybatch._core import InputSelector
+from anybatch._core import InputSelector, Tree
 from anybatch._exact import prediction, traced
-from anybatch.tensorflow._exact import TensorFlowReader, calls_of, in_inference
+from anybatch.tensorflow._exact import TensorFlowReader, caller_of, in_inference
 
 PredictReport = prediction.PredictReport
 Results = prediction.Results
@@ -15,28 +15,67 @@ Results = prediction.Results
 
 @overload
 def predict(
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
     *,
+    batch_size: int = 16,
+    budget: float | None = None,
+    inputs: InputSelector = None,
     lazy: Literal[False] = False,
+    buffer_size: int | None = None,
+    progress: bool = True,
+    keep_batch_axis: bool = False,
+    strict: bool = False,
     with_report: Literal[False] = False,
-    **options: Any,
-) -> list[Any]: ...
+) -> list[Tree]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[True], with_report: Literal[False] = False, **options: Any
-) -> Iterator[Any]: ...
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    batch_size: int = 16,
+    budget: float | None = None,
+    inputs: InputSelector = None,
+    lazy: Literal[True],
+    buffer_size: int | None = None,
+    progress: bool = True,
+    keep_batch_axis: bool = False,
+    strict: bool = False,
+    with_report: Literal[False] = False,
+) -> Iterator[Tree]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[False] = False, with_report: Literal[True], **options: Any
-) -> tuple[list[Any], PredictReport]: ...
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    batch_size: int = 16,
+    budget: float | None = None,
+    inputs: InputSelector = None,
+    lazy: Literal[False] = False,
+    buffer_size: int | None = None,
+    progress: bool = True,
+    keep_batch_axis: bool = False,
+    strict: bool = False,
+    with_report: Literal[True],
+) -> tuple[list[Tree], PredictReport]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[True], with_report: Literal[True], **options: Any
-) -> tuple[Iterator[Any], PredictReport]: ...
-def predict(  # type: ignore[misc]
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    batch_size: int = 16,
+    budget: float | None = None,
+    inputs: InputSelector = None,
+    lazy: Literal[True],
+    buffer_size: int | None = None,
+    progress: bool = True,
+    keep_batch_axis: bool = False,
+    strict: bool = False,
+    with_report: Literal[True],
+) -> tuple[Iterator[Tree], PredictReport]: ...
+def predict(
+    model: Callable[..., Tree],
+    samples: object,
     *,
     batch_size: int = 16,
     budget: float | None = None,
@@ -74,11 +113,12 @@ def predict(  # type: ignore[misc]
         >>> [result.numpy().tolist() for result in results]
         [[-2.0, -1.0, 0.0, 1.0, 2.0], [-0.5, 0.5], [-1.0, 0.0, 1.0]]
     """
-    calls = calls_of(model)
-    if calls is not None:
-        model, strict = calls.model, strict or calls.strict
+    caller = caller_of(model)
+    if caller is not None:
+        model = caller.model
+        strict = strict or caller.strict
     reader = TensorFlowReader(in_inference(model), keeps_traces=True)
-    runner = _Runner(
+    runner = _TensorFlowRunner(
         model,
         traced.Exact(reader, strict=strict, pools=False),
         batch_size=batch_size,
@@ -97,10 +137,10 @@ def predict(  # type: ignore[misc]
     )
 
 
-class _Runner(prediction.ArrayRunner):
+class _TensorFlowRunner(prediction.ArrayRunner):
     framework = "tensorflow"
 
-    def call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_model(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Tree:
         return in_inference(self.model)(*args, **kwargs)
 
     def is_out_of_memory(self, error: Exception) -> bool:

@@ -43,7 +43,8 @@ class JaxReader(traced.Reader):
         batches: list[traced.Computed],
         shared: list[traced.Computed],
     ) -> traced.Reading:
-        lengths, writes = Lengths(builder.guards), StateWrites()
+        lengths = Lengths(builder.guards)
+        writes = StateWrites()
         types = []
         for x, tensor in zip(batches, given.batches):
             if getattr(tensor, "_keras_mask", None) is not None:
@@ -58,7 +59,8 @@ class JaxReader(traced.Reader):
         results = Walk(builder, lengths, 0 if self._keeps_traces else _DERIVATIVES).closed(
             jaxpr, [*batches, *shared]
         )
-        count, writers = len(structure.paths), writes.writers
+        count = len(structure.paths)
+        writers = writes.writers
 
         def write_state(values: Sequence[Any]) -> None:
             for write, value in zip(writers, values):
@@ -134,7 +136,9 @@ class JaxReader(traced.Reader):
 
     def flatten(self, output: Any) -> tuple[list[Any], traced.Structure]:
         entries, tree = jax.tree.flatten_with_path(output)
-        tensors, paths, template = [], [], []
+        tensors = []
+        paths = []
+        template = []
         for keys, leaf in entries:
             is_array = isinstance(leaf, (jax.Array, np.ndarray, Size))
             template.append(_ARRAY if is_array else leaf)

@@ -23,7 +23,8 @@ def explicit_mesh_in(arguments: Any) -> AbstractMesh | None:
 
 
 def call_on_automatic_axes(exact: traced.Exact, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    mesh, reader = explicit_mesh_in((args, kwargs)), exact.reader
+    mesh = explicit_mesh_in((args, kwargs))
+    reader = exact.reader
     assert mesh is not None
     assert isinstance(reader, JaxReader)
     automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
@@ -42,7 +43,8 @@ def call_on_automatic_axes(exact: traced.Exact, args: tuple[Any, ...], kwargs: d
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.sharding.reshard(tensor, NamedSharding(mesh, spec))
 
-    plain_write, reader.before_write = reader.before_write, left
+    plain_write = reader.before_write
+    reader.before_write = left
     try:
         with jax.sharding.use_abstract_mesh(automatic):
             outputs = exact.run(*jax.tree.map(entered, (args, kwargs), is_leaf=_is_no_container))

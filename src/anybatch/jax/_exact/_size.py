@@ -176,7 +176,8 @@ class Size(SymbolicDimension):  # type: ignore[misc]
         return other // number, other % number
 
     def max(self, other: Any) -> Any:
-        frame, guards = _asker(), self.lengths.guards
+        frame = _asker()
+        guards = self.lengths.guards
         other = self.lengths.formula(other)
         # A result without windows is empty, and the rules take no such sample.
         if counts_windows(frame) and guards.holds(
@@ -202,7 +203,8 @@ class Size(SymbolicDimension):  # type: ignore[misc]
             return self.dimension_as_value() == other
         elif not _is_length(other):
             return NotImplemented
-        frame, guards = _asker(), self.lengths.guards
+        frame = _asker()
+        guards = self.lengths.guards
         if _is_jax(frame):
             return guards.surely_equal(_Place(frame), self.formula, self.lengths.formula(other))
         return guards.holds(_Place(frame), np.equal, self.formula - self.lengths.formula(other), 0)
@@ -298,7 +300,8 @@ class _Place:
     def __init__(self, frame: FrameType) -> None:
         while frame.f_back is not None and _is_jax(frame):
             frame = frame.f_back
-        self._file, self._line = frame.f_code.co_filename, frame.f_lineno
+        self._file = frame.f_code.co_filename
+        self._line = frame.f_lineno
 
     def __str__(self) -> str:
         return f"the use of a length at {self._file}:{self._line}"

@@ -60,7 +60,9 @@ class TensorFlowArrays(traced.Arrays):
             return "bool"
         if dtype.is_complex:
             return "complex"
-        return "float" if dtype.is_floating else "int"
+        if dtype.is_floating:
+            return "float"
+        return "int"
 
     def widened(self, dtype: tf.DType) -> tf.DType:
         return tf.float32 if dtype in (tf.float16, tf.bfloat16) else dtype
@@ -72,8 +74,8 @@ class TensorFlowArrays(traced.Arrays):
         lengths = list(x.shape)
         if None not in lengths:
             return lengths
-        running = tf.unstack(tf.shape(x), len(lengths))
-        return [running[axis] if length is None else length for axis, length in enumerate(lengths)]
+        dynamic = tf.unstack(tf.shape(x), len(lengths))
+        return [dynamic[axis] if length is None else length for axis, length in enumerate(lengths)]
 
     def cast(self, x: Tensor, dtype: tf.DType) -> Tensor:
         return tf.cast(x, dtype)
@@ -93,7 +95,8 @@ class TensorFlowArrays(traced.Arrays):
     def narrow(self, x: Tensor, axis: int, start: int, length: Length) -> Tensor:
         begin = [0] * len(x.shape)
         size: list[Length] = [-1] * len(x.shape)
-        begin[axis], size[axis] = start, length
+        begin[axis] = start
+        size[axis] = length
         shape = list(x.shape)
         shape[axis] = length if isinstance(length, int) else None
         return _with_shape(tf.slice(x, begin, _vector(size)), shape)
@@ -122,7 +125,8 @@ class TensorFlowArrays(traced.Arrays):
 
     def take_each(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
         # The gradient of `tf.gather` with batch_dims transposes twice.
-        shape, count = self.shape(x), self.shape(index)[1]
+        shape = self.shape(x)
+        count = self.shape(index)[1]
         lines = math.prod(shape[1:axis])
         starts = self.reshape(tf.range(shape[0] * lines) * shape[axis], [shape[0], lines, 1])
         flat = self.reshape(x, [shape[0] * lines * shape[axis], *shape[axis + 1 :]])
@@ -194,11 +198,11 @@ class TensorFlowArrays(traced.Arrays):
             return body(carries, [sequence[0] for sequence in sequences])[1]
 
         # This trace never runs. It tells what the loop collects.
-        like = tf.function(first_outputs, autograph=False).get_concrete_function().structured_outputs
-        collected = [tf.TensorArray(x.dtype, length, element_shape=x.shape) for x in like]
+        output_specs = tf.function(first_outputs, autograph=False).get_concrete_function().structured_outputs
+        collected = [tf.TensorArray(x.dtype, length, element_shape=x.shape) for x in output_specs]
         items = [tf.TensorArray(x.dtype, length, element_shape=x.shape[1:]).unstack(x) for x in sequences]
 
-        def step(count: Tensor, carries: list[Tensor], collected: list[Any]) -> tuple[Any, ...]:
+        def step(count: Tensor, carries: list[Tensor], collected: list[tf.TensorArray]) -> tuple[object, ...]:
             index = length - 1 - count if reverse else count
             changed, outputs = body(list(carries), [item.read(index) for item in items])
             changed = [_with_shape(new, old.shape) for new, old in zip(changed, carries)]
@@ -209,7 +213,9 @@ class TensorFlowArrays(traced.Arrays):
             lambda count, *_: count < length, step, (0, carries, collected), maximum_iterations=length
         )
         steps = length if isinstance(length, int) else None
-        return carries, [_with_shape(array.stack(), [steps, *x.shape]) for array, x in zip(collected, like)]
+        return carries, [
+            _with_shape(array.stack(), [steps, *x.shape]) for array, x in zip(collected, output_specs)
+        ]
 
     def while_loop(
         self,
@@ -246,9 +252,9 @@ class TensorFlowArrays(traced.Arrays):
     ) -> Tensor:
         # `explain` would need a Python callback, which neither XLA nor a SavedModel can hold.
         failing = tf.where(passes, -1, tf.range(tf.size(passes)))
-        first = tf.maximum(tf.reduce_max(failing), 0)
+        row = tf.maximum(tf.reduce_max(failing), 0)
         sizes = tf.stack([table for table in tables if table.shape.rank], 1)
-        shown = [message, "batch item", first, "has the sizes", sizes[first], _FIND_THE_OPERATION]
+        shown = [message, "batch item", row, "has the sizes", sizes[row], _FIND_THE_OPERATION]
         check = tf.raw_ops.Assert(condition=tf.reduce_all(passes), data=shown, summarize=16)
         with tf.control_dependencies([check]):
             return tf.identity(passes)

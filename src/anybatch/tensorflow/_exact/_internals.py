@@ -1,23 +1,28 @@
 """The private parts of TensorFlow and Keras that `exact` uses. tests/tensorflow_exact/test_internals.py tests each."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from importlib import import_module
 from typing import Any
 
 import tensorflow as tf
 
-from anybatch._core import BatchError
+from anybatch._core import BatchError, Tree
 
-ATTACHED = ("_keras_mask", "_keras_logits")
-"""The attributes under which Keras lets a mask, or the logits of a softmax, travel with a tensor."""
+# The attributes under which Keras lets a mask, or the logits of a softmax, travel with a tensor.
+KERAS_MASK = "_keras_mask"
+KERAS_LOGITS = "_keras_logits"
 
 
 def function_graphs(op: tf.Operation, attribute: str) -> list[tf.Graph]:
     """The graphs of the functions that an operation calls, as they were traced, so with their custom gradients."""
-    named = op.get_attr(attribute)
+    functions = op.get_attr(attribute)
+    if not isinstance(functions, list):
+        functions = [functions]
     graphs = []
-    for function in named if isinstance(named, list) else [named]:
+    for function in functions:
         graph = op.graph
         while graph._get_function(function.name) is None:
             graph = graph.outer_graph
@@ -29,18 +34,29 @@ def function_graph(op: tf.Operation, attribute: str) -> tf.Graph:
     return function_graphs(op, attribute)[0]
 
 
+def called_graphs(op: tf.Operation) -> list[tf.Graph]:
+    """The graphs of all functions, branches and loop bodies of an operation."""
+    graphs = []
+    for attribute in op.op_def.attr:
+        if "func" in attribute.type:
+            graphs += function_graphs(op, attribute.name)
+    return graphs
+
+
 def gradient_override(op: tf.Operation) -> str | None:
     """The name under which a gradient other than that of its type is registered for this operation."""
     try:
         name: str = op.get_attr("_gradient_op_type").decode()
     except ValueError:
         return None
-    return None if name == op.type else name
+    if name == op.type:
+        return None
+    return name
 
 
-def gradient_function(op: tf.Operation) -> Callable[..., Any]:
+def gradient_function(op: tf.Operation) -> Callable[..., Tree]:
     find = import_module("tensorflow.python.framework.ops").get_gradient_function
-    function: Callable[..., Any] = find(op)
+    function: Callable[..., Tree] = find(op)
     return function
 
 
@@ -60,22 +76,24 @@ def is_compiling() -> bool:
     return bool(control_flow.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
-def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _call(function: Callable[..., Tree], args: Sequence[object], kwargs: Mapping[str, object]) -> Tree:
     return function(*args, **kwargs)
 
 
-def call_with_autograph(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_with_autograph(
+    function: Callable[..., Tree], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Tree:
     """Convert this function as `tf.function` would, though the code around it is not to be converted."""
     context = import_module("tensorflow.python.autograph.core.ag_ctx")
     enabled = context.ControlStatusCtx(context.Status.ENABLED)
     return tf.__internal__.autograph.tf_convert(_call, enabled)(function, args, kwargs)
 
 
-def entry_point(function: Callable[..., Any]) -> Any:
+def entry_point(function: Callable[..., Tree]) -> Any:
     """A function that autograph leaves alone when its caller is converted, and whose errors keep their type."""
 
     @wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Tree:
         try:
             return function(*args, **kwargs)
         except BatchError as error:
@@ -90,14 +108,14 @@ def mark_as_read(variable: tf.Variable) -> None:
     import_module("tensorflow.python.ops.resource_variable_ops").variable_accessed(variable)
 
 
-def layers_of(model: Any) -> list[Any]:
+def layers_of(model: object) -> list[tf.keras.layers.Layer]:
     """A Keras layer and every layer inside it. For a `tf.Module`, the Keras 2 layers among its submodules."""
     if isinstance(model, tf.keras.layers.Layer):
         return list(model._flatten_layers())
     return [part for part in getattr(model, "submodules", ()) if isinstance(part, tf.keras.layers.Layer)]
 
 
-def take_added_losses(model: Any) -> list[tf.Tensor]:
+def take_added_losses(model: object) -> list[tf.Tensor]:
     """What the layers gave to `add_loss`, eagerly or in the graph that is being traced. They no longer hold it."""
     graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     taken = []
@@ -114,16 +132,16 @@ def take_added_losses(model: Any) -> list[tf.Tensor]:
     return taken
 
 
-def compilation_of(model: Any) -> object:
+def compilation_of(model: tf.keras.Model) -> object:
     """An object that each call of `compile` replaces. None if there was no such call."""
     return getattr(model, "_compile_config", None)
 
 
-def build_symbolically(model: Any, batch: Any) -> None:
+def build_symbolically(model: tf.keras.Model, batch: Tree) -> None:
     model._symbolic_build(data_batch=batch)
 
 
-def has_compiled_metrics(model: Any) -> bool:
+def has_compiled_metrics(model: tf.keras.Model) -> bool:
     # Keras 3 keeps the metrics of an earlier call of `compile` if the last one named none.
     if hasattr(model, "_compile_metrics"):
         return model._compile_metrics is not None
@@ -131,12 +149,12 @@ def has_compiled_metrics(model: Any) -> bool:
     return bool(options["metrics"] or options["weighted_metrics"])
 
 
-def update_compiled_metrics(model: Any, y: Any, predicted: Any, weights: Any) -> None:
+def update_compiled_metrics(model: tf.keras.Model, y: Tree, predicted: Tree, weights: Tree) -> None:
     """`compute_metrics` without the results, for which Keras 2 would wait for the other replicas."""
     metrics = model._compile_metrics if hasattr(model, "_compile_metrics") else model.compiled_metrics
     metrics.update_state(y, predicted, weights)
 
 
-def loss_tracker(model: Any) -> Any:
+def loss_tracker(model: tf.keras.Model) -> tf.keras.metrics.Metric | None:
     """The mean that Keras 3 reports as "loss". In Keras 2 it is None, since `compute_loss` updates that itself."""
     return getattr(model, "_loss_tracker", None)

@@ -12,8 +12,11 @@ from anybatch.tensorflow._exact._internals import is_compiling
 Tensor = traced.Tensor
 Length = traced.Length
 
-_SHORT_LINE, _LONG_LINE = 16, 64
-"""From so many elements at each place on, overwriting the padding beats a select, and a product with the mask."""
+# A line is the elements that follow one position along the ragged axes, such as a pixel's channels.
+_SHORT_LINE = 16
+"""From this length on, overwriting the padded lines is faster than a select."""
+_LONG_LINE = 64
+"""From this length on, it is also faster than a product with the mask, which can only write zeros."""
 _CUBIC_TABLE = 1024
 """`ResizeBicubic` looks its weights up in a table with so many steps."""
 
@@ -27,10 +30,15 @@ class TensorFlowKernels(traced.Kernels):
     def with_copies(self, x: Tensor, real: Tensor, is_source: Tensor, otherwise: Tensor) -> Tensor:
         if len(x.shape) == 1 or not _runs_op_by_op_on_a_cpu():
             return super().with_copies(x, real, is_source, otherwise)
-        source = tf.stop_gradient(x)[self.arrays.argmax(tf.cast(is_source, tf.int32), 0, True)]
-        places = tf.where(~real)
-        copies = self.arrays.broadcast_to(source, [self.arrays.shape(places)[0], *self.arrays.shape(source)])
-        return tf.tensor_scatter_nd_update(x, places, tf.where(tf.reduce_any(is_source), copies, otherwise))
+        source_row = self.arrays.argmax(tf.cast(is_source, tf.int32), 0, True)
+        source = tf.stop_gradient(x)[source_row]
+        positions = tf.where(~real)
+        copies = self.arrays.broadcast_to(
+            source, [self.arrays.shape(positions)[0], *self.arrays.shape(source)]
+        )
+        return tf.tensor_scatter_nd_update(
+            x, positions, tf.where(tf.reduce_any(is_source), copies, otherwise)
+        )
 
     def region(
         self,
@@ -46,6 +54,7 @@ class TensorFlowKernels(traced.Kernels):
             return super().region(rank, axes, sizes, lengths, frame, keys, device)
         # Copying a sample's mask of the later axes, or an empty one, is much faster than an `and` that broadcasts.
         real = tf.sequence_mask(sizes[-1], lengths[-1])
+        # Row 0 of the choices is the empty mask, and row i + 1 is sample i's.
         own = self.column(tf.range(1, frame.rows + 1), 2)
         for size, length in zip(sizes[-2::-1], lengths[-2::-1]):
             choices = tf.concat([tf.zeros_like(real[:1]), real], 0)
@@ -60,7 +69,8 @@ class TensorFlowKernels(traced.Kernels):
         outer = where.axes[-1] + 1
         has_lines = all(axis in where.axes or x.shape[axis] == 1 for axis in range(1, outer))
         line = x.shape[outer:].num_elements() or 0
-        if has_lines and line >= (_LONG_LINE if value == 0 else _SHORT_LINE):
+        shortest = _LONG_LINE if value == 0 else _SHORT_LINE
+        if has_lines and line >= shortest:
             return self._overwritten(x, where.real, outer, value)
         if value == 0:
             return tf.math.multiply_no_nan(x, tf.cast(where.real, x.dtype))
@@ -68,15 +78,16 @@ class TensorFlowKernels(traced.Kernels):
 
     def _overwritten(self, x: Tensor, real: Tensor, outer: int, value: Any) -> Tensor:
         """`real` has the first `outer` axes of `x`. This costs at most a copy, and a little for each place."""
-        places = tf.where(~self.squeeze(real, range(outer, len(x.shape))))
-        shape = [self.arrays.shape(places)[0], *self.arrays.shape(x)[outer:]]
-        return tf.tensor_scatter_nd_update(x, places, tf.fill(shape, self.arrays.asarray(value, x.dtype)))
+        positions = tf.where(~self.squeeze(real, range(outer, len(x.shape))))
+        shape = [self.arrays.shape(positions)[0], *self.arrays.shape(x)[outer:]]
+        return tf.tensor_scatter_nd_update(x, positions, tf.fill(shape, self.arrays.asarray(value, x.dtype)))
 
     def shift_axes(self, x: Tensor, moves: Sequence[tuple[int, Any, int, int, Length]], fill: Any) -> Tensor:
         """Gathering pixels of a few channels is slow. So an image's rows are copied once for each amount that they
         may move sideways, and whole rows are gathered from those copies."""
         is_image = [move[0] for move in moves] == [1, 2] and len(x.shape) == 4
-        if not is_image or (x.shape[3] or _SHORT_LINE) >= _SHORT_LINE or not _runs_op_by_op_on_a_cpu():
+        has_few_channels = is_image and 0 < (x.shape[3] or 0) < _SHORT_LINE
+        if not has_few_channels or not _runs_op_by_op_on_a_cpu():
             return super().shift_axes(x, moves, fill)
         (_, down, _, _, height), (_, right, least, most, width) = moves
         rows, old_height, old_width, channels = self.arrays.shape(x)
@@ -102,10 +113,10 @@ class TensorFlowKernels(traced.Kernels):
             return super().shift(x, axis, amount, least, most, length, fill)
         shape = self.arrays.shape(x)
         index = self.line(length) - self.column(amount, 2)
-        inside = self.along((index >= 0) & (index < shape[axis]), axis + 1, axis)
-        inside = self.arrays.broadcast_to(inside, [*shape[:axis], length])
-        inside = self.arrays.reshape(inside, [*shape[:axis], length, *[1] * (len(shape) - axis - 1)])
-        return self._overwritten(self.take(x, axis, index), inside, axis + 1, fill)
+        is_real = self.along((index >= 0) & (index < shape[axis]), axis + 1, axis)
+        is_real = self.arrays.broadcast_to(is_real, [*shape[:axis], length])
+        is_real = self.arrays.reshape(is_real, [*shape[:axis], length, *[1] * (len(shape) - axis - 1)])
+        return self._overwritten(self.take(x, axis, index), is_real, axis + 1, fill)
 
     def matrix_product(self, a: Tensor, b: Tensor) -> Tensor:
         if len(a.shape) == 2 or len(b.shape) > 2:
@@ -119,11 +130,13 @@ class TensorFlowKernels(traced.Kernels):
         return tf.expand_dims(x, axis)
 
     def squeeze(self, x: Tensor, axes: int | Sequence[int]) -> Tensor:
-        gone = [axes] if isinstance(axes, int) else list(axes)
-        return tf.squeeze(x, gone) if gone else x
+        squeezed = [axes] if isinstance(axes, int) else list(axes)
+        return tf.squeeze(x, squeezed) if squeezed else x
 
     def split(self, x: Tensor, lengths: Sequence[int], axis: int) -> list[Tensor]:
-        return list(tf.split(x, len(lengths) if len(set(lengths)) == 1 else list(lengths), axis))
+        if len(set(lengths)) == 1:
+            return list(tf.split(x, len(lengths), axis))
+        return list(tf.split(x, list(lengths), axis))
 
     def unbind(self, x: Tensor, axis: int) -> list[Tensor]:
         return list(tf.unstack(x, axis=axis))

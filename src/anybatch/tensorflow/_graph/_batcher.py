@@ -125,7 +125,8 @@ class GraphBatcher:
         warnings.warn(message, BatchWarning, stacklevel=5)
 
     def dataset(self) -> tf.data.Dataset:
-        samples, options = self._samples, self._options
+        samples = self._samples
+        options = self._options
         if self._buckets is None:
             batches = samples.padded_batch(
                 samples.dataset, options.batch_size or 1, self._fill_numbers, drop_last=options.drop_last
@@ -207,7 +208,8 @@ class GraphBatcher:
 
     def _check_budget(self, sizes: Mapping[Path, tf.Tensor], count: tf.Tensor) -> list[tf.Operation]:
         """Buckets keep the budget, except that a sample which is over it alone gets a batch of its own."""
-        budget, buckets = self._options.budget, self._buckets
+        budget = self._options.budget
+        buckets = self._buckets
         if budget is None or buckets is None or buckets.static or self._options.oversize == "alone":
             return []
         elements = 0

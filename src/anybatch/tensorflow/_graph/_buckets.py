@@ -42,6 +42,9 @@ _GROWTH_FACTORS = 1.2 ** np.arange(1, 65)
 """The buckets for samples larger than any that was read, as multiples of the largest."""
 _ANY_LENGTH = 2**40
 
+FieldName = str | Path
+"""A path as `format_path` gives it, which is how the planner names a field."""
+
 
 class BucketedField(NamedTuple):
     """A field whose lengths along `axes` decide a sample's bucket."""
@@ -168,7 +171,9 @@ def _read_given_sizes(
         raise ValueError(f"sizes could describe any of {names}. Name the field:\n  bucket_by={names[0]!r}")
     shapes = {}
     for entry in schema.fields:
-        field = find_field(fields, entry.name) if schema.named else candidates[0]
+        field = candidates[0]
+        if schema.named:
+            field = find_field(fields, entry.name)
         table = np.tile([length or 1 for length in field.shape], (columns.shape[1], 1))
         table[:, _described_axes(field, entry.ndim)] = columns[entry.axes].T
         shapes[field.path] = table
@@ -212,7 +217,7 @@ def _varying_axes(field: GraphField, shapes: Array) -> Axes:
     return field.declared_axes or tuple(axes) or field.unknown_axes
 
 
-def _placeholder_sizes(bucketed: Sequence[BucketedField]) -> dict[str, Array]:
+def _placeholder_sizes(bucketed: Sequence[BucketedField]) -> dict[FieldName, Array]:
     """The sizes of one made-up sample, from which the planner reads the fields' names and numbers of axes."""
     return {format_path(field.path): np.ones((1, len(axes)), np.int64) for field, axes in bucketed}
 
@@ -244,7 +249,7 @@ def _batch_sizes(bucketed: Sequence[BucketedField], shapes: Array, options: Plan
 
 
 def _choose_shapes(
-    lengths: Mapping[str, Array], max_shapes: int | None, batch_size: int | None, budget: float | None
+    lengths: Mapping[FieldName, Array], max_shapes: int | None, batch_size: int | None, budget: float | None
 ) -> list[Shapes]:
     """The static shapes that the planner would choose, for each field."""
     sampler = BatchSampler(
@@ -277,7 +282,7 @@ def _buckets_from_layouts(fields: Sequence[GraphField], options: PlanOptions) ->
 
 def _open_ended_buckets(
     bucketed: Sequence[BucketedField],
-    lengths: Mapping[str, Array],
+    lengths: Mapping[FieldName, Array],
     options: PlanOptions,
     *,
     has_all_samples: bool,
@@ -304,7 +309,7 @@ def _open_ended_buckets(
 
 
 def _static_buckets(
-    bucketed: Sequence[BucketedField], lengths: Mapping[str, Array], options: PlanOptions
+    bucketed: Sequence[BucketedField], lengths: Mapping[FieldName, Array], options: PlanOptions
 ) -> Buckets:
     chosen = _choose_shapes(lengths, options.max_shapes, options.batch_size, options.budget)
     multiples = _multiples_of(bucketed)
@@ -356,7 +361,7 @@ def fit_one_shape(options: PlanOptions, count: int) -> ShortBatches:
 
 
 def _fit_short_batches(
-    lengths: Mapping[str, Array], options: PlanOptions, count: int, *, was_scanned: bool
+    lengths: Mapping[FieldName, Array], options: PlanOptions, count: int, *, was_scanned: bool
 ) -> ShortBatches:
     """Unless the dataset was scanned, `lengths` may be of any samples, and do not tell how many have each shape."""
     are_counts_known = was_scanned

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from anybatch._collate import MISSING, Column, Drop, Field, Keep, Nested, Pack, SampleOrigin, Walk
 from anybatch._core import (
     BatchError,
-    PathSpec,
     Tree,
     get_field,
     holds_every,
@@ -111,7 +111,7 @@ def _traced_element(dataset: tf.data.Dataset) -> Tree:
     return elements[0]
 
 
-def find_field(fields: Sequence[GraphField], name: PathSpec) -> GraphField:
+def find_field(fields: Sequence[GraphField], name: Any) -> GraphField:
     """The first field that a user's path matches."""
     path = parse_path(name)
     for field in fields:
@@ -159,7 +159,8 @@ def _check_layout(field: GraphField) -> None:
 
 def _cast_checked(field: GraphField, value: tf.Tensor) -> tf.Tensor:
     """The value in its layout's dtype. Floats may round; any other change stops the pipeline."""
-    old, new = value.dtype, field.dtype
+    old = value.dtype
+    new = field.dtype
     if old == new:
         return value
     if old.is_complex and not new.is_complex:
@@ -189,7 +190,8 @@ def _is_safe_cast(old: tf.DType, new: tf.DType) -> bool:
 
 def _survives_cast(value: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
     """For each element, whether the cast has kept it."""
-    old, new = value.dtype, result.dtype
+    old = value.dtype
+    new = result.dtype
     if new.is_floating and old.is_floating:
         return ~tf.math.is_inf(result) | tf.math.is_inf(value)
     if new.is_floating or new.is_complex:

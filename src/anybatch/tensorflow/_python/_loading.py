@@ -37,6 +37,7 @@ from anybatch._core import (
     BatchError,
     BatchWarning,
     Path,
+    PathSpec,
     Tree,
     format_path,
     leaves,
@@ -84,7 +85,9 @@ class BatchLoader:
 
     def _read_examples(self, first: Fetched) -> Batch:
         """All the samples that were read while planning, by field."""
-        by_index = {index: sample for index, sample in self._steps.examples.items() if sample is not None}
+        by_index: dict[Hashable, Tree] = {
+            index: sample for index, sample in self._steps.examples.items() if sample is not None
+        }
         by_index.update(zip(first.indices or (), first.samples))
         # These are no batch, so they go through a plain collator, to which no budget applies.
         samples = Collator(**options_of(self._collator))._read(
@@ -145,10 +148,10 @@ class BatchLoader:
             return value
         return batch_text(path, value, ragged=self._is_ragged_text.get(path, False))
 
-    def _leaves_by_name(self, result: Tree) -> dict[Hashable, tf.Tensor]:
+    def _leaves_by_name(self, result: Tree) -> dict[PathSpec, tf.Tensor]:
         """The arrays of a batch, or their specs, under the names that errors give them."""
         batch, sizes = result if self._collator.with_sizes else (result, {})
-        by_name: dict[Hashable, tf.Tensor] = {format_path(path): value for path, value in leaves(batch)}
+        by_name: dict[PathSpec, tf.Tensor] = {format_path(path): value for path, value in leaves(batch)}
         for name, table in sizes.items():
             by_name[f"the sizes of {name}"] = table
         return by_name
@@ -168,7 +171,7 @@ class BatchLoader:
                 )
         return [np.asarray(part) for part in tf.nest.flatten(batch, expand_composites=True)]
 
-    def _missing_field_error(self, name: Hashable, batched: tf.Tensor, samples: Fetched) -> BatchError:
+    def _missing_field_error(self, name: PathSpec, batched: tf.Tensor, samples: Fetched) -> BatchError:
         column = self._as_column(name, batched)
         drop = column.field.fix(Drop())
         advice = f"Leave it out:\n{drop}"
@@ -182,7 +185,7 @@ class BatchLoader:
             f"  {_name_samples(samples)}\n{advice}"
         )
 
-    def _mismatch_advice(self, name: Hashable, value: tf.Tensor) -> str:
+    def _mismatch_advice(self, name: PathSpec, value: tf.Tensor) -> str:
         column = self._as_column(name, value)
         expected_dtype = self._specs[name].dtype
         dtype = tf.as_dtype(value.dtype)
@@ -197,7 +200,7 @@ class BatchLoader:
         fix = pad_fix(column, axes=range(column.rank))
         return f"Mend those samples. Or, if that axis is not the channels, say that it may vary:\n{fix}"
 
-    def _as_column(self, name: Hashable, batched: tf.Tensor) -> Column:
+    def _as_column(self, name: PathSpec, batched: tf.Tensor) -> Column:
         """A batched array or its spec as a field with no data, to word a fix. Its first axis counts as ragged."""
         rules = self._collator._rules
         path = parse_path(name)

@@ -20,7 +20,8 @@ def inline(equation: Equation, *operands: Operand) -> list[Operand]:
 
 @register(CALLS, "checkpoint", "remat", "remat2")
 def checkpoint(equation: Equation, *operands: Operand) -> list[Operand]:
-    builder, params = equation.builder, equation.params
+    builder = equation.builder
+    params = equation.params
     inner = builder.nested()
     results = equation.walk.inside(inner).closed(params["jaxpr"], inner.inputs_like(operands))
     outputs = [x for x in results if isinstance(x, Computed)]
@@ -40,7 +41,8 @@ def checkpoint(equation: Equation, *operands: Operand) -> list[Operand]:
 @register(CALLS, "scan")
 def scan(equation: Equation, *operands: Operand) -> list[Computed]:
     params = equation.params
-    fixed, carried = params["num_consts"], params["num_carry"]
+    fixed = params["num_consts"]
+    carried = params["num_carry"]
 
     def body(
         inner: traced.Builder, constants: list[Operand], carries: list[Computed], items: list[Computed]
@@ -75,7 +77,8 @@ def while_loop(equation: Equation, *operands: Operand) -> Sequence[Operand]:
 
 def _counted(equation: Equation, carries: Sequence[Operand]) -> tuple[Dim, Dim] | None:
     """The bounds of a `fori_loop` over a length. For a sample alone that is a scan, which has a gradient."""
-    test, body = equation.params["cond_jaxpr"].jaxpr, equation.params["body_jaxpr"].jaxpr
+    test = equation.params["cond_jaxpr"].jaxpr
+    body = equation.params["body_jaxpr"].jaxpr
     if len(carries) < 2 or not all(isinstance(x, traced.Known) and not x.rank for x in carries[:2]):
         return None
     if [(own.primitive.name, own.invars, own.outvars) for own in test.eqns] != [

@@ -46,7 +46,8 @@ class _Places:
         self.indices: list[Computed] = []
         self.inside: list[Computed] = []
         """For each axis, whether the window lies within `x`. If not, it has been moved there."""
-        rank, dtype = len(self.shape), builder.arrays.index_dtype
+        rank = len(self.shape)
+        dtype = builder.arrays.index_dtype
         for axis in self.axes:
             corner = placed(
                 builder, converted(builder, corners[axis], dtype), range(corners[axis].rank), rank
@@ -132,7 +133,8 @@ def _read(
 
 def _labels(rank: int, window_axes: Sequence[int], kept: Sequence[int]) -> list[Hashable]:
     """What each axis of a gather's result or a scatter's updates is."""
-    of_operand, outer = iter(kept), iter(range(rank))
+    of_operand = iter(kept)
+    outer = iter(range(rank))
     return [next(of_operand) if axis in window_axes else ("outer", next(outer)) for axis in range(rank)]
 
 
@@ -146,8 +148,10 @@ def dynamic_slice(equation: Equation, x: Operand, *starts: Operand) -> Computed:
 
 @register(OPERATIONS, "gather")
 def gather(equation: Equation, x: Operand, indices: Operand) -> Computed:
-    builder, params = equation.builder, equation.params
-    numbers, sizes = params["dimension_numbers"], equation.walk.dims(params["slice_sizes"])
+    builder = equation.builder
+    params = equation.params
+    numbers = params["dimension_numbers"]
+    sizes = equation.walk.dims(params["slice_sizes"])
     paired = dict(zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims))
     corners = _corners(builder, indices, numbers.start_index_map, paired)
     gone = sorted([*numbers.collapsed_slice_dims, *paired])

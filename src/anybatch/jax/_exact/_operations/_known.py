@@ -77,7 +77,8 @@ def is_less(equation: Equation, a: Known, b: Known) -> Any:
     """JAX asks this of every index, to count a negative one from the end."""
     if not _is_index_type(a.dtype) or a.rank or b.rank:
         return None
-    guards, margin = equation.builder.guards, a.numbers.item() - b.numbers.item()
+    guards = equation.builder.guards
+    margin = a.numbers.item() - b.numbers.item()
     if traced.counts_samples(margin):
         margin = traced.for_one_sample(margin) if b.shared and b.numbers.item() == 0 else None
     if margin is not None and guards.is_never_negative(equation, margin):

@@ -92,7 +92,8 @@ def placement(equation: Equation, *operands: Operand) -> list[Operand]:
 
 @register(OPERATIONS, "random_bits", "random_split")
 def random(equation: Equation, key: Operand) -> Computed | list[Computed]:
-    builder, shape = equation.builder, equation.walk.dims(equation.params["shape"])
+    builder = equation.builder
+    shape = equation.walk.dims(equation.params["shape"])
     if key.shared and not key.rank:
 
         def for_batch(physical: list[int], dtype: object, device: object, key: Any) -> Any:

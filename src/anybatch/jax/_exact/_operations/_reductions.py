@@ -29,11 +29,13 @@ def batch_axes(equation: Equation, operand: int = 0) -> list[int]:
 
 @register(OPERATIONS, *_REDUCTIONS)
 def reduce(equation: Equation, x: Operand) -> Computed:
-    x, how = equation.builder.tensor(x), _REDUCTIONS[equation.name]
+    x = equation.builder.tensor(x)
+    how = _REDUCTIONS[equation.name]
     has_named_axes = not all(isinstance(axis, int) for axis in equation.params["axes"])
     if has_named_axes or (how in ("any", "all") and x.category != "bool"):
         raise Declined
-    axes, of_batch = equation.params["axes"], batch_axes(equation)
+    axes = equation.params["axes"]
+    of_batch = batch_axes(equation)
     if not axes:
         return x
     cause = equation.walk.lengths.batch_as_number
@@ -52,7 +54,8 @@ def _weighed_by_elements(
     equation: Equation, x: Computed, axes: Sequence[int], of_batch: list[int]
 ) -> Computed:
     """Equinox averages each sample, and then the averages. That is the batch's mean only if they are weighed."""
-    builder, counts = equation.builder, equation.walk.averaged_counts
+    builder = equation.builder
+    counts = equation.walk.averaged_counts
     if not set(axes) & set(of_batch):
         counts.append(
             math.prod(equation.walk.lengths.formula(equation.eqn.invars[0].aval.shape[axis]) for axis in axes)
@@ -71,8 +74,10 @@ def _weighed_by_elements(
 
 @register(OPERATIONS, "argmax", "argmin")
 def index_of_extreme(equation: Equation, x: Operand) -> Operand:
-    builder, (axis,) = equation.builder, equation.params["axes"]
-    largest, dtype = equation.name == "argmax", builder.arrays.index_dtype
+    builder = equation.builder
+    (axis,) = equation.params["axes"]
+    largest = equation.name == "argmax"
+    dtype = builder.arrays.index_dtype
     index = builder.apply(rules.extremum_index, x, axis, largest=largest, keepdim=False, dtype=dtype)
     return converted(builder, index, equation.dtype)
 
@@ -102,7 +107,8 @@ def product(equation: Equation, a: Operand, b: Operand) -> Computed:
 
 @register(OPERATIONS, "cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp")
 def running_total(equation: Equation, x: Operand) -> Computed:
-    builder, axis = equation.builder, equation.params["axis"]
+    builder = equation.builder
+    axis = equation.params["axis"]
 
     def function(tensor: Any, along: int) -> Any:
         return equation.bind(tensor, axis=along, reverse=False)[0]
@@ -118,7 +124,8 @@ def running_total(equation: Equation, x: Operand) -> Computed:
 @register(OPERATIONS, "sort")
 def sort(equation: Equation, *operands: Operand) -> list[Computed]:
     """Stable sorts by each key, from the last to the first, give the order by all of them."""
-    builder, axis = equation.builder, equation.params["dimension"]
+    builder = equation.builder
+    axis = equation.params["dimension"]
     tensors = [builder.tensor(x) for x in operands]
     for key in reversed(range(equation.params["num_keys"])):
         order = builder.apply(rules.sort, tensors[key], axis, False, True, dtype=builder.arrays.index_dtype)
@@ -128,7 +135,8 @@ def sort(equation: Equation, *operands: Operand) -> list[Computed]:
 
 @register(OPERATIONS, "top_k")
 def top(equation: Equation, x: Operand) -> list[Computed]:
-    count, axis = equation.walk.dim(equation.params["k"]), equation.params["axis"]
+    count = equation.walk.dim(equation.params["k"])
+    axis = equation.params["axis"]
     return equation.builder.apply_several(rules.top, equation.dtypes, x, axis, count, True, True)
 
 

@@ -59,7 +59,8 @@ def converted(builder: traced.Builder, x: Operand, dtype: Any) -> Operand:
 
 @register(OPERATIONS, "broadcast_in_dim")
 def broadcast_in_dim(equation: Equation, x: Operand) -> Computed:
-    builder, shape = equation.builder, equation.shape
+    builder = equation.builder
+    shape = equation.shape
     axes = equation.params["broadcast_dimensions"]
     x = placed(builder, permuted(builder, x, np.argsort(axes).tolist()), axes, len(shape))
     return x if x.shape == tuple(shape) and not x.shared else builder.apply(rules.expand, x, shape)
@@ -67,7 +68,9 @@ def broadcast_in_dim(equation: Equation, x: Operand) -> Computed:
 
 @register(OPERATIONS, "iota")
 def iota(equation: Equation) -> Computed:
-    builder, shape, axis = equation.builder, equation.shape, equation.params["dimension"]
+    builder = equation.builder
+    shape = equation.shape
+    axis = equation.params["dimension"]
     line = converted(builder, counting(builder, shape[axis]), equation.dtype)
     return builder.apply(rules.expand, placed(builder, line, [axis], len(shape)), shape)
 
@@ -112,7 +115,9 @@ def concatenate(equation: Equation, *pieces: Operand) -> Computed:
 
 @register(OPERATIONS, "stack")
 def stack(equation: Equation, *pieces: Operand) -> Computed:
-    builder, axis, rank = equation.builder, equation.params["axis"], len(equation.shape)
+    builder = equation.builder
+    axis = equation.params["axis"]
+    rank = len(equation.shape)
     others = [other for other in range(rank) if other != axis]
     return builder.apply(rules.concatenate, [placed(builder, x, others, rank) for x in pieces], axis)
 
@@ -134,8 +139,10 @@ def split(equation: Equation, x: Operand) -> list[Computed]:
 
 @register(OPERATIONS, "slice")
 def slice_(equation: Equation, x: Operand) -> Computed:
-    builder, params = equation.builder, equation.params
-    starts, limits = equation.walk.dims(params["start_indices"]), equation.walk.dims(params["limit_indices"])
+    builder = equation.builder
+    params = equation.params
+    starts = equation.walk.dims(params["start_indices"])
+    limits = equation.walk.dims(params["limit_indices"])
     lengths = [limit if start == 0 else limit - start for start, limit in zip(starts, limits)]
     x = narrowed(builder, x, starts, lengths)
     strides = equation.walk.dims(params["strides"] or ())

@@ -25,7 +25,8 @@ def _window(
 
 @register(OPERATIONS, "conv_general_dilated")
 def convolution(equation: Equation, x: Operand, weight: Operand) -> Computed:
-    builder, params = equation.builder, equation.params
+    builder = equation.builder
+    params = equation.params
     if params["batch_group_count"] != 1:
         raise Declined
     channels = [
@@ -63,10 +64,12 @@ def convolution(equation: Equation, x: Operand, weight: Operand) -> Computed:
 
 @register(OPERATIONS, "reduce_window_sum", "reduce_window_max", "reduce_window_min")
 def pool(equation: Equation, x: Operand) -> Computed:
-    builder, params = equation.builder, equation.params
+    builder = equation.builder
+    params = equation.params
     x = builder.tensor(x)
     how = equation.name.removeprefix("reduce_window_")
-    sizes, strides = list(params["window_dimensions"]), list(params["window_strides"])
+    sizes = list(params["window_dimensions"])
+    strides = list(params["window_strides"])
     whole = []
     sliding = {}
     for axis in range(x.rank):

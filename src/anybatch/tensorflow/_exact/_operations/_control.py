@@ -9,39 +9,47 @@ import tensorflow as tf
 
 from anybatch._exact import Declined, Expr, traced
 from anybatch.tensorflow._exact._internals import function_graph, function_graphs, must_compile
-from anybatch.tensorflow._exact._operations._state import check
-from anybatch.tensorflow._exact._walk import STRUCTURAL, Known, Operand, Operation, Tensor, TensorList, reads
+from anybatch.tensorflow._exact._operations._state import require_condition
+from anybatch.tensorflow._exact._walk import STRUCTURAL, GraphOp, Known, Operand, Tensor, TensorList, reads
 
-_IDLE = {"Placeholder", "Const", "Identity", "NoOp"}
+_TRIVIAL_OPS = {"Placeholder", "Const", "Identity", "NoOp"}
 
 
 @reads("PartitionedCall StatefulPartitionedCall", STRUCTURAL)
-def call(operation: Operation) -> list[Any]:
-    walk = operation.walk.inside(compiled=must_compile(operation.op))
+def call(operation: GraphOp) -> list[Any]:
+    walk = operation.walk.nested(compiled=must_compile(operation.op))
     return walk.call(function_graph(operation.op, "f"), operation.inputs)
 
 
 @reads("If StatelessIf", STRUCTURAL)
-def branch(operation: Operation) -> list[Any]:
-    builder, (condition, *inputs) = operation.builder, operation.inputs
+def branch(operation: GraphOp) -> list[Any]:
+    builder = operation.builder
+    condition, *inputs = operation.inputs
     graphs = [function_graph(operation.op, name) for name in ("then_branch", "else_branch")]
     operation.require(condition.dtype == tf.bool and not condition.rank)
-    busy = [[op for op in graph.get_operations() if op.type not in _IDLE] for graph in graphs]
-    if (
-        not busy[0]
-        and [op.type for op in busy[1]] == ["Assert"]
-        and _is_same(operation, busy[1][0].inputs[0])
-    ):
-        # `tf.debugging` computes its message only if the assertion fails.
-        check(operation, condition, busy[1][0])
-        return operation.walk.inside().call(graphs[0], inputs)
+    assertion = _guarded_assertion(operation, *graphs)
+    if assertion is not None:
+        require_condition(operation, condition, assertion)
+        return operation.walk.nested().call(graphs[0], inputs)
     if isinstance(condition, Known):
         return _branch_on_sizes(operation, Known(1 - condition.numbers.item(), tf.int32), graphs)
     index = builder.pointwise("where", lambda condition: tf.where(condition, 0, 1), [condition], tf.int32)
     return _switch(operation, index, graphs)
 
 
-def _is_same(operation: Operation, tensor: Tensor) -> bool:
+def _guarded_assertion(operation: GraphOp, then_graph: tf.Graph, else_graph: tf.Graph) -> tf.Operation | None:
+    """`tf.debugging` writes `if not condition: Assert(condition)`, to compute the message only on failure."""
+    then_ops = [op for op in then_graph.get_operations() if op.type not in _TRIVIAL_OPS]
+    else_ops = [op for op in else_graph.get_operations() if op.type not in _TRIVIAL_OPS]
+    if then_ops or [op.type for op in else_ops] != ["Assert"]:
+        return None
+    (assertion,) = else_ops
+    if not _is_the_condition(operation, assertion.inputs[0]):
+        return None
+    return assertion
+
+
+def _is_the_condition(operation: GraphOp, tensor: Tensor) -> bool:
     """Whether a tensor of a branch is the condition."""
     for inner, outer in zip(tensor.graph.inputs, operation.inputs[1:]):
         if inner is tensor:
@@ -50,38 +58,42 @@ def _is_same(operation: Operation, tensor: Tensor) -> bool:
 
 
 @reads("Case StatelessCase", STRUCTURAL)
-def case(operation: Operation) -> list[Any]:
+def case(operation: GraphOp) -> list[Any]:
     graphs = function_graphs(operation.op, "branches")
     last = len(graphs) - 1
 
-    def within(index: Tensor) -> Tensor:
+    def clamp(index: Tensor) -> Tensor:
+        """Any index that is out of range takes the last branch."""
         return tf.where((index < 0) | (index > last), last, index)
 
-    return _switch(operation, operation.builder.pointwise("where", within, operation.inputs[:1]), graphs)
+    return _switch(operation, operation.builder.pointwise("where", clamp, operation.inputs[:1]), graphs)
 
 
-def _branch_on_sizes(operation: Operation, index: Known, graphs: Sequence[Any]) -> list[Any]:
+def _branch_on_sizes(operation: GraphOp, index: Known, graphs: Sequence[tf.Graph]) -> list[Any]:
     """Sizes on the host split the batch by a guard. Traced ones cannot, so both branches run if they fit each other."""
     builder = operation.builder
     (number,) = index.lengths()
     if isinstance(number, Expr) and operation.walk.sizes_are_traced:
-        conditions, place = dict(builder.guards.conditions), builder.place
+        conditions = dict(builder.guards.conditions)
+        place = builder.place
         try:
             return _switch(operation, index, graphs)
         except (Declined, traced.NoRule):
-            builder.guards.conditions, builder.place = conditions, place
-    chosen = graphs[builder.holds(np.not_equal, number, 0)]
-    return operation.walk.inside().call(chosen, operation.inputs[1:])
+            builder.guards.conditions = conditions
+            builder.place = place
+    then_graph, else_graph = graphs
+    chosen = else_graph if builder.holds(np.not_equal, number, 0) else then_graph
+    return operation.walk.nested().call(chosen, operation.inputs[1:])
 
 
-def _switch(operation: Operation, index: Operand, graphs: Sequence[Any]) -> list[Any]:
+def _switch(operation: GraphOp, index: Operand, graphs: Sequence[tf.Graph]) -> list[Any]:
     inputs = operation.inputs[1:]
 
-    def read(graph: Any, builder: traced.Builder, operands: list[Operand]) -> list[Operand]:
-        waiting = iter(operands)
-        own = [next(waiting) if isinstance(x, Operand) else x for x in inputs]
-        operation.require(not any(isinstance(x, TensorList) for x in own))
-        results = operation.walk.inside(builder).call(graph, own)
+    def read(graph: tf.Graph, builder: traced.Builder, operands: list[Operand]) -> list[Operand]:
+        remaining = iter(operands)
+        items = [next(remaining) if isinstance(x, Operand) else x for x in inputs]
+        operation.require(not any(isinstance(x, TensorList) for x in items))
+        results = operation.walk.nested(builder).call(graph, items)
         operation.require(all(isinstance(x, Operand) for x in results))
         return results
 

@@ -16,71 +16,75 @@ import tensorflow as tf
 from anybatch._exact import rules, traced
 from anybatch.tensorflow._exact._internals import gradient_function, gradient_override
 from anybatch.tensorflow._exact._operations._pointwise import FINITE, POINTWISE
-from anybatch.tensorflow._exact._replay import Replay, trace
+from anybatch.tensorflow._exact._raw_ops import RawOp, trace
 from anybatch.tensorflow._exact._walk import (
     STRUCTURAL,
     Computed,
+    GraphOp,
     Known,
-    Operation,
     Tensor,
     needed_operations,
     reads,
 )
 
-_PLAIN = {"Placeholder", "Const", "Identity", "ZerosLike", "OnesLike"}
+_TRIVIAL_OPS = {"Placeholder", "Const", "Identity", "ZerosLike", "OnesLike"}
 
 
-class _Backward:
+class _BackwardFunction:
     """The gradients of some arguments, from that of the result and from tensors of the forward pass."""
 
     def __init__(self, op: tf.Operation, wanted: Sequence[int]) -> None:
         def gradients(upstream: Tensor) -> list[Tensor | None]:
             found = gradient_function(op)(op, upstream, *[None] * (len(op.outputs) - 1))
-            return [None if found[place] is None else tf.convert_to_tensor(found[place]) for place in wanted]
+            chosen = [found[index] for index in wanted]
+            return [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in chosen]
 
         with op.graph.as_default():
             function = trace(gradients, [tf.TensorSpec.from_tensor(op.outputs[0])])
         self._graph = graph = function.graph
-        self._is_given = [result is not None for result in function.structured_outputs]
+        self._has_gradient = [result is not None for result in function.structured_outputs]
         self.operations = needed_operations(graph, graph.outputs, (), effects=False)
-        self.reads = [(outer, inner) for outer, inner in graph.captures if inner.op in self.operations]
+        self.captures = [(outer, inner) for outer, inner in graph.captures if inner.op in self.operations]
         """The tensors of the forward pass, and what stands for each."""
 
     def is_pointwise(self) -> bool:
         for op in self.operations:
-            if op.type not in POINTWISE | _PLAIN or (op.type == "Const" and op.outputs[0].shape.rank):
+            if op.type not in POINTWISE | _TRIVIAL_OPS or (op.type == "Const" and op.outputs[0].shape.rank):
                 return False
         return True
 
     def keeps_zeros(self) -> bool:
         """Whether each gradient is surely zero where that of the result is: a product of it and finite factors."""
-        multiples = {self._graph.inputs[0].name}
+        multiples_of_upstream = {self._graph.inputs[0].name}
         for op in self.operations:
-            if op.type not in FINITE | _PLAIN:
+            if op.type not in FINITE | _TRIVIAL_OPS:
                 return False
-            if op.type in ("Mul", "Neg", "Identity") and any(x.name in multiples for x in op.inputs):
-                multiples.add(op.outputs[0].name)
-        return all(x.name in multiples for x in self._graph.outputs)
+            if op.type in ("Mul", "Neg", "Identity") and any(
+                x.name in multiples_of_upstream for x in op.inputs
+            ):
+                multiples_of_upstream.add(op.outputs[0].name)
+        return all(x.name in multiples_of_upstream for x in self._graph.outputs)
 
     def __call__(self, upstream: Tensor, forward: Sequence[Tensor]) -> list[Tensor | None]:
-        values = {inner.name: x for (_, inner), x in zip(self.reads, forward)}
+        values = {inner.name: x for (_, inner), x in zip(self.captures, forward)}
         values[self._graph.inputs[0].name] = tf.convert_to_tensor(upstream)
         for op in self.operations:
             if op.type == "Const":
                 values[op.outputs[0].name] = tf.constant(tf.get_static_value(op.outputs[0]))
             elif op.type != "Placeholder":
-                results = Replay(op)(*[values[x.name] for x in op.inputs])
+                results = RawOp(op)(*[values[x.name] for x in op.inputs])
                 values.update({x.name: result for x, result in zip(op.outputs, results)})
-        waiting = iter(self._graph.outputs)
-        return [values[next(waiting).name] if is_given else None for is_given in self._is_given]
+        remaining = iter(self._graph.outputs)
+        return [values[next(remaining).name] if has_gradient else None for has_gradient in self._has_gradient]
 
 
-def _with_gradient(backward: _Backward, count: int) -> Callable[..., Tensor]:
+def _with_gradient(backward: _BackwardFunction, count: int) -> Callable[..., Tensor]:
     """A function of the result, `count` arguments, and what the backward function reads."""
 
-    def run(result: Tensor, *others: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+    def run(result: Tensor, *others: Tensor) -> tuple[Tensor, Callable[..., object]]:
         def gradients(upstream: Tensor) -> list[Tensor | None]:
-            return [None, *backward(upstream, others[count:]), *[None] * len(others[count:])]
+            captured = others[count:]
+            return [None, *backward(upstream, captured), *[None] * len(captured)]
 
         return tf.identity(result), gradients
 
@@ -89,8 +93,9 @@ def _with_gradient(backward: _Backward, count: int) -> Callable[..., Tensor]:
 
 
 @reads("IdentityN", STRUCTURAL)
-def identities(operation: Operation) -> list[Any]:
-    op, builder = operation.op, operation.builder
+def identities(operation: GraphOp) -> list[Any]:
+    op = operation.op
+    builder = operation.builder
     if gradient_override(op) is None:
         return list(operation.inputs)
     place = builder.place
@@ -99,28 +104,29 @@ def identities(operation: Operation) -> list[Any]:
     if any(tensor.consumers() for tensor in op.outputs[1:]):
         raise no_rule
     result, *arguments = operation.inputs
-    wanted = [
-        place for place, x in enumerate(arguments, 1) if isinstance(x, Computed) and x.category == "float"
-    ]
+    wanted = []
+    for index, x in enumerate(arguments, start=1):
+        if isinstance(x, Computed) and x.category == "float":
+            wanted.append(index)
     if not wanted or not op.outputs[0].dtype.is_floating:
         return [result]
     try:
-        backward = _Backward(op, wanted)
+        backward = _BackwardFunction(op, wanted)
     except Exception as error:
         raise no_rule from error
-    if not all(tf.is_symbolic_tensor(outer) and outer.graph is op.graph for outer, _ in backward.reads):
+    if not all(tf.is_symbolic_tensor(outer) and outer.graph is op.graph for outer, _ in backward.captures):
         raise no_rule
-    forward = operation.walk.read(op.graph, {}, [outer for outer, _ in backward.reads], effects=False)
+    forward = operation.walk.read(op.graph, {}, [outer for outer, _ in backward.captures], effects=False)
     builder.place = place
     result = builder.tensor(result)
-    operands = [result, *[operation.inputs[place] for place in wanted], *forward]
+    operands = [result, *[operation.inputs[index] for index in wanted], *forward]
     if not all(isinstance(x, (Computed, Known)) for x in operands):
         raise no_rule
     function = _with_gradient(backward, len(wanted))
     if all(x.shared for x in operands):
         return builder.shared(lambda *tensors: [function(*tensors)], operands, [(result.shape, result.dtype)])
-    are_alike = all(not x.shared and x.shape == result.shape for x in operands[: len(wanted) + 1])
-    if not are_alike or not backward.is_pointwise():
+    have_same_shape = all(not x.shared and x.shape == result.shape for x in operands[: len(wanted) + 1])
+    if not have_same_shape or not backward.is_pointwise():
         raise no_rule
     # A fill drops whatever gradient the function gives to the padding.
     traits = rules.Elementwise(safe=None if backward.keeps_zeros() else 1)

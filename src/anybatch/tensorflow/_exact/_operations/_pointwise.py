@@ -6,10 +6,10 @@ from itertools import zip_longest
 import tensorflow as tf
 
 from anybatch._exact import product, rules
-from anybatch.tensorflow._exact._replay import Replay, names
-from anybatch.tensorflow._exact._walk import RULES, Computed, Operation, Tensor, reads
+from anybatch.tensorflow._exact._raw_ops import RawOp, name_set
+from anybatch.tensorflow._exact._walk import READERS, Computed, GraphOp, Tensor, reads
 
-FINITE = names("""
+FINITE = name_set("""
     Abs Add AddV2 AsString Asinh Atan BesselI0e BesselI1e Bitcast BitwiseAnd BitwiseOr BitwiseXor Bucketize Cast
     Ceil ClipByValue Complex ComplexAbs Conj Cos Elu Equal Erf Erfc FakeQuantWithMinMaxArgs Floor Greater
     GreaterEqual Imag Invert IsFinite IsInf IsNan LeakyRelu LeftShift Less LessEqual LogicalAnd LogicalNot LogicalOr
@@ -18,48 +18,51 @@ FINITE = names("""
 """)
 """These and their derivatives are finite wherever their operands are."""
 
-# The rules know where these are finite: the first by their own names, and the others by that of a like function.
-_NOT_FINITE = names("""
+# The rules know where these are finite: the first by their own names, and the others by that of a
+# function with the same domain.
+_NOT_FINITE = name_set("""
     Acos Acosh Angle Asin Atan2 Atanh Cosh Digamma Erfinv Exp Expm1 Lgamma Log Log1p Pow Reciprocal Rsqrt Sinh Sqrt
     Tan Xlogy
 """)
-_LIKE = {
-    **dict.fromkeys(names("Div DivNoNan FloorDiv FloorMod Mod RealDiv TruncateDiv TruncateMod Xdivy"), "div"),
+_SAME_DOMAIN_AS = {
+    **dict.fromkeys(
+        name_set("Div DivNoNan FloorDiv FloorMod Mod RealDiv TruncateDiv TruncateMod Xdivy"), "div"
+    ),
     "CheckNumerics": "exp",
     "Inv": "reciprocal",
     "Ndtri": "erfinv",
     "Xlog1py": "xlogy",
 }
-POINTWISE = FINITE | _NOT_FINITE | _LIKE.keys()
+POINTWISE = FINITE | _NOT_FINITE | _SAME_DOMAIN_AS.keys()
 
-_KEEP_ZEROS = names("Add AddV2 Cast LeakyRelu Mul Neg Square StopGradient Sub")
+_KEEP_ZEROS = name_set("Add AddV2 Cast LeakyRelu Mul Neg Square StopGradient Sub")
 
 
-def _require_agreement(operation: Operation) -> None:
+def _require_agreement(operation: GraphOp) -> None:
     """Where lengths of a made-up example differ, the model needs them to be equal, and not one of them to be 1."""
     if not operation.walk.sizes_are_traced:
         return
     example = operation.builder.guards.example
     for lengths in zip_longest(*[x.shape[::-1] for x in operation.inputs], fillvalue=1):
-        long = [length for length in lengths if example(length) != 1]
-        for length in long[1:]:
-            operation.require_equal(long[0], length)
+        not_broadcast = [length for length in lengths if example(length) != 1]
+        for length in not_broadcast[1:]:
+            operation.require_equal(not_broadcast[0], length)
 
 
-def pointwise(operation: Operation) -> Computed:
+def pointwise(operation: GraphOp) -> Computed:
     name = operation.op.type
     # Otherwise operands that do not broadcast give a single boolean.
     operation.require(operation.attribute("incompatible_shape_error", True))
     operation.require(name != "Bitcast" or operation.dtype.size == operation.inputs[0].dtype.size)
     _require_agreement(operation)
-    traits = rules.Elementwise.named(_LIKE.get(name, name.lower()))
+    traits = rules.Elementwise.named(_SAME_DOMAIN_AS.get(name, name.lower()))
     if name in _KEEP_ZEROS:
         traits = replace(traits, keeps_zeros=True)
-    function = _add_to_channels if _adds_to_channels(operation) else Replay(operation.op).one
+    function = _add_to_channels if _adds_to_channels(operation) else RawOp(operation.op).first
     return operation.builder.pointwise(traits, function, operation.inputs, operation.dtype)
 
 
-def _adds_to_channels(operation: Operation) -> bool:
+def _adds_to_channels(operation: GraphOp) -> bool:
     """As BatchNorm does. On a CPU, `BiasAdd` and its gradient take half the time of an addition that broadcasts."""
     if operation.op.type != "AddV2" or not operation.dtype.is_floating:
         return False
@@ -72,16 +75,16 @@ def _add_to_channels(x: Tensor, vector: Tensor) -> Tensor:
     return tf.nn.bias_add(x, tf.reshape(vector, [-1]))
 
 
-RULES.update(dict.fromkeys(POINTWISE, pointwise))
+READERS.update(dict.fromkeys(POINTWISE, pointwise))
 
 
 @reads("AddN")
-def add_all(operation: Operation) -> Computed:
+def add_all(operation: GraphOp) -> Computed:
     return operation.builder.pointwise("add", lambda first, *rest: sum(rest, first), operation.inputs)
 
 
 @reads("Select")
-def select(operation: Operation) -> Computed:
+def select(operation: GraphOp) -> Computed:
     """A condition with one axis chooses along the first."""
     condition, chosen, other = operation.inputs
     if 0 < condition.rank < chosen.rank:
@@ -90,8 +93,9 @@ def select(operation: Operation) -> Computed:
 
 
 @reads("BiasAdd")
-def add_bias(operation: Operation) -> Computed:
-    x, bias = operation.tensor(0), operation.tensor(1)
+def add_bias(operation: GraphOp) -> Computed:
+    x = operation.tensor(0)
+    bias = operation.tensor(1)
     axis = 1 if operation.attribute("data_format") == "NCHW" else x.rank - 1
     operation.require_equal(x.shape[axis], bias.shape[0])
     if axis != x.rank - 1:
@@ -102,7 +106,7 @@ def add_bias(operation: Operation) -> Computed:
     return operation.builder.pointwise("add", tf.add, [x, bias])
 
 
-def along_axis(operation: Operation, vector: Computed, axis: int, rank: int) -> Computed:
+def along_axis(operation: GraphOp, vector: Computed, axis: int, rank: int) -> Computed:
     """A vector, shaped to broadcast along one axis of a tensor of this rank."""
     shape = [*vector.shape, *[1] * (rank - axis - 1)]
     if not vector.shared:
@@ -116,9 +120,11 @@ def along_axis(operation: Operation, vector: Computed, axis: int, rank: int) -> 
 
 
 @reads("MatrixBandPart")
-def band(operation: Operation) -> Computed:
+def band(operation: GraphOp) -> Computed:
     x = operation.tensor(0)
-    (below,), (above,) = operation.lengths(1), operation.lengths(2)
+    # A negative number keeps that whole triangle.
+    (below,) = operation.lengths(1)
+    (above,) = operation.lengths(2)
     if operation.at_least(below, 0):
         x = operation.builder.apply(rules.triangle, x, -below, upper=True)
     if operation.at_least(above, 0):
@@ -127,10 +133,13 @@ def band(operation: Operation) -> Computed:
 
 
 @reads("MatrixDiagV3")
-def diagonal_matrix(operation: Operation) -> Computed:
+def diagonal_matrix(operation: GraphOp) -> Computed:
     """As in `tf.eye`."""
-    builder, x = operation.builder, operation.tensor(0)
-    operation.require([operation.lengths(index) for index in (1, 2, 3)] == [[0], [-1], [-1]])
+    builder = operation.builder
+    x = operation.tensor(0)
+    is_main_diagonal = operation.lengths(1) == [0]
+    is_square = operation.lengths(2) == operation.lengths(3) == [-1]
+    operation.require(is_main_diagonal and is_square)
     size = x.shape[-1]
     is_diagonal = builder.apply(rules.identity_matrix, size, size, dtype=tf.bool)
     operands = [is_diagonal, builder.apply(rules.unsqueeze, x, x.rank), operation.inputs[4]]
@@ -138,8 +147,10 @@ def diagonal_matrix(operation: Operation) -> Computed:
 
 
 @reads("MatrixSetDiagV3")
-def set_diagonal(operation: Operation) -> Computed:
-    builder, x, diagonal = operation.builder, operation.tensor(0), operation.tensor(1)
+def set_diagonal(operation: GraphOp) -> Computed:
+    builder = operation.builder
+    x = operation.tensor(0)
+    diagonal = operation.tensor(1)
     operation.require(operation.lengths(2) == [0])
     height, width = x.shape[-2:]
     diagonal = builder.apply(

@@ -3,10 +3,10 @@
 import tensorflow as tf
 
 from anybatch._exact import rules
-from anybatch.tensorflow._exact._walk import Computed, Operation, Tensor, reads
+from anybatch.tensorflow._exact._walk import Computed, GraphOp, Tensor, reads
 
 
-def _transposed(operation: Operation, x: Computed) -> Computed:
+def _transposed(operation: GraphOp, x: Computed) -> Computed:
     order = [*range(x.rank - 2), x.rank - 1, x.rank - 2]
     if not x.shared:
         return operation.builder.apply(rules.permute, x, order)
@@ -18,8 +18,10 @@ def _transposed(operation: Operation, x: Computed) -> Computed:
 
 
 @reads("MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3")
-def matmul(operation: Operation) -> Computed:
-    builder, a, b = operation.builder, operation.tensor(0), operation.tensor(1)
+def matmul(operation: GraphOp) -> Computed:
+    builder = operation.builder
+    a = operation.tensor(0)
+    b = operation.tensor(1)
     operation.require(a.dtype == b.dtype == operation.dtype)
     for adjoint in ("adj_x", "adj_y"):
         operation.require(a.category != "complex" or not operation.attribute(adjoint))
@@ -30,13 +32,15 @@ def matmul(operation: Operation) -> Computed:
     if not (b.shared and b.rank == 2):
         return builder.apply(rules.matmul, a, b)
     # `tensordot`, and so a dense layer, flattens the positions first. Where they were, they need not move.
-    source = operation.walk.unreshaped.get(a.number, a)
+    source = operation.walk.reshape_sources.get(a.number, a)
     if source.rank < 2 or source.shape[-1] != a.shape[-1]:
         source = a
     result = builder.apply(rules.matmul, source, b)
-    return result if source is a else operation.reshape(result, [*a.shape[:-1], b.shape[1]])
+    if source is a:
+        return result
+    return operation.reshape(result, [*a.shape[:-1], b.shape[1]])
 
 
 @reads("Einsum")
-def einsum(operation: Operation) -> Computed:
+def einsum(operation: GraphOp) -> Computed:
     return operation.builder.apply(rules.einsum, operation.attribute("equation"), list(operation.inputs))

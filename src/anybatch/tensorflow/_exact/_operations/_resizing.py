@@ -3,13 +3,16 @@
 import tensorflow as tf
 
 from anybatch._exact import rules
-from anybatch.tensorflow._exact._walk import Computed, Operation, reads
+from anybatch.tensorflow._exact._walk import Computed, GraphOp, reads
 
 
 @reads("ResizeBilinear ResizeNearestNeighbor ResizeBicubic")
-def resize(operation: Operation) -> Computed:
-    builder, x, dtype = operation.builder, operation.tensor(0), operation.dtype
-    corners, centres = operation.attribute("align_corners"), operation.attribute("half_pixel_centers")
+def resize(operation: GraphOp) -> Computed:
+    builder = operation.builder
+    x = operation.tensor(0)
+    dtype = operation.dtype
+    corners = operation.attribute("align_corners")
+    centres = operation.attribute("half_pixel_centers")
     if operation.op.type == "ResizeNearestNeighbor":
         method = "nearest-exact" if centres else "nearest"
     elif operation.op.type == "ResizeBilinear":

@@ -1,27 +1,30 @@
 """Constants, shapes, new tensors, and operations that rearrange axes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from anybatch._exact import BATCH, UNIT, Dim, Expr, is_real, product, respec, rules, traced
-from anybatch.tensorflow._exact._numbers import fold, is_knowable, known
+from anybatch.tensorflow._exact._folding import fold, is_knowable, known
 from anybatch.tensorflow._exact._walk import (
     STRUCTURAL,
     Computed,
+    GraphOp,
     Known,
     Operand,
-    Operation,
     Tensor,
     reads,
     run_once,
+    static_shape,
 )
 
 
 @reads("Const", STRUCTURAL)
-def constant(operation: Operation) -> Operand:
+def constant(operation: GraphOp) -> Operand:
     value = tf.make_ndarray(operation.attribute("value"))
     if is_knowable(operation.op.outputs[0].shape, operation.dtype):
         return known(value, operation.dtype)
@@ -29,13 +32,13 @@ def constant(operation: Operation) -> Operand:
 
 
 @reads("Identity Snapshot PlaceholderWithDefault", STRUCTURAL)
-def identity(operation: Operation) -> Any:
+def identity(operation: GraphOp) -> object:
     operation.require_own_gradient()
     return operation.inputs[0]
 
 
 @reads("EnsureShape")
-def ensure_shape(operation: Operation) -> Computed:
+def ensure_shape(operation: GraphOp) -> Computed:
     """The walk holds every result to the shape that TensorFlow has inferred."""
     return operation.tensor(0)
 
@@ -43,34 +46,35 @@ def ensure_shape(operation: Operation) -> Computed:
 def shape_in_graph(x: Operand, tensor: Tensor) -> list[Dim]:
     """An axis that has a length in the graph does not hold the samples, though it may have the length 1."""
     numbers = traced.shape_numbers(x)
-    for axis, length in enumerate(tensor.shape if tensor.shape.rank else ()):
+    for axis, length in enumerate(static_shape(tensor)):
         if length is not None:
             numbers[axis] = length
     return numbers
 
 
 @reads("Shape ShapeN", STRUCTURAL)
-def shape(operation: Operation) -> list[Known]:
+def shape(operation: GraphOp) -> list[Known]:
     pairs = zip(operation.inputs, operation.op.inputs)
     return [Known(shape_in_graph(x, tensor), operation.dtype) for x, tensor in pairs]
 
 
 @reads("Size", STRUCTURAL)
-def size(operation: Operation) -> Known:
+def size(operation: GraphOp) -> Known:
     return Known(product(shape_in_graph(operation.inputs[0], operation.op.inputs[0])), operation.dtype)
 
 
 @reads("Rank", STRUCTURAL)
-def rank(operation: Operation) -> Known:
+def rank(operation: GraphOp) -> Known:
     return Known(operation.inputs[0].rank, operation.dtype)
 
 
 @reads("BroadcastArgs")
-def broadcast_shapes(operation: Operation) -> Known:
-    first, second = (x.numbers.tolist() for x in map(operation.known, (0, 1)))
-    count = max(len(first), len(second))
+def broadcast_shapes(operation: GraphOp) -> Known:
+    first = operation.known(0).numbers.tolist()
+    second = operation.known(1).numbers.tolist()
+    aligned = list(zip_longest(first[::-1], second[::-1], fillvalue=1))
     lengths = []
-    for a, b in zip([1] * (count - len(first)) + first, [1] * (count - len(second)) + second):
+    for a, b in reversed(aligned):
         if a != 1 and b != 1:
             operation.require_equal(traced.for_one_sample(a), traced.for_one_sample(b))
         lengths.append(b if a == 1 else a)
@@ -78,7 +82,7 @@ def broadcast_shapes(operation: Operation) -> Known:
 
 
 @reads("Fill")
-def fill(operation: Operation) -> Computed:
+def fill(operation: GraphOp) -> Computed:
     value = operation.inputs[1]
     if isinstance(value, Known):
         (number,) = value.lengths()
@@ -87,9 +91,10 @@ def fill(operation: Operation) -> Computed:
 
 
 @reads("ZerosLike OnesLike", STRUCTURAL)
-def fill_like(operation: Operation) -> Operand:
+def fill_like(operation: GraphOp) -> Operand:
     """Only the shape is read, so a sum of such a tensor may serve as a count."""
-    x, number = operation.inputs[0], int(operation.op.type == "OnesLike")
+    x = operation.inputs[0]
+    number = 1 if operation.op.type == "OnesLike" else 0
     if isinstance(x, Known):
         return known(np.full(x.shape, number), x.dtype)
     operation.require(isinstance(x, Computed))
@@ -100,11 +105,14 @@ def fill_like(operation: Operation) -> Operand:
 
 
 @reads("Range", STRUCTURAL)
-def progression(operation: Operation) -> Any:
-    builder, dtype = operation.builder, operation.dtype
+def range_of_numbers(operation: GraphOp) -> Operand | Sequence[Operand]:
+    builder = operation.builder
+    dtype = operation.dtype
     if all(x.shared for x in operation.inputs):
-        are_known = all(isinstance(x, Known) for x in operation.inputs)
-        return (fold(operation.op, operation.inputs) if are_known else None) or run_once(operation)
+        folded = None
+        if all(isinstance(x, Known) for x in operation.inputs):
+            folded = fold(operation.op, operation.inputs)
+        return folded or run_once(operation)
     numbers: list[Any] = [operation.lengths(index)[0] for index in range(3)]
     for index, number in enumerate(numbers):
         if isinstance(number, float) and number.is_integer():
@@ -117,7 +125,7 @@ def progression(operation: Operation) -> Any:
 
 
 @reads("Reshape")
-def reshape(operation: Operation) -> Computed:
+def reshape(operation: GraphOp) -> Computed:
     """An axis that has a length in the graph does not hold the samples, as the first of `[1, b * t, c]` does not."""
     result = operation.reshape(operation.inputs[0], operation.lengths(1))
     static = operation.op.outputs[0].shape
@@ -132,7 +140,7 @@ def reshape(operation: Operation) -> Computed:
 
 
 @reads("Transpose")
-def transpose(operation: Operation) -> Computed:
+def transpose(operation: GraphOp) -> Computed:
     x = operation.tensor(0)
     order = operation.axes(1, x.rank)
     if order == sorted(order):
@@ -141,13 +149,13 @@ def transpose(operation: Operation) -> Computed:
 
 
 @reads("ExpandDims")
-def expand_dims(operation: Operation) -> Computed:
+def expand_dims(operation: GraphOp) -> Computed:
     x = operation.tensor(0)
     return operation.builder.apply(rules.unsqueeze, x, *operation.axes(1, x.rank + 1))
 
 
 @reads("Squeeze")
-def squeeze(operation: Operation) -> Computed:
+def squeeze(operation: GraphOp) -> Computed:
     x = operation.tensor(0)
     axes = [axis % x.rank for axis in operation.attribute("squeeze_dims")]
     for axis in axes:
@@ -156,53 +164,58 @@ def squeeze(operation: Operation) -> Computed:
 
 
 @reads("BroadcastTo")
-def broadcast(operation: Operation) -> Computed:
+def broadcast(operation: GraphOp) -> Computed:
     return operation.builder.apply(rules.expand, operation.inputs[0], operation.lengths(1))
 
 
 def _with_batch_first(result: Computed, source: Computed) -> Computed:
     """Say that the first axis of the result is made of that of the source, which may hold the samples."""
     holds = source.holds_batch or source.shape[0] is BATCH
-    return replace(result, holds_batch=True) if holds and result.shape[0] is not BATCH else result
+    if holds and result.shape[0] is not BATCH:
+        return replace(result, holds_batch=True)
+    return result
 
 
 @reads("Tile")
-def tile(operation: Operation) -> Computed:
-    x, counts = operation.tensor(0), operation.lengths(1)
+def tile(operation: GraphOp) -> Computed:
+    x = operation.tensor(0)
+    counts = operation.lengths(1)
     if not all(count == 1 or length == 1 for count, length in zip(counts, x.shape)):
         return _with_batch_first(operation.builder.apply(rules.tile, x, counts), x)
+    # Only axes of length 1 are repeated, so this is a broadcast.
     shape = [length if count == 1 and count is not BATCH else count for count, length in zip(counts, x.shape)]
     return _with_batch_first(operation.builder.apply(rules.expand, x, shape), x)
 
 
 @reads("ConcatV2")
-def concatenate(operation: Operation) -> Computed:
+def concatenate(operation: GraphOp) -> Computed:
     pieces = [operation.builder.tensor(x) for x in operation.inputs[:-1]]
     (axis,) = operation.axes(-1, pieces[0].rank)
     return _with_batch_first(operation.builder.apply(rules.concatenate, pieces, axis), pieces[0])
 
 
 @reads("Pack")
-def stack(operation: Operation) -> Computed:
+def stack(operation: GraphOp) -> Computed:
     builder = operation.builder
     axis = operation.attribute("axis") % (operation.inputs[0].rank + 1)
     pieces = [builder.apply(rules.unsqueeze, x, axis) for x in operation.inputs]
     return builder.apply(rules.concatenate, pieces, axis)
 
 
-def _with_length(operation: Operation, x: Computed, axis: int, length: int) -> Computed:
+def _with_length(operation: GraphOp, x: Computed, axis: int, length: int) -> Computed:
     return operation.builder.conform(x, [*x.shape[:axis], length, *x.shape[axis + 1 :]])
 
 
 @reads("Unpack")
-def unstack(operation: Operation) -> list[Computed]:
-    x, count = operation.tensor(0), operation.attribute("num")
+def unstack(operation: GraphOp) -> list[Computed]:
+    x = operation.tensor(0)
+    count = operation.attribute("num")
     axis = operation.attribute("axis") % x.rank
     x = _with_length(operation, x, axis, count)
     return operation.builder.apply_several(rules.unbind, [x.dtype] * count, x, axis)
 
 
-def _split(operation: Operation, x: Computed, axis: int, lengths: list[Dim]) -> list[Computed]:
+def _split(operation: GraphOp, x: Computed, axis: int, lengths: list[Dim]) -> list[Computed]:
     builder = operation.builder
     operation.require_equal(sum(lengths), x.shape[axis])
     if not any(isinstance(length, Expr) for length in (x.shape[axis], *lengths)):
@@ -216,24 +229,28 @@ def _split(operation: Operation, x: Computed, axis: int, lengths: list[Dim]) -> 
 
 
 @reads("Split")
-def split_evenly(operation: Operation) -> list[Computed]:
-    x, count = operation.tensor(1), operation.attribute("num_split")
+def split_evenly(operation: GraphOp) -> list[Computed]:
+    x = operation.tensor(1)
+    count = operation.attribute("num_split")
     (axis,) = operation.axes(0, x.rank)
     return _split(operation, x, axis, [x.shape[axis] // count] * count)
 
 
 @reads("SplitV")
-def split(operation: Operation) -> list[Computed]:
-    x, lengths = operation.tensor(0), operation.lengths(1)
+def split(operation: GraphOp) -> list[Computed]:
+    x = operation.tensor(0)
+    lengths = operation.lengths(1)
     (axis,) = operation.axes(2, x.rank)
     if -1 in lengths:
+        # That piece takes the rest. The sum includes its -1.
         lengths[lengths.index(-1)] = x.shape[axis] - sum(lengths) - 1
     return _split(operation, x, axis, lengths)
 
 
 @reads("Pad PadV2 MirrorPad")
-def pad(operation: Operation) -> Computed:
-    x, amounts = operation.tensor(0), operation.lengths(1)
+def pad(operation: GraphOp) -> Computed:
+    x = operation.tensor(0)
+    amounts = operation.lengths(1)
     operation.require(all(operation.at_least(amount, 0) for amount in amounts))
     sides = dict(enumerate(zip(amounts[::2], amounts[1::2])))
     mode = operation.attribute("mode", "constant").lower()
@@ -248,57 +265,69 @@ def pad(operation: Operation) -> Computed:
 
 
 @reads("ReverseV2")
-def reverse(operation: Operation) -> Computed:
+def reverse(operation: GraphOp) -> Computed:
     x = operation.tensor(0)
     return operation.builder.apply(rules.flip, x, operation.axes(1, x.rank))
 
 
 @reads("Roll")
-def roll(operation: Operation) -> Computed:
+def roll(operation: GraphOp) -> Computed:
     x = operation.tensor(0)
     return operation.builder.apply(rules.roll, x, operation.lengths(1), operation.axes(2, x.rank))
 
 
 @reads("DepthToSpace SpaceToDepth")
-def shuffle_pixels(operation: Operation) -> Computed:
-    builder, x, block = operation.builder, operation.tensor(0), operation.attribute("block_size")
+def shuffle_pixels(operation: GraphOp) -> Computed:
+    builder = operation.builder
+    x = operation.tensor(0)
+    block = operation.attribute("block_size")
     operation.require(operation.attribute("data_format") == "NHWC")
     rows, height, width, channels = x.shape
     if operation.op.type == "DepthToSpace":
-        apart = [rows, height, width, block, block, channels // block**2]
+        split_shape = [rows, height, width, block, block, channels // block**2]
         shape = [rows, height * block, width * block, channels // block**2]
     else:
         x = builder.conform(x, [rows, height // block * block, width // block * block, channels])
-        apart = [rows, height // block, block, width // block, block, channels]
+        split_shape = [rows, height // block, block, width // block, block, channels]
         shape = [rows, height // block, width // block, channels * block**2]
-    return operation.reshape(
-        builder.apply(rules.permute, operation.reshape(x, apart), [0, 1, 3, 2, 4, 5]), shape
-    )
+    swapped = builder.apply(rules.permute, operation.reshape(x, split_shape), [0, 1, 3, 2, 4, 5])
+    return operation.reshape(swapped, shape)
 
 
 @reads("SpaceToBatchND")
-def space_to_batch(operation: Operation) -> Computed:
+def space_to_batch(operation: GraphOp) -> Computed:
     """With `BatchToSpaceND`, this is how TensorFlow dilates a convolution or a pooling."""
-    builder, x = operation.builder, operation.tensor(0)
-    blocks, amounts = operation.integers(1), operation.lengths(2)
+    builder = operation.builder
+    x = operation.tensor(0)
+    blocks = operation.integers(1)
+    amounts = operation.lengths(2)
     count = len(blocks)
     x = builder.apply(rules.pad, x, dict(enumerate(zip(amounts[::2], amounts[1::2]), start=1)), "constant")
-    rows, rest = x.shape[0], x.shape[count + 1 :]
+    rows = x.shape[0]
+    rest = x.shape[count + 1 :]
     coarse = [length // block for length, block in zip(x.shape[1:], blocks)]
-    apart = [length for pair in zip(coarse, blocks) for length in pair]
-    order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, x.rank + count)]
-    moved = builder.apply(rules.permute, operation.reshape(x, [rows, *apart, *rest]), order)
+    # [rows, h, w, c] is split into [rows, h / 2, 2, w / 2, 2, c], and the blocks' axes go in front.
+    split_shape: list[Dim] = []
+    for length, block in zip(coarse, blocks):
+        split_shape += [length, block]
+    block_axes = range(2, 2 * count + 1, 2)
+    coarse_axes = range(1, 2 * count, 2)
+    order = [*block_axes, 0, *coarse_axes, *range(2 * count + 1, x.rank + count)]
+    moved = builder.apply(rules.permute, operation.reshape(x, [rows, *split_shape, *rest]), order)
     return _with_batch_first(operation.reshape(moved, [product(blocks) * rows, *coarse, *rest]), x)
 
 
 @reads("BatchToSpaceND")
-def batch_to_space(operation: Operation) -> Computed:
-    builder, x = operation.builder, operation.tensor(0)
-    blocks, crops = operation.integers(1), operation.lengths(2)
+def batch_to_space(operation: GraphOp) -> Computed:
+    builder = operation.builder
+    x = operation.tensor(0)
+    blocks = operation.integers(1)
+    crops = operation.lengths(2)
     count = len(blocks)
     rows = x.shape[0] // product(blocks)
     if rows == 1 and x.holds_batch:
         rows = BATCH
+    # [2, 2, rows, h, w, c] becomes [rows, h, 2, w, 2, c].
     order = [count]
     for axis in range(count):
         order += [count + 1 + axis, axis]

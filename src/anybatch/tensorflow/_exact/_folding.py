@@ -16,20 +16,25 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
+from anybatch._core import Array
 from anybatch._exact import Expr, apply, is_real, round_down, traced
-from anybatch.tensorflow._exact._replay import Replay, names
+from anybatch.tensorflow._exact._raw_ops import RawOp, name_set
 
 Known = traced.Known
 
-FEW = 64
-"""The most elements that a known tensor has."""
+_MOST_ELEMENTS = 64
+"""A larger tensor is computed when the model runs."""
+
+Number = Any
+"""An element of a known tensor: a Python or NumPy number, or a formula of the sizes."""
 
 # These only move elements. Each has the positions of the inputs whose elements it moves.
 _MOVING = {
-    **dict.fromkeys(names("StridedSlice Slice GatherV2 Reshape Squeeze ExpandDims Unpack"), slice(1)),
-    **dict.fromkeys(names("Transpose ReverseV2 Tile BroadcastTo SplitV StopGradient"), slice(1)),
-    **dict.fromkeys(names("Split Fill"), slice(1, 2)),
+    **dict.fromkeys(name_set("StridedSlice Slice GatherV2 Reshape Squeeze ExpandDims Unpack"), slice(1)),
+    **dict.fromkeys(name_set("Transpose ReverseV2 Tile BroadcastTo SplitV StopGradient"), slice(1)),
+    **dict.fromkeys(name_set("Split Fill"), slice(1, 2)),
     "Pack": slice(None),
     "ConcatV2": slice(-1),
     "TensorScatterUpdate": slice(0, 3, 2),
@@ -38,10 +43,10 @@ _MOVING = {
 
 def is_knowable(shape: tf.TensorShape, dtype: tf.DType) -> bool:
     is_number = dtype.is_integer or dtype.is_bool or dtype.is_floating
-    return bool(is_number and (shape.num_elements() or 0) <= FEW)
+    return bool(is_number and (shape.num_elements() or 0) <= _MOST_ELEMENTS)
 
 
-def known(value: Any, dtype: tf.DType) -> Known:
+def known(value: ArrayLike, dtype: tf.DType) -> Known:
     numbers = np.asarray(value)
     return Known(numbers.astype(np.float64) if dtype.is_floating else numbers, dtype)
 
@@ -56,29 +61,30 @@ def fold(op: tf.Operation, operands: Sequence[Known]) -> list[Known] | None:
             return None
         return [known(x.numpy(), x.dtype) for x in results]
     if op.type in _MOVING:
-        return _moved(op, operands)
+        return _fold_move(op, operands)
     dtype = op.outputs[0].dtype
     if op.type == "Cast":
-        function: Callable[..., Any] | None = functools.partial(_cast, dtype=dtype)
+        function: Callable[..., Number] | None = functools.partial(_cast, dtype=dtype)
     else:
-        function = _arithmetic(op.type, operands)
+        function = _function_on_formulas(op.type, operands)
     if function is None:
         return None
     if op.type in _REDUCTIONS:
-        return _reduced(op, function, *operands)
-    return [Known(np.frompyfunc(function, len(operands), 1)(*[x.numbers for x in operands]), dtype)]
+        return _fold_reduction(op, function, *operands)
+    elementwise = np.frompyfunc(function, len(operands), 1)
+    return [Known(elementwise(*[x.numbers for x in operands]), dtype)]
 
 
-def _evaluate(op: tf.Operation, inputs: Sequence[tuple[Any, tf.DType]]) -> list[Any]:
+def _evaluate(op: tf.Operation, inputs: Sequence[tuple[Array, tf.DType]]) -> list[tf.Tensor]:
     with tf.init_scope():
         tensors = [tf.constant(numbers.astype(dtype.as_numpy_dtype)) for numbers, dtype in inputs]
-        return Replay(op)(*tensors)
+        return RawOp(op)(*tensors)
 
 
-def _moved(op: tf.Operation, operands: Sequence[Known]) -> list[Known] | None:
-    """The operation itself moves a number for each element."""
+def _fold_move(op: tf.Operation, operands: Sequence[Known]) -> list[Known] | None:
+    """Formulas cannot go through TensorFlow. So the operation moves each element's position in their stead."""
     moving = range(len(operands))[_MOVING[op.type]]
-    elements: list[Any] = []
+    elements: list[Number] = []
     inputs = []
     for index, x in enumerate(operands):
         if index in moving:
@@ -89,10 +95,12 @@ def _moved(op: tf.Operation, operands: Sequence[Known]) -> list[Known] | None:
         else:
             return None
     table = np.array(elements, dtype=object)
-    return [Known(table[places.numpy()], op.outputs[0].dtype) for places in _evaluate(op, inputs)]
+    return [Known(table[positions.numpy()], op.outputs[0].dtype) for positions in _evaluate(op, inputs)]
 
 
-def _reduced(op: tf.Operation, function: Callable[..., Any], x: Known, axes: Known) -> list[Known] | None:
+def _fold_reduction(
+    op: tf.Operation, function: Callable[..., Number], x: Known, axes: Known
+) -> list[Known] | None:
     if not axes.shared:
         return None
     numbers = x.numbers
@@ -103,7 +111,7 @@ def _reduced(op: tf.Operation, function: Callable[..., Any], x: Known, axes: Kno
     return [Known(numbers, x.dtype)]
 
 
-def _arithmetic(name: str, operands: Sequence[Known]) -> Callable[..., Any] | None:
+def _function_on_formulas(name: str, operands: Sequence[Known]) -> Callable[..., Number] | None:
     name = _REDUCTIONS.get(name, name)
     floats = [x for x in operands if x.dtype.is_floating]
     if not floats:
@@ -112,7 +120,7 @@ def _arithmetic(name: str, operands: Sequence[Known]) -> Callable[..., Any] | No
     if any(not x.rank and traced.counts_samples(x.numbers.item()) for x in floats):
         return None
     if name in ("Floor", "Ceil", "Round", "Rint"):
-        return functools.partial(_whole, name)
+        return functools.partial(_to_integer, name)
     if floats[0].dtype == tf.float32 and name in _ON_FLOATS:
         return functools.partial(_in_single_precision, _ON_FLOATS[name])
     if floats[0].dtype == tf.float64 and name == "RealDiv":
@@ -121,56 +129,61 @@ def _arithmetic(name: str, operands: Sequence[Known]) -> Callable[..., Any] | No
     return None
 
 
-def _single(value: Any) -> Any:
+def _as_float32(value: Number) -> Number:
     return value.astype(np.float32) if hasattr(value, "astype") else np.float32(value)
 
 
-def _rounded(value: Any) -> Any:
-    return apply(_single, value, real=True)
+def _rounded_to_float32(value: Number) -> Number:
+    return apply(_as_float32, value, real=True)
 
 
-def _in_single_precision(function: Callable[..., Any], *numbers: Any) -> Any:
-    return _rounded(apply(function, *map(_rounded, numbers), real=True))
+def _in_single_precision(function: Callable[..., Number], *numbers: Number) -> Number:
+    return _rounded_to_float32(apply(function, *map(_rounded_to_float32, numbers), real=True))
 
 
-def _negated(number: Any) -> Any:
+def _negated(number: Number) -> Number:
     return apply(np.negative, number, real=True)
 
 
-def _whole(name: str, number: Any) -> Any:
+def _to_integer(name: str, number: Number) -> Number:
     if not is_real(number):
         return number
     if name == "Ceil":
         return -apply(round_down, _negated(number))
-    return apply(round_down, number if name == "Floor" else apply(np.rint, number, real=True))
+    if name != "Floor":
+        number = apply(np.rint, number, real=True)
+    return apply(round_down, number)
 
 
-def _cast(number: Any, dtype: tf.DType) -> Any:
+def _cast(number: Number, dtype: tf.DType) -> Number:
     if dtype.is_floating:
-        return _rounded(number) if is_real(number) and dtype == tf.float32 else number
+        if is_real(number) and dtype == tf.float32:
+            return _rounded_to_float32(number)
+        return number
     if dtype.is_bool:
-        return _is_positive(_whole("Ceil", apply(np.absolute, number, real=is_real(number))))
+        magnitude = apply(np.absolute, number, real=is_real(number))
+        return _is_positive(_to_integer("Ceil", magnitude))
     if is_real(number):
         return apply(round_down, apply(np.trunc, number, real=True))
     return number if isinstance(number, Expr) else int(number)
 
 
-def _is_positive(number: Any) -> Any:
+def _is_positive(number: Number) -> Number:
     return apply(np.minimum, apply(np.maximum, number, 0), 1)
 
 
-def _differ(a: Any, b: Any) -> Any:
+def _differ(a: Number, b: Number) -> Number:
     return apply(np.minimum, apply(np.absolute, a - b), 1)
 
 
-def _extreme(function: Callable[..., Any], a: Any, b: Any) -> Any:
+def _extreme(function: Callable[..., Number], a: Number, b: Number) -> Number:
     difference = a - b
     if isinstance(difference, Expr):
         return apply(function, a, b)
     return b + apply(function, difference, 0)
 
 
-_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+_ON_INTEGERS: dict[str, Callable[..., Number]] = {
     "Abs": functools.partial(apply, np.absolute),
     "Add": operator.add,
     "AddV2": operator.add,
@@ -193,7 +206,7 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "Square": lambda a: a * a,
     "Sub": operator.sub,
 }
-_ON_FLOATS: dict[str, Callable[..., Any]] = {
+_ON_FLOATS: dict[str, Callable[..., Number]] = {
     "AddV2": np.add,
     "Maximum": np.maximum,
     "Minimum": np.minimum,
