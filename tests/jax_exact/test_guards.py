@@ -24,6 +24,8 @@ BATCH, SIZES = padded(SAMPLES, (8, 2), fillers=1)
 AT_RUN_TIME = (ValueError, jax.errors.JaxRuntimeError)
 
 ON_SIZES = {
+    "text": lambda x: x * {"3": 2}.get(f"{x.shape[1]}", 1),
+    "str": lambda x: x * 2 if str(x.shape[1]) == "3" else x,
     "equality": lambda x: x * 2 if x.shape[1] == 3 else x,
     "truth": lambda x: x * 2 if x.shape[1] % 2 else x,
     "order": lambda x: x * 2 if x.shape[1] < 4 else x,

@@ -168,3 +168,35 @@ def test_a_write_that_would_be_lost_is_refused():
 
     with pytest.raises(ab.BatchError, match="replaces an attribute"):
         exact(Counter(), strict=True)(BATCH, SIZES)
+
+
+def test_a_batch_of_filler_rows_alone_leaves_the_statistics_as_they_were():
+    batch, sizes = np.ones((2, 9, 3), np.float32), jnp.zeros((2, 2), jnp.int32)
+    norm = linen.BatchNorm(use_running_average=False, momentum=0.5)
+    variables = jax.tree.map(lambda x: x + 2, norm.init(jax.random.key(0), batch))
+
+    @jax.jit
+    def step(variables, batch, sizes):
+        return exact(partial(norm.apply, variables, mutable=["batch_stats"]))(batch, sizes)[1]
+
+    assert_close(step(variables, batch, sizes)["batch_stats"], variables["batch_stats"])
+
+    module = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
+    exact(module)(batch, sizes)
+    assert_close(module.var[...], np.ones(3))
+
+    layer = keras.layers.BatchNormalization(momentum=0.5)
+    layer.build(batch.shape)
+    exact(layer)(batch, sizes=sizes, training=True)
+    assert_close(layer.moving_variance.value, np.ones(3))
+
+
+def test_a_batch_of_filler_rows_alone_leaves_the_statistics_of_equinox_as_they_were():
+    norm, state = equinox.nn.make_with_state(equinox.nn.BatchNorm)(3, "batch", momentum=0.5, mode="ema")
+
+    def step(state, batch, sizes):
+        on_batch = jax.vmap(lambda x: norm(x.T, state), out_axes=(0, None), axis_name="batch")
+        return exact(on_batch)(batch, sizes)[1]
+
+    state = step(state, BATCH, SIZES)
+    assert_close(step(state, BATCH, 0 * SIZES), state)

@@ -131,3 +131,31 @@ def test_noise_is_drawn_for_each_sample():
         assert 0.4 < kept[1, :150].mean() < 0.6
         assert 0.4 < (kept[0, :150] == kept[1, :150]).mean() < 0.6
         assert not kept[1, 150:].any()
+
+
+@jax.custom_jvp
+def unusual(x):
+    return jnp.sin(x)
+
+
+unusual.defjvp(lambda primals, tangents: (unusual(*primals), 2 * unusual(*primals) * tangents[0]))
+
+
+def test_a_custom_derivative_is_kept_to_the_second_order_and_refused_beyond_it():
+    batch, sizes = padded(SAMPLES)
+
+    def on_batch(function):
+        return lambda gain: exact(lambda x: function(gain * x).sum())(batch, sizes).sum()
+
+    def alone(function):
+        return lambda gain: function(gain * np.concatenate(SAMPLES)).sum()
+
+    def derivative(function, order):
+        for _ in range(order):
+            function = jax.grad(function)
+        return jax.jit(function)(0.5)
+
+    assert_close(derivative(on_batch(unusual), 2), derivative(alone(unusual), 2))
+    assert_close(derivative(on_batch(jax.nn.softplus), 3), derivative(alone(jax.nn.softplus), 3))
+    with pytest.raises(ab.BatchError, match="up to the second order"):
+        derivative(on_batch(unusual), 3)

@@ -7,13 +7,14 @@ also under `vmap` and `scan`, and nothing of the model is changed.
 
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
 
+from anybatch._core import Tree
 from anybatch.jax._exact import with_models_replaced
 
 _BASES = {"flax.linen": "Module", "flax.nnx": "Module", "equinox": "Module", "keras": "Layer"}
@@ -21,7 +22,7 @@ _METHODS = ("__call__", "call")
 _SCOPE = "anybatch_layer_"
 
 
-class Layer(NamedTuple):
+class LayerInfo(NamedTuple):
     name: str
     """Its path within the outermost layer, or in Keras its own name. Empty for the outermost layer."""
     type_name: str
@@ -34,15 +35,15 @@ class Layer(NamedTuple):
         return f"the model ({self.type_name})"
 
 
-class _Running(NamedTuple):
-    module: Any
+class _RunningLayer(NamedTuple):
+    module: object
     frame: FrameType
-    layer: Layer
-    scope: AbstractContextManager[Any]
+    layer: LayerInfo
+    scope: AbstractContextManager[object]
 
 
-def in_evaluation_mode(function: Any) -> Any:
-    """The function with copies of the NNX and Equinox modules in its sight, with dropout and batch statistics off."""
+def in_evaluation_mode(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """The function with copies of the NNX and Equinox modules behind it, with dropout and batch statistics off."""
 
     def is_module(value: object) -> bool:
         return _is_from(value, "flax.nnx") or _is_from(value, "equinox")
@@ -50,7 +51,7 @@ def in_evaluation_mode(function: Any) -> Any:
     return with_models_replaced(function, is_module, lambda modules: list(map(_evaluating_copy, modules)))
 
 
-def _evaluating_copy(module: Any) -> Any:
+def _evaluating_copy(module: object) -> object:
     """It shares the weights' arrays."""
     if _is_from(module, "equinox"):
         return sys.modules["equinox"].nn.inference_mode(module)
@@ -64,8 +65,8 @@ class LayerWatcher:
 
     def __init__(self) -> None:
         self._bases = tuple(filter(None, map(_base_class, _BASES)))
-        self._layers: list[Layer] = []
-        self._running: list[_Running] = []
+        self._layers: list[LayerInfo] = []
+        self._running: list[_RunningLayer] = []
         self._paths: dict[int, str] = {}
 
     @contextmanager
@@ -80,7 +81,7 @@ class LayerWatcher:
         finally:
             sys.setprofile(None)
 
-    def layer_of(self, name_stack: str) -> Layer | None:
+    def layer_of(self, name_stack: str) -> LayerInfo | None:
         """The innermost layer among an operation's scopes."""
         numbers = re.findall(rf"{_SCOPE}(\d+)", name_stack)
         if not numbers:
@@ -91,19 +92,19 @@ class LayerWatcher:
         code = frame.f_code
         if event == "call" and code.co_name in _METHODS and code.co_argcount:
             module = frame.f_locals.get(code.co_varnames[0])
-            is_again = bool(self._running) and self._running[-1].module is module
-            if issubclass(type(module), self._bases) and not is_again:
+            is_same_layer = bool(self._running) and self._running[-1].module is module
+            if issubclass(type(module), self._bases) and not is_same_layer:
                 self._enter(module, frame)
         elif event == "return" and self._running and self._running[-1].frame is frame:
             self._running.pop().scope.__exit__(None, None, None)
 
-    def _enter(self, module: Any, frame: FrameType) -> None:
+    def _enter(self, module: object, frame: FrameType) -> None:
         library = type(module).__module__.partition(".")[0]
-        layer = Layer(self._name(module), type(module).__name__, library in ("flax", "equinox", "keras"))
+        layer = LayerInfo(self._name(module), type(module).__name__, library in ("flax", "equinox", "keras"))
         scope = jax.named_scope(f"{_SCOPE}{len(self._layers)}")
         scope.__enter__()
         self._layers.append(layer)
-        self._running.append(_Running(module, frame, layer, scope))
+        self._running.append(_RunningLayer(module, frame, layer, scope))
 
     def _name(self, module: Any) -> str:
         if _is_from(module, "flax.linen"):
@@ -114,10 +115,10 @@ class LayerWatcher:
         if not self._running or id(module) not in self._paths:
             # A transform hands on a copy of a module, which takes the name of the layer around it.
             outer = self._running[-1].layer.name if self._running else ""
-            self._name_parts(module, outer, set())
+            self._record_paths(module, outer, set())
         return self._paths[id(module)]
 
-    def _name_parts(self, node: Any, path: str, seen: set[int]) -> None:
+    def _record_paths(self, node: object, path: str, seen: set[int]) -> None:
         if id(node) in seen:
             return
         parts: Mapping[Any, Any]
@@ -132,7 +133,7 @@ class LayerWatcher:
             return
         seen.add(id(node))
         for key, part in parts.items():
-            self._name_parts(part, f"{path}.{key}".lstrip("."), seen)
+            self._record_paths(part, f"{path}.{key}".lstrip("."), seen)
 
 
 def _base_class(library: str) -> type | None:

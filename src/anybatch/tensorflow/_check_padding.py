@@ -174,7 +174,7 @@ class _CallWatcher:
 def _watching(model: object, visit: Visit) -> Iterator[None]:
     watcher = _CallWatcher(model, visit)
     with _patch_lock, ExitStack() as undo:
-        originals = {}
+        originals: dict[type, Callable[..., Tree]] = {}
         for _, module in watcher.modules.values():
             if _is_module(module) and callable(module):
                 originals[type(module)] = inspect.getattr_static(type(module), "__call__")

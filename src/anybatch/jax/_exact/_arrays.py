@@ -14,7 +14,7 @@ from anybatch._core import Array, BatchError
 from anybatch._exact import Category, traced
 
 Tensor = traced.Tensor
-Step = Callable[[list[Tensor]], list[Tensor]]
+_ListFunction = Callable[[list[Tensor]], list[Tensor]]
 
 
 class JaxArrays(traced.Arrays):
@@ -24,7 +24,7 @@ class JaxArrays(traced.Arrays):
     def is_array(self, value: object) -> bool:
         return isinstance(value, jax.Array)
 
-    def asarray(self, value: Any, dtype: Any = None) -> Tensor:
+    def asarray(self, value: Any, dtype: traced.DType = None) -> Tensor:
         if isinstance(value, jax.Array) and (dtype is None or value.dtype == dtype):
             return value
         if isinstance(value, np.ndarray) and dtype is None:
@@ -40,21 +40,25 @@ class JaxArrays(traced.Arrays):
             x = jax.random.key_data(x)
         return np.asarray(x)
 
-    def category(self, dtype: Any) -> Category:
+    def category(self, dtype: traced.DType) -> Category:
         if jnp.issubdtype(dtype, jnp.floating):
             return "float"
         if jnp.issubdtype(dtype, jnp.complexfloating):
             return "complex"
-        return "bool" if dtype == np.bool_ else "int"
+        if dtype == np.bool_:
+            return "bool"
+        return "int"
 
-    def widened(self, dtype: Any) -> Any:
-        return self.real_dtype if self.category(dtype) == "float" and dtype.itemsize < 4 else dtype
+    def widened(self, dtype: traced.DType) -> traced.DType:
+        if self.category(dtype) == "float" and dtype.itemsize < self.real_dtype.itemsize:
+            return self.real_dtype
+        return dtype
 
-    def integer_limits(self, dtype: Any) -> tuple[int, int]:
+    def integer_limits(self, dtype: traced.DType) -> tuple[int, int]:
         limits = jnp.iinfo(dtype)
         return limits.min, limits.max
 
-    def cast(self, x: Tensor, dtype: Any) -> Tensor:
+    def cast(self, x: Tensor, dtype: traced.DType) -> Tensor:
         return lax.convert_element_type(x, dtype)
 
     def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -104,22 +108,25 @@ class JaxArrays(traced.Arrays):
     def reduce(self, x: Tensor, how: str, axes: Sequence[int], keepdim: bool = False) -> Tensor:
         if how in ("max", "min"):
             # Unlike NumPy's, these take an empty axis.
-            extremes = (lax.reduce_max if how == "max" else lax.reduce_min)(x, tuple(axes))
+            reduce_extreme = lax.reduce_max if how == "max" else lax.reduce_min
+            extremes = reduce_extreme(x, tuple(axes))
             return lax.expand_dims(extremes, tuple(axes)) if keepdim else extremes
         function = jax.nn.logsumexp if how == "logsumexp" else getattr(jnp, how)
         # NumPy's sums widen small integers.
         return self.cast(function(x, tuple(axes), keepdims=keepdim), x.dtype)
 
     def argmax(self, x: Tensor, axis: int, largest: bool) -> Tensor:
-        return (lax.argmax if largest else lax.argmin)(x, axis, self.index_dtype)
+        find = lax.argmax if largest else lax.argmin
+        return find(x, axis, self.index_dtype)
 
     def argsort(self, x: Tensor, axis: int, descending: bool) -> Tensor:
         return self.cast(jnp.argsort(x, axis, descending=descending), self.index_dtype)
 
     def softmax(self, x: Tensor, axis: int, log: bool) -> Tensor:
-        return (jax.nn.log_softmax if log else jax.nn.softmax)(x, axis)
+        function = jax.nn.log_softmax if log else jax.nn.softmax
+        return function(x, axis)
 
-    def einsum(self, equation: str, factors: Sequence[Tensor], **options: Any) -> Tensor:
+    def einsum(self, equation: str, factors: Sequence[Tensor], **options: object) -> Tensor:
         return jnp.einsum(equation, *factors, **options)
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
@@ -143,11 +150,13 @@ class JaxArrays(traced.Arrays):
         return results
 
     def while_loop(
-        self, goes_on: Callable[[list[Tensor]], Tensor], body: Step, carries: list[Tensor]
+        self, goes_on: Callable[[list[Tensor]], Tensor], body: _ListFunction, carries: list[Tensor]
     ) -> list[Tensor]:
         return list(lax.while_loop(goes_on, body, carries))
 
-    def switch(self, index: Tensor, branches: Sequence[Step], operands: list[Tensor]) -> list[Tensor]:
+    def switch(
+        self, index: Tensor, branches: Sequence[_ListFunction], operands: list[Tensor]
+    ) -> list[Tensor]:
         return list(lax.switch(index, branches, operands))
 
     def map_rows(self, function: Callable[..., Sequence[Tensor]], operands: Sequence[Tensor]) -> list[Tensor]:
@@ -156,7 +165,7 @@ class JaxArrays(traced.Arrays):
     def checked(
         self, passes: Tensor, message: str, explain: Callable[..., str], tables: Sequence[Tensor]
     ) -> Tensor:
-        def refuse(passed: Array, *values: Array) -> Array:
+        def raise_on_host(passed: Array, *values: Array) -> Array:
             # Under `vmap` both branches run.
             if not np.all(passed):
                 raise BatchError(explain(*map(np.asarray, values)))
@@ -164,15 +173,15 @@ class JaxArrays(traced.Arrays):
 
         def call_host() -> Tensor:
             result = jax.ShapeDtypeStruct(passes.shape, passes.dtype)
-            answer = jax.pure_callback(refuse, result, passes, *tables, vmap_method="sequential")
+            answer = jax.pure_callback(raise_on_host, result, passes, *tables, vmap_method="sequential")
             return passes & answer
 
         if self.on_host(passes) is not None:
-            return jnp.asarray(refuse(passes, *tables))
+            return jnp.asarray(raise_on_host(passes, *tables))
         return lax.cond(passes.all(), lambda: passes, call_host)
 
 
-def _is_key(dtype: Any) -> bool:
+def _is_key(dtype: traced.DType) -> bool:
     return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
 
 
@@ -196,23 +205,28 @@ def varying_alike(operands: Sequence[Tensor]) -> Sequence[Tensor]:
     return [lax.pcast(x, tuple(every - axes), to="varying") for x, axes in zip(operands, own)]
 
 
+def _without_unit_axes(term: str, factor: Tensor) -> tuple[list[str], Tensor]:
+    """An einsum's term and its factor, without the axes of length 1, which slow XLA's products down."""
+    letters = [letter for letter, length in zip(term, factor.shape) if length != 1]
+    return letters, factor.reshape([length for length in factor.shape if length != 1])
+
+
 class JaxKernels(traced.Kernels):
-    def contract(self, equation: str, factors: Sequence[Tensor], dtype: Any, **options: Any) -> Tensor:
+    def contract(
+        self, equation: str, factors: Sequence[Tensor], dtype: traced.DType, **options: object
+    ) -> Tensor:
         """One `dot_general` in the order that the model had. `jnp.einsum` would swap the factors."""
         terms, output = equation.split("->")
-        kept = []
-        for term, factor in zip(terms.split(","), factors):
-            # XLA's products are slower with axes of length 1.
-            letters = [letter for letter, length in zip(term, factor.shape) if length != 1]
-            kept.append((letters, factor.reshape([length for length in factor.shape if length != 1])))
-        (left, a), (right, b) = kept
-        paired = [letter for letter in output if letter in left and letter in right]
+        (left, a), (right, b) = map(_without_unit_axes, terms.split(","), factors)
+        batched = [letter for letter in output if letter in left and letter in right]
         summed = [letter for letter in left if letter not in output]
-        numbers = [
-            [[own.index(letter) for letter in group] for own in (left, right)] for group in (summed, paired)
-        ]
-        product = lax.dot_general(a, b, numbers, preferred_element_type=dtype, **options)
-        order = paired + [letter for letter in left + right if letter not in paired + summed]
+        contracting_axes = (list(map(left.index, summed)), list(map(right.index, summed)))
+        batch_axes = (list(map(left.index, batched)), list(map(right.index, batched)))
+        product = lax.dot_general(
+            a, b, (contracting_axes, batch_axes), preferred_element_type=dtype, **options
+        )
+
+        order = batched + [letter for letter in left + right if letter not in batched + summed]
         lengths = dict(zip(order, product.shape))
         product = lax.transpose(product, [order.index(letter) for letter in output if letter in lengths])
         return product.reshape([lengths.get(letter, 1) for letter in output])
@@ -225,17 +239,15 @@ class JaxKernels(traced.Kernels):
 
     def shift_axes(self, x: Tensor, moves: Sequence[tuple[int, Any, int, int, int]], fill: Any) -> Tensor:
         """One slice from each sample's own corner. XLA compiles that faster than a choice among slices."""
-        x = self.extend(
-            x, [(axis, most, length + most - least) for axis, _, least, most, length in moves], fill
-        )
+        margins = [(axis, most, length + most - least) for axis, _, least, most, length in moves]
+        x = self.extend(x, margins, fill)
         lengths = list(x.shape[1:])
         starts = [jnp.zeros(len(x), self.arrays.index_dtype)] * len(lengths)
         for axis, amount, _, most, length in moves:
             lengths[axis - 1] = length
             starts[axis - 1] = starts[axis - 1] + most - amount
-        return jax.vmap(partial(lax.dynamic_slice, slice_sizes=lengths, allow_negative_indices=False))(
-            x, starts
-        )
+        slice_sample = partial(lax.dynamic_slice, slice_sizes=lengths, allow_negative_indices=False)
+        return jax.vmap(slice_sample)(x, starts)
 
     def top(self, x: Tensor, axis: int, count: int, largest: bool, ordered: bool) -> list[Tensor]:
         assert largest
@@ -257,12 +269,14 @@ class JaxKernels(traced.Kernels):
         assert axis == 1
         assert not general
         rank = len(picks) + 1
-        places = [self.positions(rank, 0, len(x))]
+        positions = [self.positions(rank, 0, len(x))]
         for index, size, length in zip(indices, sizes, x.shape[1:]):
             index = jnp.broadcast_to(index, (len(x), *picks))
-            inside = (index >= 0) & (index < self.column(size, rank))
-            places.append(jnp.where(inside if where is None else inside & where.real, index, length))
-        target = x.at[tuple(places)]
+            is_in_range = (index >= 0) & (index < self.column(size, rank))
+            if where is not None:
+                is_in_range &= where.real
+            positions.append(jnp.where(is_in_range, index, length))
+        target = x.at[tuple(positions)]
         write = target.set if writing == "replace" else getattr(target, writing)
         return write(values, mode="drop")
 

@@ -1,8 +1,8 @@
 """`exact` for JAX."""
 
 from collections.abc import Callable
-from typing import Any
 
+from anybatch._core import Tree
 from anybatch._exact import traced
 from anybatch.jax._exact._reader import JaxReader
 from anybatch.jax._exact._sharding import call_on_automatic_axes, explicit_mesh_in
@@ -14,19 +14,20 @@ class ExactFunction:
     Attributes:
         function: The function that it runs.
         strict: Whether it raises rather than run samples one at a time.
+        fallbacks: Why samples of the last call did not run as one batch.
     """
 
-    def __init__(self, function: Callable[..., Any], *, strict: bool, with_sizes: bool) -> None:
+    def __init__(self, function: Callable[..., Tree], *, strict: bool, with_sizes: bool) -> None:
         self.function = function
         self.strict = strict
         self._exact = traced.Exact(JaxReader(function), strict=strict, with_sizes=with_sizes)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         if not explicit_mesh_in((args, kwargs)):
             return self._exact(*args, **kwargs)
         return call_on_automatic_axes(self._exact, args, kwargs)
 
-    def per_sample(self, /, *args: Any, **kwargs: Any) -> list[Any]:
+    def per_sample(self, /, *args: object, **kwargs: object) -> list[Tree]:
         """What each sample would get as a batch of one, with None for a filler row. Not under `jit`."""
         return self._exact.per_sample(*args, **kwargs)
 
@@ -36,7 +37,7 @@ class ExactFunction:
         return self._exact.fallbacks
 
 
-def exact(apply: Callable[..., Any], *, strict: bool = False, with_sizes: bool = False) -> ExactFunction:
+def exact(apply: Callable[..., Tree], *, strict: bool = False, with_sizes: bool = False) -> ExactFunction:
     """Make a function of a batch give each sample of a padded batch the result that it would get alone.
 
     Call the result with the function's arguments, and then `[B, ndim]` tables of the samples' shapes. It works under

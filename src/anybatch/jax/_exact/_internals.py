@@ -1,13 +1,22 @@
 """The private interfaces of JAX that the reader uses. tests/jax_exact/test_internals.py tests each."""
 
+import os
 from types import FrameType
 from typing import Any
 
 import jax
 from jax._src import dtypes
+from jax.extend.core import Jaxpr
 
 SymbolicDimension: Any = type(jax.export.symbolic_shape("n")[0])
 """JAX's own class for an unknown length. Keras recognises lengths by it."""
+
+_FRAMES_UP_TO_PMEAN = 12
+
+
+def is_jaxs_own(jaxpr: Jaxpr) -> bool:
+    """Whether a jaxpr is the trace of a function in JAX itself."""
+    return str(jaxpr.debug_info.func_filename).startswith(os.path.dirname(jax.__file__) + os.sep)
 
 
 def register_dimension(dimension: type) -> None:
@@ -34,7 +43,7 @@ def reads_padding_amounts(frame: FrameType) -> bool:
 def counts_for_a_mean(frame: FrameType | None) -> bool:
     """Whether this is where `lax.pmean` turns the length of a mapped axis into the int that it divides by."""
     names: list[str] = []
-    while frame is not None and len(names) < 12:
+    while frame is not None and len(names) < _FRAMES_UP_TO_PMEAN:
         names.append(frame.f_code.co_name)
         frame = frame.f_back
     return names[0] == "_const" and {"pmean", "_axis_size"} <= set(names)

@@ -1,22 +1,27 @@
-"""Tracing a function of a batch, with formulas for its lengths."""
+"""Tracing a function of a batch, with formulas for its lengths.
+
+A batch of clips `[8, 400, 80]` is traced as `[batch, t, f]`. The jaxpr then says, in its own shapes, how each length
+follows from the sizes, such as `(t + 1) // 2` after a strided convolution.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
 
-from anybatch._core import BatchError, Path
+from anybatch._core import BatchError, Path, Tree
 from anybatch._exact import BATCH, arguments, traced
 from anybatch.jax._exact import _operations  # noqa: F401
 from anybatch.jax._exact._arrays import KERNELS
-from anybatch.jax._exact._size import Lengths, Size
+from anybatch.jax._exact._lengths import SymbolicLength, TraceLengths
 from anybatch.jax._exact._state import StateWrites
-from anybatch.jax._exact._walk import Walk
+from anybatch.jax._exact._walk import JaxprWalk
 
-_DERIVATIVES = 2
+_CUSTOM_DERIVATIVE_ORDER = 2
+_ARRAY = object()
+"""Stands for an array in the template of an output."""
 
 
 class JaxReader(traced.Reader):
@@ -30,10 +35,10 @@ class JaxReader(traced.Reader):
     keeps_shared_outputs = True
     shortest = 0
 
-    def __init__(self, function: Callable[..., Any], *, keeps_traces: bool = False) -> None:
+    def __init__(self, function: Callable[..., Tree], *, keeps_traces: bool = False) -> None:
         self.function = function
         self._keeps_traces = keeps_traces
-        self.before_write: Callable[[Any], Any] = lambda value: value
+        self.before_write: Callable[[jax.Array], jax.Array] = lambda value: value
         """Applied to each value that goes into the model's state."""
 
     def read(
@@ -43,7 +48,7 @@ class JaxReader(traced.Reader):
         batches: list[traced.Computed],
         shared: list[traced.Computed],
     ) -> traced.Reading:
-        lengths = Lengths(builder.guards)
+        lengths = TraceLengths(builder.guards)
         writes = StateWrites()
         types = []
         for x, tensor in zip(batches, given.batches):
@@ -56,26 +61,25 @@ class JaxReader(traced.Reader):
         jaxpr, structure = self._trace(given, types, writes)
         if self._keeps_traces and writes.has_statistics:
             raise BatchError("The model would move its running statistics. Put it in evaluation mode first.")
-        results = Walk(builder, lengths, 0 if self._keeps_traces else _DERIVATIVES).closed(
-            jaxpr, [*batches, *shared]
-        )
+        derivatives = None if self._keeps_traces else _CUSTOM_DERIVATIVE_ORDER
+        results = JaxprWalk(builder, lengths, derivatives).read_jaxpr(jaxpr, [*batches, *shared])
         count = len(structure.paths)
         writers = writes.writers
 
-        def write_state(values: Sequence[Any]) -> None:
+        def write_state(values: Sequence[jax.Array]) -> None:
             for write, value in zip(writers, values):
                 write(self.before_write(value))
 
         return traced.Reading(results[:count], structure, results[count:], write_state)
 
     def _trace(
-        self, given: arguments.Arguments, types: list[Any], writes: StateWrites
+        self, given: arguments.Arguments, types: list[jax.ShapeDtypeStruct], writes: StateWrites
     ) -> tuple[ClosedJaxpr, traced.Structure]:
         """The jaxpr takes the batches and the shared arrays, and gives the outputs and the state."""
         structures = []
 
-        def model(own: list[Any], common: list[Any]) -> list[Any]:
-            tensors, structure = self.flatten(writes.call(self.function, *given.holding(own, common)))
+        def model(batches: list[jax.Array], shared: list[jax.Array]) -> list[jax.Array]:
+            tensors, structure = self.flatten(writes.call(self.function, *given.holding(batches, shared)))
             structures.append(structure)
             return tensors + writes.values
 
@@ -83,12 +87,13 @@ class JaxReader(traced.Reader):
             jaxpr = jax.make_jaxpr(model)(types, [jax.typeof(tensor) for tensor in given.shared])
         return jaxpr, structures[0]
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Tree:
         return self.function(*args, **kwargs)
 
     def takes_batch_statistics(self, given: arguments.Arguments) -> bool:
         """A sum that keeps some axes is a statistic if it takes more elements from three samples than from two."""
-        row = int(np.argmax(sum(table.sum(1) for table in given.tables if table is not None)))
+        total_lengths = sum(table.sum(1) for table in given.tables if table is not None)
+        row = int(np.argmax(total_lengths))
         sums = []
         for count in (2, 3):
             types = []
@@ -96,10 +101,11 @@ class JaxReader(traced.Reader):
                 shape = tensor.shape[1:] if table is None else table[row].tolist()
                 types.append(jax.ShapeDtypeStruct((count, *shape), tensor.dtype))
             try:
-                sums.append(list(_summed_counts(self._trace(given, types, StateWrites())[0].jaxpr)))
+                closed, _ = self._trace(given, types, StateWrites())
             except Exception:
                 # Python that reads values cannot be traced at all, and code for one sample not for two.
                 return self._writes_statistics(given, row)
+            sums.append(list(_summed_counts(closed.jaxpr)))
         return sums[0] != sums[1]
 
     def _writes_statistics(self, given: arguments.Arguments, row: int) -> bool:
@@ -122,47 +128,55 @@ class JaxReader(traced.Reader):
 
     def compiled(self, function: traced.Batched) -> traced.Batched:
         """As `jax.jit`, but the weights that it closes over are arguments, so that no program holds a copy."""
-        programs: dict[Hashable, Callable[..., Any]] = {}
+        programs: dict[Hashable, Callable[..., list[jax.Array]]] = {}
 
-        def run(*args: list[Any]) -> list[Any]:
+        def run(*args: list[jax.Array]) -> list[jax.Array]:
             leaves = jax.tree.leaves(args)
             key = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
             if key not in programs:
                 closed = jax.make_jaxpr(function)(*args)
-                programs[key] = partial(jax.jit(partial(jax.core.eval_jaxpr, closed.jaxpr)), closed.consts)
+                program = jax.jit(partial(jax.core.eval_jaxpr, closed.jaxpr))
+                programs[key] = partial(program, closed.consts)
             return list(programs[key](*leaves))
 
         return run
 
-    def flatten(self, output: Any) -> tuple[list[Any], traced.Structure]:
+    def flatten(self, output: Tree) -> tuple[list[jax.Array], traced.Structure]:
         entries, tree = jax.tree.flatten_with_path(output)
         tensors = []
         paths = []
         template = []
         for keys, leaf in entries:
-            is_array = isinstance(leaf, (jax.Array, np.ndarray, Size))
-            template.append(_ARRAY if is_array else leaf)
-            if is_array:
-                tensors.append(
-                    leaf.dimension_as_value() if isinstance(leaf, Size) else KERNELS.arrays.asarray(leaf)
-                )
-                paths.append(_path(keys))
+            if not isinstance(leaf, (jax.Array, np.ndarray, SymbolicLength)):
+                template.append(leaf)
+                continue
+            template.append(_ARRAY)
+            paths.append(_path(keys))
+            if isinstance(leaf, SymbolicLength):
+                tensors.append(leaf.dimension_as_value())
+            else:
+                tensors.append(KERNELS.arrays.asarray(leaf))
 
-        def rebuild(values: Sequence[Any]) -> Any:
-            waiting = iter(values)
-            return jax.tree.unflatten(tree, [next(waiting) if leaf is _ARRAY else leaf for leaf in template])
+        def rebuild(values: Sequence[jax.Array]) -> Tree:
+            remaining = iter(values)
+            return jax.tree.unflatten(
+                tree, [next(remaining) if leaf is _ARRAY else leaf for leaf in template]
+            )
 
-        return tensors, traced.Structure(paths, rebuild, [leaf for leaf in template if leaf is not _ARRAY])
+        others = [leaf for leaf in template if leaf is not _ARRAY]
+        return tensors, traced.Structure(paths, rebuild, others)
 
 
-_ARRAY = object()
-
-
-def _path(keys: Sequence[Any]) -> Path:
+def _path(keys: jax.tree_util.KeyPath) -> Path:
+    """JAX has a class for each kind of step: a dict's key, a sequence's index, and an attribute's name."""
     steps = []
     for key in keys:
-        name = next(name for name in ("key", "idx", "name") if hasattr(key, name))
-        steps.append(getattr(key, name))
+        if hasattr(key, "key"):
+            steps.append(key.key)
+        elif hasattr(key, "idx"):
+            steps.append(key.idx)
+        else:
+            steps.append(key.name)
     return tuple(steps)
 
 

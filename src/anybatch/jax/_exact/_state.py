@@ -12,9 +12,9 @@ from typing import Any
 
 import jax
 
-from anybatch._core import BatchError
+from anybatch._core import BatchError, Tree
 from anybatch._exact import traced
-from anybatch.jax._exact._in_sight import with_models_replaced
+from anybatch.jax._exact._bound_models import with_models_replaced
 
 
 def _is_nnx(value: object) -> bool:
@@ -27,31 +27,35 @@ def _is_equinox_state(value: object) -> bool:
     return equinox is not None and isinstance(value, equinox.nn.State)
 
 
-def _keras_model(value: object) -> bool:
+def _is_keras_layer(value: object) -> bool:
     return _keras() is not None and isinstance(value, _keras().Layer)
 
 
-def _nnx_leaves(modules: Sequence[Any]) -> list[Any]:
+def _nnx_leaves(modules: Sequence[object]) -> list[Any]:
     """The variables, and the arrays that are plain attributes."""
     nnx = sys.modules["flax.nnx"]
     return [node for _, node in nnx.iter_graph(list(modules)) if isinstance(node, (nnx.Variable, jax.Array))]
 
 
 def _keras() -> Any:
+    """The Keras module, if the program has imported it with the JAX backend."""
     keras = sys.modules.get("keras")
-    return keras if keras is not None and keras.backend.backend() == "jax" else None
+    if keras is None or keras.backend.backend() != "jax":
+        return None
+    return keras
 
 
 class StateWrites:
     """What one trace writes."""
 
     def __init__(self) -> None:
-        self.values: list[Any] = []
-        self.writers: list[Callable[[Any], Any]] = []
+        self.values: list[jax.Array] = []
+        self.writers: list[Callable[[jax.Array], object]] = []
+        """For each value, the function that writes it into the user's model."""
         self.has_statistics = False
         """Whether running statistics are among the values."""
         self._scope: Any = None
-        self._copies: list[Any] = []
+        self._copies: list[object] = []
         self._structure: object = None
         self._leaves: list[tuple[Any, Any, Any]] = []
         """Each leaf of the NNX modules, with its copy and that copy's first value."""
@@ -65,16 +69,18 @@ class StateWrites:
         with _recording_scope(keras) as self._scope:
             yield
 
-    def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, function: Callable[..., Tree], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Tree:
         """The model's output, inside the trace."""
-        if _keras_model(function) and not function.built:  # type: ignore[attr-defined]
+        if _is_keras_layer(function) and not function.built:  # type: ignore[attr-defined]
             raise traced.NoRule(
                 "the Keras model has no weights yet, so build it or call it on a sample first"
             )
         call = (function, args, kwargs)
-        # A call uses an Equinox state up.
+        # Equinox lets each `State` be used only once, so every trace gets a copy.
         call = with_models_replaced(call, _is_equinox_state, partial(jax.tree.map, lambda array: array))
-        function, args, kwargs = with_models_replaced(call, _is_nnx, self._copied)
+        function, args, kwargs = with_models_replaced(call, _is_nnx, self._copy_nnx)
         try:
             output = function(*args, **kwargs)
         except Exception as error:
@@ -90,7 +96,7 @@ class StateWrites:
             self._collect_keras(is_training=bool(kwargs.get("training")))
         return output
 
-    def _copied(self, modules: list[Any]) -> list[Any]:
+    def _copy_nnx(self, modules: list[object]) -> list[object]:
         nnx = sys.modules["flax.nnx"]
         self._copies = nnx.clone(modules)
         self._structure = nnx.graphdef(self._copies)
@@ -111,7 +117,8 @@ class StateWrites:
 
     def _collect_keras(self, *, is_training: bool) -> None:
         outer = self._scope.original_scope
-        if self._scope.losses and (is_training if outer is None else outer.collect_losses):
+        needs_losses = is_training if outer is None else outer.collect_losses
+        if self._scope.losses and needs_losses:
             raise BatchError(
                 "A Keras layer calls add_loss, as an activity regularizer does, and exact would lose that loss. "
                 "Return it as an output of the model."
@@ -130,11 +137,11 @@ def _recording_scope(keras: Any) -> Any:
             super().__init__(collect_losses=True)
             self.written: dict[int, Any] = {}
 
-        def add_update(self, update: tuple[Any, Any]) -> None:
+        def add_update(self, update: tuple[object, jax.Array]) -> None:
             self.written[id(update[0])] = update[0]
             super().add_update(update)
 
-        def get_current_value(self, variable: Any) -> Any:
+        def get_current_value(self, variable: object) -> jax.Array | None:
             value = super().get_current_value(variable)
             if value is None and self.original_scope is not None:
                 return self.original_scope.get_current_value(variable)

@@ -57,8 +57,9 @@ class ExactModel(ModelProxy, keras.Model):  # type: ignore[misc,name-defined]
     """
 
     def __init__(self, caller: ExactCaller) -> None:
-        super().__init__(name=f"exact_{caller.model.name}")
-        self._model = caller.model
+        model: tf.keras.Model = caller.model
+        super().__init__(name=f"exact_{model.name}")
+        self._model = model
         self._added_loss = _AddedLoss(name="added_loss", autocast=False)
         self._added_loss.built = self.built = True
         self._steps = KerasSteps(caller.model, strict=caller.strict)

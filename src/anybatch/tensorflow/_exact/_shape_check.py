@@ -79,7 +79,7 @@ class ShapeCheck:
         self._compare([example], watches=True)
         self._compare(_with_other_lengths(batches, shapes, self._reads.constants), watches=True)
         if self._unverified() and not self._is_random:
-            lengths = set()
+            lengths: set[int] = set()
             for constant in self._compared_constants:
                 lengths.update((constant - 1, constant, constant + 1))
             lengths -= {0, *self._reads.constants}

@@ -3,8 +3,8 @@
 from anybatch.jax._exact._operations import (  # noqa: F401
     _calls,
     _derivatives,
+    _folding,
     _indexing,
-    _known,
     _pointwise,
     _reductions,
     _shapes,

@@ -1,7 +1,6 @@
 """Primitives on single elements, and random bits."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 
@@ -20,45 +19,48 @@ _WITH_SAFE_VALUES = (
 )
 
 # The name of each primitive in the core's tables, or of a function that is safe at the same value.
-_NAMES = {name: name for name in f"{_FINITE_EVERYWHERE} {_WITH_SAFE_VALUES}".split()}
-_NAMES.update(
+_CORE_NAMES = {name: name for name in f"{_FINITE_EVERYWHERE} {_WITH_SAFE_VALUES}".split()}
+_CORE_NAMES.update(
     cbrt="sqrt", erf_inv="erfinv", logistic="sigmoid", rem="remainder", regularized_incomplete_beta="erfinv"
 )
-_NAMES.update(dict.fromkeys(["igamma", "igammac", "igamma_grad_a", "polygamma", "zeta"], "acosh"))
-POINTWISE.update(_NAMES, ["pvary"])
+_CORE_NAMES.update(dict.fromkeys(["igamma", "igammac", "igamma_grad_a", "polygamma", "zeta"], "acosh"))
+POINTWISE.update(_CORE_NAMES, ["pvary"])
+
+_KEEP_ZEROS = ("add", "add_any", "sub", "mul", "neg", "square", "abs", "stop_gradient", "copy")
 
 
 def _apply(equation: Equation, traits: str | rules.Elementwise, operands: tuple[Operand, ...]) -> Computed:
-    def function(*tensors: Any) -> Any:
+    def function(*tensors: jax.Array) -> jax.Array:
         return equation.bind(*broadcast(*tensors))[0]
 
     return equation.builder.pointwise(traits, function, operands, equation.dtype)
 
 
-@register(OPERATIONS, *_NAMES)
+@register(OPERATIONS, *_CORE_NAMES)
 def pointwise(equation: Equation, *operands: Operand) -> Computed:
-    traits = rules.Elementwise.named(_NAMES[equation.name])
-    if equation.name in ("add", "add_any", "sub", "mul", "neg", "square", "abs", "stop_gradient", "copy"):
+    traits = rules.Elementwise.named(_CORE_NAMES[equation.name])
+    if equation.name in _KEEP_ZEROS:
         traits = replace(traits, keeps_zeros=True)
-    if equation.name == "div" and _may_total_nothing(operands[1], equation):
+    if equation.name == "div" and _may_be_empty_sum(operands[1], equation):
         # An empty sample divides by zero, and that spreads into its padding.
         traits = replace(traits, bounded=False)
     return _apply(equation, traits, operands)
 
 
-def _may_total_nothing(divisor: Operand, equation: Equation) -> bool:
+def _may_be_empty_sum(divisor: Operand, equation: Equation) -> bool:
     """Whether it can be a count or a sum along a ragged axis, which it then lacks."""
     if divisor.shared:
         return False
-    own = [length for length in divisor.shape if isinstance(length, Expr)]
-    return not own or len(own) < sum(isinstance(length, Expr) for length in equation.shape)
+    ragged_in_divisor = sum(isinstance(length, Expr) for length in divisor.shape)
+    ragged_in_result = sum(isinstance(length, Expr) for length in equation.shape)
+    return ragged_in_divisor == 0 or ragged_in_divisor < ragged_in_result
 
 
 @register(OPERATIONS, "pvary")
 def vary(equation: Equation, x: Operand) -> Computed:
     """Inside `shard_map`, what sizes decide varies already."""
 
-    def function(tensor: Any) -> Any:
+    def function(tensor: jax.Array) -> jax.Array:
         missing = set(equation.params["axes"]) - jax.typeof(tensor).manual_axis_type.varying
         return jax.lax.pcast(tensor, tuple(missing), to="varying")
 
@@ -96,12 +98,12 @@ def random(equation: Equation, key: Operand) -> Computed | list[Computed]:
     shape = equation.walk.dims(equation.params["shape"])
     if key.shared and not key.rank:
 
-        def for_batch(physical: list[int], dtype: object, device: object, key: Any) -> Any:
-            return equation.bind(key, shape=tuple(physical))[0]
+        def for_batch(padded_shape: list[int], dtype: object, device: object, key: jax.Array) -> jax.Array:
+            return equation.bind(key, shape=tuple(padded_shape))[0]
 
         return builder.apply(rules.draw, shape, key, function=for_batch, dtype=equation.dtype)
 
-    def for_each_key(keys: list[Any], shapes: list[list[int]]) -> list[Any]:
+    def for_each_key(keys: list[jax.Array], shapes: list[list[int]]) -> list[jax.Array]:
         return equation.bind(keys[0], shape=tuple(shapes[0][key.rank :]))
 
     (result,) = builder.apply_several(

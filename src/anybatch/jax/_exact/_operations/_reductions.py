@@ -3,19 +3,31 @@
 import math
 import string
 from collections.abc import Sequence
-from typing import Any
+
+import jax
 
 from anybatch._core import BatchError
 from anybatch._exact import BATCH, Declined, Expr, rules, traced
-from anybatch.jax._exact._operations._shapes import converted
+from anybatch.jax._exact._operations._shapes import cast_to
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
 
-_REDUCTIONS = {f"reduce_{how}": how for how in ("sum", "prod", "max", "min")}
-_REDUCTIONS.update(reduce_or="any", reduce_and="all")
-# Under `vmap` with a named axis, a collective becomes one over a plain axis.
-_REDUCTIONS.update(psum="sum", psum_invariant="sum", pmax="max", pmin="min")
+_REDUCTIONS = {
+    "reduce_sum": "sum",
+    "reduce_prod": "prod",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "reduce_or": "any",
+    "reduce_and": "all",
+    # Under `vmap` with a named axis, a collective becomes one over a plain axis.
+    "psum": "sum",
+    "psum_invariant": "sum",
+    "pmax": "max",
+    "pmin": "min",
+}
 _EQUINOX_BATCH_NORM = "eqx.nn.BatchNorm"
-_OF_MATRICES = "cholesky eig eigh hessenberg householder_product lu qr schur svd triangular_solve tridiagonal"
+_MATRIX_PRIMITIVES = (
+    "cholesky eig eigh hessenberg householder_product lu qr schur svd triangular_solve tridiagonal"
+)
 
 
 def batch_axes(equation: Equation, operand: int = 0) -> list[int]:
@@ -35,7 +47,7 @@ def reduce(equation: Equation, x: Operand) -> Computed:
     if has_named_axes or (how in ("any", "all") and x.category != "bool"):
         raise Declined
     axes = equation.params["axes"]
-    of_batch = batch_axes(equation)
+    axes_of_batch = batch_axes(equation)
     if not axes:
         return x
     cause = equation.walk.lengths.batch_as_number
@@ -46,20 +58,19 @@ def reduce(equation: Equation, x: Operand) -> Computed:
             "Write x.shape[0] in place of len(x), and leave that length a formula."
         )
     if how == "sum" and _EQUINOX_BATCH_NORM in str(equation.eqn.source_info.name_stack):
-        x = _weighed_by_elements(equation, x, axes, of_batch)
-    return traced.reduce_axes(equation.builder, x, how, axes, keepdim=False, batch_axes=of_batch)
+        x = _weighted_by_elements(equation, x, axes, axes_of_batch)
+    return traced.reduce_axes(equation.builder, x, how, axes, keepdim=False, batch_axes=axes_of_batch)
 
 
-def _weighed_by_elements(
-    equation: Equation, x: Computed, axes: Sequence[int], of_batch: list[int]
+def _weighted_by_elements(
+    equation: Equation, x: Computed, axes: Sequence[int], axes_of_batch: list[int]
 ) -> Computed:
-    """Equinox averages each sample, and then the averages. That is the batch's mean only if they are weighed."""
+    """Equinox averages each sample, and then the averages. That is the batch's mean only if they are weighted."""
     builder = equation.builder
     counts = equation.walk.averaged_counts
-    if not set(axes) & set(of_batch):
-        counts.append(
-            math.prod(equation.walk.lengths.formula(equation.eqn.invars[0].aval.shape[axis]) for axis in axes)
-        )
+    if not set(axes) & set(axes_of_batch):
+        shape = equation.eqn.invars[0].aval.shape
+        counts.append(math.prod(equation.walk.lengths.formula(shape[axis]) for axis in axes))
         return x
     if not builder.pools or not counts or not isinstance(counts[-1], Expr):
         return x
@@ -69,7 +80,9 @@ def _weighed_by_elements(
         builder, builder.apply(rules.expand, count, [BATCH, 1]), "mean", [0], keepdim=False
     )
     operands = [x, count, mean_count]
-    return builder.pointwise("mul", lambda mean, own, usual: (mean * (own / usual)).astype(x.dtype), operands)
+    return builder.pointwise(
+        "mul", lambda mean, own, mean_count: (mean * (own / mean_count)).astype(x.dtype), operands
+    )
 
 
 @register(OPERATIONS, "argmax", "argmin")
@@ -79,7 +92,7 @@ def index_of_extreme(equation: Equation, x: Operand) -> Operand:
     largest = equation.name == "argmax"
     dtype = builder.arrays.index_dtype
     index = builder.apply(rules.extremum_index, x, axis, largest=largest, keepdim=False, dtype=dtype)
-    return converted(builder, index, equation.dtype)
+    return cast_to(builder, index, equation.dtype)
 
 
 @register(OPERATIONS, "dot_general")
@@ -92,10 +105,10 @@ def product(equation: Equation, a: Operand, b: Operand) -> Computed:
     output = [letters_a[axis] for axis in paired_a]
     output += [letter for letter in letters_a if letter not in letters_b]
     output += [letter for letter in letters_b if letter not in letters_a]
-    spelled = f"{''.join(letters_a)},{''.join(letters_b)}->{''.join(output)}"
+    subscripts = f"{''.join(letters_a)},{''.join(letters_b)}->{''.join(output)}"
     precision = equation.params["precision"]
     builder = equation.builder
-    result = builder.apply(rules.einsum, spelled, [a, b], dtype=equation.dtype, precision=precision)
+    result = builder.apply(rules.einsum, subscripts, [a, b], dtype=equation.dtype, precision=precision)
     spanning = []
     for place, (x, summed) in enumerate([(a, summed_a), (b, summed_b)]):
         if isinstance(x, Computed) and not x.shared:
@@ -110,15 +123,16 @@ def running_total(equation: Equation, x: Operand) -> Computed:
     builder = equation.builder
     axis = equation.params["axis"]
 
-    def function(tensor: Any, along: int) -> Any:
+    def function(tensor: jax.Array, along: int) -> jax.Array:
         return equation.bind(tensor, axis=along, reverse=False)[0]
 
     if equation.params["reverse"]:
         x = builder.apply(rules.flip, x, [axis])
-    result = builder.apply(
-        rules.scan, x, axis, neutral=int(equation.name == "cumprod"), options={}, function=function
-    )
-    return builder.apply(rules.flip, result, [axis]) if equation.params["reverse"] else result
+    neutral = 1 if equation.name == "cumprod" else 0
+    result = builder.apply(rules.scan, x, axis, neutral=neutral, options={}, function=function)
+    if equation.params["reverse"]:
+        result = builder.apply(rules.flip, result, [axis])
+    return result
 
 
 @register(OPERATIONS, "sort")
@@ -140,7 +154,7 @@ def top(equation: Equation, x: Operand) -> list[Computed]:
     return equation.builder.apply_several(rules.top, equation.dtypes, x, axis, count, True, True)
 
 
-@register(OPERATIONS, "fft", *_OF_MATRICES.split())
+@register(OPERATIONS, "fft", *_MATRIX_PRIMITIVES.split())
 def on_last_axes(equation: Equation, *operands: Operand) -> list[Computed]:
     inner = len(equation.params["fft_lengths"]) if equation.name == "fft" else 2
     outer = operands[0].rank - inner
@@ -148,7 +162,7 @@ def on_last_axes(equation: Equation, *operands: Operand) -> list[Computed]:
         raise Declined
     shapes = [equation.walk.dims(variable.aval.shape[outer:]) for variable in equation.eqn.outvars]
 
-    def function(tensors: list[Any], physical: object) -> list[Any]:
+    def function(tensors: list[jax.Array], physical: object) -> list[jax.Array]:
         return equation.bind(*tensors)
 
     return equation.builder.apply_several(

@@ -22,8 +22,8 @@ def permuted(builder: traced.Builder, x: Operand, order: Sequence[int]) -> Compu
     return builder.apply(rules.permute, x, list(order))
 
 
-def placed(builder: traced.Builder, x: Operand, axes: Sequence[int], rank: int) -> Computed:
-    """With its axes at these places, in rising order, among new ones of length 1."""
+def with_axes_at(builder: traced.Builder, x: Operand, axes: Sequence[int], rank: int) -> Computed:
+    """With its axes at these positions, in rising order, among new ones of length 1."""
     x = builder.tensor(x)
     if rank == x.rank:
         return x
@@ -43,7 +43,7 @@ def narrowed(builder: traced.Builder, x: Operand, starts: Sequence[Dim], lengths
     return x
 
 
-def counting(builder: traced.Builder, length: Dim) -> Computed:
+def index_range(builder: traced.Builder, length: Dim) -> Computed:
     """0, 1, 2 ... as indices."""
     dtype = builder.arrays.index_dtype
     if isinstance(length, Expr):
@@ -51,10 +51,10 @@ def counting(builder: traced.Builder, length: Dim) -> Computed:
     return builder.constant(np.arange(length), dtype)
 
 
-def converted(builder: traced.Builder, x: Operand, dtype: Any) -> Operand:
-    return (
-        x if x.dtype == dtype else builder.pointwise("copy", lambda tensor: tensor.astype(dtype), [x], dtype)
-    )
+def cast_to(builder: traced.Builder, x: Operand, dtype: traced.DType) -> Operand:
+    if x.dtype == dtype:
+        return x
+    return builder.pointwise("copy", lambda tensor: tensor.astype(dtype), [x], dtype)
 
 
 @register(OPERATIONS, "broadcast_in_dim")
@@ -62,8 +62,10 @@ def broadcast_in_dim(equation: Equation, x: Operand) -> Computed:
     builder = equation.builder
     shape = equation.shape
     axes = equation.params["broadcast_dimensions"]
-    x = placed(builder, permuted(builder, x, np.argsort(axes).tolist()), axes, len(shape))
-    return x if x.shape == tuple(shape) and not x.shared else builder.apply(rules.expand, x, shape)
+    x = with_axes_at(builder, permuted(builder, x, np.argsort(axes).tolist()), axes, len(shape))
+    if x.shape == tuple(shape) and not x.shared:
+        return x
+    return builder.apply(rules.expand, x, shape)
 
 
 @register(OPERATIONS, "iota")
@@ -71,8 +73,8 @@ def iota(equation: Equation) -> Computed:
     builder = equation.builder
     shape = equation.shape
     axis = equation.params["dimension"]
-    line = converted(builder, counting(builder, shape[axis]), equation.dtype)
-    return builder.apply(rules.expand, placed(builder, line, [axis], len(shape)), shape)
+    line = cast_to(builder, index_range(builder, shape[axis]), equation.dtype)
+    return builder.apply(rules.expand, with_axes_at(builder, line, [axis], len(shape)), shape)
 
 
 @register(OPERATIONS, "empty", "empty2")
@@ -119,7 +121,7 @@ def stack(equation: Equation, *pieces: Operand) -> Computed:
     axis = equation.params["axis"]
     rank = len(equation.shape)
     others = [other for other in range(rank) if other != axis]
-    return builder.apply(rules.concatenate, [placed(builder, x, others, rank) for x in pieces], axis)
+    return builder.apply(rules.concatenate, [with_axes_at(builder, x, others, rank) for x in pieces], axis)
 
 
 @register(OPERATIONS, "unstack")
@@ -157,6 +159,7 @@ def pad(equation: Equation, x: Operand, value: Operand) -> Computed:
     config = [equation.walk.dims(amounts) for amounts in equation.params["padding_config"]]
     if isinstance(value, traced.Known) and value.shared:
         return _padded(builder, builder.tensor(x), config, value.numbers.item())
+    # The rule pads only with a constant. So a padded mask chooses between `x` and the value.
     everywhere = builder.apply(rules.full, x.shape, True, dtype=np.dtype(bool))
     operands = [
         _padded(builder, everywhere, config, False),

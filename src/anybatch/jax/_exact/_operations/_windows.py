@@ -2,20 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
+import jax
 import numpy as np
 from jax import lax
 
 from anybatch._exact import Declined, Expr, rules, traced
-from anybatch.jax._exact._operations._shapes import permuted, placed
+from anybatch.jax._exact._operations._shapes import permuted, with_axes_at
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
 
 Sides = Sequence[tuple[int, int]]
 
 
 def _window(
-    equation: Equation, size: Any, dilation: int, stride: Any, sides: Sequence[Any], spacing: int
+    equation: Equation, size: object, dilation: int, stride: object, sides: Sequence[object], spacing: int
 ) -> rules.Window:
     size, stride, before, after = equation.walk.dims([size, stride, *sides])
     if not (isinstance(size, int) and isinstance(stride, int)):
@@ -35,31 +35,35 @@ def convolution(equation: Equation, x: Operand, weight: Operand) -> Computed:
     ]
     if any(isinstance(length, Expr) for length in channels):
         raise traced.NeedsConstants(channels, f"it decides the channels of {equation}")
-    of_input, of_weight, of_output = params["dimension_numbers"]
+    input_layout, weight_layout, output_layout = params["dimension_numbers"]
     # The rule wants the batch axis first, and the result laid out as the input is.
-    order = [of_input[0], *(axis for axis in range(x.rank) if axis != of_input[0])]
-    layout = tuple(order.index(axis) for axis in of_input)
-    sliding = {}
+    order = [input_layout[0], *(axis for axis in range(x.rank) if axis != input_layout[0])]
+    layout = tuple(order.index(axis) for axis in input_layout)
+    windows = {}
     for index, axis in enumerate(layout[2:]):
-        options = [
-            params[name][index] for name in ("rhs_dilation", "window_strides", "padding", "lhs_dilation")
-        ]
-        sliding[axis] = _window(equation, weight.shape[of_weight[2 + index]], *options)
+        windows[axis] = _window(
+            equation,
+            size=weight.shape[weight_layout[2 + index]],
+            dilation=params["rhs_dilation"][index],
+            stride=params["window_strides"][index],
+            sides=params["padding"][index],
+            spacing=params["lhs_dilation"][index],
+        )
 
-    def convolve(batch: Any, sides: Sides, kernel: Any) -> Any:
-        numbers = lax.ConvDimensionNumbers(layout, of_weight, layout)
+    def convolve(batch: jax.Array, sides: Sides, kernel: jax.Array) -> jax.Array:
+        numbers = lax.ConvDimensionNumbers(layout, weight_layout, layout)
         return equation.bind(batch, kernel, padding=tuple(sides), dimension_numbers=numbers)[0]
 
     result = builder.apply(
         rules.windows,
         permuted(builder, x, order),
-        sliding,
+        windows,
         weight,
-        lengths={layout[1]: weight.shape[of_weight[0]]},
+        lengths={layout[1]: weight.shape[weight_layout[0]]},
         function=convolve,
         dtype=equation.dtype,
     )
-    return permuted(builder, result, [layout[index] for index in np.argsort(of_output)])
+    return permuted(builder, result, [layout[index] for index in np.argsort(output_layout)])
 
 
 @register(OPERATIONS, "reduce_window_sum", "reduce_window_max", "reduce_window_min")
@@ -70,27 +74,27 @@ def pool(equation: Equation, x: Operand) -> Computed:
     how = equation.name.removeprefix("reduce_window_")
     sizes = list(params["window_dimensions"])
     strides = list(params["window_strides"])
-    whole = []
-    sliding = {}
+    global_axes = []
+    windows = {}
     for axis in range(x.rank):
-        dilation, sides, spacing = (
-            params[name][axis] for name in ("window_dilation", "padding", "base_dilation")
-        )
+        dilation = params["window_dilation"][axis]
+        sides = params["padding"][axis]
+        spacing = params["base_dilation"][axis]
         spans_axis = equation.walk.dim(sizes[axis]) == x.shape[axis] and x.is_ragged(axis)
         if spans_axis and equation.walk.dims([dilation, spacing, *sides]) == [1, 1, 0, 0]:
             # Global pooling, as in `avg_pool(x, x.shape[1:3])`.
-            whole.append(axis)
+            global_axes.append(axis)
             sizes[axis] = strides[axis] = 1
         window = _window(equation, sizes[axis], dilation, strides[axis], sides, spacing)
         if window != rules.Window(1):
-            sliding[axis + 1] = window
-    if whole:
-        x = builder.apply(rules.reduce, x, whole, how=how, keepdim=True)
-    if not sliding:
+            windows[axis + 1] = window
+    if global_axes:
+        x = builder.apply(rules.reduce, x, global_axes, how=how, keepdim=True)
+    if not windows:
         return x
 
-    def slide(batch: Any, sides: Sides) -> Any:
-        padding = dict(zip(sliding, sides))
+    def slide(batch: jax.Array, sides: Sides) -> jax.Array:
+        padding = dict(zip(windows, sides))
         return equation.bind(
             batch,
             window_dimensions=(1, *sizes),
@@ -101,8 +105,8 @@ def pool(equation: Equation, x: Operand) -> Computed:
         )[0]
 
     # Any axis may slide, so a new one serves as the batch axis.
-    x = placed(builder, x, range(1, x.rank + 1), x.rank + 1)
-    result = builder.apply(rules.windows, x, sliding, fill=_neutral(equation, how, x), function=slide)
+    x = with_axes_at(builder, x, range(1, x.rank + 1), x.rank + 1)
+    result = builder.apply(rules.windows, x, windows, fill=_neutral(equation, how, x), function=slide)
     return builder.apply(rules.squeeze, result, [0])
 
 
@@ -113,4 +117,5 @@ def _neutral(equation: Equation, how: str, x: Computed) -> float:
         return math.inf if how == "min" else -math.inf
     if x.category == "bool":
         return how == "min"
-    return equation.builder.arrays.integer_limits(x.dtype)[how == "min"]
+    least, most = equation.builder.arrays.integer_limits(x.dtype)
+    return most if how == "min" else least

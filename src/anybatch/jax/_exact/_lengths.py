@@ -1,14 +1,19 @@
-"""A length in a trace, as a formula of the core's.
+"""The symbolic lengths that a function is traced with. Each holds a formula of the samples' sizes.
 
 JAX's own symbolic lengths answer `h == 8` and `h % 2 == 1` with False whenever they cannot prove them. A model that
-branches on that would silently take one path for all samples. So these lengths mind who asks:
+branches on that would silently take one path for all samples. So the answer of these lengths depends on who asks:
 
-    the model    gets the example's answer, and a guard keeps the trace to samples that would get the same
+    the model    gets the answer for the example's sizes, and a guard keeps the trace to samples that would get the same
     JAX          is told that lengths differ unless their formulas are equal. Its own code is right for any answer of
                  that kind, or else raises, and the next attempt assumes the equality.
 
+With the example `h = 64`, the model's `if h % 2:` gets False and leaves the guard that `h` is even. Its `int(h)` gets
+64, and leaves the guard that `h` is 64.
+
 Only the call stack tells who asks, and this is the one module that reads it.
 """
+
+from __future__ import annotations
 
 import operator
 import sys
@@ -36,12 +41,12 @@ _TOKEN = 1 << 40
 # holds exactly, and the division is then found by it.
 BATCH_DIVISOR = 247 * 256
 # These put lengths into sets and caches only to tell them apart, as Flax's `scan` does.
-_KNOW_SYMBOLIC_LENGTHS = ("flax.", "keras.", "equinox.", "optax.", "haiku.", "einops.", "jaxtyping.")
+_MODEL_LIBRARIES = ("flax.", "keras.", "equinox.", "optax.", "haiku.", "einops.", "jaxtyping.")
 # Sizes are int32, so a comparison with this needs no guard, and would overflow in one.
 _LONGER_THAN_ANY = 2**31 - 1
 
 
-class Lengths:
+class TraceLengths:
     """The lengths of one trace. No two traces share any, so JAX's caches cannot hide a question about them."""
 
     def __init__(self, guards: traced.Guards) -> None:
@@ -55,11 +60,14 @@ class Lengths:
         """Whether `BATCH_DIVISOR` has been given out."""
 
     def wrap(self, length: Dim) -> Any:
-        return Size(length, self) if isinstance(length, Expr) else int(length)
+        """A formula as a length that JAX takes."""
+        if isinstance(length, Expr):
+            return SymbolicLength(length, self)
+        return int(length)
 
     def formula(self, length: Any) -> Dim:
-        """Of a length, a plain integer or a sum of tokens."""
-        if isinstance(length, Size):
+        """The inverse of `wrap`. It also reads a token, or a sum of tokens and an integer."""
+        if isinstance(length, SymbolicLength):
             return length.formula
         number = operator.index(length)
         if not self._tokens or number < _TOKEN // 2:
@@ -67,17 +75,18 @@ class Lengths:
         count, rest = divmod(number + _TOKEN // 2, _TOKEN)
         total: Dim = rest - _TOKEN // 2
         # Token i counts 2 * i + 1, and the two amounts of an axis get theirs one after the other.
-        for index in [count // 2] if count % 2 else [count // 4 - 1, count // 4]:
-            total = total + self._tokens[index]
-        return total
+        if count % 2:
+            return total + self._tokens[count // 2]
+        return total + self._tokens[count // 4 - 1] + self._tokens[count // 4]
 
     def token(self, formula: Expr) -> int:
+        """An int that stands for the formula. See `_TOKEN`."""
         self._tokens.append(formula)
         return (2 * len(self._tokens) - 1) * _TOKEN
 
 
-def _arithmetic(name: str, function: Callable[[Any, Any], Any]) -> Callable[["Size", Any], Any]:
-    def method(self: "Size", other: Any) -> Any:
+def _arithmetic(name: str, function: Callable[[Any, Any], Any]) -> Callable[[SymbolicLength, Any], Any]:
+    def method(self: SymbolicLength, other: Any) -> Any:
         if _is_length(other):
             return self.lengths.wrap(function(self.formula, self.lengths.formula(other)))
         if isinstance(other, (tuple, list, str)):
@@ -89,19 +98,21 @@ def _arithmetic(name: str, function: Callable[[Any, Any], Any]) -> Callable[["Si
     return method
 
 
-def _comparison(name: str, difference: Callable[[Any, Any], Any]) -> Callable[["Size", Any], Any]:
+def _comparison(name: str, difference: Callable[[Any, Any], Any]) -> Callable[[SymbolicLength, Any], Any]:
     """It holds where the difference is at least 0."""
 
-    def method(self: "Size", other: Any) -> Any:
+    def method(self: SymbolicLength, other: Any) -> Any:
         if isinstance(other, (float, np.floating)):
             test = getattr(operator, name)
-            return self.lengths.guards.holds(_Place(_asker()), _UFUNCS[test], self.formula, float(other))
+            return self.lengths.guards.holds(
+                _SourceLine(_asking_frame()), _UFUNCS[test], self.formula, float(other)
+            )
         if not _is_length(other):
             return getattr(self.dimension_as_value(), name)(other)
         margin = difference(self.formula, self.lengths.formula(other))
         if type(other) is int and _LONGER_THAN_ANY <= abs(other) < _TOKEN // 2:
             return bool(self.lengths.guards.example(margin) >= 0)
-        return self.lengths.guards.holds(_Place(_asker()), np.greater_equal, margin, 0)
+        return self.lengths.guards.holds(_SourceLine(_asking_frame()), np.greater_equal, margin, 0)
 
     return method
 
@@ -114,8 +125,10 @@ _UFUNCS = {
 }
 
 
-class Size(SymbolicDimension):  # type: ignore[misc]
-    def __init__(self, formula: Expr, lengths: Lengths) -> None:
+class SymbolicLength(SymbolicDimension):  # type: ignore[misc]
+    """What `x.shape` holds for a ragged axis. Arithmetic with integers gives another, and with floats an array."""
+
+    def __init__(self, formula: Expr, lengths: TraceLengths) -> None:
         self.formula = formula
         self.lengths = lengths
 
@@ -137,10 +150,10 @@ class Size(SymbolicDimension):  # type: ignore[misc]
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance(length, int)` holds for the model and in an index. JAX and Keras find symbolic lengths by it."""
-        frame = _asker()
+        frame = _asking_frame()
         if checks_an_index(frame) or not (_is_jax(frame) or _module(frame).startswith("keras.")):
             return int
-        return Size
+        return SymbolicLength
 
     def __neg__(self) -> Any:
         return self * -1
@@ -152,9 +165,12 @@ class Size(SymbolicDimension):  # type: ignore[misc]
         return self * 2**bits
 
     def __and__(self, mask: int) -> Any:
-        return self._number(_asker()) & mask if mask < 0 or mask & (mask + 1) else self % (mask + 1)
+        keeps_low_bits = mask >= 0 and mask & (mask + 1) == 0
+        if keeps_low_bits:
+            return self % (mask + 1)
+        return self._pinned_value(_asking_frame()) & mask
 
-    def __pos__(self) -> "Size":
+    def __pos__(self) -> SymbolicLength:
         return self
 
     def __abs__(self) -> Any:
@@ -162,7 +178,9 @@ class Size(SymbolicDimension):  # type: ignore[misc]
 
     def __pow__(self, power: Any, modulo: None = None) -> Any:
         if type(power) is int and power >= 0:
-            return self * self ** (power - 1) if power else 1
+            if power == 0:
+                return 1
+            return self * self ** (power - 1)
         return self.dimension_as_value() ** power
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
@@ -172,29 +190,30 @@ class Size(SymbolicDimension):  # type: ignore[misc]
         # `jnp.pad` wraps with the quotient as a number of copies.
         if _is_length(other) and 0 <= other < self:
             return 0, int(other)
-        number = self._number(_asker())
+        number = self._pinned_value(_asking_frame())
         return other // number, other % number
 
     def max(self, other: Any) -> Any:
-        frame = _asker()
+        frame = _asking_frame()
         guards = self.lengths.guards
         other = self.lengths.formula(other)
+        line = _SourceLine(frame)
         # A result without windows is empty, and the rules take no such sample.
-        if counts_windows(frame) and guards.holds(
-            _Place(frame), np.greater_equal, self.formula - other - 1, 0
-        ):
+        if counts_windows(frame) and guards.holds(line, np.greater_equal, self.formula - other - 1, 0):
             return self
-        return self.lengths.wrap(guards.larger(_Place(frame), self.formula, other))
+        return self.lengths.wrap(guards.larger(line, self.formula, other))
 
     def min(self, other: Any) -> Any:
         guards = self.lengths.guards
-        return self.lengths.wrap(guards.smaller(_Place(_asker()), self.formula, self.lengths.formula(other)))
+        return self.lengths.wrap(
+            guards.smaller(_SourceLine(_asking_frame()), self.formula, self.lengths.formula(other))
+        )
 
     rmax = max
     rmin = min
 
     def __eq__(self, other: object) -> Any:
-        if isinstance(other, Size):
+        if isinstance(other, SymbolicLength):
             if other.lengths is not self.lengths or other.formula is self.formula:
                 return other.lengths is self.lengths
         elif isinstance(other, float) and other.is_integer():
@@ -203,86 +222,99 @@ class Size(SymbolicDimension):  # type: ignore[misc]
             return self.dimension_as_value() == other
         elif not _is_length(other):
             return NotImplemented
-        frame = _asker()
+        frame = _asking_frame()
         guards = self.lengths.guards
         if _is_jax(frame):
-            return guards.surely_equal(_Place(frame), self.formula, self.lengths.formula(other))
-        return guards.holds(_Place(frame), np.equal, self.formula - self.lengths.formula(other), 0)
+            return guards.surely_equal(_SourceLine(frame), self.formula, self.lengths.formula(other))
+        return guards.holds(_SourceLine(frame), np.equal, self.formula - self.lengths.formula(other), 0)
 
     def __ne__(self, other: object) -> Any:
         equal = self.__eq__(other)
-        return equal if equal is NotImplemented else equal ^ True
+        if equal is NotImplemented:
+            return NotImplemented
+        # The answer may be an array, for which `not` would raise.
+        return equal ^ True
 
     def __bool__(self) -> bool:
         return bool(self != 0)
 
     def __hash__(self) -> int:
-        frame = _asker()
+        frame = _asking_frame()
         # `h in {32, 64}` and `tables.get(h)` would otherwise miss without asking.
-        if not _is_jax(frame) and not _module(frame).startswith(_KNOW_SYMBOLIC_LENGTHS):
-            return hash(self._number(frame))
+        if not _is_jax(frame) and not _module(frame).startswith(_MODEL_LIBRARIES):
+            return hash(self._pinned_value(frame))
         return hash((self.formula, self.lengths))
 
     def __index__(self) -> int:
-        frame = _asker()
+        frame = _asking_frame()
         if not _is_jax(frame):
-            return self._number(frame)
+            return self._pinned_value(frame)
         if reads_padding_amounts(frame):
             return self.lengths.token(self.formula)
         # This is how JAX finds out that a length is symbolic.
         raise TypeError("A length that differs between samples is no Python int.")
 
     def __int__(self) -> int:
-        frame = _asker()
+        frame = _asking_frame()
         if self.formula is traced.SAMPLES and counts_for_a_mean(frame):
             self.lengths.divides_by_batch = True
             return BATCH_DIVISOR
         if _is_jax(frame):
-            raise InconclusiveDimensionOperation(f"The length {self} is used where a constant is needed.")
-        return self._number(frame)
+            raise InconclusiveDimensionOperation(f"The length {self!r} is used where a constant is needed.")
+        return self._pinned_value(frame)
 
     def __float__(self) -> float:
         return float(int(self))
 
-    def __round__(self, digits: int | None = None) -> "Size":
+    def __round__(self, digits: int | None = None) -> SymbolicLength:
         return self
 
     def sqrt(self) -> Any:
         """NumPy calls this for `np.sqrt(length)`."""
         return self.dimension_as_value() ** 0.5
 
-    def _number(self, frame: FrameType) -> int:
+    def _pinned_value(self, frame: FrameType) -> int:
         """The example's value. The trace then serves only samples that have the same."""
         guards = self.lengths.guards
         number: int = guards.example(self.formula)
         if guards.grows_with_batch(self.formula):
-            self.lengths.batch_as_number = f"{_Place(frame)} turns the batch size into a Python number"
-        place = f"{_Place(frame)}, which needs the Python number {number}, as slicing a NumPy array does"
+            self.lengths.batch_as_number = f"{_SourceLine(frame)} turns the batch size into a Python number"
+        place = f"{_SourceLine(frame)}, which needs the Python number {number}, as slicing a NumPy array does"
         guards.holds(place, np.equal, self.formula - number, 0)
         return number
 
-    def __deepcopy__(self, memo: object) -> "Size":
+    def __deepcopy__(self, memo: object) -> SymbolicLength:
         return self
 
     def __repr__(self) -> str:
         return as_text(self.formula, {traced.SAMPLES: "batch"})
 
-    __str__ = __repr__
+    def __str__(self) -> str:
+        """For the model, text is a use of the number: `tables.get(f"{h}")` would otherwise miss without asking."""
+        frame = _asking_frame()
+        if _is_jax(frame) or f"{_module(frame)}.".startswith((*_MODEL_LIBRARIES, "logging.")):
+            return repr(self)
+        return str(self._pinned_value(frame))
+
+    def __format__(self, specification: str) -> str:
+        if not specification:
+            return str(self)
+        return format(self._pinned_value(_asking_frame()), specification)
 
 
-register_dimension(Size)
+register_dimension(SymbolicLength)
 
 
 def _is_length(value: object) -> bool:
     is_integer_array = isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind in "iu"
-    return isinstance(value, (Size, int, np.integer)) or is_integer_array
+    return isinstance(value, (SymbolicLength, int, np.integer)) or is_integer_array
 
 
 def _module(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def _asker() -> FrameType:
+def _asking_frame() -> FrameType:
     """The innermost frame outside of this module, and of the libraries that only pass a question on."""
     frame = sys._getframe(2)
     while frame.f_back is not None and f"{_module(frame)}.".startswith((f"{__name__}.", "numpy.", "abc.")):
@@ -294,7 +326,7 @@ def _is_jax(frame: FrameType) -> bool:
     return _module(frame).startswith(("jax.", "jaxlib.", "anybatch."))
 
 
-class _Place:
+class _SourceLine:
     """The line outside of JAX that has led to a question."""
 
     def __init__(self, frame: FrameType) -> None:

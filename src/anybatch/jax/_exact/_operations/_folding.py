@@ -1,18 +1,22 @@
-"""Arithmetic on lengths. Its results stay formulas, so that an index such as `t - 1` needs no gather by values."""
+"""Arithmetic on lengths. Its results stay formulas, so that an index such as `t - 1` needs no gather by values.
+
+Each function gives the numbers or formulas of the result, or None if it has to be computed when the model runs.
+"""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from anybatch._exact import Expr, traced
-from anybatch.jax._exact._walk import ON_KNOWN, Equation, register
+from anybatch.jax._exact._walk import FOLDERS, Equation, register
 
 Known = traced.Known
 
-_FEW_NUMBERS = 16
-_ARITHMETIC: dict[str, Any] = {
+_MOST_ELEMENTS = 16
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
     "mul": operator.mul,
@@ -20,27 +24,25 @@ _ARITHMETIC: dict[str, Any] = {
 }
 
 
-def _is_index_type(dtype: Any) -> bool:
+def _is_index_type(dtype: traced.DType) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind == "i" and dtype.itemsize >= 4
 
 
 def _small_shape(equation: Equation) -> list[int] | None:
     shape = equation.eqn.outvars[0].aval.shape
-    is_small = all(isinstance(length, int) for length in shape) and 0 < np.prod(shape) <= _FEW_NUMBERS
-    return list(shape) if is_small else None
+    is_small = all(isinstance(length, int) for length in shape) and 0 < np.prod(shape) <= _MOST_ELEMENTS
+    if not is_small:
+        return None
+    return list(shape)
 
 
-def _each(function: Any, *operands: Known) -> Any:
-    return np.frompyfunc(function, len(operands), 1)(*[x.numbers for x in operands])
-
-
-@register(ON_KNOWN, "dim_as_value")
-def length(equation: Equation) -> Any:
+@register(FOLDERS, "dim_as_value")
+def length(equation: Equation) -> object:
     return equation.walk.lengths.formula(equation.params["dim"])
 
 
-@register(ON_KNOWN, "convert_element_type")
-def convert(equation: Equation, x: Known) -> Any:
+@register(FOLDERS, "convert_element_type")
+def convert(equation: Equation, x: Known) -> object:
     dtype = equation.dtype
     if x.shared and isinstance(dtype, np.dtype) and dtype.kind in "bf":
         with np.errstate(over="ignore"):
@@ -48,51 +50,61 @@ def convert(equation: Equation, x: Known) -> Any:
     if not x.shared and jnp.issubdtype(dtype, jnp.floating) and x.dtype.kind == "i":
         # The formula is then computed in floating point, where `(h * w) ** 2` does not overflow.
         return x.numbers
-    return x.numbers if _is_index_type(dtype) and _is_index_type(x.dtype) else None
+    if _is_index_type(dtype) and _is_index_type(x.dtype):
+        return x.numbers
+    return None
 
 
-@register(ON_KNOWN, *_ARITHMETIC)
-def arithmetic(equation: Equation, *operands: Known) -> Any:
+@register(FOLDERS, *_ARITHMETIC)
+def arithmetic(equation: Equation, *operands: Known) -> object:
     if equation.dtype == np.float32 and all(x.shared for x in operands):
         with np.errstate(all="ignore"):
             return _ARITHMETIC[equation.name](*[x.numbers.astype(np.float32) for x in operands]).tolist()
     if not _is_index_type(equation.dtype):
         return None
-    numbers = _each(_ARITHMETIC[equation.name], *operands)
+    elementwise = np.frompyfunc(_ARITHMETIC[equation.name], len(operands), 1)
+    numbers = elementwise(*[x.numbers for x in operands])
     limit = np.iinfo(equation.dtype).max
     # JAX's integers wrap, and Python's do not.
     overflows = any(not isinstance(number, Expr) and abs(number) > limit for number in np.ravel(numbers))
     return None if overflows else numbers
 
 
-@register(ON_KNOWN, "gt")
-def is_greater(equation: Equation, a: Known, b: Known) -> Any:
+@register(FOLDERS, "gt")
+def is_greater(equation: Equation, a: Known, b: Known) -> object:
     if not (a.shared and b.shared):
         return None
     return np.greater(a.numbers.astype(a.dtype), b.numbers.astype(b.dtype)).tolist()
 
 
-@register(ON_KNOWN, "lt")
-def is_less(equation: Equation, a: Known, b: Known) -> Any:
+@register(FOLDERS, "lt")
+def is_less(equation: Equation, a: Known, b: Known) -> object:
     """JAX asks this of every index, to count a negative one from the end."""
     if not _is_index_type(a.dtype) or a.rank or b.rank:
         return None
     guards = equation.builder.guards
     margin = a.numbers.item() - b.numbers.item()
     if traced.counts_samples(margin):
-        margin = traced.for_one_sample(margin) if b.shared and b.numbers.item() == 0 else None
-    if margin is not None and guards.is_never_negative(equation, margin):
+        compares_with_zero = b.shared and b.numbers.item() == 0
+        if not compares_with_zero:
+            return None
+        margin = traced.for_one_sample(margin)
+    if guards.is_never_negative(equation, margin):
         return False
-    return True if margin is not None and guards.is_never_negative(equation, -margin - 1) else None
+    if guards.is_never_negative(equation, -margin - 1):
+        return True
+    return None
 
 
-@register(ON_KNOWN, "select_n")
-def select(equation: Equation, which: Known, *cases: Known) -> Any:
-    return cases[int(which.numbers.item())].numbers if which.shared and not which.rank else None
+@register(FOLDERS, "select_n")
+def select(equation: Equation, which: Known, *cases: Known) -> object:
+    if not which.shared or which.rank:
+        return None
+    return cases[int(which.numbers.item())].numbers
 
 
-@register(ON_KNOWN, "broadcast_in_dim")
-def broadcast(equation: Equation, x: Known) -> Any:
+@register(FOLDERS, "broadcast_in_dim")
+def broadcast(equation: Equation, x: Known) -> object:
     shape = _small_shape(equation)
     if shape is None or not _is_index_type(x.dtype):
         return None
@@ -102,12 +114,12 @@ def broadcast(equation: Equation, x: Known) -> Any:
     return np.broadcast_to(x.numbers.reshape(stretched), shape)
 
 
-@register(ON_KNOWN, "concatenate")
-def concatenate(equation: Equation, *pieces: Known) -> Any:
+@register(FOLDERS, "concatenate")
+def concatenate(equation: Equation, *pieces: Known) -> object:
     return np.concatenate([x.numbers for x in pieces], equation.params["dimension"])
 
 
-@register(ON_KNOWN, "squeeze", "copy", "stop_gradient", "pvary")
-def same_numbers(equation: Equation, x: Known) -> Any:
+@register(FOLDERS, "squeeze", "copy", "stop_gradient", "pvary")
+def same_numbers(equation: Equation, x: Known) -> object:
     shape = _small_shape(equation)
     return None if shape is None else x.numbers.reshape(shape)
