@@ -34,7 +34,7 @@ _fresh_traces = jax.make_user_context()
 """Part of the key of `jit`'s cache. A trace from that cache would run no Python, and so name no layer."""
 
 
-class _Origin(NamedTuple):
+class _EquationSource(NamedTuple):
     layer: LayerInfo | None
     source: tuple[str, int, int] | None
     """The file, line and bytecode offset of the user's expression."""
@@ -53,17 +53,21 @@ def show_intermediates(function: Callable[[], object], visit: Visit) -> None:
     except Exception:
         # It reads values in Python, or changes its own state. Its plain calls have shown that it runs.
         return
-    _Interpreter(watcher, visit).run(closed.jaxpr, closed.consts, [], _Origin(None, None))
+    _Interpreter(watcher, visit).run(closed.jaxpr, closed.consts, [], _EquationSource(None, None))
 
 
 class _Interpreter:
     def __init__(self, watcher: LayerWatcher, visit: Visit) -> None:
         self._watcher = watcher
         self._visit = visit
-        self._steps: Counter[_Origin] = Counter()
+        self._steps: Counter[_EquationSource] = Counter()
 
     def run(
-        self, jaxpr: core.Jaxpr, consts: list[jax.Array], operands: list[jax.Array], callers_origin: _Origin
+        self,
+        jaxpr: core.Jaxpr,
+        consts: list[jax.Array],
+        operands: list[jax.Array],
+        callers_origin: _EquationSource,
     ) -> list[jax.Array]:
         values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*consts, *operands)))
 
@@ -89,17 +93,19 @@ class _Interpreter:
                 del values[variable]
         return list(map(read, jaxpr.outvars))
 
-    def _origin_of(self, equation: core.JaxprEqn, callers_origin: _Origin) -> _Origin:
+    def _origin_of(self, equation: core.JaxprEqn, callers_origin: _EquationSource) -> _EquationSource:
         layer = self._watcher.layer_of(str(equation.source_info.name_stack)) or callers_origin.layer
         traceback = equation.source_info.traceback
         if traceback is not None:
             for code, instruction in zip(*traceback.raw_frames()):
                 if _is_users_file(code.co_filename):
                     line = traceback.code_addr2line(code, instruction)
-                    return _Origin(layer, (code.co_filename, line, instruction))
-        return _Origin(layer, callers_origin.source)
+                    return _EquationSource(layer, (code.co_filename, line, instruction))
+        return _EquationSource(layer, callers_origin.source)
 
-    def _apply(self, equation: core.JaxprEqn, operands: list[jax.Array], origin: _Origin) -> list[jax.Array]:
+    def _apply(
+        self, equation: core.JaxprEqn, operands: list[jax.Array], origin: _EquationSource
+    ) -> list[jax.Array]:
         if equation.primitive.name in _CALLS:
             inner = equation.params["jaxpr"]
             jaxpr = getattr(inner, "jaxpr", inner)
@@ -111,7 +117,7 @@ class _Interpreter:
             )
         return list(results) if equation.primitive.multiple_results else [results]
 
-    def _show(self, origin: _Origin, last: core.JaxprEqn, arrays: list[jax.Array]) -> None:
+    def _show(self, origin: _EquationSource, last: core.JaxprEqn, arrays: list[jax.Array]) -> None:
         self._steps[origin] += 1
         name = origin.layer.name if origin.layer else ""
         label = _label(origin, last)
@@ -140,7 +146,7 @@ def _frames(equation: core.JaxprEqn) -> list[Any]:
     return [] if traceback is None else list(traceback.frames)
 
 
-def _label(origin: _Origin, last: core.JaxprEqn) -> str:
+def _label(origin: _EquationSource, last: core.JaxprEqn) -> str:
     layer = origin.layer
     if layer is not None and layer.is_from_library and layer.name:
         return layer.title

@@ -50,7 +50,7 @@ def with_fixed_splits(dataset: grain.MapDataset, *, below_slice: bool = False) -
             return _FirstMix(parents, dataset)
         repeats_alike = kind == "RepeatMapDataset" and is_unchanged and len(dataset) < sys.maxsize
         if kind not in _SAME_IN_EACH_EPOCH and not repeats_alike:
-            return _FirstEpoch(dataset)
+            return _RepeatFirstEpoch(dataset)
     if is_unchanged:
         return dataset
     rebuilt = copy.copy(dataset)
@@ -58,7 +58,7 @@ def with_fixed_splits(dataset: grain.MapDataset, *, below_slice: bool = False) -
     return rebuilt
 
 
-class _FirstEpoch(grain.MapDataset):  # type: ignore[misc]
+class _RepeatFirstEpoch(grain.MapDataset):  # type: ignore[misc]
     """Repeats the first epoch of a step whose later ones may hold other samples."""
 
     def __len__(self) -> int:
@@ -73,7 +73,7 @@ class _FirstEpoch(grain.MapDataset):  # type: ignore[misc]
         return index % len(self)
 
 
-class _FirstOrder(_FirstEpoch):
+class _FirstOrder(_RepeatFirstEpoch):
     """Stands in for a shuffle: each epoch of its parent, always in the order of the first."""
 
     def __init__(self, parent: grain.MapDataset, shuffle: grain.MapDataset) -> None:
