@@ -36,7 +36,7 @@ def test_a_length_is_weakly_typed_like_a_python_int():
 
 
 def test_the_number_of_windows_is_not_clamped():
-    assert seen_in_trace(lambda x: str(convolve(x, "VALID").shape[1])) == ("floor_divide(size0 + 1, 2) - 1")
+    assert seen_in_trace(lambda x: repr(convolve(x, "VALID").shape[1])) == ("floor_divide(size0 + 1, 2) - 1")
 
 
 def test_formulas_pass_through_explicit_amounts_of_padding():

@@ -10,6 +10,7 @@ from tests.tensorflow_exact.checks import arrays, assert_close
 
 SAMPLES = arrays((7, 2), (12, 2))
 BATCH, SIZES = ab.collate([{"x": sample} for sample in SAMPLES])["x"], np.array([[7, 2], [12, 2]])
+SPECS = [tf.TensorSpec([None, None, 2]), tf.TensorSpec([None, 2], tf.int64)]
 # These are not among the constants of the functions below, where the made-up samples get their lengths.
 WINDOW, SPECIAL, LONG, STRIDE = 7, {7}, 2000, 3
 
@@ -19,7 +20,7 @@ def pooled(x):
 
 
 def in_a_graph(model):
-    return tf.function(exact(model))(tf.constant(BATCH), tf.constant(SIZES))
+    return tf.function(lambda x, sizes: exact(model)(x, sizes), input_signature=SPECS)(BATCH, SIZES)
 
 
 def alone(model):
@@ -51,8 +52,13 @@ def test_a_branch_that_made_up_samples_would_miss_is_refused_in_a_graph(name):
         in_a_graph(BRANCHES[name])
 
 
+def test_in_a_graph_of_static_shapes_the_shorter_sample_is_refused():
+    with pytest.raises(tf.errors.InvalidArgumentError, match="branches on a length"):
+        tf.function(exact(by_window))(tf.constant(BATCH), tf.constant(SIZES))
+
+
 def test_a_branch_is_refused_in_a_model_that_reads_a_tensor_of_the_enclosing_graph():
-    @tf.function
+    @tf.function(input_signature=[*SPECS, tf.TensorSpec(())])
     def step(batch, sizes, gain):
         return exact(lambda x: by_window(x * gain))(batch, sizes)
 
@@ -68,11 +74,11 @@ def test_a_branch_is_followed_in_a_model_that_draws_random_numbers():
         assert_close(exact(model)(tf.constant(BATCH), SIZES), alone(model))
 
 
-def test_a_branch_inside_a_cached_function_is_seen_by_every_call():
+def test_a_branch_inside_a_cached_function_is_refused_by_every_call():
     inner = tf.function(by_window)
     for _ in range(2):
-        with pytest.warns(ab.BatchWarning, match=r"reads x\.shape"):
-            assert_close(exact(lambda x: inner(x))(tf.constant(BATCH), SIZES), alone(by_window))
+        with pytest.raises(ab.BatchError, match=r"reads x\.shape"):
+            exact(lambda x: inner(x))(tf.constant(BATCH), SIZES)
         with pytest.raises(ab.BatchError, match=r"reads x\.shape"):
             in_a_graph(lambda x: inner(x))
 
@@ -93,6 +99,6 @@ def branching_in_the_graph(x):
     return y
 
 
-@pytest.mark.parametrize("model", [validating, branching_in_the_graph])
+@pytest.mark.parametrize("model", [validating, branching_in_the_graph, lambda x: tf.function(validating)(x)])
 def test_a_comparison_that_changes_no_result_is_accepted_in_a_graph(model):
     assert_close(in_a_graph(model), alone(model))

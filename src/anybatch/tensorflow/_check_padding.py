@@ -15,7 +15,13 @@ import tensorflow as tf
 from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
 from anybatch._core import Children, InputSelector, Tree, TreeWalker, owner_of, read_inputs
 from anybatch._exact import prediction
-from anybatch.tensorflow._exact import in_inference, preserving_state, unwrapped, variables_of
+from anybatch.tensorflow._exact import (
+    in_inference,
+    preserving_state,
+    running_functions_eagerly,
+    unwrapped,
+    variables_of,
+)
 
 _patch_lock = threading.RLock()
 
@@ -173,7 +179,7 @@ class _CallWatcher:
 @contextmanager
 def _watching(model: object, visit: Visit) -> Iterator[None]:
     watcher = _CallWatcher(model, visit)
-    with _patch_lock, ExitStack() as undo:
+    with _patch_lock, running_functions_eagerly(), ExitStack() as undo:
         originals: dict[type, Callable[..., Tree]] = {}
         for _, module in watcher.modules.values():
             if _is_module(module) and callable(module):
@@ -184,6 +190,4 @@ def _watching(model: object, visit: Visit) -> Iterator[None]:
             else:
                 undo.callback(delattr, module_class, "__call__")
             setattr(module_class, "__call__", watcher.replacement(module_class, original))  # noqa: B010
-        undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-        tf.config.run_functions_eagerly(True)
         yield

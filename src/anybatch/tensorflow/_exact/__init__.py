@@ -29,7 +29,7 @@ from typing import TYPE_CHECKING
 from anybatch._core import lazy_exports
 from anybatch.tensorflow._exact._function import exact
 from anybatch.tensorflow._exact._reader import TensorFlowReader
-from anybatch.tensorflow._exact._variables import preserving_state, variables_of
+from anybatch.tensorflow._exact._variables import preserving_state, running_functions_eagerly, variables_of
 from anybatch.tensorflow._exact._wrapper import ExactModule, caller_of, in_inference, unwrapped
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ __all__ = [
     "exact",
     "in_inference",
     "preserving_state",
+    "running_functions_eagerly",
     "unwrapped",
     "variables_of",
 ]

@@ -14,16 +14,17 @@ Where results cannot be compared, as with random numbers, only the second kind i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import tensorflow as tf
 
+from anybatch._core import BatchError
 from anybatch._exact import arguments, traced
 from anybatch.tensorflow._exact._arrays import ARRAYS
 from anybatch.tensorflow._exact._raw_ops import trace
 from anybatch.tensorflow._exact._shape_reads import Comparison, LengthComparisons, ShapeReads, watching_shapes
-from anybatch.tensorflow._exact._variables import preserving_state
+from anybatch.tensorflow._exact._variables import preserving_state, running_functions_eagerly
 
 Arguments = arguments.Arguments
 PlainCall = Callable[[Sequence[tf.Tensor], Sequence[tf.Tensor]], list[tf.Tensor]]
@@ -40,7 +41,7 @@ def are_sizes_on_host(given: Arguments) -> bool:
 
 
 class ShapeCheck:
-    """`run` raises `TracingError` unless the traced `function` gives each sample the result of a plain call."""
+    """`run` raises unless the traced `function` gives each sample the result of a plain call."""
 
     def __init__(
         self, function: tf.types.experimental.ConcreteFunction, reads: ShapeReads, plain_call: PlainCall
@@ -69,7 +70,7 @@ class ShapeCheck:
                 self._compare_made_up_samples(builder, batches)
             for comparison in self._unverified():
                 if not self._only_validates(comparison):
-                    raise _may_branch(comparison)
+                    raise self._error(_may_branch(comparison))
         if not has_samples and not self._has_run:
             self._refuse_any_comparison(builder, batches, given)
 
@@ -95,7 +96,7 @@ class ShapeCheck:
                 continue
             if not self._trace_gives(expected, sample):
                 shapes = " and ".join(str(tuple(x.shape[1:])) for x in sample)
-                raise TracingError(
+                raise self._error(
                     f"{self._reads.places[0]} reads x.shape, which holds None in a trace, and so a sample "
                     f"of shape {shapes} gets another result than alone. Use tf.shape(x)"
                 )
@@ -106,18 +107,11 @@ class ShapeCheck:
                 self._sample_of.setdefault(comparison, sample)
 
     def _call(self, sample: list[tf.Tensor], comparisons: LengthComparisons | None) -> list[tf.Tensor]:
-        watching = nullcontext() if comparisons is None else self._watching(comparisons)
-        with preserving_state(self._function.graph.variables), watching:
+        watching = nullcontext() if comparisons is None else watching_shapes(comparisons)
+        # A `tf.function` would reuse its trace for unknown lengths, and so agree with ours.
+        eagerly = running_functions_eagerly() if self._reads.has_nested_functions else nullcontext()
+        with preserving_state(self._function.graph.variables), watching, eagerly:
             return self._plain_call(sample, self._shared)
-
-    @contextmanager
-    def _watching(self, comparisons: LengthComparisons) -> Iterator[None]:
-        with watching_shapes(comparisons), ExitStack() as undo:
-            if self._reads.has_nested_functions:
-                # A function that is cached for this shape would run no Python, and hide its comparisons.
-                undo.callback(tf.config.run_functions_eagerly, tf.config.functions_run_eagerly())
-                tf.config.run_functions_eagerly(True)
-            yield
 
     def _trace_gives(self, expected: list[tf.Tensor], sample: list[tf.Tensor]) -> bool:
         try:
@@ -153,11 +147,17 @@ class ShapeCheck:
         with suppress(Exception), watching_shapes(comparisons):
             trace(lambda *sample: self._plain_call(sample, given.shared), specs)
         for comparison in comparisons.answers:
-            raise _may_branch(comparison)
+            raise self._error(_may_branch(comparison))
+
+    def _error(self, reason: str) -> Exception:
+        if self._reads.has_nested_functions:
+            # Running the samples one at a time would not help, since that function now has a trace for any length.
+            return BatchError(f"exact cannot run this model, which calls a tf.function: {reason}.")
+        return TracingError(reason)
 
 
-def _may_branch(comparison: Comparison) -> TracingError:
-    return TracingError(
+def _may_branch(comparison: Comparison) -> str:
+    return (
         f"{comparison.place} reads x.shape, which holds None in a trace, and compares that length, so a sample "
         "may take another path than alone. Use tf.shape(x)"
     )

@@ -1,4 +1,4 @@
-"""A model's variables, and calls that leave them as they were."""
+"""A model's variables, and trial calls that leave them as they were."""
 
 from __future__ import annotations
 
@@ -32,3 +32,14 @@ def preserving_state(variables: Sequence[tf.Variable]) -> Iterator[None]:
     finally:
         for variable, value in saved:
             variable.assign(value)
+
+
+@contextmanager
+def running_functions_eagerly() -> Iterator[None]:
+    """Have each `tf.function` run its Python, rather than a cached trace."""
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
