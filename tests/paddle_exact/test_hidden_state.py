@@ -1,14 +1,22 @@
 """State and side effects that are not plain attributes of a layer. None may be frozen, or be left with a stand-in."""
 
+import array
+import contextvars
+import datetime
 import functools
 import itertools
+import logging
+import multiprocessing
 import os
 import queue
 import random
 import signal
+import threading
+import time
 from collections import UserDict
 from dataclasses import dataclass
 from random import random as draw
+from time import perf_counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +24,7 @@ import paddle
 import pytest
 from paddle import in_dynamic_mode, nn
 
-from anybatch import BatchWarning
+from anybatch import BatchError, BatchWarning
 from anybatch.paddle import exact
 from tests.paddle_exact.compare import assert_exact, noise, pad
 from tests.paddle_exact.test_python import SEQUENCES, Module, named
@@ -74,6 +82,10 @@ def set_gain(held, patch):
     held.gain = 3.0
 
 
+def set_item(held, patch):
+    held[7] = 3.0
+
+
 PLACES = {
     "a method of an object": (Derived, lambda held: held.method(), set_global),
     "a static method": (Derived, lambda held: held.static(), set_global),
@@ -105,6 +117,22 @@ PLACES = {
         tuple,
         lambda held: float(os.environ.get("GAIN_OF_A_TEST", 2)),
         lambda held, patch: patch.setenv("GAIN_OF_A_TEST", "3"),
+    ),
+    "a long list": (lambda: [2.0] * 5000, lambda held: held[7], set_item),
+    "a long dict": (lambda: dict.fromkeys(range(5000), 2.0), lambda held: held[7], set_item),
+    "a list in a long list": (
+        lambda: [[2.0] * 8 for _ in range(5000)],
+        lambda held: held[0][7],
+        lambda held, patch: set_item(held[0], patch),
+    ),
+    "a long UserDict": (lambda: UserDict.fromkeys(range(5000), 2.0), lambda held: held[7], set_item),
+    "an array of Python's": (lambda: array.array("d", [2.0] * 8), lambda held: held[7], set_item),
+    "shared memory": (lambda: multiprocessing.Array("d", [2.0] * 8), lambda held: held[7], set_item),
+    "a thread's own object": (threading.local, lambda held: getattr(held, "gain", 2.0), set_gain),
+    "a context variable": (
+        lambda: contextvars.ContextVar("gain"),
+        lambda held: held.get(2.0),
+        lambda held, patch: held.set(3.0),
     ),
     "a class of Paddle's": (
         nn.Identity,
@@ -209,6 +237,13 @@ QUESTIONS = {
     "in_dynamic_mode imported by name": lambda x: in_dynamic_mode(),
     "is_tensor of a size": lambda x: paddle.is_tensor(x.shape[1]),
     "hasattr of a size": lambda x: hasattr(x.shape[1], "__len__") or hasattr(x.shape[1], "shape"),
+    "the type of a tensor": lambda x: type(x) is paddle.Tensor,
+    "the type of a size": lambda x: type(x.shape[1]) is int,
+    "the type of a fraction of a size": lambda x: type(x.shape[1] / 2) is float,
+    "the type of a shape": lambda x: type(x.shape) is getattr(paddle, "Size", list),
+    "the type of a class": lambda x: type(int) is type and isinstance(int, type),
+    "whether a tensor is a value of a program": lambda x: isinstance(x, paddle.pir.Value),
+    "whether it is one or the other": lambda x: isinstance(x, (paddle.pir.Value, paddle.Tensor)),
     "the class of a shape": lambda x: isinstance(x.shape, getattr(paddle, "Size", list)),
 }
 
@@ -216,10 +251,108 @@ QUESTIONS = {
 @named(QUESTIONS)
 def test_the_answer_is_that_of_a_plain_call(function):
     assert_exact(lambda x: x * (1 + function(x)), SEQUENCES)
+    assert not {"type", "isinstance"} & globals().keys()
+
+
+@pytest.mark.parametrize("pick", [lambda x: x, lambda x: x.tanh()], ids=["the input", "a result"])
+def test_the_model_sees_whether_its_input_needs_a_gradient(pick):
+    fast = exact(lambda x: x * (2 if pick(x).stop_gradient else 3), strict=True)
+    batch, sizes = pad(SEQUENCES)
+    for stops, factor in [(True, 2), (False, 3), (True, 2)]:
+        batch.stop_gradient = stops
+        np.testing.assert_allclose(fast.per_sample(batch, sizes)[0].numpy()[0], SEQUENCES[0] * factor)
+
+
+def test_a_long_list_is_watched_if_a_computed_name_may_reach_it():
+    model = Module(lambda self, x: x * getattr(self, f"table{len(x.shape)}")[7], table3=[2.0] * 5000)
+    fast = exact(model, strict=True)
+    fast(*pad(SEQUENCES))
+    model.table3[7] = 3.0
+    assert_exact(model, SEQUENCES, fast=fast)
+
+
+def test_a_long_list_that_no_code_names_is_not_watched():
+    traces = queue.SimpleQueue()
+    model = Module(lambda self, x: traces.put(1) or x, vocabulary=list(range(5000)))
+    fast = exact(model, strict=True)
+    fast(*pad(SEQUENCES))
+    before = traces.qsize()
+    model.vocabulary[7] = -1
+    fast(*pad(SEQUENCES))
+    assert traces.qsize() == before
+
+
+CLOCKS = {
+    "time": lambda self: time.time(),
+    "imported by name": lambda self: perf_counter(),
+    "kept in an attribute": lambda self: self.clock(),
+    "datetime": lambda self: datetime.datetime.now().second,
+}
+
+
+@named(CLOCKS)
+def test_the_time_is_not_frozen(function):
+    model = Module(lambda self, x: x + function(self), clock=time.monotonic)
+    with pytest.raises(BatchError, match="reads the clock"):
+        exact(model, strict=True)(*pad(SEQUENCES))
+
+
+def read_with_open(path):
+    with open(path) as file:
+        return float(file.read())
+
+
+FILE_READERS = {
+    "open": read_with_open,
+    "pathlib": lambda path: float(path.read_text()),
+    "NumPy": lambda path: float(np.loadtxt(path)),
+    "its size": lambda path: os.path.getsize(path),
+}
+
+
+@named(FILE_READERS)
+def test_a_file_is_read_in_each_call(function, tmp_path):
+    path = tmp_path / "gain.txt"
+    path.write_text("2")
+    model = Module(lambda self, x: x * function(path))
+    fast = exact(model)
+    with pytest.warns(BatchWarning, match="uses a file"):
+        fast(*pad(SEQUENCES))
+    path.write_text("3.5")
+    assert_exact(model, SEQUENCES, fast=fast)
+
+
+def test_logging_and_an_unused_clock_cost_nothing():
+    logger = logging.getLogger(__name__)
+    assert_exact(Module(lambda self, x: logger.warning("called") or x, clock=time.monotonic), SEQUENCES)
+
+
+def test_what_another_thread_writes_during_a_trace_stays():
+    requests, replies, written = queue.SimpleQueue(), queue.SimpleQueue(), []
+
+    def serve():
+        while requests.get():
+            written.append("kept")
+            replies.put(True)
+
+    def model(x):
+        if not written:
+            requests.put(True)
+            replies.get()
+        return x * 2
+
+    thread = threading.Thread(target=serve)
+    thread.start()
+    try:
+        with pytest.raises(BatchError, match="a call changes"):
+            exact(model, strict=True)(*pad(SEQUENCES))
+    finally:
+        requests.put(False)
+        thread.join()
+    assert written == ["kept"]
 
 
 UNANSWERABLE = {
-    "Use isinstance": lambda x: type(x) is paddle.Tensor,
     "attribute 'grad'": lambda x: hasattr(x, "grad"),
     "seeds Paddle": lambda x: paddle.seed(0) is None,
 }

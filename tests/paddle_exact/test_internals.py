@@ -37,7 +37,7 @@ def test_signatures_are_those_of_paddles_header():
 
 
 def test_a_program_lists_each_operation_once_and_shows_its_operands():
-    program, operands = _pir.Program(), []
+    program, operands = _pir.PirProgram(), []
     with program.building(lambda operand: operands.append(operand) or operand):
         x = program.placeholder([1, -1], paddle.float32)
         y = _pir.kernels.relu(x)

@@ -24,7 +24,7 @@ need("paddle")
 PADDLE = load("paddle")
 SEEDS = range(60)
 # Only under `exact` is the input of another type, so this makes it differ from the loop.
-IS_LOOP = "('Value' not in str(type(v0)))"
+IS_LOOP = "('Value' not in object.__repr__(v0))"
 
 
 def test_generated_programs_agree_with_the_loop():

@@ -11,7 +11,7 @@ from paddle import nn
 from anybatch import BatchError
 from anybatch.paddle import exact
 from anybatch.paddle._exact._kernels import _padding
-from tests.paddle_exact.compare import TOLERANCE, assert_exact, error, gradients_of, noise, pad
+from tests.paddle_exact.compare import TOLERANCE, assert_exact, error, gradients_of, loss_of, noise, pad
 
 pytestmark = pytest.mark.filterwarnings("ignore:When training, we now always track")
 
@@ -189,3 +189,30 @@ def test_a_lone_sample_that_cannot_be_batched_leaves_the_statistics_alone():
 class _ReadsValues(nn.Layer):
     def forward(self, x):
         return x * float(x.sum())
+
+
+def batch_statistics_in_evaluation():
+    layer = nn.BatchNorm2D(2, use_global_stats=False)
+    layer.eval()
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Upsample([1], mode="linear", align_mode=0, data_format="NCW"), (2, 9)),
+        (batch_statistics_in_evaluation, (2, 3, 4)),
+    ],
+)
+def test_gradients_fit_the_outputs_also_where_paddles_own_do_not(make, shape):
+    model, step = make(), 1e-2
+    _, sample, direction = noise(shape, shape, shape)
+    batch, sizes = pad([sample])
+    batch.stop_gradient = False
+    (gradient,) = gradients_of(exact(model, strict=True).per_sample(batch, sizes), [batch])
+
+    def loss(at):
+        return loss_of(model(paddle.to_tensor(at[None], stop_gradient=False))).item()
+
+    slope = (loss(sample + step * direction) - loss(sample - step * direction)) / (2 * step)
+    assert (gradient[0] * direction).sum() == pytest.approx(slope, rel=1e-2)

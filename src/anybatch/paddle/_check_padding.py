@@ -2,24 +2,23 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import paddle
 from paddle.nn import Layer
 
 from anybatch._backends import PADDLE_HAS_PIR
 from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
-from anybatch._core import InputSelector, evaluating, owner_of, read_inputs
+from anybatch._core import InputSelector, Tree, evaluating, owner_of, read_inputs
 from anybatch._exact import prediction
 from anybatch.paddle._exact_layer import unwrapped
 
 
 def check_padding(
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
     *,
     inputs: InputSelector = None,
     fill: Fill = 0,
@@ -28,7 +27,16 @@ def check_padding(
 ) -> Leak:
     """Compare a plain padded batch with each sample alone, and name the first sublayer that differs.
 
-    The arguments are those of `anybatch.check_padding`. The model runs in evaluation mode, and is left as it was.
+    The model runs in evaluation mode, and is left as it was.
+
+    Args:
+        model: A layer or a function of a batch. For the result of `exact`, the model inside it is checked.
+        samples: A dataset or an iterable. Each is an array, or a tuple or dict of the model's arguments,
+            with no batch axis. Their sizes must differ.
+        inputs: The path of the model's input within a sample, or a function that gives it.
+        fill: What to pad with, at the end of each axis: a number, or numbers by path with 0 for the rest.
+        limit: How many of the first samples to use.
+        tolerance: The `error` that still counts as equal. By default 1e-4, and 2e-2 in half precision.
 
     Examples:
         >>> import paddle
@@ -42,9 +50,11 @@ def check_padding(
     model = unwrapped(model)
     reader = prediction.SignatureReader(model)
 
-    def run(batch: Any, visit: Visit | None) -> Any:
+    def run(batch: Tree, visit: Visit | None) -> Tree:
         args, kwargs = reader.arguments(batch)
-        with ExitStack() if visit is None else _watching(model, visit):
+        if visit is None:
+            return model(*args, **kwargs)
+        with _SublayerWatcher(visit).watching(model):
             return model(*args, **kwargs)
 
     with evaluating(model), paddle.no_grad():
@@ -53,41 +63,54 @@ def check_padding(
         return check.report(exact_advice("paddle", inputs, has_exact=PADDLE_HAS_PIR))
 
 
-@contextmanager
-def _watching(model: Any, visit: Visit) -> Iterator[None]:
-    """Show `visit` what each sublayer takes and gives. A new input is the work of the layer that calls it."""
-    running: list[tuple[str, str]] = []
-    calls: Counter[tuple[str, str]] = Counter()
-    shown: dict[int, tuple[Any, int]] = {}
+class _SublayerWatcher:
+    """Passes `visit` the tensors that each sublayer takes and returns, each of them once."""
 
-    def show(values: Any, name: str, label: str) -> None:
-        calls[name, label] += 1
+    def __init__(self, visit: Visit) -> None:
+        self._visit = visit
+        self._running: list[tuple[str, str]] = []
+        """The name and the title of each layer whose call has not returned."""
+        self._calls: Counter[tuple[str, str]] = Counter()
+        self._visited: dict[int, tuple[weakref.ref[paddle.Tensor], int]] = {}
+        """By a tensor's identity, the tensor and its version at that time."""
+
+    @contextmanager
+    def watching(self, model: object) -> Iterator[None]:
+        owner = owner_of(model)
+        with ExitStack() as hooks:
+            if owner is not model:
+                # A method such as `model.encode` runs no hook of its own layer.
+                self._running.append(("", f"the model ({type(owner).__name__})"))
+            if isinstance(owner, Layer):
+                for name, layer in owner.named_sublayers(include_self=True):
+                    hooks.callback(layer.register_forward_pre_hook(partial(self._enter, name)).remove)
+                    hooks.callback(layer.register_forward_post_hook(self._leave).remove)
+            yield
+
+    def _enter(self, name: str, layer: Layer, args: Tree) -> None:
+        """An input that no layer has returned was computed by the calling layer's own code."""
+        kind = type(layer).__name__
+        title = f"{name!r} ({kind})" if name else f"the model ({kind})"
+        if self._running:
+            caller_name, caller_title = self._running[-1]
+            self._visit_new(args, caller_name, f"in the forward of {caller_title}, before it calls {title}")
+        self._running.append((name, title))
+
+    def _leave(self, layer: Layer, args: Tree, output: Tree) -> None:
+        name, title = self._running.pop()
+        if list(layer.children()):
+            title = f"in the forward of {title}"
+        self._visit_new(output, name, title)
+
+    def _visit_new(self, values: Tree, name: str, label: str) -> None:
+        self._calls[name, label] += 1
         for path, x in arrays_in(values):
-            if not (isinstance(x, paddle.Tensor) and x.is_dense()):
-                continue
-            reference, version = shown.get(id(x), (None, None))
-            if reference is None or reference() is not x or version != x.inplace_version:
-                shown[id(x)] = weakref.ref(x), x.inplace_version
-                visit(Spot(name, label, (calls[name, label], path)), x)
+            if isinstance(x, paddle.Tensor) and x.is_dense() and not self._was_visited(x):
+                self._visited[id(x)] = weakref.ref(x), x.inplace_version
+                self._visit(Spot(name, label, (self._calls[name, label], path)), x)
 
-    def enter(name: str, layer: Layer, args: Any) -> None:
-        title = f"{name!r} ({type(layer).__name__})" if name else f"the model ({type(layer).__name__})"
-        if running:
-            caller_name, caller_title = running[-1]
-            show(args, caller_name, f"in the forward of {caller_title}, before it calls {title}")
-        running.append((name, title))
-
-    def leave(layer: Layer, args: Any, output: Any) -> None:
-        name, title = running.pop()
-        is_leaf = next(iter(layer.children()), None) is None
-        show(output, name, title if is_leaf else f"in the forward of {title}")
-
-    owner = owner_of(model)
-    with ExitStack() as hooks:
-        if owner is not model:
-            running.append(("", f"the model ({type(owner).__name__})"))
-        if isinstance(owner, Layer):
-            for name, layer in owner.named_sublayers(include_self=True):
-                hooks.callback(layer.register_forward_pre_hook(partial(enter, name)).remove)
-                hooks.callback(layer.register_forward_post_hook(leave).remove)
-        yield
+    def _was_visited(self, x: paddle.Tensor) -> bool:
+        if id(x) not in self._visited:
+            return False
+        reference, version = self._visited[id(x)]
+        return bool(version == x.inplace_version) and reference() is x

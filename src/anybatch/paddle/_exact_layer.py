@@ -1,25 +1,29 @@
-"""`exact`: the layer that stands in for a model."""
+"""`exact`, and the layer that it returns.
+
+Trainers reach into a model for its parameters, its mode and its attributes, and test its class. So `ExactLayer` owns
+nothing but the call, and passes all else on to the model.
+"""
 
 import copy
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import Any, SupportsIndex
 
 import paddle
 from paddle.nn import Layer
 
 from anybatch._backends import PADDLE_HAS_PIR
-from anybatch._core import owner_of
+from anybatch._core import Tree, owner_of
 from anybatch._exact import traced
 
 # The hooks around a call are the wrapper's. All else is the model's own at every moment.
-_ABOUT_THE_CALL = ("_forward_pre_hooks", "_forward_post_hooks")
+_HOOK_ATTRIBUTES = ("_forward_pre_hooks", "_forward_post_hooks")
 _CHAINED = ("train", "eval", "to", "astype", "float", "float16", "bfloat16", "apply")
 _FORWARDED = ("state_dict", "set_state_dict", "set_dict", "load_dict", "parameters", "named_parameters")
 _CONTAINER_METHODS = ("__getitem__", "__setitem__", "__delitem__", "__len__", "__iter__", "__contains__")
 
 
-def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool = False) -> "Exact":
+def exact(model: Callable[..., Tree], *, strict: bool = False, with_sizes: bool = False) -> "ExactLayer":
     """Make a model give each sample of a padded batch the result that it would give that sample alone.
 
     Call the result with the model's arguments and then `sizes`. Each tensor is `[B, ...]`, padded at the end of
@@ -33,6 +37,9 @@ def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool =
         model: A layer or a function of tensors. It is not changed, and the result has its attributes.
         strict: Raise where the model would run one sample at a time, rather than warn.
         with_sizes: Return `(outputs, sizes)`, where `sizes` maps each output's path to its samples' shapes.
+
+    Returns:
+        An `ExactLayer`. Make it once and keep it, because its first call traces the model.
 
     Examples:
         >>> import paddle
@@ -56,37 +63,53 @@ def exact(model: Callable[..., Any], *, strict: bool = False, with_sizes: bool =
     return _wrap(unwrapped(model), strict, with_sizes)
 
 
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: Callable[..., Tree]) -> Callable[..., Tree]:
     """The model inside the result of `exact`, or else the model itself."""
-    return model._exact_model if isinstance(model, Exact) else model
+    return model._exact_model if isinstance(model, ExactLayer) else model
 
 
-def is_strict(model: Any) -> bool:
-    return isinstance(model, Exact) and model._exact_driver.strict
+def is_strict(model: object) -> bool:
+    return isinstance(model, ExactLayer) and model._exact_driver.strict
 
 
-def driver_for(model: Any, *, strict: bool, with_sizes: bool = False, pools: bool = True) -> traced.Exact:
+def driver_for(
+    model: Callable[..., Tree], *, strict: bool, with_sizes: bool = False, pools: bool = True
+) -> traced.Exact:
     # Paddle 2.6 cannot import this.
     from anybatch.paddle._exact import PaddleReader
 
     return traced.Exact(PaddleReader(model), strict=strict, with_sizes=with_sizes, pools=pools)
 
 
-class Exact(Layer):  # type: ignore[misc]
-    """A model that takes padded batches. Apart from the call, it is the model: attributes, methods and class."""
+class ExactLayer(Layer):  # type: ignore[misc]
+    """What `anybatch.paddle.exact` returns: a model that takes a padded batch and its sizes.
 
-    _exact_model: Any
+    Call it with the model's arguments and then `sizes`, or use `per_sample` for unpadded results. Apart from that it is
+    the model. It has the model's parameters, `state_dict` keys, mode, attributes and methods, and passes `isinstance`
+    for the model's class. Forward hooks that are registered on it run once for the whole batch. A copy or a pickle of
+    it holds the model and the options, and traces again.
+
+    Attributes:
+        fallbacks: Why samples of the last call did not run as one batch. It is empty if they all did.
+    """
+
+    _exact_model: Callable[..., Tree]
     _exact_layer: Layer
     _exact_driver: traced.Exact
 
-    def __init__(self, model: Any, strict: bool, with_sizes: bool) -> None:
+    def __init__(self, model: Callable[..., Tree], strict: bool, with_sizes: bool) -> None:
         layer = model
         if not isinstance(model, Layer):
             owner = owner_of(model)
             layer = owner if isinstance(owner, Layer) else Layer()
-        own = {name: type(value)() for name, value in vars(layer).items() if name.startswith(_ABOUT_THE_CALL)}
+        empty_hooks = {}
+        for name, value in vars(layer).items():
+            if name.startswith(_HOOK_ATTRIBUTES):
+                empty_hooks[name] = type(value)()
         driver = driver_for(model, strict=strict, with_sizes=with_sizes)
-        self.__dict__.update(own, _built=True, _exact_model=model, _exact_layer=layer, _exact_driver=driver)
+        self.__dict__.update(
+            empty_hooks, _built=True, _exact_model=model, _exact_layer=layer, _exact_driver=driver
+        )
 
     @property
     def fallbacks(self) -> tuple[str, ...]:
@@ -97,7 +120,7 @@ class Exact(Layer):  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self._exact_layer)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Tree:
         """The model's usual output for the batch."""
         _require_eager()
         driver = self._exact_driver
@@ -106,7 +129,7 @@ class Exact(Layer):  # type: ignore[misc]
             return outputs.whole(), outputs.sizes(driver.reader.kernels)
         return outputs.whole()
 
-    def per_sample(self, *args: Any, **kwargs: Any) -> list[Any]:
+    def per_sample(self, *args: object, **kwargs: object) -> list[Tree]:
         """For the same arguments, a list of what the model returns for each sample as a batch of one."""
         _require_eager()
         return self._exact_driver.per_sample(*args, **kwargs)
@@ -116,7 +139,7 @@ class Exact(Layer):  # type: ignore[misc]
             raise AttributeError(name)
         return getattr(self._exact_layer, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "forward" or name in vars(self):
             self.__dict__[name] = value
         else:
@@ -134,10 +157,10 @@ class Exact(Layer):  # type: ignore[misc]
     def __repr__(self) -> str:
         return f"exact({self._exact_model!r})"
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return _wrap, (self._exact_model, self._exact_driver.strict, self._exact_driver.with_sizes)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Exact":
+    def __deepcopy__(self, memo: dict[int, object]) -> "ExactLayer":
         driver = self._exact_driver
         return _wrap(copy.deepcopy(self._exact_model, memo), driver.strict, driver.with_sizes)
 
@@ -149,8 +172,8 @@ def _require_eager() -> None:
         )
 
 
-def _on_the_model(name: str, *, is_chained: bool = False) -> Callable[..., Any]:
-    def method(self: Exact, /, *args: Any, **kwargs: Any) -> Any:
+def _forwarding_method(name: str, *, is_chained: bool = False) -> Callable[..., Tree]:
+    def method(self: ExactLayer, /, *args: object, **kwargs: object) -> Tree:
         result = getattr(self._exact_layer, name)(*args, **kwargs)
         return self if is_chained else result
 
@@ -159,17 +182,18 @@ def _on_the_model(name: str, *, is_chained: bool = False) -> Callable[..., Any]:
 
 
 for _name in (*_CHAINED, *_FORWARDED):
-    setattr(Exact, _name, _on_the_model(_name, is_chained=_name in _CHAINED))
+    setattr(ExactLayer, _name, _forwarding_method(_name, is_chained=_name in _CHAINED))
 
 
-def _wrap(model: Any, strict: bool, with_sizes: bool) -> Exact:
-    kind: Any = type(model) if isinstance(model, Layer) else Layer
-    wrapper: Exact = _wrapper_type(kind)(model, strict, with_sizes)
+def _wrap(model: Callable[..., Tree], strict: bool, with_sizes: bool) -> ExactLayer:
+    """Stored pickles name this function, so it must keep its name, its module and its parameters."""
+    kind: type = type(model) if isinstance(model, Layer) else Layer
+    wrapper: ExactLayer = _wrapper_type(kind)(model, strict, with_sizes)
     return wrapper
 
 
 @lru_cache(maxsize=256)
 def _wrapper_type(kind: type) -> type:
-    """`Exact` with the model's container methods, which Python looks up on the class."""
-    methods = {name: _on_the_model(name) for name in _CONTAINER_METHODS if hasattr(kind, name)}
-    return type("Exact", (Exact,), methods)
+    """`ExactLayer` with the model's container methods, which Python looks up on the class."""
+    methods = {name: _forwarding_method(name) for name in _CONTAINER_METHODS if hasattr(kind, name)}
+    return type("ExactLayer", (ExactLayer,), methods)

@@ -1,13 +1,13 @@
 """`predict` for Paddle."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 import paddle
 
 from anybatch._backends import PADDLE_HAS_PIR
-from anybatch._core import InputSelector, evaluating
+from anybatch._core import Array, InputSelector, Tree, evaluating
 from anybatch._exact import prediction
 from anybatch.paddle._exact_layer import driver_for, is_strict, unwrapped
 
@@ -17,28 +17,67 @@ Results = prediction.Results
 
 @overload
 def predict(
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
     *,
     lazy: Literal[False] = False,
     with_report: Literal[False] = False,
-    **options: Any,
-) -> list[Any]: ...
+    batch_size: int = ...,
+    budget: float | None = ...,
+    inputs: InputSelector = ...,
+    buffer_size: int | None = ...,
+    progress: bool = ...,
+    keep_batch_axis: bool = ...,
+    strict: bool = ...,
+) -> list[Tree]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[True], with_report: Literal[False] = False, **options: Any
-) -> Iterator[Any]: ...
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    lazy: Literal[True],
+    with_report: Literal[False] = False,
+    batch_size: int = ...,
+    budget: float | None = ...,
+    inputs: InputSelector = ...,
+    buffer_size: int | None = ...,
+    progress: bool = ...,
+    keep_batch_axis: bool = ...,
+    strict: bool = ...,
+) -> Iterator[Tree]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[False] = False, with_report: Literal[True], **options: Any
-) -> tuple[list[Any], PredictReport]: ...
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    lazy: Literal[False] = False,
+    with_report: Literal[True],
+    batch_size: int = ...,
+    budget: float | None = ...,
+    inputs: InputSelector = ...,
+    buffer_size: int | None = ...,
+    progress: bool = ...,
+    keep_batch_axis: bool = ...,
+    strict: bool = ...,
+) -> tuple[list[Tree], PredictReport]: ...
 @overload
 def predict(
-    model: Any, samples: Any, *, lazy: Literal[True], with_report: Literal[True], **options: Any
-) -> tuple[Iterator[Any], PredictReport]: ...
-def predict(  # type: ignore[misc]
-    model: Any,
-    samples: Any,
+    model: Callable[..., Tree],
+    samples: object,
+    *,
+    lazy: Literal[True],
+    with_report: Literal[True],
+    batch_size: int = ...,
+    budget: float | None = ...,
+    inputs: InputSelector = ...,
+    buffer_size: int | None = ...,
+    progress: bool = ...,
+    keep_batch_axis: bool = ...,
+    strict: bool = ...,
+) -> tuple[Iterator[Tree], PredictReport]: ...
+def predict(
+    model: Callable[..., Tree],
+    samples: object,
     *,
     batch_size: int = 16,
     budget: float | None = None,
@@ -50,7 +89,7 @@ def predict(  # type: ignore[misc]
     strict: bool = False,
     with_report: bool = False,
 ) -> Results | tuple[Results, PredictReport]:
-    """Each sample's output, in order: `model(sample[None])` less the batch axis, but computed in batches.
+    """Each sample's output, in order: `model(sample[None])` without the batch axis, but computed in batches.
 
     On Paddle 3 the batches are padded, and run through `exact`. On Paddle 2.6 only equal shapes share a batch.
 
@@ -77,9 +116,10 @@ def predict(  # type: ignore[misc]
         >>> [result.tolist() for result in predict(lambda x: x - x.mean(1, keepdim=True), clips)]
         [[-2.0, -1.0, 0.0, 1.0, 2.0], [-0.5, 0.5], [-1.0, 0.0, 1.0]]
     """
-    model, strict = unwrapped(model), strict or is_strict(model)
+    strict = strict or is_strict(model)
+    model = unwrapped(model)
     exact = driver_for(model, strict=strict, pools=False) if PADDLE_HAS_PIR else None
-    runner = _Runner(
+    runner = _PaddleRunner(
         model, exact, batch_size=batch_size, budget=budget, keep_batch_axis=keep_batch_axis, strict=strict
     )
     return prediction.run(
@@ -93,7 +133,7 @@ def predict(  # type: ignore[misc]
     )
 
 
-class _Runner(prediction.ArrayRunner):
+class _PaddleRunner(prediction.ArrayRunner):
     framework = "paddle"
 
     @contextmanager
@@ -101,7 +141,8 @@ class _Runner(prediction.ArrayRunner):
         with evaluating(self.model), paddle.no_grad():
             yield
 
-    def to_framework(self, values: Any, dtype: str) -> Any:
+    def to_framework(self, values: Array, dtype: str) -> paddle.Tensor:
         """On Paddle's current device."""
         tensor = super().to_framework(values, dtype)
-        return tensor if paddle.get_device() == "cpu" else tensor.to(paddle.get_device())
+        device = paddle.get_device()
+        return tensor if device == "cpu" else tensor.to(device)

@@ -1,7 +1,7 @@
 """Paddle's array functions, for the kernels that all frameworks share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -27,6 +27,8 @@ _RENAMED = {
 _NARROW = (paddle.bool, paddle.uint8, paddle.int8, paddle.int16)
 # With more axes, Paddle 3.3 refuses `logsumexp` and gives `max` a wrong gradient: test_on_images[max over None].
 _MOST_REDUCED_RANK = 4
+_EXACT_IN_FLOAT64 = 2**53
+"""`paddle.full` passes its number as a float64, which would round a larger integer."""
 _HALF = (paddle.float16, paddle.bfloat16)
 
 
@@ -44,8 +46,14 @@ class PaddleArrays(traced.Arrays):
 
     def asarray(self, value: Any, dtype: DType | None = None) -> Tensor:
         if isinstance(value, paddle.Tensor):
-            return value if dtype is None or value.dtype == dtype else self.cast(value, dtype)
-        if dtype is not None and type(value) in (bool, int, float) and not 2**53 < abs(value) < np.inf:
+            if dtype is None or value.dtype == dtype:
+                return value
+            return self.cast(value, dtype)
+        if (
+            dtype is not None
+            and type(value) in (bool, int, float)
+            and not _EXACT_IN_FLOAT64 < abs(value) < np.inf
+        ):
             return paddle.full([], value, dtype)
         return paddle.to_tensor(value, dtype)
 
@@ -79,7 +87,7 @@ class PaddleArrays(traced.Arrays):
     def broadcast_to(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         if x.dtype == paddle.bool:
             return kernels.expand(x, list(shape))
-        return self._moved(kernels.expand, x, list(shape))
+        return self._move_elements(kernels.expand, x, list(shape))
 
     def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
         return kernels.concat(list(pieces), axis)
@@ -87,35 +95,36 @@ class PaddleArrays(traced.Arrays):
     def narrow(self, x: Tensor, axis: int, start: int, length: int) -> Tensor:
         return kernels.slice(x, [axis], [start], [start + length], [1], [])
 
-    def pad(self, x: Tensor, sides: Sequence[tuple[int, int]], value: Any) -> Tensor:
+    def pad(self, x: Tensor, sides: Sequence[tuple[int, int]], value: float) -> Tensor:
         amounts = []
         for before, after in sides:
             amounts += [before, after]
-        return self._moved(kernels.pad, x, amounts, value)
+        return self._move_elements(kernels.pad, x, amounts, value)
 
     def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        return self._moved(kernels.flip, x, list(axes))
+        return self._move_elements(kernels.flip, x, list(axes))
 
     def arange(self, length: int) -> Tensor:
         return paddle.to_tensor(np.arange(length))
 
     def take(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
-        return self._moved(kernels.index_select, x, index, axis)
+        return self._move_elements(kernels.index_select, x, index, axis)
 
     def take_along_axis(self, x: Tensor, index: Tensor, axis: int) -> Tensor:
         shape = list(x.shape)
         shape[axis] = index.shape[axis]
-        return self._moved(kernels.take_along_axis, x, self._stretched(index, shape), axis)
+        return self._move_elements(kernels.take_along_axis, x, self._broadcast_if_needed(index, shape), axis)
 
     def lookup(self, x: Tensor, indices: Sequence[Tensor]) -> Tensor:
-        return self._moved(kernels.gather_nd, x, kernels.stack(list(indices), -1))
+        return self._move_elements(kernels.gather_nd, x, kernels.stack(list(indices), -1))
 
-    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
-        dtype = chosen.dtype if isinstance(chosen, paddle.Tensor) else other.dtype
+    def where(self, condition: Tensor, chosen: Tensor | float, other: Tensor | float) -> Tensor:
+        tensor: Tensor = chosen if isinstance(chosen, paddle.Tensor) else other
+        dtype = tensor.dtype
         working = paddle.int32 if dtype in _NARROW else dtype
         operands = [condition, self.asarray(chosen, working), self.asarray(other, working)]
         shape = list(np.broadcast_shapes(*[tuple(x.shape) for x in operands]))
-        result = kernels.where(*[self._stretched(x, shape) for x in operands])
+        result = kernels.where(*[self._broadcast_if_needed(x, shape) for x in operands])
         return self.asarray(result, dtype)
 
     def elementwise(self, name: str, *operands: Tensor) -> Tensor:
@@ -129,22 +138,27 @@ class PaddleArrays(traced.Arrays):
         function = getattr(paddle, how)
         if x.ndim <= _MOST_REDUCED_RANK or how in ("sum", "mean"):
             return self.asarray(function(x, axis=list(axes), keepdim=keepdim), x.dtype)
+        # The reduced axes become one, and so do the others.
         shape = list(x.shape)
         kept = [axis for axis in range(x.ndim) if axis not in axes]
-        lengths = [math.prod(shape[axis] for axis in group) for group in (kept, axes)]
+        lengths = [math.prod(shape[axis] for axis in kept), math.prod(shape[axis] for axis in axes)]
         result = function(self.reshape(self.transpose(x, [*kept, *axes]), lengths), axis=[1])
         if keepdim:
             return self.reshape(result, [1 if axis in axes else length for axis, length in enumerate(shape)])
         return self.reshape(result, [shape[axis] for axis in kept])
 
     def argmax(self, x: Tensor, axis: int, largest: bool) -> Tensor:
-        return (paddle.argmax if largest else paddle.argmin)(x, axis)
+        if largest:
+            return paddle.argmax(x, axis)
+        return paddle.argmin(x, axis)
 
     def argsort(self, x: Tensor, axis: int, descending: bool) -> Tensor:
         return paddle.argsort(x, axis, descending, stable=True)
 
     def softmax(self, x: Tensor, axis: int, log: bool) -> Tensor:
-        return (kernels.log_softmax if log else kernels.softmax)(x, axis)
+        if log:
+            return kernels.log_softmax(x, axis)
+        return kernels.softmax(x, axis)
 
     def einsum(self, equation: str, factors: Sequence[Tensor]) -> Tensor:
         return paddle.einsum(equation, *factors)
@@ -155,10 +169,10 @@ class PaddleArrays(traced.Arrays):
     def stop_gradient(self, x: Tensor) -> Tensor:
         return x.detach()
 
-    def _stretched(self, x: Tensor, shape: list[int]) -> Tensor:
+    def _broadcast_if_needed(self, x: Tensor, shape: list[int]) -> Tensor:
         return x if list(x.shape) == shape else self.broadcast_to(x, shape)
 
-    def _moved(self, function: Any, x: Tensor, *arguments: Any) -> Tensor:
+    def _move_elements(self, function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
         """Call a function that only moves the elements of `x`."""
         if x.dtype in _NARROW:
             return self.cast(function(self.cast(x, paddle.int32), *arguments), x.dtype)

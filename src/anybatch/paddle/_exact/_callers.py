@@ -1,7 +1,9 @@
-"""Whose code is asking, during a trace.
+"""Whether the model or Paddle itself has called one of the methods that a trace replaces.
 
 The model must believe that it runs eagerly, and Paddle's functions must know that they build a program. Both ask in
 the same words, such as `isinstance(x, paddle.Tensor)`, so only the call stack tells them apart.
+
+The functions here count frames. Call them directly from the replacement, with no helper in between.
 """
 
 import sys
@@ -10,35 +12,54 @@ from types import CodeType, FrameType
 
 import paddle
 
+from anybatch.paddle._exact._bytecode import is_user_module
 from anybatch.paddle._exact._pir import code_of
 
 _MODELS_OF_PADDLE = ("paddle.vision.models", "paddle.audio.features")
-# It compares the lengths to no effect, and a guard on that would split the batch.
-_NEEDS_NO_SIZES = code_of(paddle.nn.functional.interpolate)
-_PAST_THE_REPLACEMENT = 3
-"""Frames: the function here, the method that calls it, and the replacement that calls that."""
+_INTERPOLATE = code_of(paddle.nn.functional.interpolate)
+_FILE_LIBRARIES = ("pathlib", "numpy", "codecs", "gzip", "zipfile", "configparser", "paddle.framework.io")
+_CALLER_DEPTH = 3
+"""The frames below the caller: the function here, the replacement, and the wrapper that `_trace` puts around that."""
 
 
-def is_the_model() -> bool:
-    """Whether the model's own code has called the replaced method that asks this."""
-    return _is_the_models(sys._getframe(_PAST_THE_REPLACEMENT))
+def called_by_model() -> bool:
+    return _runs_model_code(sys._getframe(_CALLER_DEPTH))
 
 
-def needs_no_sizes() -> bool:
-    """Whether the caller of the replaced method that asks this is better served by -1 for a ragged length."""
-    return sys._getframe(_PAST_THE_REPLACEMENT).f_code is _NEEDS_NO_SIZES
+def called_by_interpolate() -> bool:
+    """`interpolate` compares lengths to no effect, and a guard on that comparison would split the batch."""
+    return sys._getframe(_CALLER_DEPTH).f_code is _INTERPOLATE
+
+
+def model_may_use_result() -> bool:
+    """Whether the time, or a file's content, is for the model: not for `logging`, nor for a module being imported."""
+    frame: FrameType | None = sys._getframe(_CALLER_DEPTH)
+    while frame is not None and _module_of(frame).startswith(_FILE_LIBRARIES):
+        frame = frame.f_back
+    if frame is None or not is_user_module(_module_of(frame)):
+        return False
+    while frame is not None and not _module_of(frame).startswith("anybatch."):
+        if frame.f_code.co_name == "<module>":
+            return False
+        frame = frame.f_back
+    return True
 
 
 def may_pass_out() -> bool:
     """Whether the model's innermost running function passes `out=` in any call. A program ignores that argument."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and not _is_the_models(frame):
+    while frame is not None and not _runs_model_code(frame):
         frame = frame.f_back
     return frame is not None and _has_keyword_out(frame.f_code)
 
 
-def _is_the_models(frame: FrameType) -> bool:
+def _module_of(frame: FrameType) -> str:
     module: str = frame.f_globals.get("__name__", "")
+    return module
+
+
+def _runs_model_code(frame: FrameType) -> bool:
+    module = _module_of(frame)
     return module.startswith(_MODELS_OF_PADDLE) or not module.startswith(("paddle.", "anybatch."))
 
 

@@ -1,38 +1,44 @@
-"""The places other than lists and dicts in which a model's Python can keep something.
+"""Live views of the places, other than lists and dicts, in which a model's Python can keep a value.
 
-Each is a live view of what it holds. A trace may leave a value of its program there, as when the model fills a cache,
-and a plain call would fail on that value. So each can also be rid of those.
+Iterating over a view gives what the place holds at that moment, as `dict.values()` does for a dict. So `ModelState`
+can compare all places in the same way.
 """
 
 import gc
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain
 from types import CellType, MemberDescriptorType
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 
-from anybatch.paddle._exact import _pir
+from anybatch.paddle._exact._pir import Value
 
 CONTAINERS = (dict, list, tuple, set, deque)
-ABSENT = object()
+MutableContainer: TypeAlias = dict[Any, object] | list[object] | set[object] | deque[object]
 
-IsSpoilt = Callable[[Any], bool]
-"""Whether an item is or holds a value of a program."""
+ABSENT = object()
+"""Stands for the value of a variable, slot or attribute that does not exist."""
+
+MustRestore: TypeAlias = Callable[[object, object], bool]
+"""Given a place's value now and its value before a trace, whether to put the old one back."""
+
+_NESTING_SEARCHED = 4
 
 
 class Holder(ABC):
+    """A live view of one place."""
+
     @abstractmethod
-    def __iter__(self) -> Iterator[Any]: ...
+    def __iter__(self) -> Iterator[object]: ...
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    @abstractmethod
-    def clean(self, is_spoilt: IsSpoilt) -> None:
-        """Put back what was there when this was made, wherever there is now something spoilt."""
+    def restore(self, must_restore: MustRestore) -> None:  # noqa: B027
+        """Put back what the place held when this view was made, wherever `must_restore` says so."""
 
 
 class ClassAttributes(Holder):
@@ -40,35 +46,36 @@ class ClassAttributes(Holder):
         self._kind = kind
         self._before = dict(vars(kind))
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         return iter(vars(self._kind).values())
 
     def __len__(self) -> int:
         return len(vars(self._kind))
 
-    def clean(self, is_spoilt: IsSpoilt) -> None:
+    def restore(self, must_restore: MustRestore) -> None:
         for name, value in list(vars(self._kind).items()):
-            if is_spoilt(value):
-                _put_back(self._kind, name, self._before.get(name, ABSENT))
+            before = self._before.get(name, ABSENT)
+            if must_restore(value, before):
+                set_or_delete(self._kind, name, before)
 
 
 class Slots(Holder):
-    def __init__(self, item: Any) -> None:
+    def __init__(self, item: object) -> None:
         self._item = item
-        self._names = slots_of(type(item))
+        self._names = slot_names(type(item))
         self._before = list(self)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[object]:
         for name in self._names:
             try:
                 yield object.__getattribute__(self._item, name)
             except AttributeError:
                 yield ABSENT
 
-    def clean(self, is_spoilt: IsSpoilt) -> None:
+    def restore(self, must_restore: MustRestore) -> None:
         for name, value, before in zip(self._names, list(self), self._before):
-            if is_spoilt(value):
-                _put_back(self._item, name, before)
+            if must_restore(value, before):
+                set_or_delete(self._item, name, before)
 
 
 class CachedTensors(Holder):
@@ -77,17 +84,39 @@ class CachedTensors(Holder):
     def __init__(self, function: Any) -> None:
         self._function = function
 
-    def __iter__(self) -> Iterator[Any]:
-        found = {id(x): x for x in _tensors_in(gc.get_referents(self._function), depth=4)}
-        # A hit changes the cache's order.
-        return (found[identity] for identity in sorted(found))
+    def __iter__(self) -> Iterator[object]:
+        tensors = _tensors_in(gc.get_referents(self._function), _NESTING_SEARCHED)
+        by_identity = {id(tensor): tensor for tensor in tensors}
+        # Sorted, because a hit changes the cache's order.
+        return (by_identity[identity] for identity in sorted(by_identity))
 
-    def clean(self, is_spoilt: IsSpoilt) -> None:
-        if any(map(is_spoilt, self)):
+    def restore(self, must_restore: MustRestore) -> None:
+        if any(isinstance(item, Value) for item in self):
             self._function.cache_clear()
 
 
-def slots_of(kind: type) -> list[str]:
+class OtherBuffers(Holder):
+    """A layer's buffers, without some of them."""
+
+    def __init__(self, buffers: dict[str, paddle.Tensor], left_out: Collection[str]) -> None:
+        self._buffers = buffers
+        self._left_out = left_out
+
+    def __iter__(self) -> Iterator[object]:
+        return (tensor for name, tensor in self._buffers.items() if name not in self._left_out)
+
+
+class CurrentValues(Holder):
+    """What a function returns, for places such as a `ContextVar` whose values depend on the thread."""
+
+    def __init__(self, read: Callable[[], Iterable[object]]) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._read())
+
+
+def slot_names(kind: type) -> list[str]:
     names = []
     for base in kind.__mro__:
         if "__slots__" in vars(base):
@@ -95,22 +124,32 @@ def slots_of(kind: type) -> list[str]:
     return names
 
 
-def items_of(container: Any) -> Iterator[Any]:
-    return chain(container, container.values()) if isinstance(container, dict) else iter(container)
+def items_of(container: Iterable[object]) -> Iterator[object]:
+    """The items of a container. For a dict, its keys and then its values."""
+    if isinstance(container, dict):
+        return chain(container, container.values())
+    return iter(container)
 
 
-def in_cell(cell: CellType) -> Any:
+def cell_value(cell: CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
         return ABSENT
 
 
-def holds_stand_in(item: Any, known: Collection[int], depth: int = 4) -> bool:
-    """Objects that were known before are looked at in their own turn."""
-    if isinstance(item, _pir.Value):
+def set_or_delete(owner: object, name: str, value: object) -> None:
+    if value is ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+
+
+def holds_program_value(item: object, skipped: Collection[int], depth: int = _NESTING_SEARCHED) -> bool:
+    """Whether an item is or contains a value of a PIR program. It does not enter the objects with `skipped` ids."""
+    if isinstance(item, Value):
         return True
-    if id(item) in known or depth == 0:
+    if id(item) in skipped or depth == 0:
         return False
     if isinstance(item, CONTAINERS):
         parts = list(items_of(item))
@@ -118,19 +157,12 @@ def holds_stand_in(item: Any, known: Collection[int], depth: int = 4) -> bool:
         parts = list(Slots(item))
         if type(item).__dictoffset__:
             parts.extend(vars(item).values())
-    return any(holds_stand_in(part, known, depth - 1) for part in parts)
+    return any(holds_program_value(part, skipped, depth - 1) for part in parts)
 
 
-def _tensors_in(item: Any, depth: int) -> Iterator[Any]:
-    if isinstance(item, (paddle.Tensor, _pir.Value)):
+def _tensors_in(item: object, depth: int) -> Iterator[object]:
+    if isinstance(item, (paddle.Tensor, Value)):
         yield item
     elif depth and isinstance(item, CONTAINERS):
         for part in list(items_of(item)):
             yield from _tensors_in(part, depth - 1)
-
-
-def _put_back(owner: Any, name: str, value: Any) -> None:
-    if value is ABSENT:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, value)

@@ -7,40 +7,30 @@ The exceptions are attributes that the model sets before it reads them:
     self.features = x                   it gets the tensor, and each run sets the attribute to the padded batch
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import paddle
 from paddle.nn import Layer
 
-from anybatch._exact import Padding, respec, traced
+from anybatch._exact import Padding, respec
 from anybatch.paddle._exact import _pir
-from anybatch.paddle._exact._sizes import Size
-from anybatch.paddle._exact._state import Kept
-from anybatch.paddle._exact._trace import Trace, replaces
-
-Original = Callable[..., Any]
-
-_ABSENT = object()
+from anybatch.paddle._exact._holders import ABSENT
+from anybatch.paddle._exact._search import TensorAttributes
+from anybatch.paddle._exact._sizes import SymbolicSize
+from anybatch.paddle._exact._trace import Original, PaddleTrace, replaces
 
 
 @replaces(Layer, "__call__")
-def _call(trace: Trace, original: Original, layer: Layer, *args: Any, **kwargs: Any) -> Any:
+def _call(trace: PaddleTrace, original: Original, layer: Layer, *args: object, **kwargs: object) -> object:
     recorder = trace.recorder
     recorder.catch_up()
     caller = recorder.layer
-    recorder.layer = type(layer).__name__
-    if id(layer) in trace.names:
-        name = trace.names[id(layer)]
-        recorder.layer = (
-            f"{name!r} ({type(layer).__name__})" if name else f"the model ({type(layer).__name__})"
-        )
+    recorder.layer = _describe(layer, trace.layer_names.get(id(layer)))
     try:
         if isinstance(layer, paddle.DataParallel):
             recorder.stop("must see each call. Use DataParallel(exact(model))")
         for hook in _pir.hooks_of(layer):
-            # Those of weight_norm and spectral_norm are Paddle's.
+            # The hooks of weight_norm and spectral_norm are Paddle's own.
             if not type(hook).__module__.startswith("paddle."):
                 recorder.stop("has a hook, which must see real tensors")
         output = original(layer, *args, **kwargs)
@@ -50,42 +40,54 @@ def _call(trace: Trace, original: Original, layer: Layer, *args: Any, **kwargs: 
         recorder.layer = caller
 
 
+def _describe(layer: Layer, name: str | None) -> str:
+    kind = type(layer).__name__
+    if name is None:
+        return kind
+    if name == "":
+        return f"the model ({kind})"
+    return f"{name!r} ({kind})"
+
+
 @replaces(Layer, "register_forward_pre_hook", "register_forward_post_hook")
-def _add_hook(trace: Trace, original: Original, *args: Any, **kwargs: Any) -> None:
+def _add_hook(trace: PaddleTrace, original: Original, *args: object, **kwargs: object) -> None:
     """The trace would stop at the hook, before the model has removed it."""
     trace.recorder.stop("adds a hook")
 
 
 @replaces(Layer, "__getattribute__")
-def _get(trace: Trace, original: Original, layer: Layer, name: str) -> Any:
+def _get_attribute(trace: PaddleTrace, original: Original, layer: Layer, name: str) -> object:
     key = id(layer), name
-    if key in trace.attributes:
-        return trace.attributes[key]
-    if name in trace.kept.get(id(layer), ()) and name in _pir.buffers_of(layer)[0]:
-        trace.recorder.stop(f"reads the attribute {name!r}, which an earlier call has set")
+    if key in trace.attributes_set:
+        return trace.attributes_set[key]
+    if name in trace.tensor_attributes.get(id(layer), ()):
+        buffers, _ = _pir.buffers_of(layer)
+        if name in buffers:
+            trace.recorder.stop(f"reads the attribute {name!r}, which an earlier call has set")
     trace.attributes_read.add(key)
     return original(layer, name)
 
 
 @replaces(Layer, "__setattr__")
-def _set(trace: Trace, original: Original, layer: Layer, name: str, value: Any) -> None:
-    key = id(layer), name
+def _set_attribute(trace: PaddleTrace, original: Original, layer: Layer, name: str, value: object) -> None:
     if id(layer) not in trace.layers:
         original(layer, name, value)
         return
-    if _is_same(trace.attributes.get(key, vars(layer).get(name, _ABSENT)), value):
+    key = id(layer), name
+    current = trace.attributes_set.get(key, vars(layer).get(name, ABSENT))
+    if _is_same(current, value):
         return
-    was_read = key in trace.attributes_read and key not in trace.attributes
+    was_read_first = key in trace.attributes_read and key not in trace.attributes_set
     can_be_set = _is_plain(value) or _holds_sizes(value) or type(value) is _pir.Value
-    if name not in _pir.SET_BY_PADDLE and (was_read or not can_be_set):
+    if name not in _pir.SET_BY_PADDLE and (was_read_first or not can_be_set):
         trace.recorder.stop(f"sets the attribute {name!r}")
-    trace.attributes[key] = value
+    trace.attributes_set[key] = value
 
 
-def set_attributes_in_each_run(trace: Trace) -> Kept:
-    """Add the steps that set what the model has set, but for sizes. Gives the names of the tensors."""
-    kept = dict(trace.kept)
-    for (identity, name), value in trace.attributes.items():
+def set_attributes_in_each_run(trace: PaddleTrace) -> TensorAttributes:
+    """Add steps that set the attributes that the model has set, except sizes. Returns those that hold tensors."""
+    tensor_attributes = dict(trace.tensor_attributes)
+    for (identity, name), value in trace.attributes_set.items():
         if name in _pir.SET_BY_PADDLE or _holds_sizes(value):
             continue
         layer = trace.layers[identity]
@@ -95,34 +97,39 @@ def set_attributes_in_each_run(trace: Trace) -> Kept:
                 continue
             x = builder.tensor(trace.recorder.operand(value))
             if not x.shared:
-                x = builder.converted(x, respec(x.spec, padding=Padding.ZEROS, lead=int(x.shape[:1] != (1,))))
+                has_batch_axis = x.shape[:1] == (1,)
+                x = builder.converted(
+                    x, respec(x.spec, padding=Padding.ZEROS, lead=0 if has_batch_axis else 1)
+                )
             builder.step(partial(_set_tensor, layer, name), [x], [], effect=True)
-        kept[identity] = kept.get(identity, frozenset()) | {name}
-    return kept
+        tensor_attributes[identity] = tensor_attributes.get(identity, frozenset()) | {name}
+    return tensor_attributes
 
 
-def _set_plain(layer: Layer, name: str, value: Any, frame: object, tensors: object) -> list[Any]:
+def _set_plain(layer: Layer, name: str, value: object, frame: object, tensors: object) -> list[paddle.Tensor]:
     setattr(layer, name, value)
     return []
 
 
-def _set_tensor(layer: Layer, name: str, frame: object, tensors: list[traced.Tensor]) -> list[Any]:
+def _set_tensor(layer: Layer, name: str, frame: object, tensors: list[paddle.Tensor]) -> list[paddle.Tensor]:
     setattr(layer, name, tensors[0].clone())
     return []
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_plain, value))
     return type(value) in (type(None), bool, int, float, str)
 
 
-def _holds_sizes(value: Any) -> bool:
-    if issubclass(type(value), (list, tuple)):
+def _holds_sizes(value: object) -> bool:
+    if isinstance(value, (list, tuple)):
         kinds = set(map(type, value))
-        return Size in kinds and kinds <= {Size, int}
-    return type(value) is Size
+        return SymbolicSize in kinds and kinds <= {SymbolicSize, int}
+    return type(value) is SymbolicSize
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    return old is new or (type(old) is type(new) and _is_plain(old) and _is_plain(new) and old == new)
+def _is_same(old: object, new: object) -> bool:
+    if old is new:
+        return True
+    return type(old) is type(new) and _is_plain(old) and _is_plain(new) and old == new

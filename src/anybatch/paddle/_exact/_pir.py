@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
+from types import CodeType
 from typing import Any, NamedTuple
 
 import paddle
@@ -24,7 +25,8 @@ from paddle.base.dygraph.base import to_static_mode_guard
 from paddle.utils import inplace_utils
 
 Value: Any = paddle.pir.Value
-kernels: Any = paddle._C_ops
+kernels = paddle._C_ops
+"""The eager function of each operation."""
 
 SET_BY_PADDLE = ("_built", "_data_format")
 """Attributes that Paddle's layers set on their first call, to no effect on a result."""
@@ -57,44 +59,47 @@ _SIGNATURES = {
 _serials = count()
 
 
-class Parameter(NamedTuple):
+class KernelParameter(NamedTuple):
     name: str
     is_tensor: bool
     """False for an attribute, which a program may yet hold as an operand."""
 
 
 @cache
-def signature(name: str) -> tuple[Parameter, ...] | None:
+def signature(name: str) -> tuple[KernelParameter, ...] | None:
     """The parameters of an operation's eager function."""
     if name in _SIGNATURES:
-        tensors, attributes = (part.split() for part in _SIGNATURES[name].split("|"))
-        return tuple(Parameter(own, own in tensors) for own in tensors + attributes)
+        before_bar, after_bar = _SIGNATURES[name].split("|")
+        tensors = before_bar.split()
+        attributes = after_bar.split()
+        return tuple(KernelParameter(parameter, parameter in tensors) for parameter in tensors + attributes)
     names, kinds = _signature_tables()
     if name not in names or not hasattr(kernels, name):
         return None
-    return tuple(Parameter(own, bool(kind)) for own, kind in zip(names[name], kinds[name]))
+    return tuple(KernelParameter(parameter, bool(kind)) for parameter, kind in zip(names[name], kinds[name]))
 
 
 @cache
-def _signature_tables() -> tuple[Any, Any]:
+def _signature_tables() -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """The names of each operation's parameters, and their kinds. An attribute's kind is empty."""
     return core.eager.ops.get_core_ops_args_info(), core.eager.ops.get_core_ops_args_type_info()
 
 
-def writes_to_operands(operation: Any) -> bool:
+def writes_to_operands(operation: paddle.pir.Operation) -> bool:
     return bool(core.pir.get_op_inplace_info(operation))
 
 
-class Program:
+class PirProgram:
     """A program that is being built in this thread. Its values are valid for as long as it lives."""
 
     def __init__(self) -> None:
         self._program = paddle.static.Program()
         self._block = self._program.global_block()
         self._tracer = framework._dygraph_tracer()
-        self._taken = 0
+        self._operations_read = 0
 
     @contextmanager
-    def building(self, on_operand: Callable[[Any], Any]) -> Iterator[None]:
+    def building(self, on_operand: Callable[[object], object]) -> Iterator[None]:
         """Each operand passes through `on_operand` before its operation is built. That must not raise."""
         with (
             _tracer(None),
@@ -103,7 +108,7 @@ class Program:
             paddle.pir.core.static_op_arg_cast_guard(on_operand),
             warnings.catch_warnings(),
         ):
-            # They tell of what a program lacks, such as devices, and the user has asked for no program.
+            # These warnings are about what a static program lacks, such as devices. The user asked for none.
             warnings.filterwarnings("ignore", category=UserWarning, module=r"paddle\.")
             yield
 
@@ -113,29 +118,31 @@ class Program:
         with _tracer(self._tracer), to_static_mode_guard(False):
             yield
 
-    def new_operations(self) -> list[Any]:
+    def new_operations(self) -> list[paddle.pir.Operation]:
         """Those that were built since the last call."""
-        taken, self._taken = self._taken, len(self._block)
-        if self._taken - taken > 1:
-            return list(self._block.ops[taken:])
-        return [self._block.back()] if self._taken > taken else []
+        first = self._operations_read
+        self._operations_read = len(self._block)
+        if self._operations_read - first > 1:
+            return list(self._block.ops[first:])
+        return [self._block.back()] if self._operations_read > first else []
 
-    def placeholder(self, shape: Sequence[int], dtype: Any) -> Any:
+    def placeholder(self, shape: Sequence[int], dtype: paddle.dtype) -> Value:
         """A value that no operation computes. An unknown length is -1."""
-        is_read = self._taken == len(self._block)
+        has_caught_up = self._operations_read == len(self._block)
         value = kernels.data(f"anybatch_{next(_serials)}", list(shape), dtype, core.Place())
-        self._taken += is_read
-        self.outlive(value)
+        if has_caught_up:
+            self._operations_read += 1
+        self.keep_alive_with(value)
         return value
 
-    def outlive(self, value: Any) -> None:
+    def keep_alive_with(self, value: Value) -> None:
         """The model may keep a value where nothing finds it. Without its program, any use would crash the process."""
         weakref.finalize(value, id, self._program).atexit = False
 
 
 @contextmanager
-def _tracer(tracer: Any) -> Iterator[None]:
-    """Paddle's own switch also sets the tracer that new threads start with, such as those of a loader."""
+def _tracer(tracer: object) -> Iterator[None]:
+    """Paddle's parameter switch also sets the tracer that new threads start with, such as those of a loader."""
     variables = vars(framework.global_var)
     before = variables["_dygraph_tracer_"]
     variables["_dygraph_tracer_"] = tracer
@@ -147,12 +154,12 @@ def _tracer(tracer: Any) -> Iterator[None]:
         core._switch_tracer(before)
 
 
-def identity(value: Any) -> int:
+def identity(value: Value) -> int:
     """Several Python objects may stand for one value. It is 0 for an operand that was left out."""
     return int(value.hash())
 
 
-def set_shape(value: Any, shape: Sequence[int], *, like: Any) -> None:
+def set_shape(value: Value, shape: Sequence[int], *, like: Value) -> None:
     """Give a value this shape, and the dtype of `like`."""
     value.set_type(paddle.pir.create_shaped_type(like.type(), list(shape)))
 
@@ -184,25 +191,27 @@ def without_autocast() -> Iterator[None]:
         settings._amp_level = level
 
 
-def hooks_of(layer: Any) -> list[Any]:
+def hooks_of(layer: paddle.nn.Layer) -> list[object]:
     return [*layer._forward_pre_hooks.values(), *layer._forward_post_hooks.values()]
 
 
-def buffers_of(layer: Any) -> tuple[dict[str, Any], set[str]]:
+def buffers_of(layer: paddle.nn.Layer) -> tuple[dict[str, paddle.Tensor], set[str]]:
     """A layer's buffers, where any tensor that is set on it goes, and the names that `state_dict` leaves out."""
     return layer._buffers, layer._non_persistable_buffer_names_set
 
 
-def takes_batch_statistics(layer: Any) -> bool:
+def takes_batch_statistics(layer: paddle.nn.Layer) -> bool:
     if isinstance(layer, paddle.nn.BatchNorm):
         is_testing = not layer.training and not layer._trainable_statistics
         return not (is_testing or layer._use_global_stats)
     if isinstance(layer, paddle.nn.layer.norm._BatchNormBase):
-        return bool(layer.training if layer._use_global_stats is None else not layer._use_global_stats)
+        if layer._use_global_stats is None:
+            return bool(layer.training)
+        return not layer._use_global_stats
     return False
 
 
-def current_place() -> Any:
+def current_place() -> core.Place:
     """The device of new tensors."""
     return framework._current_expected_place_()
 
@@ -211,6 +220,7 @@ def is_one_of_several_ranks() -> bool:
     return bool(paddle.distributed.get_world_size() > 1)
 
 
-def code_of(function: Any) -> Any:
+def code_of(function: Callable[..., object]) -> CodeType:
     """The code inside Paddle's decorators."""
-    return inspect.unwrap(function).__code__
+    code: CodeType = inspect.unwrap(function).__code__
+    return code

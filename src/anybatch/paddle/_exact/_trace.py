@@ -1,8 +1,13 @@
 """One run of the model's Python on the values of a program, and the methods that are replaced meanwhile.
 
 `paddle.jit.to_static` would rewrite the model's source and replace its `forward`. Here the model's own code runs, and
-Paddle's classes are made to behave towards it as they do in a plain call. The replacements act only in the thread that
-traces, and are taken back when the trace ends.
+Paddle's classes are made to behave towards it as they do in an eager call. Other modules register the replacements:
+
+    @replaces(Value, "view_as")
+    def _view_as(trace, original, value, other):
+        return value.reshape(other.shape)
+
+They act only in the thread that traces, and are taken back when the trace ends.
 """
 
 import signal
@@ -10,58 +15,127 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 from anybatch._exact import traced
-from anybatch.paddle._exact._recorder import Recorder
-from anybatch.paddle._exact._sizes import Sizes
-from anybatch.paddle._exact._state import Kept, State
+from anybatch.paddle._exact._holders import ABSENT, set_or_delete
+from anybatch.paddle._exact._recorder import PirRecorder
+from anybatch.paddle._exact._search import Reachable, TensorAttributes
+from anybatch.paddle._exact._sizes import SizeFactory
 
-_MISSING = object()
+Original: TypeAlias = Callable[..., Any]
+"""The method or function that a replacement stands in for."""
+_Replacement = TypeVar("_Replacement")
+
 # Paddle builds one program at a time.
 _lock = threading.RLock()
 _local = threading.local()
-_replacements: list[tuple[Any, str, Callable[..., Any]]] = []
+_replacements: list[tuple[type | ModuleType, str, Any]] = []
 
 
-class Trace:
-    def __init__(self, builder: traced.Builder, state: State, names: dict[int, str], kept: Kept) -> None:
-        self.recorder = Recorder(builder)
-        self.sizes = Sizes(self.recorder)
-        self._variables = state.variables
-        self.layers = state.layers
-        """Those that were there before the call, by identity."""
-        self.names = names
-        self.kept = kept
-        self.attributes: dict[tuple[int, str], Any] = {}
-        """What the model has set on those layers. The layers themselves are not changed."""
+class PaddleTrace:
+    """What the replacements share while the model's Python runs.
+
+    Attributes:
+        recorder: Reads the program that the model builds.
+        sizes: Makes the objects that the model gets for ragged lengths.
+        layers: The layers that existed before the call, by identity.
+        layer_names: Their names in the model, by identity.
+        tensor_attributes: The attributes that earlier traces have found the model to set to tensors.
+        attributes_set: What the model has set on those layers, by the layer's identity and the name. The layers
+            themselves are not changed.
+        attributes_read: The same keys, for what the model has read from the layers themselves.
+    """
+
+    def __init__(
+        self,
+        builder: traced.Builder,
+        reachable: Reachable,
+        layer_names: dict[int, str],
+        tensor_attributes: TensorAttributes,
+    ) -> None:
+        self.recorder = PirRecorder(builder)
+        self.sizes = SizeFactory(self.recorder)
+        self.layers = reachable.layers
+        self.layer_names = layer_names
+        self.tensor_attributes = tensor_attributes
+        self.attributes_set: dict[tuple[int, str], object] = {}
         self.attributes_read: set[tuple[int, str]] = set()
+        self._variables = reachable.variables
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with _lock, _interrupts_held_back(), ExitStack() as undo:
-            functions = {}
-            for owner, name, method in _replacements:
-                original = _found_on(owner, name)
-                replacement = _in_a_trace(original, method)
-                undo.callback(_put_back, owner, name, vars(owner).get(name, _MISSING))
-                setattr(owner, name, replacement)
-                if isinstance(owner, ModuleType):
-                    functions[id(original)] = replacement
-            # The model's modules may have imported these by name.
-            for namespace, name in self._variables:
-                original = namespace.get(name)
-                if id(original) in functions:
-                    undo.callback(namespace.__setitem__, name, original)
-                    namespace[name] = functions[id(original)]
+        with _lock, _interrupts_deferred(), ExitStack() as undo:
+            self._install_replacements(undo)
             undo.enter_context(self.recorder.program.building(self.recorder.on_operand))
             undo.callback(setattr, _local, "trace", None)
             _local.trace = self
             yield
 
+    def _install_replacements(self, undo: ExitStack) -> None:
+        replaced_functions = {}
+        for owner, name, method in _replacements:
+            original = _look_up(owner, name)
+            wrapper = _only_in_a_trace(original, method)
+            undo.callback(set_or_delete, owner, name, vars(owner).get(name, ABSENT))
+            setattr(owner, name, wrapper)
+            if isinstance(owner, ModuleType):
+                replaced_functions[id(original)] = wrapper
+
+        # The model's modules may have imported these functions by name.
+        for namespace, name in self._variables:
+            original = namespace.get(name)
+            if id(original) in replaced_functions and isinstance(namespace, dict):
+                undo.callback(namespace.__setitem__, name, original)
+                namespace[name] = replaced_functions[id(original)]
+
+
+def current_trace() -> PaddleTrace | None:
+    """The trace that this thread is running, if any."""
+    return getattr(_local, "trace", None)
+
+
+def replaces(owner: type | ModuleType, *names: str) -> Callable[[_Replacement], _Replacement]:
+    """Register `method(trace, original, *args)` for methods of a class or functions of a module."""
+
+    def register(method: _Replacement) -> _Replacement:
+        for name in names:
+            _replacements.append((owner, name, method))
+        return method
+
+    return register
+
+
+def _look_up(owner: type | ModuleType, name: str) -> Any:
+    """An attribute as it is stored, without binding it."""
+    for base in getattr(owner, "__mro__", [owner]):
+        if name in vars(base):
+            return vars(base)[name]
+    return ABSENT
+
+
+def _only_in_a_trace(original: Any, method: Any) -> Any:
+    """A function that calls `method` in the tracing thread, and `original` everywhere else."""
+    if isinstance(method, classmethod):
+
+        def unbound(kind: type, *args: object, **kwargs: object) -> object:
+            return original.__get__(None, kind)(*args, **kwargs)
+
+        return classmethod(_only_in_a_trace(unbound, method.__func__))
+
+    def wrapper(*args: object, **kwargs: object) -> object:
+        trace: PaddleTrace | None = getattr(_local, "trace", None)
+        if trace is not None and not trace.recorder.is_paused:
+            return method(trace, original, *args, **kwargs)
+        if original is ABSENT:
+            raise TypeError("A value of a program does not support this.")
+        return original(*args, **kwargs)
+
+    return wrapper
+
 
 @contextmanager
-def _interrupts_held_back() -> Iterator[None]:
+def _interrupts_deferred() -> Iterator[None]:
     """Ctrl-C takes effect when the trace ends, or when it is pressed again.
 
     Paddle 3.3 calls Python from C++ for each operation that it builds, and crashes if that raises.
@@ -70,62 +144,19 @@ def _interrupts_held_back() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
-    held: list[FrameType | None] = []
+    deferred: list[FrameType | None] = []
 
-    def hold(number: int, frame: FrameType | None) -> None:
-        if held:
-            held.clear()
+    def defer(number: int, frame: FrameType | None) -> None:
+        if deferred:
+            deferred.clear()
             handler(number, frame)
         else:
-            held.append(frame)
+            deferred.append(frame)
 
-    signal.signal(signal.SIGINT, hold)
+    signal.signal(signal.SIGINT, defer)
     try:
         yield
     finally:
         signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(signal.SIGINT, held.pop())
-
-
-def replaces(owner: Any, *names: str) -> Callable[[Any], Any]:
-    """Register `method(trace, original, *args)` for methods of a class or functions of a module."""
-
-    def register(method: Any) -> Any:
-        _replacements.extend((owner, name, method) for name in names)
-        return method
-
-    return register
-
-
-def _found_on(owner: Any, name: str) -> Any:
-    for base in getattr(owner, "__mro__", [owner]):
-        if name in vars(base):
-            return vars(base)[name]
-    return _MISSING
-
-
-def _put_back(owner: Any, name: str, original: Any) -> None:
-    if original is _MISSING:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, original)
-
-
-def _in_a_trace(original: Any, method: Any) -> Any:
-    if isinstance(method, classmethod):
-
-        def on_class(kind: type, *args: Any, **kwargs: Any) -> Any:
-            return original.__get__(None, kind)(*args, **kwargs)
-
-        return classmethod(_in_a_trace(on_class, method.__func__))
-
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        trace: Trace | None = getattr(_local, "trace", None)
-        if trace is not None and not trace.recorder.is_paused:
-            return method(trace, original, *args, **kwargs)
-        if original is _MISSING:
-            raise TypeError("A value of a program does not support this.")
-        return original(*args, **kwargs)
-
-    return replacement
+        if deferred:
+            handler(signal.SIGINT, deferred.pop())

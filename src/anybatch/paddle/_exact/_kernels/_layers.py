@@ -1,4 +1,4 @@
-"""Convolution, pooling, normalisation and recurrence, by Paddle's own functions."""
+"""Convolution, pooling, normalisation and recurrence, by Paddle's tensor functions."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,12 @@ import paddle.nn.functional as F
 
 from anybatch._exact import traced
 from anybatch.paddle._exact._kernels._copying import CopyingKernels
-from anybatch.paddle._exact._kernels._padding import Region
+from anybatch.paddle._exact._kernels._padding import HostRegion
 from anybatch.paddle._exact._pir import kernels
 
 Tensor = traced.Tensor
+
+_POOLS = {2: (kernels.pool2d, "NCHW"), 3: (kernels.pool3d, "NCDHW")}
 
 
 def convolved(
@@ -37,14 +39,14 @@ def pooled(
     exclusive: bool = True,
     adaptive: bool = False,
 ) -> Tensor:
-    function, layout = (kernels.pool2d, "NCHW") if len(window) == 2 else (kernels.pool3d, "NCDHW")
+    function, layout = _POOLS[len(window)]
     sliding = list(window), list(strides), list(padding)
     return function(x, *sliding, ceil_mode, exclusive, layout, kind, False, adaptive, "EXPLICIT")
 
 
-class LayerKernels(CopyingKernels):
+class PaddleLayerKernels(CopyingKernels):
     def convolve(self, x: Tensor, weight: Tensor, bias: None, groups: int, options: dict[str, Any]) -> Tensor:
-        """It is transposed if the options include `output_padding`. Paddle adds a bias in a step of its own."""
+        """It is transposed if the options include `output_padding`. Paddle adds a bias in a step of its tensor."""
         if x.ndim > weight.ndim:
             return self.folded(self.convolve, x, weight, bias, groups, options)
         if "output_padding" not in options:
@@ -55,7 +57,7 @@ class LayerKernels(CopyingKernels):
     def convolve_each(
         self, x: Tensor, weights: Tensor, biases: None, groups: int, options: dict[str, Any]
     ) -> Tensor:
-        """Each sample with its own weights. The samples become groups of channels in one convolution."""
+        """Each sample with its tensor weights. The samples become groups of channels in one convolution."""
         rows = x.shape[0]
         side_by_side = self.moved_axis(x, 0, 1).flatten(1, 2)
         y = self.convolve(side_by_side, weights.flatten(0, 1), None, groups * rows, options)
@@ -69,7 +71,8 @@ class LayerKernels(CopyingKernels):
 
     def close_rows(self, x: Tensor, widths: Tensor, padded_width: int, length: int) -> Tensor:
         """The last axis is a flattened grid. Drop the padding at the end of each of its rows."""
-        place, width = self.line(length), self.column(widths, 2)
+        place = self.line(length)
+        width = self.column(widths, 2)
         return self.take(x, x.ndim - 1, place // width * padded_width + place % width)
 
     def pool_maxima(
@@ -96,12 +99,16 @@ class LayerKernels(CopyingKernels):
         return self.pool(x, "avg", window, strides, padding, ceil_mode, not count_padding)
 
     def pool_to_size(self, x: Tensor, wanted: Sequence[int], average: bool) -> Tensor:
-        ones, zeros = [1] * len(wanted), [0] * len(wanted)
         if not average:
             # Paddle's pooling has no gradient for adaptive maxima unless it keeps their indices.
             function = F.adaptive_max_pool2d if len(wanted) == 2 else F.adaptive_max_pool3d
-            return self.folded(function, x, wanted) if x.ndim > len(wanted) + 2 else function(x, wanted)
-        return self.pool(x, "avg", wanted, ones, zeros, False, True, True)
+            if x.ndim > len(wanted) + 2:
+                return self.folded(function, x, wanted)
+            return function(x, wanted)
+        strides = [1] * len(wanted)
+        padding = [0] * len(wanted)
+        ceil_mode, exclusive, adaptive = False, True, True
+        return self.pool(x, "avg", wanted, strides, padding, ceil_mode, exclusive, adaptive)
 
     def pool(self, x: Tensor, kind: str, window: Sequence[int], *options: Any) -> Tensor:
         if x.ndim > len(window) + 2:
@@ -117,7 +124,10 @@ class LayerKernels(CopyingKernels):
         eps: float,
         centre: bool,
     ) -> Tensor:
-        weight, bias = (own if own is None or own.ndim == 1 else own.flatten() for own in (weight, bias))
+        if weight is not None and weight.ndim != 1:
+            weight = weight.flatten()
+        if bias is not None and bias.ndim != 1:
+            bias = bias.flatten()
         return kernels.layer_norm(x, weight, bias, eps, x.ndim - len(last))
 
     def normalise_groups(
@@ -148,7 +158,7 @@ class LayerKernels(CopyingKernels):
 
     def normalise_pooled(
         self,
-        parts: Sequence[tuple[Tensor, Region | None]],
+        parts: Sequence[tuple[Tensor, HostRegion | None]],
         mean: Tensor,
         variance: Tensor,
         weight: Tensor | None,
@@ -158,7 +168,7 @@ class LayerKernels(CopyingKernels):
         *,
         frame: traced.RunFrame,
     ) -> list[Tensor]:
-        """Paddle's own function on the real elements, laid end to end. The result has zeros in its padding."""
+        """Paddle's tensor function on the real elements, laid end to end. The result has zeros in its padding."""
         ((x, where),) = parts
 
         def train(x: Tensor) -> Tensor:
@@ -172,7 +182,7 @@ class LayerKernels(CopyingKernels):
 
     def recur(
         self,
-        function: Any,
+        function: object,
         x: Tensor,
         states: list[Tensor],
         weights: list[Tensor],
@@ -186,18 +196,20 @@ class LayerKernels(CopyingKernels):
         A last state of integers holds the lengths that the model itself gives.
         """
         rows, _, sequences, _ = x.shape
-        given = [] if states[-1].is_floating_point() else [states[-1]]
-        states = states[: len(states) - len(given)]
+        given_lengths = []
+        if not states[-1].is_floating_point():
+            given_lengths = states[-1:]
+            states = states[:-1]
         lengths = None
         if key is not None and min(frame.lengths(key)) < x.shape[1]:
             lengths = paddle.to_tensor(np.repeat(frame.lengths(key), sequences).astype(np.int32))
-        for limits in given:
+        for limits in given_lengths:
             limits = self.cast(limits.flatten(), paddle.int32)
             lengths = limits if lengths is None else paddle.minimum(lengths, limits)
-        x, *states = (self.moved_axis(own, 0, 1).flatten(1, 2) for own in (x, *states))
+        x, *states = (self.moved_axis(tensor, 0, 1).flatten(1, 2) for tensor in (x, *states))
         dropout_state, options = settings
         output, _, last = kernels.rnn(x, states, weights, lengths, dropout_state, *options)
         results = []
-        for own in (output, *last):
-            results.append(self.moved_axis(own.reshape([own.shape[0], rows, sequences, -1]), 1, 0))
-        return results + given
+        for tensor in (output, *last):
+            results.append(self.moved_axis(tensor.reshape([tensor.shape[0], rows, sequences, -1]), 1, 0))
+        return results + given_lengths

@@ -10,7 +10,7 @@ into the tensor's memory, and touches nothing but the padding:
 Autograd does not see that write. A hook does the same to the gradient.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial, reduce
 from itertools import groupby
 from typing import Any
@@ -30,7 +30,7 @@ _IN_NUMPY = {
 }
 
 
-class Region:
+class HostRegion:
     """The real elements of tensors that are ragged along `axes`. Each form is made when it is first needed."""
 
     def __init__(self, rank: int, axes: Sequence[int], sizes: list[list[int]], padded: Sequence[int]) -> None:
@@ -39,8 +39,8 @@ class Region:
         self.sizes = sizes
         """For each axis, every sample's length."""
         self.padded = padded
-        self.made: dict[Any, Any] = {}
-        """What kernels have worked out from it, for the next that needs the same."""
+        self.cache: dict[Hashable, Any] = {}
+        """What a kernel has computed from this region, for the next kernel that needs the same."""
 
     @cached_property
     def mask(self) -> Array:
@@ -64,32 +64,35 @@ class Region:
             for size, equal in groupby(sizes):
                 end = first + len(list(equal))
                 if size < length:
-                    indices.append((slice(first, end), *[slice(None)] * (axis - 1), slice(size, None)))
+                    between = [slice(None)] * (axis - 1)
+                    indices.append((slice(first, end), *between, slice(size, None)))
                 first = end
         return indices
 
 
-def is_in_reach(x: Tensor) -> bool:
+def numpy_can_view(x: Tensor) -> bool:
     """Whether NumPy can work on this tensor's memory."""
     return x.dtype in _IN_NUMPY and x.place.is_cpu_place() and 0 not in x.shape
 
 
-class _Memory:
+class _ArrayInterface:
     """DLPack would give a view that cannot be written to, before Paddle 3.3 or NumPy 2.1."""
 
     def __init__(self, x: Tensor) -> None:
         self._owner = x
-        address = x.data_ptr(), False
+        is_read_only = False
+        address = x.data_ptr(), is_read_only
         self.__array_interface__ = {"shape": tuple(x.shape), "typestr": _IN_NUMPY[x.dtype], "data": address}
         if not x.is_contiguous():
             self.__array_interface__["strides"] = tuple(step * x.element_size() for step in x.get_strides())
 
 
-def memory_of(x: Tensor) -> Array:
-    return np.asarray(_Memory(x))
+def numpy_view(x: Tensor) -> Array:
+    """A writable array on the tensor's own memory."""
+    return np.asarray(_ArrayInterface(x))
 
 
-class PaddingKernels(traced.Kernels):
+class PaddlePaddingKernels(traced.Kernels):
     def region(
         self,
         rank: int,
@@ -100,32 +103,32 @@ class PaddingKernels(traced.Kernels):
         keys: tuple[int, ...],
         device: object,
     ) -> Any:
-        return Region(rank, axes, [frame.lengths(key) for key in keys], lengths)
+        return HostRegion(rank, axes, [frame.lengths(key) for key in keys], lengths)
 
-    def fill(self, x: Tensor, where: Any, value: Any, spare: bool) -> Tensor:
+    def fill(self, x: Tensor, where: Any, value: float, spare: bool) -> Tensor:
         if not where.padding:
             return x
-        if not is_in_reach(x):
+        if not numpy_can_view(x):
             return super().fill(x, where, value, spare)
         # The step that made a spare tensor may have kept it for its backward pass.
         if not (spare and x.stop_gradient and x.is_contiguous()):
             x = self.copy(x)
-        return self._overwritten(x, where, value)
+        return self._overwrite_padding(x, where, value)
 
     def zero_in_place(self, x: Tensor, where: Any) -> Tensor:
-        if where.padding and is_in_reach(x) and x.is_contiguous():
-            return self._overwritten(x, where, 0)
+        if where.padding and numpy_can_view(x) and x.is_contiguous():
+            return self._overwrite_padding(x, where, 0)
         return self.fill(x, where, 0, spare=False)
 
-    def _overwritten(self, x: Tensor, where: Region, value: Any) -> Tensor:
-        memory = memory_of(x)
+    def _overwrite_padding(self, x: Tensor, where: HostRegion, value: float) -> Tensor:
+        memory = numpy_view(x)
         for index in where.padding:
             memory[index] = value
         if not x.stop_gradient:
-            x.register_hook(partial(self._without_padding, where))
+            x.register_hook(partial(self._zero_gradient_padding, where))
         return x
 
-    def _without_padding(self, where: Region, gradient: Tensor) -> Tensor:
+    def _zero_gradient_padding(self, where: HostRegion, gradient: Tensor) -> Tensor:
         """Other tensors may share this gradient's memory, but then they too need no gradient in this padding."""
         if gradient is None:
             return None
@@ -133,11 +136,11 @@ class PaddingKernels(traced.Kernels):
 
     def copy(self, x: Tensor) -> Tensor:
         """A tensor with its own memory, and its own memory for its gradient."""
-        if x.is_contiguous() or not (x.stop_gradient and is_in_reach(x)):
+        if x.is_contiguous() or not (x.stop_gradient and numpy_can_view(x)):
             return kernels.assign(x)
         # NumPy copies a transposed tensor several times faster.
         result = create_paddle_tensor(paddle.empty, x.shape, dtype=x.dtype, like=x)
-        memory_of(result)[...] = memory_of(x)
+        numpy_view(result)[...] = numpy_view(x)
         return result
 
     def writable(self, x: Tensor, spare: bool) -> Tensor:
@@ -147,7 +150,9 @@ class PaddingKernels(traced.Kernels):
     def convert(
         self, x: Tensor, device: object, dtype: traced.DType, copies: bool = False, layout: object = None
     ) -> Tensor:
-        return self.copy(x) if copies and x.dtype == dtype else self.cast(x, dtype)
+        if copies and x.dtype == dtype:
+            return self.copy(x)
+        return self.cast(x, dtype)
 
     def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self.arrays.flip(x, axes) if axes else self.copy(x)
@@ -168,7 +173,7 @@ class PaddingKernels(traced.Kernels):
 
     def lines(
         self,
-        function: Any,
+        function: Callable[..., Tensor],
         arguments: Sequence[Any],
         varies: Sequence[bool],
         frame: traced.RunFrame,

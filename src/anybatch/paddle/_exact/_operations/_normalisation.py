@@ -2,12 +2,12 @@
 
 from anybatch._exact import Declined, rules
 from anybatch.paddle._exact._operations._shapes import channels_first, in_layout
-from anybatch.paddle._exact._operations._table import Builder, Operand, Operation, reads, require
+from anybatch.paddle._exact._operations._table import Builder, Operand, PirOperation, reads, require
 from anybatch.paddle._exact._pir import is_one_of_several_ranks
 
 
 @reads("batch_norm batch_norm_ sync_batch_norm_", shared_too=True)
-def batch_norm(builder: Builder, operation: Operation) -> Operand:
+def batch_norm(builder: Builder, operation: PirOperation) -> Operand:
     layout = operation["data_format"]
     is_testing = operation["is_test"] and not operation["trainable_statistics"]
     training = not (is_testing or operation["use_global_stats"])
@@ -27,19 +27,19 @@ def batch_norm(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("layer_norm")
-def layer_norm(builder: Builder, operation: Operation) -> Operand:
+def layer_norm(builder: Builder, operation: PirOperation) -> Operand:
     x = operation["x"]
     last = x.shape[operation["begin_norm_axis"] :]
     weights = operation["scale"], operation["bias"]
-    require(len(last) == 1 or all(own is None or own.shared for own in weights))
-    if any(own is not None for own in weights):
+    require(len(last) == 1 or all(weight is None or weight.shared for weight in weights))
+    if any(weight is not None for weight in weights):
         # Paddle's weights are flat, so they do not say how long each of the axes is.
         last = [builder.guards.example(length) for length in last]
     return builder.apply(rules.layer_norm, x, last, *weights, eps=operation["epsilon"])
 
 
 @reads("group_norm instance_norm")
-def group_norm(builder: Builder, operation: Operation) -> Operand:
+def group_norm(builder: Builder, operation: PirOperation) -> Operand:
     layout = operation.arguments.get("data_format", "NCHW")
     x = channels_first(builder, operation["x"], layout)
     require(x.rank > 2 or operation.name == "group_norm")

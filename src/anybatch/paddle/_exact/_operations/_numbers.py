@@ -1,4 +1,4 @@
-"""Operations on small tensors that sizes and constants decide, which are worked out as formulas.
+"""Operations on small tensors that sizes and constants decide, which are evaluated as formulas.
 
     paddle.shape(x)[2:] // 2        [h // 2, w // 2]
 
@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 import paddle
 
-from anybatch._core import dtype_name
+from anybatch._core import Array, dtype_name
 from anybatch._exact import Expr, apply, product, traced
 from anybatch.paddle._exact._arrays import category_of
-from anybatch.paddle._exact._operations._replay import replay_of
-from anybatch.paddle._exact._operations._table import Known, Operand, Operation, Tensor
+from anybatch.paddle._exact._operations._eager_call import eager_call_of
+from anybatch.paddle._exact._operations._table import Known, Operand, PirOperation, Tensor
 
-FEW = 16
+MOST_KNOWN_ELEMENTS = 16
 """The most elements of a tensor that is kept as numbers."""
 
 _POLYNOMIAL = {
@@ -42,11 +42,11 @@ class _OnNumbers:
     function: Callable[..., Tensor]
     dtypes: tuple[traced.DType, ...]
 
-    def __call__(self, *numbers: Any) -> Any:
+    def __call__(self, *numbers: Array) -> Array:
         tensors = []
         for array, dtype in zip(np.broadcast_arrays(*numbers), self.dtypes):
             tensors.append(paddle.to_tensor(array.astype(dtype_name(dtype)), place="cpu"))
-        result = self.function(*tensors).numpy()
+        result: Array = self.function(*tensors).numpy()
         return result.astype(np.float64 if result.dtype.kind == "f" else np.int64)
 
 
@@ -66,18 +66,20 @@ def on_each_number(
     name: str, function: Callable[..., Tensor], operands: Sequence[Any], dtype: traced.DType
 ) -> Known:
     """A function on single elements of known tensors."""
-    is_whole = all(category_of(own) == "int" for own in (dtype, *(x.dtype for x in operands)))
+    operand_dtypes = tuple(x.dtype for x in operands)
+    is_whole = all(category_of(each) == "int" for each in (dtype, *operand_dtypes))
     if is_whole and name in _POLYNOMIAL:
-        each = _POLYNOMIAL[name]
+        compute = _POLYNOMIAL[name]
     else:
-        formula = _on_numbers(function, tuple(x.dtype for x in operands))
+        formula = _on_numbers(function, operand_dtypes)
 
-        def each(*numbers: Any) -> Any:
-            own = map(traced.for_one_sample, numbers)
-            return apply(formula, *own, real=category_of(dtype) == "float")
+        def compute(*numbers: Any) -> Any:
+            per_sample = map(traced.for_one_sample, numbers)
+            return apply(formula, *per_sample, real=category_of(dtype) == "float")
 
     columns = np.broadcast_arrays(*[x.numbers for x in operands])
-    numbers = [each(*row) for row in zip(*[column.ravel().tolist() for column in columns])]
+    rows = zip(*[column.ravel().tolist() for column in columns])
+    numbers = [compute(*row) for row in rows]
     return known(numbers, columns[0].shape, dtype)
 
 
@@ -87,7 +89,7 @@ def known(numbers: Sequence[Any], shape: Sequence[int], dtype: traced.DType) -> 
     return Known(np.array(typed, object).reshape(shape), dtype)
 
 
-def worked_out(operation: Operation) -> Any:
+def evaluate_symbolically(operation: PirOperation) -> Known | list[Known] | None:
     """The result of an operation that only moves or counts known numbers. None for any other."""
     if operation.name in ("shape", "shape64"):
         return Known(traced.shape_numbers(operation["input"]), operation.dtype)
@@ -100,12 +102,12 @@ def worked_out(operation: Operation) -> Any:
     others = [x for x in operation.arguments.values() if isinstance(x, Operand) and x is not data]
     if not are_known(pieces + others) or not all(x.shared for x in others):
         return None
-    return _moved(operation, pieces)
+    return _move_numbers(operation, pieces)
 
 
-def _moved(operation: Operation, pieces: Sequence[Known]) -> Any:
-    """Paddle moves the numbers' positions."""
-    function, operands = replay_of(operation)
+def _move_numbers(operation: PirOperation, pieces: Sequence[Known]) -> Known | list[Known]:
+    """Run the operation on the positions of the numbers, and pick the numbers by its result."""
+    function, operands = eager_call_of(operation)
     numbers: list[Any] = []
     tensors = []
     for index, x in enumerate(operands):
@@ -121,4 +123,6 @@ def _moved(operation: Operation, pieces: Sequence[Known]) -> Any:
         return known(chosen, list(places.shape), pieces[0].dtype)
 
     moved = function(*tensors)
-    return [picked(part) for part in moved] if isinstance(moved, list) else picked(moved)
+    if isinstance(moved, list):
+        return [picked(part) for part in moved]
+    return picked(moved)

@@ -3,30 +3,29 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import paddle
 
 from anybatch._exact import Expr, rules, traced
 from anybatch.paddle._exact._arrays import PaddleArrays, category_of
+from anybatch.paddle._exact._operations._eager_call import EagerCall, eager_call_of
 from anybatch.paddle._exact._operations._numbers import are_known, can_be_known, known, on_each_number
-from anybatch.paddle._exact._operations._replay import Replay, replay_of
 from anybatch.paddle._exact._operations._table import (
     Builder,
     Known,
     Operand,
-    Operation,
+    PirOperation,
     Tensor,
     reads,
     require,
 )
 from anybatch.paddle._exact._pir import kernels
 
-_OF_ONE = """abs acos acosh asin asinh atan atanh bitwise_not ceil celu cos cosh digamma elu erf erfinv exp expm1 floor
+_UNARY = """abs acos acosh asin asinh atan atanh bitwise_not ceil celu cos cosh digamma elu erf erfinv exp expm1 floor
     gelu hardshrink hardsigmoid hardswish hardtanh isfinite isinf isnan leaky_relu lgamma log log10 log1p log2
     logical_not logit logsigmoid mish pow reciprocal relu relu6 round rsqrt selu sigmoid sign silu sin sinh softplus
     softshrink softsign sqrt square stanh swish tan tanh tanh_shrink thresholded_relu trunc"""
-_OF_SEVERAL = """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide
+_N_ARY = """add atan2 bitwise_and bitwise_left_shift bitwise_or bitwise_right_shift bitwise_xor copysign divide
     elementwise_pow equal floor_divide fmax fmin greater_equal greater_than heaviside lerp less_equal less_than
     logical_and logical_or logical_xor maximum minimum multiply not_equal remainder subtract"""
 _NEUTRAL_NAMES = {"elementwise_pow": "pow", "swish": "silu"}
@@ -40,7 +39,7 @@ def pointwise(
     function: Callable[..., Tensor],
     operands: Sequence[Operand],
     dtype: traced.DType,
-    numbers: Sequence[Any] = (),
+    numbers: Sequence[object] = (),
 ) -> Operand:
     """`function(*tensors)`, which computes with these plain numbers too."""
     if are_known(operands) and can_be_known(dtype):
@@ -55,9 +54,9 @@ def pointwise(
     return builder.pointwise(traits, function, operands, dtype)
 
 
-@reads(f"{_OF_ONE} {_OF_SEVERAL}", shared_too=True)
-def on_elements(builder: Builder, operation: Operation) -> Operand:
-    function, operands = replay_of(operation)
+@reads(f"{_UNARY} {_N_ARY}", shared_too=True)
+def on_elements(builder: Builder, operation: PirOperation) -> Operand:
+    function, operands = eager_call_of(operation)
     numbers = [argument for argument in function.arguments if isinstance(argument, (int, float))]
     return pointwise(builder, operation.name, function, operands, operation.dtype, numbers)
 
@@ -81,44 +80,49 @@ class _Conversion:
 
 
 @reads("cast", shared_too=True)
-def cast(builder: Builder, operation: Operation) -> Operand:
+def cast(builder: Builder, operation: PirOperation) -> Operand:
     return converted(builder, operation["x"], operation.dtype)
 
 
 @reads("assign share_data_", shared_too=True)
-def same_elements(builder: Builder, operation: Operation) -> Operand:
+def same_elements(builder: Builder, operation: PirOperation) -> Operand:
     """No step writes to its operands, so a copy may be the tensor itself."""
     x: Operand = operation["x"]
     return x
 
 
 @reads("memcpy", shared_too=True)
-def to_device(builder: Builder, operation: Operation) -> Operand:
+def to_device(builder: Builder, operation: PirOperation) -> Operand:
     """Every step runs on the current device, so no tensor may leave it."""
-    require((operation["dst_place_type"] == 0) == (paddle.get_device() == "cpu"))
+    goes_to_cpu = operation["dst_place_type"] == 0
+    require(goes_to_cpu == (paddle.get_device() == "cpu"))
     return same_elements(builder, operation)
 
 
 @reads("scale", shared_too=True)
-def scale(builder: Builder, operation: Operation) -> Operand:
-    x, factor, bias = operation["x"], operation["scale"], operation["bias"]
+def scale(builder: Builder, operation: PirOperation) -> Operand:
+    x = operation["x"]
+    factor = operation["scale"]
+    bias = operation["bias"]
     if not (isinstance(factor, Known) and factor.shared):
         require(bias == 0)
         return binary(builder, "multiply", x, factor)
     numbers = [operation.constant("scale"), bias]
-    if isinstance(x, Known) and category_of(x.dtype) == "int" and all(own % 1 == 0 for own in numbers):
-        whole, added = int(numbers[0]), int(bias)
-        added *= 1 if operation["bias_after_scale"] else whole
+    if isinstance(x, Known) and category_of(x.dtype) == "int" and all(number % 1 == 0 for number in numbers):
+        whole = int(numbers[0])
+        added = int(bias)
+        if not operation["bias_after_scale"]:
+            added *= whole
         return known([number * whole + added for number in x.numbers.flat], x.shape, x.dtype)
-    return pointwise(builder, "scale", replay_of(operation)[0], [x], operation.dtype, numbers)
+    return pointwise(builder, "scale", eager_call_of(operation)[0], [x], operation.dtype, numbers)
 
 
 @reads("clip", shared_too=True)
-def clip(builder: Builder, operation: Operation) -> Operand:
+def clip(builder: Builder, operation: PirOperation) -> Operand:
     x: Operand = operation["x"]
     limits = [operation["min"], operation["max"]]
     if all(isinstance(limit, Known) and limit.shared for limit in limits):
-        return pointwise(builder, "clip", replay_of(operation)[0], [x], operation.dtype)
+        return pointwise(builder, "clip", eager_call_of(operation)[0], [x], operation.dtype)
     for name, limit in zip(("maximum", "minimum"), limits):
         if isinstance(limit, Known):
             limit = Known(limit.numbers.item(), limit.dtype)
@@ -134,7 +138,7 @@ def binary(builder: Builder, name: str, x: Operand, y: Operand) -> Operand:
 def scaled(builder: Builder, x: Operand, factor: float) -> Operand:
     if factor == 1:
         return x
-    return pointwise(builder, "scale", lambda own: own * factor, [x], x.dtype, [factor])
+    return pointwise(builder, "scale", lambda tensor: tensor * factor, [x], x.dtype, [factor])
 
 
 def detached(builder: Builder, x: Operand) -> Operand:
@@ -145,7 +149,7 @@ def detached(builder: Builder, x: Operand) -> Operand:
     return builder.apply(rules.alias, x, function=builder.arrays.stop_gradient)
 
 
-def chosen(builder: Builder, condition: Operand, x: Operand, y: Operand) -> Operand:
+def select_where(builder: Builder, condition: Operand, x: Operand, y: Operand) -> Operand:
     return pointwise(builder, "where", _where, [condition, x, y], x.dtype)
 
 
@@ -153,19 +157,19 @@ _where = PaddleArrays().where
 
 
 @reads("where", shared_too=True)
-def where(builder: Builder, operation: Operation) -> Operand:
-    return chosen(builder, operation["condition"], operation["x"], operation["y"])
+def where(builder: Builder, operation: PirOperation) -> Operand:
+    return select_where(builder, operation["condition"], operation["x"], operation["y"])
 
 
 @reads("masked_fill", shared_too=True)
-def masked_fill(builder: Builder, operation: Operation) -> Operand:
+def masked_fill(builder: Builder, operation: PirOperation) -> Operand:
     x = operation["x"]
     mask = converted(builder, operation["mask"], paddle.bool)
-    return chosen(builder, mask, converted(builder, operation["value"], x.dtype), x)
+    return select_where(builder, mask, converted(builder, operation["value"], x.dtype), x)
 
 
 @reads("add_n", shared_too=True)
-def add_all(builder: Builder, operation: Operation) -> Operand:
+def add_all(builder: Builder, operation: PirOperation) -> Operand:
     total: Operand = operation["inputs"][0]
     for x in operation["inputs"][1:]:
         total = binary(builder, "add", total, x)
@@ -173,11 +177,14 @@ def add_all(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("prelu")
-def prelu(builder: Builder, operation: Operation) -> Operand:
-    x, slopes = builder.tensor(operation["x"]), builder.tensor(operation["alpha"])
+def prelu(builder: Builder, operation: PirOperation) -> Operand:
+    x = builder.tensor(operation["x"])
+    slopes = builder.tensor(operation["alpha"])
     require(operation["mode"] != "element")
     if operation["mode"] == "channel" and operation["data_format"] == "NHWC":
-        return builder.pointwise("prelu", lambda own, slope: _where(own > 0, own, own * slope), [x, slopes])
+        return builder.pointwise(
+            "prelu", lambda tensor, slope: _where(tensor > 0, tensor, tensor * slope), [x, slopes]
+        )
     function = partial(_prelu, mode=operation["mode"])
     return builder.apply(rules.prelu, x, slopes, function=function)
 
@@ -187,28 +194,28 @@ def _prelu(x: Tensor, slopes: Tensor, mode: str) -> Tensor:
 
 
 @reads("dropout", shared_too=True)
-def dropout(builder: Builder, operation: Operation) -> Operand:
+def dropout(builder: Builder, operation: PirOperation) -> Operand:
     x: Operand = operation["x"]
     rate = operation.constant("p")
     if operation["is_test"] or rate == 0:
         return x if operation["mode"] == "upscale_in_train" else scaled(builder, x, 1 - rate)
     require(not operation["fix_seed"])
-    function, _ = replay_of(operation)
+    function, _ = eager_call_of(operation)
     traits = rules.Elementwise(keeps_zeros=True)
     return builder.apply(rules.pointwise, [x], {}, traits, function=partial(_first_result, function))
 
 
-def _first_result(function: Replay, x: Tensor) -> Tensor:
+def _first_result(function: EagerCall, x: Tensor) -> Tensor:
     return function.listed(x)[0]
 
 
 @reads("bernoulli", shared_too=True)
-def bernoulli(builder: Builder, operation: Operation) -> Operand:
+def bernoulli(builder: Builder, operation: PirOperation) -> Operand:
     traits = rules.Elementwise.named("bernoulli")
     return builder.apply(rules.pointwise, [operation["x"]], {}, traits, function=kernels.bernoulli)
 
 
 @reads("tril triu")
-def triangle(builder: Builder, operation: Operation) -> Operand:
+def triangle(builder: Builder, operation: PirOperation) -> Operand:
     diagonal: int | Expr = operation["diagonal"]
     return builder.apply(rules.triangle, operation["x"], diagonal, upper=operation.name == "triu")

@@ -1,15 +1,13 @@
 """Matrix products, recurrent layers and losses."""
 
-from typing import Any
-
 from anybatch._exact import rules
+from anybatch.paddle._exact._operations._eager_call import eager_call_of
 from anybatch.paddle._exact._operations._pointwise import binary, scaled
-from anybatch.paddle._exact._operations._replay import replay_of
 from anybatch.paddle._exact._operations._table import (
     Builder,
     Computed,
     Operand,
-    Operation,
+    PirOperation,
     Tensor,
     other_axes,
     reads,
@@ -24,7 +22,7 @@ def _transposed(builder: Builder, x: Operand) -> Operand:
     if not x.shared:
         return builder.apply(rules.permute, x, order)
     result = [x.shape[axis] for axis in order], x.dtype
-    return builder.shared(lambda own: [own.transpose(order)], [x], [result])[0]
+    return builder.shared(lambda tensor: [tensor.transpose(order)], [x], [result])[0]
 
 
 def _product(builder: Builder, a: Operand, b: Operand) -> Operand:
@@ -35,8 +33,9 @@ def _product(builder: Builder, a: Operand, b: Operand) -> Operand:
 
 
 @reads("matmul bmm mv")
-def matmul(builder: Builder, operation: Operation) -> Operand:
-    a, b = operation["x"], operation["vec" if operation.name == "mv" else "y"]
+def matmul(builder: Builder, operation: PirOperation) -> Operand:
+    a = operation["x"]
+    b = operation["vec" if operation.name == "mv" else "y"]
     if operation.arguments.get("transpose_x"):
         a = _transposed(builder, a)
     if operation.arguments.get("transpose_y"):
@@ -45,7 +44,7 @@ def matmul(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("linear_v2")
-def linear(builder: Builder, operation: Operation) -> Operand:
+def linear(builder: Builder, operation: PirOperation) -> Operand:
     weight = operation["weight"]
     if operation["transpose_weight"]:
         weight = _transposed(builder, weight)
@@ -53,26 +52,27 @@ def linear(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("addmm baddbmm")
-def product_and_sum(builder: Builder, operation: Operation) -> Operand:
+def product_and_sum(builder: Builder, operation: PirOperation) -> Operand:
     require(operation["beta"] != 0)
     product = scaled(builder, _product(builder, operation["x"], operation["y"]), operation["alpha"])
     return binary(builder, "add", product, scaled(builder, operation["input"], operation["beta"]))
 
 
 @reads("dot")
-def dot(builder: Builder, operation: Operation) -> Operand:
+def dot(builder: Builder, operation: PirOperation) -> Operand:
     return builder.apply(rules.einsum, "...i,...i->...", [operation["x"], operation["y"]])
 
 
 @reads("einsum")
-def einsum(builder: Builder, operation: Operation) -> Operand:
+def einsum(builder: Builder, operation: PirOperation) -> Operand:
     return builder.apply(rules.einsum, operation["equation"], operation["x"])
 
 
 @reads("rnn")
-def recurrent(builder: Builder, operation: Operation) -> tuple[Computed, None, list[Computed]]:
+def recurrent(builder: Builder, operation: PirOperation) -> tuple[Computed, None, list[Computed]]:
     """The outputs, the state of its dropout, and the last states."""
-    x, states = operation["x"], list(operation["pre_state"])
+    x = operation["x"]
+    states = list(operation["pre_state"])
     count = len(states)
     if operation["sequence_length"] is not None:
         # The rule takes a number for each sequence as one more state.
@@ -81,7 +81,7 @@ def recurrent(builder: Builder, operation: Operation) -> tuple[Computed, None, l
     width = operation["hidden_size"] * (2 if operation["is_bidirec"] else 1)
     output, *last = builder.apply_several(
         rules.recurrent,
-        [own.dtype for own in (x, *states)],
+        [operand.dtype for operand in (x, *states)],
         x,
         states,
         operation["weight_list"],
@@ -93,17 +93,20 @@ def recurrent(builder: Builder, operation: Operation) -> tuple[Computed, None, l
 
 
 @reads("cross_entropy_with_softmax")
-def cross_entropy(builder: Builder, operation: Operation) -> tuple[Computed, ...]:
+def cross_entropy(builder: Builder, operation: PirOperation) -> tuple[Computed, ...]:
     """The probabilities and the losses. Paddle's function runs with the classes last."""
-    logits, labels = operation["input"], operation["label"]
+    logits = operation["input"]
+    labels = operation["label"]
     require(logits.rank == labels.rank)
     axis = operation.axis("axis", logits.rank)
     order = [*other_axes(logits.rank, [axis]), axis]
-    back = [order.index(own) for own in range(logits.rank)]
+    back = [order.index(position) for position in range(logits.rank)]
     operands = [builder.apply(rules.permute, x, order) for x in (logits, labels)]
-    function, _ = replay_of(Operation(operation.name, {**operation.arguments, "axis": -1}, operation.results))
+    function, _ = eager_call_of(
+        PirOperation(operation.name, {**operation.arguments, "axis": -1}, operation.results)
+    )
 
-    def on_rows(tensors: list[Tensor], shapes: Any) -> list[Tensor]:
+    def on_rows(tensors: list[Tensor], shapes: object) -> list[Tensor]:
         results = function.listed(*[x.reshape([-1, x.shape[-1]]) for x in tensors])
         return [x.reshape([*tensors[0].shape[:-1], -1]) for x in results]
 
@@ -116,9 +119,9 @@ def cross_entropy(builder: Builder, operation: Operation) -> tuple[Computed, ...
 
 
 @reads("bce_loss huber_loss log_loss sigmoid_cross_entropy_with_logits")
-def loss_of_each_element(builder: Builder, operation: Operation) -> Operand:
+def loss_of_each_element(builder: Builder, operation: PirOperation) -> Operand:
     require(not operation.arguments.get("normalize") and operation.arguments.get("pos_weight") is None)
-    function, operands = replay_of(operation)
+    function, operands = eager_call_of(operation)
     require(not any(x.shared for x in operands))
     traits = rules.Elementwise(safe=0.5)
     return builder.pointwise(traits, lambda *tensors: function.listed(*tensors)[0], operands)

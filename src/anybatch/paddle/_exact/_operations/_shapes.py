@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from anybatch._exact import Dim, Expr, product, rules
-from anybatch.paddle._exact._operations._table import Builder, Computed, Operand, Operation, reads, require
+from anybatch.paddle._exact._operations._table import Builder, Computed, Operand, PirOperation, reads, require
+
+_MOST_AXES_TO_TILE = 3
+"""The rule doubles the axes and the batch adds one, but Paddle expands no more than eight."""
 
 
 def channels_first(builder: Builder, x: Operand, layout: str) -> Computed:
@@ -26,12 +29,8 @@ def flat(builder: Builder, x: Operand) -> Computed:
     return builder.apply(rules.reshape, x, [-1])
 
 
-_MOST_AXES_TO_TILE = 3
-"""The rule doubles the axes and the batch adds one, but Paddle expands no more than eight."""
-
-
 @reads("reshape")
-def reshape(builder: Builder, operation: Operation) -> Operand:
+def reshape(builder: Builder, operation: PirOperation) -> Operand:
     """A length of 0 keeps that of `x`."""
     x = operation["x"]
     shape = []
@@ -41,28 +40,31 @@ def reshape(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("flatten")
-def flatten(builder: Builder, operation: Operation) -> Operand:
+def flatten(builder: Builder, operation: PirOperation) -> Operand:
     x = operation["x"]
-    start, stop = operation.axis("start_axis", x.rank), operation.axis("stop_axis", x.rank) + 1
+    start = operation.axis("start_axis", x.rank)
+    stop = operation.axis("stop_axis", x.rank) + 1
     merged = x.shape[start] if x.rank and stop == start + 1 else product(x.shape[start:stop])
     return builder.apply(rules.reshape, x, [*x.shape[:start], merged, *x.shape[stop:]])
 
 
 @reads("transpose")
-def transpose(builder: Builder, operation: Operation) -> Operand:
+def transpose(builder: Builder, operation: PirOperation) -> Operand:
     x = operation["x"]
     return builder.apply(rules.permute, x, operation.axes("perm", x.rank))
 
 
 @reads("squeeze")
-def squeeze(builder: Builder, operation: Operation) -> Operand:
+def squeeze(builder: Builder, operation: PirOperation) -> Operand:
     x = operation["x"]
     axes = operation.axes("axis", x.rank) or range(x.rank)
-    return builder.apply(rules.squeeze, x, sorted(set(axes))) if x.rank else builder.tensor(x)
+    if not x.rank:
+        return builder.tensor(x)
+    return builder.apply(rules.squeeze, x, sorted(set(axes)))
 
 
 @reads("unsqueeze")
-def unsqueeze(builder: Builder, operation: Operation) -> Operand:
+def unsqueeze(builder: Builder, operation: PirOperation) -> Operand:
     """Each axis counts in the result of those before it."""
     x: Operand = operation["x"]
     for axis in operation.constants("axis"):
@@ -71,25 +73,25 @@ def unsqueeze(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("expand")
-def expand(builder: Builder, operation: Operation) -> Operand:
+def expand(builder: Builder, operation: PirOperation) -> Operand:
     return builder.apply(rules.expand, operation["x"], operation.numbers("shape"))
 
 
 @reads("expand_as")
-def expand_as(builder: Builder, operation: Operation) -> Operand:
+def expand_as(builder: Builder, operation: PirOperation) -> Operand:
     require(operation["y"] is not None)
     return builder.apply(rules.expand, operation["x"], list(operation["y"].shape))
 
 
 @reads("broadcast_tensors")
-def broadcast(builder: Builder, operation: Operation) -> list[Operand]:
+def broadcast(builder: Builder, operation: PirOperation) -> list[Operand]:
     tensors = operation["input"]
     shape = builder.pointwise("broadcast", lambda *each: each[0], tensors).shape
     return [builder.apply(rules.expand, x, list(shape)) for x in tensors]
 
 
 @reads("tile")
-def tile(builder: Builder, operation: Operation) -> Operand:
+def tile(builder: Builder, operation: PirOperation) -> Operand:
     x: Operand = operation["x"]
     counts = operation.numbers("repeat_times")
     if max(x.rank, len(counts)) <= _MOST_AXES_TO_TILE:
@@ -99,39 +101,44 @@ def tile(builder: Builder, operation: Operation) -> Operand:
     for axis, count in enumerate(counts, start=x.rank - len(counts)):
         if isinstance(count, int) and count == 1:
             continue
-        before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-        apart = builder.apply(rules.unsqueeze, x, axis)
-        repeated = builder.apply(rules.expand, apart, [*before, count, length, *after])
-        x = builder.apply(rules.reshape, repeated, [*before, count * length, *after])
+        x = _repeat(builder, x, axis, count, new_axis=axis)
     return x
 
 
+def _repeat(builder: Builder, x: Operand, axis: int, count: Dim, *, new_axis: int) -> Computed:
+    """Expand a new axis and merge it with `axis`. Before `axis` it repeats the whole, and after it each element."""
+    expanded = list(x.shape)
+    expanded.insert(new_axis, count)
+    merged = list(x.shape)
+    merged[axis] = count * x.shape[axis]
+    apart = builder.apply(rules.unsqueeze, x, new_axis)
+    repeated = builder.apply(rules.expand, apart, expanded)
+    return builder.apply(rules.reshape, repeated, merged)
+
+
 @reads("repeat_interleave")
-def repeat_each(builder: Builder, operation: Operation) -> Operand:
-    x, count = operation["x"], operation["repeats"]
+def repeat_each(builder: Builder, operation: PirOperation) -> Operand:
+    x = operation["x"]
     axis = operation.axis("axis", x.rank)
-    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-    apart = builder.apply(rules.unsqueeze, x, axis + 1)
-    repeated = builder.apply(rules.expand, apart, [*before, length, count, *after])
-    return builder.apply(rules.reshape, repeated, [*before, length * count, *after])
+    return _repeat(builder, x, axis, operation["repeats"], new_axis=axis + 1)
 
 
 @reads("concat")
-def concatenate(builder: Builder, operation: Operation) -> Operand:
+def concatenate(builder: Builder, operation: PirOperation) -> Operand:
     pieces = operation["x"]
     require(len({x.rank for x in pieces}) == 1)
     return builder.apply(rules.concatenate, pieces, operation.axis("axis", pieces[0].rank))
 
 
 @reads("stack")
-def stack(builder: Builder, operation: Operation) -> Operand:
+def stack(builder: Builder, operation: PirOperation) -> Operand:
     axis = operation.axis("axis", operation["x"][0].rank + 1)
     pieces = [builder.apply(rules.unsqueeze, x, axis) for x in operation["x"]]
     return builder.apply(rules.concatenate, pieces, axis)
 
 
 @reads("split split_with_num")
-def split(builder: Builder, operation: Operation) -> list[Computed]:
+def split(builder: Builder, operation: PirOperation) -> list[Computed]:
     x = operation["x"]
     axis = operation.axis("axis", x.rank)
     size = x.shape[axis]
@@ -153,7 +160,7 @@ def split(builder: Builder, operation: Operation) -> list[Computed]:
 
 
 @reads("unbind unstack")
-def unbind(builder: Builder, operation: Operation) -> list[Computed]:
+def unbind(builder: Builder, operation: PirOperation) -> list[Computed]:
     x = operation["input" if operation.name == "unbind" else "x"]
     axis = operation.axis("axis", x.rank)
     require(not isinstance(x.shape[axis], Expr))
@@ -161,35 +168,37 @@ def unbind(builder: Builder, operation: Operation) -> list[Computed]:
 
 
 @reads("diagonal")
-def diagonal(builder: Builder, operation: Operation) -> Operand:
+def diagonal(builder: Builder, operation: PirOperation) -> Operand:
     x = operation["x"]
     axes = operation.axis("axis1", x.rank), operation.axis("axis2", x.rank)
     return builder.apply(rules.diagonal, x, operation["offset"], *axes)
 
 
 @reads("flip")
-def flip(builder: Builder, operation: Operation) -> Operand:
+def flip(builder: Builder, operation: PirOperation) -> Operand:
     x = operation["x"]
     return builder.apply(rules.flip, x, operation.axes("axis", x.rank))
 
 
 @reads("roll")
-def roll(builder: Builder, operation: Operation) -> Operand:
-    x, shifts = operation["x"], operation.numbers("shifts")
+def roll(builder: Builder, operation: PirOperation) -> Operand:
+    x = operation["x"]
+    shifts = operation.numbers("shifts")
     if operation["axis"]:
         return builder.apply(rules.roll, x, shifts, operation.axes("axis", x.rank))
-    return builder.apply(rules.reshape, builder.apply(rules.roll, flat(builder, x), shifts, [0]), x.shape)
+    rolled = builder.apply(rules.roll, flat(builder, x), shifts, [0])
+    return builder.apply(rules.reshape, rolled, x.shape)
 
 
 @reads("pad")
-def pad(builder: Builder, operation: Operation) -> Operand:
+def pad(builder: Builder, operation: PirOperation) -> Operand:
     amounts = operation.numbers("paddings")
     sides = dict(enumerate(zip(amounts[::2], amounts[1::2])))
     return builder.apply(rules.pad, operation["x"], sides, "constant", operation.constant("pad_value"))
 
 
 @reads("pad3d")
-def pad_volume(builder: Builder, operation: Operation) -> Operand:
+def pad_volume(builder: Builder, operation: PirOperation) -> Operand:
     """The amounts begin with those of the last spatial axis."""
     amounts = operation.numbers("paddings")
     last = 4 if operation["data_format"] == "NCDHW" else 3
@@ -205,7 +214,7 @@ def _rearranged(
 
 
 @reads("pixel_shuffle pixel_unshuffle channel_shuffle")
-def shuffle(builder: Builder, operation: Operation) -> Operand:
+def shuffle(builder: Builder, operation: PirOperation) -> Operand:
     x = channels_first(builder, operation["x"], operation["data_format"])
     images, channels, height, width = x.shape
     if operation.name == "channel_shuffle":

@@ -11,10 +11,10 @@ Computed = traced.Computed
 Known = traced.Known
 Operand = traced.Operand
 Tensor = traced.Tensor
-Read = TypeVar("Read", bound=Callable[..., Any])
+_Reader = TypeVar("_Reader", bound="OperationReader")
 
 
-class Result(NamedTuple):
+class ResultType(NamedTuple):
     """What Paddle has inferred of a result. An unknown length is -1. A list of tensors has neither field."""
 
     shape: tuple[int, ...] | None
@@ -22,11 +22,13 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Operation:
+class PirOperation:
+    """One operation of a program, with its arguments as the rules take them."""
+
     name: str
     arguments: dict[str, Any]
     """Operands and attributes by name. Paddle makes operands of many attributes, such as a shape or an axis."""
-    results: Sequence[Result]
+    results: Sequence[ResultType]
     """Without those that only the backward pass reads."""
 
     def __getitem__(self, name: str) -> Any:
@@ -62,12 +64,15 @@ class Operation:
         return axis
 
 
-def numbers_in(argument: Any) -> list[Any]:
+def numbers_in(argument: object) -> list[Any]:
+    """The numbers and formulas in an operand, a list or a plain number."""
     require(not isinstance(argument, Computed))
     if isinstance(argument, Known):
         return argument.lengths()
+    if argument is None:
+        return []
     if not isinstance(argument, list):
-        return [] if argument is None else [argument]
+        return [argument]
     numbers = []
     for item in argument:
         numbers += numbers_in(item)
@@ -75,6 +80,7 @@ def numbers_in(argument: Any) -> list[Any]:
 
 
 def require(condition: bool) -> None:
+    """Decline the operation unless this holds."""
     if not condition:
         raise Declined
 
@@ -92,21 +98,23 @@ def is_ragged(shape: Sequence[Dim]) -> bool:
     return any(isinstance(length, Expr) for length in shape)
 
 
-Reading = Callable[[Builder, Operation], Operand | Sequence[Any]]
+OperationReader = Callable[[Builder, PirOperation], Operand | Sequence[object]]
 """Gives the one result, or a tuple of the first results. A result that is a list of tensors is a list."""
 
-READERS: dict[str, Reading] = {}
-SHARED_TOO: set[str] = set()
-"""Those whose readers also take shared operands. Other operations on shared operands run as they are."""
+READERS: dict[str, OperationReader] = {}
+TAKES_SHARED_OPERANDS: set[str] = set()
+"""The operations whose readers also take shared operands. Other operations on shared operands run as they are."""
 
 
-def reads(names: str, *, shared_too: bool = False) -> Callable[[Read], Read]:
-    def register(function: Read) -> Read:
+def reads(names: str, *, shared_too: bool = False) -> Callable[[_Reader], _Reader]:
+    """Register a function for the operations with these names, which spaces separate."""
+
+    def register(function: _Reader) -> _Reader:
         for name in names.split():
             assert name not in READERS
             READERS[name] = function
             if shared_too:
-                SHARED_TOO.add(name)
+                TAKES_SHARED_OPERANDS.add(name)
         return function
 
     return register

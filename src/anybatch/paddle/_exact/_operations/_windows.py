@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from anybatch.paddle._exact._operations._table import (
     Builder,
     Computed,
     Operand,
-    Operation,
+    PirOperation,
     Tensor,
     reads,
     require,
@@ -25,7 +26,7 @@ from anybatch.paddle._exact._operations._table import (
 Sides = list[tuple[int, int]]
 
 
-def _sides(operation: Operation, count: int) -> Sides:
+def _sides(operation: PirOperation, count: int) -> Sides:
     """The padding before and after each spatial axis, where the operation does not work it out itself."""
     amounts = operation["paddings"]
     if operation["padding_algorithm"] == "VALID":
@@ -35,7 +36,7 @@ def _sides(operation: Operation, count: int) -> Sides:
     return list(zip(amounts[::2], amounts[1::2]))
 
 
-def _windows(operation: Operation, x: Computed, sizes: Sequence[int]) -> dict[int, rules.Window]:
+def _windows(operation: PirOperation, x: Computed, sizes: Sequence[int]) -> dict[int, rules.Window]:
     windows = {}
     spans = zip(sizes, operation["strides"], _sides(operation, len(sizes)))
     for axis, (size, stride, sides) in enumerate(spans, start=2):
@@ -57,10 +58,13 @@ def _even_padding(windows: dict[int, rules.Window]) -> list[int] | None:
 
 
 @reads("conv2d conv3d depthwise_conv2d")
-def convolution(builder: Builder, operation: Operation) -> Operand:
-    layout, weight, groups = operation["data_format"], operation["filter"], operation["groups"]
+def convolution(builder: Builder, operation: PirOperation) -> Operand:
+    layout = operation["data_format"]
+    weight = operation["filter"]
+    groups = operation["groups"]
     x = channels_first(builder, operation["input"], layout)
-    strides, dilations = operation["strides"], operation["dilations"]
+    strides = operation["strides"]
+    dilations = operation["dilations"]
     if operation["padding_algorithm"] == "SAME":
         # Paddle ignores the dilations then.
         dilations = [1] * len(strides)
@@ -72,7 +76,7 @@ def convolution(builder: Builder, operation: Operation) -> Operand:
         return in_layout(builder, builder.apply(rules.convolution, x, weight, None, **options), layout)
 
     def function(batch: Tensor, sides: Sides, filters: Tensor) -> Tensor:
-        amounts = [amount for pair in sides for amount in pair]
+        amounts = list(chain.from_iterable(sides))
         return convolved(batch, filters, groups, strides, amounts, dilations)
 
     x = builder.conform(x, [x.shape[0], weight.shape[1] * groups, *x.shape[2:]])
@@ -81,24 +85,27 @@ def convolution(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("conv2d_transpose conv3d_transpose depthwise_conv2d_transpose")
-def transposed_convolution(builder: Builder, operation: Operation) -> Operand:
-    layout, weight = operation["data_format"], operation["filter"]
+def transposed_convolution(builder: Builder, operation: PirOperation) -> Operand:
+    layout = operation["data_format"]
+    weight = operation["filter"]
     x = channels_first(builder, operation["x"], layout)
-    strides, dilations = operation["strides"], operation["dilations"]
+    strides = operation["strides"]
+    dilations = operation["dilations"]
     sides = _sides(operation, len(strides))
     require(operation["padding_algorithm"] != "SAME" and all(before == after for before, after in sides))
     padding = [before for before, _ in sides]
     extras: list[Dim] = list(operation["output_padding"]) or [0] * len(strides)
     for index, wanted in enumerate(operation.numbers("output_size")):
         reach = dilations[index] * (weight.shape[2 + index] - 1)
-        extras[index] = wanted - ((x.shape[2 + index] - 1) * strides[index] - 2 * padding[index] + reach + 1)
+        natural = (x.shape[2 + index] - 1) * strides[index] - 2 * padding[index] + reach + 1
+        extras[index] = wanted - natural
     options = {"strides": strides, "padding": padding, "dilations": dilations, "groups": operation["groups"]}
     y = builder.apply(rules.transposed_convolution, x, weight, None, output_padding=extras, **options)
     return in_layout(builder, y, layout)
 
 
 @reads("unfold")
-def image_patches(builder: Builder, operation: Operation) -> Operand:
+def image_patches(builder: Builder, operation: PirOperation) -> Operand:
     padding = operation["paddings"]
     require(padding[:2] == padding[2:])
     options = {name: operation[name] for name in ("strides", "dilations")}
@@ -107,7 +114,7 @@ def image_patches(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("pool2d pool3d")
-def pool(builder: Builder, operation: Operation) -> Operand:
+def pool(builder: Builder, operation: PirOperation) -> Operand:
     layout = operation["data_format"]
     x = channels_first(builder, operation["x"], layout)
     is_average = operation["pooling_type"] == "avg"
@@ -121,18 +128,16 @@ def pool(builder: Builder, operation: Operation) -> Operand:
 
 
 @reads("max_pool2d_with_index max_pool3d_with_index")
-def pool_with_indices(builder: Builder, operation: Operation) -> Operand:
-    """Adaptive max pooling is always spelled so. A model that reads the indices is declined there."""
+def pool_with_indices(builder: Builder, operation: PirOperation) -> Operand:
+    """Adaptive max pooling is always this operation. A model that reads the indices is declined there."""
     changes = {"pooling_type": "max", "data_format": "NCHW", "padding_algorithm": "EXPLICIT"}
     return pool(builder, replace(operation, arguments={**operation.arguments, **changes}))
 
 
-def _sliding_pool(builder: Builder, operation: Operation, x: Computed, is_average: bool) -> Computed:
-    sizes, strides, ceil_mode = (
-        operation.constants("kernel_size"),
-        operation["strides"],
-        operation["ceil_mode"],
-    )
+def _sliding_pool(builder: Builder, operation: PirOperation, x: Computed, is_average: bool) -> Computed:
+    sizes = operation.constants("kernel_size")
+    strides = operation["strides"]
+    ceil_mode = operation["ceil_mode"]
     windows = _windows(operation, x, sizes)
     padding = _even_padding(windows)
     if padding is None:
@@ -144,7 +149,9 @@ def _sliding_pool(builder: Builder, operation: Operation, x: Computed, is_averag
         y = builder.apply(rules.average_pool, x, count_padding=not operation["exclusive"], **options)
     else:
         y = builder.apply(rules.max_pool, x, dilations=[1] * len(sizes), **options)
-    for axis, window in windows.items() if ceil_mode else ():
+    if not ceil_mode:
+        return y
+    for axis, window in windows.items():
         # Paddle keeps a last window that lies in the padding entirely.
         count = -((window.size - x.shape[axis] - 2 * window.before) // window.stride) + 1
         require(builder.holds(np.equal, count - y.shape[axis], 0))
@@ -155,7 +162,8 @@ def _unevenly_padded_pool(
     builder: Builder, x: Computed, windows: dict[int, rules.Window], is_average: bool
 ) -> Computed:
     fill = 0 if is_average else -np.inf
-    sizes, strides = ([getattr(own, name) for own in windows.values()] for name in ("size", "stride"))
+    sizes = [window.size for window in windows.values()]
+    strides = [window.stride for window in windows.values()]
 
     def function(batch: Tensor, sides: Sides) -> Tensor:
         padded = builder.arrays.pad(batch, [(0, 0), (0, 0), *sides], fill)
@@ -170,8 +178,9 @@ def _unevenly_padded_pool(
 
 
 @reads("nearest_interp linear_interp bilinear_interp trilinear_interp bicubic_interp")
-def interpolate(builder: Builder, operation: Operation) -> Operand:
-    layout, method = operation["data_format"], operation["interp_method"]
+def interpolate(builder: Builder, operation: PirOperation) -> Operand:
+    layout = operation["data_format"]
+    method = operation["interp_method"]
     x = channels_first(builder, operation["x"], layout)
     count = x.rank - 2
     factors: list[Any] = [None] * count
@@ -180,7 +189,7 @@ def interpolate(builder: Builder, operation: Operation) -> Operand:
         given = operation.constants("scale_tensor") or operation["scale"]
         if given:
             factors = given * count if len(given) == 1 else given
-            wanted = [_scaled_length(length, own) for length, own in zip(x.shape[2:], factors)]
+            wanted = [_scaled_length(length, factor) for length, factor in zip(x.shape[2:], factors)]
         else:
             wanted = [operation[name] for name in ("out_d", "out_h", "out_w")[-count:]]
     for old, new, factor in zip(x.shape[2:], wanted, factors):
@@ -193,7 +202,8 @@ def interpolate(builder: Builder, operation: Operation) -> Operand:
 
 
 def _scaled_length(length: Dim, factor: float) -> Dim:
-    if PADDLE_SCALES_IN_FLOAT64 or (factor * 1024).is_integer():
+    is_exact_in_float32 = (factor * 1024).is_integer()
+    if PADDLE_SCALES_IN_FLOAT64 or is_exact_in_float32:
         return rules.scaled_length(length, factor)
     scaled: Dim = apply(_scaled_in_float32, length, factor)
     return scaled
@@ -204,6 +214,6 @@ def _scaled_in_float32(length: Any, factor: float) -> Any:
 
 
 @reads("grid_sample")
-def grid_sample(builder: Builder, operation: Operation) -> Operand:
+def grid_sample(builder: Builder, operation: PirOperation) -> Operand:
     options = [operation[name] for name in ("mode", "padding_mode", "align_corners")]
     return builder.apply(rules.grid_sample, operation["x"], operation["grid"], *options)

@@ -7,36 +7,40 @@ from typing import Any, NamedTuple
 import paddle
 
 from anybatch._core import dtype_name
+from anybatch._exact import Declined
 from anybatch.paddle._exact._operations._table import (
     Computed,
     Known,
     Operand,
-    Operation,
+    PirOperation,
     Tensor,
     constant_shape,
     require,
 )
 from anybatch.paddle._exact._pir import current_place, kernels, signature
 
+_TAKE_ONE_AXIS = ("concat", "split", "split_with_num", "gather", "cumsum", "argmax", "argmin")
+_LIST_PARAMETERS = ("shape", "starts", "ends", "strides", "sections", "repeat_times", "shifts", "paddings")
 
-class _Tensors(NamedTuple):
-    """Among the arguments, the place of some of the tensors: of one, unless it is a list."""
+
+class _TensorPosition(NamedTuple):
+    """Stands among the arguments for one of a call's tensors, or with `stop` for a list of them."""
 
     start: int
     stop: int | None = None
 
 
 @dataclass(frozen=True)
-class Replay:
-    """Equal for operations that do the same."""
+class EagerCall:
+    """Paddle's eager function with its attributes bound. Two are equal if they compute the same."""
 
     name: str
-    arguments: tuple[Any, ...]
+    arguments: tuple[object, ...]
 
-    def __call__(self, *tensors: Tensor) -> Any:
+    def __call__(self, *tensors: Tensor) -> Tensor:
         arguments = list(self.arguments)
         for index, argument in enumerate(arguments):
-            if type(argument) is _Tensors:
+            if type(argument) is _TensorPosition:
                 start, stop = argument
                 arguments[index] = tensors[start] if stop is None else list(tensors[start:stop])
         return getattr(kernels, self.name)(*arguments)
@@ -46,12 +50,13 @@ class Replay:
         return flattened(self(*tensors))
 
 
-def replay_of(operation: Operation) -> tuple[Replay, list[Operand]]:
+def eager_call_of(operation: PirOperation) -> tuple[EagerCall, list[Operand]]:
     """The function, and the operands that it takes. It is declined if an attribute differs between samples."""
     parameters = signature(operation.name)
-    require(parameters is not None and {own.name for own in parameters} == operation.arguments.keys())
-    assert parameters is not None
-    arguments: list[Any] = []
+    if parameters is None:
+        raise Declined
+    require({parameter.name for parameter in parameters} == operation.arguments.keys())
+    arguments: list[object] = []
     operands: list[Operand] = []
     for name, is_tensor in parameters:
         argument = operation[name]
@@ -62,15 +67,15 @@ def replay_of(operation: Operation) -> tuple[Replay, list[Operand]]:
         elif not is_tensor:
             arguments.append(_attribute(operation, name))
         elif isinstance(argument, list):
-            arguments.append(_Tensors(len(operands), len(operands) + len(argument)))
+            arguments.append(_TensorPosition(len(operands), len(operands) + len(argument)))
             operands += argument
         else:
-            arguments.append(_Tensors(len(operands)))
+            arguments.append(_TensorPosition(len(operands)))
             operands.append(argument)
-    return Replay(operation.name, tuple(arguments)), operands
+    return EagerCall(operation.name, tuple(arguments)), operands
 
 
-def _attribute(operation: Operation, name: str) -> Any:
+def _attribute(operation: PirOperation, name: str) -> object:
     argument = operation[name]
     if not isinstance(argument, (Known, Computed, list)):
         return argument
@@ -83,20 +88,11 @@ def _attribute(operation: Operation, name: str) -> Any:
 
 def _takes_a_list(operation: str, parameter: str) -> bool:
     if parameter == "axis":
-        return operation not in ("concat", "split", "split_with_num", "gather", "cumsum", "argmax", "argmin")
-    return parameter in (
-        "shape",
-        "starts",
-        "ends",
-        "strides",
-        "sections",
-        "repeat_times",
-        "shifts",
-        "paddings",
-    )
+        return operation not in _TAKE_ONE_AXIS
+    return parameter in _LIST_PARAMETERS
 
 
-def flattened(results: Any) -> list[Any]:
+def flattened(results: object) -> list[Any]:
     if not isinstance(results, (list, tuple)):
         return [results]
     items = []
@@ -105,7 +101,7 @@ def flattened(results: Any) -> list[Any]:
     return items
 
 
-def dummies(operands: Sequence[Operand]) -> list[Tensor]:
+def dummy_tensors(operands: Sequence[Operand]) -> list[Tensor]:
     """Tensors on which an operation shows the shapes of its results. The operands are shared."""
     tensors = []
     for x in operands:
