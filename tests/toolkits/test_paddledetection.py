@@ -257,6 +257,22 @@ def test_a_model_written_for_one_image_is_evaluated_so(trained, monkeypatch, cap
     assert "other boxes in a batch than alone" in capfd.readouterr().err
 
 
+def test_boxes_that_a_batch_moves_by_less_than_a_pixel_are_noticed(trained, monkeypatch, capfd):
+    folder, weights, alone = trained
+    forward = YOLOv3.forward
+
+    def moved_in_a_batch(model, data):
+        outputs = forward(model, data)
+        if len(data["image"]) > 1:
+            outputs["bbox"] = outputs["bbox"] + paddle.to_tensor([0, 0, 0.9, 0.9, 0.9, 0.9])
+        return outputs
+
+    monkeypatch.setattr(YOLOv3, "forward", moved_in_a_batch)
+    with ab.patch(eval_batch_size=8):
+        np.testing.assert_allclose(evaluate(write_project(folder), weights), alone, atol=5e-5)
+    assert "other boxes in a batch than alone" in capfd.readouterr().err
+
+
 def test_masks_are_those_of_batch_size_one(tmp_path):
     """The files of 48 x 64 and of 24 x 32 are resized to one shape. Mask R-CNN would mix up their sizes."""
     write_coco(tmp_path, 8, sizes=[(48, 64), (24, 32)])

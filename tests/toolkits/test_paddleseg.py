@@ -273,6 +273,7 @@ def test_evaluation_in_batches_gives_the_scores_of_batch_size_one(trained, reque
     [
         (lambda image: image - image.mean(), "other logits in a batch"),
         (lambda image: image / image.abs().max().clip(min=1), "other logits in a batch"),
+        (lambda image: image - 0.002 * image.mean(), "other logits in a batch"),
         (lambda image: image[:1], "does not give logits for each"),
         (lambda image: image.reshape([1, 3, *image.shape[2:]]), "raises ValueError"),
     ],

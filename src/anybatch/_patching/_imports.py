@@ -10,16 +10,16 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
-Callback = Callable[[ModuleType], None]
+ImportCallback: TypeAlias = Callable[[ModuleType], None]
 
 
 class ImportWatcher:
     """A finder for `sys.meta_path`. It leaves finding and loading to the others."""
 
     def __init__(self) -> None:
-        self.callbacks: dict[str, list[Callback]] = {}
+        self.callbacks: dict[str, list[ImportCallback]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -32,18 +32,20 @@ class ImportWatcher:
             if spec is None:
                 continue
             if spec.loader is not None:
-                loader: Any = _Loader(spec.loader, self.callbacks[name])
+                loader: Any = _NotifyingLoader(spec.loader, self.callbacks[name])
                 spec.loader = loader
             return spec
         return None
 
 
-class _Loader:
-    def __init__(self, loader: Any, callbacks: list[Callback]) -> None:
+class _NotifyingLoader:
+    """Runs a module with its real loader, and then the callbacks."""
+
+    def __init__(self, loader: Any, callbacks: list[ImportCallback]) -> None:
         self._loader = loader
         self._callbacks = callbacks
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:

@@ -1,14 +1,14 @@
-"""Telling the user what has been changed."""
+"""The lines on standard error that say what has been changed."""
 
 import multiprocessing
 import sys
 
 
-def tell(message: str) -> None:
+def notify(message: str) -> None:
     print(f"anybatch: {message}", file=sys.stderr, flush=True)
 
 
-class Notice:
+class OnceNotice:
     """A line that is printed once, by whichever of a loader's workers has the first reason to."""
 
     def __init__(self) -> None:
@@ -17,4 +17,4 @@ class Notice:
     def print(self, message: str) -> None:
         if not self._printed.value:
             self._printed.value = 1
-            tell(message)
+            notify(message)

@@ -1,7 +1,10 @@
 """`--bucket`: the samples that a loader's own sampler draws, grouped by size.
 
-The sampler keeps its say in which samples a rank gets in an epoch, so distributed, weighted and subset
+The sampler still decides which samples a rank gets in an epoch, so distributed, weighted and subset
 samplers go on working, and `len(loader)` stays right.
+
+It leaves alone, and says so, a loader that does not shuffle, a stream, a batch sampler of the program's own, and
+samples whose sizes change on every read.
 """
 
 from __future__ import annotations
@@ -10,23 +13,26 @@ import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from anybatch._core import Array, BatchError
-from anybatch._patching import Patches
-from anybatch._plan import Planner
-from anybatch._plan import PlanOptions as PlanOptions
-from anybatch._run._order import Order
+from anybatch._patching import Patcher
+from anybatch._plan import Planner, PlanOptions
+from anybatch._run._order import SamplingOrder, StockBatchSampler
 from anybatch._run._per_loader import PerLoader
 from anybatch._sizes import find_sizes
 
-_sizes: PerLoader[dict[Any, Array]] = PerLoader()
+_SizeTables: TypeAlias = dict[Any, Array]
+
+_sizes: PerLoader[_SizeTables] = PerLoader()
 
 
 class BucketedBatches:
-    def __init__(self, batch_sampler: Any, sizes: dict[Any, Array]) -> None:
+    """A batch sampler that sorts another one's indices into batches of similar sizes."""
+
+    def __init__(self, batch_sampler: StockBatchSampler, sizes: _SizeTables) -> None:
         self._batch_sampler = batch_sampler
         self._sizes = sizes
 
@@ -35,8 +41,8 @@ class BucketedBatches:
 
     def __iter__(self) -> Iterator[list[int]]:
         # The sampler may be endless, so it is read a dataset's worth at a time.
-        samples = len(next(iter(self._sizes.values())))
-        at_a_time = samples // self._batch_sampler.batch_size + 1
+        any_table = next(iter(self._sizes.values()))
+        at_a_time = len(any_table) // self._batch_sampler.batch_size + 1
         drawn = iter(self._batch_sampler)
         while batches := list(islice(drawn, at_a_time)):
             yield from self._regroup(batches)
@@ -58,40 +64,40 @@ class BucketedBatches:
 
 
 def bucket_if_asked(
-    loader: Any, batch_sampler: Iterable[list[int]], order: Order | None, patches: Patches
+    loader: Any, batch_sampler: StockBatchSampler, order: SamplingOrder | None, patcher: Patcher
 ) -> Iterable[list[int]]:
     """The batch sampler to use. `order` is None for a stream, and for a batch sampler of the program's own."""
-    if not patches.options.bucket:
+    if not patcher.options.bucket:
         return batch_sampler
     dataset = loader.dataset
     name = type(dataset).__name__
     if order is None:
-        patches.tell_once(f"not bucketing {name}, which is a stream or has a batch sampler of its own")
+        patcher.notify_once(f"not bucketing {name}, which is a stream or has a batch sampler of its own")
         return batch_sampler
     if order.batch_size == 1:
         return batch_sampler
     if not order.shuffles:
-        patches.tell_once(
+        patcher.notify_once(
             f"not bucketing a loader of {name} that does not shuffle, since its order may matter"
         )
         return batch_sampler
 
-    sizes = _sizes.get(loader, (patches, dataset), partial(_find_sizes, dataset, patches))
+    sizes = _sizes.get(loader, (patcher, dataset), partial(_find_sizes, dataset, patcher))
     # A dataset that has grown since has samples with no size.
     if not sizes or any(len(table) != len(dataset) for table in sizes.values()):
         return batch_sampler
     return BucketedBatches(batch_sampler, sizes)
 
 
-def _find_sizes(dataset: Any, patches: Patches) -> dict[Any, Array]:
-    """Nothing if the samples have one size, or none that can be known beforehand."""
+def _find_sizes(dataset: Any, patcher: Patcher) -> _SizeTables:
+    """The tables of the fields that vary. There are none if sizes are equal, or cannot be known beforehand."""
     name = type(dataset).__name__
     try:
-        sizes = find_sizes(dataset, layouts=patches.options.read_layouts())
+        sizes = find_sizes(dataset, layouts=patcher.options.read_layouts())
     except BatchError as error:
-        patches.tell_once(f"not bucketing {name}. {str(error).splitlines()[0]}")
+        patcher.notify_once(f"not bucketing {name}. {str(error).splitlines()[0]}")
         return {}
     sizes = {field: table for field, table in sizes.items() if (table != table[:1]).any()}
     if sizes:
-        patches.tell_once(f"grouping the samples of {name} by size")
+        patcher.notify_once(f"grouping the samples of {name} by size")
     return sizes

@@ -3,6 +3,7 @@
 The command does not run the script inside itself. It starts a plain `python script.py`, with the folder
 `startup` on `PYTHONPATH`, whose `sitecustomize` applies the patches. So `__main__`, tracebacks, signals
 and the exit status are Python's own, and spawned workers and the ranks of a launcher are patched too.
+`torchrun -m anybatch run train.py` works as well.
 """
 
 import json
@@ -10,7 +11,7 @@ import os
 from dataclasses import asdict
 
 from anybatch._patching import PatchOptions
-from anybatch._run._patch import apply
+from anybatch._run._patch import apply_patches
 
 _VARIABLE = "ANYBATCH_RUN"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
@@ -26,4 +27,4 @@ def environment_for(options: PatchOptions) -> dict[str, str]:
 
 def patch_from_environment() -> None:
     if _VARIABLE in os.environ:
-        apply(PatchOptions(**json.loads(os.environ[_VARIABLE])))
+        apply_patches(PatchOptions(**json.loads(os.environ[_VARIABLE])))

@@ -1,19 +1,21 @@
-"""Iterating over a stock Paddle loader, through one of ours with the same settings, so that no error hangs."""
+"""Iterating over a Paddle loader through one of ours with the same settings.
+
+An error in Paddle's own loader ends its reader thread, and the program then waits for ever. Ours raises the error.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
-from anybatch._core import is_dataclass, is_sequence
+from anybatch._core import Children, Tree, TreeWalker, is_dataclass, is_sequence
 from anybatch._loader import Fetched, call_collate_fn, private_memory
-from anybatch._patching import Batching, Patches
+from anybatch._patching import Batching, Patcher
 from anybatch._run._bucket import bucket_if_asked
-from anybatch._run._order import Order
+from anybatch._run._order import SamplingOrder
 from anybatch._run._per_loader import PerLoader
 from anybatch._run._reading import IndexedCollate, IndexedDataset, WorkerInit
 from anybatch._run._stock_collate import StockCollate
@@ -36,27 +38,32 @@ _batchings: PerLoader[Batching] = PerLoader()
 _with_persistent_workers: PerLoader[DataLoader] = PerLoader()
 
 
-def iterate(loader: Any, stock_iter: Callable[[Any], Iterator[Any]], patches: Patches) -> Iterator[Any]:
+def iterate(
+    loader: paddle.io.DataLoader,
+    stock_iter: Callable[[paddle.io.DataLoader], Iterator[Tree]],
+    patcher: Patcher,
+) -> Iterator[Tree]:
     is_ours = getattr(type(loader.dataset), "catches_errors", False)
     if is_ours or loader.batch_sampler is None or len(loader.places) > 1:
         return stock_iter(loader)
 
-    parts = (patches, loader.dataset, loader.batch_sampler, loader.collate_fn)
-    batching = _batchings.get(loader, parts, partial(_choose_batching, loader, patches))
+    dependencies = (patcher, loader.dataset, loader.batch_sampler, loader.collate_fn)
+    batching = _batchings.get(loader, dependencies, partial(_choose_batching, loader, patcher))
     # Private in Paddle 3.3: test_persistent_workers_live_through_the_epochs.
     if loader._persistent_workers:
-        ours = _with_persistent_workers.get(
-            loader, parts, partial(_our_loader, loader, batching, patches, True)
-        )
+        make_loader = partial(_our_loader, loader, batching, patcher, persistent=True)
+        ours = _with_persistent_workers.get(loader, dependencies, make_loader)
     else:
-        ours = _our_loader(loader, batching, patches, False)
-    batches = map(partial(map_nested, _unbox), iter(ours))
-    return _Batches(batches if batching.finish is None else batching.finish(batches), loader)
+        ours = _our_loader(loader, batching, patcher, persistent=False)
+    batches: Iterator[Tree] = map(partial(map_nested, _unwrap), iter(ours))
+    if batching.finish is not None:
+        batches = batching.finish(batches)
+    return _SizedIterator(batches, loader)
 
 
-def _choose_batching(loader: Any, patches: Patches) -> Batching:
-    for toolkit in patches.toolkits:
-        batching = toolkit(loader)
+def _choose_batching(loader: paddle.io.DataLoader, patcher: Patcher) -> Batching:
+    for batching_for in patcher.toolkit_batchings:
+        batching = batching_for(loader)
         if batching is not None:
             return batching
     if loader.collate_fn not in (None, default_collate_fn):
@@ -64,7 +71,7 @@ def _choose_batching(loader: Any, patches: Patches) -> Batching:
     collate = StockCollate.of(
         loader.dataset,
         _order(loader),
-        patches.options,
+        patcher.options,
         default_collate_fn,
         framework="numpy",
         new_allocator=private_memory,
@@ -72,19 +79,21 @@ def _choose_batching(loader: Any, patches: Patches) -> Batching:
     return Batching(collate)
 
 
-def _order(loader: Any) -> Order | None:
+def _order(loader: paddle.io.DataLoader) -> SamplingOrder | None:
     is_paddles = type(loader.batch_sampler) in (paddle.io.BatchSampler, paddle.io.DistributedBatchSampler)
-    return Order.of(loader.batch_sampler) if is_paddles else None
+    return SamplingOrder.of(loader.batch_sampler) if is_paddles else None
 
 
-def _our_loader(loader: Any, batching: Batching, patches: Patches, persistent: bool) -> DataLoader:
+def _our_loader(
+    loader: paddle.io.DataLoader, batching: Batching, patcher: Patcher, *, persistent: bool
+) -> DataLoader:
     settings = {name: getattr(loader, name) for name in _SETTINGS}
     if isinstance(loader.dataset, paddle.io.IterableDataset):
         settings.update(dataset=loader.dataset, batch_size=loader.batch_size, drop_last=loader.drop_last)
     else:
         batch_sampler = batching.batch_sampler
         if batch_sampler is None:
-            batch_sampler = bucket_if_asked(loader, loader.batch_sampler, _order(loader), patches)
+            batch_sampler = bucket_if_asked(loader, loader.batch_sampler, _order(loader), patcher)
         settings.update(dataset=IndexedDataset(loader.dataset), batch_sampler=batch_sampler)
     return DataLoader(
         collate_fn=IndexedCollate(partial(_collate, batching.collate), loader.dataset),
@@ -94,36 +103,47 @@ def _our_loader(loader: Any, batching: Batching, patches: Patches, persistent: b
     )
 
 
-def _collate(collate: Callable[[Fetched], Any], fetched: Fetched) -> Any:
-    return _as_paddle_delivers(collate(fetched))
+def _collate(collate: Callable[[Fetched], Tree], fetched: Fetched) -> Tree:
+    return _AS_PADDLE_DELIVERS.map(_deliver_leaf, collate(fetched))
 
 
-def _as_paddle_delivers(node: Any) -> Any:
-    """Paddle's loader turns mappings into dicts and sequences into lists, detaches tensors, and skips a dataclass."""
-    if isinstance(node, paddle.Tensor):
-        return node.detach()
-    if isinstance(node, Mapping):
-        return {key: _as_paddle_delivers(value) for key, value in node.items()}
-    if is_sequence(node):
-        return [_as_paddle_delivers(value) for value in node]
-    return _Box(node) if is_dataclass(node) else node
+class _PaddleLoaderWalker(TreeWalker):
+    """Paddle's loader turns every mapping into a dict and every sequence into a list."""
+
+    def children(self, node: Tree) -> Children | None:
+        if isinstance(node, Mapping):
+            return node
+        return dict(enumerate(node)) if is_sequence(node) else None
+
+    def rebuild(self, like: Tree, items: dict[Hashable, Tree]) -> Tree:
+        return items if isinstance(like, Mapping) else list(items.values())
 
 
-class _Box:
+_AS_PADDLE_DELIVERS = _PaddleLoaderWalker()
+
+
+def _deliver_leaf(leaf: object) -> object:
+    """Paddle's loader detaches tensors, and does not look into a dataclass."""
+    if isinstance(leaf, paddle.Tensor):
+        return leaf.detach()
+    return _Opaque(leaf) if is_dataclass(leaf) else leaf
+
+
+class _Opaque:
     """Hides a value from our loader, which would turn the arrays inside it into tensors."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
 
-def _unbox(_: object, leaf: Any) -> Any:
-    return leaf.value if isinstance(leaf, _Box) else leaf
+def _unwrap(_: object, leaf: object) -> object:
+    return leaf.value if isinstance(leaf, _Opaque) else leaf
 
 
-class _Batches(Iterator[Any]):
+class _SizedIterator(Iterator[Tree]):
     """Paddle's iterator has a length."""
 
-    def __init__(self, batches: Iterator[Any], loader: Any) -> None:
+    def __init__(self, batches: Iterator[Tree], loader: paddle.io.DataLoader) -> None:
         self._batches = batches
         self._loader = loader
 
@@ -132,5 +152,5 @@ class _Batches(Iterator[Any]):
             raise TypeError("A stream has no length.")
         return len(self._loader)
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Tree:
         return next(self._batches)

@@ -1,36 +1,40 @@
-"""Which libraries are patched, each when the program imports it."""
+"""`anybatch.patch`, and which libraries it changes, each when the program imports it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, wraps
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from anybatch._patching import Patches, PatchOptions
+from anybatch._patching import Patcher, PatchOptions
 from anybatch._toolkits import watch_toolkits
 
 if TYPE_CHECKING:
     from anybatch._collate import Layout
 
-# The module that defines each stock `DataLoader`, and ours that iterates over it.
+# The module that defines each framework's `DataLoader`, and our module that iterates over it.
 _LOADERS = {
     "paddle.io.reader": "anybatch._run._paddle",
     "torch.utils.data.dataloader": "anybatch._run._torch",
 }
 
-_active: list[Patches] = []
+_active: list[Patcher] = []
 
 
 class Patch:
-    """What `patch` returns. `undo()` takes the changes back, and so does the end of a `with` block."""
+    """The changes that `anybatch.patch` has made.
 
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
+    They last until `undo()` is called, a `with` block on this object ends, or `patch` is called again.
+    """
+
+    def __init__(self, patcher: Patcher) -> None:
+        self._patcher = patcher
 
     def undo(self) -> None:
-        self._patches.undo()
+        """Take all the changes back. A second call does nothing."""
+        self._patcher.undo()
 
     def __enter__(self) -> Patch:
         return self
@@ -51,18 +55,26 @@ def patch(
     eval_batch_size: int | None = None,
     calibration_size: Sequence[int] | None = None,
 ) -> Patch:
-    """Mend the batches of PaddleSeg, PaddleDetection and stock loaders in this process, as `anybatch run` does.
+    """Make the loaders in this process batch samples of different shapes, as `anybatch run` does for a script.
 
-    Call it before or after importing them. A second call takes the place of the first.
+    It covers PaddleSeg, PaddleDetection, and every PyTorch or Paddle `DataLoader` that has no `collate_fn`. Such a
+    loader keeps the structure of its batches, and only the fields that would not stack are padded. Call it before or
+    after importing the frameworks. A second call takes the place of the first.
 
     Args:
-        layouts: As in `Collate`, for stock loaders, and so is `fill`. The toolkits' fills come from their configs.
-        bucket: Group samples of similar size, in loaders that shuffle.
+        layouts: The layout of each field, as in `Collate`. With a layout that is more than a fill, such as `Keep()`,
+            our collator makes the whole batch in its own structure. A loader whose samples lack a field says so
+            in one line, and goes on.
+        fill: The value for all padding, as in `Collate`. The toolkits' fills come from their configs instead.
+        bucket: Regroup the samples that a shuffling loader draws for an epoch, so that a batch has similar sizes.
         multiple_of: Round the sides of a toolkit's padded images up to a multiple of this. By default it is
             what a PaddleSeg model is found to need, and 32 in PaddleDetection.
         eval_batch_size: The most images that a toolkit evaluates at once. The score is that of batch size 1.
-        calibration_size: The height and width of PaddleDetection's calibration batches, if its images
-            differ in size. By default the least that holds them all.
+        calibration_size: The height and width of PaddleDetection's calibration batches. By default it is the
+            smallest size in multiples of 32 that holds every image.
+
+    Returns:
+        A `Patch`, which can undo the changes.
 
     Examples:
         >>> import torch, anybatch as ab
@@ -82,26 +94,26 @@ def patch(
         if not isinstance(calibration_size, Sequence) or len(calibration_size) != 2:
             raise ValueError(f"calibration_size is a height and a width; got {calibration_size!r}.")
         calibration_size = [check_integer("calibration_size", side, 1) for side in calibration_size]
-    return apply(PatchOptions(layouts, fill, bucket, multiple_of, eval_batch_size, calibration_size))
+    return apply_patches(PatchOptions(layouts, fill, bucket, multiple_of, eval_batch_size, calibration_size))
 
 
-def apply(options: PatchOptions) -> Patch:
+def apply_patches(options: PatchOptions) -> Patch:
     while _active:
         _active.pop().undo()
-    patches = Patches(options)
-    _active.append(patches)
-    for theirs, ours in _LOADERS.items():
-        patches.when_imported(theirs, partial(_patch_loader, patches, ours))
-    watch_toolkits(patches)
-    return Patch(patches)
+    patcher = Patcher(options)
+    _active.append(patcher)
+    for loader_module, our_module in _LOADERS.items():
+        patcher.when_imported(loader_module, partial(_patch_loader, patcher, our_module))
+    watch_toolkits(patcher)
+    return Patch(patcher)
 
 
-def _patch_loader(patches: Patches, ours: str, module: ModuleType) -> None:
+def _patch_loader(patcher: Patcher, our_module: str, module: ModuleType) -> None:
     """Only iteration changes. The loader's attributes stay as they are, for trainers that rebuild it."""
-    stock_iter: Callable[[Any], Any] = module.DataLoader.__iter__
+    stock_iter = module.DataLoader.__iter__
 
     @wraps(stock_iter)
-    def iterate(loader: Any) -> Any:
-        return import_module(ours).iterate(loader, stock_iter, patches)
+    def iterate(loader: object) -> object:
+        return import_module(our_module).iterate(loader, stock_iter, patcher)
 
-    patches.set(module.DataLoader, "__iter__", iterate)
+    patcher.set(module.DataLoader, "__iter__", iterate)

@@ -2,22 +2,25 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-Value = TypeVar("Value")
+_Value = TypeVar("_Value")
 
 
-class PerLoader(Generic[Value]):
+class PerLoader(Generic[_Value]):
     """A value for each living loader. Loaders are told apart by identity, since a subclass may have no hash."""
 
     def __init__(self) -> None:
-        self._entries: dict[int, tuple[Sequence[object], Value]] = {}
+        self._entries: dict[int, tuple[Sequence[object], _Value]] = {}
 
-    def get(self, loader: Any, depends_on: Sequence[object], make: Callable[[], Value]) -> Value:
+    def get(self, loader: object, depends_on: Sequence[object], make: Callable[[], _Value]) -> _Value:
         """The value, which is made again if the program has replaced anything that it depends on."""
-        entry = self._entries.get(id(loader))
-        if entry is None:
+        if id(loader) in self._entries:
+            dependencies, value = self._entries[id(loader)]
+            if all(old is new for old, new in zip(dependencies, depends_on)):
+                return value
+        else:
             weakref.finalize(loader, self._entries.pop, id(loader), None)
-        if entry is None or any(old is not new for old, new in zip(entry[0], depends_on)):
-            entry = self._entries[id(loader)] = depends_on, make()
-        return entry[1]
+        value = make()
+        self._entries[id(loader)] = depends_on, value
+        return value

@@ -1,4 +1,8 @@
-"""Stand-ins for a loader's dataset and collator, through which every error learns the files behind it."""
+"""Wrappers for a loader's dataset and collator, so that an error can name the files behind it.
+
+A framework's loader does not tell its collator which indices it has read. So the dataset's wrapper returns each sample
+together with its index, and the collator's wrapper takes the two apart again.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +10,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from anybatch._core import Tree
 from anybatch._loader import Fetched, as_indices
-from anybatch._patching import name_files
+from anybatch._patching import add_sample_files
 from anybatch._sizes import read_batch
 
 
-class _Read(NamedTuple):
+class _IndexedSample(NamedTuple):
     """One sample, on its way from the dataset to the collator."""
 
-    dataset_index: Any
-    sample: Any
+    dataset_index: int
+    sample: Tree
 
 
 class IndexedDataset:
-    """Reads as the stock loader does, and keeps each index beside its sample."""
+    """Reads as the framework's loader does, and keeps each index beside its sample."""
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
@@ -27,21 +32,21 @@ class IndexedDataset:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: Any) -> _Read:
+    def __getitem__(self, index: int) -> _IndexedSample:
         try:
-            return _Read(index, self.dataset[index])
+            return _IndexedSample(index, self.dataset[index])
         except Exception as error:
-            name_files(error, self.dataset, [index])
+            add_sample_files(error, self.dataset, [index])
             raise
 
-    def __getitems__(self, request: Any) -> Fetched | list[_Read]:
+    def __getitems__(self, request: Any) -> Fetched | list[_IndexedSample]:
         if not getattr(self.dataset, "__getitems__", None):
             return [self[index] for index in request]
         indices = as_indices(request)
         try:
             return Fetched(read_batch(self.dataset, request), indices)
         except Exception as error:
-            name_files(error, self.dataset, indices or ())
+            add_sample_files(error, self.dataset, indices or ())
             raise
 
 
@@ -49,13 +54,13 @@ class IndexedDataset:
 class IndexedCollate:
     """A `collate_fn` for the samples of an `IndexedDataset`, or of a stream."""
 
-    collate: Callable[[Fetched], Any]
-    dataset: Any
+    collate: Callable[[Fetched], Tree]
+    dataset: object
 
-    def __call__(self, read: Fetched | Sequence[Any]) -> Any:
+    def __call__(self, read: Fetched | Sequence[Tree]) -> Tree:
         if isinstance(read, Fetched):
             fetched = read
-        elif all(isinstance(item, _Read) for item in read):
+        elif all(isinstance(item, _IndexedSample) for item in read):
             fetched = Fetched([item.sample for item in read], [item.dataset_index for item in read])
         else:
             fetched = Fetched(read, None)
@@ -64,7 +69,7 @@ class IndexedCollate:
         try:
             return self.collate(fetched)
         except Exception as error:
-            name_files(error, self.dataset, fetched.indices or (), samples)
+            add_sample_files(error, self.dataset, fetched.indices or (), samples)
             raise
 
 

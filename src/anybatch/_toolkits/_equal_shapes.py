@@ -17,83 +17,113 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from typing import TypeAlias
+
+import paddle
+
+from anybatch._core import Tree
 
 _BATCHES_AHEAD = 4
 
-Companions = Callable[[list[Any], list[Any], int], list[int]]
+ChooseCompanions: TypeAlias = Callable[[list[Tree], list[Tree], int], list[int]]
 """Given a group's samples, other samples and the room that is left, the positions of the others that are to join."""
 
 
 @dataclass
-class Group:
+class EvalGroup:
     """Samples that run together, each as the loader's batch of one."""
 
-    samples: list[Any] = field(default_factory=list)
+    samples: list[Tree] = field(default_factory=list)
     has_one_shape: bool = True
-    results: Any = None
+    results: list[Tree] | None = None
     """Set when the first of them is evaluated."""
 
 
 @dataclass
-class Member:
-    """A sample that has been read ahead."""
+class QueuedSample:
+    """A sample that has been read ahead. Its group is empty until it has been put into one."""
 
-    sample: Any
+    sample: Tree
     shape: Hashable
-    group: Group = field(default_factory=Group)
+    group: EvalGroup = field(default_factory=EvalGroup)
     position: int = 0
 
 
-def read_ahead(
-    samples: Iterator[Any], shape_of: Callable[[Any], Hashable], batch_size: int, companions: Companions
-) -> Iterator[Member]:
-    """The samples in their order, each with its group. One whose shape is None is alone in its group."""
-    waiting: deque[Member] = deque()
-    while True:
-        if not waiting:
-            waiting.extend(Member(sample, shape_of(sample)) for sample in islice(samples, 1))
-        if not waiting:
-            return
-        first = waiting[0]
-        if not first.group.samples:
-            _gather(waiting, samples, shape_of, batch_size, companions)
-        yield waiting.popleft()
+class ReadAhead:
+    """Yields the samples in their order, each with its group. One whose shape is None is alone in its group."""
+
+    def __init__(
+        self,
+        samples: Iterator[Tree],
+        shape_of: Callable[[Tree], Hashable],
+        batch_size: int,
+        choose_companions: ChooseCompanions,
+    ) -> None:
+        self._samples = samples
+        self._shape_of = shape_of
+        self._batch_size = batch_size
+        self._choose_companions = choose_companions
+        self._queue: deque[QueuedSample] = deque()
+
+    def __iter__(self) -> Iterator[QueuedSample]:
+        while self._read_up_to(0):
+            if not self._queue[0].group.samples:
+                self._group_first()
+            yield self._queue.popleft()
+
+    def _read_up_to(self, position: int) -> bool:
+        """Read another sample if the queue ends just before this position. False if none is left."""
+        if position == len(self._queue):
+            for sample in islice(self._samples, 1):
+                self._queue.append(QueuedSample(sample, self._shape_of(sample)))
+        return position < len(self._queue)
+
+    def _group_first(self) -> None:
+        first = self._queue[0]
+        group = first.group
+        members = [first]
+        if first.shape is not None:
+            members += self._with_equal_shape(first)
+            if 2 * len(members) <= self._batch_size:
+                companions = self._with_other_shapes(members)
+                members += companions
+                group.has_one_shape = not companions
+        for position, member in enumerate(members):
+            member.group = group
+            member.position = position
+            group.samples.append(member.sample)
+
+    def _with_equal_shape(self, first: QueuedSample) -> list[QueuedSample]:
+        found: list[QueuedSample] = []
+        for position in range(1, _BATCHES_AHEAD * self._batch_size):
+            if len(found) + 1 == self._batch_size or not self._read_up_to(position):
+                break
+            other = self._queue[position]
+            if other.shape == first.shape and not other.group.samples:
+                found.append(other)
+        return found
+
+    def _with_other_shapes(self, members: list[QueuedSample]) -> list[QueuedSample]:
+        others = []
+        for other in self._queue:
+            if other.shape not in (None, members[0].shape) and not other.group.samples:
+                others.append(other)
+        room = self._batch_size - len(members)
+        chosen = self._choose_companions(
+            [m.sample for m in members], [other.sample for other in others], room
+        )
+        return [others[position] for position in chosen]
 
 
-def _gather(
-    waiting: deque[Member],
-    samples: Iterator[Any],
-    shape_of: Callable[[Any], Hashable],
-    batch_size: int,
-    companions: Companions,
-) -> None:
-    """Give the first waiting sample its group, reading more if there is room."""
-    first = waiting[0]
-    members = [first]
-    at = 1
-    while first.shape is not None and len(members) < batch_size and at < _BATCHES_AHEAD * batch_size:
-        if at == len(waiting):
-            waiting.extend(Member(sample, shape_of(sample)) for sample in islice(samples, 1))
-        if at == len(waiting):
-            break
-        if waiting[at].shape == first.shape and not waiting[at].group.samples:
-            members.append(waiting[at])
-        at += 1
-    if first.shape is not None and 2 * len(members) <= batch_size:
-        others = [
-            other for other in waiting if other.shape not in (None, first.shape) and not other.group.samples
-        ]
-        own, theirs = ([member.sample for member in some] for some in (members, others))
-        for chosen in companions(own, theirs, batch_size - len(members)):
-            members.append(others[chosen])
-            first.group.has_one_shape = False
-    for position, member in enumerate(members):
-        member.group, member.position = first.group, position
-        first.group.samples.append(member.sample)
+def rounding_tolerance() -> float:
+    """How far, as a share of their range, a batch's results may be from those of one image through rounding alone.
+
+    An accelerator may compute in TF32 or half precision.
+    """
+    return 1e-4 if paddle.get_device() == "cpu" else 1e-2
 
 
-def by_stored_size(indices: Iterable[int], size_of: Callable[[int], Sequence[float]]) -> list[int]:
+def sort_by_stored_size(indices: Iterable[int], size_of: Callable[[int], Sequence[float]]) -> list[int]:
     """Images in an order that brings equal shapes together, whether or not a resize keeps their aspect ratio."""
 
     def key(index: int) -> tuple[float, float]:
@@ -101,7 +131,7 @@ def by_stored_size(indices: Iterable[int], size_of: Callable[[int], Sequence[flo
             height, width = size_of(index)
             return height / width, height
         except Exception:
-            # The order only decides the speed. If the image is at fault, reading it will say so.
+            # The order only decides the speed. If the image is broken, reading it will say so.
             return 0, 0
 
     return sorted(indices, key=key)

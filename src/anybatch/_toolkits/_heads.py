@@ -1,6 +1,6 @@
-"""The form in which each of PaddleDetection's models takes boxes whose number varies from image to image.
+"""The format in which each of PaddleDetection's models takes boxes, whose number varies from image to image.
 
-`anybatch run` gives a batch that form, and the doctor names it as the change to a config.
+`anybatch run` gives a batch that format, and the doctor names it as the change to a config.
 """
 
 from __future__ import annotations
@@ -9,10 +9,9 @@ import re
 from collections.abc import Mapping
 from enum import Enum
 from importlib import import_module
-from typing import Any
 
 
-class Form(Enum):
+class BoxFormat(Enum):
     """Each value is what the model's own reader has in its config."""
 
     MASKED = "PadGT"
@@ -23,10 +22,10 @@ class Form(Enum):
 
 # From the configs that PaddleDetection ships. Other heads read targets that a `Gt2...` transform makes.
 _HEADS = {
-    Form.MASKED: ("PPYOLOEHead", "PPYOLOEInsHead", "PicoHeadV2", "TOODHead"),
-    Form.MASKED_ROTATED: ("FCOSRHead", "PPYOLOERHead", "S2ANetHead"),
-    Form.ZERO_BOXES: ("FaceHead", "SSDHead", "YOLOv3Head"),
-    Form.LISTS: (
+    BoxFormat.MASKED: ("PPYOLOEHead", "PPYOLOEInsHead", "PicoHeadV2", "TOODHead"),
+    BoxFormat.MASKED_ROTATED: ("FCOSRHead", "PPYOLOERHead", "S2ANetHead"),
+    BoxFormat.ZERO_BOXES: ("FaceHead", "SSDHead", "YOLOv3Head"),
+    BoxFormat.LISTS: (
         "DETRHead",
         "DINOHead",
         "DeformableDETRHead",
@@ -40,7 +39,6 @@ _HEADS = {
         "YOLOXHead",
     ),
 }
-_FORM_OF_HEAD = {head: form for form, heads in _HEADS.items() for head in heads}
 # RT-DETR's transformer is given the mask too, and ignores it.
 _READ_PAD_MASK = {"DETRTransformer", "DeformableTransformer", "DINOTransformer", "GroupDINOTransformer"}
 _GROUND_TRUTH = re.compile("gt_|is_crowd|difficult")
@@ -51,21 +49,26 @@ def is_ground_truth(key: str) -> bool:
     return bool(_GROUND_TRUTH.search(key))
 
 
-def class_names(architecture: Mapping[str, Any]) -> list[str]:
+def class_names(architecture: Mapping[str, object]) -> list[str]:
     """The class of each part in an architecture's section of a config, followed by its base classes."""
     registry = import_module("ppdet.core.workspace").global_config
     names = []
     for part in architecture.values():
         name = part.get("name") if isinstance(part, Mapping) else part
         if isinstance(name, str):
-            kind = getattr(getattr(registry.get(name), "pymodule", None), name, None)
-            names += [name, *(base.__name__ for base in getattr(kind, "__mro__", ()))]
+            module = getattr(registry.get(name), "pymodule", None)
+            bases = getattr(getattr(module, name, None), "__mro__", ())
+            names += [name, *(base.__name__ for base in bases)]
     return names
 
 
-def form_for(classes: list[str]) -> Form | None:
-    """The form for a model that has one of the heads above, or a subclass."""
-    return next((_FORM_OF_HEAD[name] for name in classes if name in _FORM_OF_HEAD), None)
+def box_format_for(classes: list[str]) -> BoxFormat | None:
+    """The format for a model with these classes, if one of them is a head that we know."""
+    for name in classes:
+        for box_format, heads in _HEADS.items():
+            if name in heads:
+                return box_format
+    return None
 
 
 def reads_pad_mask(classes: list[str]) -> bool:

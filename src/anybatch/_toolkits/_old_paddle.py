@@ -1,8 +1,15 @@
 """What the toolkits take for granted of the Paddle and the NumPy that they were written for.
 
-Each change here turns an error into the result that the toolkit used to get, and leaves alone what worked.
-One that could hide a mistake applies only to calls from the toolkit's own modules.
-tests/toolkits/test_old_paddle.py has a case for each.
+    the toolkit's code                                                    fails on
+    `loss.numpy()[0]`, `concat` of scalars, the Lovasz losses' `argsort`  Paddle 2.6 and 3
+    post-training quantisation on a generator function                    Paddle 2.6
+    a float tensor times an integer one                                   Paddle 3
+    `int` of a tensor with one element, as in `paddle.flops`              NumPy 2.4
+    `np.int`, `np.float`, `np.float_`, `np.Inf`, `newshape=`              NumPy 1.24, 2.0 and 2.4
+
+Each change here turns an error into the result that the toolkit used to get, and leaves alone what worked. One that
+could hide a mistake applies only to calls from the toolkit's own modules. tests/toolkits/test_old_paddle.py has a case
+for each. The toolkits' `_install` modules have two more, for `one_hot` and for the VOC metric.
 """
 
 from __future__ import annotations
@@ -12,50 +19,38 @@ import sys
 from collections.abc import Callable
 from functools import partial, wraps
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 import paddle
 
-from anybatch._patching import Patches
+from anybatch._patching import Patcher
 
-_OPERATORS = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "div",
-    "floordiv",
-    "mod",
-    "pow",
-    "eq",
-    "ne",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-)
+_Function: TypeAlias = Callable[..., Any]
+
+_OPERATORS = "add sub mul truediv div floordiv mod pow eq ne lt le gt ge"
 _QUANTIZATION = "paddle.static.quantization.post_training_quantization"
 
 
-def restore_old_paddle(patches: Patches, package: str) -> None:
+def restore_old_paddle(patcher: Patcher, package: str) -> None:
     old_numpy = _OldNumpy("numpy")
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] == package and getattr(module, "np", None) is np:
-            patches.set(module, "np", old_numpy)
-    if not patches.is_first(__name__):
+            patcher.set(module, "np", old_numpy)
+    if not patcher.is_first(__name__):
         return
 
     tensor = paddle.Tensor
-    patches.set(tensor, "numpy", _scalars_take_an_index(tensor.numpy))
-    patches.set(paddle, "concat", _scalars_concatenate(paddle.concat))
-    for name in (f"__{short}__" for short in _OPERATORS):
+    patcher.set(tensor, "numpy", _scalars_take_an_index(tensor.numpy))
+    patcher.set(paddle, "concat", _scalars_concatenate(paddle.concat))
+    for short_name in _OPERATORS.split():
+        name = f"__{short_name}__"
         if hasattr(tensor, name):
-            patches.set(tensor, name, _left_dtype_wins(getattr(tensor, name)))
+            patcher.set(tensor, name, _left_dtype_wins(getattr(tensor, name)))
     for name, kind in (("__int__", int), ("__float__", float), ("__index__", operator.index)):
-        patches.set(tensor, name, _one_element_is_a_number(getattr(tensor, name), kind))
-    patches.set(paddle._C_ops, "argsort", _argsort_takes_names(paddle._C_ops.argsort))
-    patches.when_imported(_QUANTIZATION, partial(_calibrate_on_generators, patches))
+        patcher.set(tensor, name, _one_element_is_a_number(getattr(tensor, name), kind))
+    patcher.set(paddle._C_ops, "argsort", _argsort_takes_names(paddle._C_ops.argsort))
+    patcher.when_imported(_QUANTIZATION, partial(_calibrate_on_generators, patcher))
 
 
 def _called_by_toolkit() -> bool:
@@ -72,7 +67,7 @@ class _OldNumpy(ModuleType):
     float_ = np.float64
     int = int
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(np, name)
 
     @staticmethod
@@ -82,7 +77,7 @@ class _OldNumpy(ModuleType):
         return np.reshape(a, *args, **kwargs)
 
 
-class _Scalar(np.ndarray[Any, Any]):
+class _IndexableScalar(np.ndarray[Any, Any]):
     """An array with no axes that may also be read as `array[0]`."""
 
     def __getitem__(self, index: Any) -> Any:
@@ -90,26 +85,26 @@ class _Scalar(np.ndarray[Any, Any]):
             index = ()
         return super().__getitem__(index)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """A checkpoint must load without anybatch."""
         return np.asarray(self).__reduce_ex__(protocol)
 
 
-def _scalars_take_an_index(numpy: Callable[..., Any]) -> Any:
+def _scalars_take_an_index(numpy: _Function) -> _Function:
     """Until Paddle 2.5, a loss had the shape [1], and was read as `loss.numpy()[0]`."""
 
-    def to_numpy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    def to_numpy(tensor: paddle.Tensor, *args: object, **kwargs: object) -> object:
         array = numpy(tensor, *args, **kwargs)
-        return array.view(_Scalar) if array.ndim == 0 and _called_by_toolkit() else array
+        return array.view(_IndexableScalar) if array.ndim == 0 and _called_by_toolkit() else array
 
     return to_numpy
 
 
-def _scalars_concatenate(concat: Callable[..., Any]) -> Any:
+def _scalars_concatenate(concat: _Function) -> _Function:
     """Sums and single elements had the shape [1] too."""
 
     @wraps(concat)
-    def concatenate(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def concatenate(x: paddle.Tensor, *args: object, **kwargs: object) -> paddle.Tensor:
         if isinstance(x, (list, tuple)) and any(map(_has_no_axes, x)) and _called_by_toolkit():
             x = [part.reshape([1]) if _has_no_axes(part) else part for part in x]
         return concat(x, *args, **kwargs)
@@ -117,30 +112,31 @@ def _scalars_concatenate(concat: Callable[..., Any]) -> Any:
     return concatenate
 
 
-def _has_no_axes(value: Any) -> bool:
+def _has_no_axes(value: object) -> bool:
     return isinstance(value, paddle.Tensor) and value.ndim == 0
 
 
-def _left_dtype_wins(method: Callable[..., Any]) -> Any:
+def _left_dtype_wins(method: _Function) -> _Function:
     """Paddle 2 converted the right operand to the left one's dtype. Paddle 3 refuses, unless both are floats."""
 
-    def apply(left: Any, right: Any) -> Any:
+    def apply(left: paddle.Tensor, right: paddle.Tensor) -> paddle.Tensor:
         try:
             return method(left, right)
         except TypeError:
             if not isinstance(right, paddle.Tensor) or right.dtype == left.dtype or not _called_by_toolkit():
                 raise
-        if "div" in method.__name__ and "floor" not in method.__name__ and not left.is_floating_point():
+        is_true_division = "div" in method.__name__ and "floor" not in method.__name__
+        if is_true_division and not left.is_floating_point():
             left = left.astype("float32")
         return method(left, right.astype(left.dtype))
 
     return apply
 
 
-def _argsort_takes_names(argsort: Callable[..., Any]) -> Any:
+def _argsort_takes_names(argsort: _Function) -> _Function:
     """PaddleSeg 2.6's Lovasz losses call the operator as `argsort(x, "axis", 0, "descending", True)`."""
 
-    def sort(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def sort(x: paddle.Tensor, *args: object, **kwargs: object) -> paddle.Tensor:
         if args and isinstance(args[0], str):
             return paddle._legacy_C_ops.argsort(x, *args)
         return argsort(x, *args, **kwargs)
@@ -148,10 +144,10 @@ def _argsort_takes_names(argsort: Callable[..., Any]) -> Any:
     return sort
 
 
-def _one_element_is_a_number(convert: Callable[[Any], Any], kind: Callable[[Any], Any]) -> Any:
+def _one_element_is_a_number(convert: _Function, kind: _Function) -> _Function:
     """With NumPy 2.4, Paddle 3.3 cannot do `int(tensor)` for the shape [1]. Its own `flops` needs that."""
 
-    def to_number(tensor: Any) -> Any:
+    def to_number(tensor: paddle.Tensor) -> object:
         try:
             return convert(tensor)
         except TypeError:
@@ -162,7 +158,7 @@ def _one_element_is_a_number(convert: Callable[[Any], Any], kind: Callable[[Any]
     return to_number
 
 
-def _calibrate_on_generators(patches: Patches, quantization: ModuleType) -> None:
+def _calibrate_on_generators(patcher: Patcher, quantization: ModuleType) -> None:
     """The compression scripts calibrate on a generator function. Paddle 2.6 asserts that it is a loader."""
     if hasattr(quantization, "io"):
-        patches.set(quantization, "io", SimpleNamespace(DataLoader=Callable))
+        patcher.set(quantization, "io", SimpleNamespace(DataLoader=Callable))

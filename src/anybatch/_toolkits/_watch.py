@@ -6,18 +6,20 @@ import inspect
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from importlib import import_module
+from operator import attrgetter
 from types import ModuleType
 
-from anybatch._patching import Patches
+from anybatch._patching import Patcher
 
 
 @dataclass(frozen=True)
-class Toolkit:
+class KnownToolkit:
     title: str
     package: str
     patched_by: str
+    """Our package, whose `install` patches the toolkit."""
     releases: tuple[str, ...]
     interface: Mapping[str, tuple[str, ...]]
     """The functions that we wrap, and the parameters that each must begin with.
@@ -27,12 +29,12 @@ class Toolkit:
 
 
 _TOOLKITS = (
-    Toolkit(
-        "PaddleSeg",
-        "paddleseg",
-        "anybatch._toolkits.paddleseg",
-        ("2.6", "2.7", "2.8", "2.9"),
-        {
+    KnownToolkit(
+        title="PaddleSeg",
+        package="paddleseg",
+        patched_by="anybatch._toolkits.paddleseg",
+        releases=("2.6", "2.7", "2.8", "2.9"),
+        interface={
             "core.train:train": ("model", "train_dataset"),
             "core.val:evaluate": ("model", "eval_dataset"),
             "core.predict:predict": ("model", "model_path", "transforms"),
@@ -41,12 +43,12 @@ _TOOLKITS = (
             "transforms:Compose.__call__": ("self", "data"),
         },
     ),
-    Toolkit(
-        "PaddleDetection",
-        "ppdet",
-        "anybatch._toolkits.paddledet",
-        ("2.5", "2.6", "2.7", "2.8"),
-        {
+    KnownToolkit(
+        title="PaddleDetection",
+        package="ppdet",
+        patched_by="anybatch._toolkits.paddledet",
+        releases=("2.5", "2.6", "2.7", "2.8"),
+        interface={
             "data.reader:BaseDataLoader.__call__": ("self", "dataset", "worker_num", "batch_sampler"),
             "data.reader:BatchCompose.__init__": ("self", "transforms", "num_classes", "collate_batch"),
             "data.transform:PadGT.__init__": ("self", "return_gt_mask"),
@@ -56,12 +58,12 @@ _TOOLKITS = (
 )
 
 
-def watch_toolkits(patches: Patches) -> None:
+def watch_toolkits(patcher: Patcher) -> None:
     for toolkit in _TOOLKITS:
-        patches.when_imported(toolkit.package, partial(_patch, toolkit, patches))
+        patcher.when_imported(toolkit.package, partial(_patch, toolkit, patcher))
 
 
-def _patch(toolkit: Toolkit, patches: Patches, package: ModuleType) -> None:
+def _patch(toolkit: KnownToolkit, patcher: Patcher, package: ModuleType) -> None:
     version = str(getattr(package, "__version__", "0.0"))
     release = ".".join(version.split(".")[:2])
     if release == "0.0":
@@ -72,24 +74,23 @@ def _patch(toolkit: Toolkit, patches: Patches, package: ModuleType) -> None:
     if release not in ("0.0", *toolkit.releases):
         reason = f"anybatch knows {toolkit.releases[0]} to {toolkit.releases[-1]}"
     else:
-        reason = _difference(toolkit)
+        reason = _interface_difference(toolkit)
     if reason:
-        patches.tell_once(
+        patcher.notify_once(
             f"{name} is not a version that anybatch knows ({reason}). Its loaders are treated as any "
             "script's: nothing is taken from its config, and it evaluates as it always has."
         )
         return
-    import_module(toolkit.patched_by).install(patches)
+    import_module(toolkit.patched_by).install(patcher)
 
 
-def _difference(toolkit: Toolkit) -> str:
+def _interface_difference(toolkit: KnownToolkit) -> str:
     """The first way in which the toolkit is not what we expect, or nothing."""
     for place, expected in toolkit.interface.items():
         module, _, attributes = place.partition(":")
         try:
-            home = import_module(f"{toolkit.package}.{module}")
-            function = reduce(getattr, attributes.split("."), home)
-            parameters = tuple(inspect.signature(function).parameters)  # type: ignore[arg-type]
+            function = attrgetter(attributes)(import_module(f"{toolkit.package}.{module}"))
+            parameters = tuple(inspect.signature(function).parameters)
         except (ImportError, AttributeError) as error:
             return str(error)
         if parameters[: len(expected)] != expected:

@@ -8,29 +8,30 @@ from typing import Any
 
 from anybatch._backends import FRAMEWORKS
 from anybatch._collate import Layout
-from anybatch._doctor import USUAL_BATCH_SIZE, Location, Options, Report, examine
+from anybatch._doctor import USUAL_BATCH_SIZE, DoctorOptions, FilePath, Report, examine
 from anybatch._loader import Collate
 from anybatch._plan import check_integer
 from anybatch._toolkits.configs._examine import examine_config
 
 
-class _Default(int):
-    """A number that can be told from the same one given by the caller."""
+class _DefaultBatchSize(int):
+    """Shows as a number in the signature, and yet differs from the same number given by the caller."""
 
 
-_NOT_GIVEN = _Default(USUAL_BATCH_SIZE)
+_LOWEST_INT64 = -(2**63)
+_NOT_GIVEN = _DefaultBatchSize(USUAL_BATCH_SIZE)
 
 
 def doctor(
-    dataset: Any,
+    dataset: object,
     *,
     batch_size: int = _NOT_GIVEN,
     layouts: Mapping[Any, Layout] | None = None,
     fill: float | Sequence[float] | str | None = None,
     ignore_index: int | None = None,
     framework: str | None = None,
-    labels: Location | None = None,
-    images: Location | None = None,
+    labels: FilePath | None = None,
+    images: FilePath | None = None,
     decode: bool = False,
     limit: int | None = None,
     num_workers: int = 0,
@@ -38,23 +39,35 @@ def doctor(
 ) -> Report:
     """Read a dataset, and say which field, which files and which transform break its batches.
 
-    A sample that raises is a finding, and Ctrl-C gives the report so far. `report.skipped` lists what was
-    not read. The dataset and the random generators are left as they were, except that an iterator is used up.
+    A sample that raises is a finding, and Ctrl-C gives the report so far. `report.skipped` lists what was not read.
+
+    The dataset is left as it was, except that an iterator is used up. Its samples are read once from a shallow copy,
+    and a few of them again. The random generators of Python, NumPy, PyTorch and Paddle are put back afterwards, and so
+    are those that the dataset and its transforms hold. TensorFlow's is not.
 
     Args:
         dataset: Anything that can be indexed or iterated. Or a path: a folder of images or of videos, a COCO
-            file, a PaddleSeg or PaddleDetection config, a PaddleSeg list file, or TFRecords of the
-            TensorFlow Object Detection API.
-        batch_size: For the costs and the loader call. With a config, it takes the place of the config's own.
-        layouts: The layouts that you batch with, and `fill` your fill. What they settle is not reported.
-        ignore_index: The class that your loss ignores in masks. By default the dataset's own, or 255.
-        framework: Which one to write the loader call for. By default the dataset's.
-        labels: With a folder of images, the folder of their label files.
+            file, a PaddleSeg or PaddleDetection config, a PaddleSeg list file, or TFRecords of the TensorFlow
+            Object Detection API. Shards and videos may be given as a glob, and shards also as a list.
+        batch_size: The batch size for the costs and the loader call. With a config, it takes the place of the
+            config's own.
+        layouts: The layouts that you batch with. A difference that a layout settles is not reported.
+        fill: The fill that you batch with. Fills are checked against the real classes.
+        ignore_index: The class that your loss ignores in masks. By default the dataset's attribute of that name,
+            or 255.
+        framework: Which one to write the loader call for: "torch", "paddle", "tensorflow", "jax" or "numpy".
+            By default the dataset's.
+        labels: With a folder of images, the folder of their label files. Files are paired by name, and an ending
+            such as `_mask` is allowed.
         images: With a COCO file, the folder of its images. With a list file, its `dataset_root`.
         decode: With a path, decode every image and every frame instead of reading headers.
-        limit: Read only the first this many samples. A stream of unknown length has a default.
-        num_workers: Processes that read a dataset with indices.
+        limit: Read only the first this many samples. Without it, a stream of unknown length is read for 10,000
+            samples or 20 seconds.
+        num_workers: The number of processes that read a dataset with indices.
         progress: Show a bar during a long scan, in a terminal or a notebook.
+
+    Returns:
+        A `Report`. Print it, or read its `findings`.
 
     Examples:
         >>> import numpy as np, anybatch as ab
@@ -65,11 +78,13 @@ def doctor(
     """
     if framework not in (None, *FRAMEWORKS):
         raise ValueError(f"framework must be one of {FRAMEWORKS}; got {framework!r}.")
-    options = Options(
+    options = DoctorOptions(
         collator=Collate(layouts, fill=fill),
         layouts=layouts,
         batch_size=None if batch_size is _NOT_GIVEN else check_integer("batch_size", batch_size, 1),
-        ignore_index=None if ignore_index is None else check_integer("ignore_index", ignore_index, -(2**63)),
+        ignore_index=None
+        if ignore_index is None
+        else check_integer("ignore_index", ignore_index, _LOWEST_INT64),
         framework=framework,
         labels=labels,
         images=images,

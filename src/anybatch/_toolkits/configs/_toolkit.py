@@ -14,6 +14,7 @@ from types import ModuleType
 
 from anybatch._core import BatchError
 
+# For each package, the toolkit's title and its name on PyPI.
 _NAMES = {"paddleseg": ("PaddleSeg", "paddleseg"), "ppdet": ("PaddleDetection", "paddledet")}
 
 
@@ -35,17 +36,18 @@ def import_toolkit(package: str) -> ModuleType:
                 f"where you train: in the folder of the checkout, or after\n  pip install {distribution}",
                 name=package,
             ) from error
-        raise BatchError(f"{title} is here, but importing it failed: {describe(error)}") from error
+        raise BatchError(f"{title} is here, but importing it failed: {describe_error(error)}") from error
     finally:
         if is_checkout:
             sys.path.remove(here)
 
 
-def origin(toolkit: ModuleType) -> str:
-    return f"{_NAMES[toolkit.__name__][0]} in {os.path.dirname(toolkit.__file__ or '')}"
+def describe_toolkit(toolkit: ModuleType) -> str:
+    title, _ = _NAMES[toolkit.__name__]
+    return f"{title} in {os.path.dirname(toolkit.__file__ or '')}"
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 
@@ -58,10 +60,10 @@ def building(what: str) -> Iterator[None]:
     except BatchError:
         raise
     except (Exception, SystemExit) as error:
-        raise BatchError(f"{what} cannot be built: {describe(error)}") from error
+        raise BatchError(f"{what} cannot be built: {describe_error(error)}") from error
 
 
-def script(name: str) -> str:
+def script_path(name: str) -> str:
     """PaddleSeg moved its scripts to tools/ in 2.7, where PaddleDetection's have always been."""
     return name if os.path.isfile(name) else f"tools/{name}"
 

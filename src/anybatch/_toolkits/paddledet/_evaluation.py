@@ -11,44 +11,52 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from functools import wraps
-from typing import Any
+from itertools import chain
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import paddle
 
-from anybatch._patching import Patches
-from anybatch._toolkits._equal_shapes import Member, by_stored_size, read_ahead
+from anybatch._core import Array, Tree
+from anybatch._patching import Patcher
+from anybatch._toolkits._equal_shapes import QueuedSample, ReadAhead, rounding_tolerance, sort_by_stored_size
 from anybatch._toolkits._heads import is_ground_truth
 from anybatch._toolkits.paddledet._features import SharedFeatures
 
-Batch = dict[str, Any]
+if TYPE_CHECKING:
+    from ppdet.data.reader import BaseDataLoader
+    from ppdet.engine import Trainer
 
-_ROWS_OF_BOXES = ("bbox", "mask")
+DetBatch: TypeAlias = dict[str, paddle.Tensor]
+
+_PER_BOX_OUTPUTS = ("bbox", "mask")
 _BOXES_COMPARED = 10
-_SCORE_TOLERANCE = 1e-2
-_PIXEL_TOLERANCE = 1.0
+_BOX_COLUMNS = 6
+_TYPICAL_BOX_SIDE = 100
+"""In pixels. It turns the tolerance for scores into one for corners."""
+_AREA_TOLERANCE = 1e-2
 
 
-def evaluate_in_groups(evaluate: Callable[[Any, Any], Any], patches: Patches) -> Any:
+def evaluate_in_groups(evaluate: Callable[..., object], patcher: Patcher) -> Callable[..., object]:
     """A replacement for `Trainer._eval_with_loader`."""
-    batch_size = patches.options.eval_batch_size or 1
+    batch_size = patcher.options.eval_batch_size or 1
 
     @wraps(evaluate)
-    def in_groups(trainer: Any, reader: Any) -> Any:
+    def in_groups(trainer: Trainer, reader: BaseDataLoader) -> object:
         if not hasattr(reader, "dataloader"):
             return evaluate(trainer, reader)
-        patches.tell_once(f"evaluating up to {batch_size} images of equal shape at once")
+        patcher.notify_once(f"evaluating up to {batch_size} images of equal shape at once")
         model = trainer.model
-        stand_in = _GroupedModel(model, len(reader.dataloader.dataset), patches)
+        grouped_model = _GroupedModel(model, len(reader.dataloader.dataset), patcher)
 
-        def samples() -> Iterator[Any]:
+        def samples() -> Iterator[Tree]:
             loader = _one_at_a_time(reader.dataloader, any_order=_ignores_order(trainer._metrics))
             # The trainer's callbacks run before the first sample and after the last, and find the real model.
-            trainer.model = stand_in
-            for member in read_ahead(
-                iter(loader), stand_in.shape_of, batch_size, stand_in.features.companions
+            trainer.model = grouped_model
+            for member in ReadAhead(
+                iter(loader), grouped_model.shape_of, batch_size, grouped_model.features.companions
             ):
-                stand_in.current = member
+                grouped_model.current = member
                 yield member.sample
             trainer.model = model
 
@@ -60,16 +68,16 @@ def evaluate_in_groups(evaluate: Callable[[Any, Any], Any], patches: Patches) ->
     return in_groups
 
 
-def _ignores_order(metrics: list[Any]) -> bool:
+def _ignores_order(metrics: list[object]) -> bool:
     """COCO's evaluation goes by image id. VOC's breaks ties between scores by the order of the images."""
     return all(type(metric).__name__ == "COCOMetric" for metric in metrics)
 
 
-def _one_at_a_time(loader: Any, *, any_order: bool) -> Any:
+def _one_at_a_time(loader: paddle.io.DataLoader, *, any_order: bool) -> paddle.io.DataLoader:
     dataset = loader.dataset
-    indices = [index for batch in loader.batch_sampler for index in batch]
+    indices = list(chain.from_iterable(loader.batch_sampler))
     if any_order:
-        indices = by_stored_size(
+        indices = sort_by_stored_size(
             indices, lambda index: (dataset.roidbs[index]["h"], dataset.roidbs[index]["w"])
         )
     return paddle.io.DataLoader(
@@ -81,11 +89,11 @@ def _one_at_a_time(loader: Any, *, any_order: bool) -> Any:
     )
 
 
-def _inputs(batch: Batch) -> Batch:
+def _inputs(batch: DetBatch) -> DetBatch:
     return {key: value for key, value in batch.items() if not is_ground_truth(key)}
 
 
-def _shape(batch: Any) -> Hashable:
+def _shape(batch: Tree) -> Hashable:
     """None for what cannot be joined with others, such as the several scales of one image."""
     if not isinstance(batch, dict):
         return None
@@ -98,29 +106,31 @@ def _shape(batch: Any) -> Hashable:
 class _GroupedModel:
     """Called with one image, it runs the model on that image's whole group."""
 
-    def __init__(self, model: Any, images: int, patches: Patches) -> None:
-        self.current: Member | None = None
-        self.features = SharedFeatures(model, images, patches)
+    def __init__(self, model: paddle.nn.Layer, images: int, patcher: Patcher) -> None:
+        self.current: QueuedSample | None = None
+        self.features = SharedFeatures(model, images, patcher)
         self._model = model
-        self._patches = patches
+        self._patcher = patcher
         self._gave_up = False
         self._has_masks = False
-        self._shown_right: set[bool] = set()
-        """For groups whose images were all scaled alike (True), and for the others (False)."""
+        self._verified: set[bool] = set()
+        """The kinds of group that have given the right boxes: True if all images were scaled alike, else False."""
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
 
-    def shape_of(self, batch: Any) -> Hashable:
+    def shape_of(self, batch: Tree) -> Hashable:
         """Mask R-CNN pastes a batch's masks at the wrong images' sizes. So with masks, those must be equal too."""
         shape = _shape(batch)
-        return (shape, _scaling(batch)) if self._has_masks and shape is not None else shape
+        if self._has_masks and shape is not None:
+            return shape, _scaling(batch)
+        return shape
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Tree) -> Tree:
         assert self.current is not None
         group = self.current.group
         if not group.has_one_shape:
-            with self.features.given_to(self.current):
+            with self.features.precomputed_for(self.current):
                 return self._model(batch)
         if self.current.position == 0 and len(group.samples) > 1 and not self._gave_up:
             group.results = self._run_group(group.samples)
@@ -128,7 +138,7 @@ class _GroupedModel:
             return self._model(batch)
         return group.results[self.current.position]
 
-    def _run_group(self, samples: list[Batch]) -> list[Batch] | None:
+    def _run_group(self, samples: list[DetBatch]) -> list[DetBatch] | None:
         """Each image's outputs, or None if the images have to run one at a time."""
         joined = {key: paddle.concat([sample[key] for sample in samples]) for key in _inputs(samples[0])}
         try:
@@ -145,7 +155,7 @@ class _GroupedModel:
         self._has_masks = "mask" in results[0]
         if self._has_masks and not scaled_alike:
             return None
-        if scaled_alike in self._shown_right:
+        if scaled_alike in self._verified:
             return results
         at = scaled_otherwise[-1] if scaled_otherwise else len(samples) - 1
         alone = self._model(dict(samples[at]))
@@ -154,27 +164,26 @@ class _GroupedModel:
         if self._has_masks and not _same_masks(results[at], alone):
             return self._give_up("gives an image other masks in a batch than alone")
         if len(_boxes(alone)):
-            self._shown_right.update({True, scaled_alike})
+            self._verified.update({True, scaled_alike})
         return results
 
-    def _give_up(self, reason: str) -> list[Batch] | None:
+    def _give_up(self, reason: str) -> list[DetBatch] | None:
         self._gave_up = True
-        self._patches.tell_once(
+        self._patcher.notify_once(
             f"evaluating one image at a time, since {type(self._model).__name__} {reason}"
         )
         return None
 
 
-def _scaling(sample: Batch) -> Hashable:
+def _scaling(sample: DetBatch) -> Hashable:
     return tuple(sample[key].numpy().tobytes() for key in ("im_shape", "scale_factor") if key in sample)
 
 
-def _split(outputs: Any, count: int) -> list[Batch] | None:
+def _split(outputs: object, count: int) -> list[DetBatch] | None:
     """The models join all images' boxes into one array, and count each image's in `bbox_num`."""
-    if not isinstance(outputs, dict) or not {"bbox", "bbox_num"} <= outputs.keys() <= {
-        "bbox_num",
-        *_ROWS_OF_BOXES,
-    }:
+    if not isinstance(outputs, dict) or "bbox" not in outputs or "bbox_num" not in outputs:
+        return None
+    if outputs.keys() - {"bbox_num", *_PER_BOX_OUTPUTS}:
         return None
     arrays = {key: np.asarray(value) for key, value in outputs.items()}
     counts = arrays.pop("bbox_num").ravel()
@@ -188,31 +197,39 @@ def _split(outputs: Any, count: int) -> list[Batch] | None:
     return results
 
 
-def _boxes(outputs: Batch) -> Any:
+def _boxes(outputs: DetBatch) -> Array:
     """Rows of class, score and corners, best first. A row of class -1, or of score 0, stands for no box."""
     boxes = np.asarray(outputs["bbox"], "float64")
-    if boxes.ndim != 2 or boxes.shape[1] < 6:
-        return np.zeros((0, 6))
+    if boxes.ndim != 2 or boxes.shape[1] < _BOX_COLUMNS:
+        return np.zeros((0, _BOX_COLUMNS))
     boxes = boxes[(boxes[:, 0] >= 0) & (boxes[:, 1] > 0)]
-    return boxes[np.argsort(-boxes[:, 1], kind="stable")]
+    best_first: Array = boxes[np.argsort(-boxes[:, 1], kind="stable")]
+    return best_first
 
 
-def _same_boxes(in_batch: Batch, alone: Batch) -> bool:
+def _same_boxes(in_batch: DetBatch, alone: DetBatch) -> bool:
     """Whether the best boxes of each are among the other's. Rounding may reorder boxes of nearly equal scores."""
-    for these, those in ((_boxes(in_batch), _boxes(alone)), (_boxes(alone), _boxes(in_batch))):
-        for box in these[:_BOXES_COMPARED]:
-            gaps = np.abs(those - box) if len(those) else np.ones((1, len(box)))
-            alike = (
-                (gaps[:, 0] == 0)
-                & (gaps[:, 1] <= _SCORE_TOLERANCE)
-                & (gaps[:, 2:] <= _PIXEL_TOLERANCE).all(1)
-            )
-            if not alike.any():
-                return False
+    these = _boxes(in_batch)
+    those = _boxes(alone)
+    return _best_are_among(these, those) and _best_are_among(those, these)
+
+
+def _best_are_among(boxes: Array, others: Array) -> bool:
+    if not len(others):
+        return not len(boxes)
+    tolerance = rounding_tolerance()
+    for box in boxes[:_BOXES_COMPARED]:
+        gaps = np.abs(others - box)
+        same_class = gaps[:, 0] == 0
+        same_score = gaps[:, 1] <= tolerance
+        same_corners = (gaps[:, 2:] <= tolerance * _TYPICAL_BOX_SIDE).all(1)
+        if not (same_class & same_score & same_corners).any():
+            return False
     return True
 
 
-def _same_masks(in_batch: Batch, alone: Batch) -> bool:
-    these, those = np.asarray(in_batch["mask"]), np.asarray(alone["mask"])
+def _same_masks(in_batch: DetBatch, alone: DetBatch) -> bool:
+    these = np.asarray(in_batch["mask"])
+    those = np.asarray(alone["mask"])
     areas = (these == 1).sum(), (those == 1).sum()
-    return these.shape[1:] == those.shape[1:] and bool(np.isclose(*areas, rtol=_SCORE_TOLERANCE))
+    return these.shape[1:] == those.shape[1:] and bool(np.isclose(*areas, rtol=_AREA_TOLERANCE))

@@ -5,14 +5,18 @@ from __future__ import annotations
 import copy
 from contextlib import suppress
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anybatch._core import preserved_random_state
+from anybatch._core import Tree, preserved_random_state
+
+if TYPE_CHECKING:
+    from ppdet.data.reader import BatchCompose
+    from ppdet.data.source.dataset import DetDataset
 
 
-def largest_images(dataset: Any, compose: Any) -> set[tuple[int, int]]:
+def largest_images(dataset: DetDataset, compose: BatchCompose) -> set[tuple[int, int]]:
     """What the reader makes of the extreme images, each alone.
 
     Whether it resizes to one size, keeps the aspect ratio or does not resize, no other comes out larger.
@@ -20,14 +24,14 @@ def largest_images(dataset: Any, compose: Any) -> set[tuple[int, int]]:
     sizes = set()
     with preserved_random_state():
         for index in set(_extremes(dataset)):
-            # The loader will come to a faulty sample, and name it.
+            # The loader will come to a broken sample, and name it.
             with suppress(Exception):
                 height, width = compose([_read(dataset, index)])["image"].shape[-2:]
                 sizes.add((height, width))
     return sizes
 
 
-def images_vary(dataset: Any, compose: Any) -> bool:
+def images_vary(dataset: DetDataset, compose: BatchCompose) -> bool:
     """Whether the extreme images, read twice for the sake of random resizes, differ in size as one batch."""
     before_targets = takewhile(lambda step: not makes_targets(step), compose.transforms_cls)
     with preserved_random_state(), suppress(Exception):
@@ -38,11 +42,11 @@ def images_vary(dataset: Any, compose: Any) -> bool:
     return False
 
 
-def makes_targets(transform: Any) -> bool:
+def makes_targets(transform: object) -> bool:
     return type(transform).__name__.startswith("Gt2")
 
 
-def _extremes(dataset: Any) -> list[int]:
+def _extremes(dataset: DetDataset) -> list[int]:
     """The highest, the widest and the two most oblong images."""
     records = getattr(dataset, "roidbs", None) or ()
     if not records:
@@ -52,6 +56,6 @@ def _extremes(dataset: Any) -> list[int]:
     return [int(np.argmax(measure)) for measure in (heights, widths, heights / widths, widths / heights)]
 
 
-def _read(dataset: Any, index: int) -> Any:
+def _read(dataset: DetDataset, index: int) -> Tree:
     """A read counts the dataset's steps, so a copy is read."""
     return copy.copy(dataset)[index]

@@ -8,49 +8,52 @@ from dataclasses import dataclass, field
 from functools import partial, wraps
 from importlib import import_module
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import paddle
 
-from anybatch._patching import Batching, Patches, name_files
+from anybatch._core import Tree
+from anybatch._patching import Batching, Patcher, add_sample_files
 from anybatch._toolkits._old_paddle import restore_old_paddle
-from anybatch._toolkits.paddleseg._evaluation import Evaluation, StandInModel, similar_shapes_for
+from anybatch._toolkits.paddleseg._evaluation import LogitsProvider, SegEvaluation, similar_shapes_for
 from anybatch._toolkits.paddleseg._multiple import InputSizes
-from anybatch._toolkits.paddleseg._padding import Padding
+from anybatch._toolkits.paddleseg._padding import SegPadding
+
+_Function: TypeAlias = Callable[..., object]
 
 
 @dataclass
-class _Call:
+class _ToolkitCall:
     """A call of `train`, `evaluate` or `predict` that has not returned yet."""
 
     name: str
     dataset: Any
     sizes: InputSizes
-    padding: Padding
-    evaluation: Evaluation | None = None
-    in_hand: list[int] = field(default_factory=list)
-    """The dataset indices that the loop is working on. Empty while it waits for the loader."""
+    padding: SegPadding
+    evaluation: SegEvaluation | None = None
+    current_indices: list[int] = field(default_factory=list)
+    """The dataset indices that the toolkit's loop is working on. Empty while it waits for the loader."""
 
 
-def install(patches: Patches) -> None:
-    restore_old_paddle(patches, "paddleseg")
-    calls: list[_Call] = []
+def install(patcher: Patcher) -> None:
+    restore_old_paddle(patcher, "paddleseg")
+    calls: list[_ToolkitCall] = []
     # In `paddleseg.core`, the functions `train` and `predict` hide the modules of those names.
     for module, name in (("train", "train"), ("val", "evaluate"), ("predict", "predict")):
         function = getattr(import_module(f"paddleseg.core.{module}"), name)
-        patches.replace_function(function, _tracked(function, name, calls, patches))
+        patcher.replace_function(function, _tracked(function, name, calls, patcher))
     infer = import_module("paddleseg.core.infer")
     for name in ("inference", "aug_inference"):
-        patches.set(infer, name, _batched(getattr(infer, name), calls))
-    patches.set(paddle.nn.functional, "one_hot", _ignoring_padding(paddle.nn.functional.one_hot, calls))
-    patches.toolkits.append(partial(_batching, calls, patches))
+        patcher.set(infer, name, _batched(getattr(infer, name), calls))
+    patcher.set(paddle.nn.functional, "one_hot", _ignoring_padding(paddle.nn.functional.one_hot, calls))
+    patcher.toolkit_batchings.append(partial(_batching, calls, patcher))
 
 
-def _tracked(function: Callable[..., Any], name: str, calls: list[_Call], patches: Patches) -> Any:
+def _tracked(function: _Function, name: str, calls: list[_ToolkitCall], patcher: Patcher) -> _Function:
     signature = inspect.signature(function)
 
     @wraps(function)
-    def tracked(*args: Any, **kwargs: Any) -> Any:
+    def tracked(*args: object, **kwargs: object) -> object:
         bound = signature.bind(*args, **kwargs)
         model, dataset = bound.args[:2]
         if name == "predict":
@@ -58,17 +61,19 @@ def _tracked(function: Callable[..., Any], name: str, calls: list[_Call], patche
             dataset = SimpleNamespace(
                 transforms=transforms, img_channels=getattr(transforms, "img_channels", 3)
             )
-        call = _Call(name, dataset, InputSizes(model, patches), Padding.of(dataset, patches))
+        call = _ToolkitCall(name, dataset, InputSizes(model, patcher), SegPadding.of(dataset, patcher))
         if name == "evaluate":
-            similar = similar_shapes_for(bound.arguments, patches)
-            call.evaluation = Evaluation(call.sizes, call.padding, similar, patches)
+            similar = similar_shapes_for(bound.arguments, patcher)
+            call.evaluation = SegEvaluation(call.sizes, call.padding, similar, patcher)
         if calls:
-            calls[-1].in_hand = []
+            calls[-1].current_indices = []
         calls.append(call)
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            name_files(error, dataset, call.in_hand, heading="If a sample is the cause, it is one of these:")
+            add_sample_files(
+                error, dataset, call.current_indices, heading="If a sample is the cause, it is one of these:"
+            )
             raise
         finally:
             calls.pop()
@@ -76,26 +81,26 @@ def _tracked(function: Callable[..., Any], name: str, calls: list[_Call], patche
     return tracked
 
 
-def _batched(inference: Callable[..., Any], calls: list[_Call]) -> Any:
+def _batched(inference: _Function, calls: list[_ToolkitCall]) -> _Function:
     @wraps(inference)
-    def batched(model: Any, im: Any, *args: Any, **kwargs: Any) -> Any:
-        # `aug_inference` calls `inference`, with the stand-in that it was given.
-        if calls and not isinstance(model, StandInModel):
+    def batched(model: paddle.nn.Layer, im: paddle.Tensor, *args: object, **kwargs: object) -> object:
+        # `aug_inference` calls `inference`, with the provider that it was given.
+        if calls and not isinstance(model, LogitsProvider):
             call = calls[-1]
             if call.evaluation is not None and call.evaluation.is_current(im):
                 model, im = call.evaluation.model_and_input(model)
             elif call.name == "predict":
-                model = StandInModel(model, partial(call.sizes.logits, padding=call.padding))
+                model = LogitsProvider(model, partial(call.sizes.logits, padding=call.padding))
         return inference(model, im, *args, **kwargs)
 
     return batched
 
 
-def _ignoring_padding(one_hot: Callable[..., Any], calls: list[_Call]) -> Any:
+def _ignoring_padding(one_hot: Callable[..., paddle.Tensor], calls: list[_ToolkitCall]) -> _Function:
     """Until 2.9, `BCELoss` and `FocalLoss` one-hot the labels first, and only then mask out `ignore_index`."""
 
     @wraps(one_hot)
-    def encode(x: Any, *args: Any, **kwargs: Any) -> Any:
+    def encode(x: paddle.Tensor, *args: object, **kwargs: object) -> object:
         try:
             return one_hot(x, *args, **kwargs)
         except ValueError:
@@ -108,28 +113,30 @@ def _ignoring_padding(one_hot: Callable[..., Any], calls: list[_Call]) -> Any:
     return encode
 
 
-def _batching(calls: list[_Call], patches: Patches, loader: Any) -> Batching | None:
+def _batching(calls: list[_ToolkitCall], patcher: Patcher, loader: paddle.io.DataLoader) -> Batching | None:
     dataset = loader.dataset
     call = calls[-1] if calls and calls[-1].dataset is dataset else None
     compose = getattr(dataset, "transforms", None)
-    is_paddlesegs = isinstance(compose, import_module("paddleseg.transforms").Compose)
-    if loader.collate_fn is not None or not (is_paddlesegs or call):
+    has_paddleseg_transforms = isinstance(compose, import_module("paddleseg.transforms").Compose)
+    if loader.collate_fn is not None or not (has_paddleseg_transforms or call):
         return None
 
     if call is None:
         # The program's own loop, whose model we are not told.
-        call = _Call("loop", dataset, InputSizes(None, patches), Padding.of(dataset, patches))
-    order = None if call.evaluation is None else call.evaluation.order(dataset, loader.batch_sampler)
-    return Batching(call.padding.collate, partial(_hand_over, call), order)
-
-
-def _hand_over(call: _Call, collated: Iterator[Any]) -> Iterator[Any]:
+        call = _ToolkitCall("loop", dataset, InputSizes(None, patcher), SegPadding.of(dataset, patcher))
+    order = None
     if call.evaluation is not None:
-        collated = call.evaluation.in_turn(collated)
+        order = call.evaluation.order(dataset, loader.batch_sampler)
+    return Batching(call.padding.collate, partial(_deliver, call), order)
+
+
+def _deliver(call: _ToolkitCall, collated: Iterator[Tree]) -> Iterator[Tree]:
+    if call.evaluation is not None:
+        collated = call.evaluation.read_ahead(collated)
     for batch, indices, was_padded in collated:
         if call.evaluation is None and isinstance(batch, dict) and "img" in batch:
             multiple = call.sizes.multiple_for(batch["img"].shape, stacked=not was_padded)
-            batch = call.padding.grow(batch, multiple)
-        call.in_hand = indices
+            batch = call.padding.round_up(batch, multiple)
+        call.current_indices = indices
         yield batch
-        call.in_hand = []
+        call.current_indices = []

@@ -1,4 +1,4 @@
-"""Padding PaddleSeg's samples as its own `Padding` transform would have.
+"""Padding PaddleSeg's samples as its own `SegPadding` transform would have.
 
 That transform runs before `Normalize`, and we run after it. So the config's grey, 127.5 unless it says
 otherwise, goes through the config's `Normalize` to give our fill.
@@ -6,32 +6,52 @@ otherwise, goes through the config's `Normalize` to give our fill.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
 from anybatch._collate import Collator, Context, Pad, collate_samples
-from anybatch._core import Array, BatchError, Path, format_path, get_field, leaves, parse_path, replace_field
+from anybatch._core import (
+    Array,
+    BatchError,
+    Path,
+    Tree,
+    format_path,
+    get_field,
+    leaves,
+    parse_path,
+    replace_field,
+)
 from anybatch._loader import Fetched
-from anybatch._patching import Notice, Patches
+from anybatch._patching import OnceNotice, Patcher
 
 _GREY = 127.5
 _IGNORE_INDEX = 255
 
 
+class SegBatch(NamedTuple):
+    """What our collator returns. Paddle's loader delivers it as a list."""
+
+    batch: Tree
+    indices: list[Hashable]
+    is_padded: bool
+
+
 @dataclass(frozen=True)
-class Padding:
+class SegPadding:
+    """Pads one dataset's samples below and to the right."""
+
     fills: Mapping[Path, Any]
     """For each field that has the image's height and width."""
     num_classes: int | None
-    notice: Notice = field(default_factory=Notice)
+    notice: OnceNotice = field(default_factory=OnceNotice)
 
     @classmethod
-    def of(cls, dataset: Any, patches: Patches) -> Padding:
+    def of(cls, dataset: object, patcher: Patcher) -> SegPadding:
         steps = getattr(getattr(dataset, "transforms", None), "transforms", ())
         ignore_index = getattr(dataset, "ignore_index", _IGNORE_INDEX)
         fills: dict[Path, Any] = {
@@ -41,24 +61,19 @@ class Padding:
             ("edge",): ignore_index if getattr(dataset, "edge", False) else 0,
             ("instances", "gt_masks"): 0,
         }
-        for spelling, layout in patches.options.read_layouts().items():
+        for key, layout in patcher.options.read_layouts().items():
             if isinstance(layout, Pad) and layout.fill is not None:
-                fills[parse_path(spelling)] = layout.fill
+                fills[parse_path(key)] = layout.fill
         return cls(fills, getattr(dataset, "num_classes", None))
 
-    def collate(self, fetched: Fetched) -> tuple[Any, list[Any], bool]:
-        """The batch, its dataset indices, and whether it is padded."""
-        samples, indices = fetched.samples, list(fetched.indices or ())
+    def collate(self, fetched: Fetched) -> SegBatch:
+        samples = fetched.samples
+        indices = list(fetched.indices or ())
         if not all(isinstance(sample, Mapping) and "img" in sample for sample in samples):
-            return default_collate_fn(samples), indices, False
-        ragged = []
-        for path, value in leaves(samples[0]):
-            if isinstance(value, np.ndarray) and any(
-                np.shape(get_field(s, path)) != value.shape for s in samples
-            ):
-                ragged.append(path)
+            return SegBatch(default_collate_fn(samples), indices, is_padded=False)
+        ragged = _ragged_paths(samples)
         if not ragged:
-            return _stack(samples), indices, False
+            return SegBatch(_stack(samples), indices, is_padded=False)
 
         self._check_labels(samples, indices or range(len(samples)))
         first_size = samples[0]["img"].shape[-2:]
@@ -71,19 +86,21 @@ class Padding:
         batch = _stack(samples)
         for path, array in padded.items():
             batch = replace_field(batch, path, array)
-        fills = " and ".join(f"{format_path(path)!r} with {_show(self.fills[path])}" for path in ragged)
+        fills = " and ".join(
+            f"{format_path(path)!r} with {_format_fill(self.fills[path])}" for path in ragged
+        )
         self.notice.print(f"PaddleSeg's samples differ in size. Padding {fills}, below and to the right")
-        return batch, indices, True
+        return SegBatch(batch, indices, is_padded=True)
 
-    def grow(self, batch: dict[str, Any], multiple: int) -> dict[str, Any]:
+    def round_up(self, batch: dict[str, Tree], multiple: int) -> dict[str, Tree]:
         """A batch of tensors whose sides are rounded up to a multiple."""
         size = tuple(batch["img"].shape[-2:])
         if not any(side % multiple for side in size):
             return batch
         for path, tensor in list(leaves(batch)):
             if path in self.fills and _spatial_axes(tensor.shape[1:], size):
-                grown = self._pad(path, list(tensor.numpy()), size, multiple=multiple)
-                batch = replace_field(batch, path, paddle.to_tensor(grown, place=tensor.place))
+                rounded = self._pad(path, list(tensor.numpy()), size, multiple=multiple)
+                batch = replace_field(batch, path, paddle.to_tensor(rounded, place=tensor.place))
         return batch
 
     def _pad(
@@ -93,8 +110,8 @@ class Padding:
         first_size: Sequence[int],
         *,
         multiple: int = 1,
-        indices: Sequence[Any] | None = None,
-    ) -> Any:
+        indices: Sequence[Hashable] | None = None,
+    ) -> Tree:
         name = format_path(path)
         if path not in self.fills:
             raise BatchError(
@@ -103,6 +120,7 @@ class Padding:
             )
         fill = self.fills[path]
         dtype = np.result_type(*arrays)
+        # An ignore_index such as -1 does not fit the uint8 of a label file.
         if dtype.kind != "f" and isinstance(fill, int) and np.array(fill).astype(dtype) != fill:
             dtype = np.dtype("int64")
         axes = _spatial_axes(arrays[0].shape, first_size)
@@ -111,7 +129,7 @@ class Padding:
         samples = [{key: array} for array in arrays]
         return collate_samples(Collator({(key,): layout}, framework="numpy"), samples, Context(indices))[key]
 
-    def _check_labels(self, samples: list[Any], indices: Sequence[Any]) -> None:
+    def _check_labels(self, samples: list[Tree], indices: Sequence[Hashable]) -> None:
         labels = [sample.get("label") for sample in samples]
         some_are_flat = any(np.ndim(label) == 2 for label in labels)
         for index, sample, label in zip(indices, samples, labels):
@@ -138,12 +156,22 @@ class Padding:
                 )
 
 
-def _is_restored_later(sample: Mapping[str, Any]) -> bool:
+def _ragged_paths(samples: list[Tree]) -> list[Path]:
+    paths = []
+    for path, value in leaves(samples[0]):
+        if isinstance(value, np.ndarray):
+            shapes = (np.shape(get_field(sample, path)) for sample in samples)
+            if any(shape != value.shape for shape in shapes):
+                paths.append(path)
+    return paths
+
+
+def _is_restored_later(sample: Mapping[str, Tree]) -> bool:
     """Whether the transforms have left the label alone, as they do in the mode "val"."""
     return "label" not in sample.get("gt_fields", ("label",))
 
 
-def _stack(samples: list[Any]) -> dict[str, Any]:
+def _stack(samples: list[Tree]) -> dict[str, Tree]:
     batch = {}
     for key in samples[0]:
         values = [sample[key] for sample in samples]
@@ -175,6 +203,6 @@ def _image_fill(steps: Sequence[Any], channels: int) -> tuple[float, ...]:
     return tuple(pixel.ravel().tolist())
 
 
-def _show(fill: Any) -> str:
+def _format_fill(fill: Any) -> str:
     values = [value if isinstance(value, str) else f"{value:.4g}" for value in np.ravel(fill).tolist()]
     return values[0] if len(set(values)) == 1 else f"({', '.join(values)})"
