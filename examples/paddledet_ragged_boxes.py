@@ -82,7 +82,8 @@ def main():
         for batch in ab.paddle.DataLoader(dataset, batch_size=2, layouts=LAYOUTS):
             # PaddleDetection's heads take this mask as float32 [B, boxes, 1].
             batch["pad_gt_mask"] = batch["pad_gt_mask"].astype("float32").unsqueeze(-1)
-            real = int(batch["pad_gt_mask"].sum())
+            # In NumPy, because Paddle 2.6 cannot sum the empty mask of a batch with no boxes.
+            real = int(batch["pad_gt_mask"].numpy().sum())
             print(
                 f"padded: image {list(batch['image'].shape)}, gt_bbox {list(batch['gt_bbox'].shape)}, {real} real"
             )

@@ -40,7 +40,9 @@ def write_data(root, count=16, size=48):
 
 def open_dataset(root, mode, *steps):
     paths = {f"{mode}_path": str(root / "list.txt")}
-    return Dataset([*steps, transforms.Normalize()], str(root), num_classes=2, mode=mode, **paths)
+    return Dataset(
+        transforms=[*steps, transforms.Normalize()], dataset_root=str(root), num_classes=2, mode=mode, **paths
+    )
 
 
 def cross_entropy(logits, labels):

@@ -44,7 +44,14 @@ def scenes(seg, tmp_path):
     lines = [f"{root}/images/{stem}.jpg|{root}/labels/{stem}.png\n" for stem in stems]
     (tmp_path / "list.txt").write_text("".join(lines * 2))
     steps = [seg.transforms.ResizeStepScaling(0.25, 0.5, 0.125), seg.transforms.Normalize()]
-    return seg.Dataset(steps, str(tmp_path), 151, train_path=str(tmp_path / "list.txt"), separator="|")
+    return seg.Dataset(
+        mode="train",
+        transforms=steps,
+        dataset_root=str(tmp_path),
+        num_classes=151,
+        train_path=str(tmp_path / "list.txt"),
+        separator="|",
+    )
 
 
 @pytest.mark.parametrize("workers", [0, 2])
