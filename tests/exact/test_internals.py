@@ -21,7 +21,7 @@ def test_a_dataless_tensor_is_a_tensor_that_reports_every_use():
     assert type(tensor) is torch.Tensor
     assert tensor.shape == (4, 5)
     assert len(uses) > 0
-    assert all(map(_internals.is_pytorchs, vars(tensor)))
+    assert all(map(_internals.is_internal_attribute, vars(tensor)))
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -38,7 +38,7 @@ def test_the_body_of_a_function_shows_its_operations():
 
     seen, x = [], torch.ones(2)
     with Following():
-        _internals.body_of(F.softsign)(x)
+        _internals.without_override_checks(F.softsign)(x)
     assert seen == ["abs", "add", "div"]
 
 

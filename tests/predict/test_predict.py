@@ -12,8 +12,8 @@ import anybatch as ab
 from anybatch._core._models import uncompiled
 from anybatch.torch import exact, predict
 from anybatch.torch._exact import lowerings_made
-from anybatch.torch._predict import _plain
-from anybatch.torch._predict._plain import Plain
+from anybatch.torch._predict import _adapter
+from anybatch.torch._predict._adapter import ModelAdapter
 from tests.predict.models import RowByRow, classifier, images
 
 routes = pytest.mark.parametrize("route", ["fastest", "batched"])
@@ -27,14 +27,14 @@ def loop(model, samples):
 @pytest.fixture
 def batches(monkeypatch):
     """The shape of each padded batch that goes to `exact`."""
-    shapes, original = [], Plain.together
+    shapes, original = [], ModelAdapter.run_batch
 
     def watched(self, items):
         largest = np.max([item.shapes[0] for item in items], axis=0)
         shapes.append((len(items), *largest.tolist()))
         return original(self, items)
 
-    monkeypatch.setattr(Plain, "together", watched)
+    monkeypatch.setattr(ModelAdapter, "run_batch", watched)
     return shapes
 
 
@@ -182,13 +182,13 @@ def test_a_grey_image_is_not_padded_to_colour():
 
 
 def test_a_batch_that_runs_out_of_memory_is_halved(batches, monkeypatch):
-    watched = Plain.together
+    watched = ModelAdapter.run_batch
 
     def limited(self, items):
         # More than the address space: the allocator's own error, with no memory taken.
         return watched(self, items) if len(items) <= 2 else torch.empty(1 << 60, dtype=torch.uint8)
 
-    monkeypatch.setattr(Plain, "together", limited)
+    monkeypatch.setattr(ModelAdapter, "run_batch", limited)
     model, samples = classifier(), images(*[(9, 9)] * 16)
     assert_close(predict(model, samples, route="batched", batch_size=8), loop(model, samples))
     assert [shape[0] for shape in batches] == [2] * 8
@@ -270,6 +270,6 @@ def test_calls_on_single_samples_of_new_sizes_soon_lower_nothing(monkeypatch):
     for side in (20, 21):
         predict(model, [torch.rand(3, side, side)])
     wrappers = []
-    monkeypatch.setattr(_plain, "estimate_of", wrappers.append)
+    monkeypatch.setattr(_adapter, "estimate_of", wrappers.append)
     predict(model, [torch.rand(3, 25, 31)])
     assert [(lowerings_made(fast), fast.fallbacks) for fast in wrappers] == [(0, ())]

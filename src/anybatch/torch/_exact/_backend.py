@@ -1,38 +1,23 @@
 """PyTorch as the core's backend: its modes, and taking samples out of physical tensors."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from anybatch._core import Array
-from anybatch._exact import Category, Elements, Portion, Rates, Spec
+from anybatch._exact import Portion, Rates
 from anybatch.torch._exact._checkpoints import checkpointed
 from anybatch.torch._exact._internals import checkpoint_in_force
 from anybatch.torch._exact._kernels import KERNELS, on_device, put, split
 from anybatch.torch._exact._rates import effort_of, rates_of
+from anybatch.torch._exact._tensor_traits import differentiably
 
-Mode = tuple[bool, bool, tuple[torch.dtype | None, ...], torch.dtype]
+TorchMode = tuple[bool, bool, tuple[torch.dtype | None, ...], torch.dtype]
 """Whether inference mode is on, whether gradients are, autocast's type on each kind of device, the default dtype."""
-
-
-class Traits(NamedTuple):
-    """PyTorch's part of a `Spec`."""
-
-    requires_grad: bool
-    contiguous: bool
-    """True only if the tensor would be contiguous for every sample alone."""
-    strides: tuple[int, ...] = ()
-    """Those of a shared tensor, which decide the layout of results."""
-
-
-def traits_of(spec: Spec) -> Traits:
-    assert isinstance(spec.traits, Traits)
-    return spec.traits
 
 
 class DefaultDtype:
@@ -48,7 +33,7 @@ class DefaultDtype:
         torch.set_default_dtype(self._before)
 
 
-class TorchBackend:
+class TorchExactBackend:
     kernels: Mapping[str, Callable[..., Any]] = KERNELS
     namespace: Mapping[str, Any] = {"torch": torch, "DefaultDtype": DefaultDtype}
     checkpoint = staticmethod(checkpoint_in_force)
@@ -61,13 +46,13 @@ class TorchBackend:
         self._autocast = [kind for kind in dict.fromkeys(kinds) if torch.amp.is_autocast_available(kind)]
         self._no_autocast: tuple[torch.dtype | None, ...] = (None,) * len(self._autocast)
 
-    def mode(self) -> Mode:
+    def mode(self) -> TorchMode:
         types = self._no_autocast
         if any(map(torch.is_autocast_enabled, self._autocast)):
             types = tuple(map(_autocast_dtype, self._autocast))
         return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), types, torch.get_default_dtype()
 
-    def spell_mode(self, mode: Mode, outer: Mode) -> str:
+    def spell_mode(self, mode: TorchMode, outer: TorchMode) -> str:
         contexts = []
         if mode[0] != outer[0]:
             contexts.append(f"torch.inference_mode({mode[0]})")
@@ -113,62 +98,5 @@ def _autocast_dtype(kind: str) -> torch.dtype | None:
 
 
 @cache
-def backend_for(device: torch.device) -> TorchBackend:
-    return TorchBackend(device)
-
-
-@contextmanager
-def differentiably() -> Iterator[None]:
-    """For moving values about. Whatever block the model is in by now, gradients must pass as they would have."""
-    with ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        yield
-
-
-@cache
-def elements_of(dtype: torch.dtype, device: torch.device) -> Elements:
-    category: Category = "int"
-    if dtype == torch.bool:
-        category = "bool"
-    elif dtype.is_floating_point:
-        category = "float"
-    elif dtype.is_complex:
-        category = "complex"
-    return Elements(dtype, category, device)
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it is nothing but dense values, so that it can be a row of a batch."""
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-    )
-
-
-def address_of(tensor: Tensor) -> int:
-    """The same number for tensors that share memory, or 0 for one that has none of its own."""
-    try:
-        return tensor.untyped_storage().data_ptr() if is_plain(tensor) else 0
-    except (NotImplementedError, RuntimeError):
-        # A tensor inside `torch.vmap`.
-        return 0
-
-
-def is_close(found: Tensor, expected: Tensor) -> bool:
-    """Whether two results differ by no more than another order of summation explains."""
-    if found.dtype != expected.dtype or found.shape != expected.shape:
-        return False
-    if not (expected.is_floating_point() or expected.is_complex()):
-        # A near tie may fall the other way.
-        return int((found != expected).sum()) <= expected.numel() // 50
-    finite = expected.isfinite()
-    if not finite.any():
-        return True
-    is_coarse = expected.element_size() < 4 or torch.is_autocast_enabled(expected.device.type)
-    # GPUs multiply float32 with a 10-bit mantissa by default.
-    tolerance = 0.1 if is_coarse else 1e-3 if expected.is_cpu else 2e-2
-    scale = float(expected.detach()[finite].abs().max())
-    return float((found - expected).detach()[finite].abs().max()) <= tolerance * max(scale, 1e-3)
+def backend_for(device: torch.device) -> TorchExactBackend:
+    return TorchExactBackend(device)

@@ -5,7 +5,8 @@ become a program of their own instead, and that runs under a checkpoint. No Pyth
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 
 import torch
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from anybatch.torch._exact._internals import outside_transforms
-from anybatch.torch._exact._kernel_choices import choosing, kernel_choices
 
 _WORTH_A_COPY = 1 << 20
 """Bytes."""
@@ -33,7 +33,7 @@ def checkpointed(
     choices, count, runs = kernel_choices(), len(inputs), itertools.count()
 
     def block(*arguments: Tensor) -> list[Tensor]:
-        with choosing(choices), outside_transforms():
+        with using_kernel_choices(choices), outside_transforms():
             own = {**held, **dict(zip(passed, arguments)), **(deepcopy(buffers) if next(runs) else {})}
             return run([own[index] for index in range(count)])
 
@@ -49,3 +49,33 @@ def _is_small_buffer(x: Tensor) -> bool:
     if x.requires_grad or isinstance(x, nn.Parameter) or x.is_inference():
         return False
     return x.untyped_storage().nbytes() <= _WORTH_A_COPY
+
+
+_CUDA = torch.backends.cuda
+_ATTENTION: dict[Callable[[], bool], Callable[[bool], None]] = {
+    _CUDA.flash_sdp_enabled: _CUDA.enable_flash_sdp,
+    _CUDA.mem_efficient_sdp_enabled: _CUDA.enable_mem_efficient_sdp,
+    _CUDA.cudnn_sdp_enabled: _CUDA.enable_cudnn_sdp,
+    _CUDA.math_sdp_enabled: _CUDA.enable_math_sdp,
+}
+
+
+def kernel_choices() -> tuple[bool, ...]:
+    return bool(torch.backends.cudnn.enabled), *(is_enabled() for is_enabled in _ATTENTION)
+
+
+@contextmanager
+def using_kernel_choices(choices: tuple[bool, ...]) -> Iterator[None]:
+    before = kernel_choices()
+    _choose(choices, before)
+    try:
+        yield
+    finally:
+        _choose(before, choices)
+
+
+def _choose(choices: tuple[bool, ...], now: tuple[bool, ...]) -> None:
+    if choices != now:
+        torch.backends.cudnn.enabled = choices[0]
+        for enable, choice in zip(_ATTENTION.values(), choices[1:]):
+            enable(choice)

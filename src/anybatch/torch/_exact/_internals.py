@@ -42,7 +42,7 @@ def dataless_tensor(
     return tensor
 
 
-def is_pytorchs(attribute: str) -> bool:
+def is_internal_attribute(attribute: str) -> bool:
     """Whether an attribute of a dataless tensor is its handler, or a shape that PyTorch has stored there."""
     return attribute == "__torch_dispatch__" or "_capsule" in attribute
 
@@ -55,7 +55,7 @@ def constant_node(number: float) -> Any:
     return SymNode(sympy.sympify(number), None, type(number), number, constant=number)
 
 
-def body_of(function: Any) -> Callable[..., Any]:
+def without_override_checks(function: Any) -> Callable[..., Any]:
     """One of PyTorch's Python functions, without its first lines that would hand the call back to the reader."""
     scope = {**function.__globals__, **dict.fromkeys(_CHECKS, _never)}
     body = FunctionType(

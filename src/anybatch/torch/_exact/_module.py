@@ -14,12 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from anybatch._core import uncompiled
 from anybatch._exact import ROUTES, Estimate, Job, RouteName
-from anybatch.torch._exact._batch_axis import Axes
-from anybatch.torch._exact._inputs import Inputs
+from anybatch.torch._exact._batch_axis import BatchAxes
+from anybatch.torch._exact._inputs import BatchInputs
 from anybatch.torch._exact._internals import outside_callers_checkpoint
-from anybatch.torch._exact._one_loss import Reduction, with_one_loss
-from anybatch.torch._exact._outputs import join, split
-from anybatch.torch._exact._runner import Result, Runner, SeenAxes, drive
+from anybatch.torch._exact._outputs import Reduction, join_outputs, split_outputs, with_one_loss
+from anybatch.torch._exact._runner import BatchResult, Runner, SeenAxes, run_jobs
 
 # These are the model's own at every moment. The hooks around a call are the wrapper's.
 _TABLES = (
@@ -190,20 +189,20 @@ class Exact(nn.Module):
         vars(self).update(vars(twin))
         vars(object)["__class__"].__set__(self, type(twin))
 
-    def _joined(self, result: Result) -> Any:
-        outputs, sizes = join(result.parts)
+    def _joined(self, result: BatchResult) -> Any:
+        outputs, sizes = join_outputs(result.parts)
         _, with_sizes, loss, _ = self._options
         outputs = with_one_loss(outputs, loss, result.items, result.inputs)
         if loss is not None or result.items.is_given:
             sizes.pop("loss", None)
         return (outputs, sizes) if with_sizes else outputs
 
-    def _call(self, finish: Callable[[Result], Any], args: Any, kwargs: Any, *, needs_axes: bool) -> Any:
+    def _call(self, finish: Callable[[BatchResult], Any], args: Any, kwargs: Any, *, needs_axes: bool) -> Any:
         wrap = None
         if self._runner.model is not self._outer:
             wrap = getattr(self._outer, "dynamo_ctx", torch.compile)
         compiled = wrap is not None or torch.compiler.is_compiling()
-        return drive(partial(_run, self._runner, finish, args, kwargs, compiled, needs_axes), wrap)
+        return run_jobs(partial(_run, self._runner, finish, args, kwargs, compiled, needs_axes), wrap)
 
     def _distributed(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """Call through the wrapper, which must see each forward pass once to reduce the gradients."""
@@ -233,20 +232,22 @@ for _name in (*_CHAINED, *_FORWARDED):
     setattr(Exact, _name, _on_the_model(_name, is_chained=_name in _CHAINED))
 
 
-def _split(result: Result) -> list[Any]:
-    return split(result.parts)
+def _split(result: BatchResult) -> list[Any]:
+    return split_outputs(result.parts)
 
 
 def _run(
     runner: Runner,
-    finish: Callable[[Result], Any],
+    finish: Callable[[BatchResult], Any],
     args: Any,
     kwargs: Any,
     compiled: bool,
     needs_axes: bool,
 ) -> Generator[Job, Any, Any]:
     with outside_callers_checkpoint():
-        return finish((yield from runner.run(Inputs(args, kwargs), compiled=compiled, needs_axes=needs_axes)))
+        return finish(
+            (yield from runner.run(BatchInputs(args, kwargs), compiled=compiled, needs_axes=needs_axes))
+        )
 
 
 def _wrap(
@@ -279,7 +280,7 @@ def _wrapper_type(kind: type[nn.Module]) -> type:
     return type("Exact", (Exact,), methods)
 
 
-def exact_as_before(model: Callable[..., Any]) -> Exact:
+def exact_with_known_axes(model: Callable[..., Any]) -> Exact:
     """For a caller that makes a new wrapper each time. It starts with the axes that varied for the model before.
 
     Otherwise a call on one sample would take its sizes for constants, and lower the model again for each new size.
@@ -309,14 +310,14 @@ def is_strict(wrapper: Exact) -> bool:
     return wrapper._runner.strict
 
 
-def per_sample_with_axes(wrapper: Exact, /, *args: Any, **kwargs: Any) -> tuple[list[Any], list[Axes]]:
+def per_sample_with_axes(wrapper: Exact, /, *args: Any, **kwargs: Any) -> tuple[list[Any], list[BatchAxes]]:
     """What `per_sample` gives, and for each sample the batch axis of each tensor."""
 
-    def finish(result: Result) -> tuple[list[Any], list[Axes]]:
+    def finish(result: BatchResult) -> tuple[list[Any], list[BatchAxes]]:
         parts = result.parts
         axes = {row: part.axes or dict.fromkeys(part.tensor_paths()) for part in parts for row in part.rows}
-        return split(parts), [axes[row] for row in sorted(axes)]
+        return split_outputs(parts), [axes[row] for row in sorted(axes)]
 
     innermost = wrapper if wrapper._inner is None else wrapper._inner
-    found: tuple[list[Any], list[Axes]] = innermost._call(finish, args, kwargs, needs_axes=True)
+    found: tuple[list[Any], list[BatchAxes]] = innermost._call(finish, args, kwargs, needs_axes=True)
     return found

@@ -10,7 +10,7 @@ import torch
 
 from anybatch._core import Path, children, rebuild
 
-PLAIN: tuple[type, ...] = (
+IMMUTABLE_TYPES: tuple[type, ...] = (
     type(None),
     type(...),
     bool,
@@ -22,19 +22,19 @@ PLAIN: tuple[type, ...] = (
     torch.dtype,
     torch.device,
 )
-PLAIN += (torch.memory_format, torch.layout)
+IMMUTABLE_TYPES += (torch.memory_format, torch.layout)
 """Values that are safe to remember, because they cannot change."""
 _DEEPEST_OBJECT = 4
-_LEAVES = (torch.Tensor, torch.nn.Module, type, *PLAIN)
+_LEAVES = (torch.Tensor, torch.nn.Module, type, *IMMUTABLE_TYPES)
 
 
-class Opened(dict[str, Any]):
+class OpenedObject(dict[str, Any]):
     """The attributes of an object that holds tensors, such as a cache of keys and values."""
 
     original: Any
 
 
-def inside(node: Any) -> Mapping[Hashable, Any] | None:
+def children_of(node: Any) -> Mapping[Hashable, Any] | None:
     """What a container holds, by key. None for a leaf."""
     if isinstance(node, _LEAVES):
         return None
@@ -55,13 +55,13 @@ def map_nested(function: Callable[[Any], Any], node: Any) -> Any:
         return {key: map_nested(function, item) for key, item in node.items()}
     if kind is slice:
         return slice(*(map_nested(function, item) for item in (node.start, node.stop, node.step)))
-    entries = inside(node)
+    entries = children_of(node)
     if entries is None:
         return function(node)
-    return with_items(node, {key: map_nested(function, item) for key, item in entries.items()})
+    return rebuild_like(node, {key: map_nested(function, item) for key, item in entries.items()})
 
 
-def with_items(node: Any, items: dict[Hashable, Any]) -> Any:
+def rebuild_like(node: Any, items: dict[Hashable, Any]) -> Any:
     """A container of the same type as `node` that holds `items`."""
     kind = type(node)
     if kind is not dict and isinstance(node, MutableMapping):
@@ -76,40 +76,40 @@ def with_items(node: Any, items: dict[Hashable, Any]) -> Any:
     return rebuild(node, items)
 
 
-def walk(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def leaves_with_paths(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Every leaf with its path, in the order of `map_nested`."""
     if type(node) is slice:
         node = (node.start, node.stop, node.step)
-    entries = inside(node)
+    entries = children_of(node)
     if entries is None:
         yield path, node
     else:
         for key, item in entries.items():
-            yield from walk(item, (*path, key))
+            yield from leaves_with_paths(item, (*path, key))
 
 
 def flatten(node: Any) -> list[Any]:
-    return [leaf for _, leaf in walk(node)]
+    return [leaf for _, leaf in leaves_with_paths(node)]
 
 
-def refill(node: Any, leaves: Iterable[Any]) -> Any:
+def with_leaves(node: Any, leaves: Iterable[Any]) -> Any:
     """`node` with other leaves."""
-    supply = iter(leaves)
-    return map_nested(lambda _: next(supply), node)
+    remaining = iter(leaves)
+    return map_nested(lambda _: next(remaining), node)
 
 
-def alike(a: Any, b: Any) -> bool:
+def are_identical(a: Any, b: Any) -> bool:
     """Whether no model could tell two values apart. Tensors and unknown objects must be the same one."""
     if a is b:
         return True
     if type(a) is not type(b):
         return False
-    if isinstance(a, PLAIN):
+    if isinstance(a, IMMUTABLE_TYPES):
         return repr(a) == repr(b)
-    first, second = inside(a), inside(b)
+    first, second = children_of(a), children_of(b)
     if first is None or second is None or list(first) != list(second):
         return False
-    return all(map(alike, first.values(), second.values()))
+    return all(map(are_identical, first.values(), second.values()))
 
 
 def open_objects(node: Any, around: tuple[int, ...] = ()) -> Any:
@@ -119,7 +119,7 @@ def open_objects(node: Any, around: tuple[int, ...] = ()) -> Any:
         is_closed = isinstance(leaf, (*_LEAVES, ModuleType, list)) or isroutine(leaf)
         if is_closed or id(leaf) in around or len(around) == _DEEPEST_OBJECT:
             return leaf
-        attributes = Opened(open_objects(dict(getattr(leaf, "__dict__", {})), (*around, id(leaf))))
+        attributes = OpenedObject(open_objects(dict(getattr(leaf, "__dict__", {})), (*around, id(leaf))))
         attributes.original = leaf
         return attributes if any(isinstance(item, torch.Tensor) for item in flatten(attributes)) else leaf
 
@@ -128,26 +128,26 @@ def open_objects(node: Any, around: tuple[int, ...] = ()) -> Any:
 
 def close_objects(node: Any) -> Any:
     """The inverse of `open_objects`. The objects are copies."""
-    if isinstance(node, Opened):
+    if isinstance(node, OpenedObject):
         twin = copy.copy(node.original)
         vars(twin).update(close_objects(dict(node)))
         return twin
-    entries = inside(node)
+    entries = children_of(node)
     if entries is None or not has_objects(node):
         return node
-    return with_items(node, {key: close_objects(item) for key, item in entries.items()})
+    return rebuild_like(node, {key: close_objects(item) for key, item in entries.items()})
 
 
 def has_objects(node: Any) -> bool:
-    return isinstance(node, Opened) or any(map(has_objects, (inside(node) or {}).values()))
+    return isinstance(node, OpenedObject) or any(map(has_objects, (children_of(node) or {}).values()))
 
 
 def paths_in_objects(node: Any, path: Path = ()) -> Iterator[Path]:
     """The paths of the leaves that are inside an opened object."""
-    if isinstance(node, Opened):
-        yield from (found for found, _ in walk(node, path))
+    if isinstance(node, OpenedObject):
+        yield from (found for found, _ in leaves_with_paths(node, path))
     else:
-        for key, item in (inside(node) or {}).items():
+        for key, item in (children_of(node) or {}).items():
             yield from paths_in_objects(item, (*path, key))
 
 

@@ -11,23 +11,21 @@ from torch import Tensor, nn
 
 from anybatch._core import BatchError, BatchWarning
 from anybatch._exact import Estimate, Job, RouteName
-from anybatch.torch._exact._call import ModelCall
-from anybatch.torch._exact._entering import RaggedAxes
-from anybatch.torch._exact._inputs import Inputs
+from anybatch.torch._exact._batch_call import BatchCall
+from anybatch.torch._exact._inputs import BatchInputs, RaggedAxes
 from anybatch.torch._exact._kernels import is_traced
-from anybatch.torch._exact._outputs import Part
+from anybatch.torch._exact._outputs import GroupOutput, ItemCount
 from anybatch.torch._exact._plain_calls import find_axes
-from anybatch.torch._exact._trace import Note
-from anybatch.torch._exact._transformers import ItemCount
+from anybatch.torch._exact._tracing import FallbackNote
 
 _MOST_SHOWN = 5
 SeenAxes = dict[Hashable, tuple[list[torch.Size], RaggedAxes]]
 """By the ranks of the inputs: their first shapes, and the axes that have varied since."""
 
 
-class Result(NamedTuple):
-    parts: list[Part]
-    inputs: Inputs
+class BatchResult(NamedTuple):
+    parts: list[GroupOutput]
+    inputs: BatchInputs
     items: ItemCount
 
 
@@ -40,18 +38,20 @@ class Runner:
         self.seen: SeenAxes = {}
         self._reported: set[str] = set()
 
-    def run(self, inputs: Inputs, *, compiled: bool, needs_axes: bool) -> Generator[Job, Any, Result]:
+    def run(
+        self, inputs: BatchInputs, *, compiled: bool, needs_axes: bool
+    ) -> Generator[Job, Any, BatchResult]:
         self.fallbacks = ()
-        call = ModelCall(self.model, inputs, self._ragged(inputs), "padded" if is_traced() else self.route)
+        call = BatchCall(self.model, inputs, self._ragged(inputs), "padded" if is_traced() else self.route)
         parts = yield from call.run(compiled=compiled)
         self.estimate = call.trace.graph.estimate
         self.lowerings += call.trace.lowerings
         self._report(call.trace.notes)
         if needs_axes and any(part.axes is None for part in parts):
             find_axes(parts, self.model, inputs, may_run=not call.trace.has_batch_norm)
-        return Result(parts, inputs, call.count)
+        return BatchResult(parts, inputs, call.count)
 
-    def _ragged(self, inputs: Inputs) -> RaggedAxes:
+    def _ragged(self, inputs: BatchInputs) -> RaggedAxes:
         """The axes whose padded lengths have differed between calls, and those that earlier calls found ragged."""
         shapes = [tensor.shape[1:] for tensor in inputs.tensors]
         first, ragged = self.seen.setdefault(tuple(map(len, shapes)), (shapes, set()))
@@ -59,11 +59,11 @@ class Runner:
             ragged.update((index, axis) for axis in range(len(shape)) if shape[axis] != other[axis])
         return ragged
 
-    def _report(self, notes: list[Note]) -> None:
+    def _report(self, notes: list[FallbackNote]) -> None:
         if not notes:
             return
         names = {id(module): name for name, module in self.model.named_modules()}
-        self.fallbacks = tuple(dict.fromkeys(_worded(note, names) for note in notes))
+        self.fallbacks = tuple(dict.fromkeys(_describe(note, names) for note in notes))
         fresh = [note for note in self.fallbacks if self.strict or note not in self._reported]
         if not fresh:
             return
@@ -77,11 +77,13 @@ class Runner:
             )
         self._reported.update(fresh)
         warnings.warn(
-            f"This does not run on the whole batch, which is slower:{lines}", BatchWarning, _caller()
+            f"This does not run on the whole batch, which is slower:{lines}",
+            BatchWarning,
+            _caller_stack_level(),
         )
 
 
-def _worded(note: Note, names: dict[int, str]) -> str:
+def _describe(note: FallbackNote, names: dict[int, str]) -> str:
     modules, reason, operation = note
     # A module that the model makes on the way has no name, so the nearest one around it stands in.
     named = [module for module in modules if names.get(id(module))]
@@ -92,7 +94,7 @@ def _worded(note: Note, names: dict[int, str]) -> str:
     return f"{name!r} ({type(module).__name__}) {reason}" if name else f"the model {reason}"
 
 
-def _caller() -> int:
+def _caller_stack_level() -> int:
     """The stack level of the first frame outside this library and PyTorch."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe(1)))
     return next(
@@ -101,21 +103,21 @@ def _caller() -> int:
 
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-def drive(start: Callable[[], Generator[Job, Any, Any]], wrap: Callable[[Any], Any] | None) -> Any:
+def run_jobs(start: Callable[[], Generator[Job, Any, Any]], wrap: Callable[[Any], Any] | None) -> Any:
     """Call the programs that a run yields. Under `torch.compile`, they are all that gets compiled."""
-    run = _quietly(start)
-    done, value = _quietly(_advance, run.send, None)
+    run = _uncompiled(start)
+    done, value = _uncompiled(_advance, run.send, None)
     while not done:
         try:
             reply, result = run.send, (value[0] if wrap is None else wrap(value[0]))(*value[1])
         except Exception as error:
             reply, result = run.throw, error
-        done, value = _quietly(_advance, reply, result)
+        done, value = _uncompiled(_advance, reply, result)
     return value
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _quietly(function: Callable[..., Any], *args: Any) -> Any:
+def _uncompiled(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 

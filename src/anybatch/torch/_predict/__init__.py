@@ -8,9 +8,9 @@ _forecast    whether a batch beats the loop       _subclasses  tensors that carr
 _fixes       errors and their advice
 """
 
+from anybatch.torch._predict._adapter import device_of
 from anybatch.torch._predict._arguments import ArgumentReader
 from anybatch.torch._predict._detection import as_image, is_detector
-from anybatch.torch._predict._plain import device_of
 from anybatch.torch._predict._run import predict
 
 __all__ = ["ArgumentReader", "as_image", "device_of", "is_detector", "predict"]

@@ -15,11 +15,11 @@ from anybatch._core import uncompiled
 from anybatch._exact import prediction
 from anybatch.geometry import resized_size
 from anybatch.torch._edits import version_of
-from anybatch.torch._exact import estimate_of, exact, map_nested, walk
+from anybatch.torch._exact import estimate_of, exact, leaves_with_paths, map_nested
+from anybatch.torch._predict._adapter import ModelAdapter, pad_batch
 from anybatch.torch._predict._axes import Axes
 from anybatch.torch._predict._items import Item, Kind, as_tensor
-from anybatch.torch._predict._plain import Plain, pad
-from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move
+from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move_tensor
 
 
 def is_detector(model: Any) -> bool:
@@ -36,7 +36,7 @@ def as_image(sample: Any) -> Tensor:
     found = tuple(image.shape) if isinstance(image, Tensor) else type(sample).__name__
     problem = f"A detector takes each image as a tensor [C, H, W]; got {found}."
     paths = []
-    for path, leaf in walk(sample):
+    for path, leaf in leaves_with_paths(sample):
         # Instance masks have three axes too, but hold no floats.
         if isinstance(leaf, Tensor) and leaf.ndim == 3 and leaf.is_floating_point():
             paths.append(path)
@@ -48,7 +48,7 @@ def as_image(sample: Any) -> Tensor:
     )
 
 
-class Detector(Plain):
+class DetectorAdapter(ModelAdapter):
     """A detector's output is a list with each image's detections, whose tensors have no batch axis."""
 
     def prepare(self, position: int, sample: Any) -> Item:
@@ -64,7 +64,7 @@ class Detector(Plain):
         return Item(position, image, image, [image], [shape], Kind(image.dtype, subclass=subclass))
 
     def call(self, item: Item) -> Any:
-        return self.model([move(item.value, self.device, copy=False)])
+        return self.model([move_tensor(item.value, self.device, copy=False)])
 
     def track(self, item: Item) -> None:
         return None
@@ -74,38 +74,40 @@ class Detector(Plain):
             return output
         return output[0]
 
-    def together(self, items: Sequence[Item]) -> list[tuple[Any, Axes | None]]:
+    def run_batch(self, items: Sequence[Item]) -> list[tuple[Any, Axes | None]]:
         images = [item.value.to(self.device) for item in items]
         resized = [self.model.transform([image]) for image in images]
         if self._last_wrapper is None:
             self._last_wrapper = self._wrappers["backbone"] = exact(self.model.backbone)
-        features = self._last_wrapper.per_sample(*pad([each.tensors[0] for each, _ in resized], self.device))
+        features = self._last_wrapper.per_sample(
+            *pad_batch([each.tensors[0] for each, _ in resized], self.device)
+        )
         self._estimate = estimate_of(self._last_wrapper)
-        twin = copy.copy(uncompiled(self.model))
+        detector = copy.copy(uncompiled(self.model))
         results: list[tuple[Any, Axes | None]] = []
         for image, transformed, own in zip(images, resized, features):
             own = map_nested(lambda x: x.contiguous() if isinstance(x, Tensor) else x, own)
-            twin._modules = {
-                **twin._modules,
-                "transform": _Answered(self.model.transform, image, transformed),
-                "backbone": _Answered(self.model.backbone, transformed[0].tensors, own),
+            detector._modules = {
+                **detector._modules,
+                "transform": _PrecomputedModule(self.model.transform, image, transformed),
+                "backbone": _PrecomputedModule(self.model.backbone, transformed[0].tensors, own),
             }
-            results.append((twin([image]), None))
+            results.append((detector([image]), None))
         return results
 
 
-class _Answered:
+class _PrecomputedModule:
     """A module whose result for one tensor is known. A subclass's `forward` may ask for another, and gets it."""
 
-    def __init__(self, module: nn.Module, question: Tensor, answer: Any) -> None:
-        self._module, self._question, self._answer = module, question, answer
-        self._version = version_of(question)
+    def __init__(self, module: nn.Module, known_input: Tensor, known_output: Any) -> None:
+        self._module, self._known_input, self._known_output = module, known_input, known_output
+        self._version = version_of(known_input)
 
     def __call__(self, first: Any, *rest: Any, **more: Any) -> Any:
         asked = first[0] if isinstance(first, list) and len(first) == 1 else first
-        same = asked is self._question and version_of(asked) == self._version
+        same = asked is self._known_input and version_of(asked) == self._version
         if same and not more and all(argument is None for argument in rest):
-            return self._answer
+            return self._known_output
         return self._module(first, *rest, **more)
 
     def __getattr__(self, name: str) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from anybatch._exact import prediction
-from anybatch.torch._exact import walk
+from anybatch.torch._exact import leaves_with_paths
 from anybatch.torch._predict._items import Item
 from anybatch.torch._predict._tokenized import is_tokenized
 
@@ -29,5 +29,5 @@ def _advice(item: Item, as_keywords: bool) -> str:
                 "\nThe arrays of a dict get a batch axis. If these have one already, take it out:\n"
                 f"  inputs=lambda sample: {{**sample, {rows}}}"
             )
-    paths = [path for path, leaf in walk(item.value) if isinstance(leaf, Tensor)]
+    paths = [path for path, leaf in leaves_with_paths(item.value) if isinstance(leaf, Tensor)]
     return prediction.inputs_advice(item, paths)

@@ -26,14 +26,16 @@ _WIDENS = 16
 """Before the model has run: the bytes of its largest tensor for each element of its input."""
 
 
-class Forecast:
+class BatchForecast:
     def __init__(self, rates: Rates) -> None:
         self._rates = rates
         self._estimate: Estimate | None = None
         self._samples = self._elements = self._result_bytes = 0
         self._fell_back = False
 
-    def learn(self, items: Sequence[Item], estimate: Estimate, result_bytes: int, *, fell_back: bool) -> None:
+    def update(
+        self, items: Sequence[Item], estimate: Estimate, result_bytes: int, *, fell_back: bool
+    ) -> None:
         """From a call through `exact`."""
         self._estimate, self._result_bytes, self._fell_back = estimate, result_bytes, fell_back
         self._samples, self._elements = len(items), max(prediction.count_elements(items), 1)

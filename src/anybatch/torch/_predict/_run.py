@@ -9,8 +9,8 @@ import torch
 
 from anybatch._core import InputSelector
 from anybatch._exact import prediction
-from anybatch.torch._predict._detection import Detector, is_detector
-from anybatch.torch._predict._plain import Plain, device_of
+from anybatch.torch._predict._adapter import ModelAdapter, device_of
+from anybatch.torch._predict._detection import DetectorAdapter, is_detector
 from anybatch.torch._predict._runner import TorchRunner
 
 _ROUTES = ("fastest", "batched")
@@ -89,7 +89,7 @@ def predict(  # type: ignore[misc]
     if route not in _ROUTES:
         raise ValueError(f"route must be one of {_ROUTES}; got {route!r}.")
     place = device_of(model) if device is None else torch.device(device)
-    adapter_type = Detector if is_detector(model) else Plain
+    adapter_type = DetectorAdapter if is_detector(model) else ModelAdapter
     adapter = adapter_type(model, place, keep_batch_axis)
     runner = TorchRunner(adapter, batch_size, budget, chooses=route == "fastest")
     return prediction.run(

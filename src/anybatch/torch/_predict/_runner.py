@@ -12,21 +12,23 @@ from anybatch._core import BatchWarning, evaluating
 from anybatch._exact import prediction
 from anybatch.torch._exact import close_objects, map_nested, open_objects, rates_of
 from anybatch.torch._out_of_memory import is_out_of_memory
+from anybatch.torch._predict._adapter import ModelAdapter
 from anybatch.torch._predict._fixes import name_sample
-from anybatch.torch._predict._forecast import Forecast
+from anybatch.torch._predict._forecast import BatchForecast
 from anybatch.torch._predict._items import Item, count_bytes
-from anybatch.torch._predict._plain import Plain
-from anybatch.torch._predict._subclasses import move
+from anybatch.torch._predict._subclasses import move_tensor
 
 
 class TorchRunner(prediction.WindowRunner):
     """What is learned about speed in one window serves the next."""
 
-    def __init__(self, adapter: Plain, batch_size: int, budget: float | None, *, chooses: bool) -> None:
+    def __init__(
+        self, adapter: ModelAdapter, batch_size: int, budget: float | None, *, chooses: bool
+    ) -> None:
         super().__init__(adapter.reader, batch_size, budget, strict=not chooses or adapter.is_strict)
         self._adapter = adapter
         self._chooses = chooses
-        self._forecast = Forecast(rates_of(adapter.device or torch.device("cpu")))
+        self._forecast = BatchForecast(rates_of(adapter.device or torch.device("cpu")))
         self._warned_of: set[type] = set()
 
     def prepare(self, position: int, sample: Any) -> Item:
@@ -51,7 +53,7 @@ class TorchRunner(prediction.WindowRunner):
     def _has_run(self, items: list[Item], results: list[Any]) -> None:
         estimate = self._adapter.take_estimate()
         if estimate is not None:
-            self._forecast.learn(items, estimate, count_bytes(results), fell_back=bool(self._fallbacks()))
+            self._forecast.update(items, estimate, count_bytes(results), fell_back=bool(self._fallbacks()))
 
     def _fallbacks(self) -> Sequence[str]:
         return self._adapter.fallbacks()
@@ -69,14 +71,14 @@ class TorchRunner(prediction.WindowRunner):
 
     def _batched(self, items: list[Item]) -> Sequence[prediction.Output]:
         if not self._chooses:
-            return self._adapter.together(items)
+            return self._adapter.run_batch(items)
         # What runs per sample inside a batch counts in the forecast.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", BatchWarning)
-            return self._adapter.together(items)
+            return self._adapter.run_batch(items)
 
     def _result(self, item: Item, output: prediction.Output, *, was_batched: bool) -> Any:
-        return _beside(self._adapter.unbatch(item, *output), item, copy=was_batched)
+        return _on_sample_device(self._adapter.unbatch(item, *output), item, copy=was_batched)
 
     def _warnings(self, window: list[Item]) -> Iterator[str]:
         yield from self._warnings_of_subclasses(window)
@@ -96,13 +98,13 @@ class TorchRunner(prediction.WindowRunner):
             )
 
 
-def _beside(result: Any, item: Item, *, copy: bool) -> Any:
+def _on_sample_device(result: Any, item: Item, *, copy: bool) -> Any:
     """The result on its sample's device. A copy keeps it from holding on to the whole batch."""
     device = item.tensors[0].device
 
     def moved(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return move(leaf, device, copy=copy)
+            return move_tensor(leaf, device, copy=copy)
         return leaf
 
     return close_objects(map_nested(moved, open_objects(result)))

@@ -32,7 +32,7 @@ def find_subclass(value: Any) -> type | None:
     return None
 
 
-def move(tensor: Tensor, device: torch.device | None, *, copy: bool) -> Tensor:
+def move_tensor(tensor: Tensor, device: torch.device | None, *, copy: bool) -> Tensor:
     """`tensor.to`, which the model alone would not call, so it must not cost a subclass its attributes."""
     if not copy and tensor.device == device:
         return tensor

@@ -28,6 +28,19 @@ from anybatch.torch._exact._kernels import (  # noqa: F401
 from anybatch.torch._exact._kernels._bit_masks import is_traced
 from anybatch.torch._exact._kernels._moving import put, split
 from anybatch.torch._exact._kernels._padding import crop, fit, on_device, pad_to, stack_padded
+from anybatch.torch._exact._kernels._pointwise import fill_each, masked_fill_each
 from anybatch.torch._exact._kernels._registry import KERNELS
 
-__all__ = ["KERNELS", "crop", "fit", "is_traced", "on_device", "pad_to", "put", "split", "stack_padded"]
+__all__ = [
+    "KERNELS",
+    "crop",
+    "fill_each",
+    "fit",
+    "is_traced",
+    "masked_fill_each",
+    "on_device",
+    "pad_to",
+    "put",
+    "split",
+    "stack_padded",
+]

@@ -20,17 +20,17 @@ from torch import Tensor
 from anybatch.torch._exact._kernels._bit_masks import has_tangent, is_traced
 from anybatch.torch._exact._kernels._moving import moved, pick_rows, place_rows
 from anybatch.torch._exact._kernels._normalisation import batch_norm, with_usual_strides
-from anybatch.torch._exact._kernels._padding import Region, fill, on_device, overwrite, widened
+from anybatch.torch._exact._kernels._padding import RealRegion, fill, on_device, overwrite, widened
 from anybatch.torch._exact._kernels._registry import kernel
 
-Part = tuple[Tensor, Region | None]
+GroupInput = tuple[Tensor, RealRegion | None]
 """One group's `[B, C, ...]`, and where it is real. None if it has no padding."""
 
 _SUMS_PAY_FROM = 50_000
 """Elements of a group."""
 
 
-class _Layer(NamedTuple):
+class _BatchNormLayer(NamedTuple):
     running_mean: Tensor | None
     running_var: Tensor | None
     weight: Tensor | None
@@ -41,7 +41,7 @@ class _Layer(NamedTuple):
     def train(self, x: Tensor) -> Tensor:
         return batch_norm(x, *self[:4], True, self.momentum, self.eps)
 
-    def remember(self, mean: Tensor, variance: Tensor, count: Any) -> None:
+    def update_running_statistics(self, mean: Tensor, variance: Tensor, count: Any) -> None:
         if self.running_mean is not None and self.running_var is not None:
             with torch.no_grad():
                 unbiased = variance * (count / (count - 1))
@@ -50,10 +50,10 @@ class _Layer(NamedTuple):
 
 
 @kernel
-def normalise_pooled(parts: Sequence[Part], *options: Any) -> list[Tensor]:
+def normalise_pooled(parts: Sequence[GroupInput], *options: Any) -> list[Tensor]:
     if not is_traced():
         parts = [(x, where if where is not None and where.padded_rows() else None) for x, where in parts]
-    layer, (first, where) = _Layer(*options), parts[0]
+    layer, (first, where) = _BatchNormLayer(*options), parts[0]
     if len(parts) == 1 and where is None:
         return [layer.train(first)]
     if is_traced():
@@ -68,7 +68,7 @@ def normalise_pooled(parts: Sequence[Part], *options: Any) -> list[Tensor]:
     return _gathered(parts, layer)
 
 
-def _count(x: Tensor, where: Region | None) -> int:
+def _count(x: Tensor, where: RealRegion | None) -> int:
     """The real elements of one channel."""
     if where is None:
         return len(x) * math.prod(x.shape[2:])
@@ -76,7 +76,7 @@ def _count(x: Tensor, where: Region | None) -> int:
     return fixed * sum(map(math.prod, zip(*where.lengths())))
 
 
-def _fusable(x: Tensor, where: Region, layer: _Layer) -> Tensor:
+def _fusable(x: Tensor, where: RealRegion, layer: _BatchNormLayer) -> Tensor:
     if not x.numel():
         return x.clone()
     axes, spread = _others(x), _for_channels(x)
@@ -84,7 +84,7 @@ def _fusable(x: Tensor, where: Region, layer: _Layer) -> Tensor:
     mean = torch.where(where.real, widened(x), 0).sum(axes) / count
     deviations = torch.where(where.real, x - mean[spread], 0)
     variance = deviations.square().sum(axes) / count
-    layer.remember(mean, variance, count)
+    layer.update_running_statistics(mean, variance, count)
     scale = torch.rsqrt(variance + layer.eps)
     y = deviations * (scale if layer.weight is None else layer.weight * scale)[spread]
     return (y if layer.bias is None else torch.where(where.real, y + layer.bias[spread], 0)).to(x.dtype)
@@ -99,7 +99,7 @@ def _for_channels(x: Tensor) -> tuple[Any, ...]:
     return (..., *[None] * (x.ndim - 2))
 
 
-def _gathered(parts: Sequence[Part], layer: _Layer) -> list[Tensor]:
+def _gathered(parts: Sequence[GroupInput], layer: _BatchNormLayer) -> list[Tensor]:
     """On `[N, C]` if the channels lie last in memory, and else on `[1, C, N]`."""
     first = parts[0][0]
     by_rows = first.ndim == 2 or (first.stride(1) == 1 and not first.is_contiguous())
@@ -112,23 +112,23 @@ def _gathered(parts: Sequence[Part], layer: _Layer) -> list[Tensor]:
     return [from_line(line, x.shape, where) for line, (x, where) in zip(normalised, parts)]
 
 
-def _places(shape: torch.Size, where: Region, *, by_sample: bool) -> tuple[Tensor, ...]:
+def _places(shape: torch.Size, where: RealRegion, *, by_sample: bool) -> tuple[Tensor, ...]:
     """The real elements of one channel: as places in the flattened batch, or as samples and places in those."""
     name = "elements", shape[2:], by_sample
-    if name not in where.made:
+    if name not in where.cache:
         real = np.broadcast_to(where.on_host(), (shape[0], 1, *shape[2:]))
         places = np.array(real.reshape(shape[0], -1).nonzero()) if by_sample else np.flatnonzero(real)[None]
-        where.made[name] = on_device(places, where.real.device).unbind()
-    found: tuple[Tensor, ...] = where.made[name]
+        where.cache[name] = on_device(places, where.real.device).unbind()
+    found: tuple[Tensor, ...] = where.cache[name]
     return found
 
 
-def _to_rows(x: Tensor, where: Region | None) -> Tensor:
+def _to_rows(x: Tensor, where: RealRegion | None) -> Tensor:
     rows = x.movedim(1, -1).flatten(0, -2)
     return rows if where is None else pick_rows(rows, *_places(x.shape, where, by_sample=False))
 
 
-def _from_rows(rows: Tensor, shape: torch.Size, where: Region | None) -> Tensor:
+def _from_rows(rows: Tensor, shape: torch.Size, where: RealRegion | None) -> Tensor:
     if where is None:
         rows = rows.clone()
     else:
@@ -136,14 +136,14 @@ def _from_rows(rows: Tensor, shape: torch.Size, where: Region | None) -> Tensor:
     return rows.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
 
 
-def _to_columns(x: Tensor, where: Region | None) -> Tensor:
+def _to_columns(x: Tensor, where: RealRegion | None) -> Tensor:
     if where is None:
         return x.transpose(0, 1).flatten(1)[None]
     places = _places(x.shape, where, by_sample=True)
     return moved(x, partial(_picked_columns, places), partial(_placed_columns, places, x.shape))[None]
 
 
-def _from_columns(line: Tensor, shape: torch.Size, where: Region | None) -> Tensor:
+def _from_columns(line: Tensor, shape: torch.Size, where: RealRegion | None) -> Tensor:
     columns = line.squeeze(0)
     if where is None:
         turned = torch.unflatten(columns, 1, (shape[0], *shape[2:])).transpose(0, 1)
@@ -168,15 +168,15 @@ class _BySums(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        layer: _Layer,
-        regions: Sequence[Region | None],
+        layer: _BatchNormLayer,
+        regions: Sequence[RealRegion | None],
         weight: Tensor | None,
         bias: Tensor | None,
         *tensors: Tensor,
     ) -> tuple[Tensor, ...]:
         counts = list(map(_count, tensors, regions))
         mean, variance = _statistics(list(map(_moments, tensors, regions, counts)), counts)
-        layer.remember(mean, variance, sum(counts))
+        layer.update_running_statistics(mean, variance, sum(counts))
         ctx.save_for_backward(weight, mean, variance, *tensors)
         ctx.regions, ctx.count, ctx.eps = regions, sum(counts), layer.eps
         affine = [None if values is None else values.to(mean.dtype) for values in (weight, bias)]
@@ -208,7 +208,7 @@ class _BySums(torch.autograd.Function):
         return None, None, to_weight if wanted[2] else None, to_bias if wanted[3] else None, *to_inputs
 
 
-def _moments(x: Tensor, where: Region | None, count: int) -> tuple[Tensor, Tensor]:
+def _moments(x: Tensor, where: RealRegion | None, count: int) -> tuple[Tensor, Tensor]:
     """For each channel, the mean and the variance."""
     axes, x = _others(x), widened(x)
     if where is None:
@@ -231,7 +231,9 @@ def _statistics(moments: list[tuple[Tensor, Tensor]], counts: list[int]) -> tupl
     return mean, (shares * (variances + (means - mean).square())).sum(0)
 
 
-def _sums(x: Tensor, where: Region | None, gradient: Tensor, mean: Tensor, inverse: Tensor) -> list[Tensor]:
+def _sums(
+    x: Tensor, where: RealRegion | None, gradient: Tensor, mean: Tensor, inverse: Tensor
+) -> list[Tensor]:
     """One group's part of the gradients of the weight and the bias."""
     if where is not None:
         gradient = fill(gradient, where, 0, spare=False)
@@ -254,7 +256,7 @@ def _differentiable_gradients(
         bias = tensors[0].new_zeros(tensors[0].shape[1], dtype=dtype).requires_grad_()
         # Views, so that a gradient stops here even if one group's input was computed from the weight.
         operands: list[Any] = [None if x is None else x.view_as(x) for x in (weight, bias, *tensors)]
-        layer = _Layer(None, None, operands[0], operands[1], 0, ctx.eps)
+        layer = _BatchNormLayer(None, None, operands[0], operands[1], 0, ctx.eps)
         results = _gathered(list(zip(operands[2:], ctx.regions)), layer)
         inputs = [x for x, is_wanted in zip(operands, wanted) if is_wanted]
         found = iter(torch.autograd.grad(results, inputs, gradients, create_graph=keeps_graph))

@@ -42,15 +42,15 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
-def bits_for(x: Tensor, real: Array, made: dict[Any, Any]) -> Tensor:
-    """All ones where `real` is true. `made` keeps it for the next tensor of this layout."""
+def bits_for(x: Tensor, real: Array, cache: dict[Any, Any]) -> Tensor:
+    """All ones where `real` is true. `cache` keeps it for the next tensor of this layout."""
     # A short last axis would make a short inner loop, unless the mask spans the axes before it too.
     spans = x.shape[2:] if x.ndim > 3 and real.shape[-1] > 1 else real.shape[2:]
     key = (x.dtype, spans)
-    if key not in made:
+    if key not in cache:
         bits = np.empty((*real.shape[:2], *spans), f"int{8 * x.itemsize}")
-        made[key] = torch.from_numpy(np.negative(real, out=bits, dtype=bits.dtype))
-    found: Tensor = made[key]
+        cache[key] = torch.from_numpy(np.negative(real, out=bits, dtype=bits.dtype))
+    found: Tensor = cache[key]
     return found
 
 

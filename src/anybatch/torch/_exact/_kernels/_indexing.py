@@ -10,17 +10,17 @@ from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(flip=torch.flip, gather=torch.gather)
 
-Size = Tensor | int
+SampleSize = Tensor | int
 """One number for each sample, or one for all."""
 
 
 @kernel
-def window(x: Tensor, axis: int, start: Size, step: int, count: int) -> Tensor:
+def window(x: Tensor, axis: int, start: SampleSize, step: int, count: int) -> Tensor:
     return take(x, axis, column(start, x) + positions(x, axis, count) * step)
 
 
 @kernel
-def roll(x: Tensor, axis: int, shift: Size, size: Size) -> Tensor:
+def roll(x: Tensor, axis: int, shift: SampleSize, size: SampleSize) -> Tensor:
     if not isinstance(shift, Tensor) and not isinstance(size, Tensor):
         return x.roll(shift, axis)
     return take(x, axis, (positions(x, axis, x.shape[axis]) - column(shift, x)) % column(size, x))
@@ -31,7 +31,7 @@ def write_slice(
     x: Tensor,
     lead: int,
     views: tuple[slice, ...],
-    windows: Sequence[tuple[int, Size, Size, int]],
+    windows: Sequence[tuple[int, SampleSize, SampleSize, int]],
     source: Tensor | float,
 ) -> Tensor:
     """Overwrite `x[views]`, but along the axes of `windows` only from each sample's (start, count, step)."""
@@ -55,7 +55,7 @@ def write_slice(
 
 
 @kernel
-def indices_within(index: Tensor, size: Size, length: int, wraps: bool) -> Tensor:
+def indices_within(index: Tensor, size: SampleSize, length: int, wraps: bool) -> Tensor:
     """Move an index that is outside its sample outside the padding too, so that it raises as it would alone."""
     index = index.long()
     limit = column(size, index)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from anybatch._exact import Portion
 from anybatch.torch._exact._kernels._bit_masks import has_tangent
-from anybatch.torch._exact._kernels._padding import Region, fit, on_device, widened
+from anybatch.torch._exact._kernels._padding import RealRegion, fit, on_device, widened
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(contiguous=Tensor.contiguous)
@@ -26,7 +26,7 @@ def moved(x: Tensor, there: Move, back: Move) -> Tensor:
     """`there(x)`, which must be new memory, with `back` as its derivative."""
     if not _is_recorded(x):
         return there(x)
-    result: Tensor = _Moved.apply(x, there, back)
+    result: Tensor = _MoveElements.apply(x, there, back)
     return result
 
 
@@ -36,7 +36,7 @@ def _is_recorded(*tensors: Tensor) -> bool:
     return needs_gradient and not any(map(has_tangent, tensors))
 
 
-class _Moved(torch.autograd.Function):
+class _MoveElements(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, there: Move, back: Move) -> Tensor:
         ctx.moves = back, there
@@ -65,16 +65,16 @@ def _placed(index: Tensor, count: int, x: Tensor) -> Tensor:
     return x.new_zeros(count, *x.shape[1:]).index_put_((index,), x)
 
 
-def real_places(where: Region) -> Tensor:
+def real_places(where: RealRegion) -> Tensor:
     """Where the real positions are, if the samples and the ragged axes are flattened into one."""
-    if "places" not in where.made:
-        where.made["places"] = on_device(np.flatnonzero(where.on_host()), where.real.device)
-    places: Tensor = where.made["places"]
+    if "places" not in where.cache:
+        where.cache["places"] = on_device(np.flatnonzero(where.on_host()), where.real.device)
+    places: Tensor = where.cache["places"]
     return places
 
 
 @kernel
-def pack(x: Tensor, where: Region) -> Tensor:
+def pack(x: Tensor, where: RealRegion) -> Tensor:
     """A row for each real position, in which the ragged axes have length 1."""
     count = len(where.axes)
     rows = pick_rows(x.movedim(where.axes, tuple(range(1, count + 1))).flatten(0, count), real_places(where))
@@ -82,14 +82,14 @@ def pack(x: Tensor, where: Region) -> Tensor:
 
 
 @kernel
-def unpack(x: Tensor, where: Region) -> Tensor:
+def unpack(x: Tensor, where: RealRegion) -> Tensor:
     rows = place_rows(x.squeeze(where.axes), real_places(where), where.real.numel())
     batch = rows.view(*[where.real.shape[axis] for axis in (0, *where.axes)], *rows.shape[1:])
     return batch.movedim(tuple(range(1, len(where.axes) + 1)), where.axes)
 
 
 @kernel
-def repeat_for_positions(x: Tensor, where: Region) -> Tensor:
+def repeat_for_positions(x: Tensor, where: RealRegion) -> Tensor:
     samples = (real_places(where) // where.real[0].numel()).to(x.device)
     return moved(x, partial(_picked, samples), partial(_summed, samples, len(x)))
 
@@ -104,7 +104,7 @@ def split(x: Tensor, portions: Sequence[Portion]) -> list[Tensor]:
     """Parts that share no row. Each may be a view."""
     if len(portions) == 1 or not _is_recorded(x):
         return [_portion(x, *portion) for portion in portions]
-    return list(_Split.apply(x, portions))
+    return list(_SplitRows.apply(x, portions))
 
 
 def put(batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: Portion) -> Tensor:
@@ -117,7 +117,7 @@ def put(batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: Portion)
     part = _corner(part, batch.shape)
     if not _is_recorded(batch, part):
         return _write(batch, part, rows)
-    result: Tensor = _Put.apply(batch, part, rows)
+    result: Tensor = _PutRows.apply(batch, part, rows)
     return result
 
 
@@ -155,7 +155,7 @@ def _write(batch: Tensor, part: Tensor, rows: Sequence[int]) -> Tensor:
     return batch
 
 
-class _Split(torch.autograd.Function):
+class _SplitRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, portions: Sequence[Portion]) -> tuple[Tensor, ...]:
         ctx.shape, ctx.rows = x.shape, [rows for rows, _ in portions]
@@ -169,7 +169,7 @@ class _Split(torch.autograd.Function):
         return batch, None
 
 
-class _Put(torch.autograd.Function):
+class _PutRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, batch: Tensor, part: Tensor, rows: Sequence[int]) -> Tensor:
         ctx.portion = rows, dict(enumerate(part.shape[1:], start=1))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import Region, column, crop, folded, stack_padded, widened
+from anybatch.torch._exact._kernels._padding import RealRegion, column, crop, folded, stack_padded, widened
 from anybatch.torch._exact._kernels._reductions import centred
 from anybatch.torch._exact._kernels._registry import kernel
 
@@ -106,7 +106,7 @@ def _aligned(values: Tensor, x: Tensor, trailing: int) -> Tensor:
 @kernel
 def standardise(
     x: Tensor,
-    where: Region | None,
+    where: RealRegion | None,
     axes: list[int],
     count: Tensor | int,
     eps: float,
@@ -140,7 +140,7 @@ def standardise(
     return x
 
 
-def _group_norm_by_slices(x: Tensor, where: Region, *options: Any) -> Tensor:
+def _group_norm_by_slices(x: Tensor, where: RealRegion, *options: Any) -> Tensor:
     shapes = np.tile(x.shape[1:], (len(x), 1))
     shapes[:, [axis - 1 for axis in where.axes]] = np.transpose(where.lengths())
     results = []

@@ -22,7 +22,7 @@ from anybatch._core import Array
 from anybatch._exact import Candidates, candidate, tight_groups
 from anybatch.torch._exact._kernels._attention import attend
 from anybatch.torch._exact._kernels._moving import pick_rows, place_rows, split
-from anybatch.torch._exact._kernels._padding import Region, on_device
+from anybatch.torch._exact._kernels._padding import RealRegion, on_device
 from anybatch.torch._exact._kernels._registry import kernel
 from anybatch.torch._exact._rates import rates_of
 
@@ -41,8 +41,8 @@ def attend_packed(
     value: Tensor,
     mask: Tensor | None,
     mask_is_shared: bool,
-    queries: Region,
-    keys: Region,
+    queries: RealRegion,
+    keys: RealRegion,
     **options: Any,
 ) -> Tensor:
     """Operands are `[positions, ..., 1, features]`. The mask is padded, and the options are those of `attend`."""
@@ -54,22 +54,27 @@ def attend_packed(
 
     width = math.prod(query.shape[1:-1]) * (query.shape[-1] + value.shape[-1])
     name = "groups", keys.keys, width
-    if name not in queries.made:
-        queries.made[name] = _groups(np.array(queries.lengths() + keys.lengths()), width, query)
-    groups: _Groups = queries.made[name]
+    if name not in queries.cache:
+        queries.cache[name] = _groups(np.array(queries.lengths() + keys.lengths()), width, query)
+    groups: _AttentionGroups = queries.cache[name]
     masks: list[Tensor | None] = [mask] * len(groups.rows)
     if mask is not None and not mask_is_shared:
         masks[:] = split(mask, [groups.portion(index, mask) for index in range(len(groups.rows))])
     # A causal query sees no key after itself, and so no padding.
     is_blind = options["causal"] and mask is None and queries.keys == keys.keys
-    operands = groups.queries.apart(query), groups.keys.apart(key), groups.keys.apart(value), masks
+    operands = (
+        groups.queries.to_groups(query),
+        groups.keys.to_groups(key),
+        groups.keys.to_groups(value),
+        masks,
+    )
     results = []
     for own_query, own_key, own_value, own_mask, real in zip(*operands, groups.real_keys):
         results.append(attend(own_query, own_key, own_value, own_mask, None if is_blind else real, **options))
-    return groups.queries.together(results).unsqueeze(-2)
+    return groups.queries.to_packed(results).unsqueeze(-2)
 
 
-class _Layout(NamedTuple):
+class _GroupLayout(NamedTuple):
     """Where packed rows lie when the groups are laid end to end."""
 
     shapes: list[tuple[int, int]]
@@ -77,22 +82,22 @@ class _Layout(NamedTuple):
     places: Tensor | None
     """None if every row stays where it is."""
 
-    def apart(self, x: Tensor) -> list[Tensor]:
+    def to_groups(self, x: Tensor) -> list[Tensor]:
         sizes = [count * length for count, length in self.shapes]
         if self.places is not None:
             x = place_rows(x, self.places, sum(sizes))
         return [part.unflatten(0, shape).movedim(1, -2) for part, shape in zip(x.split(sizes), self.shapes)]
 
-    def together(self, parts: list[Tensor]) -> Tensor:
+    def to_packed(self, parts: list[Tensor]) -> Tensor:
         rows = [part.movedim(-2, 1).flatten(0, 1) for part in parts]
         x = rows[0] if len(rows) == 1 else torch.cat(rows)
         return x if self.places is None else pick_rows(x, self.places)
 
 
-class _Groups(NamedTuple):
+class _AttentionGroups(NamedTuple):
     rows: list[list[int]]
-    queries: _Layout
-    keys: _Layout
+    queries: _GroupLayout
+    keys: _GroupLayout
     real_keys: list[Tensor | None]
     """None for a group whose keys have no padding."""
 
@@ -103,7 +108,7 @@ class _Groups(NamedTuple):
         return self.rows[index], lengths
 
 
-def _groups(lengths: Array, width: int, like: Tensor) -> _Groups:
+def _groups(lengths: Array, width: int, like: Tensor) -> _AttentionGroups:
     """`lengths` has a row for the queries and one for the keys. A pair of them takes `width` multiplications."""
     rates = rates_of(like.device)
     for_a_pair = _SLOWER_THAN_A_PRODUCT * width * rates.multiply[min(like.itemsize // 4, 2)]
@@ -123,10 +128,10 @@ def _groups(lengths: Array, width: int, like: Tensor) -> _Groups:
         real = np.arange(counts.max()) < counts
         masks.append(None if real.all() else on_device(real, like.device))
     layouts = [_layout(side, chosen, like.device) for side in lengths]
-    return _Groups([rows.tolist() for rows in chosen], layouts[0], layouts[1], masks)
+    return _AttentionGroups([rows.tolist() for rows in chosen], layouts[0], layouts[1], masks)
 
 
-def _layout(lengths: Array, groups: list[Array], device: torch.device) -> _Layout:
+def _layout(lengths: Array, groups: list[Array], device: torch.device) -> _GroupLayout:
     shapes, starts, total = [], np.empty_like(lengths), 0
     for rows in groups:
         longest = int(lengths[rows].max())
@@ -135,16 +140,16 @@ def _layout(lengths: Array, groups: list[Array], device: torch.device) -> _Layou
         total += len(rows) * longest
     shifts = starts - (lengths.cumsum() - lengths)
     if total == lengths.sum() and not shifts.any():
-        return _Layout(shapes, None)
-    return _Layout(shapes, on_device(np.arange(lengths.sum()) + shifts.repeat(lengths), device))
+        return _GroupLayout(shapes, None)
+    return _GroupLayout(shapes, on_device(np.arange(lengths.sum()) + shifts.repeat(lengths), device))
 
 
 def with_variable_lengths(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    queries: Region,
-    keys: Region,
+    queries: RealRegion,
+    keys: RealRegion,
     *,
     causal: bool,
     scale: float | None,
@@ -185,11 +190,11 @@ def with_variable_lengths(
     return result
 
 
-def _offsets(where: Region) -> Tensor:
-    if "offsets" not in where.made:
+def _offsets(where: RealRegion) -> Tensor:
+    if "offsets" not in where.cache:
         ends = np.cumsum([0, *where.lengths()[0]], dtype=np.int32)
-        where.made["offsets"] = on_device(ends, where.real.device)
-    offsets: Tensor = where.made["offsets"]
+        where.cache["offsets"] = on_device(ends, where.real.device)
+    offsets: Tensor = where.cache["offsets"]
     return offsets
 
 

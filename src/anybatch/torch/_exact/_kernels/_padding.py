@@ -22,14 +22,14 @@ KERNELS.update(getitem=operator.getitem, unsqueeze=torch.unsqueeze, squeeze=torc
 _MASKS_ON_THE_HOST = 1 << 20
 
 
-class Region(NamedTuple):
+class RealRegion(NamedTuple):
     """The real elements of tensors that are ragged along `axes`."""
 
     real: Tensor
     axes: tuple[int, ...]
     frame: Any
     keys: tuple[int, ...]
-    made: dict[Any, Any]
+    cache: dict[Any, Any]
     """What kernels have worked out from it, for the next that needs the same."""
 
     def lengths(self) -> list[list[int]]:
@@ -38,19 +38,19 @@ class Region(NamedTuple):
 
     def on_host(self) -> Array:
         """`real`, without waiting for the device."""
-        if "real" not in self.made:
+        if "real" not in self.cache:
             padded = [self.real.shape[axis] for axis in self.axes]
-            self.made["real"] = _mask(self.real.ndim, self.axes, self.lengths(), padded)
-        real: Array = self.made["real"]
+            self.cache["real"] = _mask(self.real.ndim, self.axes, self.lengths(), padded)
+        real: Array = self.cache["real"]
         return real
 
     def padded_rows(self) -> range:
         """From the first sample that has padding to the last. After a few strides, similar sizes often leave none."""
-        if "rows" not in self.made:
+        if "rows" not in self.cache:
             full = tuple(self.real.shape[axis] for axis in self.axes)
             rows = [row for row, own in enumerate(zip(*self.lengths())) if own != full]
-            self.made["rows"] = range(rows[0], rows[-1] + 1) if rows else range(0)
-        found: range = self.made["rows"]
+            self.cache["rows"] = range(rows[0], rows[-1] + 1) if rows else range(0)
+        found: range = self.cache["rows"]
         return found
 
 
@@ -63,10 +63,10 @@ def region(
     frame: Any,
     keys: tuple[int, ...],
     device: torch.device,
-) -> Region:
+) -> RealRegion:
     if not is_traced() and frame.rows * math.prod(lengths) <= _MASKS_ON_THE_HOST:
         mask = _mask(rank, axes, [frame.lengths(key) for key in keys], lengths)
-        return Region(on_device(mask, device), axes, frame, keys, {"real": mask})
+        return RealRegion(on_device(mask, device), axes, frame, keys, {"real": mask})
     masks = []
     for axis, size, length in zip(axes, sizes, lengths):
         place = torch.arange(length, device=device).view([length if a == axis else 1 for a in range(rank)])
@@ -74,11 +74,11 @@ def region(
     real = masks[0]
     for other in masks[1:]:
         real = real & other
-    return Region(real, axes, frame, keys, {})
+    return RealRegion(real, axes, frame, keys, {})
 
 
 @kernel
-def mask_of(where: Region) -> Tensor:
+def mask_of(where: RealRegion) -> Tensor:
     return where.real
 
 
@@ -119,7 +119,7 @@ def positions(like: Tensor, axis: int, length: int) -> Tensor:
 
 
 @kernel
-def fill(x: Tensor, where: Region, value: Any, spare: bool) -> Tensor:
+def fill(x: Tensor, where: RealRegion, value: Any, spare: bool) -> Tensor:
     """`x` with `value` in its padding, which passes no gradient. A `spare` tensor may be overwritten."""
     if isinstance(value, float) and not (x.is_floating_point() or x.is_complex()):
         value = int(value)
@@ -128,23 +128,23 @@ def fill(x: Tensor, where: Region, value: Any, spare: bool) -> Tensor:
     if can_use_bits(x) and not isinstance(value, Tensor):
         if not (x.requires_grad and torch.is_grad_enabled()):
             return filled(x.detach(), _bits(x, where), value, in_place=False)
-        result: Tensor = _Filled.apply(x, where, value, False)
+        result: Tensor = _FillPadding.apply(x, where, value, False)
         return result
     return torch.where(where.real, x, value)
 
 
 @kernel
-def zero_in_place(x: Tensor, where: Region) -> Tensor:
+def zero_in_place(x: Tensor, where: RealRegion) -> Tensor:
     """`fill` with zeros that goes behind autograd's back, so that a backward pass need not keep `x` and a copy."""
     if not x.requires_grad or is_traced() or has_tangent(x):
         return fill(x, where, 0, spare=True)
-    result: Tensor = _Filled.apply(x, where, 0, True)
+    result: Tensor = _FillPadding.apply(x, where, 0, True)
     return result
 
 
-class _Filled(torch.autograd.Function):
+class _FillPadding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, where: Region, value: float, in_place: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, where: RealRegion, value: float, in_place: bool) -> Tensor:
         ctx.where = where
         if not in_place:
             return fill(x, where, value, spare=False)
@@ -173,7 +173,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
-def overwrite(x: Tensor, where: Region, value: Any) -> Tensor:
+def overwrite(x: Tensor, where: RealRegion, value: Any) -> Tensor:
     """Write a number into the padding. Not for autograd."""
     rows = where.padded_rows()
     if not rows:
@@ -184,13 +184,13 @@ def overwrite(x: Tensor, where: Region, value: Any) -> Tensor:
             part, bits = x[rows.start : rows.stop], bits[rows.start : rows.stop]
         filled(part, bits, value, in_place=True)
         return x
-    if "padding" not in where.made:
-        where.made["padding"] = torch.from_numpy(~where.on_host()) if where.real.is_cpu else ~where.real
-    return x.masked_fill_(where.made["padding"], value)
+    if "padding" not in where.cache:
+        where.cache["padding"] = torch.from_numpy(~where.on_host()) if where.real.is_cpu else ~where.real
+    return x.masked_fill_(where.cache["padding"], value)
 
 
-def _bits(x: Tensor, where: Region) -> Tensor:
-    return bits_for(x, where.on_host(), where.made)
+def _bits(x: Tensor, where: RealRegion) -> Tensor:
+    return bits_for(x, where.on_host(), where.cache)
 
 
 @kernel

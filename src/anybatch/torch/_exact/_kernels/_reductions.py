@@ -1,4 +1,4 @@
-"""Reductions over physical axes whose padding is filled already, or is given as a `Region`."""
+"""Reductions over physical axes whose padding is filled already, or is given as a `RealRegion`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import Region, column, widened
+from anybatch.torch._exact._kernels._padding import RealRegion, column, widened
 from anybatch.torch._exact._kernels._registry import kernel
 
 _TAKE_A_TYPE: dict[str, Callable[..., Tensor]] = {
@@ -96,7 +96,9 @@ def own_indices(index: Tensor, sizes: Sequence[Tensor | int], lengths: Sequence[
     return own + first
 
 
-def centred(x: Tensor, where: Region | None, axes: list[int], count: Tensor | int) -> tuple[Tensor, Tensor]:
+def centred(
+    x: Tensor, where: RealRegion | None, axes: list[int], count: Tensor | int
+) -> tuple[Tensor, Tensor]:
     """`x` less its mean, with zeros in the padding; and the mean. Both are at least float32."""
     x = widened(x)
     if where is not None:
@@ -111,7 +113,7 @@ def centred(x: Tensor, where: Region | None, axes: list[int], count: Tensor | in
 @kernel
 def spread_and_mean(
     x: Tensor,
-    where: Region | None,
+    where: RealRegion | None,
     axes: list[int],
     count: Tensor | int,
     correction: float,
@@ -142,7 +144,7 @@ def norm_of_axes(x: Tensor, order: float, axes: list[int], keepdim: bool, dtype:
 
 
 @kernel
-def fill_logits(x: Tensor, everywhere: Region, along: Region) -> Tensor:
+def fill_logits(x: Tensor, everywhere: RealRegion, along: RealRegion) -> Tensor:
     return torch.where(everywhere.real, x, torch.where(along.real, 0, -math.inf).to(x.dtype))
 
 

@@ -11,7 +11,7 @@ from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(reshape=torch.reshape)
 
-Layout = Sequence[tuple[Tensor | int, int]]
+PaddedAxes = Sequence[tuple[Tensor | int, int]]
 """Axes as (sizes, padded length)."""
 
 
@@ -21,7 +21,7 @@ def merge_axes(x: Tensor, groups: Sequence[Sequence[int]]) -> Tensor:
 
 
 @kernel
-def reflatten(x: Tensor, axis: int, before: Layout, after: Layout) -> Tensor:
+def reflatten(x: Tensor, axis: int, before: PaddedAxes, after: PaddedAxes) -> Tensor:
     """Change what one axis is a flattening of."""
     place = positions(x, axis, math.prod([length for _, length in after]))
     rank = _rebase(place, [length for _, length in after], [column(size, x) for size, _ in after])

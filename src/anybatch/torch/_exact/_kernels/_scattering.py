@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anybatch.torch._exact._kernels._gathering import gather
-from anybatch.torch._exact._kernels._padding import Region, column, fit
+from anybatch.torch._exact._kernels._padding import RealRegion, column, fit
 from anybatch.torch._exact._kernels._registry import kernel
 
 
@@ -28,7 +28,7 @@ def scatter(
     axis: int,
     size: Any,
     index: Tensor,
-    where: Region | None,
+    where: RealRegion | None,
     source: Any,
     reduction: str | None,
     include_self: bool,
@@ -64,7 +64,7 @@ def put(
     indices: Sequence[Tensor],
     sizes: Sequence[Any],
     picks: Sequence[int],
-    where: Region | None,
+    where: RealRegion | None,
     wraps: bool,
     values: Any,
     writing: str,
@@ -98,7 +98,7 @@ def _rows(
     indices: Sequence[Tensor],
     sizes: Sequence[Any],
     picks: Sequence[int],
-    where: Region | None,
+    where: RealRegion | None,
     wraps: bool,
     device: torch.device,
 ) -> Tensor:
@@ -120,7 +120,7 @@ def _rows(
 
 @kernel
 def masked_scatter(
-    x: Tensor, mask: Tensor, lengths: Sequence[int], where: Region | None, source: Tensor, size: Any
+    x: Tensor, mask: Tensor, lengths: Sequence[int], where: RealRegion | None, source: Tensor, size: Any
 ) -> Tensor:
     shape = (source.shape[0], *lengths)
     if where is not None:

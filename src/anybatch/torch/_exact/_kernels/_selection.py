@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import Region
+from anybatch.torch._exact._kernels._padding import RealRegion
 from anybatch.torch._exact._kernels._registry import kernel
 
 
@@ -25,7 +25,7 @@ def nonzero(x: Tensor, count: int, fill: int) -> Tensor:
 
 
 @kernel
-def histogram(x: Tensor, where: Region | None, bins: int, low: Any, high: Any) -> Tensor:
+def histogram(x: Tensor, where: RealRegion | None, bins: int, low: Any, high: Any) -> Tensor:
     dtype, rows = x.dtype, x.shape[0]
     real = torch.ones_like(x, dtype=torch.bool) if where is None else where.real.expand(x.shape)
     real = real.reshape(rows, math.prod(x.shape[1:]))

@@ -23,6 +23,6 @@ from anybatch.torch._exact._operations import (  # noqa: F401
     _sorting,
     _tensors_as_sizes,
 )
-from anybatch.torch._exact._operations._table import REWRITES, RULES, Rule, attribute, register_rule
+from anybatch.torch._exact._operations._table import REWRITES, RULES, property_getter, register_rule
 
-__all__ = ["REWRITES", "RULES", "Rule", "attribute", "register_rule"]
+__all__ = ["REWRITES", "RULES", "property_getter", "register_rule"]

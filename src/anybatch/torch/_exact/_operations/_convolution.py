@@ -8,22 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import constants, lengths, per_axis, rule
+from anybatch.torch._exact._operations._table import as_constants, as_lengths, per_axis, rule
 
-_WORTH_SPARING = 100_000
+_MIN_ELEMENTS_TO_SKIP = 100_000
 """Elements of an input."""
 
 
 def _on_no_samples(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A rehearsal that checks the arguments and finds the result's shape and type, but multiplies nothing."""
 
-    def rehearse(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if input.numel() < _WORTH_SPARING or (input.ndim, input.dtype) != (weight.ndim, weight.dtype):
+    def dry_run(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if input.numel() < _MIN_ELEMENTS_TO_SKIP or (input.ndim, input.dtype) != (weight.ndim, weight.dtype):
             return function(input, weight, *args, **kwargs)
         empty = function(input[:0], weight, *args, **kwargs)
         return empty.new_empty((len(input), *empty.shape[1:]), requires_grad=empty.requires_grad)
 
-    return rehearse
+    return dry_run
 
 
 def convolution(
@@ -39,21 +39,21 @@ def convolution(
     count = weight.rank - 2
     call.tape.require(isinstance(groups, int))
     if padding != "same":
-        padding = constants(0 if padding == "valid" else padding, count)
+        padding = as_constants(0 if padding == "valid" else padding, count)
     return rules.convolution(
         call,
         input,
         weight,
         bias,
-        strides=constants(stride, count),
+        strides=as_constants(stride, count),
         padding=padding,
-        dilations=constants(dilation, count),
+        dilations=as_constants(dilation, count),
         groups=groups,
     )
 
 
 for _function in (torch.conv1d, torch.conv2d, torch.conv3d):
-    rule(_function, rehearse=_on_no_samples(_function))(convolution)
+    rule(_function, dry_run=_on_no_samples(_function))(convolution)
 
 
 @rule(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
@@ -75,10 +75,10 @@ def transposed_convolution(
         input,
         weight,
         bias,
-        strides=constants(stride, count),
-        padding=constants(padding, count),
-        output_padding=lengths(per_axis(output_padding, count)),
-        dilations=constants(dilation, count),
+        strides=as_constants(stride, count),
+        padding=as_constants(padding, count),
+        output_padding=as_lengths(per_axis(output_padding, count)),
+        dilations=as_constants(dilation, count),
         groups=groups,
     )
 
@@ -90,8 +90,8 @@ def unfold(
     return rules.image_patches(
         call,
         input,
-        window=constants(kernel_size, 2),
-        strides=constants(stride, 2),
-        padding=constants(padding, 2),
-        dilations=constants(dilation, 2),
+        window=as_constants(kernel_size, 2),
+        strides=as_constants(stride, 2),
+        padding=as_constants(padding, 2),
+        dilations=as_constants(dilation, 2),
     )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anybatch._exact import Call, Expr, Value, map_arguments, rules
-from anybatch.torch._exact._operations._table import lengths, listed, named, rewrite, rule
+from anybatch.torch._exact._operations._table import as_lengths, as_list, functions_named, rewrite, rule
 
 # PyTorch's `arange` rounds in steps that depend on the processor, so only exact integers are computed by formula.
 _EXACT_UP_TO = {torch.float32: 2**24, torch.float64: 2**53}
@@ -22,11 +22,11 @@ def _options(x: Tensor, kwargs: dict[str, Any]) -> dict[str, Any]:
 def _define_forms(name: str) -> None:
     create: Callable[..., Tensor] = getattr(torch, name)
 
-    @rewrite(*named(f"new_{name}", Tensor))
+    @rewrite(*functions_named(f"new_{name}", Tensor))
     def new(x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         return create(*args, **_options(x, kwargs))
 
-    @rewrite(*named(f"{name}_like", torch))
+    @rewrite(*functions_named(f"{name}_like", torch))
     def like(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return create(input.shape, *args, **_options(input, kwargs))
 
@@ -59,34 +59,34 @@ def _require_plain(call: Call, options: dict[str, Any]) -> None:
 @rule(torch.zeros, torch.ones, torch.empty)
 def constant(call: Call, *dims: Any, size: Any = None, **options: Any) -> Value:
     _require_plain(call, options)
-    return rules.full(call, lengths(listed(dims) or size or ()), int(call.name == "ones"))
+    return rules.full(call, as_lengths(as_list(dims) or size or ()), int(call.name == "ones"))
 
 
 @rule(torch.full)
 def full(call: Call, size: Any, fill_value: Any, **options: Any) -> Value:
     _require_plain(call, options)
-    return rules.full(call, lengths(size), fill_value)
+    return rules.full(call, as_lengths(size), fill_value)
 
 
 @rule(torch.rand, torch.randn)
 def random(call: Call, *dims: Any, size: Any = None, generator: Any = None, **options: Any) -> Value:
     _require_plain(call, options)
     draw = rules.uniform if call.function is torch.rand else rules.normal
-    return draw(call, lengths(listed(dims) or size or ()), generator)
+    return draw(call, as_lengths(as_list(dims) or size or ()), generator)
 
 
 @rule(torch.randint)
 def randint(call: Call, *args: Any, generator: Any = None, **options: Any) -> Value:
     _require_plain(call, options)
     *bounds, size = *args, *(options[name] for name in ("low", "high", "size") if name in options)
-    low, high = lengths([0, *bounds][-2:])
-    return rules.random_integers(call, lengths(size), low, high, generator)
+    low, high = as_lengths([0, *bounds][-2:])
+    return rules.random_integers(call, as_lengths(size), low, high, generator)
 
 
 @rule(torch.eye)
 def eye(call: Call, n: Any, m: Any = None, **options: Any) -> Value:
     _require_plain(call, options)
-    height, width = lengths([n, n if m is None else m])
+    height, width = as_lengths([n, n if m is None else m])
     return rules.identity_matrix(call, height, width)
 
 
@@ -132,13 +132,13 @@ def tensor(call: Call, data: Any, dtype: Any = None, device: Any = None, **optio
             data = replace(data, slot=call.tape.emit(torch.detach, data.slot))
         return rules.convert(call, data, copies=True)
     numbers: list[Any] = []
-    map_arguments(numbers.append, listed([data]))
+    map_arguments(numbers.append, as_list([data]))
     return rules.from_numbers(call, numbers, call.result.shape, call.result.elements)
 
 
 @rewrite(torch.meshgrid)
 def meshgrid(*tensors: Any, indexing: str | None = None) -> Any:
-    given = listed(tensors)
+    given = as_list(tensors)
     if indexing not in (None, "ij", "xy") or any(x.ndim > 1 or x.dtype != given[0].dtype for x in given):
         return NotImplemented
     lines = [line.view(-1) for line in given]

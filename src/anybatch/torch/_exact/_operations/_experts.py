@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import RULES, Rule, named, rule
+from anybatch.torch._exact._operations._table import RULES, TorchRule, functions_named, rule
 
 
-@rule(*named("grouped_mm", F), *named("_grouped_mm", torch))
+@rule(*functions_named("grouped_mm", F), *functions_named("_grouped_mm", torch))
 def grouped_mm(
     call: Call, mat_a: Value, mat_b: Value, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> Value:
@@ -19,4 +19,4 @@ def grouped_mm(
 
 
 # Transformers calls an operator of its own where PyTorch has no grouped product for the device.
-RULES.operators["transformers::grouped_mm_fallback"] = Rule(grouped_mm)
+RULES.operators["transformers::grouped_mm_fallback"] = TorchRule(grouped_mm)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anybatch._exact import Call, Declined, Elements, Expr, Value, rules
 from anybatch.torch._exact._operations._pointwise import masked_fill
-from anybatch.torch._exact._operations._table import constants, lengths, listed, rewrite, rule
+from anybatch.torch._exact._operations._table import as_constants, as_lengths, as_list, rewrite, rule
 
 _WHOLE = slice(None)
 
@@ -21,7 +21,7 @@ def _integer(number: Any) -> Any:
         return int(number)
     if isinstance(number, bool):
         raise Declined
-    return None if number is None else lengths([number])[0]
+    return None if number is None else as_lengths([number])[0]
 
 
 def _entry(call: Call, x: Value, entry: Any) -> Any:
@@ -31,7 +31,7 @@ def _entry(call: Call, x: Value, entry: Any) -> Any:
         call.tape.require(entry.dtype not in (torch.bool, torch.uint8))
         return entry
     if isinstance(entry, (list, tuple, range)):
-        numbers = lengths(map(_integer, entry))
+        numbers = as_lengths(map(_integer, entry))
         indices = rules.from_numbers(
             call, numbers, [len(numbers)], Elements(torch.int64, "int", x.elements.device)
         )
@@ -83,18 +83,18 @@ def setitem(call: Call, x: Value, index: Any, value: Any) -> Value:
     return rules.write_slice(call, x, entries, value)
 
 
-def along(x: Tensor, dim: int, entry: Any) -> Tensor:
+def index_along(x: Tensor, dim: int, entry: Any) -> Tensor:
     return x[(*[_WHOLE] * range(x.ndim)[dim], entry)]
 
 
 @rewrite(torch.select, Tensor.select)
 def select(input: Tensor, dim: int, index: int) -> Tensor:
-    return along(input, dim, index)
+    return index_along(input, dim, index)
 
 
 @rule(torch.narrow, Tensor.narrow)
 def narrow(call: Call, input: Value, dim: int, start: Any, length: Any) -> Value:
-    start, length = lengths([start, length])
+    start, length = as_lengths([start, length])
     return rules.narrow(call, input, input.axis(dim), start, length)
 
 
@@ -154,14 +154,14 @@ def embedding(
 
 @rule(F.one_hot)
 def one_hot(call: Call, input: Value, num_classes: int = -1) -> Value:
-    (classes,) = constants(num_classes, 1)
+    (classes,) = as_constants(num_classes, 1)
     call.tape.require(classes > 0)
     return rules.one_hot(call, input, classes)
 
 
 @rule(torch.flip, Tensor.flip)
 def flip(call: Call, input: Value, *axes: Any, dims: Any = None) -> Value:
-    return rules.flip(call, input, [input.axis(dim) for dim in listed(axes or [dims])])
+    return rules.flip(call, input, [input.axis(dim) for dim in as_list(axes or [dims])])
 
 
 @rewrite(torch.fliplr, Tensor.fliplr)
@@ -176,11 +176,13 @@ def flipud(input: Tensor) -> Any:
 
 @rewrite(torch.roll, Tensor.roll)
 def roll_flat(input: Tensor, shifts: Any, dims: Sequence[int] | int | None = None) -> Any:
-    if dims is not None and listed([dims]):
+    if dims is not None and as_list([dims]):
         return NotImplemented
     return input.flatten().roll(shifts, 0).view(input.shape)
 
 
 @rule(torch.roll, Tensor.roll)
 def roll(call: Call, input: Value, shifts: Any, dims: Any = ()) -> Value:
-    return rules.roll(call, input, lengths(listed([shifts])), [input.axis(dim) for dim in listed([dims])])
+    return rules.roll(
+        call, input, as_lengths(as_list([shifts])), [input.axis(dim) for dim in as_list([dims])]
+    )

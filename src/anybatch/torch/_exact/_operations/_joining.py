@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._indexing import along
-from anybatch.torch._exact._operations._table import lengths, listed, named, rewrite, rule
+from anybatch.torch._exact._operations._indexing import index_along
+from anybatch.torch._exact._operations._table import as_lengths, as_list, functions_named, rewrite, rule
 
 
-@rule(*named("cat concat concatenate", torch))
+@rule(*functions_named("cat concat concatenate", torch))
 def cat(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
     # A tensor of shape [0] fits any other, and counts only for the type. Caches start from one.
     pieces = [piece for piece in tensors if piece.rank == len(call.result.shape)]
@@ -89,22 +89,22 @@ def chunk_ragged(input: Tensor, chunks: int, dim: int = 0) -> Any:
 @rewrite(torch.tensor_split, Tensor.tensor_split)
 def tensor_split_ragged(input: Tensor, sections: Any, dim: int = 0) -> Any:
     total = input.shape[dim]
-    if isinstance(sections, Tensor) or not _are_ragged(total, *listed([sections])):
+    if isinstance(sections, Tensor) or not _are_ragged(total, *as_list([sections])):
         return NotImplemented
     if isinstance(sections, (list, tuple)):
         bounds = zip([None, *sections], [*sections, None])
-        return tuple(along(input, dim, slice(start, stop)) for start, stop in bounds)
+        return tuple(index_along(input, dim, slice(start, stop)) for start, stop in bounds)
     if _are_ragged(sections) or sections <= 0:
         return NotImplemented
     sizes = [(total + extra) // sections for extra in reversed(range(sections))]
     return split_ragged_with_sizes(input, sizes, dim)
 
 
-@rule(*named("split split_with_sizes chunk tensor_split", torch, Tensor))
-def split(call: Call, input: Value, sections: Any = None, dim: int = 0, **spelled: Any) -> list[Value]:
+@rule(*functions_named("split split_with_sizes chunk tensor_split", torch, Tensor))
+def split(call: Call, input: Value, sections: Any = None, dim: int = 0, **by_keyword: Any) -> list[Value]:
     axis = input.axis(dim)
-    for given in (sections, *spelled.values()):
-        call.tape.require(all(n is None or isinstance(n, int) for n in listed([given])))
+    for given in (sections, *by_keyword.values()):
+        call.tape.require(all(n is None or isinstance(n, int) for n in as_list([given])))
     return rules.split(call, input, axis, [piece.shape[axis] for piece in call.results])
 
 
@@ -116,7 +116,7 @@ def unbind(call: Call, input: Value, dim: int = 0) -> list[Value]:
 @rule(F.pad)
 def pad_any(call: Call, input: Value, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Value:
     call.tape.require(value is None or isinstance(value, (int, float)))
-    amounts = lengths(pad)
+    amounts = as_lengths(pad)
     sides = dict(zip(reversed(range(input.rank)), zip(amounts[::2], amounts[1::2])))
     return rules.pad(call, input, sides, mode, value or 0)
 
@@ -131,7 +131,7 @@ def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: 
     if n != 1 or input.dtype == torch.bool:
         return NotImplemented
     x = torch.cat([piece for piece in (prepend, input, append) if piece is not None], dim)
-    return along(x, dim, slice(1, None)) - along(x, dim, slice(-1))
+    return index_along(x, dim, slice(1, None)) - index_along(x, dim, slice(-1))
 
 
 @rewrite(F.glu)

@@ -245,7 +245,7 @@ def _without_labels(
     return torch.ctc_loss(log_probs, labels, [1] * sequences, [0] * sequences, *args, **kwargs)
 
 
-@rule(torch.ctc_loss, rehearse=_without_labels)
+@rule(torch.ctc_loss, dry_run=_without_labels)
 def alignment_loss(
     call: Call,
     log_probs: Value,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import Call, Value, product, rules
-from anybatch.torch._exact._operations._table import constants, lengths, listed, rewrite, rule
+from anybatch.torch._exact._operations._table import as_constants, as_lengths, as_list, rewrite, rule
 
 
 @rule(F.layer_norm, torch.layer_norm)
@@ -21,7 +21,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Value:
-    return rules.layer_norm(call, input, lengths(listed([normalized_shape])), weight, bias, eps=eps)
+    return rules.layer_norm(call, input, as_lengths(as_list([normalized_shape])), weight, bias, eps=eps)
 
 
 @rule(F.rms_norm, torch.rms_norm)
@@ -31,7 +31,7 @@ def rms_norm(
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
     return rules.layer_norm(
-        call, input, lengths(listed([normalized_shape])), weight, None, eps=eps, centre=False
+        call, input, as_lengths(as_list([normalized_shape])), weight, None, eps=eps, centre=False
     )
 
 
@@ -46,14 +46,14 @@ def group_norm(
     cudnn_enabled: bool = True,
 ) -> Value:
     tape = call.tape
-    (groups,) = constants(num_groups, 1)
+    (groups,) = as_constants(num_groups, 1)
     input = tape.fixed(input, [1])
     if call.function is F.group_norm:
         tape.require(tape.at_least(product(input.shape) // groups, 2))
     return rules.group_norm(call, input, groups, weight, bias, eps=eps)
 
 
-def _rehearse_instance_norm(
+def _dry_run_instance_norm(
     input: Tensor, running_mean: Any = None, running_var: Any = None, **options: Any
 ) -> Tensor:
     """A rehearsal must not move the running statistics, to which PyTorch 2.6 writes even in evaluation."""
@@ -62,7 +62,7 @@ def _rehearse_instance_norm(
     return F.instance_norm(input, running_mean, running_var, **options)
 
 
-@rule(F.instance_norm, rehearse=_rehearse_instance_norm)
+@rule(F.instance_norm, dry_run=_dry_run_instance_norm)
 def instance_norm(
     call: Call,
     input: Value,
@@ -83,7 +83,7 @@ def instance_norm(
     # A loop would move the running statistics once for each sample.
     tape.require(running_mean is None and tape.at_least(product(input.shape[2:]), 2))
     input = tape.fixed(input, [1])
-    (channels,) = constants(input.shape[1], 1)
+    (channels,) = as_constants(input.shape[1], 1)
     return rules.group_norm(call, input, channels, weight, bias, eps=eps)
 
 
@@ -108,7 +108,7 @@ def direct_instance_norm(
     return F.instance_norm(input, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
 
 
-def _rehearse_batch_norm(
+def _dry_run_batch_norm(
     input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, **options: Any
 ) -> Tensor:
     """One sample may hold too few values for statistics, and must not move the running ones."""
@@ -119,7 +119,7 @@ def _rehearse_batch_norm(
     return F.batch_norm(torch.cat([input, input]), None, None, weight, bias, **options)[:1].clone()
 
 
-@rule(F.batch_norm, rehearse=_rehearse_batch_norm)
+@rule(F.batch_norm, dry_run=_dry_run_batch_norm)
 def batch_norm(
     call: Call,
     input: Value,

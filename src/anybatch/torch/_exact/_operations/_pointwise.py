@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import Call, Elements, Expr, Value, map_arguments, rules
-from anybatch.torch._exact._kernels._pointwise import fill_each, masked_fill_each
-from anybatch.torch._exact._operations._table import lengths, named, rewrite, rule
+from anybatch.torch._exact._kernels import fill_each, masked_fill_each
+from anybatch.torch._exact._operations._table import as_lengths, functions_named, rewrite, rule
 
 
 def _names(text: str) -> frozenset[str]:
@@ -39,8 +39,8 @@ _NUMBERS_ONLY = _names("alpha value rtol atol")
 
 
 def _functions(names: frozenset[str]) -> list[Any]:
-    spellings = " ".join(f"{n} {n}_ __{n}__ __i{n}__ __r{n}__" for n in names)
-    found = named(spellings, torch, Tensor, F, torch.special)
+    variants = " ".join(f"{n} {n}_ __{n}__ __i{n}__ __r{n}__" for n in names)
+    found = functions_named(variants, torch, Tensor, F, torch.special)
     return [f for f in found if callable(f) and f not in (torch.normal, Tensor.__rmod__)]
 
 
@@ -106,17 +106,17 @@ def _with_nonzero_divisor(function: Callable[..., Tensor]) -> Callable[..., Tens
             return torch.ones_like(leaf)
         return leaf
 
-    def rehearse(*args: Any, **kwargs: Any) -> Tensor:
+    def dry_run(*args: Any, **kwargs: Any) -> Tensor:
         # The dividend stays the very tensor, since the function may overwrite it.
         kept = 0 if function.__name__.startswith("__r") else 1
         others, kwargs = map_arguments(nonzero, (args[kept:], kwargs))
         return function(*args[:kept], *others, **kwargs)
 
-    return rehearse
+    return dry_run
 
 
 for _function in _functions(rules.DIVISIONS):
-    rule(_function, rehearse=_with_nonzero_divisor(_function))(pointwise)
+    rule(_function, dry_run=_with_nonzero_divisor(_function))(pointwise)
 
 
 def _types(leaves: Sequence[Any]) -> tuple[torch.dtype, torch.dtype]:
@@ -151,7 +151,7 @@ def fill(call: Call, input: Value, value: Any) -> Value:
     return rules.pointwise(call, (input, value), {}, rules.Elementwise(input.dtype, input.dtype))
 
 
-@rewrite(*named("clamp clip", torch, Tensor))
+@rewrite(*functions_named("clamp clip", torch, Tensor))
 def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
     if not _needs_two_steps(min, max):
         return NotImplemented
@@ -159,7 +159,7 @@ def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
     return input if max is None else input.clamp_max(max)
 
 
-@rewrite(*named("clamp_ clip_", torch, Tensor))
+@rewrite(*functions_named("clamp_ clip_", torch, Tensor))
 def clamp_in_place(input: Any, min: Any = None, max: Any = None) -> Any:
     if not _needs_two_steps(min, max):
         return NotImplemented
@@ -209,7 +209,9 @@ def to_like(x: Tensor, tensor: Any = None, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(
-    *named("to type float double half bfloat16 cfloat cdouble long int short char byte bool cpu cuda", Tensor)
+    *functions_named(
+        "to type float double half bfloat16 cfloat cdouble long int short char byte bool cpu cuda", Tensor
+    )
 )
 def convert(call: Call, x: Value, /, *args: Any, **kwargs: Any) -> Value:
     call.tape.require(len(call.results) == 1)
@@ -228,13 +230,18 @@ def contiguous(call: Call, x: Value, memory_format: torch.memory_format = torch.
     return rules.convert(call, x, copies=False, layout=memory_format)
 
 
-@rule(*named("dropout alpha_dropout", F), *named("dropout dropout_ alpha_dropout alpha_dropout_", torch))
+@rule(
+    *functions_named("dropout alpha_dropout", F),
+    *functions_named("dropout dropout_ alpha_dropout alpha_dropout_", torch),
+)
 def dropout(call: Call, input: Value, *args: Any, **kwargs: Any) -> Value:
     call.tape.require(not any(map(_varies, _leaves((args, kwargs)))))
     return rules.pointwise(call, (input, *args), kwargs, rules.Elementwise(input.dtype, input.dtype))
 
 
-@rule(*named("feature_dropout feature_dropout_ feature_alpha_dropout feature_alpha_dropout_", torch))
+@rule(
+    *functions_named("feature_dropout feature_dropout_ feature_alpha_dropout feature_alpha_dropout_", torch)
+)
 def drop_channels(call: Call, input: Value, p: float, train: bool) -> Value:
     return rules.drop_channels(call, input, p, train)
 
@@ -246,5 +253,5 @@ def prelu(call: Call, input: Value, weight: Value) -> Value:
 
 @rule(torch.triu, torch.tril, Tensor.triu, Tensor.tril, Tensor.triu_, Tensor.tril_)
 def triangle(call: Call, input: Value, diagonal: int = 0) -> Value:
-    (offset,) = lengths([diagonal])
+    (offset,) = as_lengths([diagonal])
     return rules.triangle(call, input, offset, upper=call.name.startswith("triu"))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from anybatch._exact import Call, Expr, Value, rules
-from anybatch.torch._exact._operations._table import constants, lengths, named, per_axis, rule
+from anybatch.torch._exact._operations._table import as_constants, as_lengths, functions_named, per_axis, rule
 
 
 def _spatial_rank(call: Call) -> int:
@@ -17,16 +17,16 @@ def _is_global(call: Call, x: Value, kernel_size: Any, padding: Any) -> bool:
     """Whether the window is as large as the sample, by the model's own arithmetic."""
     tape = call.tape
     count = _spatial_rank(call)
-    window = lengths(per_axis(kernel_size, count))
+    window = as_lengths(per_axis(kernel_size, count))
     if not any(isinstance(size, Expr) for size in window):
         return False
-    tape.require(not any(constants(padding, count)))
+    tape.require(not any(as_constants(padding, count)))
     tape.require(all(map(tape.equal, window, x.shape[-count:])))
     return True
 
 
-@rule(*named("max_pool1d max_pool2d max_pool3d", F, torch))
-@rule(*named("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", F, torch))
+@rule(*functions_named("max_pool1d max_pool2d max_pool3d", F, torch))
+@rule(*functions_named("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", F, torch))
 def max_pool(
     call: Call,
     input: Value,
@@ -39,16 +39,16 @@ def max_pool(
 ) -> Value | list[Value]:
     count = _spatial_rank(call)
     with_indices = len(call.results) == 2
-    dilations = constants(dilation, count)
+    dilations = as_constants(dilation, count)
     if _is_global(call, input, kernel_size, padding):
         call.tape.require(not with_indices and set(dilations) == {1})
         return rules.adaptive_pool(call, input, [1] * count, average=False)
     return rules.max_pool(
         call,
         input,
-        window=constants(kernel_size, count),
-        strides=constants(stride or kernel_size, count),
-        padding=constants(padding, count),
+        window=as_constants(kernel_size, count),
+        strides=as_constants(stride or kernel_size, count),
+        padding=as_constants(padding, count),
         dilations=dilations,
         ceil_mode=ceil_mode,
         with_indices=with_indices,
@@ -70,7 +70,7 @@ def avg_pool(
     count = _spatial_rank(call)
     if divisor_override is None and _is_global(call, input, kernel_size, padding):
         return rules.adaptive_pool(call, input, [1] * count, average=True)
-    window = constants(kernel_size, count)
+    window = as_constants(kernel_size, count)
     if count == 3:
         # In three dimensions PyTorch wants the window to fit without the padding.
         tape.require(all(map(tape.at_least, input.shape[-3:], window)))
@@ -78,20 +78,20 @@ def avg_pool(
         call,
         input,
         window=window,
-        strides=constants(stride or kernel_size, count),
-        padding=constants(padding, count),
+        strides=as_constants(stride or kernel_size, count),
+        padding=as_constants(padding, count),
         ceil_mode=ceil_mode,
         count_padding=count_include_pad,
         divisor=tape.weight(divisor_override),
     )
 
 
-@rule(*named("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", F))
-@rule(*named("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", F))
+@rule(*functions_named("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", F))
+@rule(*functions_named("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", F))
 def adaptive_pool(call: Call, input: Value, output_size: Any, return_indices: bool = False) -> Value:
     count = _spatial_rank(call)
     call.tape.require(not return_indices)
     wanted = []
     for old, new in zip(input.shape[-count:], per_axis(output_size, count)):
         wanted.append(old if new is None else new)
-    return rules.adaptive_pool(call, input, lengths(wanted), average="avg" in call.name)
+    return rules.adaptive_pool(call, input, as_lengths(wanted), average="avg" in call.name)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import listed, named, rewrite, rule
+from anybatch.torch._exact._operations._table import as_list, functions_named, rewrite, rule
 
 # For each `compute_mode`, the number of rows above which `cdist` uses a matrix product.
 _PRODUCTS_ABOVE = {
@@ -23,7 +23,7 @@ def linear(call: Call, input: Value, weight: Value, bias: Value | None = None) -
     return rules.linear(call, input, weight, bias)
 
 
-@rule(*named("matmul __matmul__ bmm mm mv dot", torch, Tensor, torch.linalg))
+@rule(*functions_named("matmul __matmul__ bmm mm mv dot", torch, Tensor, torch.linalg))
 def matmul(call: Call, input: Value, *others: Value, **by_name: Value) -> Value:
     # Each function has its own name for the second factor.
     factors = [*others, *by_name.values()]
@@ -57,7 +57,7 @@ def _add_product(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tenso
     return torch.add(product, input.to(product.dtype), alpha=beta)
 
 
-@rewrite(*named("outer ger", torch, Tensor))
+@rewrite(*functions_named("outer ger", torch, Tensor))
 def outer(input: Tensor, vec2: Tensor) -> Any:
     if input.ndim != 1 or vec2.ndim != 1:
         return NotImplemented
@@ -67,7 +67,7 @@ def outer(input: Tensor, vec2: Tensor) -> Any:
 @rule(torch.einsum)
 def einsum(call: Call, equation: Any, *operands: Any) -> Value:
     call.tape.require(isinstance(equation, str))
-    return rules.einsum(call, equation, listed(operands))
+    return rules.einsum(call, equation, as_list(operands))
 
 
 @rule(torch.cdist)

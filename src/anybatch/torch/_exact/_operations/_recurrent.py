@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import listed, rule
+from anybatch.torch._exact._operations._table import as_list, rule
 
 
 @rule(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
@@ -13,4 +13,4 @@ def recurrent(call: Call, input: Value, hx: Any, params: Any, *options: Any) -> 
     # The overload for a PackedSequence has its batch sizes second, and its weights fourth.
     call.tape.require(len(options) == 6 and isinstance(options[0], bool))
     *settings, batch_first = options
-    return rules.recurrent(call, input, listed([hx]), params, batch_first=batch_first, settings=settings)
+    return rules.recurrent(call, input, as_list([hx]), params, batch_first=batch_first, settings=settings)

@@ -7,17 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import listed, named, rewrite, rule
+from anybatch.torch._exact._operations._table import as_list, functions_named, rewrite, rule
 
 
 def _axes(dim: Any) -> list[int] | None:
     """PyTorch takes an empty list for all the axes."""
     if dim is None:
         return None
-    return listed([dim]) or None
+    return as_list([dim]) or None
 
 
-@rule(*named("sum nansum prod any all amax amin count_nonzero", torch, Tensor))
+@rule(*functions_named("sum nansum prod any all amax amin count_nonzero", torch, Tensor))
 def reduce(call: Call, input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
     # For these two, an empty list means no axis.
     call.tape.require(call.name not in ("any", "all") or dim not in ((), []))
@@ -30,7 +30,7 @@ def mean(call: Call, input: Value, dim: Any = None, keepdim: bool = False, *, dt
     return rules.mean(call, input, _axes(dim), keepdim=keepdim)
 
 
-@rule(*named("max min", torch, Tensor))
+@rule(*functions_named("max min", torch, Tensor))
 def extremum(call: Call, input: Value, dim: Any = None, keepdim: bool = False) -> Value | list[Value]:
     if dim is None:
         return rules.reduce(call, input, None, how=call.name, keepdim=False)
@@ -47,12 +47,12 @@ def smaller(input: Tensor, other: Any) -> Any:
     return torch.minimum(input, other) if isinstance(other, Tensor) else NotImplemented
 
 
-@rule(*named("argmax argmin", torch, Tensor))
+@rule(*functions_named("argmax argmin", torch, Tensor))
 def extremum_index(call: Call, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     return rules.extremum_index(call, input, dim, largest=call.name == "argmax", keepdim=keepdim)
 
 
-@rule(*named("var std var_mean std_mean", torch, Tensor))
+@rule(*functions_named("var std var_mean std_mean", torch, Tensor))
 def variance(
     call: Call,
     input: Value,
@@ -91,22 +91,22 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
     return (F.normalize(x1, dim=dim, eps=eps) * F.normalize(x2, dim=dim, eps=eps)).sum(dim)
 
 
-@rule(*named("softmax log_softmax", torch, Tensor, torch.special))
+@rule(*functions_named("softmax log_softmax", torch, Tensor, torch.special))
 def softmax(call: Call, input: Value, dim: int, dtype: Any = None) -> Value:
     return rules.softmax(call, input, dim, log="log" in call.name)
 
 
-@rule(*named("logsumexp", torch, Tensor, torch.special))
+@rule(*functions_named("logsumexp", torch, Tensor, torch.special))
 def logsumexp(call: Call, input: Value, dim: Any, keepdim: bool = False) -> Value:
     return rules.logsumexp(call, input, _axes(dim), keepdim=keepdim)
 
 
-@rule(*named("cumsum cumprod logcumsumexp cummax cummin", torch, Tensor))
+@rule(*functions_named("cumsum cumprod logcumsumexp cummax cummin", torch, Tensor))
 def scan(call: Call, input: Value, dim: int, **options: Any) -> Value | list[Value]:
     return rules.scan(call, input, dim, neutral=int(call.name == "cumprod"), options=options)
 
 
-@rule(*named("fft ifft rfft irfft", torch.fft))
+@rule(*functions_named("fft ifft rfft irfft", torch.fft))
 def fourier_transform(
     call: Call, input: Value, n: Any = None, dim: int = -1, norm: str | None = None
 ) -> Value:

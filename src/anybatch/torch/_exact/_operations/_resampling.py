@@ -5,7 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from anybatch._exact import Call, Expr, Value, form, padded, rules
-from anybatch.torch._exact._operations._table import lengths, per_axis, rule
+from anybatch.torch._exact._operations._table import as_lengths, per_axis, rule
 
 _METHODS = {
     "nearest": "nearest",
@@ -36,7 +36,7 @@ def interpolate(
     if size is None:
         wanted = [rules.scaled_length(length, factor) for length, factor in zip(spatial, factors)]
     else:
-        wanted = lengths(per_axis(size, count))
+        wanted = as_lengths(per_axis(size, count))
     nearest = mode.startswith("nearest")
     repeats = nearest and all(factor in (1, 2, 4, 8, 16, 32) for factor in factors)
     lead = form(input)

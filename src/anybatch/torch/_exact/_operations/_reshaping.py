@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import lengths, listed, named, rewrite, rule
+from anybatch.torch._exact._operations._table import as_lengths, as_list, functions_named, rewrite, rule
 
 
 @rule(Tensor.view, Tensor.reshape, torch.reshape)
 def reshape(call: Call, input: Value, *dims: Any, shape: Any = None, size: Any = None) -> Value:
-    return rules.reshape(call, input, lengths(listed(dims) or shape or size or ()))
+    return rules.reshape(call, input, as_lengths(as_list(dims) or shape or size or ()))
 
 
 @rewrite(Tensor.view_as)
@@ -53,7 +53,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Any:
 
 @rule(Tensor.repeat, Tensor.tile, torch.tile)
 def repeat(call: Call, input: Value, *counts: Any, repeats: Any = None, dims: Any = None) -> Value:
-    return rules.tile(call, input, lengths(listed(counts) or repeats or dims or ()))
+    return rules.tile(call, input, as_lengths(as_list(counts) or repeats or dims or ()))
 
 
 @rewrite(torch.repeat_interleave, Tensor.repeat_interleave)
@@ -79,6 +79,6 @@ def pixel_unshuffle(input: Tensor, downscale_factor: int) -> Tensor:
     return cells.movedim((-3, -1), (-4, -3)).flatten(-5, -3).clone()
 
 
-@rewrite(*named("channel_shuffle native_channel_shuffle", torch))
+@rewrite(*functions_named("channel_shuffle native_channel_shuffle", torch))
 def channel_shuffle(input: Tensor, groups: int) -> Tensor:
     return torch.unflatten(input, 1, (groups, -1)).transpose(1, 2).flatten(1, 2).clone()

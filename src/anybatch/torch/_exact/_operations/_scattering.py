@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import named, rewrite, rule
+from anybatch.torch._exact._operations._table import functions_named, rewrite, rule
 
 _LEGACY_REDUCTIONS = {None: None, "add": "sum", "multiply": "prod"}
 
 
-def _spellings(name: str) -> list[Any]:
-    return named(f"{name} {name}_", torch, Tensor)
+def _with_in_place_form(name: str) -> list[Any]:
+    return functions_named(f"{name} {name}_", torch, Tensor)
 
 
-@rule(*_spellings("scatter"))
+@rule(*_with_in_place_form("scatter"))
 def scatter(
     call: Call,
     input: Value,
@@ -31,12 +31,12 @@ def scatter(
     return rules.scatter(call, input, input.axis(dim), index, source, _LEGACY_REDUCTIONS[reduce], True)
 
 
-@rule(*_spellings("scatter_add"))
+@rule(*_with_in_place_form("scatter_add"))
 def scatter_add(call: Call, input: Value, dim: int, index: Value, src: Value) -> Value:
     return rules.scatter(call, input, input.axis(dim), index, src, "sum", True)
 
 
-@rule(*_spellings("scatter_reduce"))
+@rule(*_with_in_place_form("scatter_reduce"))
 def scatter_reduce(
     call: Call, input: Value, dim: int, index: Value, src: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
@@ -58,7 +58,7 @@ def _scaled(source: Tensor, alpha: Any) -> Tensor:
     return source * torch.tensor(alpha, dtype=source.dtype)
 
 
-@rule(*_spellings("index_add"), *_spellings("index_copy"))
+@rule(*_with_in_place_form("index_add"), *_with_in_place_form("index_copy"))
 def index_write(call: Call, input: Value, dim: int, index: Value, source: Value) -> Value:
     call.tape.require(index.rank == 1)
     if "add" in call.name:
@@ -66,13 +66,13 @@ def index_write(call: Call, input: Value, dim: int, index: Value, source: Value)
     return rules.put(call, input, input.axis(dim), [index], source, "replace", general=False)
 
 
-@rule(*_spellings("index_fill"))
+@rule(*_with_in_place_form("index_fill"))
 def index_fill(call: Call, input: Value, dim: int, index: Value, value: Any) -> Value:
     call.tape.require(index.rank == 1)
     return rules.put(call, input, input.axis(dim), [index], value, "fill")
 
 
-@rule(*_spellings("index_put"))
+@rule(*_with_in_place_form("index_put"))
 def index_put(
     call: Call, input: Value, indices: Sequence[Value], values: Value, accumulate: bool = False
 ) -> Value:
@@ -102,7 +102,7 @@ def _with_nothing_chosen_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor
     return input.masked_scatter_(torch.zeros_like(mask), source)
 
 
-@rule(torch.masked_scatter, Tensor.masked_scatter, rehearse=_with_nothing_chosen)
-@rule(Tensor.masked_scatter_, rehearse=_with_nothing_chosen_)
+@rule(torch.masked_scatter, Tensor.masked_scatter, dry_run=_with_nothing_chosen)
+@rule(Tensor.masked_scatter_, dry_run=_with_nothing_chosen_)
 def masked_scatter(call: Call, input: Value, mask: Value, source: Value) -> Value:
     return rules.masked_scatter(call, input, mask, source)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import lengths, named, rewrite, rule
+from anybatch.torch._exact._operations._table import as_lengths, functions_named, rewrite, rule
 
 _EVERYTHING = slice(None)
 
@@ -23,13 +23,13 @@ def _coordinates(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
     return input.new_zeros((size, input.ndim), dtype=torch.int64)
 
 
-@rule(*named("nonzero_static", torch, Tensor), rehearse=_coordinates)
+@rule(*functions_named("nonzero_static", torch, Tensor), dry_run=_coordinates)
 def nonzero_static(call: Call, input: Value, *, size: Any, fill_value: int = -1) -> Value:
-    (count,) = lengths([size])
+    (count,) = as_lengths([size])
     return rules.nonzero(call, input, count, call.tape.weight(fill_value))
 
 
-@rewrite(*named("nonzero argwhere", torch, Tensor))
+@rewrite(*functions_named("nonzero argwhere", torch, Tensor))
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     if input.ndim == 0:
         return NotImplemented

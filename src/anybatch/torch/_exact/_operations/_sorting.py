@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import lengths, named, rule
+from anybatch.torch._exact._operations._table import as_lengths, functions_named, rule
 
 
 @rule(torch.sort, Tensor.sort)
@@ -23,9 +23,9 @@ def argsort(
     return rules.sort(call, input, input.axis(dim), descending, stable)[0]
 
 
-@rule(*named("topk", torch, Tensor))
+@rule(*functions_named("topk", torch, Tensor))
 def topk(
     call: Call, input: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
-    (count,) = lengths([k])
+    (count,) = as_lengths([k])
     return rules.top(call, input, input.axis(dim), count, largest, sorted)

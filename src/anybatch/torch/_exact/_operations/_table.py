@@ -15,9 +15,9 @@ _ALIASES = {"axis": "dim", "keepdims": "keepdim"}
 
 
 @dataclass
-class Rule:
+class TorchRule:
     record: Callable[..., Any]
-    rehearse: Callable[..., Any] | None = None
+    dry_run: Callable[..., Any] | None = None
     """Runs on the example in place of the function, where one sample alone is no valid input."""
     checked: bool = True
     """False for a user's rule, whose first use is compared with one sample run alone."""
@@ -35,13 +35,13 @@ class Rewrite(NamedTuple):
     """The fewest tensors in a call that it may apply to."""
 
 
-class Table(dict[Any, Rule]):
+class RuleTable(dict[Any, TorchRule]):
     version = 0
     """Lowerings made under an older table are not used."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.operators: dict[str, Rule] = {}
+        self.operators: dict[str, TorchRule] = {}
         """Rules by name, for the operators of libraries that may not be imported yet."""
 
     def get(self, function: Any, default: Any = None, /) -> Any:
@@ -51,24 +51,24 @@ class Table(dict[Any, Rule]):
         return self.operators.get(getattr(packet, "_qualified_op_name", ""), default)
 
 
-RULES = Table()
+RULES = RuleTable()
 REWRITES: dict[Any, Rewrite] = {}
 
 
-def named(names: str, *owners: Any) -> list[Any]:
+def functions_named(names: str, *owners: Any) -> list[Any]:
     """The functions of these names in any of the owners."""
     return [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
 
 
 @cache
-def attribute(name: str) -> Callable[[Tensor], Any]:
+def property_getter(name: str) -> Callable[[Tensor], Any]:
     """The function that stands for reading a property of a tensor."""
     return lambda tensor: getattr(tensor, name)
 
 
-def rule(*functions: Any, rehearse: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
+def rule(*functions: Any, dry_run: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
     def register(record: Function) -> Function:
-        RULES.update(dict.fromkeys(functions, Rule(record, rehearse)))
+        RULES.update(dict.fromkeys(functions, TorchRule(record, dry_run)))
         RULES.version += 1
         return record
 
@@ -120,12 +120,12 @@ def _fits(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -
     return True
 
 
-def listed(items: Sequence[Any]) -> list[Any]:
+def as_list(items: Sequence[Any]) -> list[Any]:
     """Arguments that may come one by one or as one sequence."""
     return list(items[0] if len(items) == 1 and isinstance(items[0], (tuple, list, range)) else items)
 
 
-def lengths(items: Iterable[Any]) -> list[Dim]:
+def as_lengths(items: Iterable[Any]) -> list[Dim]:
     found = list(items)
     if not all(isinstance(n, int) or (isinstance(n, Expr) and not n.real) for n in found):
         raise Declined
@@ -134,11 +134,11 @@ def lengths(items: Iterable[Any]) -> list[Dim]:
 
 def per_axis(option: Any, count: int) -> list[Any]:
     """An option that may be given once for all axes."""
-    items = listed([option])
+    items = as_list([option])
     return items * count if len(items) == 1 else items
 
 
-def constants(option: Any, count: int) -> list[int]:
+def as_constants(option: Any, count: int) -> list[int]:
     items = per_axis(option, count)
     if not all(isinstance(item, int) for item in items):
         raise Declined
@@ -174,12 +174,12 @@ def register_rule(
 
     def record(call: Call, x: Value, /, *args: Any, **kwargs: Any) -> Value:
         call.tape.require(isinstance(x, Value) and x.rank > 0)
-        result = x.shape if shape is None else lengths(shape(x.shape, *args, **kwargs))
+        result = x.shape if shape is None else as_lengths(shape(x.shape, *args, **kwargs))
         return rules.declared(call, x, args, kwargs, fill, result)
 
     # A custom operator is called under two other names.
     overload = getattr(function, "_opoverload", function)
     REWRITES.pop(function, None)
     names = function, overload, getattr(overload, "overloadpacket", overload)
-    RULES.update(dict.fromkeys(names, Rule(record, checked=False)))
+    RULES.update(dict.fromkeys(names, TorchRule(record, checked=False)))
     RULES.version += 1

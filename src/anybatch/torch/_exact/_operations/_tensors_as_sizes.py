@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._exact import map_arguments
-from anybatch.torch._exact._operations._table import named, rewrite
+from anybatch.torch._exact._operations._table import functions_named, rewrite
 
 
 def _holds_a_size(argument: Any) -> bool:
@@ -37,9 +37,9 @@ def _take_sizes(function: Callable[..., Any], start: int, stop: int | None = Non
         return function(*args[:start], *map_arguments(_as_size, given), *args[start + len(given) :], **kwargs)
 
 
-for _function in named("arange zeros ones empty rand randn eye", torch):
+for _function in functions_named("arange zeros ones empty rand randn eye", torch):
     _take_sizes(_function, 0)
-for _function in named("view reshape expand repeat narrow", torch, Tensor):
+for _function in functions_named("view reshape expand repeat narrow", torch, Tensor):
     _take_sizes(_function, 1)
 _take_sizes(torch.full, 0, 1)
 _take_sizes(F.pad, 1, 2)

@@ -1,0 +1,33 @@
+"""x"""
+
+from anybatch.torch._exact._outputs._joining import (
+    ASK_FOR_A_LIST,
+    GroupOutput,
+    join_outputs,
+    plain_call_output,
+    split_outputs,
+)
+from anybatch.torch._exact._outputs._loss import ItemCount, Reduction, with_one_loss
+from anybatch.torch._exact._outputs._retained import RetainedStandIns
+from anybatch.torch._exact._outputs._returned import (
+    group_output_for,
+    is_computed,
+    opaque_type,
+    resolve_tensors,
+)
+
+__all__ = [
+    "ASK_FOR_A_LIST",
+    "GroupOutput",
+    "ItemCount",
+    "Reduction",
+    "RetainedStandIns",
+    "group_output_for",
+    "is_computed",
+    "join_outputs",
+    "opaque_type",
+    "plain_call_output",
+    "resolve_tensors",
+    "split_outputs",
+    "with_one_loss",
+]
