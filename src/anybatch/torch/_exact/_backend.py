@@ -1,4 +1,8 @@
-"""PyTorch as the core's backend: its modes, and taking samples out of physical tensors."""
+"""The backend through which `anybatch._exact` runs a graph in PyTorch.
+
+It supplies the kernels, moves rows between a batch and its groups, and restores the settings under which the model
+issued each operation: the graph runs later, when the model may have left its `no_grad` or `autocast` block.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -17,7 +21,10 @@ from anybatch.torch._exact._rates import effort_of, rates_of
 from anybatch.torch._exact._tensor_traits import differentiably
 
 TorchMode = tuple[bool, bool, tuple[torch.dtype | None, ...], torch.dtype]
-"""Whether inference mode is on, whether gradients are, autocast's type on each kind of device, the default dtype."""
+"""Inference mode, gradient mode, autocast's dtype on each type of device, and the default dtype.
+
+It is read for every operation, so it is a plain tuple.
+"""
 
 
 class DefaultDtype:
@@ -34,35 +41,46 @@ class DefaultDtype:
 
 
 class TorchExactBackend:
+    """The methods are documented on the backend protocol of `anybatch._exact`."""
+
     kernels: Mapping[str, Callable[..., Any]] = KERNELS
-    namespace: Mapping[str, Any] = {"torch": torch, "DefaultDtype": DefaultDtype}
+    namespace: Mapping[str, object] = {"torch": torch, "DefaultDtype": DefaultDtype}
     checkpoint = staticmethod(checkpoint_in_force)
     checkpointed = staticmethod(checkpointed)
     effort = staticmethod(effort_of)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        kinds = ["cpu", device.type, *(["cuda"] if torch.cuda.is_available() else [])]
-        self._autocast = [kind for kind in dict.fromkeys(kinds) if torch.amp.is_autocast_available(kind)]
-        self._no_autocast: tuple[torch.dtype | None, ...] = (None,) * len(self._autocast)
+        device_types = ["cpu", device.type]
+        if torch.cuda.is_available():
+            device_types.append("cuda")
+        self._autocast_devices = list(filter(torch.amp.is_autocast_available, dict.fromkeys(device_types)))
+        self._no_autocast: tuple[torch.dtype | None, ...] = (None,) * len(self._autocast_devices)
 
     def mode(self) -> TorchMode:
         types = self._no_autocast
-        if any(map(torch.is_autocast_enabled, self._autocast)):
-            types = tuple(map(_autocast_dtype, self._autocast))
+        if any(map(torch.is_autocast_enabled, self._autocast_devices)):
+            types = tuple(map(_autocast_dtype, self._autocast_devices))
         return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), types, torch.get_default_dtype()
 
     def spell_mode(self, mode: TorchMode, outer: TorchMode) -> str:
+        inference, gradients, autocast_dtypes, default_dtype = mode
+        outer_inference, outer_gradients, outer_autocast_dtypes, outer_default_dtype = outer
         contexts = []
-        if mode[0] != outer[0]:
-            contexts.append(f"torch.inference_mode({mode[0]})")
-        if mode[:2] != outer[:2]:
-            contexts.append(f"torch.set_grad_enabled({mode[1]})")
-        for kind, dtype, outer_dtype in zip(self._autocast, mode[2], outer[2]):
+        if inference != outer_inference:
+            contexts.append(f"torch.inference_mode({inference})")
+        # Entering or leaving inference mode also sets the gradient mode.
+        if inference != outer_inference or gradients != outer_gradients:
+            contexts.append(f"torch.set_grad_enabled({gradients})")
+        for device_type, dtype, outer_dtype in zip(
+            self._autocast_devices, autocast_dtypes, outer_autocast_dtypes
+        ):
             if dtype != outer_dtype:
-                contexts.append(f"torch.autocast({kind!r}, dtype={dtype}, enabled={dtype is not None})")
-        if mode[3] != outer[3]:
-            contexts.append(f"DefaultDtype({mode[3]})")
+                contexts.append(
+                    f"torch.autocast({device_type!r}, dtype={dtype}, enabled={dtype is not None})"
+                )
+        if default_dtype != outer_default_dtype:
+            contexts.append(f"DefaultDtype({default_dtype})")
         return ", ".join(contexts)
 
     def method_name(self, function: Callable[..., Any]) -> str | None:

@@ -1,12 +1,16 @@
-"""One call of `exact`: the model's Python for each group of samples, and then the operations that wait."""
+"""One call of `exact`: the model's Python runs for each group of samples, and then the deferred operations run.
+
+Usually there is one group. If samples take different paths and no submodule can reunite them, the model runs again
+for those that are left. If a run cannot be used, the remaining samples go through plain calls of the model. A
+fallback that begins "the model fails on a batch" is our bug: a rule or a kernel raised, and the plain calls did not.
+"""
 
 import random
 from collections.abc import Generator
 from contextlib import suppress
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from anybatch._core import BatchError
 from anybatch._exact import Estimate, Job, RouteName, Rows, finish
@@ -43,6 +47,8 @@ from anybatch.torch._out_of_memory import is_out_of_memory
 
 
 class BatchCall:
+    """Owns the trace and the reader of one call. `run` gives the output of each group of samples."""
+
     def __init__(self, model: nn.Module, inputs: BatchInputs, ragged: RaggedAxes, route: RouteName) -> None:
         self._model, self._inputs = model, inputs
         self.trace = TorchTrace(inputs.rows, inputs.device, route)
@@ -51,15 +57,15 @@ class BatchCall:
         self._listener = ModuleListener(self.trace, self._reader)
         self._shapes = symbolic_shapes(inputs, ragged, self.trace)
         self._retained = RetainedStandIns(self.trace, model)
-        self._start = ModuleRun(model, self.trace.table.rows, created_at=0, sync_index=0)
-        self._start.python_random = random.getstate()
+        self._first_run = ModuleRun(model, self.trace.table.rows, created_at=0, sync_index=0)
+        self._first_run.python_random = random.getstate()
         self._objects = inputs.objects()
-        self._held = tensors_in(self._objects)
+        self._object_tensors = tensors_in(self._objects)
         self._parts: list[GroupOutput] = []
         self._axes: BatchAxes | None = None
         """The batch axes from a run whose values do not count."""
 
-    def run(self, *, compiled: bool) -> Generator[Job, Any, list[GroupOutput]]:
+    def run(self, *, compiled: bool) -> Generator[Job, list[Tensor], list[GroupOutput]]:
         trace = self.trace
         try:
             with listening(self._listener):
@@ -89,6 +95,7 @@ class BatchCall:
             self._reader.carried.clear()
 
     def _run_python(self) -> None:
+        """Trace the model until every sample is in a group that has an output."""
         trace, listener = self.trace, self._listener
         queue = SampleQueue(trace, trace.table.rows)
         while queue.waiting:
@@ -102,11 +109,11 @@ class BatchCall:
                 cause = trace.stopped or error
                 clear_frames(error)
                 self._abandon(cause)
-                if not (
-                    isinstance(cause, RestartModel) and listener.reruns_modules and not trace.has_batch_norm
-                ):
+                can_restart = listener.reruns_modules and not trace.has_batch_norm
+                if not (isinstance(cause, RestartModel) and can_restart):
                     self._fall_back(cause)
                     return
+                # From now on the whole model runs for each group, which is right whatever state its modules keep.
                 listener.reruns_modules = False
             else:
                 self._parts.append(part)
@@ -115,35 +122,51 @@ class BatchCall:
     def _run_group(self, rows: Rows) -> GroupOutput:
         """Run the model's Python for these samples, or for as many as take the first one's path."""
         trace = self.trace
-        module_run = ModuleRun(self._model, rows, len(trace.stand_ins), sync_index=0)
-        trace.start(module_run)
+        model_run = ModuleRun(self._model, rows, created_at=len(trace.stand_ins), sync_index=0)
+        trace.start(model_run)
         if is_transforming():
             raise NeedsPlainCalls("is called inside a transform of torch.func")
         self._refuse_changed_objects()
+
         args, kwargs = stand_in_arguments(self._inputs, self._shapes, trace)
-        with trace.repeating_random_choices(self._start), trace.as_model_code(), self.count.watching(kwargs):
+        with (
+            trace.repeating_random_choices(self._first_run),
+            trace.as_model_code(),
+            self.count.watching(kwargs),
+        ):
             output = self._model(*args, **kwargs)
         if trace.stopped is not None:
             raise trace.stopped
-        trace.unwind(module_run)
+        trace.unwind(model_run)
         part = group_output_for(output, trace, self._reader)
+
+        # Once we drop our own references, a stand-in that is still alive is one that the model has stored.
         del args, kwargs, output
         self._reader.carried.clear()
-        has_kept = self._retained.collect(module_run.created_at)
-        if module_run.fallback_reason is not None:
+        has_retained = self._retained.collect(model_run.created_at)
+
+        if model_run.fallback_reason is not None:
             self._axes = part.axes
-            raise NeedsPlainCalls(module_run.fallback_reason)
-        if not all(torch.allclose(array, copy, 0, 0, equal_nan=True) for array, copy in trace.exports):
-            raise NeedsPlainCalls("overwrites a tensor through NumPy")
-        trace.exports.clear()
-        if has_kept and len(part.rows) > 1 and (kind := opaque_type(part)):
-            raise NeedsPlainCalls(f"returns a {kind.__name__}, which may hold a sample's tensors")
-        trace.notes += [FallbackNote((), reason) for reason in module_run.reasons]
+            raise NeedsPlainCalls(model_run.fallback_reason)
+        self._check_exports()
+        if has_retained and len(part.rows) > 1:
+            kind = opaque_type(part)
+            if kind is not None:
+                raise NeedsPlainCalls(f"returns a {kind.__name__}, which may hold a sample's tensors")
+        for reason in model_run.reasons:
+            trace.notes.append(FallbackNote((), reason))
         return part
+
+    def _check_exports(self) -> None:
+        """NumPy got copies of the samples' tensors, so a write through it would be lost."""
+        for exported, original in self.trace.exports:
+            if not torch.allclose(exported, original, rtol=0, atol=0, equal_nan=True):
+                raise NeedsPlainCalls("overwrites a tensor through NumPy")
+        self.trace.exports.clear()
 
     def _refuse_changed_objects(self) -> None:
         """All runs get the same objects, so what one run puts into a cache would reach the next one's samples."""
-        if self._objects and not are_same(tensors_in(self._objects), self._held):
+        if self._objects and not are_same(tensors_in(self._objects), self._object_tensors):
             names = ", ".join(sorted({type(item).__name__ for item in self._objects}))
             raise BatchError(
                 f"The model stores tensors in an argument ({names}), and these samples cannot run together, so "
@@ -152,7 +175,7 @@ class BatchCall:
             )
 
     def _abandon(self, cause: BaseException) -> None:
-        """Leave real values in whatever an unfinished run has stored."""
+        """Leave real values in whatever an unfinished run has stored in the model."""
         trace = self.trace
         if not trace.module_stack:
             return
@@ -162,15 +185,17 @@ class BatchCall:
         trace.unwind(trace.module_stack[0])
         self._retained.collect(trace.module_stack[0].created_at)
         with suppress(Exception):
-            for kept in self._retained.tensors:
-                finish(trace.graph.run_ahead([kept.variable.cell]))
+            for retained in self._retained.tensors:
+                finish(trace.graph.run_ahead([retained.variable.cell]))
             if self._retained.tensors and not (trace.has_batch_norm or is_out_of_memory(cause)):
                 finish(trace.evaluate())
         self._retained.resolve()
-        trace.stopped, trace.is_falling_back, trace.failing_row = None, False, failing_row
+        trace.stopped = None
+        trace.is_falling_back = False
+        trace.failing_row = failing_row
 
     def _fall_back(self, cause: Exception) -> None:
-        """Run the model itself on the samples that have no output. If it rejects one, that matters most."""
+        """Call the model itself on the samples that have no output yet. Its own error for one takes precedence."""
         trace = self.trace
         if is_out_of_memory(cause) or isinstance(cause, BatchError):
             raise cause
@@ -179,12 +204,12 @@ class BatchCall:
         if trace.has_batch_norm or has_training_batch_norm(self._model):
             if is_expected:
                 raise batch_norm_error(f"runs one sample at a time, as it {reason}") from None
-            raise (
-                cause
-                if trace.failing_row is None
-                else with_sample_named(cause, self._inputs, trace.failing_row)
-            )
-        done = {row for part in self._parts for row in part.rows}
+            if trace.failing_row is None:
+                raise cause
+            raise with_sample_named(cause, self._inputs, trace.failing_row)
+        done: set[int] = set()
+        for part in self._parts:
+            done.update(part.rows)
         with trace.running_plainly(self._model, reason):
             for row in trace.table.rows:
                 if row not in done:
@@ -192,7 +217,7 @@ class BatchCall:
                     output = run_alone(self._model, self._inputs, row, self.count)
                     self._parts.append(plain_call_output(row, output, self._axes))
         trace.notes.append(FallbackNote((), reason))
-        # Nothing that ran before has saved any time.
+        # The cost model's estimate was for the run that has been discarded.
         trace.graph.estimate = Estimate()
-        # Its frames hold the batch.
+        # The error's frames hold the batch.
         cause.__traceback__ = None

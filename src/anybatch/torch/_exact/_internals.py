@@ -1,28 +1,30 @@
-"""The private interfaces of PyTorch that `exact` uses. tests/exact/test_internals.py holds each to its purpose."""
+"""The private interfaces of PyTorch that `exact` uses. tests/exact/test_internals.py tests each of them."""
 
 import sys
 import traceback
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 from weakref import ref
 
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+from anybatch._core import Tree
+
+_OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
 class _Dataless(Tensor):
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError
 
 
 def dataless_tensor(
-    dtype: torch.dtype, device: torch.device, requires_grad: bool, handler: Callable[..., Any]
+    dtype: torch.dtype, device: torch.device, requires_grad: bool, handler: Callable[..., Tree]
 ) -> Tensor:
     """A tensor whose every use from C++, even a look at its shape, calls `handler` as a `__torch_dispatch__`.
 
@@ -47,17 +49,17 @@ def is_internal_attribute(attribute: str) -> bool:
     return attribute == "__torch_dispatch__" or "_capsule" in attribute
 
 
-def constant_node(number: float) -> Any:
-    """What a `torch.SymInt` holds for a known number. To raise instead could end the process, from C++."""
+def constant_node(number: float) -> object:
+    """The node of a `torch.SymInt` with a known value. Raising instead could end the process, as C++ asks for it."""
     import sympy
     from torch.fx.experimental.sym_node import SymNode
 
     return SymNode(sympy.sympify(number), None, type(number), number, constant=number)
 
 
-def without_override_checks(function: Any) -> Callable[..., Any]:
-    """One of PyTorch's Python functions, without its first lines that would hand the call back to the reader."""
-    scope = {**function.__globals__, **dict.fromkeys(_CHECKS, _never)}
+def without_override_checks(function: Any) -> Callable[..., Tree]:
+    """A copy of one of PyTorch's Python functions that does not hand the call back to `__torch_function__`."""
+    scope = {**function.__globals__, **dict.fromkeys(_OVERRIDE_CHECKS, _never)}
     body = FunctionType(
         function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
     )
@@ -65,7 +67,7 @@ def without_override_checks(function: Any) -> Callable[..., Any]:
     return body
 
 
-def _never(*arguments: Any) -> bool:
+def _never(*arguments: object) -> bool:
     return False
 
 
@@ -75,12 +77,18 @@ class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
 
-def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """The arguments that an operator's signature says it overwrites."""
+def written_by(operator: Any, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> list[Tree]:
+    """The arguments that an ATen operator overwrites, according to its schema."""
+    if not hasattr(operator, "_schema"):
+        return []
     written = []
-    for place, parameter in enumerate(operator._schema.arguments if hasattr(operator, "_schema") else ()):
-        if parameter.alias_info is not None and parameter.alias_info.is_write:
-            written.append(args[place] if place < len(args) else kwargs.get(parameter.name))
+    for index, parameter in enumerate(operator._schema.arguments):
+        if parameter.alias_info is None or not parameter.alias_info.is_write:
+            continue
+        if index < len(args):
+            written.append(args[index])
+        else:
+            written.append(kwargs.get(parameter.name))
     return written
 
 
@@ -89,7 +97,7 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
-def outside_transforms() -> AbstractContextManager[Any]:
+def outside_transforms() -> AbstractContextManager[object]:
     """For work on plain tensors that a backward pass asks for, which may itself run under `torch.vmap`."""
     if not is_transforming():
         return nullcontext()
@@ -99,23 +107,23 @@ def outside_transforms() -> AbstractContextManager[Any]:
 
 
 def saved_tensors_hook() -> object:
-    """Something that tells which hooks save tensors for the backward pass. Before PyTorch 2.8, a new object."""
+    """An object that identifies the active saved-tensor hooks. Before PyTorch 2.8, a new object each time."""
     top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     return object() if top is None else top(False)
 
 
-def outside_checkpoints(at_start: object) -> AbstractContextManager[Any]:
+def outside_checkpoints(at_start: object) -> AbstractContextManager[object]:
     """Keep our operations from hooks that the model has set since `at_start`.
 
     Activation checkpointing would count them, and in the backward pass run the plain model on the padded batch.
     """
     if saved_tensors_hook() == at_start:
         return nullcontext()
-    return _saving_plainly()
+    return _saving_without_hooks()
 
 
 def checkpoint_in_force() -> Hashable:
-    """Something that names the innermost activation checkpoint, and holds none of its tensors. None outside of any."""
+    """An id of the innermost activation checkpoint that holds none of its tensors. None outside of any."""
     hooks = saved_tensors_hook()
     if not isinstance(hooks, tuple):
         return None
@@ -123,7 +131,7 @@ def checkpoint_in_force() -> Hashable:
     return ref(hooks[0]) if is_checkpoint or hooks[0] is _saved_in_callers_checkpoint else None
 
 
-def outside_callers_checkpoint() -> AbstractContextManager[Any]:
+def outside_callers_checkpoint() -> AbstractContextManager[object]:
     """A checkpoint around a call needs the second run to save what the first did, which our caches prevent.
 
     So it sees nothing of the call, whose programs run under checkpoints of their own.
@@ -137,7 +145,7 @@ def _saved_in_callers_checkpoint(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-def _saving_plainly() -> AbstractContextManager[Any]:
+def _saving_without_hooks() -> AbstractContextManager[object]:
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
@@ -147,15 +155,19 @@ def forget_global_hook(key: int) -> None:
 
 
 def may_be_in_a_pre_hook(module: nn.Module) -> bool:
-    """For a module that is being called. No hook runs between its own pre-hooks and `forward`, so only the call
-    stack can tell. Where it cannot, the answer is yes, which costs only speed."""
+    """Whether a module that is being called may still be in its pre-hooks, and not yet in `forward`.
+
+    No hook runs between the two, so only the call stack shows it. In doubt the answer is yes, which costs only speed.
+    """
     if not getattr(module, "_forward_pre_hooks", True):
         return False
     code = getattr(module.forward, "__code__", None)
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_code is code:
             first = frame.f_locals.get(code.co_varnames[0])
-            return first is not module and not (type(first) is tuple and first[:1] == (module,))
+            # A decorated `forward` has the module at the start of its `*args`.
+            is_in_forward = first is module or (type(first) is tuple and first[:1] == (module,))
+            return not is_in_forward
     return True
 
 

@@ -1,12 +1,12 @@
-"""What work costs in PyTorch: the numbers of the cost model.
+"""The numbers of the cost model: what a device and each kernel cost in PyTorch.
 
-Those for a CPU come from `python -m benchmarks.exact_routes`, which also shows how near the chosen route is to the
-best one. Those for other devices are taken from data sheets, and lean towards few groups.
+They choose among routes that give the same results, so they may be rough. The CPU's were fitted with
+`python -m benchmarks.exact_routes`, which also shows how close the chosen route is to the best one. Those of other
+devices come from data sheets, and favour few groups. List a kernel here if it is much slower than a pointwise function.
 """
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import torch
 
@@ -16,28 +16,30 @@ _SIMPLE = Effort(calls=1, passes=1)
 _VIEW = Effort(calls=0.25, passes=0)
 _VIEWS = """getitem unsqueeze squeeze permute reshape merge_axes expand split unbind spread swap_channels fit cast
     diagonal unfold writable contiguous numbers integer_limit mask_of"""
-_EFFORTS: dict[Any, Effort] = {
+_GATHERS = "reflatten close_gaps close_rows window roll pad_each"
+
+_EFFORTS: dict[str | Callable[..., object], Effort] = {
     **dict.fromkeys(_VIEWS.split(), _VIEW),
-    "region": Effort(0.5, 0),
-    "convert": Effort(0.5, 0.5),
-    "fill": Effort(1, 0.4),
-    "pack": Effort(3, 1),
-    "unpack": Effort(3, 2),
-    "convolve": Effort(3, 1, setup=6e-4),
-    "attend": Effort(3, 2),
-    "attend_packed": Effort(15, 3),
-    "normalise_pooled": Effort(5, 3),
-    "pool_maxima": Effort(1, 8),
-    "standardise": Effort(12, 8),
-    "spread_and_mean": Effort(8, 6),
-    "resample_axis": Effort(10, 12),
-    "pool_axis": Effort(15, 15),
-    "ragged_grid_sample": Effort(60, 30),
-    **dict.fromkeys(["reflatten", "close_gaps", "close_rows", "window", "roll", "pad_each"], Effort(8, 6)),
+    **dict.fromkeys(_GATHERS.split(), Effort(calls=8, passes=6)),
+    "region": Effort(calls=0.5, passes=0),
+    "convert": Effort(calls=0.5, passes=0.5),
+    "fill": Effort(calls=1, passes=0.4),
+    "pack": Effort(calls=3, passes=1),
+    "unpack": Effort(calls=3, passes=2),
+    "convolve": Effort(calls=3, passes=1, setup=6e-4),
+    "attend": Effort(calls=3, passes=2),
+    "attend_packed": Effort(calls=15, passes=3),
+    "normalise_pooled": Effort(calls=5, passes=3),
+    "pool_maxima": Effort(calls=1, passes=8),
+    "standardise": Effort(calls=12, passes=8),
+    "spread_and_mean": Effort(calls=8, passes=6),
+    "resample_axis": Effort(calls=10, passes=12),
+    "pool_axis": Effort(calls=15, passes=15),
+    "ragged_grid_sample": Effort(calls=60, passes=30),
 }
 
 
-def effort_of(function: str | Callable[..., Any]) -> Effort:
+def effort_of(function: str | Callable[..., object]) -> Effort:
     return _EFFORTS.get(function, _SIMPLE)
 
 
@@ -65,6 +67,15 @@ def _of_a_cpu(threads: int) -> Rates:
 
 @cache
 def _of_an_accelerator(device: torch.device, tunes_kernels: bool) -> Rates:
-    units = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 32
-    multiply, byte = 1 / (1e12 * units), 1 / (1.5e10 * units)
-    return Rates(1.5e-5, byte, byte, (multiply, 6 * multiply, 50 * multiply), keeps_shapes=tunes_kernels)
+    multiprocessors = 32
+    if device.type == "cuda":
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    multiply = 1 / (1e12 * multiprocessors)
+    byte = 1 / (1.5e10 * multiprocessors)
+    return Rates(
+        call=1.5e-5,
+        byte=byte,
+        weight=byte,
+        multiply=(multiply, 6 * multiply, 50 * multiply),
+        keeps_shapes=tunes_kernels,
+    )

@@ -1,6 +1,6 @@
-"""x"""
+"""PyTorch's part of a tensor's `Spec`, and the small questions about real tensors that the whole package asks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import NamedTuple
@@ -9,16 +9,21 @@ import torch
 from torch import Tensor
 
 from anybatch._exact import Category, Elements, Spec
+from anybatch.torch._edits import version_of
+
+_INTEGERS_PER_MISMATCH = 50
+
+_SMALLEST_SCALE = 1e-3
 
 
 class TorchTraits(NamedTuple):
-    """PyTorch's part of a `Spec`."""
+    """What a lowering may depend on in PyTorch, beside the shape and the type of the elements."""
 
     requires_grad: bool
     contiguous: bool
     """True only if the tensor would be contiguous for every sample alone."""
     strides: tuple[int, ...] = ()
-    """Those of a shared tensor, which decide the layout of results."""
+    """The strides of a shared tensor, which decide the memory layout of results."""
 
 
 def traits_of(spec: Spec) -> TorchTraits:
@@ -28,7 +33,7 @@ def traits_of(spec: Spec) -> TorchTraits:
 
 @contextmanager
 def differentiably() -> Iterator[None]:
-    """For moving values about. Whatever block the model is in by now, gradients must pass as they would have."""
+    """Record gradients while we copy or move values, even if the model has entered `no_grad` since it made them."""
     with ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             stack.enter_context(torch.inference_mode(False))
@@ -49,7 +54,7 @@ def elements_of(dtype: torch.dtype, device: torch.device) -> Elements:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """Whether it is nothing but dense values, so that it can be a row of a batch."""
+    """Whether a tensor is nothing but dense values, so that it can be a row of a batch."""
     return (
         type(tensor) in (Tensor, torch.nn.Parameter)
         and tensor.layout is torch.strided
@@ -71,13 +76,26 @@ def is_close(found: Tensor, expected: Tensor) -> bool:
     if found.dtype != expected.dtype or found.shape != expected.shape:
         return False
     if not (expected.is_floating_point() or expected.is_complex()):
-        # A near tie may fall the other way.
-        return int((found != expected).sum()) <= expected.numel() // 50
+        # Rounding may decide a near tie the other way, as in an argmax.
+        mismatches = int((found != expected).sum())
+        return mismatches <= expected.numel() // _INTEGERS_PER_MISMATCH
     finite = expected.isfinite()
     if not finite.any():
         return True
-    is_coarse = expected.element_size() < 4 or torch.is_autocast_enabled(expected.device.type)
-    # GPUs multiply float32 with a 10-bit mantissa by default.
-    tolerance = 0.1 if is_coarse else 1e-3 if expected.is_cpu else 2e-2
     scale = float(expected.detach()[finite].abs().max())
-    return float((found - expected).detach()[finite].abs().max()) <= tolerance * max(scale, 1e-3)
+    error = float((found - expected).detach()[finite].abs().max())
+    return error <= _relative_tolerance(expected) * max(scale, _SMALLEST_SCALE)
+
+
+def _relative_tolerance(tensor: Tensor) -> float:
+    if tensor.element_size() < 4 or torch.is_autocast_enabled(tensor.device.type):
+        return 0.1
+    if tensor.is_cpu:
+        return 1e-3
+    # GPUs multiply float32 with a 10-bit mantissa by default.
+    return 2e-2
+
+
+def written_operands(operands: Sequence[Tensor], versions: Sequence[int]) -> list[int]:
+    """The indices of the operands that have been written to since they had these versions."""
+    return [index for index, tensor in enumerate(operands) if version_of(tensor) != versions[index]]

@@ -10,38 +10,37 @@ The rest is a template. Filled with stand-ins or with one sample's own values, i
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._core import Array, BatchError, Path
+from anybatch._core import Array, BatchError, Path, Tree
 from anybatch._exact import arguments
 from anybatch.torch._exact._inputs._conventions import CONVENTIONS, refuse_unpadded
 from anybatch.torch._exact._inputs._lists import (
     ambiguous_list_error,
     can_batch_entries,
-    can_stack,
     is_per_sample,
+    is_stackable,
     pad_and_stack,
 )
 from anybatch.torch._exact._nested import (
     IMMUTABLE_TYPES,
+    Arguments,
     children_of,
     flatten,
     map_nested,
     rebuild_like,
+    tensor_leaves,
     with_leaves,
 )
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _TENSORS, _SCALARS, _LISTS = range(3)
 
 
 class _Placeholder:
-    """In the template, the place of one entry of `tensors`, `scalars` or `lists`."""
+    """Marks where an entry of `tensors`, `scalars` or `lists` goes in the template."""
 
     __slots__ = ("group", "index")
 
@@ -53,7 +52,7 @@ class _Placeholder:
 class BatchInputs:
     """The arguments of one call, checked against their sizes."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> None:
         args, kwargs, given = arguments.take_sizes(args, kwargs)
         self.tensors: list[Tensor] = []
         """Each is `[B, ...]`, padded at the end of its axes."""
@@ -64,7 +63,7 @@ class BatchInputs:
         self.scalars: list[Tensor] = []
         """The tensors without axes, which go to every sample as they are."""
 
-        self._lists: list[tuple[str, Sequence[Any]]] = []
+        self._lists: list[tuple[str, Sequence[Tree]]] = []
         self._sizes = sizes = arguments.GivenSizes(args, kwargs, given, CONVENTIONS)
         self._tables: dict[Path, Array] = {}
         for path, entry in sizes.tables.items():
@@ -72,9 +71,9 @@ class BatchInputs:
             self._tables[path] = arguments.checked_shapes(sizes, path)
         self._starts: dict[Path, Array] = {}
         self._unsized: dict[Path, Tensor] = {}
-        self.rows, device = _count_rows(sizes)
-        self._args = [self._template(value, (position,)) for position, value in enumerate(args)]
-        self._kwargs = {name: self._template(value, (name,)) for name, value in kwargs.items()}
+        self.rows, device = _batch_size_and_device(sizes)
+        self._args = [self._make_template(value, (position,)) for position, value in enumerate(args)]
+        self._kwargs = {name: self._make_template(value, (name,)) for name, value in kwargs.items()}
         if device is None:
             if not self.tensors:
                 raise arguments.no_tensor()
@@ -83,20 +82,20 @@ class BatchInputs:
         arguments.refuse_misread(sizes, self._tables, self._starts, self._unsized)
 
     @property
-    def lists(self) -> list[tuple[str, list[Any]]]:
+    def lists(self) -> list[tuple[str, list[Tree]]]:
         """The name and the B entries of each per-sample list that could not become tensors.
 
         The entries' containers and tensors are fresh copies, since a run of the model may edit them.
         """
-        return [(name, map_nested(_copied, list(entries))) for name, entries in self._lists]
+        return [(name, map_nested(_clone_if_tensor, list(entries))) for name, entries in self._lists]
 
     def fill_template(
-        self, tensors: Sequence[Any], scalars: Sequence[Any], lists: Sequence[Any]
+        self, tensors: Sequence[Tensor], scalars: Sequence[Tensor], lists: Sequence[Sequence[Tree]]
     ) -> Arguments:
-        """The model's arguments, in fresh containers. An object in `lists` takes the place of a whole list."""
+        """The model's arguments, in new containers. Each object in `lists` takes the place of a whole list."""
         groups = (tensors, scalars, lists)
 
-        def fill(leaf: Any) -> Any:
+        def fill(leaf: object) -> object:
             if type(leaf) is _Placeholder:
                 return groups[leaf.group][leaf.index]
             return leaf
@@ -114,10 +113,10 @@ class BatchInputs:
             if has_batch_axis:
                 sample = sample[None]
             tensors.append(sample.clone(memory_format=torch.contiguous_format))
-        lists = [[map_nested(_copied, entries[row])] for _, entries in self._lists]
+        lists = [[map_nested(_clone_if_tensor, entries[row])] for _, entries in self._lists]
         return self.fill_template(tensors, self.scalars, lists)
 
-    def objects(self) -> list[Any]:
+    def objects(self) -> list[object]:
         """The arguments that are neither tensors nor plain values. Every sample gets these very ones."""
         leaves = flatten((self._args, self._kwargs))
         return [leaf for leaf in leaves if not isinstance(leaf, (_Placeholder, *IMMUTABLE_TYPES))]
@@ -133,12 +132,13 @@ class BatchInputs:
         """A sample as errors name it."""
         shapes = [str(tuple(table[row].tolist())) for table in self.shapes]
         description = f"batch item {row}, of shape {' and '.join(shapes)}"
-        if self._tables and not any(table[row].any() or not table.size for table in self._tables.values()):
+        has_only_zeros = all(table.size and not table[row].any() for table in self._tables.values())
+        if self._tables and has_only_zeros:
             description += " (if it is a filler row, leave it out of every tensor and of the sizes)"
         return description
 
-    def _template(self, node: Any, path: Path) -> Any:
-        """`node` with holes. What goes into them is appended to `tensors`, `scalars` and `lists`."""
+    def _make_template(self, node: Tree, path: Path) -> Tree:
+        """`node` with placeholders. The values that they replace are added to `tensors`, `scalars` and `lists`."""
         if isinstance(node, Tensor):
             if node.ndim:
                 return self._add_batch(node, path)
@@ -149,7 +149,9 @@ class BatchInputs:
         items = children_of(node)
         if items is None:
             return node
-        return rebuild_like(node, {key: self._template(item, (*path, key)) for key, item in items.items()})
+        return rebuild_like(
+            node, {key: self._make_template(item, (*path, key)) for key, item in items.items()}
+        )
 
     def _add_batch(self, tensor: Tensor, path: Path) -> _Placeholder:
         shapes = self._tables.get(path)
@@ -174,13 +176,14 @@ class BatchInputs:
             tensor = _moved_to_start(tensor, self._starts[path])
         return self._add_tensor(tensor, shapes, has_batch_axis=True)
 
-    def _add_list(self, entries: Sequence[Any], path: Path) -> Any:
+    def _add_list(self, entries: Sequence[Tree], path: Path) -> Tree:
+        """Batch the tensors in a per-sample list if its entries allow that. Otherwise keep the list whole."""
         if not can_batch_entries(entries):
             self._lists.append((self._sizes.name(path), entries))
             return _Placeholder(_LISTS, len(self._lists) - 1)
         leaves = []
         for column in zip(*map(flatten, entries)):
-            if can_stack(column[0]):
+            if is_stackable(column[0]):
                 leaves.append(self._add_tensor(*pad_and_stack(column), has_batch_axis=False))
             else:
                 leaves.append(column[0])
@@ -193,35 +196,35 @@ class BatchInputs:
         return _Placeholder(_TENSORS, len(self.tensors) - 1)
 
 
-def _count_rows(sizes: arguments.GivenSizes) -> tuple[int, torch.device | None]:
-    """The number of samples, and the device of the tensor that tells it, if a tensor does."""
+def _batch_size_and_device(sizes: arguments.GivenSizes) -> tuple[int, torch.device | None]:
+    """The number of samples, and the device of the tensor that shows that number, if one does."""
     for entry in sizes.tables.values():
         return entry.tensor.shape[0], entry.tensor.device
     if sizes.each_counts:
         if not sizes.each_counts[0]:
             raise arguments.no_tensor()
         return sizes.each_counts[0], None
-    open_lists: list[tuple[Path, int]] = []
-    tensor = _first_batch(sizes.arguments, (), sizes, open_lists)
+    undecided_lists: list[tuple[Path, int]] = []
+    tensor = _first_batch_tensor(sizes.arguments, (), sizes, undecided_lists)
     if tensor is not None:
         return tensor.shape[0], tensor.device
-    if open_lists:
-        raise ambiguous_list_error(*open_lists[0], sizes)
+    if undecided_lists:
+        raise ambiguous_list_error(*undecided_lists[0], sizes)
     raise arguments.no_tensor()
 
 
-def _first_batch(
-    node: Any, path: Path, sizes: arguments.GivenSizes, open_lists: list[tuple[Path, int]]
+def _first_batch_tensor(
+    node: Tree, path: Path, sizes: arguments.GivenSizes, undecided_lists: list[tuple[Path, int]]
 ) -> Tensor | None:
-    """The first tensor that must be a batch. Lists of tensors that may be samples go into `open_lists`."""
+    """The first tensor that must be a batch. Lists of tensors that may be samples go into `undecided_lists`."""
     if isinstance(node, Tensor) and node.ndim:
         return node
     if isinstance(node, list) and path not in sizes.structures and path not in sizes.lists:
-        if any(isinstance(leaf, Tensor) for leaf in flatten(node)):
-            open_lists.append((path, len(node)))
+        if tensor_leaves(node):
+            undecided_lists.append((path, len(node)))
         return None
     for key, item in (children_of(node) or {}).items():
-        tensor = _first_batch(item, (*path, key), sizes, open_lists)
+        tensor = _first_batch_tensor(item, (*path, key), sizes, undecided_lists)
         if tensor is not None:
             return tensor
     return None
@@ -240,7 +243,7 @@ def _moved_to_start(tensor: Tensor, starts: Array) -> Tensor:
     return tensor
 
 
-def _copied(leaf: Any) -> Any:
+def _clone_if_tensor(leaf: object) -> object:
     if isinstance(leaf, Tensor):
         return leaf.clone()
     return leaf

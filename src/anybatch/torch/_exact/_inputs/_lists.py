@@ -6,19 +6,19 @@ the user has to say which is meant.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch._core import Array, BatchError, Path
+from anybatch._core import Array, BatchError, Path, Tree
 from anybatch._exact import arguments
-from anybatch.torch._exact._nested import IMMUTABLE_TYPES, children_of, flatten
+from anybatch.torch._exact._nested import IMMUTABLE_TYPES, children_of, tensor_leaves
 
 
-def is_per_sample(node: Sequence[Any], path: Path, rows: int, sizes: arguments.GivenSizes) -> bool:
+def is_per_sample(node: Sequence[Tree], path: Path, rows: int, sizes: arguments.GivenSizes) -> bool:
     """Whether a list or tuple has an entry for each sample. Raises if that cannot be known."""
     declared = sizes.lists.get(path)
     if declared == arguments.EACH and len(node) != rows:
@@ -36,8 +36,9 @@ def is_per_sample(node: Sequence[Any], path: Path, rows: int, sizes: arguments.G
     is_square = rows > 1 and all(_may_be_column(entry, rows) for entry in node)
     if _is_in_collated_batch(path, sizes) and not is_square:
         return True
-    lengths = {leaf.shape[0] for leaf in flatten(node) if isinstance(leaf, Tensor) and leaf.ndim}
+    lengths = {tensor.shape[0] for tensor in tensor_leaves(node) if tensor.ndim}
     if lengths - {rows}:
+        # A tensor without a row for each sample cannot be a batch, so it belongs to one sample.
         return True
     if rows == 1 and not lengths:
         # Both readings give the model this very list.
@@ -55,7 +56,7 @@ def ambiguous_list_error(path: Path, length: int, sizes: arguments.GivenSizes) -
     )
 
 
-def _are_mappings(entries: Sequence[Any]) -> bool:
+def _are_mappings(entries: Sequence[object]) -> bool:
     """None stands for a filler row, or for a sample that lacks the field."""
     present = [entry for entry in entries if entry is not None]
     return bool(present) and all(isinstance(entry, Mapping) for entry in present)
@@ -73,7 +74,8 @@ def _is_in_collated_batch(path: Path, sizes: arguments.GivenSizes) -> bool:
     return holds_padded and (is_mapping or is_whole_batch)
 
 
-def _may_be_column(entry: Any, rows: int) -> bool:
+def _may_be_column(entry: Tree, rows: int) -> bool:
+    """Whether an entry has a value for each sample, as a field of a collated batch does."""
     if isinstance(entry, Tensor):
         return entry.ndim > 0 and entry.shape[0] == rows
     if isinstance(entry, list):
@@ -84,14 +86,15 @@ def _may_be_column(entry: Any, rows: int) -> bool:
     return all(_may_be_column(item, rows) for item in items.values())
 
 
-def can_batch_entries(entries: Sequence[Any]) -> bool:
+def can_batch_entries(entries: Sequence[Tree]) -> bool:
     """Whether entries differ only in the values and lengths of their tensors."""
-    first = _signature(entries[0])
-    return all(_signature(entry) == first for entry in entries[1:])
+    first = _batching_key(entries[0])
+    return all(_batching_key(entry) == first for entry in entries[1:])
 
 
-def _signature(node: Any) -> object:
-    if can_stack(node):
+def _batching_key(node: Tree) -> object:
+    """What must be equal among the entries of a list for their tensors to be batched."""
+    if is_stackable(node):
         return node.ndim, node.dtype, node.device
     if isinstance(node, IMMUTABLE_TYPES):
         # Unlike ==, this tells 1 from True and 0.0 from -0.0, and finds NaN equal to itself.
@@ -99,11 +102,11 @@ def _signature(node: Any) -> object:
     items = children_of(node)
     if items is None:
         return id(node)
-    return type(node), tuple((key, _signature(item)) for key, item in items.items())
+    return type(node), tuple((key, _batching_key(item)) for key, item in items.items())
 
 
-def can_stack(leaf: Any) -> bool:
-    """A subclass, such as torchvision's boxes, has attributes that a stack of its values would lose."""
+def is_stackable(leaf: object) -> TypeGuard[Tensor]:
+    """Whether it is a plain dense tensor. A subclass has attributes that stacking its values would lose."""
     return type(leaf) is Tensor and leaf.layout == torch.strided and not (leaf.is_nested or leaf.is_quantized)
 
 

@@ -23,6 +23,12 @@ from anybatch.torch._exact._operations import (  # noqa: F401
     _sorting,
     _tensors_as_sizes,
 )
-from anybatch.torch._exact._operations._table import REWRITES, RULES, property_getter, register_rule
+from anybatch.torch._exact._operations._table import (
+    REWRITES,
+    RULES,
+    TorchRule,
+    property_getter,
+    register_rule,
+)
 
-__all__ = ["REWRITES", "RULES", "property_getter", "register_rule"]
+__all__ = ["REWRITES", "RULES", "TorchRule", "property_getter", "register_rule"]

@@ -1,4 +1,10 @@
-"""x"""
+"""From the stand-ins that the model returns or stores, to the real tensors that the user gets.
+
+_returned   what the model returned for one group of samples becomes a `GroupOutput`
+_retained   stand-ins that the model has stored become real tensors
+_joining    the groups are joined into one output, or split into one for each sample
+_loss       the samples' losses become one, where the user or a `Trainer` asks for that
+"""
 
 from anybatch.torch._exact._outputs._joining import (
     ASK_FOR_A_LIST,

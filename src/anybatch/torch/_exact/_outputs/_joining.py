@@ -1,14 +1,23 @@
-"""The results of the groups that a batch ran in, joined into one output or split into one for each sample."""
+"""The outputs of the groups that a batch ran in, joined into one output or split into one for each sample.
 
+Each tensor is kept as `[samples, *shape]`, where `shape` is what a sample would get alone, batch axis included.
+Joining puts the samples in place of that batch axis:
+
+    logits [1, 10]         stacked [B, 1, 10]        joined [B, 10]
+    LSTM state [2, 1, H]   stacked [B, 2, 1, H]      joined [2, B, H]
+    boxes [n, 4]           stacked [B, N, 4]         joined [B, N, 4]
+"""
+
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._core import Array, BatchError, Path, format_path
+from anybatch._core import Array, BatchError, Path, Tree, format_path
 from anybatch._exact import BATCH, Rows
 from anybatch.torch._exact._batch_axis import BatchAxes
 from anybatch.torch._exact._kernels import crop, on_device, pad_to
@@ -22,6 +31,8 @@ from anybatch.torch._exact._nested import (
 )
 from anybatch.torch._exact._stand_ins import register_carried
 
+ASK_FOR_A_LIST = "Ask for a list with one output for each sample:\n  exact(model).per_sample(batch, sizes)"
+
 
 class StackedOutput(NamedTuple):
     """One output of several samples: the tensors they would get alone, padded and stacked on a new axis."""
@@ -30,35 +41,38 @@ class StackedOutput(NamedTuple):
     shapes: Array
 
 
-class PerSampleEntries(list[Any]):
+class PerSampleEntries(list[Tree]):
     """Each sample's entry of a list that the model got as a list of one, and returned."""
 
 
 @dataclass
 class GroupOutput:
-    """The output of some samples. Each leaf is `StackedOutput`, or a list with a value for each sample."""
+    """The output of some samples that ran together."""
 
     rows: Rows
-    structure: Any
-    leaves: dict[Path, Any]
+    structure: Tree
+    """The output's containers. Only the places of its leaves matter."""
+    leaves: dict[Path, Tree]
+    """Each is a `StackedOutput`, or a list with a value for each sample."""
     axes: BatchAxes | None
-    """None where the batch axes are not known yet."""
-    plain_output: list[Any] = field(default_factory=list)
-    """What a plain call returned, if it was one."""
+    """None while the batch axes are not known."""
+    plain_output: list[Tree] = field(default_factory=list)
+    """If the group is one sample that ran as a plain call, a list of what the model returned."""
     tracked: BatchAxes | None = None
-    """The axes as far as the reader could follow them."""
+    """The batch axes as far as the rules tracked them, for use if a probe cannot find them."""
 
     def tensor_paths(self) -> set[Path]:
         return {path for path, leaf in self.leaves.items() if not isinstance(leaf, list)}
 
     def in_objects(self) -> set[Path]:
-        return set(paths_in_objects(self.structure))
+        return paths_in_objects(self.structure)
 
 
-def plain_call_output(row: int, output: Any, axes: BatchAxes | None) -> GroupOutput:
+def plain_call_output(row: int, output: Tree, axes: BatchAxes | None) -> GroupOutput:
+    """The group of one sample that ran as a plain call. `axes` are those that a discarded run tracked."""
     structure = open_objects(output)
-    in_objects = set(paths_in_objects(structure))
-    leaves: dict[Path, Any] = {}
+    in_objects = paths_in_objects(structure)
+    leaves: dict[Path, Tree] = {}
     for path, leaf in leaves_with_paths(structure):
         is_dense = isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested
         if is_dense and not (path in in_objects and is_setting(leaf)):
@@ -76,105 +90,125 @@ def is_setting(tensor: Tensor) -> bool:
     return (tensor.ndim == 0 and not tensor.is_floating_point()) or tuple(tensor.shape) == (0,)
 
 
-def split_outputs(parts: Sequence[GroupOutput]) -> list[Any]:
+def split_outputs(parts: Sequence[GroupOutput]) -> list[Tree]:
     """Each sample's output, in order."""
     outputs = {}
     for part in parts:
         if part.plain_output:
             outputs[part.rows[0]] = part.plain_output[0]
             continue
-        columns = [_samples(leaf) for leaf in part.leaves.values()]
+        columns = [_split_leaf(leaf) for leaf in part.leaves.values()]
         for index, row in enumerate(part.rows):
             outputs[row] = close_objects(with_leaves(part.structure, (column[index] for column in columns)))
     return [outputs[row] for row in sorted(outputs)]
 
 
-def join_outputs(parts: Sequence[GroupOutput]) -> tuple[Any, dict[Any, Tensor]]:
+def join_outputs(parts: Sequence[GroupOutput]) -> tuple[Tree, dict[str | Path, Tensor]]:
     """The model's usual output, and each tensor's sizes by path."""
     first = parts[0]
+    rows: list[int] = []
     for part in parts:
         if part.leaves.keys() != first.leaves.keys():
             raise _incompatible_outputs(first, part, "have different structures")
-    order = np.argsort([row for part in parts for row in part.rows]).tolist()
+        rows += part.rows
+    order = np.argsort(rows).tolist()
     in_objects = first.in_objects()
-    leaves: list[Any] = []
+
+    leaves: list[Tree] = []
     sizes = {}
     for path in first.leaves:
-        column = [part.leaves[path] for part in parts]
-        if any(isinstance(entry, StackedOutput) for entry in column):
-            column = [_as_stacked(entry) for entry in column]
-        for part, entry in zip(parts, column):
-            if _kind(entry) != _kind(column[0]):
-                raise _incompatible_outputs(first, part, f"differ in type or rank at {format_path(path)!r}")
-        leaf = column[0]
-        if isinstance(leaf, StackedOutput):
+        column = _compatible_leaves(parts, path)
+        if isinstance(column[0], StackedOutput):
             axes = [(part.axes or {}).get(path) for part in parts]
-            tensor, sizes[format_path(path)] = joined_tensor(column, order, axes)
+            tensor, sizes[format_path(path)] = join_tensors(column, order, axes)
             if path in in_objects and None not in axes:
-                register_carried(tensor, np.concatenate([entry.shapes for entry in column])[order], axes[0])
+                # An object such as a cache may come back as an argument of the next call.
+                register_carried(tensor, shapes_in_order(column, order), axes[0])
             leaves.append(tensor)
         else:
-            values = [value for values in column for value in values]
-            values = [values[index] for index in order]
-            leaves.append(
-                values if isinstance(leaf, PerSampleEntries) else _value(values, path in in_objects)
-            )
+            unordered = list(itertools.chain.from_iterable(column))
+            values = [unordered[index] for index in order]
+            if isinstance(column[0], PerSampleEntries):
+                leaves.append(values)
+            else:
+                leaves.append(_join_values(values, path in in_objects))
     return close_objects(with_leaves(first.structure, leaves)), sizes
 
 
-def _as_stacked(leaf: Any) -> Any:
+def _compatible_leaves(parts: Sequence[GroupOutput], path: Path) -> list[Tree]:
+    """Each group's leaf at this path. Raises unless they are all tensors of one rank and dtype, or none is."""
+    column = [part.leaves[path] for part in parts]
+    if any(isinstance(leaf, StackedOutput) for leaf in column):
+        column = [_as_stacked(leaf) for leaf in column]
+    for part, leaf in zip(parts, column):
+        if _rank_and_dtype(leaf) != _rank_and_dtype(column[0]):
+            raise _incompatible_outputs(parts[0], part, f"differ in type or rank at {format_path(path)!r}")
+    return column
+
+
+def _as_stacked(leaf: object) -> object:
     """A tensor that is a setting in one group's object may be the samples' own in another's."""
     if isinstance(leaf, list) and isinstance(leaf[0], Tensor) and leaf[0].layout == torch.strided:
         return StackedOutput(torch.stack(leaf), np.array([tensor.shape for tensor in leaf], np.int64))
     return leaf
 
 
-def _value(values: list[Any], in_object: bool) -> Any:
-    """One value if the samples agree, and else their list. An object's numbers are to fit its padded tensors."""
+def _join_values(values: list[Tree], in_object: bool) -> object:
+    """One value if the samples agree, and otherwise their list."""
     first = values[0]
-    if in_object and first is BATCH:
-        return len(values)
-    if in_object and all(type(value) is int for value in values):
-        return max(values)
-    if in_object and isinstance(first, Tensor) and all(torch.equal(value, first) for value in values):
-        return first
-    return _unmarked(first) if all(are_identical(value, first) for value in values) else values
+    if in_object:
+        # An object's numbers, such as the length of a cache, must fit its padded tensors.
+        if first is BATCH:
+            return len(values)
+        if all(type(value) is int for value in values):
+            return max(values)
+        if isinstance(first, Tensor) and all(torch.equal(value, first) for value in values):
+            return first
+    if all(are_identical(value, first) for value in values):
+        return _plain_length(first)
+    return values
 
 
-def _unmarked(value: Any) -> Any:
+def _plain_length(value: object) -> object:
+    """`BATCH` marks the length of the batch axis, which is 1 for a sample alone."""
     return 1 if value is BATCH else value
 
 
-def joined_tensor(
+def join_tensors(
     column: list[StackedOutput], order: list[int], axes: list[int | None]
 ) -> tuple[Tensor, Tensor]:
-    shapes, tensor = np.concatenate([leaf.shapes for leaf in column])[order], column[0].tensor
+    """One batch from each group's tensor, and its sizes. `axes` has the batch axis that each group found."""
+    shapes = shapes_in_order(column, order)
+    tensor = column[0].tensor
     if len(column) > 1:
-        shape = np.max([leaf.tensor.shape for leaf in column], axis=0).tolist()
-        tensor = torch.cat([pad_to(leaf.tensor, [len(leaf.tensor), *shape[1:]]) for leaf in column])
+        largest = np.max([leaf.tensor.shape[1:] for leaf in column], axis=0).tolist()
+        tensor = torch.cat([pad_to(leaf.tensor, [len(leaf.tensor), *largest]) for leaf in column])
         if order != sorted(order):
             tensor = tensor[on_device(np.array(order), tensor.device)]
     for axis in axes:
         if axis is not None and axis < shapes.shape[1] and (shapes[:, axis] == 1).all():
-            batch = (
-                tensor.narrow(axis + 1, 0, 1).squeeze(axis + 1)
-                if tensor.shape[axis + 1] > 1
-                else tensor.squeeze(axis + 1)
-            )
-            return batch.movedim(0, axis), torch.from_numpy(np.delete(shapes, axis, axis=1))
+            if tensor.shape[axis + 1] > 1:
+                tensor = tensor.narrow(axis + 1, 0, 1)
+            batch = tensor.squeeze(axis + 1).movedim(0, axis)
+            return batch, torch.from_numpy(np.delete(shapes, axis, axis=1))
     return tensor, torch.from_numpy(shapes)
 
 
-def _samples(leaf: Any) -> list[Any]:
+def shapes_in_order(column: list[StackedOutput], order: list[int]) -> Array:
+    """Every sample's shape, in the order of the batch."""
+    return np.concatenate([leaf.shapes for leaf in column])[order]
+
+
+def _split_leaf(leaf: StackedOutput | list[Tree]) -> list[Tree]:
     if isinstance(leaf, PerSampleEntries):
         return [[entry] for entry in leaf]
     if not isinstance(leaf, StackedOutput):
-        return [_unmarked(value) for value in leaf]
+        return [_plain_length(value) for value in leaf]
     # Copies, so that one can be edited or kept without the others.
     return [crop(row, shape).clone() for row, shape in zip(leaf.tensor.unbind(), leaf.shapes.tolist())]
 
 
-def _kind(leaf: Any) -> Any:
+def _rank_and_dtype(leaf: object) -> tuple[int, torch.dtype] | None:
     return (leaf.tensor.ndim, leaf.tensor.dtype) if isinstance(leaf, StackedOutput) else None
 
 
@@ -182,6 +216,3 @@ def _incompatible_outputs(a: GroupOutput, b: GroupOutput, how: str) -> BatchErro
     return BatchError(
         f"The outputs for batch items {a.rows[0]} and {b.rows[0]} {how}, so they make no batch.\n{ASK_FOR_A_LIST}"
     )
-
-
-ASK_FOR_A_LIST = "Ask for a list with one output for each sample:\n  exact(model).per_sample(batch, sizes)"

@@ -1,23 +1,27 @@
-"""One loss for the batch from a model's own loss for each sample."""
+"""One loss for the batch, from a model that computes a loss for each sample.
 
-from collections.abc import MutableMapping
+The option `loss=` asks for that, and so does the `Trainer` of Transformers by passing `num_items_in_batch`.
+Transformers is not imported.
+"""
+
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from anybatch._core import BatchError
+from anybatch._core import BatchError, Tree
 from anybatch.torch._exact._inputs import BatchInputs
 from anybatch.torch._exact._kernels import crop
 
 Reduction = Literal["sum", "mean"] | None
 
 
-_COUNT = "num_items_in_batch"
-_IGNORED = -100
+_COUNT_KEYWORD = "num_items_in_batch"
+_IGNORED_LABEL = -100
 _DIVISIONS = frozenset(["div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__"])
 
 
@@ -34,70 +38,81 @@ class ItemCount(TorchFunctionMode):
         self.is_given = False
         self._rows = rows
         self._counts: list[Tensor] = []
-        self._divides = self._averages_labels = False
+        """The count that the model got, and its copies on other devices or in other types."""
+        self._divides = False
+        self._averages_labels = False
 
-    def watching(self, kwargs: dict[str, Any]) -> AbstractContextManager[Any]:
-        """For a call of the model with these keywords."""
-        if kwargs.get(_COUNT) is None:
+    def watching(self, kwargs: dict[str, Tree]) -> AbstractContextManager[object]:
+        """A context for a call of the model. It replaces the count in `kwargs` with one sample's share of it."""
+        if kwargs.get(_COUNT_KEYWORD) is None:
             return nullcontext()
         self.is_given = True
-        kwargs[_COUNT] = torch.as_tensor(kwargs[_COUNT]) / self._rows
-        self._counts = [kwargs[_COUNT]]
+        kwargs[_COUNT_KEYWORD] = torch.as_tensor(kwargs[_COUNT_KEYWORD]) / self._rows
+        self._counts = [kwargs[_COUNT_KEYWORD]]
         return self
 
     def weights(self, inputs: BatchInputs) -> Tensor | None:
         """Each sample's weight in the mean. One whose labels are all ignored has a loss of NaN, and no weight."""
         found = inputs.keyword("labels")
-        if found is None or self._divides or found[0].is_floating_point():
+        if found is None or self._divides:
             return None
         labels, shapes = found
-        counts = torch.stack(
-            [(crop(row, shape) != _IGNORED).sum() for row, shape in zip(labels, shapes.tolist())]
-        )
+        if labels.is_floating_point():
+            return None
+        label_counts = []
+        for row, shape in zip(labels, shapes.tolist()):
+            label_counts.append((crop(row, shape) != _IGNORED_LABEL).sum())
+        counts = torch.stack(label_counts)
         return counts if self._averages_labels else counts.clamp(max=1)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Tree],
+        types: Sequence[type],
+        args: tuple[Tree, ...] = (),
+        kwargs: dict[str, Tree] | None = None,
+    ) -> Tree:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        self._averages_labels |= func is F.cross_entropy and kwargs.get("reduction", "mean") == "mean"
+        if func is F.cross_entropy and kwargs.get("reduction", "mean") == "mean":
+            self._averages_labels = True
         if any(arg is count for arg in args for count in self._counts):
             if getattr(func, "__name__", "") in _DIVISIONS:
                 self._divides = True
             elif isinstance(result, Tensor) and args[0] is self._counts[-1]:
-                # The count on another device, or in another type.
                 self._counts.append(result)
         return result
 
 
-def with_one_loss(outputs: Any, asked: Reduction, count: ItemCount, inputs: BatchInputs) -> Any:
-    """An output without a loss, as when no labels are given, stays as it is."""
-    if asked is None and not count.is_given:
+def with_one_loss(outputs: Tree, reduction: Reduction, count: ItemCount, inputs: BatchInputs) -> Tree:
+    """`outputs` with one number for its loss. An output without a loss, as without labels, stays as it is."""
+    if reduction is None and not count.is_given:
         return outputs
-    adds_up = asked == "sum" and not count.is_given
-
-    def reduced(losses: Tensor) -> Tensor:
-        weights = count.weights(inputs)
-        if weights is None or losses.shape != weights.shape:
-            return losses.sum() if adds_up else losses.mean()
-        weights = weights.to(losses.device)
-        counted = torch.where(weights > 0, losses, 0)
-        if adds_up:
-            return counted.sum()
-        return (counted * weights).sum() / weights.sum()
-
     if isinstance(outputs, MutableMapping):
         if isinstance(outputs.get("loss"), Tensor):
-            outputs["loss"] = reduced(outputs["loss"])
-    elif asked is None:
+            outputs["loss"] = _reduce(outputs["loss"], reduction, count, inputs)
+        return outputs
+    if reduction is None:
         # Without `return_dict`, Transformers puts the loss first.
         has_loss = type(outputs) is tuple and inputs.keyword("labels") is not None
         if has_loss and isinstance(outputs[0], Tensor) and outputs[0].shape == (inputs.rows,):
-            return reduced(outputs[0]), *outputs[1:]
-    elif isinstance(outputs, Tensor):
-        return reduced(outputs)
-    else:
-        raise BatchError(
-            f'loss={asked!r} needs an output with the key "loss", but the model returns a '
-            f"{type(outputs).__name__}.\nLeave the option out, and reduce the losses yourself."
-        )
-    return outputs
+            return _reduce(outputs[0], reduction, count, inputs), *outputs[1:]
+        return outputs
+    if isinstance(outputs, Tensor):
+        return _reduce(outputs, reduction, count, inputs)
+    raise BatchError(
+        f'loss={reduction!r} needs an output with the key "loss", but the model returns a '
+        f"{type(outputs).__name__}.\nLeave the option out, and reduce the losses yourself."
+    )
+
+
+def _reduce(losses: Tensor, reduction: Reduction, count: ItemCount, inputs: BatchInputs) -> Tensor:
+    is_sum = reduction == "sum" and not count.is_given
+    weights = count.weights(inputs)
+    if weights is None or losses.shape != weights.shape:
+        return losses.sum() if is_sum else losses.mean()
+    weights = weights.to(losses.device)
+    counted = torch.where(weights > 0, losses, 0)
+    if is_sum:
+        return counted.sum()
+    return (counted * weights).sum() / weights.sum()

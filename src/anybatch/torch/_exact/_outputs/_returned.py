@@ -1,10 +1,8 @@
-"""From what the model returns, which holds stand-ins, to a `GroupOutput` of the batch's output."""
-
-from typing import Any
+"""From what the model returns for a group of samples, which holds stand-ins, to a `GroupOutput`."""
 
 from torch import Tensor
 
-from anybatch._core import Path
+from anybatch._core import Path, Tree
 from anybatch._exact import Variable, leaving
 from anybatch.torch._exact._batch_axis import tracked_axes
 from anybatch.torch._exact._nested import (
@@ -20,16 +18,18 @@ from anybatch.torch._exact._stand_ins import SampleList, SymbolicSize, alias_of,
 from anybatch.torch._exact._tracing import TorchTrace
 
 
-def group_output_for(output: Any, trace: TorchTrace, reader: TorchReader) -> GroupOutput:
-    """The part for the current samples, with a variable in place of each tensor until `fill`."""
+def group_output_for(output: Tree, trace: TorchTrace, reader: TorchReader) -> GroupOutput:
+    """The output of the current samples. It has a variable in place of each tensor until `resolve_tensors`."""
     output = open_objects(output)
     reader.real_tensor_fallback.look_for_custom_functions(output)
-    rows, in_objects = trace.rows, set(paths_in_objects(output))
-    leaves: dict[Path, Any] = {}
+    rows = trace.rows
+    in_objects = paths_in_objects(output)
+    leaves: dict[Path, Tree] = {}
     has_real_tensors = False
     for path, leaf in leaves_with_paths(output):
         is_real = isinstance(leaf, Tensor) and alias_of(leaf, trace) is None
-        if isinstance(leaf, Tensor) and not (is_real and path in in_objects and is_setting(leaf)):
+        stays_as_it_is = is_real and path in in_objects and is_setting(leaf)
+        if isinstance(leaf, Tensor) and not stays_as_it_is:
             variable = reader.shared.variable(leaf)
             lowering = leaving(variable.spec, trace.backend.mode())
             (leaves[path],) = trace.graph.add(lowering, [variable], trace.scope)
@@ -40,11 +40,13 @@ def group_output_for(output: Any, trace: TorchTrace, reader: TorchReader) -> Gro
             leaves[path] = PerSampleEntries(leaf.entries[row] for row in rows)
         else:
             leaves[path] = [leaf] * len(rows)
+
     axes = tracked_axes(output, trace)
-    is_followed = trace.axes_known or not (has_real_tensors or trace.is_falling_back)
-    return GroupOutput(
-        rows, map_nested(lambda _: None, output), leaves, axes if is_followed else None, tracked=axes
-    )
+    structure = map_nested(lambda _: None, output)
+    part = GroupOutput(rows, structure, leaves, axes=None, tracked=axes)
+    if trace.axes_known or not (has_real_tensors or trace.is_falling_back):
+        part.axes = axes
+    return part
 
 
 def opaque_type(part: GroupOutput) -> type | None:
@@ -65,6 +67,7 @@ def is_computed(part: GroupOutput) -> bool:
 
 
 def resolve_tensors(part: GroupOutput, trace: TorchTrace) -> None:
+    """Replace each variable, which has been computed by now, with its padded tensor and its samples' shapes."""
     sizes = trace.table.of(part.rows)
     for path, leaf in part.leaves.items():
         if isinstance(leaf, Variable):

@@ -1,21 +1,25 @@
-"""Sees every call that the model makes to PyTorch, and sends it the right way.
+"""Intercepts every call that the model makes to PyTorch, and decides how to handle it.
 
-no stand-in among the arguments      it runs at once              `_shared`
-a rewrite, or PyTorch's own Python   its operations are read      `_operations`
-a rule                               it waits in the graph        `_rule_applier`
-no rule, or Python needs values      it runs on each sample       `_no_rule`
-it needs a real tensor               the module runs plainly      `_escapes`
+    the call                                      what happens                       where
+    asks for a dtype, device or shape             it is answered from the spec       here
+    has no stand-in among its arguments           it runs at once                    `_shared`
+    has a rewrite, or is PyTorch's own Python     the calls inside it are read       here
+    has a rule                                    it joins the graph                 `_by_rule`
+    has no rule, or hands values to Python        it runs for each sample            `_no_rule`
+    needs a real tensor                           its module falls back              `_real_tensors`
+
+This code runs for every operation of the model, so an extra function call here is a measurable cost.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from anybatch._core import Tree
 from anybatch._exact import product
 from anybatch.torch._exact._internals import without_override_checks
 from anybatch.torch._exact._nested import map_nested
@@ -46,25 +50,36 @@ _WRITES_SHARED = "writes a sample's values into a tensor that all share"
 
 
 class TorchReader(TorchFunctionMode):
+    """While it is active and the trace is not paused, PyTorch calls on stand-ins are deferred, not run."""
+
     def __init__(self, trace: TorchTrace) -> None:
         super().__init__()
         self.trace = trace
-        self.shared, self.sync_points = SharedTensors(trace), SyncPoints(trace)
+        self.shared = SharedTensors(trace)
+        self.sync_points = SyncPoints(trace)
         self.real_tensor_fallback = RealTensorFallback(trace, self.shared)
         self._rule_applier = RuleApplier(trace, self.shared, self.sync_points)
         self.carried: dict[int, tuple[Tensor, Tensor]] = {}
-        """By identity, the batches that earlier calls have left, each with its stand-in."""
-        self._inlining: Any = None
+        """By id, the batches that earlier calls have left in the model, each with its stand-in."""
+        self._inlining: Callable[..., Tree] | None = None
+        """The Python function of PyTorch's whose body has just been entered."""
         self._recording: Recording | None = None
-        trace.reader, trace.on_dispatch = self, self.real_tensor_fallback.on_dispatch
+        trace.reader = self
+        trace.on_dispatch = self.real_tensor_fallback.on_dispatch
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Tree],
+        types: Sequence[type],
+        args: tuple[Tree, ...] = (),
+        kwargs: dict[str, Tree] | None = None,
+    ) -> Tree:
         trace, kwargs = self.trace, kwargs or {}
         if trace.paused:
             return func(*args, **kwargs)
         if trace.stopped is not None:
             with trace.pausing():
-                return self._clean_up(
+                return self._run_after_stop(
                     InterceptedCall(function_info(func), args, kwargs, trace), trace.stopped
                 )
         trace.paused = True
@@ -77,11 +92,12 @@ class TorchReader(TorchFunctionMode):
             recording.add(function_info(func), arguments, result)
             return result
         finally:
-            trace.paused, self._recording = False, recording
+            trace.paused = False
+            self._recording = recording
 
     @contextmanager
     def recording_into(self, recording: Recording | None) -> Iterator[None]:
-        """Add the model's own calls to a script, but not those that they come down to."""
+        """Record the model's own calls, but not the calls that those decompose into."""
         outer, self._recording = self._recording, recording
         try:
             yield
@@ -92,7 +108,7 @@ class TorchReader(TorchFunctionMode):
         if self._recording is not None:
             self._recording.is_complete = False
 
-    def _clean_up(self, call: InterceptedCall, stopped: Exception) -> Any:
+    def _run_after_stop(self, call: InterceptedCall, stopped: Exception) -> Tree:
         """A stopped run computes nothing more for its samples, but the blocks that it leaves must end.
 
         The exit of `no_grad()` comes here, as does a `finally` clause that restores a weight.
@@ -100,39 +116,46 @@ class TorchReader(TorchFunctionMode):
         if not call.has_stand_ins:
             # What waits may be the very thing that failed.
             with suppress(Exception):
-                self.shared.before(call, call.tensors)
+                self.shared.prepare_for(call, call.tensors)
         elif call.info.role is not FunctionRole.READS_METADATA:
             raise stopped
         return call.info.function(*call.args, **call.kwargs)
 
-    def _read(self, info: FunctionInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _read(self, info: FunctionInfo, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
         trace = self.trace
         if info.role is FunctionRole.READS_METADATA or (info.name == "type" and len(args) + len(kwargs) == 1):
             return info.function(*args, **kwargs)
         if info.role is FunctionRole.READS_SHAPE and args and isinstance(args[0], Tensor):
-            alias = alias_of(self._own_rows(args[0]) if CARRIED else args[0], trace)
+            alias = alias_of(self._stand_in_if_carried(args[0]) if CARRIED else args[0], trace)
             if alias is None:
                 return info.function(*args, **kwargs)
             return self._read_shape(info.name, alias, *args[1:], **kwargs)
         call = InterceptedCall(info, args, kwargs, trace)
         if CARRIED and any(map(is_carried, call.tensors)):
-            args, kwargs = map_nested(self._own_rows, (args, kwargs))
+            args, kwargs = map_nested(self._stand_in_if_carried, (args, kwargs))
             call = InterceptedCall(info, args, kwargs, trace)
         if (
             trace.has_batch_norm
             and info.function is not F.batch_norm
-            and self.sync_points.has_moved(call.tensors)
+            and self.sync_points.has_updated_statistics(call.tensors)
         ):
             trace.stop(batch_norm_error("reads running statistics in code that runs again for some samples"))
         if not call.has_stand_ins and not self._is_per_sample(call):
             return self._run_shared(call)
         try:
-            return self._run(call)
+            return self._run_on_stand_ins(call)
         except Exception as error:
             # The model may catch this, and go on in a way that other samples would not.
             trace.stop(error)
 
-    def _read_shape(self, name: str, alias: Alias, dim: Any = None, memory_format: Any = None) -> Any:
+    def _read_shape(
+        self,
+        name: str,
+        alias: Alias,
+        dim: int | None = None,
+        memory_format: torch.memory_format | None = None,
+    ) -> object:
+        """Answer `shape`, `size`, `numel` and the like from the stand-in's spec."""
         trace, spec = self.trace, alias.variable.spec
         if name in ("ndim", "dim", "ndimension"):
             return len(spec.shape)
@@ -154,28 +177,30 @@ class TorchReader(TorchFunctionMode):
         return torch.Size([wrap_size(length, trace) for length in spec.shape])
 
     def _is_per_sample(self, call: InterceptedCall) -> bool:
-        """Whether an operation without stand-ins is still each sample's own: noise, BatchNorm, the batch axis."""
+        """Whether a call without stand-ins still differs by sample: noise, BatchNorm, or a shape with the batch."""
         info = call.info
         if info.role is FunctionRole.IS_DISPATCHED:
             return False
         if info.function is F.batch_norm:
-            return self._rule_applier.batch_statistics(call) is not None
+            return self._rule_applier.batch_norm_arguments(call) is not None
         if info.is_noise or info.drops_out:
             return not (call.writes_first and self.shared.is_older_than_the_call(call.tensors[0]))
         return call.has_batch_length and info.takes_a_shape and not call.kwargs.get("requires_grad")
 
-    def _run_shared(self, call: InterceptedCall) -> Any:
+    def _run_shared(self, call: InterceptedCall) -> Tree:
         trace, info = self.trace, call.info
         counts_a_batch = info.in_place and call.tensors and is_batch_count(call.tensors[0], trace)
         if counts_a_batch and self.sync_points.was_counted():
+            # An earlier run for other samples has incremented `num_batches_tracked` already.
             return call.tensors[0]
-        trace.has_custom_backward |= info.name == "register_hook"
+        if info.name == "register_hook":
+            trace.has_custom_backward = True
         if info.is_noise:
             with trace.drawing():
                 return self.shared.run(call)
         return self.shared.run(call)
 
-    def _run(self, call: InterceptedCall) -> Any:
+    def _run_on_stand_ins(self, call: InterceptedCall) -> Tree:
         info, trace = call.info, self.trace
         self.real_tensor_fallback.look_for_custom_functions(call.tensors)
         if info.role is not FunctionRole.COMPUTES:
@@ -195,10 +220,11 @@ class TorchReader(TorchFunctionMode):
         if call.has_empty and not info.takes_empty:
             # PyTorch's functions differ in what they check and return for no elements, and no work is at stake.
             return run_on_empty(call, trace, self.shared)
-        result = self._as_other_operations(call)
+        result = self._decompose(call)
         return self._rule_applier.run(call) if result is NotImplemented else result
 
-    def _run_special(self, call: InterceptedCall) -> Any:
+    def _run_special(self, call: InterceptedCall) -> Tree:
+        """A call that does something other than compute new tensors."""
         info = call.info
         if info.role in (FunctionRole.READS_VALUES, FunctionRole.EXPORTS):
             share_scalar_draws([self.shared.variable(tensor) for tensor in call.tensors], self.trace)
@@ -214,7 +240,8 @@ class TorchReader(TorchFunctionMode):
             return self._rule_applier.run(call)
         return self.real_tensor_fallback.on_dispatch(info.function, (), call.args, call.kwargs)
 
-    def _as_other_operations(self, call: InterceptedCall) -> Any:
+    def _decompose(self, call: InterceptedCall) -> Tree:
+        """Run a rewrite or PyTorch's own Python as model code. NotImplemented if the function has neither."""
         function, inlining = call.info.function, self._inlining
         self._inlining = None
         rewrite = REWRITES.get(function)
@@ -234,12 +261,14 @@ class TorchReader(TorchFunctionMode):
 
     def _reshape_in_place(self, call: InterceptedCall) -> Tensor:
         tensor: Tensor = call.args[0]
+        out_of_place = getattr(Tensor, call.info.name.removesuffix("_"))
         with self.trace.as_model_code():
-            view = getattr(tensor, call.info.name[:-1])(*call.args[1:], **call.kwargs)
+            view = out_of_place(*call.args, **call.kwargs)
         rebind(tensor, view)
         return tensor
 
     def _write_out(self, call: InterceptedCall) -> Tensor:
+        """A call with `out=`, as the plain call followed by a copy."""
         options = dict(call.kwargs)
         out = options.pop("out")
         with self.trace.as_model_code():
@@ -248,7 +277,7 @@ class TorchReader(TorchFunctionMode):
                 self.trace.fall_back_model(f"lets {call.info.name} choose the shape or type of `out`")
             return out.copy_(result)
 
-    def _own_rows(self, leaf: Any) -> Any:
+    def _stand_in_if_carried(self, leaf: Tree) -> Tree:
         """A stand-in for a batch that an earlier call has left. Anything else stays as it is."""
         if not is_carried(leaf):
             return leaf

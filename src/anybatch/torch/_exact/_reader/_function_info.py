@@ -1,4 +1,9 @@
-"""What the reader must know of a PyTorch function by its name, beside whether it has a rule."""
+"""What the reader must know about a PyTorch function, apart from its rule. Most of it follows from the name.
+
+>>> import torch
+>>> function_info(torch.Tensor.add_).in_place, function_info(torch.Tensor.item).role.name
+(True, 'READS_VALUES')
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch.torch._exact._operations import property_getter
 
 
@@ -19,8 +25,9 @@ def _names(text: str) -> frozenset[str]:
 class FunctionRole(Enum):
     COMPUTES = auto()
     READS_METADATA = auto()
-    """It tells something that the stand-in itself knows, such as the dtype."""
+    """It asks for something that the stand-in itself knows, such as the dtype."""
     READS_SHAPE = auto()
+    """It asks for something that is in the stand-in's spec."""
     READS_VALUES = auto()
     EXPORTS = auto()
     """It hands the tensor's memory to other code."""
@@ -29,7 +36,7 @@ class FunctionRole(Enum):
     NEEDS_AUTOGRAD = auto()
     NEEDS_REAL_TENSOR = auto()
     IS_DISPATCHED = auto()
-    """One of ATen's own overloads. A dispatch mode hands these on from below autograd, where nothing may run."""
+    """One of ATen's own overloads. A dispatch mode passes these on from below autograd, where nothing may run."""
 
 
 _ROLES = {
@@ -46,7 +53,9 @@ _ROLES = {
     FunctionRole.NEEDS_REAL_TENSOR: """backward grad __set__ __deepcopy__ __reduce_ex__ resize_ resize_as_ set_
         as_strided_ detach_ data_ptr untyped_storage storage _base _version is_set_to share_memory_""",
 }
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names.split()}
+_ROLE_OF: dict[str, FunctionRole] = {}
+for _role, _text in _ROLES.items():
+    _ROLE_OF.update(dict.fromkeys(_text.split(), _role))
 
 _NOISE = _names(
     """rand randn randint randperm rand_like randn_like randint_like bernoulli normal multinomial poisson binomial
@@ -66,7 +75,7 @@ _OPERATORS_IN_PLACE = _names(
     """__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__
     __ixor__ __ilshift__ __irshift__ __set__"""
 )
-_MOVE_STATISTICS = _names("batch_norm instance_norm native_batch_norm embedding embedding_bag backward")
+_WRITE_OTHER_OPERANDS = _names("batch_norm instance_norm native_batch_norm embedding embedding_bag backward")
 SHAPED_BY_DATA = _names(
     "nonzero argwhere where unique unique_consecutive masked_select bincount __getitem__ nms"
 )
@@ -74,7 +83,7 @@ SHAPED_BY_DATA = _names(
 
 @dataclass(frozen=True)
 class FunctionInfo:
-    function: Callable[..., Any]
+    function: Callable[..., Tree]
     """The function, or for a property one that reads it."""
     name: str
     role: FunctionRole
@@ -82,37 +91,45 @@ class FunctionInfo:
     may_write_any: bool
     """Whether it may write to operands other than its first."""
     is_noise: bool
+    """Whether its result is random numbers, which are drawn at once."""
     drops_out: bool
+    """Whether it applies random numbers to an operand, which is deferred."""
     may_draw: bool
     takes_a_shape: bool
     takes_empty: bool
-    """Whether its rule is asked for an empty operand too."""
+    """Whether its rule is used for an empty operand too."""
     is_composite: bool
-    """Whether it is one of PyTorch's own Python functions, whose operations the reader can follow."""
+    """Whether it is one of PyTorch's own Python functions, whose calls the reader can follow."""
 
 
 @lru_cache(maxsize=4096)
 def function_info(function: Any) -> FunctionInfo:
+    """For whatever `__torch_function__` is given: a function, a method, or a property's `__get__` or `__set__`."""
     name = getattr(function, "__name__", str(function))
     if name == "__set__" and getattr(function.__self__, "__name__", "") == "requires_grad":
-        function, name = Tensor.requires_grad_, "requires_grad_"
+        function = Tensor.requires_grad_
+        name = "requires_grad_"
     if name == "__get__":
-        owner = function.__self__
-        name = getattr(owner, "__name__", None) or owner.fget.__name__
+        descriptor = function.__self__
+        name = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
         function = property_getter(name)
         is_composite = False
     else:
         is_composite = isinstance(function, FunctionType) and function.__module__.partition(".")[0] == "torch"
+
+    role = _ROLE_OF.get(name, FunctionRole.COMPUTES)
+    if getattr(function, "namespace", None) in ("aten", "prim"):
+        role = FunctionRole.IS_DISPATCHED
+    # Nothing is known of a custom operator or another library's function, so it may write and draw.
     module = getattr(function, "__module__", None) or "torch"
     is_foreign = module.startswith("torch._ops") or module.partition(".")[0] not in ("torch", "anybatch")
-    is_atens = getattr(function, "namespace", None) in ("aten", "prim")
     drops_out = "dropout" in name or "rrelu" in name
     return FunctionInfo(
         function,
         name,
-        FunctionRole.IS_DISPATCHED if is_atens else _ROLE_OF.get(name, FunctionRole.COMPUTES),
+        role,
         in_place=name in _OPERATORS_IN_PLACE or (name.endswith("_") and not name.endswith("__")),
-        may_write_any=is_foreign or name in _MOVE_STATISTICS or name.startswith("_foreach"),
+        may_write_any=is_foreign or name in _WRITE_OTHER_OPERANDS or name.startswith("_foreach"),
         is_noise=name in _NOISE,
         drops_out=drops_out,
         may_draw=drops_out or name in _NOISE or name in _MAY_DROP_OUT or is_foreign,

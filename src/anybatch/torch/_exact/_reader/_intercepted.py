@@ -1,15 +1,21 @@
-"""One call that the model makes to PyTorch, taken apart into its tensors and the rest."""
+"""One call that the model makes to PyTorch, split into its tensors and a cache key for its other arguments.
+
+    F.pad(x, (0, 2), value=0.5)    tensors = [x]
+                                   cache_key = the positions of the tensors, the tuple (0, 2), and value=0.5
+
+Two calls with the same key, on tensors with the same specs, share one lowering.
+"""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from anybatch._exact import BATCH
-from anybatch.torch._exact._nested import IMMUTABLE_TYPES, children_of, map_nested
+from anybatch._core import Tree
+from anybatch._exact import BATCH, Expr
+from anybatch.torch._exact._nested import IMMUTABLE_TYPES, Arguments, children_of, map_nested
 from anybatch.torch._exact._reader._function_info import FunctionInfo
 from anybatch.torch._exact._stand_ins import ALIAS, FloatSize, IntSize, ResolvedSize, SymbolicSize
 from anybatch.torch._exact._tracing import TorchTrace
@@ -20,28 +26,37 @@ _HALF_PRECISION_OVERFLOWS = 3e4
 
 
 class InterceptedCall:
+    """One is made for every call of the model, so the flags have their defaults on the class."""
+
     has_stand_ins = False
-    """Whether a stand-in is among the arguments."""
     has_sizes = False
+    """Whether a symbolic size is among the arguments."""
     has_batch_length = False
+    """Whether the length of the batch axis is among them, as in `torch.zeros(x.shape[0], 4)`."""
     has_lists = False
     has_empty = False
+    """Whether a stand-in has an axis of length 0."""
     has_infinity = False
+    """Whether a number is so large that it is infinite in half precision."""
     is_cacheable = True
+    """False if an argument is an object that cannot be part of a key."""
 
     def __init__(
-        self, info: FunctionInfo, args: tuple[Any, ...], kwargs: dict[str, Any], trace: TorchTrace
+        self, info: FunctionInfo, args: tuple[Tree, ...], kwargs: dict[str, Tree], trace: TorchTrace
     ) -> None:
-        self.info, self.args, self.kwargs, self._trace = info, args, kwargs, trace
+        self.info = info
+        self.args = args
+        self.kwargs = kwargs
+        self._trace = trace
         self.tensors: list[Tensor] = []
-        self.cache_key: tuple[Any, ...] = self._keys(args)
+        self.cache_key: tuple[object, ...] = self._keys(args)
         """The arguments without their tensors. With the specs of those, it is all that a lowering depends on."""
         if kwargs:
             self.cache_key = self.cache_key, tuple(kwargs), self._keys(kwargs.values())
 
     @property
     def needs_copy(self) -> bool:
-        """Whether the arguments must be copied to be kept: a list may change, and a size would count as kept."""
+        """Whether the arguments must be copied to be stored: a list may change, and a size would look retained."""
         return self.has_sizes or self.has_lists
 
     @property
@@ -55,23 +70,26 @@ class InterceptedCall:
         return self.info.may_write_any
 
     def with_tensors(
-        self, tensors: Iterable[Any], size: Callable[[Any], Any] = lambda formula: formula
-    ) -> Any:
-        """`(args, kwargs)` with these in place of the tensors, and `size(formula)` in place of each size."""
+        self, tensors: Iterable[object], size: Callable[[Expr], object] = lambda formula: formula
+    ) -> Arguments:
+        """The arguments with these in place of the tensors, and `size(formula)` in place of each symbolic size."""
         remaining = iter(tensors)
 
-        def replaced(leaf: Any) -> Any:
+        def replace_leaf(leaf: object) -> object:
             if isinstance(leaf, Tensor):
                 return next(remaining)
             if isinstance(leaf, SymbolicSize):
                 return size(leaf.formula)
-            return leaf.value if isinstance(leaf, ResolvedSize) else leaf
+            if isinstance(leaf, ResolvedSize):
+                return leaf.value
+            return leaf
 
-        return map_nested(replaced, (self.args, self.kwargs))
+        arguments: Arguments = map_nested(replace_leaf, (self.args, self.kwargs))
+        return arguments
 
-    def _keys(self, nodes: Iterable[Any]) -> tuple[Any, ...]:
-        """The commonest arguments are handled in this loop, as it runs for every call of the model's."""
-        keys: list[Any] = []
+    def _keys(self, nodes: Iterable[Tree]) -> tuple[object, ...]:
+        """The key of each argument. This also collects the tensors, and handles the commonest types without a call."""
+        keys: list[object] = []
         for node in nodes:
             kind = type(node)
             if kind is int or node is None:
@@ -92,7 +110,7 @@ class InterceptedCall:
                 keys.append(self._key(node))
         return tuple(keys)
 
-    def _key(self, node: Any) -> Any:
+    def _key(self, node: Tree) -> object:
         kind = type(node)
         if kind is list:
             self.has_lists = True

@@ -1,4 +1,11 @@
-"""x"""
+"""What the model holds in place of values that differ between samples.
+
+_tensors   tensors without data, and which of them share memory
+_sizes     ragged lengths, which pass for integers
+_lists     lists with an entry for each sample, such as file names
+_values    converts between a variable and each sample's real tensor
+_carried   batches that an earlier call has left in the model
+"""
 
 from anybatch.torch._exact._stand_ins._carried import (
     CARRIED,

@@ -4,13 +4,14 @@ They look like any tensor that all samples share, so they are remembered by thei
 """
 
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from anybatch._core import Array, BatchError
+from anybatch._core import Array, BatchError, Tree
 from anybatch._exact import BATCH
 from anybatch.torch._exact._kernels import crop
 from anybatch.torch._exact._nested import flatten
@@ -23,22 +24,24 @@ from anybatch.torch._exact._tracing import BEFORE_THE_CALL, TorchTrace
 class CarriedBatch(NamedTuple):
     shape: torch.Size
     shapes: Array
-    """Each sample's own."""
+    """The shape of each sample."""
     axis: int | None
     """The model's own batch axis. None if it has none, or if the batch holds only some of the call's samples."""
 
 
 CARRIED: dict[int, CarriedBatch] = {}
-"""By address."""
+"""The batches that are still alive, by address."""
 
 
 def register_carried(batch: Tensor, shapes: Array, axis: int | None) -> None:
-    if address := address_of(batch):
+    """Remember that this tensor is a batch, for as long as its memory lives."""
+    address = address_of(batch)
+    if address:
         CARRIED[address] = CarriedBatch(batch.shape, shapes, axis)
         weakref.finalize(batch.untyped_storage(), CARRIED.pop, address, None)
 
 
-def is_carried(leaf: Any) -> bool:
+def is_carried(leaf: object) -> bool:
     if not isinstance(leaf, Tensor) or ALIAS in leaf.__dict__:
         return False
     carried = CARRIED.get(address_of(leaf))
@@ -49,7 +52,7 @@ def carried_stand_in(tensor: Tensor, trace: TorchTrace) -> Tensor:
     """A stand-in that gives each sample its own row."""
     carried, rows = CARRIED[address_of(tensor)], trace.table.rows
     if carried.axis is None or len(carried.shapes) != len(rows):
-        trace.stop(_not_a_row_each(tensor))
+        trace.stop(_missing_rows_error(tensor))
     batch = tensor.movedim(carried.axis, 0).unsqueeze(carried.axis + 1)
     shapes = carried.shapes.tolist()
     shape = shape_for(trace, shapes, rows, trace.input_symbols)
@@ -62,14 +65,20 @@ def carried_stand_in(tensor: Tensor, trace: TorchTrace) -> Tensor:
 class RefuseCarriedBatches(TorchFunctionMode):
     """For a plain call on one sample, which would take such a batch for its own."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Tree],
+        types: Sequence[type],
+        args: tuple[Tree, ...] = (),
+        kwargs: dict[str, Tree] | None = None,
+    ) -> Tree:
         for leaf in flatten((args, kwargs)):
             if is_carried(leaf):
-                raise _not_a_row_each(leaf)
+                raise _missing_rows_error(leaf)
         return func(*args, **(kwargs or {}))
 
 
-def _not_a_row_each(tensor: Tensor) -> BatchError:
+def _missing_rows_error(tensor: Tensor) -> BatchError:
     return BatchError(
         f"The model reads a tensor of shape {tuple(tensor.shape)} that it kept from other samples, and it has no "
         "row for each of these.\nPass that state in as an argument, and return it. If samples should update it one "

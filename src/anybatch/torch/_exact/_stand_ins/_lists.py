@@ -5,25 +5,30 @@ goes on with the samples whose entries are equal.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 from weakref import ref
 
+from anybatch._core import Tree
 from anybatch.torch._exact._nested import are_identical
 from anybatch.torch._exact._tracing import TorchTrace
 
 
-class SampleList(Sequence[Any]):
+class SampleList(Sequence[Tree]):
+    """Passes for a list of one entry. `entries` has those of all samples."""
+
     __class__ = property(lambda _: list)
 
-    def __init__(self, name: str, entries: list[Any], trace: TorchTrace) -> None:
+    def __init__(self, name: str, entries: list[Tree], trace: TorchTrace) -> None:
         self.name, self.entries = name, entries
         self.trace: TorchTrace | None = trace
         trace.stand_ins.append(ref(self))
 
     def resolve(self, rows: Sequence[int]) -> None:
-        self.entries, self.trace = [self.entries[row] for row in rows], None
+        """Become an ordinary sequence of these samples' entries, for whoever keeps it after the call."""
+        self.entries = [self.entries[row] for row in rows]
+        self.trace = None
 
-    def read(self) -> list[Any]:
+    def read(self) -> list[Tree]:
+        """The list that the first sample would get. Samples with other entries run later."""
         trace = self.trace
         if trace is None:
             return self.entries
@@ -35,23 +40,23 @@ class SampleList(Sequence[Any]):
     def __len__(self) -> int:
         return len(self.entries) if self.trace is None else 1
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice) -> Tree:
         return self.read()[index]
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Tree]:
         return iter(self.read())
 
     def __eq__(self, other: object) -> bool:
         return self.read() == other
 
-    def __add__(self, other: list[Any]) -> list[Any]:
+    def __add__(self, other: list[Tree]) -> list[Tree]:
         return self.read() + other
 
-    def __radd__(self, other: list[Any]) -> list[Any]:
+    def __radd__(self, other: list[Tree]) -> list[Tree]:
         return other + self.read()
 
     def __repr__(self) -> str:
         return repr(self.read())
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[list[Tree]]]:
         return list, (self.read(),)

@@ -3,6 +3,19 @@
 Arithmetic stays symbolic, so `x.view(b, c, h * w)` serves every sample. A comparison narrows the trace to the
 samples with the same answer. Anything that needs the number itself, such as `range(h)` or `f"{h}"`, narrows it
 to the samples with the same number.
+
+    >>> from anybatch.torch._exact._tracing import ModuleRun
+    >>> trace = TorchTrace(3, torch.device("cpu"), "fastest")
+    >>> trace.start(ModuleRun(torch.nn.Identity(), trace.table.rows, created_at=0, sync_index=0))
+    >>> height = wrap_size(trace.table.add([4, 9, 6], trace.rows), trace)
+    >>> half = height // 2
+    >>> isinstance(half, int), trace.rows
+    (True, (0, 1, 2))
+    >>> half < 4, trace.rows
+    (True, (0, 2))
+    >>> int(half), trace.rows
+    (2, (0,))
+    >>> trace.close()
 """
 
 import math
@@ -10,109 +23,120 @@ import operator
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import ref
 
 import numpy as np
 import torch
 
+from anybatch._core import Array, Tree
 from anybatch._exact import Expr, apply, is_real, round_down
 from anybatch.torch._exact._internals import constant_node
+from anybatch.torch._exact._nested import map_nested
 from anybatch.torch._exact._tracing import TorchTrace
 
 NEEDS_NUMBER = "needs a ragged size as a plain number"
 
+_MOST_BITS = 62
+"""Formulas are evaluated in int64."""
+
+SizeNumber: TypeAlias = Any
+"""An int or a float, or a `SymbolicSize` that passes for one."""
+
 
 class SymbolicSize:
-    """A ragged length, or a number computed from some."""
+    """A ragged length, or a number computed from some. The operators are added at the end of this module."""
 
     def __init__(self, formula: Expr, trace: TorchTrace) -> None:
         self.formula, self.trace = formula, trace
         trace.stand_ins.append(ref(self))
 
-    def _wrap(self, formula: Any) -> Any:
+    def _wrap(self, formula: Expr | float) -> SizeNumber:
         return wrap_size(formula, self.trace)
 
-    def number(self) -> Any:
+    def number(self) -> SizeNumber:
+        """The plain number. Samples that have another one run later."""
         return self.trace.specialize(self.formula, NEEDS_NUMBER)
 
     def resolve(self, number: float) -> None:
-        """Become this number, for whoever keeps it after the call."""
+        """Turn into a `ResolvedSize` in place, for whoever keeps this object after the call."""
         vars(self).clear()
         vars(self)["value"] = number
         vars(object)["__class__"].__set__(self, ResolvedSize)
 
     @property
-    def node(self) -> Any:
-        """PyTorch's C++ asks for this where it takes one of its own symbolic numbers past the reader."""
+    def node(self) -> object:
+        """PyTorch's C++ asks for this where a symbolic number reaches it without passing the reader."""
         return constant_node(self.number())
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or not hasattr(self.__class__, name):
             raise AttributeError(name)
         return getattr(self.number(), name)
 
-    def __copy__(self, memo: Any = None) -> "SymbolicSize":
+    def __copy__(self, memo: object = None) -> "SymbolicSize":
         return self
 
     __deepcopy__ = __pos__ = __copy__
 
     def __hash__(self) -> int:
-        memo = size_cache_of(sys._getframe(1))
-        if memo is None:
+        cache = size_cache_of(sys._getframe(1))
+        if cache is None:
             return hash(self.number())
-        self.trace.size_caches.add(memo)
+        self.trace.size_caches.add(cache)
         return id(self)
 
     def __bool__(self) -> bool:
         return self.trace.guard(np.not_equal, self.formula, 0)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> SizeNumber:
         return operator.mul(self, -1)
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> SizeNumber:
         return self._wrap(apply(np.abs, self.formula, real=self.formula.real))
 
-    def __floor__(self) -> Any:
+    def __floor__(self) -> SizeNumber:
         formula = self.formula
         if formula.op is np.true_divide and not any(map(is_real, formula.args)):
             return self._wrap(formula.args[0] // formula.args[1])
         return self._wrap(apply(round_down, formula)) if formula.real else self
 
-    def __ceil__(self) -> Any:
+    def __ceil__(self) -> SizeNumber:
         formula = self.formula
         if formula.op is np.true_divide and not any(map(is_real, formula.args)):
             return self._wrap(-(-formula.args[0] // formula.args[1]))
         return -(-self).__floor__()
 
-    def __trunc__(self) -> Any:
+    def __trunc__(self) -> SizeNumber:
         if not self.formula.real:
             return self
-        return self.__floor__() if self.trace.guard(np.greater_equal, self.formula, 0) else self.__ceil__()
+        if self.trace.guard(np.greater_equal, self.formula, 0):
+            return self.__floor__()
+        return self.__ceil__()
 
-    def __round__(self, digits: int | None = None) -> Any:
+    def __round__(self, digits: int | None = None) -> SizeNumber:
         if digits is not None:
             return round(self.number(), digits)
         return self._wrap(apply(round_down, apply(np.rint, self.formula, real=True)))
 
-    def __divmod__(self, other: Any) -> Any:
+    def __divmod__(self, other: SizeNumber) -> tuple[SizeNumber, SizeNumber]:
         return operator.floordiv(self, other), operator.mod(self, other)
 
-    def __rdivmod__(self, other: Any) -> Any:
+    def __rdivmod__(self, other: SizeNumber) -> tuple[SizeNumber, SizeNumber]:
         return operator.floordiv(other, self), operator.mod(other, self)
 
     # What torch.sym_float, torch.sym_max and torch.sym_min call.
-    def __sym_float__(self) -> Any:
+    def __sym_float__(self) -> SizeNumber:
         return operator.mul(self, 1.0)
 
-    def __sym_max__(self, other: Any) -> Any:
+    def __sym_max__(self, other: SizeNumber) -> SizeNumber:
         return self._extreme(np.maximum, other)
 
-    def __sym_min__(self, other: Any) -> Any:
+    def __sym_min__(self, other: SizeNumber) -> SizeNumber:
         return self._extreme(np.minimum, other)
 
-    def _extreme(self, function: Any, other: Any) -> Any:
-        operand = _operand(other)
+    def _extreme(self, function: np.ufunc, other: SizeNumber) -> SizeNumber:
+        operand = _as_operand(other)
         return self._wrap(apply(function, self.formula, operand, real=self.formula.real or is_real(operand)))
 
 
@@ -126,99 +150,131 @@ class _EqualsBuiltinType(type):
         return hash(float if issubclass(cls, torch.SymFloat) else int)
 
 
-# PyTorch's argument parser admits its own symbolic numbers, and hands them to the reader unread.
-class IntSize(SymbolicSize, torch.SymInt, metaclass=_EqualsBuiltinType):  # type: ignore[misc, override]
+# PyTorch's argument parser accepts its own symbolic numbers, and hands them to the reader unevaluated.
+class IntSize(SymbolicSize, torch.SymInt, metaclass=_EqualsBuiltinType):  # type: ignore[misc]
     __class__ = property(lambda _: int)
 
 
-class FloatSize(SymbolicSize, torch.SymFloat, metaclass=_EqualsBuiltinType):  # type: ignore[misc, override]
+class FloatSize(SymbolicSize, torch.SymFloat, metaclass=_EqualsBuiltinType):  # type: ignore[misc]
     __class__ = property(lambda _: float)
 
 
 class ResolvedSize:
     """A size that outlived its call. No object can turn into an `int`, so this one acts as one."""
 
-    value: Any
+    value: float
     __class__ = property(lambda self: type(self.value))
 
-    def number(self) -> Any:
+    def number(self) -> float:
         return self.value
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.value, name)
 
 
-def wrap_size(formula: Any, trace: TorchTrace) -> Any:
-    """A number as the model may hold it."""
+def wrap_size(formula: Any, trace: TorchTrace) -> SizeNumber:
+    """A formula as the model may hold it. Anything else stays as it is."""
     if not isinstance(formula, Expr):
         return formula
-    return (FloatSize if formula.real else IntSize)(formula, trace)
+    if formula.real:
+        return FloatSize(formula, trace)
+    return IntSize(formula, trace)
 
 
-def _operand(other: Any) -> Any:
+def wrap_sizes(node: Tree, trace: TorchTrace) -> Tree:
+    """A copy of `node` with a `SymbolicSize` in place of each formula."""
+    return map_nested(lambda leaf: wrap_size(leaf, trace), node)
+
+
+def _as_operand(other: object) -> Any:
+    """The formula or the Python number that `other` stands for, or None if it is neither."""
     if isinstance(other, SymbolicSize):
         return other.formula
     if isinstance(other, ResolvedSize):
         return other.value
-    other = other.item() if isinstance(other, np.number) else other
+    if isinstance(other, np.number):
+        other = other.item()
     return other if isinstance(other, (int, float)) else None
 
 
-def _arithmetic(name: str, general: Any, swapped: bool) -> Callable[[SymbolicSize, Any], Any]:
-    def method(self: SymbolicSize, other: Any) -> Any:
-        if (operand := _operand(other)) is None:
-            return _otherwise(self, other, name, swapped)
-        a, b = (operand, self.formula) if swapped else (self.formula, operand)
+def _arithmetic(
+    name: str, real_function: np.ufunc, swapped: bool
+) -> Callable[[SymbolicSize, object], SizeNumber]:
+    """The method for the operator of this name. With `swapped`, the size is the right operand."""
+
+    def method(self: SymbolicSize, other: object) -> SizeNumber:
+        operand = _as_operand(other)
+        if operand is None:
+            return _with_other_type(self, other, name, swapped)
+        if swapped:
+            a, b = operand, self.formula
+        else:
+            a, b = self.formula, operand
         real = is_real(a) or is_real(b) or name == "truediv"
-        guard = self.trace.guard
-        if name in ("truediv", "floordiv", "mod") and guard(np.equal, b, 0):
+        if name in ("truediv", "floordiv", "mod") and self.trace.guard(np.equal, b, 0):
             raise ZeroDivisionError("division by zero")
         if name == "pow":
-            if not guard(np.greater, a, 0) or not (real or guard(np.less, apply(_bits, a, b, real=True), 62)):
-                # Python may raise here, or give a complex number or one beyond 64 bits.
-                return self.trace.specialize(a, NEEDS_NUMBER) ** self.trace.specialize(b, NEEDS_NUMBER)
-            if real or not guard(np.greater_equal, b, 0):
-                return self._wrap(apply(np.float_power, a, b, real=True))
-            return self._wrap(apply(np.power, a, b))
-        return self._wrap(apply(general, a, b, real=True) if real else getattr(operator, name)(a, b))
+            return _power(a, b, real, self.trace)
+        if real:
+            return self._wrap(apply(real_function, a, b, real=True))
+        return self._wrap(getattr(operator, name)(a, b))
 
     return method
 
 
-def _bits(base: Any, exponent: Any) -> Any:
-    return exponent * np.log2(base)
+def _power(base: Expr | float, exponent: Expr | float, real: bool, trace: TorchTrace) -> SizeNumber:
+    is_safe = trace.guard(np.greater, base, 0)
+    if is_safe and not real:
+        bits = apply(_bits_of_power, base, exponent, real=True)
+        is_safe = trace.guard(np.less, bits, _MOST_BITS)
+    if not is_safe:
+        # Python may raise here, or give a complex number or one beyond 64 bits.
+        return trace.specialize(base, NEEDS_NUMBER) ** trace.specialize(exponent, NEEDS_NUMBER)
+    if real or not trace.guard(np.greater_equal, exponent, 0):
+        return wrap_size(apply(np.float_power, base, exponent, real=True), trace)
+    return wrap_size(apply(np.power, base, exponent), trace)
 
 
-def _comparison(name: str) -> Callable[[SymbolicSize, Any], Any]:
+def _bits_of_power(base: Array, exponent: Array) -> Array:
+    bits: Array = exponent * np.log2(base)
+    return bits
+
+
+def _comparison(name: str) -> Callable[[SymbolicSize, object], object]:
     test = getattr(operator, name)
 
-    def method(self: SymbolicSize, other: Any) -> Any:
-        if (operand := _operand(other)) is None:
-            return _otherwise(self, other, name, swapped=False)
+    def method(self: SymbolicSize, other: object) -> object:
+        operand = _as_operand(other)
+        if operand is None:
+            return _with_other_type(self, other, name, swapped=False)
         if is_real(operand) or self.formula.real:
             return self.trace.guard(test, self.formula, operand)
+        # The difference often simplifies to a constant, as for `h + 1 > h`.
         return self.trace.guard(test, self.formula - operand, 0)
 
     return method
 
 
-def _otherwise(size: SymbolicSize, other: Any, name: str, swapped: bool) -> Any:
-    """With a number of another kind, such as a complex one, Python's own arithmetic. Else the other's turn."""
+def _with_other_type(size: SymbolicSize, other: object, name: str, swapped: bool) -> object:
+    """Use Python's own arithmetic with another kind of number, such as a complex one. Defer to anything else."""
     if isinstance(other, torch.Tensor) or not hasattr(other, "imag"):
         return NotImplemented
-    operands = (other, size.number()) if swapped else (size.number(), other)
-    return getattr(operator, name)(*operands)
+    function = getattr(operator, name)
+    if swapped:
+        return function(other, size.number())
+    return function(size.number(), other)
 
 
-def _on_the_number(function: Callable[..., Any]) -> Callable[..., Any]:
+def _on_plain_number(function: Callable[..., object]) -> Callable[..., object]:
     return lambda self, *args, **kwargs: function(self.number(), *args, **kwargs)
 
 
-def _swapped(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _swapped(function: Callable[..., object]) -> Callable[..., object]:
     return lambda a, b: function(b, a)
 
 
-_CONVERSIONS: dict[str, Callable[..., Any]] = {
+# Python looks operators up on the class, so each one is defined for both kinds of size.
+_CONVERSIONS: dict[str, Callable[..., object]] = {
     "index": operator.index,
     "int": int,
     "float": float,
@@ -234,10 +290,10 @@ for _name in ("and", "or", "xor", "lshift", "rshift"):
     _CONVERSIONS[_name] = getattr(operator, f"__{_name}__")
     _CONVERSIONS[f"r{_name}"] = _swapped(_CONVERSIONS[_name])
 for _name, _function in _CONVERSIONS.items():
-    setattr(SymbolicSize, f"__{_name}__", _on_the_number(_function))
-    setattr(ResolvedSize, f"__{_name}__", _on_the_number(_function))
+    setattr(SymbolicSize, f"__{_name}__", _on_plain_number(_function))
+    setattr(ResolvedSize, f"__{_name}__", _on_plain_number(_function))
 
-for _name, _general in {
+for _name, _real_function in {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -246,14 +302,14 @@ for _name, _general in {
     "mod": np.mod,
     "pow": np.power,
 }.items():
-    setattr(SymbolicSize, f"__{_name}__", _arithmetic(_name, _general, swapped=False))
-    setattr(SymbolicSize, f"__r{_name}__", _arithmetic(_name, _general, swapped=True))
-    setattr(ResolvedSize, f"__{_name}__", _on_the_number(getattr(operator, _name)))
-    setattr(ResolvedSize, f"__r{_name}__", _on_the_number(_swapped(getattr(operator, _name))))
+    setattr(SymbolicSize, f"__{_name}__", _arithmetic(_name, _real_function, swapped=False))
+    setattr(SymbolicSize, f"__r{_name}__", _arithmetic(_name, _real_function, swapped=True))
+    setattr(ResolvedSize, f"__{_name}__", _on_plain_number(getattr(operator, _name)))
+    setattr(ResolvedSize, f"__r{_name}__", _on_plain_number(_swapped(getattr(operator, _name))))
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(SymbolicSize, f"__{_name}__", _comparison(_name))
-    setattr(ResolvedSize, f"__{_name}__", _on_the_number(getattr(operator, _name)))
+    setattr(ResolvedSize, f"__{_name}__", _on_plain_number(getattr(operator, _name)))
 
 for _function in (
     hash,
@@ -267,15 +323,15 @@ for _function in (
     math.ceil,
     math.trunc,
 ):
-    setattr(ResolvedSize, f"__{_function.__name__}__", _on_the_number(_function))
+    setattr(ResolvedSize, f"__{_function.__name__}__", _on_plain_number(_function))
 
 
-def size_cache_of(frame: FrameType) -> Any:
-    """The `lru_cache`, if this is the wrapper through which DETR and its kin memoise tables of positions by shape.
+def size_cache_of(frame: FrameType) -> object:
+    """The `lru_cache`, if this frame is the wrapper through which DETR and similar models memoise tables by shape.
 
     The hash of a size is that of its number, which would split the batch there. A cache may always miss, so in this
-    wrapper a size is hashed as an object, and the cache is emptied afterwards. Should the wrapper change, those
-    models run in groups of equal size.
+    wrapper a size is hashed as an object, and the cache is emptied afterwards. If Transformers changes the wrapper,
+    those models run in groups of equal size.
     """
     if frame.f_globals.get("__name__") != "transformers.pytorch_utils":
         return None

@@ -1,47 +1,50 @@
-"""The tensors that the model holds, and which of them share memory.
+"""Stand-in tensors, and which of them share memory.
 
-A `Variable` never changes, so an edit in place gives a tensor a new one, and its views must follow:
+A stand-in has no data. Its `Alias` points to the graph's `Variable` for its current value. A variable never changes,
+so an edit in place gives the tensor a new one, and its views and its base must follow:
 
     y = conv(x)          storage.base = v0
     row = y[:, 0]        row.chain = (getitem,)       row.variable = v1
-    row.mul_(2)          row.variable = v2            storage.unwritten = (chain, v2)
+    row.mul_(2)          row.variable = v2            storage.pending_write = (chain, v2)
     y.sum()              v2 is written back: storage.base = v3, and y has v3
 
-Nothing is written back or taken again until the model reads it, so the usual `relu_()` costs nothing.
+Nothing is written back, and no view is taken again, until the model reads it. So the usual `relu_()` costs nothing.
 
 Whether `reshape` or `contiguous` copies can depend on a sample's sizes. Their result gets a storage of its own, in
-one `AliasSet` with the operand's. That is right either way unless the model writes to one and then reads the other,
-and then the samples run as plain calls.
+one `AliasSet` with the operand's. That is right either way unless the model writes to one and then reads the other.
+In that case the module falls back to plain calls.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch._exact import Variable
 from anybatch.torch._exact._internals import dataless_tensor, is_internal_attribute
-from anybatch.torch._exact._nested import flatten, map_nested
-from anybatch.torch._exact._stand_ins._sizes import wrap_size
+from anybatch.torch._exact._nested import Arguments, flatten
+from anybatch.torch._exact._stand_ins._sizes import wrap_sizes
 from anybatch.torch._exact._tensor_traits import traits_of
 from anybatch.torch._exact._tracing import TorchTrace
 
 ALIAS = "_anybatch_alias"
+"""The key under which a stand-in's `__dict__` holds its `Alias`."""
 _RESHAPES = frozenset(["view", "reshape", "squeeze", "unsqueeze"])
-_UNSURE = "overwrites a tensor whose memory it may share with another, depending on the sizes"
+_MAY_SHARE_MEMORY = "overwrites a tensor whose memory it may share with another, depending on the sizes"
 
 
 class ViewStep(NamedTuple):
     """One step from a storage's base to a view of it."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Tree]
     name: str
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
-    """Those after the tensor, with formulas in place of sizes."""
-    place: int
-    """Which of the function's results it is."""
+    arguments: Arguments
+    """The arguments after the tensor, with formulas in place of sizes."""
+    result_index: int
+    """Which of the function's results the view is."""
     gradients: bool
     """Whether gradients pass from the view to its base."""
     writable: bool
@@ -49,38 +52,51 @@ class ViewStep(NamedTuple):
 
 
 class AliasSet:
-    """Storages that may be one and the same memory."""
+    """Storages that may be the same memory."""
 
     def __init__(self, created_at: int, *, real: bool = False) -> None:
-        self.created_at, self.writes = created_at, 0
+        self.created_at = created_at
+        self.writes = 0
         self.real = real
         """Whether a real tensor or a NumPy array is among them, which no write to a stand-in would reach."""
 
 
 class VirtualStorage:
+    """The memory that a stand-in and its views would share if they were real."""
+
     __slots__ = ("alias_sets", "base", "created_at", "overlaps", "pending_write", "version")
 
     def __init__(self, base: Variable, created_at: int) -> None:
-        self.base, self.created_at, self.version = base, created_at, 0
+        self.base = base
+        self.created_at = created_at
+        self.version = 0
         self.pending_write: tuple[tuple[ViewStep, ...], Variable] | None = None
+        """A view's chain and new value, which `base` does not show yet."""
         self.alias_sets: dict[AliasSet, int] = {}
-        """For each, how many of its writes this storage is known to be right after."""
+        """For each set that it belongs to, how many of the set's writes its value is known to reflect."""
         self.overlaps = False
+        """Whether several of its elements may be the same memory, as after `expand`."""
 
 
 class Alias:
-    """What a stand-in stands for."""
+    """What a stand-in stands for: a chain of views of a storage, and the variable for its value."""
 
     __slots__ = ("chain", "created_at", "storage", "trace", "variable", "version")
 
     def __init__(
         self, trace: TorchTrace, variable: Variable, storage: VirtualStorage, chain: tuple[ViewStep, ...]
     ) -> None:
-        self.trace, self.variable, self.storage, self.chain = trace, variable, storage, chain
-        self.version, self.created_at = storage.version, len(trace.stand_ins)
+        self.trace = trace
+        self.variable = variable
+        self.storage = storage
+        self.chain = chain
+        self.version = storage.version
+        """The version of the storage for which `variable` is right."""
+        self.created_at = len(trace.stand_ins)
 
 
 def alias_of(tensor: Tensor, trace: TorchTrace) -> Alias | None:
+    """What a tensor stands for, or None if it is no stand-in of this trace."""
     alias: Alias | None = tensor.__dict__.get(ALIAS)
     return alias if alias is not None and alias.trace is trace else None
 
@@ -88,7 +104,7 @@ def alias_of(tensor: Tensor, trace: TorchTrace) -> Alias | None:
 def make_untracked_stand_in(
     trace: TorchTrace, variable: Variable, base: Alias | None = None, view: ViewStep | None = None
 ) -> Tensor:
-    """A stand-in that the trace does not list yet."""
+    """A stand-in that `trace.stand_ins` does not list yet."""
     if base is None or view is None:
         alias = Alias(trace, variable, VirtualStorage(variable, len(trace.stand_ins)), ())
     else:
@@ -110,13 +126,15 @@ def make_stand_in(
 
 
 def rebind(tensor: Tensor, other: Tensor) -> None:
-    """Have a stand-in stand for what another does, as after `unsqueeze_`."""
+    """Make a stand-in stand for what another does, as after `unsqueeze_`."""
     old, new = tensor.__dict__[ALIAS], other.__dict__[ALIAS]
     old.trace.record_write(old.created_at)
-    tensor.__dict__[ALIAS], new.created_at = new, old.created_at
+    new.created_at = old.created_at
+    tensor.__dict__[ALIAS] = new
 
 
 def alias_sets_of(alias: Alias) -> list[AliasSet]:
+    """The alias sets of a stand-in's storage. One is created if it has none."""
     storage = alias.storage
     if not storage.alias_sets:
         storage.alias_sets[AliasSet(storage.created_at)] = 0
@@ -124,7 +142,7 @@ def alias_sets_of(alias: Alias) -> list[AliasSet]:
 
 
 def may_share(tensor: Tensor, alias_sets: list[AliasSet], *, overlaps: bool = False) -> None:
-    """Say that a new stand-in may be the same memory as the members of these families."""
+    """Record that a new stand-in may be the same memory as the members of these sets."""
     storage = tensor.__dict__[ALIAS].storage
     storage.overlaps |= overlaps
     for alias_set in alias_sets:
@@ -136,15 +154,15 @@ def may_overlap(alias: Alias) -> bool:
 
 
 def read_variable(alias: Alias) -> Variable:
-    """What the tensor holds now."""
+    """The variable for the tensor's current value, which reflects all writes to its storage."""
     storage, trace = alias.storage, alias.trace
     for alias_set, writes in storage.alias_sets.items():
         if writes != alias_set.writes:
-            trace.fall_back_module(_UNSURE, since=alias_set.created_at, needs_strides=True)
+            trace.fall_back_module(_MAY_SHARE_MEMORY, since=alias_set.created_at, needs_strides=True)
     if alias.version != storage.version:
         _write_back(trace, storage)
         with trace.as_model_code():
-            alias.variable = _variable(_replay_views(make_stand_in(trace, storage.base), alias.chain)[-1])
+            alias.variable = _variable_of(_replay_views(make_stand_in(trace, storage.base), alias.chain)[-1])
         alias.version = storage.version
         # The new variable serves only the samples that are running now.
         trace.record_write(alias.created_at)
@@ -165,8 +183,8 @@ def write_variable(alias: Alias, variable: Variable) -> None:
         storage.alias_sets[alias_set] = alias_set.writes
     if may_overlap(alias):
         trace.fall_back_module("overwrites a view whose elements may overlap", needs_strides=True)
-    is_unseen = not (torch.is_grad_enabled() and all(view.gradients for view in alias.chain))
-    if is_unseen and (_needs_gradient(storage.base) or _needs_gradient(variable)):
+    is_hidden_from_autograd = not (torch.is_grad_enabled() and all(view.gradients for view in alias.chain))
+    if is_hidden_from_autograd and (_needs_gradient(storage.base) or _needs_gradient(variable)):
         trace.fall_back_module("overwrites a tensor behind autograd's back")
     if storage.pending_write is not None and storage.pending_write[0] is not alias.chain:
         _write_back(trace, storage)
@@ -182,54 +200,62 @@ def _needs_gradient(variable: Variable) -> bool:
     return traits_of(variable.spec).requires_grad
 
 
-def _variable(tensor: Tensor) -> Variable:
+def _variable_of(tensor: Tensor) -> Variable:
     variable: Variable = tensor.__dict__[ALIAS].variable
     return variable
 
 
 def _replay_views(base: Tensor, chain: tuple[ViewStep, ...]) -> list[Tensor]:
-    """The base, and each view on the way."""
-    trace, tensors = base.__dict__[ALIAS].trace, [base]
+    """The base, and each view along the chain. This is model code."""
+    trace = base.__dict__[ALIAS].trace
+    tensors = [base]
     for view in chain:
-        args, kwargs = map_nested(lambda leaf: wrap_size(leaf, trace), view.arguments)
         with torch.set_grad_enabled(view.gradients):
-            tensors.append(flatten(view.function(tensors[-1], *args, **kwargs))[view.place])
+            tensors.append(_take_view(tensors[-1], view, trace))
     return tensors
 
 
+def _take_view(tensor: Tensor, view: ViewStep, trace: TorchTrace) -> Tensor:
+    args, kwargs = wrap_sizes(view.arguments, trace)
+    results: list[Tensor] = flatten(view.function(tensor, *args, **kwargs))
+    return results[view.result_index]
+
+
 def _write_back(trace: TorchTrace, storage: VirtualStorage) -> None:
+    """Apply the pending write of a view to the storage's base."""
     if storage.pending_write is None:
         return
-    (chain, variable), storage.pending_write = storage.pending_write, None
+    chain, variable = storage.pending_write
+    storage.pending_write = None
     trace.record_write(storage.created_at)
     gradients = _needs_gradient(storage.base) or _needs_gradient(variable)
     with trace.as_model_code(), torch.inference_mode(False), torch.set_grad_enabled(gradients):
         part = make_stand_in(trace, variable)
         wholes = _replay_views(make_stand_in(trace, storage.base), chain[:-1])
         for whole, view in zip(wholes[::-1], chain[::-1]):
-            part = _with_part(whole, view, part, trace)
-        storage.base = _variable(part)
+            part = _with_view_replaced(whole, view, part, trace)
+        storage.base = _variable_of(part)
 
 
-def _with_part(whole: Tensor, view: ViewStep, part: Tensor, trace: TorchTrace) -> Tensor:
-    """`whole` with other values where a view shows it. This is model code."""
+def _with_view_replaced(whole: Tensor, view: ViewStep, part: Tensor, trace: TorchTrace) -> Tensor:
+    """A copy of `whole` with the values of `part` where the view shows it. This is model code."""
     if view.name in _RESHAPES:
         return part.reshape(whole.shape)
     if view.name == "__getitem__":
+        args, _ = view.arguments
         edited = whole.clone()
-        edited[map_nested(lambda leaf: wrap_size(leaf, trace), view.arguments[0][0])] = part
+        edited[wrap_sizes(args[0], trace)] = part
         return edited
-    # For any other view: take the same view of the elements' positions, and write there.
+    # For any other view, take the same view of the elements' positions, and write to those.
     positions = torch.arange(whole.numel(), device=whole.device).view(whole.shape)
-    args, kwargs = map_nested(lambda leaf: wrap_size(leaf, trace), view.arguments)
-    chosen = flatten(view.function(positions, *args, **kwargs))[view.place]
-    return whole.reshape(-1).scatter(0, chosen.reshape(-1), part.reshape(-1)).view(whole.shape)
+    viewed_positions = _take_view(positions, view, trace)
+    return whole.reshape(-1).scatter(0, viewed_positions.reshape(-1), part.reshape(-1)).view(whole.shape)
 
 
-def own_attributes(tensor: Tensor) -> dict[str, Any]:
-    """What the model has set on a tensor."""
-    return {
-        name: value
-        for name, value in vars(tensor).items()
-        if name != ALIAS and not is_internal_attribute(name)
-    }
+def own_attributes(tensor: Tensor) -> dict[str, object]:
+    """The attributes that the model has set on a tensor."""
+    attributes = {}
+    for name, value in vars(tensor).items():
+        if name != ALIAS and not is_internal_attribute(name):
+            attributes[name] = value
+    return attributes

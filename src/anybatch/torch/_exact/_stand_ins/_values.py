@@ -1,4 +1,4 @@
-"""x"""
+"""Converting between a variable, which holds all samples in one padded tensor, and each sample's own real tensor."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,13 @@ from anybatch.torch._exact._tracing import TorchTrace
 
 
 def stacked_tensor(trace: TorchTrace, variable: Variable, rows: Rows) -> Tensor:
-    """The physical tensor of a variable that has been computed, with the samples on an axis of their own."""
+    """The padded tensor of a computed variable as `[samples, *shape]`, whichever form it is stored in."""
     tensor: Tensor = trace.graph.tensor(variable.cell, rows)
     if variable.spec.shared:
         return tensor.expand(len(rows), *tensor.shape)
-    return tensor if variable.spec.lead else tensor.unsqueeze(1)
+    if variable.spec.lead:
+        return tensor
+    return tensor.unsqueeze(1)
 
 
 def samples_of(trace: TorchTrace, variable: Variable, rows: Rows) -> list[Tensor]:
@@ -27,29 +29,26 @@ def samples_of(trace: TorchTrace, variable: Variable, rows: Rows) -> list[Tensor
         return [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
 
 
-def from_samples(
-    trace: TorchTrace,
-    tensors: Sequence[Tensor],
-    rows: Rows,
-    shape: Sequence[Dim],
-    *,
-    contiguous: bool = False,
-) -> Variable:
-    sizes, first = trace.table.of(rows), tensors[0]
+def from_samples(trace: TorchTrace, tensors: Sequence[Tensor], rows: Rows, shape: Sequence[Dim]) -> Variable:
+    """A computed variable of this symbolic shape, from each sample's tensor."""
+    sizes = trace.table.of(rows)
     with differentiably():
         physical = stack_padded(tensors, [sizes.padded(length) for length in shape])
-    traits = TorchTraits(physical.requires_grad, contiguous)
-    spec = spec_of(
-        shape, elements_of(first.dtype, first.device), lead=1, padding=Padding.ZEROS, traits=traits
-    )
+    elements = elements_of(tensors[0].dtype, tensors[0].device)
+    traits = TorchTraits(physical.requires_grad, contiguous=False)
+    spec = spec_of(shape, elements, lead=1, padding=Padding.ZEROS, traits=traits)
     return Variable(spec, physical, rows)
 
 
 def shape_for(
     trace: TorchTrace, shapes: Sequence[Sequence[int]], rows: Rows, candidates: Sequence[Dim]
 ) -> list[Dim]:
-    """Formulas for these samples' shapes. An empty axis is the constant 0, as rules expect."""
-    table = trace.table
-    return [
-        table.formula_for(list(lengths), rows, candidates) if any(lengths) else 0 for lengths in zip(*shapes)
-    ]
+    """A symbolic shape for these samples' shapes. It reuses the formulas in `candidates` where they fit."""
+    shape: list[Dim] = []
+    for lengths in zip(*shapes):
+        if any(lengths):
+            shape.append(trace.table.formula_for(list(lengths), rows, candidates))
+        else:
+            # Rules expect an empty axis to be the constant 0.
+            shape.append(0)
+    return shape

@@ -1,6 +1,7 @@
-"""Hearing of the modules that a model calls, through PyTorch's hooks for all modules.
+"""Following the modules that a model calls, through PyTorch's global module hooks. The model itself is not touched.
 
-They are set only while some thread is inside `exact`, and do nothing in any other thread. The model is not touched.
+The hooks are set only while some thread is inside `exact`, and do nothing in any other thread. For as long,
+`torch.compile` is told to run eagerly, and PyTorch has that setting only for the whole process.
 """
 
 import os
@@ -10,9 +11,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from anybatch._core import Tree
 from anybatch.torch._exact._internals import forget_global_hook
 from anybatch.torch._exact._submodules._listener import ModuleListener
 
@@ -24,24 +26,25 @@ class _Listeners(threading.local):
 _listeners = _Listeners()
 _lock = threading.Lock()
 _hooks = ExitStack()
-_calls = 0
+_active_calls = 0
 
 
 @contextmanager
 def listening(listener: ModuleListener) -> Iterator[None]:
-    global _calls
+    """Tell the listener of every module that this thread calls in the block."""
+    global _active_calls
     with _lock:
-        if not _calls:
+        if not _active_calls:
             _install()
-        _calls += 1
+        _active_calls += 1
     outer, _listeners.current = _listeners.current, listener
     try:
         yield
     finally:
         _listeners.current = outer
         with _lock:
-            _calls -= 1
-            if not _calls:
+            _active_calls -= 1
+            if not _active_calls:
                 _hooks.close()
 
 
@@ -51,29 +54,34 @@ def _install() -> None:
     _hooks.enter_context(modules.register_module_forward_pre_hook(_enter))
     handle = _hooks.enter_context(modules.register_module_forward_hook(_leave, with_kwargs=True))
     _hooks.callback(forget_global_hook, handle.id)
-    _hooks.enter_context(modules.register_module_buffer_registration_hook(_store))
+    _hooks.enter_context(modules.register_module_buffer_registration_hook(_store_buffer))
 
 
-def _enter(module: nn.Module, args: Any) -> None:
+def _enter(module: nn.Module, args: tuple[Tree, ...]) -> None:
     if _listeners.current is not None:
         _listeners.current.enter(module, args)
 
 
-def _leave(module: nn.Module, *call: Any) -> Any:
-    # Another thread may get here just as the hook is removed, and then without the keywords.
-    return None if _listeners.current is None else _listeners.current.leave(module, *call)
+def _leave(module: nn.Module, *call: Tree) -> Tree:
+    # Another thread may get here just as the hook is removed, and PyTorch then passes no keywords.
+    if _listeners.current is None:
+        return None
+    return _listeners.current.leave(module, *call)
 
 
-def _store(module: nn.Module, name: str, value: Any) -> Any:
-    return None if _listeners.current is None else _listeners.current.keep_buffer(value)
+def _store_buffer(module: nn.Module, name: str, value: Tensor | None) -> Any:
+    """The tensor to store in place of `value`, or None. PyTorch uses this result, although its annotation has none."""
+    if _listeners.current is None:
+        return None
+    return _listeners.current.keep_buffer(value)
 
 
 def _after_fork() -> None:
     """The threads that were inside `exact` do not exist in the child."""
-    global _lock, _calls
+    global _lock, _active_calls
     _lock = threading.Lock()
     if _listeners.current is None:
-        _calls = 0
+        _active_calls = 0
         _hooks.close()
 
 

@@ -1,4 +1,4 @@
-"""x"""
+"""How a run of the model ends early, and how fallbacks are reported."""
 
 import traceback
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from anybatch.torch._exact._internals import is_batch_norm
 
 
 def clear_frames(error: BaseException | None) -> None:
-    """An error holds the locals of every frame that it left, and their stand-ins would count as kept."""
+    """Drop the locals that an error's traceback holds. Stand-ins among them would look retained by the model."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__context__
@@ -21,20 +21,20 @@ class NeedsPlainCalls(Exception):
 
 
 class RestartModel(Exception):
-    """A submodule that ran again for some samples left state behind, so its caller cannot go on for all."""
+    """A submodule that ran again for some samples has left state behind, so the model must start over."""
 
     def __str__(self) -> str:
         return "takes different paths in a submodule that keeps state"
 
 
 class FallbackNote(NamedTuple):
-    """What fell back, and why."""
+    """One thing that did not run on the whole batch, and why."""
 
     modules: tuple[nn.Module, ...]
-    """Those that were running, from the outermost."""
+    """The modules that were running, from the outermost."""
     reason: str
     operation: str | None = None
-    """The function, if only that ran per sample."""
+    """The name of the function, if only that function ran for each sample."""
 
 
 def has_training_batch_norm(module: nn.Module) -> bool:
@@ -42,7 +42,7 @@ def has_training_batch_norm(module: nn.Module) -> bool:
 
 
 def batch_norm_error(reason: str, place: str = "the model") -> BatchError:
-    """The refusal of a call in which BatchNorm would see only some of the batch."""
+    """The error for a call in which BatchNorm would see only some of the batch."""
     return BatchError(
         f"BatchNorm in training needs the whole batch, but {place} {reason}.\n"
         "Move that code into a submodule that holds no BatchNorm, or freeze the statistics:\n"
