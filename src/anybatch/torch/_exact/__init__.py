@@ -58,11 +58,15 @@ from anybatch.torch._exact._module import (
 )
 from anybatch.torch._exact._nested import (
     IMMUTABLE_TYPES,
+    MODEL_WALKER,
+    Arguments,
+    children_of,
     close_objects,
     flatten,
     leaves_with_paths,
     map_nested,
     open_objects,
+    tensor_leaves,
     tensors_in,
     with_leaves,
 )
@@ -71,7 +75,10 @@ from anybatch.torch._exact._rates import rates_of
 
 __all__ = [
     "IMMUTABLE_TYPES",
+    "MODEL_WALKER",
+    "Arguments",
     "Exact",
+    "children_of",
     "close_objects",
     "estimate_of",
     "exact",
@@ -86,6 +93,7 @@ __all__ = [
     "per_sample_with_axes",
     "rates_of",
     "register_rule",
+    "tensor_leaves",
     "tensors_in",
     "with_leaves",
 ]

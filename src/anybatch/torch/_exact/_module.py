@@ -192,8 +192,8 @@ class Exact(nn.Module):
     def forward(self, *args: Tree, **kwargs: Tree) -> Tree:
         """The model's usual output for the batch, with zeros in the padding.
 
-        It takes the model's arguments, and the sizes either last or as the keyword `sizes`. A tensor without a batch axis,
-        such as a loss, gains one in front. With `with_sizes=True` the result is `(outputs, sizes)`.
+        It takes the model's arguments, and the sizes either last or as the keyword `sizes`. A tensor without a batch
+        axis, such as a loss, gains one in front. With `with_sizes=True` the result is `(outputs, sizes)`.
         """
         if self._inner is not None:
             return self._call_through_ddp(self._inner, args, kwargs)

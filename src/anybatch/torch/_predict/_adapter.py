@@ -1,7 +1,7 @@
-"""Any model: alone as a batch of one, or padded and through `exact`."""
+"""Calling a model for `predict`: on one sample as a batch of one, or on a padded batch through `exact`."""
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from anybatch._collate import Pad
-from anybatch._core import Array, BatchError, BatchWarning, Path, children, owner_of
+from anybatch._core import Array, BatchError, BatchWarning, Path, Tree, owner_of
 from anybatch._exact import Estimate, prediction
 from anybatch._loader import Collate
 from anybatch.torch._exact import (
     IMMUTABLE_TYPES,
+    Arguments,
     Exact,
+    children_of,
     close_objects,
     estimate_of,
     exact,
@@ -31,16 +33,19 @@ from anybatch.torch._exact import (
     with_leaves,
 )
 from anybatch.torch._out_of_memory import is_out_of_memory
-from anybatch.torch._predict._arguments import ArgumentReader, Arguments, as_tensors
+from anybatch.torch._predict._arguments import ArgumentReader, as_tensors
 from anybatch.torch._predict._axes import Axes, shapes_in, without_batch_axes
 from anybatch.torch._predict._items import Item, Kind
 from anybatch.torch._predict._subclasses import as_given_to_model, find_subclass, move_tensor
 
 
-def device_of(model: Any) -> torch.device | None:
+def device_of(model: Callable[..., Tree]) -> torch.device | None:
+    """The device of a model's first parameter or buffer, or None if it has neither."""
     owner = owner_of(model)
-    tensors = chain(owner.parameters(), owner.buffers()) if isinstance(owner, nn.Module) else ()
-    return next((tensor.device for tensor in tensors), None)
+    if isinstance(owner, nn.Module):
+        for tensor in chain(owner.parameters(), owner.buffers()):
+            return tensor.device
+    return None
 
 
 def pad_batch(tensors: Sequence[Tensor], device: torch.device | None) -> tuple[Tensor, Array]:
@@ -54,13 +59,19 @@ def pad_batch(tensors: Sequence[Tensor], device: torch.device | None) -> tuple[T
 class ModelAdapter:
     """Runs samples alone or together, with the same results."""
 
-    def __init__(self, model: Any, device: torch.device | None, keep_batch_axis: bool) -> None:
-        self.model: Any = model_of(model) if isinstance(model, Exact) else model
+    def __init__(
+        self, model: Callable[..., Tree], device: torch.device | None, keep_batch_axis: bool
+    ) -> None:
+        self.model: Any = model
+        self._wrapper: Exact | None = None
+        if isinstance(model, Exact):
+            self.model = model_of(model)
+            self._wrapper = model
         self.device = device
         self.reader = ArgumentReader(self.model)
         self._keep_batch_axis = keep_batch_axis
-        self._given_wrapper = model if isinstance(model, Exact) else None
-        self._wrappers: dict[Hashable, Exact] = {}
+        self._adapted_wrappers: dict[Hashable, Exact] = {}
+        """The wrappers around an `_ArgumentAdapter`, by the keys of the fields that get no batch axis."""
         self._last_wrapper: Exact | None = None
         self._axes = prediction.KnownAxes()
         self._estimate: Estimate | None = None
@@ -72,7 +83,7 @@ class ModelAdapter:
 
     @property
     def is_strict(self) -> bool:
-        return self._given_wrapper is not None and is_strict(self._given_wrapper)
+        return self._wrapper is not None and is_strict(self._wrapper)
 
     def fallbacks(self) -> tuple[str, ...]:
         """What `exact` ran one sample at a time in the last batch."""
@@ -80,7 +91,7 @@ class ModelAdapter:
             return ()
         return tuple(self._last_wrapper.fallbacks)
 
-    def prepare(self, position: int, sample: Any) -> Item:
+    def prepare(self, position: int, sample: Tree) -> Item:
         if type(sample) is Tensor:
             kind = Kind((sample.ndim, sample.dtype, sample.device))
             return Item(position, sample, sample, [sample], [tuple(sample.shape)], kind)
@@ -99,23 +110,23 @@ class ModelAdapter:
         kind = Kind(tuple(signature), tuple(constants), find_subclass(tensors), as_given)
         return Item(position, sample, value, tensors, shapes, kind)
 
-    def call(self, item: Item) -> Any:
+    def call(self, item: Item) -> Tree:
         """A plain call of the model on a batch of one."""
         # Copies, since a model may write to its input.
         tensors = [move_tensor(tensor[None], self.device, copy=True) for tensor in item.tensors]
         return self._call_model(_with_tensors(item, tensors), item.kind.as_given)
 
-    def track(self, item: Item) -> tuple[Any, Axes] | None:
+    def track(self, item: Item) -> tuple[Tree, Axes] | None:
         """The output and axes that `exact` gives for the first sample of a kind. None for any other sample."""
         if self._keep_batch_axis or item.kind.subclass is not None or self._axes.has_seen(item.kind):
             return None
-        tracked = self._track(item)
+        tracked = self._run_tracked(item)
         # That run had copies of these, and the model may be meant to update the sample's own.
         if any(map(_holds_tensors, flatten(item.value))):
             return None
         return tracked
 
-    def unbatch(self, item: Item, output: Any, axes: Axes | None) -> Any:
+    def unbatch(self, item: Item, output: Tree, axes: Axes | None) -> Tree:
         """A sample's result, from its output as a batch of one. Axes that are not given are found."""
         if self._keep_batch_axis:
             return output
@@ -127,7 +138,7 @@ class ModelAdapter:
             axes = self._search_axes(item, output)
         return without_batch_axes(output, axes)
 
-    def run_batch(self, items: Sequence[Item]) -> list[tuple[Any, Axes | None]]:
+    def run_batch(self, items: Sequence[Item]) -> list[tuple[Tree, Axes | None]]:
         """Each sample's output as a batch of one, and its axes if `exact` knows them."""
         kind = items[0].kind
         if not self._keep_batch_axis and not self._axes.is_measured(kind):
@@ -135,7 +146,7 @@ class ModelAdapter:
                 fast, args, kwargs = self._exact_call(items)
                 outputs, axes = per_sample_with_axes(fast, *args, **kwargs)
             except BatchError:
-                pass  # If anything but an axis is at fault, the call below raises it again.
+                pass  # If the cause is not an axis, the call below raises it again.
             else:
                 self._estimate = estimate_of(fast)
                 self._axes.add_tracked(kind, shapes_in(outputs[0]), axes[0])
@@ -145,7 +156,7 @@ class ModelAdapter:
         self._estimate = estimate_of(fast)
         return [(output, None) for output in outputs]
 
-    def _track(self, item: Item) -> tuple[Any, Axes] | None:
+    def _run_tracked(self, item: Item) -> tuple[Tree, Axes] | None:
         """Run one sample through `exact`, with plain tensors. None if that fails."""
         tensors = [tensor.as_subclass(Tensor) for tensor in item.tensors]
         plain = item._replace(value=map_nested(_copy_of_object, item.value), tensors=tensors)
@@ -156,15 +167,16 @@ class ModelAdapter:
                 fast, args, kwargs = self._exact_call([plain])
                 outputs, axes = per_sample_with_axes(fast, *args, **kwargs)
         except Exception:
-            # If the sample is at fault, the plain call raises the model's own error.
+            # If the sample is the cause, the plain call raises the model's own error.
             return None
         self._estimate = estimate_of(fast)
         self._axes.add_tracked(item.kind, shapes_in(outputs[0]), axes[0])
         return outputs[0], axes[0]
 
-    def _search_axes(self, item: Item, output: Any) -> Axes:
+    def _search_axes(self, item: Item, output: Tree) -> Axes:
+        """The batch axes of a plain call's output: from `exact`, or else from a run on two copies of the sample."""
         if not self._axes.is_measured(item.kind):
-            tracked = self._track(item)
+            tracked = self._run_tracked(item)
             if tracked is not None and prediction.have_same_form(shapes_in(tracked[0]), shapes_in(output)):
                 return tracked[1]
         copies = [move_tensor(tensor[None][[0, 0]], self.device, copy=False) for tensor in item.tensors]
@@ -178,7 +190,7 @@ class ModelAdapter:
             raise prediction.unknown_axis(item, (), seen) from error
         return self._axes.add_measured(item, shapes_in(output), shapes_in(doubled))
 
-    def _call_model(self, value: Any, as_given: tuple[Hashable, ...]) -> Any:
+    def _call_model(self, value: Tree, as_given: tuple[Hashable, ...]) -> Tree:
         if as_given:
             value = dict(value)
             for key in as_given:
@@ -186,7 +198,7 @@ class ModelAdapter:
         args, kwargs = self.reader.arguments(value)
         return self.model(*args, **kwargs)
 
-    def _exact_call(self, items: Sequence[Item]) -> tuple[Exact, tuple[Any, ...], dict[str, Any]]:
+    def _exact_call(self, items: Sequence[Item]) -> tuple[Exact, tuple[Tree, ...], dict[str, Tree]]:
         """The wrapper for a batch, and its arguments, with the sizes among them."""
         batches = []
         tables = {}
@@ -201,16 +213,14 @@ class ModelAdapter:
         # `exact` gives every tensor a batch axis, and keeps the keyword `sizes` for itself.
         if as_given or "sizes" in kwargs:
             args, kwargs = (value,), {}
-            if as_given not in self._wrappers:
-                self._wrappers[as_given] = exact(_ArgumentAdapter(self, as_given))
-            self._last_wrapper = self._wrappers[as_given]
+            if as_given not in self._adapted_wrappers:
+                self._adapted_wrappers[as_given] = exact(_ArgumentAdapter(self, as_given))
+            self._last_wrapper = self._adapted_wrappers[as_given]
         else:
-            if None not in self._wrappers:
-                self._wrappers[None] = (
-                    exact_with_known_axes(self.model) if self._given_wrapper is None else self._given_wrapper
-                )
-            self._last_wrapper = self._wrappers[None]
-        return self._last_wrapper, args, {**kwargs, "sizes": _sizes((args, kwargs), tables)}
+            if self._wrapper is None:
+                self._wrapper = exact_with_known_axes(self.model)
+            self._last_wrapper = self._wrapper
+        return self._last_wrapper, args, {**kwargs, "sizes": _sizes_by_path((args, kwargs), tables)}
 
 
 class _ArgumentAdapter(nn.Module):
@@ -223,17 +233,17 @@ class _ArgumentAdapter(nn.Module):
         self._call_model = adapter._call_model
         self._as_given = as_given
 
-    def forward(self, value: Any) -> Any:
+    def forward(self, value: Tree) -> Tree:
         return self._call_model(value, self._as_given)
 
 
-def _holds_tensors(leaf: Any) -> bool:
+def _holds_tensors(leaf: object) -> bool:
     if isinstance(leaf, Tensor):
         return False
     return bool(tensors_in(leaf))
 
 
-def _copy_of_object(leaf: Any) -> Any:
+def _copy_of_object(leaf: object) -> object:
     """A copy of an object such as a cache, so that a run which only looks for axes does not advance it."""
     if not _holds_tensors(leaf):
         return leaf
@@ -242,39 +252,34 @@ def _copy_of_object(leaf: Any) -> Any:
     return close_objects(with_leaves(opened, leaves))
 
 
-def _only_row(leaf: Any) -> Any:
+def _only_row(leaf: object) -> object:
     if isinstance(leaf, Tensor):
         return leaf[0]
     return leaf
 
 
-def _with_tensors(item: Item, tensors: Sequence[Tensor]) -> Any:
+def _with_tensors(item: Item, tensors: Sequence[Tensor]) -> Tree:
     """The item's value with other tensors."""
     if isinstance(item.value, Tensor):
         return tensors[0]
-    supply = iter(tensors)
-    leaves = [next(supply) if isinstance(leaf, Tensor) else leaf for _, leaf in leaves_with_paths(item.value)]
-    return with_leaves(item.value, leaves)
+    remaining = iter(tensors)
+    return map_nested(lambda leaf: next(remaining) if isinstance(leaf, Tensor) else leaf, item.value)
 
 
-def _sizes(arguments: Arguments, tables: Mapping[int, Array]) -> dict[Path, Any]:
-    """The sizes by path. No list has an entry for each sample, even if it is as long as the batch."""
+def _sizes_by_path(arguments: Arguments, tables: Mapping[int, Array]) -> dict[Path, Array | str]:
+    """The `sizes` for `exact`. No list has an entry for each sample, even if it is as long as the batch."""
     args, kwargs = arguments
-    root: Any = kwargs or args
-    if len(args) == 1:
-        root = args[0]
-    sizes: dict[Path, Any] = dict.fromkeys(_paths_of_lists(root, ()), "shared")
+    root: Tree = args[0] if len(args) == 1 else kwargs or args
+    sizes: dict[Path, Array | str] = dict.fromkeys(_paths_of_lists(root, ()), "shared")
     for path, leaf in leaves_with_paths(root):
         if isinstance(leaf, Tensor) and leaf.ndim > 1:
             sizes[path] = tables[id(leaf)]
     return sizes
 
 
-def _paths_of_lists(node: Any, path: Path) -> Iterator[Path]:
+def _paths_of_lists(node: Tree, path: Path) -> Iterator[Path]:
+    """The paths of containers, which a walk over the leaves does not give. Empty lists count too."""
     if type(node) is list:
         yield path
-        entries: Mapping[Any, Any] = dict(enumerate(node))
-    else:
-        entries = children(node) or {}
-    for key, entry in entries.items():
-        yield from _paths_of_lists(entry, (*path, key))
+    for key, item in (children_of(node) or {}).items():
+        yield from _paths_of_lists(item, (*path, key))

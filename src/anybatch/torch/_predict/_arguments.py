@@ -4,17 +4,14 @@ import inspect
 import sys
 from collections.abc import Callable, Hashable
 from inspect import Parameter
-from typing import Any
 
 from torch import Tensor, nn
 
-from anybatch._core import forward_of, map_leaves, signature_of, uncompiled
+from anybatch._core import Tree, forward_of, map_leaves, signature_of, uncompiled
 from anybatch._exact import prediction
-from anybatch.torch._exact import map_nested, tensors_in
+from anybatch.torch._exact import MODEL_WALKER, tensors_in
 from anybatch.torch._predict._items import as_tensor
 from anybatch.torch._predict._tokenized import is_tokenized, without_batch_axis
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _PEFT_KEYWORDS = ("adapter_names", "alora_offsets")
 
@@ -22,11 +19,13 @@ _PEFT_KEYWORDS = ("adapter_names", "alora_offsets")
 class ArgumentReader(prediction.SignatureReader):
     """Reads samples for one model."""
 
-    def __init__(self, model: Any) -> None:
+    walker = MODEL_WALKER
+
+    def __init__(self, model: Callable[..., Tree]) -> None:
         super().__init__(model)
         self._forwarded = _forwarded_parameters(uncompiled(model))
 
-    def read(self, position: int, sample: Any) -> tuple[Any, tuple[Hashable, ...]]:
+    def read(self, position: int, sample: Tree) -> tuple[Tree, tuple[Hashable, ...]]:
         """The model's part of a sample with its options boxed, and the keys of fields that get no batch axis."""
         as_given: list[Hashable] = []
         if is_tokenized(sample):
@@ -34,14 +33,11 @@ class ArgumentReader(prediction.SignatureReader):
         sample = self.taken(sample)
         return sample, tuple(key for key in as_given if key in sample)
 
-    def _map_leaves(self, function: Callable[[Any], Any], node: Any) -> Any:
-        return map_nested(function, node)
-
     def _parameter(self, key: str) -> Parameter | None:
         # An adapter's own signature has no annotations, but the model inside it has.
         return (self._forwarded or {}).get(key) or super()._parameter(key)
 
-    def _takes_other_keyword(self, key: str, value: Any) -> bool:
+    def _takes_other_keyword(self, key: str, value: Tree) -> bool:
         if self._forwarded is None or key in self._forwarded:
             return True
         # Transformers hands other keywords down to layers that may use them. Flags and arrays are of that
@@ -51,12 +47,12 @@ class ArgumentReader(prediction.SignatureReader):
         return type(value) not in (int, float) and isinstance(as_tensor(value), Tensor)
 
 
-def as_tensors(value: Any) -> Any:
+def as_tensors(value: Tree) -> Tree:
     """A sample with tensors for its arrays, numbers and lists of numbers."""
     return map_leaves(lambda _, leaf: as_tensor(leaf), value)
 
 
-def _forwarded_parameters(model: Any) -> dict[str, Parameter | None] | None:
+def _forwarded_parameters(model: object) -> dict[str, Parameter | None] | None:
     """The keywords that a model of Transformers or PEFT has a use for. None for a model of anyone else's."""
     if not isinstance(model, nn.Module) or not _is_from_transformers(model):
         return None

@@ -1,10 +1,8 @@
 """The batch axes of the tensors in a result."""
 
-from typing import Any
-
 from torch import Tensor
 
-from anybatch._core import Path
+from anybatch._core import Path, Tree
 from anybatch._exact import prediction
 from anybatch.torch._exact import leaves_with_paths, with_leaves
 from anybatch.torch._predict._subclasses import find_subclass
@@ -12,12 +10,12 @@ from anybatch.torch._predict._subclasses import find_subclass
 Axes = prediction.Axes
 
 
-def shapes_in(output: Any) -> dict[Path, tuple[int, ...]]:
+def shapes_in(output: Tree) -> dict[Path, tuple[int, ...]]:
     return {path: tuple(leaf.shape) for path, leaf in leaves_with_paths(output) if isinstance(leaf, Tensor)}
 
 
-def without_batch_axes(output: Any, axes: Axes) -> Any:
-    """Objects such as a cache are not entered. Their tensors keep the axis, so that the model can take them back."""
+def without_batch_axes(output: Tree, axes: Axes) -> Tree:
+    """One sample's output without its batch axes. Objects such as a cache keep them, to go back into the model."""
     leaves = []
     for path, leaf in leaves_with_paths(output):
         axis = axes.get(path)
@@ -29,5 +27,7 @@ def without_batch_axes(output: Any, axes: Axes) -> Any:
             # A subclass may tell indexing from squeezing: MONAI then takes a sample's metadata from a batch's.
             leaves.append(leaf[0])
         else:
-            leaves.append(leaf[(slice(None),) * axis + (0,)])
+            earlier_axes = (slice(None),) * axis
+            index: tuple[slice | int, ...] = (*earlier_axes, 0)
+            leaves.append(leaf[index])
     return with_leaves(output, leaves)

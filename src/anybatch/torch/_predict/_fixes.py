@@ -1,9 +1,10 @@
-"""Errors about a sample that the model cannot take, and what to pass as `inputs` to mend them."""
+"""Errors about a sample that the model cannot take, with advice on what to pass as `inputs`."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch._exact import prediction
 from anybatch.torch._exact import leaves_with_paths
 from anybatch.torch._predict._items import Item
@@ -20,10 +21,8 @@ def _advice(item: Item, as_keywords: bool) -> str:
     if isinstance(item.value, Tensor) or is_tokenized(item.sample):
         return ""
     if isinstance(item.value, Mapping) and (as_keywords or "input_ids" in item.value):
-        shapes = {key: value.shape for key, value in item.value.items() if isinstance(value, Tensor)}
-        keys = [key for key, shape in shapes.items() if shape[:1] == (1,)]
-        matrices = [key for key, shape in shapes.items() if len(shape) > 1]
-        if matrices and set(matrices) <= set(keys):
+        keys = _keys_with_batch_axis(item.value)
+        if keys:
             rows = ", ".join(f"{key!r}: sample[{key!r}][0]" for key in keys)
             return (
                 "\nThe arrays of a dict get a batch axis. If these have one already, take it out:\n"
@@ -31,3 +30,12 @@ def _advice(item: Item, as_keywords: bool) -> str:
             )
     paths = [path for path, leaf in leaves_with_paths(item.value) if isinstance(leaf, Tensor)]
     return prediction.inputs_advice(item, paths)
+
+
+def _keys_with_batch_axis(fields: Mapping[Hashable, Tree]) -> list[Hashable]:
+    """The fields with a first axis of length 1, if the dict looks like a batch of one. Otherwise none."""
+    tensors = {key: value for key, value in fields.items() if isinstance(value, Tensor)}
+    matrices = [tensor for tensor in tensors.values() if tensor.ndim > 1]
+    if not matrices or any(len(matrix) != 1 for matrix in matrices):
+        return []
+    return [key for key, tensor in tensors.items() if tensor.shape[:1] == (1,)]

@@ -1,13 +1,11 @@
 """The tensors of a sample."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from anybatch._backends import backend_of, get_backend
-from anybatch._core import is_number
+from anybatch._core import Tree, is_number
 from anybatch._exact import prediction
 from anybatch.torch._exact import tensors_in
 
@@ -15,11 +13,12 @@ Item = prediction.Item
 Kind = prediction.Kind
 
 
-def as_tensor(value: Any) -> Any:
+def as_tensor(value: Tree) -> Tree:
     """An array, a number or a list of numbers as a tensor. Anything else stays as it is."""
     if isinstance(value, Tensor):
         return value
-    if backend := backend_of(value):
+    backend = backend_of(value)
+    if backend is not None:
         array = np.array(backend.to_numpy(value))
         if array.dtype.kind in "OSU":
             return value
@@ -29,7 +28,7 @@ def as_tensor(value: Any) -> Any:
     return value
 
 
-def count_bytes(values: Any) -> int:
-    """Of the dense tensors among them."""
+def count_bytes(values: Tree) -> int:
+    """The bytes of the dense tensors among these values."""
     dense = [x for x in tensors_in(values) if x.layout is torch.strided]
     return sum(x.numel() * x.element_size() for x in dense)

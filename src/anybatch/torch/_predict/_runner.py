@@ -1,14 +1,13 @@
-"""Running one window of samples in PyTorch, where a cost model says whether a batch is faster than the loop."""
+"""Running one buffer of samples in PyTorch, where a cost model says whether a batch is faster than plain calls."""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from anybatch._core import BatchWarning, evaluating
+from anybatch._core import BatchWarning, Tree, evaluating
 from anybatch._exact import prediction
 from anybatch.torch._exact import close_objects, map_nested, open_objects, rates_of
 from anybatch.torch._out_of_memory import is_out_of_memory
@@ -20,7 +19,7 @@ from anybatch.torch._predict._subclasses import move_tensor
 
 
 class TorchRunner(prediction.WindowRunner):
-    """What is learned about speed in one window serves the next."""
+    """With `chooses`, a forecast decides for each planned batch. It carries over from one buffer to the next."""
 
     def __init__(
         self, adapter: ModelAdapter, batch_size: int, budget: float | None, *, chooses: bool
@@ -31,7 +30,7 @@ class TorchRunner(prediction.WindowRunner):
         self._forecast = BatchForecast(rates_of(adapter.device or torch.device("cpu")))
         self._warned_of: set[type] = set()
 
-    def prepare(self, position: int, sample: Any) -> Item:
+    def prepare(self, position: int, sample: Tree) -> Item:
         return self._adapter.prepare(position, sample)
 
     @contextmanager
@@ -39,7 +38,7 @@ class TorchRunner(prediction.WindowRunner):
         with evaluating(self._adapter.model), torch.no_grad():
             yield
 
-    def count_bytes(self, values: Any) -> int:
+    def count_bytes(self, values: Tree) -> int:
         return count_bytes(values)
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -50,7 +49,7 @@ class TorchRunner(prediction.WindowRunner):
             return self._forecast.width(batch)
         return len(batch)
 
-    def _has_run(self, items: list[Item], results: list[Any]) -> None:
+    def _has_run(self, items: list[Item], results: list[Tree]) -> None:
         estimate = self._adapter.take_estimate()
         if estimate is not None:
             self._forecast.update(items, estimate, count_bytes(results), fell_back=bool(self._fallbacks()))
@@ -61,7 +60,7 @@ class TorchRunner(prediction.WindowRunner):
     def _alone(self, item: Item) -> prediction.Output:
         return self._adapter.track(item) or (self._call(item), None)
 
-    def _call(self, item: Item) -> Any:
+    def _call(self, item: Item) -> Tree:
         try:
             return self._adapter.call(item)
         except Exception as error:
@@ -77,7 +76,7 @@ class TorchRunner(prediction.WindowRunner):
             warnings.simplefilter("ignore", BatchWarning)
             return self._adapter.run_batch(items)
 
-    def _result(self, item: Item, output: prediction.Output, *, was_batched: bool) -> Any:
+    def _result(self, item: Item, output: prediction.Output, *, was_batched: bool) -> Tree:
         return _on_sample_device(self._adapter.unbatch(item, *output), item, copy=was_batched)
 
     def _warnings(self, window: list[Item]) -> Iterator[str]:
@@ -98,11 +97,11 @@ class TorchRunner(prediction.WindowRunner):
             )
 
 
-def _on_sample_device(result: Any, item: Item, *, copy: bool) -> Any:
+def _on_sample_device(result: Tree, item: Item, *, copy: bool) -> Tree:
     """The result on its sample's device. A copy keeps it from holding on to the whole batch."""
     device = item.tensors[0].device
 
-    def moved(leaf: Any) -> Any:
+    def moved(leaf: object) -> object:
         if isinstance(leaf, Tensor):
             return move_tensor(leaf, device, copy=copy)
         return leaf

@@ -6,11 +6,10 @@ would have done. Such samples run one at a time. torchvision's `tv_tensors` turn
 operation, which is adding the batch axis, so they are batched like any other tensor.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
+from anybatch._core import Tree
 from anybatch.torch._exact import flatten
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
@@ -24,7 +23,7 @@ def as_given_to_model(tensor: Tensor) -> Tensor:
     return batch_of_one[0] if type(batch_of_one) is Tensor else tensor
 
 
-def find_subclass(value: Any) -> type | None:
+def find_subclass(value: Tree) -> type | None:
     """The type of the first tensor in a nest that is not a plain one."""
     for leaf in flatten(value):
         if isinstance(leaf, Tensor) and type(leaf) not in _PLAIN_TYPES:
@@ -33,7 +32,7 @@ def find_subclass(value: Any) -> type | None:
 
 
 def move_tensor(tensor: Tensor, device: torch.device | None, *, copy: bool) -> Tensor:
-    """`tensor.to`, which the model alone would not call, so it must not cost a subclass its attributes."""
+    """`tensor.to(device)` that keeps a subclass's type and attributes, as the model would have got them."""
     if not copy and tensor.device == device:
         return tensor
     moved = tensor.to(device, copy=copy)

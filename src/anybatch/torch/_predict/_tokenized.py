@@ -7,14 +7,13 @@ sounds in batches only.
 
 import sys
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._core import BatchError, is_number
-from anybatch.torch._exact import flatten
+from anybatch._core import BatchError, Tree, is_number
+from anybatch.torch._exact import tensor_leaves
 from anybatch.torch._predict._items import as_tensor
 
 _TYPES = {
@@ -31,7 +30,9 @@ def is_tokenized(sample: object) -> bool:
     return False
 
 
-def without_batch_axis(position: int, sample: Mapping[Any, Any]) -> tuple[dict[Any, Any], list[Hashable]]:
+def without_batch_axis(
+    position: int, sample: Mapping[Hashable, Tree]
+) -> tuple[dict[Hashable, Tree], list[Hashable]]:
     """The fields as those of any other sample, and the keys of those that the model must get as they are.
 
     The second kind has no row for the sample: the patches of an image, say, or the several images of one prompt.
@@ -50,12 +51,12 @@ def without_batch_axis(position: int, sample: Mapping[Any, Any]) -> tuple[dict[A
         return fields, []
 
     if len(fields[main]) != 1:
-        raise _several_rows(position, sample, main, fields[main])
+        raise _several_rows_error(position, sample, main, fields[main])
     as_given = []
     for key, value in fields.items():
         if key in arrays and len(value) == 1:
             fields[key] = value[0]
-        elif key in arrays or (isinstance(value, list) and any(map(torch.is_tensor, flatten(value)))):
+        elif key in arrays or (isinstance(value, list) and tensor_leaves(value)):
             as_given.append(key)
     return fields, as_given
 
@@ -66,7 +67,7 @@ def _is_list_of_arrays(value: object) -> bool:
     return all(isinstance(entry, (np.ndarray, Tensor)) for entry in value)
 
 
-def _stacked(value: Any) -> Any:
+def _stacked(value: Tree) -> Tree:
     """An array, or nested lists of numbers or arrays, as one tensor. Anything else stays as it is."""
     if is_number(value):
         return value
@@ -82,7 +83,9 @@ def _stacked(value: Any) -> Any:
     return value
 
 
-def _several_rows(position: int, sample: Mapping[Any, Any], key: Hashable, rows: Tensor) -> BatchError:
+def _several_rows_error(
+    position: int, sample: Mapping[Hashable, Tree], key: Hashable, rows: Tensor
+) -> BatchError:
     return BatchError(
         f"Sample {position} is a {type(sample).__name__} whose {key!r} has shape {tuple(rows.shape)}, which "
         f"is a batch of {len(rows)}. Call the tokenizer or processor once for each sample.\n"

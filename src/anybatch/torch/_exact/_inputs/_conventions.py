@@ -1,13 +1,12 @@
 """How `exact` reads the tensors and containers among a PyTorch model's arguments."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._core import Array, BatchError
+from anybatch._core import Array, BatchError, Children, Tree
 from anybatch._exact import arguments
 from anybatch.torch._exact._internals import is_transforming
 from anybatch.torch._exact._nested import children_of
@@ -27,7 +26,7 @@ class TorchConventions(arguments.Conventions):
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
 
-    def inside(self, node: object) -> Mapping[Hashable, Any] | None:
+    def children(self, node: Tree) -> Children | None:
         return children_of(node)
 
     def read_table(self, tensor: Tensor) -> Array:

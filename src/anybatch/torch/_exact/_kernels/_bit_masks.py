@@ -5,7 +5,7 @@ pass. A product with the mask would be as fast, but would keep NaN. So the float
 with all ones or all zeros keeps or clears each.
 """
 
-from typing import Any
+from collections.abc import Hashable
 
 import numpy as np
 import torch
@@ -42,7 +42,7 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
-def bits_for(x: Tensor, real: Array, cache: dict[Any, Any]) -> Tensor:
+def bits_for(x: Tensor, real: Array, cache: dict[Hashable, Tensor]) -> Tensor:
     """All ones where `real` is true. `cache` keeps it for the next tensor of this layout."""
     # A short last axis would make a short inner loop, unless the mask spans the axes before it too.
     spans = x.shape[2:] if x.ndim > 3 and real.shape[-1] > 1 else real.shape[2:]
@@ -50,12 +50,11 @@ def bits_for(x: Tensor, real: Array, cache: dict[Any, Any]) -> Tensor:
     if key not in cache:
         bits = np.empty((*real.shape[:2], *spans), f"int{8 * x.itemsize}")
         cache[key] = torch.from_numpy(np.negative(real, out=bits, dtype=bits.dtype))
-    found: Tensor = cache[key]
-    return found
+    return cache[key]
 
 
 def filled(x: Tensor, bits: Tensor, value: float, *, in_place: bool) -> Tensor:
-    """Not for autograd."""
+    """`x` with `value` wherever `bits` is zero. Autograd does not see this."""
     result = x if in_place else torch.empty_like(x)
     integers = result.view(bits.dtype)
     torch.bitwise_and(x.view(bits.dtype), bits, out=integers)

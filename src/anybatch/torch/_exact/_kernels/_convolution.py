@@ -1,12 +1,12 @@
 """Convolutions of a padded batch, with shared weights or with each sample's own."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch.torch._exact._kernels._padding import column, folded, positions, take
 from anybatch.torch._exact._kernels._registry import kernel
 
@@ -15,7 +15,7 @@ _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transp
 
 
 @kernel
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, options: dict[str, Any]) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int, options: dict[str, Tree]) -> Tensor:
     """A convolution, which is a transposed one if the options include `output_padding`."""
     functions = _TRANSPOSED if "output_padding" in options else _PLAIN
     function = functions[weight.ndim - 3]
@@ -32,7 +32,7 @@ def convolve_positions(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 @kernel
 def convolve_each(
-    x: Tensor, weights: Tensor, biases: Tensor | None, groups: int, options: dict[str, Any]
+    x: Tensor, weights: Tensor, biases: Tensor | None, groups: int, options: dict[str, Tree]
 ) -> Tensor:
     """Each sample with its own weights. The samples become groups of channels in one convolution."""
     rows = x.shape[0]
@@ -47,15 +47,16 @@ def convolve_each(
 
 @kernel
 def unfold_images(x: Tensor, *options: Sequence[int]) -> Tensor:
-    unfold: Any = F.unfold
-    patches: Tensor = folded(unfold, x, *options) if x.ndim > 4 else unfold(x, *options)
-    return patches
+    unfold: Callable[..., Tensor] = F.unfold
+    if x.ndim > 4:
+        return folded(unfold, x, *options)
+    return unfold(x, *options)
 
 
 @kernel
 def close_rows(x: Tensor, widths: Tensor, padded_width: int, length: int) -> Tensor:
     """The last axis is a flattened grid. Drop the padding at the end of each of its rows."""
     axis = x.ndim - 1
-    place = positions(x, axis, length)
+    position = positions(x, axis, length)
     width = column(widths, x)
-    return take(x, axis, place // width * padded_width + place % width)
+    return take(x, axis, position // width * padded_width + position % width)

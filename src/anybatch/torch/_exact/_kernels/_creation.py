@@ -1,26 +1,27 @@
 """New tensors. A number among the arguments may be a tensor with one value for each sample."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Generator, Tensor
 
+from anybatch._core import Tree
+from anybatch._exact import HostFrame
 from anybatch.torch._exact._kernels._padding import column, fit
 from anybatch.torch._exact._kernels._registry import kernel
 
-Number = Tensor | float
+SampleNumber = Tensor | float
 
 
 @kernel
-def full(shape: Sequence[int], dtype: torch.dtype, device: torch.device, number: Number) -> Tensor:
+def full(shape: Sequence[int], dtype: torch.dtype, device: torch.device, number: SampleNumber) -> Tensor:
     if not isinstance(number, Tensor):
         return torch.full(shape, number, dtype=dtype, device=device)
     result = torch.empty(shape, dtype=dtype, device=device)
     return result.copy_(column(number.detach(), result))
 
 
-def _drawing(dtype: torch.dtype, device: torch.device, generator: Generator | None) -> dict[str, Any]:
+def _random_options(dtype: torch.dtype, device: torch.device, generator: Generator | None) -> dict[str, Tree]:
     """Options for a random function. With `generator=None`, torch.compile refuses symbolic shapes."""
     if generator is None:
         return {"dtype": dtype, "device": device}
@@ -31,14 +32,14 @@ def _drawing(dtype: torch.dtype, device: torch.device, generator: Generator | No
 def uniform(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: Generator | None
 ) -> Tensor:
-    return torch.rand(shape, **_drawing(dtype, device, generator))
+    return torch.rand(shape, **_random_options(dtype, device, generator))
 
 
 @kernel
 def normal(
     shape: Sequence[int], dtype: torch.dtype, device: torch.device, generator: Generator | None
 ) -> Tensor:
-    return torch.randn(shape, **_drawing(dtype, device, generator))
+    return torch.randn(shape, **_random_options(dtype, device, generator))
 
 
 @kernel
@@ -51,8 +52,8 @@ def random_integers(
     generator: Generator | None,
 ) -> Tensor:
     if not isinstance(low, Tensor) and not isinstance(high, Tensor):
-        return torch.randint(low, high, shape, **_drawing(dtype, device, generator))
-    draws = torch.randint(0, 2**62, shape, **_drawing(torch.int64, device, generator))
+        return torch.randint(low, high, shape, **_random_options(dtype, device, generator))
+    draws = torch.randint(0, 2**62, shape, **_random_options(torch.int64, device, generator))
     first, end = column(low, draws), column(high, draws)
     integers: Tensor = first + draws % (end - first)
     return integers.to(dtype)
@@ -75,9 +76,9 @@ def progression(
 @kernel
 def lines(
     function: Callable[..., Tensor],
-    arguments: Sequence[Any],
+    arguments: Sequence[Tree],
     varies: Sequence[bool],
-    frame: Any,
+    frame: HostFrame,
     rows: int,
     length: int,
     dtype: torch.dtype,
@@ -96,7 +97,7 @@ def lines(
 
 @kernel
 def from_numbers(
-    numbers: Sequence[Number], shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    numbers: Sequence[SampleNumber], shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     if not any(isinstance(number, Tensor) for number in numbers):
         return torch.tensor(numbers, dtype=dtype, device=device).repeat(shape[0]).view(shape)

@@ -6,19 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import column
+from anybatch.torch._exact._kernels._padding import SampleSize, column
 from anybatch.torch._exact._kernels._registry import kernel
 
 
 @kernel
 def grouped_product(
-    function: Callable[..., Tensor], x: Tensor, size: Any, weight: Tensor, ends: Tensor, **options: Any
+    function: Callable[..., Tensor], x: Tensor, size: SampleSize, weight: Tensor, ends: Tensor, **options: Any
 ) -> Tensor:
-    samples, length, experts = x.shape[0], x.shape[1], weight.shape[0]
-    place = torch.arange(length, dtype=ends.dtype, device=x.device).repeat(samples, 1)
-    expert = torch.searchsorted(ends.contiguous(), place, right=True)
+    """Sort the rows of all samples by expert, multiply them in one call, and put them back in their order."""
+    samples, length = x.shape[:2]
+    experts = weight.shape[0]
+    position = torch.arange(length, dtype=ends.dtype, device=x.device).repeat(samples, 1)
+    expert = torch.searchsorted(ends.contiguous(), position, right=True)
     # The padding joins the rows after the last end, which belong to no expert.
-    expert = torch.where(place < column(size, place), expert, experts)
+    expert = torch.where(position < column(size, position), expert, experts)
     expert, order = expert.flatten().sort(stable=True)
     batch_ends = torch.searchsorted(expert, torch.arange(experts, device=x.device), right=True)
     # The product leaves such rows uninitialised, in its result and in its gradient.

@@ -5,13 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import column, positions, take
+from anybatch.torch._exact._kernels._padding import SampleSize, column, positions, take
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
 
 KERNELS.update(flip=torch.flip, gather=torch.gather)
-
-SampleSize = Tensor | int
-"""One number for each sample, or one for all."""
 
 
 @kernel

@@ -15,11 +15,11 @@ KERNELS.update(concatenate=torch.cat, split=torch.split_with_sizes, unbind=torch
 @kernel
 def close_gaps(x: Tensor, axis: int, pieces: Sequence[tuple[Tensor | int, int]], length: int) -> Tensor:
     """Remove the padding between concatenated pieces. All but the last are listed as (sizes, padded length)."""
-    place = index = positions(x, axis, length)
+    position = index = positions(x, axis, length)
     end = 0
-    for size, room in pieces:
+    for size, padded_length in pieces:
         end = end + column(size, x)
-        index = index + (place >= end) * (room - column(size, x))
+        index = index + (position >= end) * (padded_length - column(size, x))
     return take(x, axis, index)
 
 
@@ -28,16 +28,18 @@ def extend(x: Tensor, extents: Sequence[tuple[int, int, int]], number: float) ->
     """Pad with a number. Each extent is an axis, the amount in front, and the length to reach."""
     amounts = [0] * (2 * x.ndim)
     for axis, before, length in extents:
-        place = 2 * (x.ndim - 1 - axis)
-        amounts[place] = before
-        amounts[place + 1] = length - x.shape[axis] - before
+        position = 2 * (x.ndim - 1 - axis)
+        amounts[position] = before
+        amounts[position + 1] = length - x.shape[axis] - before
     return pad_with(x, amounts, number)
 
 
 @kernel
 def pad_alike(x: Tensor, sides: Sequence[tuple[int, int]], mode: str) -> Tensor:
     """PyTorch's own padding of the last axes, which takes one or two axes in front of those."""
-    amounts = [amount for pair in sides[::-1] for amount in pair]
+    amounts = []
+    for before, after in sides[::-1]:
+        amounts += [before, after]
     if not x.numel():
         return pad_with(x, amounts, 0)
     front = x.shape[: -len(sides)]

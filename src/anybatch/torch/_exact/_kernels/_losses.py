@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import column, fit, positions, take
+from anybatch.torch._exact._kernels._padding import SampleSize, column, fit, positions, take
 from anybatch.torch._exact._kernels._registry import kernel
 
 
@@ -25,9 +25,15 @@ def pointwise_loss(
 
 @kernel
 def class_loss(
-    function: Callable[..., Tensor], x: Tensor, classes: Any, labels: Tensor, ignored: int, **options: Any
+    function: Callable[..., Tensor],
+    x: Tensor,
+    classes: SampleSize,
+    labels: Tensor,
+    ignored: int,
+    **options: Any,
 ) -> Tensor:
-    shape, axis = labels.shape, min(2, x.ndim - 1)
+    shape = labels.shape
+    axis = min(2, x.ndim - 1)
     if isinstance(classes, Tensor):
         # A class in the padding raises, as it would alone.
         unknown = (labels >= column(classes, labels)) & (labels != ignored)
@@ -45,8 +51,8 @@ def alignment_loss(
     labels: Tensor,
     steps: Tensor,
     counts: Tensor,
-    own_steps: Any,
-    own_labels: Any,
+    own_steps: SampleSize,
+    own_labels: SampleSize,
     blank: int,
     zero_infinity: bool,
 ) -> Tensor:
@@ -68,17 +74,17 @@ def alignment_loss(
     lengths = steps.flatten(), counts.flatten()
     losses = F.ctc_loss(sequences, labels.flatten(0, 1), *lengths, blank, "none", zero_infinity)
     if losses.requires_grad and not zero_infinity:
-        _silence_unused(sequences, losses, len(x))
+        _zero_unused_gradients(sequences, losses, len(x))
     return losses.view(counts.shape)
 
 
-def _silence_unused(sequences: Tensor, losses: Tensor, samples: int) -> None:
+def _zero_unused_gradients(sequences: Tensor, losses: Tensor, samples: int) -> None:
     """An infinite loss has a gradient of NaN, even if the caller leaves that sample's loss out."""
     unused: list[Tensor] = []
 
-    def note(gradient: Tensor) -> None:
+    def find_unused(gradient: Tensor) -> None:
         by_sample = gradient.reshape(samples, -1) == 0
         unused[:] = [by_sample.all(1, keepdim=True).expand_as(by_sample).reshape(-1, 1)]
 
-    losses.register_hook(note)
+    losses.register_hook(find_unused)
     sequences.register_hook(lambda gradient: gradient.masked_fill(unused[0], 0))

@@ -22,11 +22,11 @@ KERNELS.update(contiguous=Tensor.contiguous)
 Move = Callable[[Tensor], Tensor]
 
 
-def moved(x: Tensor, there: Move, back: Move) -> Tensor:
-    """`there(x)`, which must be new memory, with `back` as its derivative."""
+def moved(x: Tensor, move: Move, inverse: Move) -> Tensor:
+    """`move(x)`, which must be new memory, with `inverse` as its derivative."""
     if not _is_recorded(x):
-        return there(x)
-    result: Tensor = _MoveElements.apply(x, there, back)
+        return move(x)
+    result: Tensor = _MoveElements.apply(x, move, inverse)
     return result
 
 
@@ -38,9 +38,9 @@ def _is_recorded(*tensors: Tensor) -> bool:
 
 class _MoveElements(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, there: Move, back: Move) -> Tensor:
-        ctx.moves = back, there
-        return there(x)
+    def forward(ctx: Any, x: Tensor, move: Move, inverse: Move) -> Tensor:
+        ctx.moves = inverse, move
+        return move(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -65,7 +65,7 @@ def _placed(index: Tensor, count: int, x: Tensor) -> Tensor:
     return x.new_zeros(count, *x.shape[1:]).index_put_((index,), x)
 
 
-def real_places(where: RealRegion) -> Tensor:
+def real_indices(where: RealRegion) -> Tensor:
     """Where the real positions are, if the samples and the ragged axes are flattened into one."""
     if "places" not in where.cache:
         where.cache["places"] = on_device(np.flatnonzero(where.on_host()), where.real.device)
@@ -77,43 +77,48 @@ def real_places(where: RealRegion) -> Tensor:
 def pack(x: Tensor, where: RealRegion) -> Tensor:
     """A row for each real position, in which the ragged axes have length 1."""
     count = len(where.axes)
-    rows = pick_rows(x.movedim(where.axes, tuple(range(1, count + 1))).flatten(0, count), real_places(where))
-    return rows.view(len(rows), *[1 if axis in where.axes else x.shape[axis] for axis in range(1, x.ndim)])
+    all_rows = x.movedim(where.axes, tuple(range(1, count + 1))).flatten(0, count)
+    rows = pick_rows(all_rows, real_indices(where))
+    shape = [len(rows), *x.shape[1:]]
+    for axis in where.axes:
+        shape[axis] = 1
+    return rows.view(shape)
 
 
 @kernel
 def unpack(x: Tensor, where: RealRegion) -> Tensor:
-    rows = place_rows(x.squeeze(where.axes), real_places(where), where.real.numel())
+    rows = place_rows(x.squeeze(where.axes), real_indices(where), where.real.numel())
     batch = rows.view(*[where.real.shape[axis] for axis in (0, *where.axes)], *rows.shape[1:])
     return batch.movedim(tuple(range(1, len(where.axes) + 1)), where.axes)
 
 
 @kernel
 def repeat_for_positions(x: Tensor, where: RealRegion) -> Tensor:
-    samples = (real_places(where) // where.real[0].numel()).to(x.device)
+    samples = (real_indices(where) // where.real[0].numel()).to(x.device)
     return moved(x, partial(_picked, samples), partial(_summed, samples, len(x)))
 
 
 def _summed(index: Tensor, count: int, x: Tensor) -> Tensor:
-    """One by one, so a sum of ones in bfloat16 would stop at 256."""
+    """Add the rows into `count` rows. They are added one by one, so in bfloat16 a sum of ones would stop at 256."""
     precise = widened(x)
     return precise.new_zeros(count, *x.shape[1:]).index_add(0, index, precise).to(x.dtype)
 
 
 def split(x: Tensor, portions: Sequence[Portion]) -> list[Tensor]:
-    """Parts that share no row. Each may be a view."""
+    """Parts of a batch that share no row. Each may be a view."""
     if len(portions) == 1 or not _is_recorded(x):
         return [_portion(x, *portion) for portion in portions]
     return list(_SplitRows.apply(x, portions))
 
 
 def put(batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: Portion) -> Tensor:
-    """Write to rows that nothing has been written to yet."""
+    """Write a group's result to rows of the batch that nothing has been written to yet."""
     if batch is None:
         all_rows, lengths = whole
-        batch = _zeros_like(
-            part, [len(all_rows), *(lengths.get(a, part.shape[a]) for a in range(1, part.ndim))]
-        )
+        shape = [len(all_rows), *part.shape[1:]]
+        for axis in range(1, part.ndim):
+            shape[axis] = lengths.get(axis, shape[axis])
+        batch = _zeros_like(part, shape)
     part = _corner(part, batch.shape)
     if not _is_recorded(batch, part):
         return _write(batch, part, rows)
@@ -130,7 +135,7 @@ def _zeros_like(part: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _corner(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """At most these lengths, on all axes but the first."""
+    """`x` cropped to at most these lengths, on all axes but the first."""
     for axis in range(1, x.ndim):
         if x.shape[axis] > shape[axis]:
             x = x.narrow(axis, 0, shape[axis])
@@ -144,7 +149,9 @@ def _index(rows: Sequence[int], device: torch.device) -> slice | Tensor:
 
 
 def _portion(x: Tensor, rows: Sequence[int], lengths: Mapping[int, int]) -> Tensor:
-    x = _corner(x, [lengths.get(axis, length) for axis, length in enumerate(x.shape)])[_index(rows, x.device)]
+    """Some rows of `x`, cropped or padded to `lengths` on those axes."""
+    shape = [lengths.get(axis, length) for axis, length in enumerate(x.shape)]
+    x = _corner(x, shape)[_index(rows, x.device)]
     for axis, length in lengths.items():
         x = fit(x, axis, length)
     return x

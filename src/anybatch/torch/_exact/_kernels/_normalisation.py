@@ -26,8 +26,8 @@ def normalise_layers(
 
 
 @kernel
-def normalise_groups(x: Tensor, lead: int, groups: int, *options: Any) -> Tensor:
-    if lead:
+def normalise_groups(x: Tensor, offset: int, groups: int, *options: Any) -> Tensor:
+    if offset:
         return folded(_group_norm, x, groups, *options)
     return _group_norm(x, groups, *options)
 
@@ -43,7 +43,7 @@ def _group_norm(x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | No
 @kernel
 def normalise_batch(
     x: Tensor,
-    lead: int,
+    offset: int,
     running_mean: Tensor | None,
     running_var: Tensor | None,
     weight: Tensor | None,
@@ -53,7 +53,7 @@ def normalise_batch(
 ) -> Tensor:
     """Batch normalisation by the running statistics."""
     options = running_mean, running_var, weight, bias, False, momentum, eps
-    if lead:
+    if offset:
         return folded(batch_norm, x, *options)
     return batch_norm(x, *options)
 
@@ -129,14 +129,16 @@ def standardise(
     if centre:
         x = centred(x, where, axes, count)[0]
     else:
-        x = widened(x) if where is None else torch.where(where.real, widened(x), 0)
+        x = widened(x)
+        if where is not None:
+            x = torch.where(where.real, x, 0)
     variance = x.square().sum(axes, keepdim=True) / column(count, x)
     x = (x * torch.rsqrt(variance + eps)).reshape(shape)
-    spread = (..., *[None] * trailing)
+    with_trailing_axes = (..., *[None] * trailing)
     if weight is not None:
-        x = x * weight[spread]
+        x = x * weight[with_trailing_axes]
     if bias is not None:
-        x = x + bias[spread]
+        x = x + bias[with_trailing_axes]
     return x
 
 

@@ -61,7 +61,7 @@ def attend_packed(
     if mask is not None and not mask_is_shared:
         masks[:] = split(mask, [groups.portion(index, mask) for index in range(len(groups.rows))])
     # A causal query sees no key after itself, and so no padding.
-    is_blind = options["causal"] and mask is None and queries.keys == keys.keys
+    sees_no_padding = options["causal"] and mask is None and queries.keys == keys.keys
     operands = (
         groups.queries.to_groups(query),
         groups.keys.to_groups(key),
@@ -70,7 +70,9 @@ def attend_packed(
     )
     results = []
     for own_query, own_key, own_value, own_mask, real in zip(*operands, groups.real_keys):
-        results.append(attend(own_query, own_key, own_value, own_mask, None if is_blind else real, **options))
+        results.append(
+            attend(own_query, own_key, own_value, own_mask, None if sees_no_padding else real, **options)
+        )
     return groups.queries.to_packed(results).unsqueeze(-2)
 
 
@@ -79,19 +81,19 @@ class _GroupLayout(NamedTuple):
 
     shapes: list[tuple[int, int]]
     """For each group, its samples and its padded length."""
-    places: Tensor | None
+    indices: Tensor | None
     """None if every row stays where it is."""
 
     def to_groups(self, x: Tensor) -> list[Tensor]:
         sizes = [count * length for count, length in self.shapes]
-        if self.places is not None:
-            x = place_rows(x, self.places, sum(sizes))
+        if self.indices is not None:
+            x = place_rows(x, self.indices, sum(sizes))
         return [part.unflatten(0, shape).movedim(1, -2) for part, shape in zip(x.split(sizes), self.shapes)]
 
     def to_packed(self, parts: list[Tensor]) -> Tensor:
         rows = [part.movedim(-2, 1).flatten(0, 1) for part in parts]
         x = rows[0] if len(rows) == 1 else torch.cat(rows)
-        return x if self.places is None else pick_rows(x, self.places)
+        return x if self.indices is None else pick_rows(x, self.indices)
 
 
 class _AttentionGroups(NamedTuple):
@@ -110,29 +112,45 @@ class _AttentionGroups(NamedTuple):
 
 def _groups(lengths: Array, width: int, like: Tensor) -> _AttentionGroups:
     """`lengths` has a row for the queries and one for the keys. A pair of them takes `width` multiplications."""
+    chosen = _cheapest_groups(lengths, width, like)
+    masks: list[Tensor | None] = []
+    for rows in chosen:
+        key_counts = lengths[1, rows].reshape(-1, *[1] * like.ndim)
+        real = np.arange(key_counts.max()) < key_counts
+        masks.append(None if real.all() else on_device(real, like.device))
+    query_layout, key_layout = (_layout(side, chosen, like.device) for side in lengths)
+    return _AttentionGroups([rows.tolist() for rows in chosen], query_layout, key_layout, masks)
+
+
+def _cheapest_groups(lengths: Array, width: int, like: Tensor) -> list[Array]:
+    """Groups of similar length, or each sample alone if that is faster, since it needs no copies."""
     rates = rates_of(like.device)
-    for_a_pair = _SLOWER_THAN_A_PRODUCT * width * rates.multiply[min(like.itemsize // 4, 2)]
+    half_single_or_double = min(like.itemsize // 4, 2)
+    seconds_per_pair = _SLOWER_THAN_A_PRODUCT * width * rates.multiply[half_single_or_double]
+    seconds_per_group = _CALLS_FOR_A_GROUP * rates.call
 
     def price(groups: Candidates) -> tuple[Array, Array]:
-        seconds = _CALLS_FOR_A_GROUP * rates.call + for_a_pair * groups.counts * groups.longest.prod(axis=0)
+        seconds = seconds_per_group + seconds_per_pair * groups.counts * groups.longest.prod(axis=0)
         return seconds, seconds
 
-    chosen = tight_groups(lengths, lengths, price)
-    seconds = sum(price(candidate(lengths[:, rows], lengths[:, rows]))[0][0] for rows in chosen)
-    seconds += _PASSES_TO_REGROUP * lengths.mean(axis=0).sum() * width * like.itemsize * rates.byte / 2
-    if (_CALLS_FOR_A_GROUP * rates.call + for_a_pair * lengths.prod(axis=0)).sum() < seconds:
-        chosen = list(np.arange(lengths.shape[1])[:, None])
-    masks = []
-    for rows in chosen:
-        counts = lengths[1, rows].reshape(-1, *[1] * like.ndim)
-        real = np.arange(counts.max()) < counts
-        masks.append(None if real.all() else on_device(real, like.device))
-    layouts = [_layout(side, chosen, like.device) for side in lengths]
-    return _AttentionGroups([rows.tolist() for rows in chosen], layouts[0], layouts[1], masks)
+    groups = tight_groups(lengths, lengths, price)
+    grouped_seconds = 0.0
+    for rows in groups:
+        seconds, _ = price(candidate(lengths[:, rows], lengths[:, rows]))
+        grouped_seconds += seconds[0]
+    grouped_seconds += (
+        _PASSES_TO_REGROUP * lengths.mean(axis=0).sum() * width * like.itemsize * rates.byte / 2
+    )
+    separate_seconds = (seconds_per_group + seconds_per_pair * lengths.prod(axis=0)).sum()
+    if separate_seconds < grouped_seconds:
+        return list(np.arange(lengths.shape[1])[:, None])
+    return groups
 
 
 def _layout(lengths: Array, groups: list[Array], device: torch.device) -> _GroupLayout:
-    shapes, starts, total = [], np.empty_like(lengths), 0
+    shapes = []
+    starts = np.empty_like(lengths)
+    total = 0
     for rows in groups:
         longest = int(lengths[rows].max())
         shapes.append((len(rows), longest))
@@ -158,10 +176,15 @@ def with_variable_lengths(
 ) -> Tensor | None:
     """PyTorch's `varlen_attn` on `[positions, heads, features]`, or None where it does not cover the call."""
     function, parameters = _varlen_attn()
-    kind, features = query.device.type, query.shape[-1]
+    device_type = query.device.type
+    features = query.shape[-1]
     dtype = query.dtype
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
+    if (
+        torch.amp.is_autocast_available(device_type)
+        and torch.is_autocast_enabled(device_type)
+        and dtype != torch.float64
+    ):
+        dtype = torch.get_autocast_dtype(device_type)
     fits = query.ndim == 3 and features % 8 == 0 and 0 < features == value.shape[-1] <= _WIDEST_HEAD
     if function is None or not fits or dropout or dtype not in (torch.float16, torch.bfloat16):
         return None
@@ -171,7 +194,7 @@ def with_variable_lengths(
     # It aligns the last query with the last key, where the model's function aligns the first ones.
     if causal and queries.keys != keys.keys:
         return None
-    options: dict[str, Any] = {}
+    options: dict[str, object] = {}
     if "window_size" in parameters:
         options.update(scale=scale, window_size=(-1, 0) if causal else (-1, -1))
     elif scale is None or math.isclose(scale, features**-0.5):
@@ -199,7 +222,7 @@ def _offsets(where: RealRegion) -> Tensor:
 
 
 @cache
-def _varlen_attn() -> tuple[Callable[..., Any] | None, frozenset[str]]:
+def _varlen_attn() -> tuple[Callable[..., Tensor] | None, frozenset[str]]:
     if find_spec(_VARLEN) is None:
         return None, frozenset()
     function = import_module(_VARLEN).varlen_attn

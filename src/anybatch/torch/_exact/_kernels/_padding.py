@@ -1,8 +1,15 @@
-"""What every kernel does with padded tensors. Axes here are physical: axis 0 holds the samples."""
+"""What most kernels do with padded tensors. Axes here are physical: axis 0 holds the samples.
+
+>>> x = torch.tensor([[1, 2, 3], [4, 5, 0]])
+>>> sizes = torch.tensor([3, 2])
+>>> take(x, 1, column(sizes, x) - 1 - positions(x, 1, 3))  # each sample reversed, with anything in the padding
+tensor([[3, 2, 1],
+        [5, 4, 4]])
+"""
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -11,7 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch._core import Array
+from anybatch._core import Array, Tree
+from anybatch._exact import HostFrame
 from anybatch.torch._exact._kernels._bit_masks import bits_for, can_use_bits, filled, has_tangent, is_traced
 from anybatch.torch._exact._kernels._gathering import gather
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
@@ -21,16 +29,21 @@ KERNELS.update(getitem=operator.getitem, unsqueeze=torch.unsqueeze, squeeze=torc
 # Up to this many elements, a mask is made on the host: one copy then does the work of five kernels.
 _MASKS_ON_THE_HOST = 1 << 20
 
+SampleSize = Tensor | int
+"""One number for each sample, or one for all."""
+
 
 class RealRegion(NamedTuple):
     """The real elements of tensors that are ragged along `axes`."""
 
     real: Tensor
+    """True where elements are real. It broadcasts against the tensors."""
     axes: tuple[int, ...]
-    frame: Any
+    frame: HostFrame
     keys: tuple[int, ...]
-    cache: dict[Any, Any]
-    """What kernels have worked out from it, for the next that needs the same."""
+    """For each axis, the key under which `frame` has its lengths."""
+    cache: dict[Hashable, Any]
+    """What kernels have derived from the region, for the next kernel that needs the same."""
 
     def lengths(self) -> list[list[int]]:
         """For each axis, every sample's length, on the host. Compiled code must not call this."""
@@ -60,7 +73,7 @@ def region(
     axes: tuple[int, ...],
     sizes: Sequence[Tensor],
     lengths: Sequence[int],
-    frame: Any,
+    frame: HostFrame,
     keys: tuple[int, ...],
     device: torch.device,
 ) -> RealRegion:
@@ -69,8 +82,8 @@ def region(
         return RealRegion(on_device(mask, device), axes, frame, keys, {"real": mask})
     masks = []
     for axis, size, length in zip(axes, sizes, lengths):
-        place = torch.arange(length, device=device).view([length if a == axis else 1 for a in range(rank)])
-        masks.append(place < column(size, place))
+        position = torch.arange(length, device=device).view(shape_along(rank, axis, length))
+        masks.append(position < column(size, position))
     real = masks[0]
     for other in masks[1:]:
         real = real & other
@@ -85,9 +98,18 @@ def mask_of(where: RealRegion) -> Tensor:
 def _mask(rank: int, axes: Sequence[int], sizes: Sequence[Sequence[int]], lengths: Sequence[int]) -> Array:
     masks = []
     for axis, size, length in zip(axes, sizes, lengths):
-        along = np.arange(length) < np.array(size)[:, None]
-        masks.append(along.reshape([len(size)] + [length if a == axis else 1 for a in range(1, rank)]))
+        is_real = np.arange(length) < np.array(size)[:, None]
+        shape = shape_along(rank, axis, length)
+        shape[0] = len(size)
+        masks.append(is_real.reshape(shape))
     return reduce(np.logical_and, masks)
+
+
+def shape_along(rank: int, axis: int, length: int) -> list[int]:
+    """A shape with this length on one axis, and 1 on the others."""
+    shape = [1] * rank
+    shape[axis] = length
+    return shape
 
 
 def on_device(array: Array, device: torch.device) -> Tensor:
@@ -98,7 +120,7 @@ def on_device(array: Array, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=True)
 
 
-def column(size: Any, like: Tensor) -> Any:
+def column(size: Tensor | float, like: Tensor) -> Any:
     """One number a sample, shaped to broadcast against `like`. A plain number stays one."""
     if not isinstance(size, Tensor):
         return size
@@ -113,13 +135,11 @@ def numbers(size: Tensor, rank: int, dtype: torch.dtype, device: torch.device) -
 
 def positions(like: Tensor, axis: int, length: int) -> Tensor:
     """0, 1, 2 ... along one axis, shaped to broadcast against `like`."""
-    return torch.arange(length, device=like.device).view(
-        [length if a == axis else 1 for a in range(like.ndim)]
-    )
+    return torch.arange(length, device=like.device).view(shape_along(like.ndim, axis, length))
 
 
 @kernel
-def fill(x: Tensor, where: RealRegion, value: Any, spare: bool) -> Tensor:
+def fill(x: Tensor, where: RealRegion, value: Tensor | float, spare: bool) -> Tensor:
     """`x` with `value` in its padding, which passes no gradient. A `spare` tensor may be overwritten."""
     if isinstance(value, float) and not (x.is_floating_point() or x.is_complex()):
         value = int(value)
@@ -194,27 +214,31 @@ def _bits(x: Tensor, where: RealRegion) -> Tensor:
 
 
 @kernel
-def fit(x: Tensor, axis: int, length: int, value: Any = 0) -> Tensor:
+def fit(x: Tensor, axis: int, length: int, value: float = 0) -> Tensor:
     """Add or remove padding until an axis has this length."""
-    if x.shape[axis] >= length:
-        return x if x.shape[axis] == length else x.narrow(axis, 0, length)
-    return pad_with(x, [0, 0] * (x.ndim - 1 - axis) + [0, length - x.shape[axis]], value)
+    if x.shape[axis] == length:
+        return x
+    if x.shape[axis] > length:
+        return x.narrow(axis, 0, length)
+    later_axes = [0, 0] * (x.ndim - 1 - axis)
+    return pad_with(x, [*later_axes, 0, length - x.shape[axis]], value)
 
 
-def pad_with(x: Tensor, amounts: list[int], value: Any) -> Tensor:
+def pad_with(x: Tensor, amounts: list[int], value: float) -> Tensor:
     """`F.pad` with a constant. PyTorch 2.6 refuses an axis that stays empty: test_an_empty_sample_is_padded."""
     if x.numel():
         return F.pad(x, amounts, value=value)
     shape = list(x.shape)
-    for place, amount in enumerate(amounts):
-        shape[-1 - place // 2] += amount
+    for position, amount in enumerate(amounts):
+        shape[-1 - position // 2] += amount
     # The sum of nothing keeps the result in the graph. Flattening gives its gradient the strides that views need.
     return x.new_full(shape, value) + x.flatten().sum().to(x.dtype)
 
 
 def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """Gather along one axis, with each sample's own indices. Those of the padding may be anything."""
-    shape = [index.shape[a] if a == axis else x.shape[a] for a in range(x.ndim)]
+    shape = list(x.shape)
+    shape[axis] = index.shape[axis]
     return gather(x, axis, index.clamp(0, x.shape[axis] - 1).expand(shape))
 
 
@@ -225,9 +249,9 @@ def spread(x: Tensor, rows: int, lead: int) -> Tensor:
 
 
 @kernel
-def folded(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def folded(function: Callable[..., Tensor], x: Tensor, *args: Tree, **kwargs: Tree) -> Tensor:
     """Call a function that takes one batch axis on a tensor that has two."""
-    result: Tensor = function(x.flatten(0, 1), *args, **kwargs)
+    result = function(x.flatten(0, 1), *args, **kwargs)
     return torch.unflatten(result, 0, (x.shape[0], x.shape[1]))
 
 
@@ -242,7 +266,10 @@ def stack_padded(tensors: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
 
 
 def pad_to(x: Tensor, shape: Sequence[int]) -> Tensor:
-    amounts = [n for have, want in zip(x.shape[::-1], shape[::-1]) for n in (0, want - have)]
+    """`x` with zeros at the end of its axes, up to `shape`."""
+    amounts = []
+    for length, wanted in zip(x.shape[::-1], shape[::-1]):
+        amounts += [0, wanted - length]
     return pad_with(x, amounts, 0) if any(amounts) else x
 
 

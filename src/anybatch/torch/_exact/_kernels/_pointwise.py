@@ -29,8 +29,9 @@ def triangle(x: Tensor, diagonal: Tensor | int, upper: bool) -> Tensor:
     if not isinstance(diagonal, Tensor):
         return x.triu(diagonal) if upper else x.tril(diagonal)
     above = positions(x, x.ndim - 1, x.shape[-1]) - positions(x, x.ndim - 2, x.shape[-2])
-    outside = above < column(diagonal, x) if upper else above > column(diagonal, x)
-    return x.masked_fill(outside, 0)
+    if upper:
+        return x.masked_fill(above < column(diagonal, x), 0)
+    return x.masked_fill(above > column(diagonal, x), 0)
 
 
 def masked_fill_each(input: Tensor, mask: Tensor, value: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
 """Pooling of a padded batch. Inputs are `[B, C, *spatial]`, or `[B, N, C, *spatial]`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import column, folded, positions, take, widened
+from anybatch.torch._exact._kernels._padding import SampleSize, column, folded, positions, take, widened
 from anybatch.torch._exact._kernels._registry import kernel
 
 _MAXIMA = (F.max_pool1d, F.max_pool2d, F.max_pool3d)
@@ -16,12 +16,13 @@ _ADAPTIVE_MAXIMA = (F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max
 _ADAPTIVE_AVERAGES = (F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d)
 
 
-def _pool(functions: Sequence[Any], x: Tensor, sizes: Sequence[int], *options: Any) -> Tensor:
+def _pool(
+    functions: Sequence[Callable[..., Tensor]], x: Tensor, sizes: Sequence[int], *options: object
+) -> Tensor:
     function = functions[len(sizes) - 1]
     if x.ndim > len(sizes) + 2:
         return folded(function, x, sizes, *options)
-    pooled: Tensor = function(x, sizes, *options)
-    return pooled
+    return function(x, sizes, *options)
 
 
 @kernel
@@ -51,7 +52,7 @@ def pool_maxima(
 @kernel
 def pool_maxima_with_indices(x: Tensor, window: Sequence[int], *options: Any) -> list[Tensor]:
     count = len(window)
-    function: Any = _MAXIMA[count - 1]
+    function: Callable[..., tuple[Tensor, Tensor]] = _MAXIMA[count - 1]
     if x.ndim > count + 2:
         parts = pool_maxima_with_indices(x.flatten(0, 1), window, *options)
         return [torch.unflatten(part, 0, (x.shape[0], x.shape[1])) for part in parts]
@@ -98,14 +99,16 @@ def pool_to_size(x: Tensor, wanted: Sequence[int], average: bool) -> Tensor:
 
 
 @kernel
-def pool_axis(x: Tensor, axis: int, size: Any, wanted: Any, length: int, width: int, lowest: Any) -> Tensor:
+def pool_axis(
+    x: Tensor, axis: int, size: SampleSize, wanted: SampleSize, length: int, width: int, lowest: float | None
+) -> Tensor:
     """Gather each output's window, and reduce the part that belongs to it: by a mean if `lowest` is None."""
     size, wanted = column(size, x), column(wanted, x)
-    place = positions(x, axis, length * width)
-    output, offset = place // width, place % width
+    position = positions(x, axis, length * width)
+    output, offset = position // width, position % width
     index = output * size // wanted + offset
-    inside = torch.unflatten(index * wanted < (output + 1) * size, axis, (length, width))
+    in_window = torch.unflatten(index * wanted < (output + 1) * size, axis, (length, width))
     windows = torch.unflatten(take(x, axis, index), axis, (length, width))
     if lowest is not None:
-        return torch.where(inside, windows, lowest).max(axis + 1).values
-    return widened(torch.where(inside, windows, 0)).sum(axis + 1) / inside.sum(axis + 1)
+        return torch.where(in_window, windows, lowest).max(axis + 1).values
+    return widened(torch.where(in_window, windows, 0)).sum(axis + 1) / in_window.sum(axis + 1)

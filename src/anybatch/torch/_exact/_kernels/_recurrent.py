@@ -1,24 +1,24 @@
 """Recurrent layers, run on packed sequences so that each stops at its own last step."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from anybatch._exact import HostFrame
 from anybatch.torch._exact._kernels._registry import kernel
 
 
 @kernel
 def recur(
-    function: Callable[..., Any],
+    function: Callable[..., Sequence[Tensor]],
     x: Tensor,
     states: list[Tensor],
     weights: list[Tensor],
-    settings: Sequence[Any],
+    settings: Sequence[object],
     batch_first: bool,
-    frame: Any,
+    frame: HostFrame,
     key: int | None,
 ) -> list[Tensor]:
     """All the sequences of all the samples as one batch. `key` is None if their lengths are the same."""

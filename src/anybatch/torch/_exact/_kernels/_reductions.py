@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from anybatch.torch._exact._kernels._padding import RealRegion, column, widened
+from anybatch.torch._exact._kernels._padding import RealRegion, SampleSize, column, widened
 from anybatch.torch._exact._kernels._registry import kernel
 
 _TAKE_A_TYPE: dict[str, Callable[..., Tensor]] = {
@@ -87,7 +86,7 @@ def index_of_extreme(x: Tensor, axes: list[int], largest: bool, keepdim: bool) -
 def own_indices(index: Tensor, sizes: Sequence[Tensor | int], lengths: Sequence[int]) -> Tensor:
     """Turn flat indices into axes padded to `lengths` into flat indices into each sample's own `sizes`."""
     own = torch.zeros_like(index)
-    stride: Any = 1
+    stride: SampleSize = 1
     for size, length in zip(sizes[:0:-1], lengths[:0:-1]):
         own = own + index % length * stride
         index = index // length
@@ -156,5 +155,5 @@ def softmax_of_axis(x: Tensor, axis: int, log: bool, dtype: torch.dtype) -> Tens
 
 
 @kernel
-def call_along(function: Callable[..., Tensor], x: Tensor, axis: int, options: dict[str, Any]) -> Tensor:
+def call_along(function: Callable[..., Tensor], x: Tensor, axis: int, options: dict[str, object]) -> Tensor:
     return function(x, dim=axis, **options)

@@ -5,19 +5,21 @@ host unless a compiler is there to fuse it.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from anybatch._exact import HostFrame
 from anybatch.torch._exact._kernels._bit_masks import is_traced
 from anybatch.torch._exact._kernels._gathering import gather
-from anybatch.torch._exact._kernels._padding import column, on_device, positions, take, widened
+from anybatch.torch._exact._kernels._padding import column, on_device, positions, shape_along, take, widened
 from anybatch.torch._exact._kernels._registry import kernel
 
-Numbers = Any
-"""An array of NumPy's or a tensor, which broadcasts against the batch."""
+HostOrDeviceArray: TypeAlias = Any
+"""A NumPy array or a tensor, which broadcasts against the batch."""
 
 
 @kernel
@@ -25,7 +27,7 @@ def resample_axis(
     x: Tensor,
     axis: int,
     sizes: Sequence[Tensor | int],
-    frame: Any,
+    frame: HostFrame,
     keys: Sequence[int | None],
     length: int,
     factor: float | None,
@@ -35,19 +37,19 @@ def resample_axis(
 ) -> Tensor:
     """From the first of `sizes` to the second, padded to `length`. `widening` is None without antialiasing."""
     on_host = widening is None and not is_traced()
-    library: Any = np if on_host else torch
-    real = (
-        library.float64 if x.dtype == torch.float64 and not method.startswith("nearest") else library.float32
-    )
-    place: Numbers
-    size: Numbers
-    wanted: Numbers
+    library: ModuleType = np if on_host else torch
+    real = library.float32
+    if x.dtype == torch.float64 and not method.startswith("nearest"):
+        real = library.float64
+    position: HostOrDeviceArray
+    size: HostOrDeviceArray
+    wanted: HostOrDeviceArray
     if on_host:
-        place = np.arange(length, dtype=real).reshape([length if a == axis else 1 for a in range(x.ndim)])
+        position = np.arange(length, dtype=real).reshape(shape_along(x.ndim, axis, length))
         own = [size if key is None else frame.lengths(key) for size, key in zip(sizes, keys)]
         size, wanted = (np.reshape(each, [-1] + [1] * (x.ndim - 1)) for each in own)
     else:
-        place = positions(x, axis, length).to(real)
+        position = positions(x, axis, length).to(real)
         size, wanted = (_as_column(each, x) for each in sizes)
     if corners:
         scale = _as(size - 1, real) / _as((wanted - 1).clip(min=1), real)
@@ -56,14 +58,15 @@ def resample_axis(
     else:
         scale = library.full_like(size, 1 / factor, dtype=real)
     if widening is not None:
-        return _antialiased(x, axis, size, (place + 0.5) * scale, scale, method, widening)
+        return _antialiased(x, axis, size, (position + 0.5) * scale, scale, method, widening)
 
-    indices, weights = _taps(library, place, scale, size != wanted, method, corners)
+    indices, weights = _taps(library, position, scale, size != wanted, method, corners)
     indices = [library.minimum(index, size - 1).clip(min=0) for index in indices]
     if on_host:
         indices = list(on_device(np.stack(indices), x.device))
         weights = list(on_device(np.stack(weights), x.device)) if weights else []
-    shape = [length if a == axis else x.shape[a] for a in range(x.ndim)]
+    shape = list(x.shape)
+    shape[axis] = length
     if not weights:
         return gather(x, axis, indices[0].expand(shape))
     total: Tensor = widened(gather(x, axis, indices[0].expand(shape))) * weights[0]
@@ -73,14 +76,19 @@ def resample_axis(
 
 
 def _taps(
-    library: Any, place: Numbers, scale: Numbers, changes: Numbers, method: str, corners: bool
-) -> tuple[list[Numbers], list[Numbers]]:
-    """The elements that each place reads, and their weights. A single element has none."""
+    library: ModuleType,
+    position: HostOrDeviceArray,
+    scale: HostOrDeviceArray,
+    changes: HostOrDeviceArray,
+    method: str,
+    corners: bool,
+) -> tuple[list[HostOrDeviceArray], list[HostOrDeviceArray]]:
+    """The elements that each position reads, and their weights. A single element has none."""
     if method.startswith("nearest"):
         if method == "nearest-exact":
-            place = place + 0.5
-        return [_as(place * scale, library.int64)], []
-    source = place * scale if corners else (place + 0.5) * scale - 0.5
+            position = position + 0.5
+        return [_as(position * scale, library.int64)], []
+    source = position * scale if corners else (position + 0.5) * scale - 0.5
     if method == "linear":
         source = source.clip(min=0)
     below = library.floor(source)
@@ -92,7 +100,7 @@ def _taps(
     return [index + step for step in offsets], [_cubic(library, abs(part - step), -0.75) for step in offsets]
 
 
-def _as(numbers: Numbers, dtype: Any) -> Numbers:
+def _as(numbers: HostOrDeviceArray, dtype: Any) -> HostOrDeviceArray:
     return numbers.to(dtype) if isinstance(numbers, Tensor) else numbers.astype(dtype)
 
 
@@ -125,7 +133,7 @@ def _as_column(size: Tensor | int, like: Tensor) -> Tensor:
     return sizes
 
 
-def _cubic(library: Any, distance: Numbers, sharpness: float) -> Numbers:
+def _cubic(library: ModuleType, distance: HostOrDeviceArray, sharpness: float) -> HostOrDeviceArray:
     near = ((sharpness + 2) * distance - (sharpness + 3)) * distance * distance + 1
     far = sharpness * (((distance - 5) * distance + 8) * distance - 4)
     return library.where(distance < 1, near, far * (distance < 2))

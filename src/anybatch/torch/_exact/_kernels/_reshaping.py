@@ -22,11 +22,14 @@ def merge_axes(x: Tensor, groups: Sequence[Sequence[int]]) -> Tensor:
 
 @kernel
 def reflatten(x: Tensor, axis: int, before: PaddedAxes, after: PaddedAxes) -> Tensor:
-    """Change what one axis is a flattening of."""
-    place = positions(x, axis, math.prod([length for _, length in after]))
-    rank = _rebase(place, [length for _, length in after], [column(size, x) for size, _ in after])
-    index = _rebase(rank, [column(size, x) for size, _ in before], [length for _, length in before])
-    return take(x, axis, index)
+    """One axis is a flattening of the padded axes `before`. Make it one of the padded axes `after`."""
+    old_sizes = [column(size, x) for size, _ in before]
+    old_lengths = [length for _, length in before]
+    new_sizes = [column(size, x) for size, _ in after]
+    new_lengths = [length for _, length in after]
+    position = positions(x, axis, math.prod(new_lengths))
+    unpadded_index = _rebase(position, new_lengths, new_sizes)
+    return take(x, axis, _rebase(unpadded_index, old_sizes, old_lengths))
 
 
 def _rebase(index: Tensor, old: Sequence[Tensor | int], new: Sequence[Tensor | int]) -> Tensor:

@@ -1,4 +1,9 @@
-"""Writing through indices and masks. The rules of the same name explain the spare place."""
+"""Writing through indices and masks.
+
+Indices in the padding must write nowhere. So the target gets one spare element at its end, those indices point to it,
+and it is cut off afterwards. An index that is outside its own sample points past the spare element, so that PyTorch
+raises as it would for that sample alone.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +13,11 @@ import torch
 from torch import Tensor
 
 from anybatch.torch._exact._kernels._gathering import gather
-from anybatch.torch._exact._kernels._padding import RealRegion, column, fit
+from anybatch.torch._exact._kernels._padding import RealRegion, SampleSize, column, fit
 from anybatch.torch._exact._kernels._registry import kernel
 
 
-def _as_tensor(number: Any, like: Tensor) -> Tensor:
+def _as_tensor(number: Tensor | float, like: Tensor) -> Tensor:
     """A number, one number a sample, or a tensor already, with the elements of `like`."""
     if not isinstance(number, Tensor):
         return like.new_full((), number)
@@ -26,10 +31,10 @@ def _as_tensor(number: Any, like: Tensor) -> Tensor:
 def scatter(
     x: Tensor,
     axis: int,
-    size: Any,
+    size: SampleSize,
     index: Tensor,
     where: RealRegion | None,
-    source: Any,
+    source: Tensor | float,
     reduction: str | None,
     include_self: bool,
 ) -> Tensor:
@@ -62,7 +67,7 @@ def put(
     x: Tensor,
     axis: int,
     indices: Sequence[Tensor],
-    sizes: Sequence[Any],
+    sizes: Sequence[SampleSize],
     picks: Sequence[int],
     where: RealRegion | None,
     wraps: bool,
@@ -96,7 +101,7 @@ def put(
 def _rows(
     outer: Sequence[int],
     indices: Sequence[Tensor],
-    sizes: Sequence[Any],
+    sizes: Sequence[SampleSize],
     picks: Sequence[int],
     where: RealRegion | None,
     wraps: bool,
@@ -120,15 +125,20 @@ def _rows(
 
 @kernel
 def masked_scatter(
-    x: Tensor, mask: Tensor, lengths: Sequence[int], where: RealRegion | None, source: Tensor, size: Any
+    x: Tensor,
+    mask: Tensor,
+    lengths: Sequence[int],
+    where: RealRegion | None,
+    source: Tensor,
+    size: SampleSize,
 ) -> Tensor:
     shape = (source.shape[0], *lengths)
     if where is not None:
         mask = mask & where.real
     chosen = mask.expand(shape).reshape(shape[0], math.prod(lengths))
     source = fit(source, 1, max(source.shape[1], 1))
-    place = chosen.cumsum(1) - 1
+    position = chosen.cumsum(1) - 1
     # A source that is too short raises, as it would alone.
-    place = torch.where(place < column(size, place), place, source.shape[1])
-    picked = gather(source, 1, torch.where(chosen, place, 0))
+    position = torch.where(position < column(size, position), position, source.shape[1])
+    picked = gather(source, 1, torch.where(chosen, position, 0))
     return torch.where(mask, picked.view(shape), x)

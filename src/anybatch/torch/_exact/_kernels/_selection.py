@@ -15,12 +15,12 @@ def nonzero(x: Tensor, count: int, fill: int) -> Tensor:
     found = (x != 0).flatten(1)
     # The n-th element found is where the running total first reaches n.
     wanted = torch.arange(1, count + 1, device=x.device).repeat(x.shape[0], 1)
-    place = torch.searchsorted(found.cumsum(1), wanted)
-    missing = place == found.shape[1]
+    position = torch.searchsorted(found.cumsum(1), wanted)
+    missing = position == found.shape[1]
     coordinates: list[Tensor] = []
     for length in x.shape[:0:-1]:
-        coordinates.insert(0, place % max(length, 1))
-        place = place // max(length, 1)
+        coordinates.insert(0, position % max(length, 1))
+        position = position // max(length, 1)
     return torch.stack(coordinates, 2).masked_fill(missing[:, :, None], fill)
 
 
@@ -39,9 +39,9 @@ def histogram(x: Tensor, where: RealRegion | None, bins: int, low: Any, high: An
         low, high = low - margin, high + margin
     else:
         low, high = x.new_full((), low), x.new_full((), high)
-    place = torch.div((x - low) * bins, high - low, rounding_mode="trunc").long().clamp(max=bins - 1)
-    place = torch.where(real & (x >= low) & (x <= high), place, bins)
+    position = torch.div((x - low) * bins, high - low, rounding_mode="trunc").long().clamp(max=bins - 1)
+    position = torch.where(real & (x >= low) & (x <= high), position, bins)
     # A range that is not finite raises, as it would alone.
-    place = torch.where(low.isfinite() & high.isfinite(), place, bins + 1)
-    counts = place.new_zeros(rows, bins + 1).scatter_add(1, place, torch.ones_like(place))
+    position = torch.where(low.isfinite() & high.isfinite(), position, bins + 1)
+    counts = position.new_zeros(rows, bins + 1).scatter_add(1, position, torch.ones_like(position))
     return counts[:, :bins].to(dtype)

@@ -1,13 +1,13 @@
-"""Sorting along fixed and ragged axes. Each kernel gives the values and their places."""
+"""Sorting along fixed and ragged axes. Each kernel gives the values and their indices."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from anybatch._exact import HostFrame
 from anybatch.torch._exact._kernels._gathering import gather
-from anybatch.torch._exact._kernels._padding import column, fit, positions, take
+from anybatch.torch._exact._kernels._padding import SampleSize, column, fit, positions, take
 from anybatch.torch._exact._kernels._registry import kernel
 
 
@@ -22,27 +22,27 @@ def top(x: Tensor, axis: int, count: int, largest: bool, ordered: bool) -> Seque
 
 
 @kernel
-def ragged_sort(x: Tensor, axis: int, size: Any, descending: bool) -> Sequence[Tensor]:
+def ragged_sort(x: Tensor, axis: int, size: SampleSize, descending: bool) -> Sequence[Tensor]:
     order = _order(x.detach(), axis, size, descending)
     return gather(x, axis, order), order
 
 
-def _order(x: Tensor, axis: int, size: Any, descending: bool) -> Tensor:
+def _order(x: Tensor, axis: int, size: SampleSize, descending: bool) -> Tensor:
     """The stable order of each sample's real elements."""
-    size, place = column(size, x), positions(x, axis, x.shape[axis])
-    order = x.masked_fill(place >= size, 0).argsort(dim=axis, descending=descending, stable=True)
+    size, position = column(size, x), positions(x, axis, x.shape[axis])
+    order = x.masked_fill(position >= size, 0).argsort(dim=axis, descending=descending, stable=True)
     # The padding is all equal, so a stable sort leaves it in one run, which is skipped here.
     from_the_run = (order >= size).cumsum(axis) > 0
-    return take(order, axis, place + from_the_run * (x.shape[axis] - size))
+    return take(order, axis, position + from_the_run * (x.shape[axis] - size))
 
 
 @kernel
 def ragged_top(
     x: Tensor,
     axis: int,
-    size: Any,
+    size: SampleSize,
     count: int,
-    frame: Any,
+    frame: HostFrame,
     keys: Sequence[int | None],
     largest: bool,
     ordered: bool,

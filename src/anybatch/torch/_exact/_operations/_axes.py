@@ -1,26 +1,26 @@
 """PyTorch's views that add, remove, reorder or stretch axes."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import (
+from anybatch.torch._exact._operations._arguments import (
+    AxisArgument,
+    Lengths,
     as_constants,
-    as_lengths,
     as_list,
-    functions_named,
-    property_getter,
-    rewrite,
-    rule,
+    as_shape,
 )
+from anybatch.torch._exact._operations._table import functions_named, property_getter, rewrite, rule
 
 
 @rule(torch.permute, Tensor.permute)
-def permute(call: Call, input: Value, *order: Any, dims: Any = None) -> Value:
-    return rules.permute(call, input, [input.axis(dim) for dim in as_list(order) or dims or ()])
+def permute(call: Call, input: Value, *order: AxisArgument, dims: Sequence[int] | None = None) -> Value:
+    given = as_list(order) or dims or ()
+    return rules.permute(call, input, [input.axis(dim) for dim in given])
 
 
 @rule(*functions_named("transpose swapdims t", torch, Tensor))
@@ -48,10 +48,12 @@ def transpose_matrices(call: Call, x: Value) -> Value:
 
 
 @rule(*functions_named("movedim moveaxis", torch, Tensor))
-def movedim(call: Call, input: Value, source: Any, destination: Any) -> Value:
-    moves = dict(zip(map(input.axis, as_list([destination])), map(input.axis, as_list([source]))))
-    rest = (axis for axis in range(input.rank) if axis not in moves.values())
-    order = [moves[axis] if axis in moves else next(rest) for axis in range(input.rank)]
+def movedim(call: Call, input: Value, source: AxisArgument, destination: AxisArgument) -> Value:
+    sources = [input.axis(dim) for dim in as_list([source])]
+    destinations = [input.axis(dim) for dim in as_list([destination])]
+    order = [axis for axis in range(input.rank) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources)):
+        order.insert(position, axis)
     return rules.permute(call, input, order)
 
 
@@ -61,15 +63,15 @@ def unsqueeze(call: Call, input: Value, dim: int) -> Value:
 
 
 @rule(torch.squeeze, Tensor.squeeze)
-def squeeze(call: Call, input: Value, *dims: Any, dim: Any = None) -> Value:
+def squeeze(call: Call, input: Value, *dims: AxisArgument, dim: AxisArgument | None = None) -> Value:
     if not input.rank or (not dims and dim is None):
         return rules.squeeze(call, input, range(input.rank))
     return rules.squeeze(call, input, [input.axis(given) for given in as_list(dims or [dim])])
 
 
 @rule(Tensor.expand, torch.broadcast_to, Tensor.broadcast_to)
-def expand(call: Call, input: Value, *dims: Any, size: Any = None) -> Value:
-    return rules.expand(call, input, as_lengths(as_list(dims) or size or ()))
+def expand(call: Call, input: Value, *dims: Lengths, size: Lengths | None = None) -> Value:
+    return rules.expand(call, input, as_shape(dims, size))
 
 
 @rewrite(Tensor.expand_as)
@@ -79,8 +81,9 @@ def expand_as(x: Tensor, other: Tensor) -> Tensor:
 
 @rewrite(torch.broadcast_tensors)
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
-    marks = [torch.zeros_like(x, dtype=torch.bool, device="cpu") for x in tensors]
-    shape = sum(marks[1:], marks[0]).shape
+    # A sum has the broadcast shape. Only its shape is read, so it is never computed.
+    placeholders = [torch.zeros_like(x, dtype=torch.bool, device="cpu") for x in tensors]
+    shape = sum(placeholders[1:], placeholders[0]).shape
     return tuple(x.expand(shape) for x in tensors)
 
 
@@ -89,13 +92,17 @@ def alias(call: Call, input: Value) -> Value:
     return rules.alias(call, input)
 
 
-def _alias_of(name: str, function: Any) -> None:
-    rule(property_getter(name))(lambda call, x: rules.alias(replace(call, function=function), x))
+def _property_like(name: str, function: Callable[[Tensor], Tensor]) -> None:
+    """Give a property of tensors the entry of the function that does the same."""
+
+    @rule(property_getter(name))
+    def read(call: Call, x: Value) -> Value:
+        return rules.alias(replace(call, function=function), x)
 
 
-_alias_of("data", torch.detach)
-_alias_of("real", torch.real)
-_alias_of("imag", torch.imag)
+_property_like("data", torch.detach)
+_property_like("real", torch.real)
+_property_like("imag", torch.imag)
 
 
 @rule(torch.view_as_complex)

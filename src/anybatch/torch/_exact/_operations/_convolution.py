@@ -1,23 +1,24 @@
 """PyTorch's convolutions, and `F.unfold`."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import as_constants, as_lengths, per_axis, rule
+from anybatch.torch._exact._operations._arguments import Lengths, as_constants, as_lengths, per_axis
+from anybatch.torch._exact._operations._table import rule
 
 _MIN_ELEMENTS_TO_SKIP = 100_000
-"""Elements of an input."""
+"""For an input with fewer elements, a real dry run is cheap enough."""
 
 
 def _on_no_samples(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A rehearsal that checks the arguments and finds the result's shape and type, but multiplies nothing."""
+    """A dry run that checks the arguments and finds the result's shape and type, but multiplies nothing."""
 
-    def dry_run(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def dry_run(input: Tensor, weight: Tensor, *args: Tree, **kwargs: Tree) -> Tensor:
         if input.numel() < _MIN_ELEMENTS_TO_SKIP or (input.ndim, input.dtype) != (weight.ndim, weight.dtype):
             return function(input, weight, *args, **kwargs)
         empty = function(input[:0], weight, *args, **kwargs)
@@ -31,22 +32,22 @@ def convolution(
     input: Value,
     weight: Value,
     bias: Value | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Lengths = 1,
+    padding: Lengths | str = 0,
+    dilation: Lengths = 1,
     groups: int = 1,
 ) -> Value:
     count = weight.rank - 2
     call.tape.require(isinstance(groups, int))
-    if padding != "same":
-        padding = as_constants(0 if padding == "valid" else padding, count)
+    if padding == "valid":
+        padding = 0
     return rules.convolution(
         call,
         input,
         weight,
         bias,
         strides=as_constants(stride, count),
-        padding=padding,
+        padding="same" if padding == "same" else as_constants(padding, count),
         dilations=as_constants(dilation, count),
         groups=groups,
     )
@@ -62,11 +63,11 @@ def transposed_convolution(
     input: Value,
     weight: Value,
     bias: Value | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    stride: Lengths = 1,
+    padding: Lengths = 0,
+    output_padding: Lengths = 0,
     groups: int = 1,
-    dilation: Any = 1,
+    dilation: Lengths = 1,
 ) -> Value:
     count = weight.rank - 2
     call.tape.require(isinstance(groups, int))
@@ -85,7 +86,12 @@ def transposed_convolution(
 
 @rule(F.unfold)
 def unfold(
-    call: Call, input: Value, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
+    call: Call,
+    input: Value,
+    kernel_size: Lengths,
+    dilation: Lengths = 1,
+    padding: Lengths = 0,
+    stride: Lengths = 1,
 ) -> Value:
     return rules.image_patches(
         call,

@@ -1,19 +1,23 @@
 """Grouped matrix products, as mixtures of experts call them."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 
-from anybatch._exact import Call, Value, rules
+from anybatch._exact import Call, Declined, Value, rules
 from anybatch.torch._exact._operations._table import RULES, TorchRule, functions_named, rule
 
 
 @rule(*functions_named("grouped_mm", F), *functions_named("_grouped_mm", torch))
 def grouped_mm(
-    call: Call, mat_a: Value, mat_b: Value, offs: Any = None, bias: Any = None, out_dtype: Any = None
+    call: Call,
+    mat_a: Value,
+    mat_b: Value,
+    offs: Value | None = None,
+    bias: Value | None = None,
+    out_dtype: torch.dtype | None = None,
 ) -> Value:
-    call.tape.require(offs is not None and bias is None)
+    if offs is None or bias is not None:
+        raise Declined
     options = {} if out_dtype is None else {"out_dtype": out_dtype}
     return rules.grouped_product(call, mat_a, mat_b, offs, **options)
 

@@ -9,37 +9,49 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch._exact import Call, Declined, Elements, Expr, Value, rules
+from anybatch._core import Tree
+from anybatch._exact import Call, Declined, Dim, Elements, Expr, Value, rules
+from anybatch.torch._exact._operations._arguments import (
+    AxisArgument,
+    Lengths,
+    TensorOrScalar,
+    as_constants,
+    as_lengths,
+    as_list,
+    checked_axis,
+)
 from anybatch.torch._exact._operations._pointwise import masked_fill
-from anybatch.torch._exact._operations._table import as_constants, as_lengths, as_list, rewrite, rule
+from anybatch.torch._exact._operations._table import Rewritten, rewrite, rule
 
 _WHOLE = slice(None)
 
 
-def _integer(number: Any) -> Any:
+def _as_index(number: object) -> int | Expr | None:
+    if number is None:
+        return None
     if isinstance(number, np.integer):
         return int(number)
     if isinstance(number, bool):
         raise Declined
-    return None if number is None else as_lengths([number])[0]
+    return as_lengths([number])[0]
 
 
-def _entry(call: Call, x: Value, entry: Any) -> Any:
+def _normalised_entry(call: Call, x: Value, entry: Any) -> Any:
     if isinstance(entry, slice):
-        return slice(*map(_integer, (entry.start, entry.stop, entry.step)))
+        return slice(*map(_as_index, (entry.start, entry.stop, entry.step)))
     if isinstance(entry, Value):
         call.tape.require(entry.dtype not in (torch.bool, torch.uint8))
         return entry
     if isinstance(entry, (list, tuple, range)):
-        numbers = as_lengths(map(_integer, entry))
+        numbers = as_lengths(map(_as_index, entry))
         indices = rules.from_numbers(
             call, numbers, [len(numbers)], Elements(torch.int64, "int", x.elements.device)
         )
         return replace(indices, shape=(len(numbers),))
-    return _integer(entry)
+    return _as_index(entry)
 
 
-def _entries(call: Call, x: Value, index: Any) -> list[Any]:
+def _normalised_index(call: Call, x: Value, index: Tree) -> list[Any]:
     """The index without an ellipsis, with an entry for every axis, and with tensors for lists."""
     given = list(index) if isinstance(index, tuple) else [index]
     missing = x.rank - sum(entry is not None and entry is not ... for entry in given)
@@ -49,42 +61,46 @@ def _entries(call: Call, x: Value, index: Any) -> list[Any]:
             entries += [_WHOLE] * missing
             missing = 0
         else:
-            entries.append(_entry(call, x, entry))
+            entries.append(_normalised_entry(call, x, entry))
     return entries + [_WHOLE] * missing
 
 
 @rule(Tensor.__getitem__)
-def getitem(call: Call, x: Value, index: Any) -> Value:
-    entries = _entries(call, x, index)
-    slices = [_WHOLE if isinstance(entry, Value) else entry for entry in entries]
-    kept = [entry for entry in entries if not isinstance(entry, (int, Expr))]
-    tensors = [entry for entry in entries if isinstance(entry, Value)]
-    if not tensors or any(entry != _WHOLE for entry in slices):
-        x = rules.read_slice(call, x, slices)
-    for axis in reversed(range(len(kept))):
-        if isinstance(kept[axis], Value) and kept[axis].rank == 0:
-            x = rules.lookup(call, x, [axis], [kept.pop(axis)])
-    axes = [axis for axis, entry in enumerate(kept) if isinstance(entry, Value)]
+def getitem(call: Call, x: Value, index: Tree) -> Value:
+    entries = _normalised_index(call, x, index)
+    has_tensors = any(isinstance(entry, Value) for entry in entries)
+    basic_index = [_WHOLE if isinstance(entry, Value) else entry for entry in entries]
+    if not has_tensors or any(entry != _WHOLE for entry in basic_index):
+        x = rules.read_slice(call, x, basic_index)
+
+    # An integer has removed its axis, so there is now one entry for each axis of `x`.
+    remaining = [entry for entry in entries if not isinstance(entry, (int, Expr))]
+    for axis in reversed(range(len(remaining))):
+        if isinstance(remaining[axis], Value) and remaining[axis].rank == 0:
+            x = rules.lookup(call, x, [axis], [remaining.pop(axis)])
+    axes = [axis for axis, entry in enumerate(remaining) if isinstance(entry, Value)]
     if axes:
-        x = rules.lookup(call, x, axes, [kept[axis] for axis in axes])
+        x = rules.lookup(call, x, axes, [remaining[axis] for axis in axes])
     return x
 
 
 @rule(Tensor.__setitem__)
-def setitem(call: Call, x: Value, index: Any, value: Any) -> Value:
+def setitem(call: Call, x: Value, index: Tree, value: TensorOrScalar) -> Value:
     if isinstance(index, Value) and index.category == "bool":
         call.tape.require(not isinstance(value, Value) or value.rank == 0)
         mask = call.tape.conform(index, x.shape[: index.rank])
         for axis in range(index.rank, x.rank):
             mask = rules.unsqueeze(call, mask, axis)
         return masked_fill(replace(call, function=Tensor.masked_fill_), x, mask, value)
-    entries = _entries(call, x, index)
+    entries = _normalised_index(call, x, index)
     call.tape.require(not any(isinstance(entry, Value) for entry in entries))
     return rules.write_slice(call, x, entries, value)
 
 
-def index_along(x: Tensor, dim: int, entry: Any) -> Tensor:
-    return x[(*[_WHOLE] * range(x.ndim)[dim], entry)]
+def index_along(x: Tensor, dim: int, entry: int | slice) -> Tensor:
+    """`x[:, :, entry]`, with `entry` at axis `dim`."""
+    earlier_axes = [_WHOLE] * checked_axis(dim, x.ndim)
+    return x[(*earlier_axes, entry)]
 
 
 @rewrite(torch.select, Tensor.select)
@@ -93,7 +109,7 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 
 @rule(torch.narrow, Tensor.narrow)
-def narrow(call: Call, input: Value, dim: int, start: Any, length: Any) -> Value:
+def narrow(call: Call, input: Value, dim: int, start: Dim, length: Dim) -> Value:
     start, length = as_lengths([start, length])
     return rules.narrow(call, input, input.axis(dim), start, length)
 
@@ -117,12 +133,12 @@ _TAKE_WRAPS = _takes_negative_indices()
 
 
 @rewrite(torch.take_along_dim, Tensor.take_along_dim)
-def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Rewritten:
     if dim is None:
         return input.flatten().gather(0, indices.flatten())
     if input.ndim != indices.ndim:
         return NotImplemented
-    axis = range(input.ndim)[dim]
+    axis = checked_axis(dim, input.ndim)
     shape = list(torch.broadcast_tensors(input.narrow(axis, 0, 1), indices)[1].shape)
     if _TAKE_WRAPS:
         indices = indices % input.shape[axis]
@@ -160,7 +176,7 @@ def one_hot(call: Call, input: Value, num_classes: int = -1) -> Value:
 
 
 @rule(torch.flip, Tensor.flip)
-def flip(call: Call, input: Value, *axes: Any, dims: Any = None) -> Value:
+def flip(call: Call, input: Value, *axes: AxisArgument, dims: AxisArgument | None = None) -> Value:
     return rules.flip(call, input, [input.axis(dim) for dim in as_list(axes or [dims])])
 
 
@@ -170,19 +186,19 @@ def fliplr(input: Tensor) -> Tensor:
 
 
 @rewrite(torch.flipud, Tensor.flipud)
-def flipud(input: Tensor) -> Any:
+def flipud(input: Tensor) -> Rewritten:
     return input.flip(0) if input.ndim else NotImplemented
 
 
 @rewrite(torch.roll, Tensor.roll)
-def roll_flat(input: Tensor, shifts: Any, dims: Sequence[int] | int | None = None) -> Any:
+def roll_flat(input: Tensor, shifts: int | Sequence[int], dims: AxisArgument | None = None) -> Rewritten:
     if dims is not None and as_list([dims]):
         return NotImplemented
     return input.flatten().roll(shifts, 0).view(input.shape)
 
 
 @rule(torch.roll, Tensor.roll)
-def roll(call: Call, input: Value, shifts: Any, dims: Any = ()) -> Value:
+def roll(call: Call, input: Value, shifts: Lengths, dims: AxisArgument = ()) -> Value:
     return rules.roll(
         call, input, as_lengths(as_list([shifts])), [input.axis(dim) for dim in as_list([dims])]
     )

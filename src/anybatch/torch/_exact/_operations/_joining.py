@@ -1,15 +1,16 @@
 """PyTorch's functions that concatenate, split and pad."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch._exact import Call, Value, rules
+from anybatch._core import Tree
+from anybatch._exact import Call, Dim, Value, rules
+from anybatch.torch._exact._operations._arguments import Lengths, as_lengths, as_list
 from anybatch.torch._exact._operations._indexing import index_along
-from anybatch.torch._exact._operations._table import as_lengths, as_list, functions_named, rewrite, rule
+from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 
 @rule(*functions_named("cat concat concatenate", torch))
@@ -25,12 +26,16 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def _with_rank(x: Tensor, rank: int) -> Tensor:
-    return x if x.ndim >= rank else x[(None,) * (rank - x.ndim)]
+    """`x` with new axes in front, so that it has at least this many."""
+    if x.ndim >= rank:
+        return x
+    return x[(None,) * (rank - x.ndim)]
 
 
 @rewrite(torch.hstack)
 def hstack(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([_with_rank(x, 1) for x in tensors], int(tensors[0].ndim > 1))
+    axis = 1 if tensors[0].ndim > 1 else 0
+    return torch.cat([_with_rank(x, 1) for x in tensors], axis)
 
 
 @rewrite(torch.vstack, torch.row_stack)
@@ -48,12 +53,12 @@ def column_stack(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([x if x.ndim > 1 else x.view(-1, 1) for x in tensors], 1)
 
 
-def _are_ragged(*sizes: Any) -> bool:
+def _are_ragged(*sizes: object) -> bool:
     return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
 @rewrite(torch.split_with_sizes, Tensor.split_with_sizes)
-def split_ragged_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Any:
+def split_ragged_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int = 0) -> Rewritten:
     total = input.shape[dim]
     if not _are_ragged(total, *split_sizes) or sum(split_sizes) != total:
         return NotImplemented
@@ -65,7 +70,7 @@ def split_ragged_with_sizes(input: Tensor, split_sizes: Sequence[int], dim: int 
 
 
 @rewrite(torch.split, Tensor.split)
-def split_ragged(x: Tensor, split_size: Any, dim: int = 0) -> Any:
+def split_ragged(x: Tensor, split_size: int | list[int] | tuple[int, ...], dim: int = 0) -> Rewritten:
     if isinstance(split_size, (list, tuple)):
         return split_ragged_with_sizes(x, split_size, dim)
     left = x.shape[dim]
@@ -79,15 +84,18 @@ def split_ragged(x: Tensor, split_size: Any, dim: int = 0) -> Any:
 
 
 @rewrite(torch.chunk, Tensor.chunk)
-def chunk_ragged(input: Tensor, chunks: int, dim: int = 0) -> Any:
+def chunk_ragged(input: Tensor, chunks: int, dim: int = 0) -> Rewritten:
     total = input.shape[dim]
     if not _are_ragged(total) or chunks <= 0:
         return NotImplemented
-    return split_ragged(input, -(-total // chunks), dim)
+    rounded_up = -(-total // chunks)
+    return split_ragged(input, rounded_up, dim)
 
 
 @rewrite(torch.tensor_split, Tensor.tensor_split)
-def tensor_split_ragged(input: Tensor, sections: Any, dim: int = 0) -> Any:
+def tensor_split_ragged(
+    input: Tensor, sections: Tensor | int | list[int] | tuple[int, ...], dim: int = 0
+) -> Rewritten:
     total = input.shape[dim]
     if isinstance(sections, Tensor) or not _are_ragged(total, *as_list([sections])):
         return NotImplemented
@@ -101,7 +109,9 @@ def tensor_split_ragged(input: Tensor, sections: Any, dim: int = 0) -> Any:
 
 
 @rule(*functions_named("split split_with_sizes chunk tensor_split", torch, Tensor))
-def split(call: Call, input: Value, sections: Any = None, dim: int = 0, **by_keyword: Any) -> list[Value]:
+def split(
+    call: Call, input: Value, sections: Lengths | None = None, dim: int = 0, **by_keyword: Tree
+) -> list[Value]:
     axis = input.axis(dim)
     for given in (sections, *by_keyword.values()):
         call.tape.require(all(n is None or isinstance(n, int) for n in as_list([given])))
@@ -114,20 +124,26 @@ def unbind(call: Call, input: Value, dim: int = 0) -> list[Value]:
 
 
 @rule(F.pad)
-def pad_any(call: Call, input: Value, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Value:
+def pad_any(
+    call: Call, input: Value, pad: Sequence[Dim], mode: str = "constant", value: float | None = None
+) -> Value:
     call.tape.require(value is None or isinstance(value, (int, float)))
+    # PyTorch lists the amounts before and after each axis, starting from the last axis.
     amounts = as_lengths(pad)
-    sides = dict(zip(reversed(range(input.rank)), zip(amounts[::2], amounts[1::2])))
+    pairs = zip(amounts[::2], amounts[1::2])
+    sides = dict(zip(reversed(range(input.rank)), pairs))
     return rules.pad(call, input, sides, mode, value or 0)
 
 
 @rule(torch.constant_pad_nd)
-def constant_pad(call: Call, input: Value, pad: Sequence[Any], value: Any = 0) -> Value:
+def constant_pad(call: Call, input: Value, pad: Sequence[Dim], value: float = 0) -> Value:
     return pad_any(call, input, pad, "constant", value)
 
 
 @rewrite(torch.diff, Tensor.diff)
-def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
+def diff(
+    input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Rewritten:
     if n != 1 or input.dtype == torch.bool:
         return NotImplemented
     x = torch.cat([piece for piece in (prepend, input, append) if piece is not None], dim)
@@ -135,7 +151,7 @@ def diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: 
 
 
 @rewrite(F.glu)
-def glu(input: Tensor, dim: int = -1) -> Any:
+def glu(input: Tensor, dim: int = -1) -> Rewritten:
     if input.shape[dim] % 2:
         return NotImplemented
     value, gate = input.chunk(2, dim)

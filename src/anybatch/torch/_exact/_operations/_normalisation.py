@@ -1,21 +1,22 @@
 """PyTorch's normalisations, both in `torch.nn.functional` and under their direct names in `torch`."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch._exact import Call, Value, product, rules
-from anybatch.torch._exact._operations._table import as_constants, as_lengths, as_list, rewrite, rule
+from anybatch.torch._exact._operations._arguments import Lengths, as_constants, as_lengths, as_list
+from anybatch.torch._exact._operations._table import rewrite, rule
 
 
 @rule(F.layer_norm, torch.layer_norm)
 def layer_norm(
     call: Call,
     input: Value,
-    normalized_shape: Any,
+    normalized_shape: Lengths,
     weight: Value | None = None,
     bias: Value | None = None,
     eps: float = 1e-5,
@@ -26,7 +27,7 @@ def layer_norm(
 
 @rule(F.rms_norm, torch.rms_norm)
 def rms_norm(
-    call: Call, input: Value, normalized_shape: Any, weight: Value | None = None, eps: float | None = None
+    call: Call, input: Value, normalized_shape: Lengths, weight: Value | None = None, eps: float | None = None
 ) -> Value:
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
@@ -54,9 +55,9 @@ def group_norm(
 
 
 def _dry_run_instance_norm(
-    input: Tensor, running_mean: Any = None, running_var: Any = None, **options: Any
+    input: Tensor, running_mean: Tensor | None = None, running_var: Tensor | None = None, **options: Tree
 ) -> Tensor:
-    """A rehearsal must not move the running statistics, to which PyTorch 2.6 writes even in evaluation."""
+    """A dry run must not move the running statistics, to which PyTorch 2.6 writes even in evaluation."""
     if running_mean is not None and running_var is not None:
         running_mean, running_var = running_mean.clone(), running_var.clone()
     return F.instance_norm(input, running_mean, running_var, **options)
@@ -109,7 +110,12 @@ def direct_instance_norm(
 
 
 def _dry_run_batch_norm(
-    input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, **options: Any
+    input: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    **options: Tree,
 ) -> Tensor:
     """One sample may hold too few values for statistics, and must not move the running ones."""
     if not options.get("training"):

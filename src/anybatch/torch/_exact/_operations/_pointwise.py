@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch._exact import Call, Elements, Expr, Value, map_arguments, rules
 from anybatch.torch._exact._kernels import fill_each, masked_fill_each
-from anybatch.torch._exact._operations._table import as_lengths, functions_named, rewrite, rule
+from anybatch.torch._exact._operations._arguments import TensorOrScalar, as_lengths, is_symbolic
+from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# The functions that `pointwise` covers, by their base names. These and their derivatives are finite for finite
+# operands. A function that is not, such as `log`, is listed in `rules.SAFE_AT` with a value at which it is.
 _ARITHMETIC = _names(
     "add sub subtract mul multiply rsub eq ne lt le gt ge greater less greater_equal less_equal not_equal"
 )
@@ -32,81 +35,100 @@ _OF_ONE = _names(
     hardsigmoid hardshrink softshrink softplus logsigmoid threshold zero conj_physical
     normal uniform exponential random cauchy log_normal geometric"""
 )
+# Those that may have a ragged size as an operand, and those whose later operands may differ between samples.
 _TAKE_SIZES = _ARITHMETIC | rules.DIVISIONS | _names("pow where clamp_min clamp_max")
 _TAKE_TENSORS = _TAKE_SIZES | _BITWISE | _OF_SEVERAL | _names("atan2 arctan2 hypot xlogy addcdiv max min")
 # A 0-d tensor may stand for these numbers, but a tensor with a batch axis may not.
 _NUMBERS_ONLY = _names("alpha value rtol atol")
 
 
-def _functions(names: frozenset[str]) -> list[Any]:
-    variants = " ".join(f"{n} {n}_ __{n}__ __i{n}__ __r{n}__" for n in names)
-    found = functions_named(variants, torch, Tensor, F, torch.special)
-    return [f for f in found if callable(f) and f not in (torch.normal, Tensor.__rmod__)]
+_POLYNOMIAL_EXPONENTS = (1, 2, 3)
 
 
-def _stem(name: str) -> str:
-    stem = name.strip("_").removeprefix("special_")
-    return stem[1:] if name[:3] in ("__i", "__r") and stem[1:] in _TAKE_SIZES | _BITWISE else stem
+def _all_variants(names: frozenset[str]) -> list[Callable[..., Tree]]:
+    """Each name's function, method, in-place form and operators: `add`, `add_`, `__add__`, `__iadd__`, `__radd__`."""
+    variants = " ".join(f"{name} {name}_ __{name}__ __i{name}__ __r{name}__" for name in names)
+    functions = functions_named(variants, torch, Tensor, F, torch.special)
+    excluded = (torch.normal, Tensor.__rmod__)
+    return [function for function in functions if callable(function) and function not in excluded]
 
 
-def _leaves(arguments: Any) -> list[Any]:
-    leaves: list[Any] = []
+def _base_name(name: str) -> str:
+    """The name of a variant's plain function, such as "add" for `__iadd__`."""
+    base_name = name.strip("_").removeprefix("special_")
+    if name.startswith(("__i", "__r")) and base_name[1:] in _TAKE_SIZES | _BITWISE:
+        return base_name[1:]
+    return base_name
+
+
+def _argument_leaves(arguments: Tree) -> list[object]:
+    leaves: list[object] = []
     map_arguments(leaves.append, arguments)
     return leaves
 
 
-def _has_tensor(arguments: Any) -> bool:
-    return any(isinstance(leaf, Value) for leaf in _leaves(arguments))
+def _has_tensor(arguments: Tree) -> bool:
+    return any(isinstance(leaf, Value) for leaf in _argument_leaves(arguments))
 
 
-def _varies(leaf: Any) -> bool:
+def _varies(leaf: object) -> bool:
     return isinstance(leaf, Expr) or (isinstance(leaf, Value) and not leaf.shared)
 
 
-@rule(*_functions(_ARITHMETIC.union(_BITWISE, _OF_SEVERAL, _OF_ONE, rules.SAFE_AT)))
-def pointwise(call: Call, /, *args: Any, **kwargs: Any) -> Value:
-    tape, stem = call.tape, _stem(call.name)
-    if not args and "input" in kwargs and stem != "where":
+@rule(*_all_variants(_ARITHMETIC.union(_BITWISE, _OF_SEVERAL, _OF_ONE, rules.SAFE_AT)))
+def pointwise(call: Call, /, *args: Tree, **kwargs: Tree) -> Value:
+    tape = call.tape
+    base_name = _base_name(call.name)
+    if not args and "input" in kwargs and base_name != "where":
         args = (kwargs.pop("input"),)
     if args and isinstance(args[0], Expr) and not args[0].real and not _has_tensor((args, kwargs)):
+        # PyTorch takes a plain number where a function such as `torch.div` expects a tensor.
         integers = Elements(torch.int64, "int", call.result.elements.device)
         args = (rules.from_numbers(call, args[:1], (), integers), *args[1:])
-    leaves = _leaves((args, kwargs))
-    tape.require(_has_tensor(leaves))
-    tape.require(len(call.results) == 1 and (stem != "where" or len(leaves) > 1))
-    tape.require(stem in _TAKE_SIZES or not any(isinstance(leaf, Expr) for leaf in leaves))
-    tape.require(not any(_varies(kwargs.get(name)) for name in _NUMBERS_ONLY))
-    if stem not in _TAKE_TENSORS and call.name != "bernoulli_":
+
+    leaves = _argument_leaves((args, kwargs))
+    tape.require(_has_tensor(leaves) and len(call.results) == 1)
+    if base_name == "where":
+        # With one argument it is `nonzero`.
+        tape.require(len(leaves) > 1)
+    if base_name not in _TAKE_SIZES:
+        tape.require(not any(isinstance(leaf, Expr) for leaf in leaves))
+    if base_name not in _TAKE_TENSORS and call.name != "bernoulli_":
         tape.require(not any(map(_varies, leaves[1:])))
-    reflected = call.name.startswith("__r")
-    usual = rules.Elementwise.named(stem)
-    is_polynomial = stem == "pow" and not reflected and any(leaf in (1, 2, 3) for leaf in leaves[1:])
-    working_type, size_type = _types(leaves)
+    tape.require(not any(_varies(kwargs.get(name)) for name in _NUMBERS_ONLY))
+
+    is_reflected = call.name.startswith("__r")
+    usual = rules.Elementwise.named(base_name)
+    safe = usual.safe
+    if base_name == "pow" and not is_reflected and any(leaf in _POLYNOMIAL_EXPONENTS for leaf in leaves[1:]):
+        safe = None
+    starts_with_tensor = bool(args) and isinstance(args[0], Value)
+    working_type, size_type = _operand_types(leaves)
     traits = replace(
         usual,
         working_type=working_type,
         size_type=size_type,
-        safe=None if is_polynomial else usual.safe,
-        first_is_safe=usual.first_is_safe and not reflected and bool(args) and isinstance(args[0], Value),
-        copies=stem not in ("positive", "conj_physical"),
-        keeps_zeros=usual.keeps_zeros or (stem in ("add", "sub") and _are_tensors(args[:2])),
+        safe=safe,
+        first_is_safe=usual.first_is_safe and starts_with_tensor and not is_reflected,
+        copies=base_name not in ("positive", "conj_physical"),
+        keeps_zeros=usual.keeps_zeros or (base_name in ("add", "sub") and _are_two_tensors(args[:2])),
     )
     return rules.pointwise(call, args, kwargs, traits)
 
 
-def _are_tensors(operands: Sequence[Any]) -> bool:
-    return [isinstance(operand, Value) for operand in operands] == [True, True]
+def _are_two_tensors(operands: Sequence[object]) -> bool:
+    return len(operands) == 2 and all(isinstance(operand, Value) for operand in operands)
 
 
 def _with_nonzero_divisor(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A rehearsal for a division. Dummy integers are zeros, which would raise."""
+    """A dry run for a division. Dummy integers are zeros, which would raise."""
 
-    def nonzero(leaf: Any) -> Any:
+    def nonzero(leaf: object) -> object:
         if isinstance(leaf, Tensor) and not (leaf.is_floating_point() or leaf.is_complex()):
             return torch.ones_like(leaf)
         return leaf
 
-    def dry_run(*args: Any, **kwargs: Any) -> Tensor:
+    def dry_run(*args: Tree, **kwargs: Tree) -> Tensor:
         # The dividend stays the very tensor, since the function may overwrite it.
         kept = 0 if function.__name__.startswith("__r") else 1
         others, kwargs = map_arguments(nonzero, (args[kept:], kwargs))
@@ -115,62 +137,75 @@ def _with_nonzero_divisor(function: Callable[..., Tensor]) -> Callable[..., Tens
     return dry_run
 
 
-for _function in _functions(rules.DIVISIONS):
+for _function in _all_variants(rules.DIVISIONS):
     rule(_function, dry_run=_with_nonzero_divisor(_function))(pointwise)
 
 
-def _types(leaves: Sequence[Any]) -> tuple[torch.dtype, torch.dtype]:
+def _operand_types(leaves: Sequence[object]) -> tuple[torch.dtype, torch.dtype]:
     """The type in which PyTorch would combine these operands, and one that holds a size without rounding it."""
     values = [leaf for leaf in leaves if isinstance(leaf, Value)]
     has_axes = any(value.rank for value in values)
-    operands: list[Any] = []
-    for value in sorted(values, key=lambda value: not value.rank):
-        operands.append(torch.empty([1] * min(value.rank, 1), dtype=value.dtype, device="meta"))
+    # In type promotion, tensors with axes take precedence over those without, and those over numbers.
+    values.sort(key=lambda value: value.rank == 0)
+    others: list[Tensor | float] = [_meta_tensor(value.dtype, value.rank > 0) for value in values[1:]]
     for leaf in leaves:
         if isinstance(leaf, Expr):
-            operands.append(1.0 if leaf.real else 1)
-    working = operands[0].dtype
-    for operand in operands[1:]:
-        working = torch.result_type(torch.empty([1] * has_axes, dtype=working, device="meta"), operand)
+            others.append(1.0 if leaf.real else 1)
+    working = values[0].dtype
+    for other in others:
+        working = torch.result_type(_meta_tensor(working, has_axes), other)
     if working.is_floating_point or working.is_complex:
         return working, torch.promote_types(working, torch.float32)
     return working, torch.int64
 
 
+def _meta_tensor(dtype: torch.dtype, has_axes: bool) -> Tensor:
+    shape = (1,) if has_axes else ()
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
 @rule(torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_)
-def masked_fill(call: Call, input: Value, mask: Value, value: Any) -> Value:
+def masked_fill(call: Call, input: Value, mask: Value, value: TensorOrScalar) -> Value:
     if _varies(value):
         call = replace(call, function=masked_fill_each)
     return rules.pointwise(call, (input, mask, value), {}, rules.Elementwise(input.dtype, input.dtype))
 
 
 @rule(torch.fill, torch.fill_, Tensor.fill_)
-def fill(call: Call, input: Value, value: Any) -> Value:
+def fill(call: Call, input: Value, value: TensorOrScalar) -> Value:
     if _varies(value):
         call = replace(call, function=fill_each)
     return rules.pointwise(call, (input, value), {}, rules.Elementwise(input.dtype, input.dtype))
 
 
 @rewrite(*functions_named("clamp clip", torch, Tensor))
-def clamp(input: Any, min: Any = None, max: Any = None) -> Any:
+def clamp(input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Rewritten:
     if not _needs_two_steps(min, max):
         return NotImplemented
-    input = input if min is None else input.clamp_min(min)
-    return input if max is None else input.clamp_max(max)
+    if min is not None:
+        input = input.clamp_min(min)
+    if max is not None:
+        input = input.clamp_max(max)
+    return input
 
 
 @rewrite(*functions_named("clamp_ clip_", torch, Tensor))
-def clamp_in_place(input: Any, min: Any = None, max: Any = None) -> Any:
+def clamp_in_place(
+    input: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None
+) -> Rewritten:
     if not _needs_two_steps(min, max):
         return NotImplemented
-    input = input if min is None else input.clamp_min_(min)
-    return input if max is None else input.clamp_max_(max)
+    if min is not None:
+        input = input.clamp_min_(min)
+    if max is not None:
+        input = input.clamp_max_(max)
+    return input
 
 
-def _needs_two_steps(low: Any, high: Any) -> bool:
+def _needs_two_steps(low: object, high: object) -> bool:
     """`clamp` takes two tensors or two numbers, and a size becomes a tensor."""
     bounds = [bound for bound in (low, high) if bound is not None]
-    if any(isinstance(bound, torch.SymInt | torch.SymFloat) for bound in bounds):
+    if any(map(is_symbolic, bounds)):
         return True
     tensors = [bound for bound in bounds if isinstance(bound, Tensor)]
     return len(bounds) == 2 and len(tensors) == 1 and tensors[0].ndim == 0
@@ -178,7 +213,12 @@ def _needs_two_steps(low: Any, high: Any) -> bool:
 
 @rule(torch.isin)
 def isin(
-    call: Call, elements: Value, test_elements: Any, *, assume_unique: bool = False, invert: bool = False
+    call: Call,
+    elements: Value,
+    test_elements: TensorOrScalar,
+    *,
+    assume_unique: bool = False,
+    invert: bool = False,
 ) -> Value:
     call.tape.require(isinstance(elements, Value))
     # The elements of a batch are not unique, even if each sample's are.
@@ -186,12 +226,12 @@ def isin(
 
 
 @rule(torch.bucketize)
-def bucketize(call: Call, input: Value, boundaries: Value, **options: Any) -> Value:
+def bucketize(call: Call, input: Value, boundaries: Value, **options: Tree) -> Value:
     call.tape.require(isinstance(input, Value))
     return rules.classify(replace(call, function=_bucketize), input, boundaries, **options)
 
 
-def _bucketize(input: Tensor, boundaries: Tensor, **options: Any) -> Tensor:
+def _bucketize(input: Tensor, boundaries: Tensor, **options: Tree) -> Tensor:
     # PyTorch warns about any other layout.
     return torch.bucketize(input.contiguous(), boundaries, **options)
 
@@ -202,7 +242,7 @@ def type_as(x: Tensor, other: Tensor) -> Tensor:
 
 
 @rewrite(Tensor.to, tensors=2)
-def to_like(x: Tensor, tensor: Any = None, *args: Any, **kwargs: Any) -> Any:
+def to_like(x: Tensor, tensor: object = None, *args: Tree, **kwargs: Tree) -> Rewritten:
     if not isinstance(tensor, Tensor):
         return NotImplemented
     return x.to(tensor.device, tensor.dtype, *args, **kwargs)
@@ -213,7 +253,7 @@ def to_like(x: Tensor, tensor: Any = None, *args: Any, **kwargs: Any) -> Any:
         "to type float double half bfloat16 cfloat cdouble long int short char byte bool cpu cuda", Tensor
     )
 )
-def convert(call: Call, x: Value, /, *args: Any, **kwargs: Any) -> Value:
+def convert(call: Call, x: Value, /, *args: Tree, **kwargs: Tree) -> Value:
     call.tape.require(len(call.results) == 1)
     layout = kwargs.get("memory_format")
     copies = layout is None or call.result.elements != x.elements or bool(kwargs.get("copy"))
@@ -234,8 +274,8 @@ def contiguous(call: Call, x: Value, memory_format: torch.memory_format = torch.
     *functions_named("dropout alpha_dropout", F),
     *functions_named("dropout dropout_ alpha_dropout alpha_dropout_", torch),
 )
-def dropout(call: Call, input: Value, *args: Any, **kwargs: Any) -> Value:
-    call.tape.require(not any(map(_varies, _leaves((args, kwargs)))))
+def dropout(call: Call, input: Value, *args: Tree, **kwargs: Tree) -> Value:
+    call.tape.require(not any(map(_varies, _argument_leaves((args, kwargs)))))
     return rules.pointwise(call, (input, *args), kwargs, rules.Elementwise(input.dtype, input.dtype))
 
 

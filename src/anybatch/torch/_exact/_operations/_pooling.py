@@ -1,19 +1,20 @@
 """PyTorch's pooling functions. Their names give the number of spatial axes."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 
 from anybatch._exact import Call, Expr, Value, rules
-from anybatch.torch._exact._operations._table import as_constants, as_lengths, functions_named, per_axis, rule
+from anybatch.torch._exact._operations._arguments import Lengths, as_constants, as_lengths, per_axis
+from anybatch.torch._exact._operations._table import functions_named, rule
 
 
 def _spatial_rank(call: Call) -> int:
-    return int(call.name.partition("pool")[2][0])
+    """2 for `max_pool2d`."""
+    _, _, suffix = call.name.partition("pool")
+    return int(suffix[0])
 
 
-def _is_global(call: Call, x: Value, kernel_size: Any, padding: Any) -> bool:
+def _is_global(call: Call, x: Value, kernel_size: Lengths, padding: Lengths) -> bool:
     """Whether the window is as large as the sample, by the model's own arithmetic."""
     tape = call.tape
     count = _spatial_rank(call)
@@ -30,10 +31,10 @@ def _is_global(call: Call, x: Value, kernel_size: Any, padding: Any) -> bool:
 def max_pool(
     call: Call,
     input: Value,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    kernel_size: Lengths,
+    stride: Lengths | None = None,
+    padding: Lengths = 0,
+    dilation: Lengths = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Value | list[Value]:
@@ -59,9 +60,9 @@ def max_pool(
 def avg_pool(
     call: Call,
     input: Value,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    kernel_size: Lengths,
+    stride: Lengths | None = None,
+    padding: Lengths = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
@@ -88,7 +89,7 @@ def avg_pool(
 
 @rule(*functions_named("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", F))
 @rule(*functions_named("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", F))
-def adaptive_pool(call: Call, input: Value, output_size: Any, return_indices: bool = False) -> Value:
+def adaptive_pool(call: Call, input: Value, output_size: Lengths, return_indices: bool = False) -> Value:
     count = _spatial_rank(call)
     call.tape.require(not return_indices)
     wanted = []

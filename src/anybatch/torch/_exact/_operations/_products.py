@@ -1,14 +1,15 @@
 """PyTorch's linear layer, matrix products and `cdist`."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import as_list, functions_named, rewrite, rule
+from anybatch.torch._exact._operations._arguments import as_list, is_symbolic
+from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 # For each `compute_mode`, the number of rows above which `cdist` uses a matrix product.
 _PRODUCTS_ABOVE = {
@@ -32,24 +33,20 @@ def matmul(call: Call, input: Value, *others: Value, **by_name: Value) -> Value:
 
 
 @rewrite(torch.addmm, Tensor.addmm)
-def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _add_product(input, torch.mm(mat1, mat2), beta, alpha)
 
 
 @rewrite(torch.baddbmm, Tensor.baddbmm)
-def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     return _add_product(input, torch.bmm(batch1, batch2), beta, alpha)
 
 
-def _is_symbolic(number: Any) -> bool:
-    return isinstance(number, torch.SymInt | torch.SymFloat)
-
-
-def _add_product(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+def _add_product(input: Tensor, product: Tensor, beta: float, alpha: float) -> Tensor:
     """The factors may be symbolic sizes, which are not compared, since that would split the batch."""
-    if _is_symbolic(alpha) or alpha != 1:
+    if is_symbolic(alpha) or alpha != 1:
         product = product * alpha
-    if _is_symbolic(beta):
+    if is_symbolic(beta):
         return torch.add(product, input.to(product.dtype) * beta)
     if beta == 0:
         # The input is then not read, and is often uninitialised.
@@ -58,14 +55,15 @@ def _add_product(input: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tenso
 
 
 @rewrite(*functions_named("outer ger", torch, Tensor))
-def outer(input: Tensor, vec2: Tensor) -> Any:
+def outer(input: Tensor, vec2: Tensor) -> Rewritten:
     if input.ndim != 1 or vec2.ndim != 1:
         return NotImplemented
     return input[:, None] * vec2
 
 
 @rule(torch.einsum)
-def einsum(call: Call, equation: Any, *operands: Any) -> Value:
+def einsum(call: Call, equation: str, *operands: Tree) -> Value:
+    # In the sublist format, the first argument is a tensor.
     call.tape.require(isinstance(equation, str))
     return rules.einsum(call, equation, as_list(operands))
 

@@ -6,11 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import as_list, functions_named, rewrite, rule
+from anybatch._core import Tree
+from anybatch._exact import Call, Expr, Value, rules
+from anybatch.torch._exact._operations._arguments import AxisArgument, as_list
+from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 
-def _axes(dim: Any) -> list[int] | None:
+def _axes(dim: AxisArgument | None) -> list[int] | None:
     """PyTorch takes an empty list for all the axes."""
     if dim is None:
         return None
@@ -18,7 +20,14 @@ def _axes(dim: Any) -> list[int] | None:
 
 
 @rule(*functions_named("sum nansum prod any all amax amin count_nonzero", torch, Tensor))
-def reduce(call: Call, input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+def reduce(
+    call: Call,
+    input: Value,
+    dim: AxisArgument | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Value:
     # For these two, an empty list means no axis.
     call.tape.require(call.name not in ("any", "all") or dim not in ((), []))
     how = {"amax": "max", "amin": "min"}.get(call.name, call.name)
@@ -26,24 +35,31 @@ def reduce(call: Call, input: Value, dim: Any = None, keepdim: bool = False, *, 
 
 
 @rule(torch.mean, Tensor.mean)
-def mean(call: Call, input: Value, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Value:
+def mean(
+    call: Call,
+    input: Value,
+    dim: AxisArgument | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Value:
     return rules.mean(call, input, _axes(dim), keepdim=keepdim)
 
 
 @rule(*functions_named("max min", torch, Tensor))
-def extremum(call: Call, input: Value, dim: Any = None, keepdim: bool = False) -> Value | list[Value]:
+def extremum(call: Call, input: Value, dim: int | None = None, keepdim: bool = False) -> Value | list[Value]:
     if dim is None:
         return rules.reduce(call, input, None, how=call.name, keepdim=False)
     return rules.extremum(call, input, dim, largest=call.name == "max", keepdim=keepdim)
 
 
 @rewrite(torch.max, Tensor.max)
-def larger(input: Tensor, other: Any) -> Any:
+def larger(input: Tensor, other: object) -> Rewritten:
     return torch.maximum(input, other) if isinstance(other, Tensor) else NotImplemented
 
 
 @rewrite(torch.min, Tensor.min)
-def smaller(input: Tensor, other: Any) -> Any:
+def smaller(input: Tensor, other: object) -> Rewritten:
     return torch.minimum(input, other) if isinstance(other, Tensor) else NotImplemented
 
 
@@ -56,7 +72,7 @@ def extremum_index(call: Call, input: Value, dim: int | None = None, keepdim: bo
 def variance(
     call: Call,
     input: Value,
-    dim: Any = None,
+    dim: AxisArgument | None = None,
     unbiased: bool | None = None,
     keepdim: bool = False,
     *,
@@ -65,7 +81,7 @@ def variance(
     if isinstance(dim, bool):
         dim, unbiased = None, dim
     if correction is None:
-        correction = int(unbiased is None or unbiased)
+        correction = 1 if unbiased is None or unbiased else 0
     root = call.name.startswith("std")
     results = rules.variance(call, input, _axes(dim), correction=correction, keepdim=keepdim, root=root)
     return results if call.name.endswith("mean") else results[0]
@@ -73,7 +89,13 @@ def variance(
 
 @rule(torch.linalg.vector_norm, torch.linalg.norm)
 def norm(
-    call: Call, x: Value, ord: Any = None, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+    call: Call,
+    x: Value,
+    ord: Any = None,
+    dim: AxisArgument | None = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
 ) -> Value:
     axes = _axes(dim)
     if ord in (None, "fro"):
@@ -92,22 +114,22 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
 
 @rule(*functions_named("softmax log_softmax", torch, Tensor, torch.special))
-def softmax(call: Call, input: Value, dim: int, dtype: Any = None) -> Value:
+def softmax(call: Call, input: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     return rules.softmax(call, input, dim, log="log" in call.name)
 
 
 @rule(*functions_named("logsumexp", torch, Tensor, torch.special))
-def logsumexp(call: Call, input: Value, dim: Any, keepdim: bool = False) -> Value:
+def logsumexp(call: Call, input: Value, dim: AxisArgument, keepdim: bool = False) -> Value:
     return rules.logsumexp(call, input, _axes(dim), keepdim=keepdim)
 
 
 @rule(*functions_named("cumsum cumprod logcumsumexp cummax cummin", torch, Tensor))
-def scan(call: Call, input: Value, dim: int, **options: Any) -> Value | list[Value]:
-    return rules.scan(call, input, dim, neutral=int(call.name == "cumprod"), options=options)
+def scan(call: Call, input: Value, dim: int, **options: Tree) -> Value | list[Value]:
+    return rules.scan(call, input, dim, neutral=1 if call.name == "cumprod" else 0, options=options)
 
 
 @rule(*functions_named("fft ifft rfft irfft", torch.fft))
 def fourier_transform(
-    call: Call, input: Value, n: Any = None, dim: int = -1, norm: str | None = None
+    call: Call, input: Value, n: int | Expr | None = None, dim: int = -1, norm: str | None = None
 ) -> Value:
     return rules.fourier_transform(call, input, dim, options={"n": n, "norm": norm})

@@ -1,12 +1,15 @@
 """`F.interpolate`, and the cases in which PyTorch's kernels depart from its formulas."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch.nn.functional as F
 
 from anybatch._exact import Call, Expr, Value, form, padded, rules
-from anybatch.torch._exact._operations._table import as_lengths, per_axis, rule
+from anybatch.torch._exact._operations._arguments import Lengths, as_lengths, per_axis
+from anybatch.torch._exact._operations._table import rule
 
+_EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
+"""For these, nearest-neighbour interpolation only repeats each element, whatever the length of the axis."""
 _METHODS = {
     "nearest": "nearest",
     "nearest-exact": "nearest-exact",
@@ -21,8 +24,8 @@ _METHODS = {
 def interpolate(
     call: Call,
     input: Value,
-    size: Any = None,
-    scale_factor: Any = None,
+    size: Lengths | None = None,
+    scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
@@ -38,13 +41,13 @@ def interpolate(
     else:
         wanted = as_lengths(per_axis(size, count))
     nearest = mode.startswith("nearest")
-    repeats = nearest and all(factor in (1, 2, 4, 8, 16, 32) for factor in factors)
-    lead = form(input)
+    repeats = nearest and all(factor in _EXACT_FACTORS for factor in factors)
+    offset = form(input)
     extent = None if size is None else [*map(padded, wanted)]
     options = extent, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    plain = call.on_batch(tape.tensor(input, lead), lead, *options)
+    plain = call.on_batch(tape.tensor(input, offset), offset, *options)
     if repeats or not any(isinstance(length, Expr) for length in (*wanted, *spatial)):
-        return tape.value(plain, [*input.shape[:2], *wanted], lead, refillable=True)
+        return tape.value(plain, [*input.shape[:2], *wanted], offset, refillable=True)
     if mode == "area":
         return rules.adaptive_pool(call, input, wanted, average=True)
     tape.require(mode in _METHODS)
@@ -65,4 +68,4 @@ def interpolate(
         align_corners=bool(align_corners),
         antialias=antialias,
     )
-    return tape.value(tape.either(result.slot, unpadded=plain), result.shape, lead, refillable=True)
+    return tape.value(tape.either(result.slot, unpadded=plain), result.shape, offset, refillable=True)

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import as_lengths, as_list, functions_named, rewrite, rule
+from anybatch.torch._exact._operations._arguments import Lengths, as_shape, checked_axis
+from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 
 @rule(Tensor.view, Tensor.reshape, torch.reshape)
-def reshape(call: Call, input: Value, *dims: Any, shape: Any = None, size: Any = None) -> Value:
-    return rules.reshape(call, input, as_lengths(as_list(dims) or shape or size or ()))
+def reshape(
+    call: Call, input: Value, *dims: Lengths, shape: Lengths | None = None, size: Lengths | None = None
+) -> Value:
+    return rules.reshape(call, input, as_shape(dims, shape, size))
 
 
 @rewrite(Tensor.view_as)
@@ -27,9 +29,10 @@ def reshape_as(x: Tensor, other: Tensor) -> Tensor:
 
 
 @rewrite(torch.flatten, Tensor.flatten)
-def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Any:
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Rewritten:
     shape = list(input.shape) or [1]
-    start, end = range(len(shape))[start_dim], range(len(shape))[end_dim]
+    start = checked_axis(start_dim, len(shape))
+    end = checked_axis(end_dim, len(shape))
     if start > end:
         return NotImplemented
     if start == end and input.ndim:
@@ -43,8 +46,9 @@ def ravel(input: Tensor) -> Tensor:
 
 
 @rewrite(torch.unflatten, Tensor.unflatten)
-def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Any:
-    shape, axis = list(input.shape), range(input.ndim)[dim]
+def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Rewritten:
+    shape = list(input.shape)
+    axis = checked_axis(dim, input.ndim)
     # In an empty tensor, `view` could neither infer a length nor check one.
     if not sizes or any(length == 0 for length in shape):
         return NotImplemented
@@ -52,18 +56,26 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Any:
 
 
 @rule(Tensor.repeat, Tensor.tile, torch.tile)
-def repeat(call: Call, input: Value, *counts: Any, repeats: Any = None, dims: Any = None) -> Value:
-    return rules.tile(call, input, as_lengths(as_list(counts) or repeats or dims or ()))
+def repeat(
+    call: Call, input: Value, *counts: Lengths, repeats: Lengths | None = None, dims: Lengths | None = None
+) -> Value:
+    return rules.tile(call, input, as_shape(counts, repeats, dims))
 
 
 @rewrite(torch.repeat_interleave, Tensor.repeat_interleave)
-def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None, *, output_size: Any = None) -> Any:
+def repeat_interleave(
+    input: Tensor, repeats: Tensor | int, dim: int | None = None, *, output_size: int | None = None
+) -> Rewritten:
     if isinstance(repeats, Tensor) or repeats < 0:
         return NotImplemented
-    x, axis = (input.flatten(), 0) if dim is None else (input, range(input.ndim)[dim])
-    if output_size is not None and output_size != x.shape[axis] * repeats:
+    if dim is None:
+        input = input.flatten()
+        dim = 0
+    axis = checked_axis(dim, input.ndim)
+    if output_size is not None and output_size != input.shape[axis] * repeats:
         return NotImplemented
-    stretched = x.unsqueeze(axis + 1).expand(*x.shape[: axis + 1], repeats, *[-1] * (x.ndim - 1 - axis))
+    later_axes = [-1] * (input.ndim - 1 - axis)
+    stretched = input.unsqueeze(axis + 1).expand(*input.shape[: axis + 1], repeats, *later_axes)
     return stretched.flatten(axis, axis + 1).clone()
 
 

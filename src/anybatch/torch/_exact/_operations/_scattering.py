@@ -1,18 +1,19 @@
 """The scatter and index_* families of functions, which write through tensors of indices."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from anybatch._core import Tree
 from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import functions_named, rewrite, rule
+from anybatch.torch._exact._operations._arguments import TensorOrScalar
+from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 _LEGACY_REDUCTIONS = {None: None, "add": "sum", "multiply": "prod"}
 
 
-def _with_in_place_form(name: str) -> list[Any]:
+def _with_in_place_form(name: str) -> list[Callable[..., Tree]]:
     return functions_named(f"{name} {name}_", torch, Tensor)
 
 
@@ -22,9 +23,9 @@ def scatter(
     input: Value,
     dim: int,
     index: Value,
-    src: Any = None,
+    src: TensorOrScalar | None = None,
     *,
-    value: Any = None,
+    value: TensorOrScalar | None = None,
     reduce: str | None = None,
 ) -> Value:
     source = value if src is None else src
@@ -44,16 +45,16 @@ def scatter_reduce(
 
 
 @rewrite(torch.index_add, Tensor.index_add)
-def scaled_index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+def scaled_index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float) -> Tensor:
     return input.index_add(dim, index, _scaled(source, alpha))
 
 
 @rewrite(Tensor.index_add_)
-def scaled_index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Tensor:
+def scaled_index_add_(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float) -> Tensor:
     return input.index_add_(dim, index, _scaled(source, alpha))
 
 
-def _scaled(source: Tensor, alpha: Any) -> Tensor:
+def _scaled(source: Tensor, alpha: float) -> Tensor:
     # PyTorch converts the factor to the tensor's type first.
     return source * torch.tensor(alpha, dtype=source.dtype)
 
@@ -67,7 +68,7 @@ def index_write(call: Call, input: Value, dim: int, index: Value, source: Value)
 
 
 @rule(*_with_in_place_form("index_fill"))
-def index_fill(call: Call, input: Value, dim: int, index: Value, value: Any) -> Value:
+def index_fill(call: Call, input: Value, dim: int, index: Value, value: TensorOrScalar) -> Value:
     call.tape.require(index.rank == 1)
     return rules.put(call, input, input.axis(dim), [index], value, "fill")
 
@@ -84,17 +85,17 @@ def index_put(
 
 
 @rewrite(torch.masked_scatter, Tensor.masked_scatter)
-def masked_scatter_flat(input: Tensor, mask: Tensor, source: Tensor) -> Any:
+def masked_scatter_flat(input: Tensor, mask: Tensor, source: Tensor) -> Rewritten:
     return NotImplemented if source.ndim == 1 else input.masked_scatter(mask, source.reshape(-1))
 
 
 @rewrite(Tensor.masked_scatter_)
-def masked_scatter_flat_(input: Tensor, mask: Tensor, source: Tensor) -> Any:
+def masked_scatter_flat_(input: Tensor, mask: Tensor, source: Tensor) -> Rewritten:
     return NotImplemented if source.ndim == 1 else input.masked_scatter_(mask, source.reshape(-1))
 
 
 def _with_nothing_chosen(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """A stand-in mask is true everywhere, and would ask for more than the source has."""
+    """A dry run. A dummy mask is true everywhere, and would ask for more than the source has."""
     return input.masked_scatter(torch.zeros_like(mask), source)
 
 

@@ -7,30 +7,32 @@ A count that is read with `.item()` becomes a size, so these are rewrites. `x[ma
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import as_lengths, functions_named, rewrite, rule
+from anybatch._core import Tree
+from anybatch._exact import Call, Dim, Value, rules
+from anybatch.torch._exact._operations._arguments import as_lengths, is_symbolic
+from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 _EVERYTHING = slice(None)
 
 
 def _coordinates(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
-    """Not every device has `nonzero_static`."""
+    """A dry run, since not every device has `nonzero_static`."""
     return input.new_zeros((size, input.ndim), dtype=torch.int64)
 
 
 @rule(*functions_named("nonzero_static", torch, Tensor), dry_run=_coordinates)
-def nonzero_static(call: Call, input: Value, *, size: Any, fill_value: int = -1) -> Value:
+def nonzero_static(call: Call, input: Value, *, size: Dim, fill_value: int = -1) -> Value:
     (count,) = as_lengths([size])
     return rules.nonzero(call, input, count, call.tape.weight(fill_value))
 
 
 @rewrite(*functions_named("nonzero argwhere", torch, Tensor))
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Rewritten:
     if input.ndim == 0:
         return NotImplemented
     found = input if input.dtype == torch.bool else input != 0
@@ -40,23 +42,23 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
 
 
 @rewrite(torch.where)
-def where(condition: Tensor) -> Any:
+def where(condition: Tensor) -> Rewritten:
     return nonzero(condition, as_tuple=True)
 
 
 @rewrite(torch.masked_select, Tensor.masked_select)
-def masked_select(input: Tensor, mask: Tensor) -> Any:
+def masked_select(input: Tensor, mask: Tensor) -> Rewritten:
     if mask.dtype != torch.bool:
         return NotImplemented
     input, mask = torch.broadcast_tensors(input, mask)
     return input[mask] if mask.ndim else input[None][mask[None]]
 
 
-def _is_mask(entry: Any) -> bool:
+def _is_mask(entry: object) -> TypeGuard[Tensor]:
     return isinstance(entry, Tensor) and entry.dtype == torch.bool
 
 
-def _entries(x: Tensor, index: Any) -> list[Any] | None:
+def _normalised_index(x: Tensor, index: Tree) -> list[Tree] | None:
     """An index with tensors for lists, and slices for the ellipsis. None if it is unusual, or does not fit `x`."""
     entries, covered = [], 0
     for entry in index if isinstance(index, tuple) else [index]:
@@ -69,21 +71,21 @@ def _entries(x: Tensor, index: Any) -> list[Any] | None:
         elif entry is not None and entry is not ...:
             return None
         entries.append(entry)
-    ellipses = [at for at, entry in enumerate(entries) if entry is ...]
+    ellipses = [position for position, entry in enumerate(entries) if entry is ...]
     if covered > x.ndim or len(ellipses) > 1:
         return None
-    at = ellipses[0] if ellipses else len(entries)
-    entries[at : at + 1] = [_EVERYTHING] * (x.ndim - covered)
+    position = ellipses[0] if ellipses else len(entries)
+    entries[position : position + 1] = [_EVERYTHING] * (x.ndim - covered)
     return entries if _masks_fit(x, entries) else None
 
 
-def _is_index(entry: Any) -> bool:
+def _is_index(entry: object) -> bool:
     if isinstance(entry, Tensor):
         return entry.dtype in (torch.int64, torch.int32)
     return isinstance(entry, (int, torch.SymInt, slice)) and not isinstance(entry, bool)
 
 
-def _masks_fit(x: Tensor, entries: list[Any]) -> bool:
+def _masks_fit(x: Tensor, entries: list[Tree]) -> bool:
     axis = 0
     for entry in entries:
         if _is_mask(entry):
@@ -95,49 +97,61 @@ def _masks_fit(x: Tensor, entries: list[Any]) -> bool:
     return True
 
 
-def _without_masks(entries: Sequence[Any]) -> tuple[Any, ...]:
-    plain: list[Any] = []
+def _without_masks(entries: Sequence[Tree]) -> tuple[Tree, ...]:
+    """The index with the coordinates of each mask's true elements in its place."""
+    index: list[Tree] = []
     for entry in entries:
-        plain += entry.nonzero(as_tuple=True) if _is_mask(entry) else [entry]
-    return tuple(plain)
+        if _is_mask(entry):
+            index.extend(entry.nonzero(as_tuple=True))
+        else:
+            index.append(entry)
+    return tuple(index)
 
 
 @rewrite(Tensor.__getitem__, tensors=2)
-def read_through_masks(x: Tensor, index: Any, /) -> Any:
+def read_through_masks(x: Tensor, index: Tree, /) -> Rewritten:
     given = index if isinstance(index, tuple) else [index]
-    entries = _entries(x, index) if any(map(_is_mask, given)) else None
-    return NotImplemented if entries is None else x[_without_masks(entries)]
+    if not any(map(_is_mask, given)):
+        return NotImplemented
+    entries = _normalised_index(x, index)
+    if entries is None:
+        return NotImplemented
+    return x[_without_masks(entries)]
 
 
 def _has_fitting_masks(x: Tensor, indices: Sequence[Tensor]) -> bool:
-    return any(map(_is_mask, indices)) and _entries(x, tuple(indices)) is not None
+    return any(map(_is_mask, indices)) and _normalised_index(x, tuple(indices)) is not None
 
 
 @rewrite(torch.index_put, Tensor.index_put)
-def index_put(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Any:
+def index_put(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Rewritten:
     if not _has_fitting_masks(input, indices):
         return NotImplemented
     return input.index_put(_without_masks(indices), values, accumulate)
 
 
 @rewrite(torch.index_put_, Tensor.index_put_)
-def index_put_(input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False) -> Any:
+def index_put_(
+    input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Rewritten:
     if not _has_fitting_masks(input, indices):
         return NotImplemented
     return input.index_put_(_without_masks(indices), values, accumulate)
 
 
 @rewrite(Tensor.__setitem__)
-def write_through_tensors(x: Tensor, index: Any, value: Any, /) -> Any:
+def write_through_tensors(x: Tensor, index: Tree, value: Tree, /) -> Rewritten:
     """Take the part that the slices and integers name, put the value into a copy of it, and assign that back."""
     given = index if isinstance(index, tuple) else [index]
     if not any(isinstance(entry, (Tensor, list)) for entry in given):
         return NotImplemented
-    entries, value = _entries(x, index), _assigned(x, value)
+    entries, value = _normalised_index(x, index), _as_assigned_tensor(x, value)
     if entries is None or value is None:
         return NotImplemented
-    basic: list[Any] = []
-    advanced: list[Any] = []
+    basic: list[Tree] = []
+    advanced: list[Tree] = []
     for entry in entries:
         if isinstance(entry, Tensor):
             basic += [_EVERYTHING] * (entry.ndim if _is_mask(entry) else 1)
@@ -146,16 +160,16 @@ def write_through_tensors(x: Tensor, index: Any, value: Any, /) -> Any:
             basic.append(entry)
             if entry is None or isinstance(entry, slice):
                 advanced.append(None)
-    updated = _updated(x[tuple(basic)], advanced, value)
+    updated = _with_assignment(x[tuple(basic)], advanced, value)
     if updated is None:
         return NotImplemented
     x[tuple(basic)] = updated
     return None
 
 
-def _assigned(x: Tensor, value: Any) -> Tensor | None:
+def _as_assigned_tensor(x: Tensor, value: Tree) -> Tensor | None:
     """The value of an assignment, as a tensor with the elements of `x`."""
-    if isinstance(value, (torch.SymInt, torch.SymFloat)):
+    if is_symbolic(value):
         return torch.tensor(value, dtype=x.dtype, device=x.device)
     if isinstance(value, (int, float, complex)):
         return torch.full((), value, dtype=x.dtype, device=x.device)
@@ -164,13 +178,13 @@ def _assigned(x: Tensor, value: Any) -> Tensor | None:
     return value if value.ndim else value.to(x.device, x.dtype)
 
 
-def _updated(x: Tensor, entries: list[Any], value: Tensor) -> Tensor | None:
+def _with_assignment(x: Tensor, entries: list[Tree], value: Tensor) -> Tensor | None:
     """A copy of `x` after `x[entries] = value`, where an entry is a tensor, or None for a whole axis."""
-    used = [at for at, entry in enumerate(entries) if entry is not None]
-    following = len(entries) - 1 - used[-1]
-    if len(used) == 1 and _is_mask(entries[used[0]]) and value.ndim <= following:
+    indexed = [position for position, entry in enumerate(entries) if entry is not None]
+    following = len(entries) - 1 - indexed[-1]
+    if len(indexed) == 1 and _is_mask(entries[indexed[0]]) and value.ndim <= following:
         # Every chosen place gets the same, so they need no counting.
-        mask = entries[used[0]].to(x.device)
+        mask = entries[indexed[0]].to(x.device)
         return torch.where(mask[(..., *[None] * following)], value, x)
     plain = _without_masks(entries)
     axes = tuple(axis for axis, entry in enumerate(plain) if entry is not None)
@@ -191,9 +205,9 @@ def _updated(x: Tensor, entries: list[Any], value: Tensor) -> Tensor | None:
     return x.movedim(axes, front).index_put(indices, value).movedim(front, axes)
 
 
-def _first_picked_axis(entries: Sequence[Any]) -> int:
+def _first_picked_axis(entries: Sequence[Tree]) -> int:
     """Where the indices' own axes go: in their place if they are neighbours, and else first."""
-    # A tensor without axes counts as an integer, and parts nothing.
+    # A tensor without axes counts as an integer, and does not separate its neighbours.
     kept = [entry for entry in entries if entry is None or entry.ndim]
     axes = [axis for axis, entry in enumerate(kept) if entry is not None]
     if axes and axes[-1] - axes[0] == len(axes) - 1:
@@ -202,7 +216,7 @@ def _first_picked_axis(entries: Sequence[Any]) -> int:
 
 
 @rewrite(torch.bincount, Tensor.bincount)
-def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Rewritten:
     if input.ndim != 1 or input.is_floating_point() or input.dtype == torch.bool or minlength < 0:
         return NotImplemented
     if input.shape[0] == 0:

@@ -1,12 +1,11 @@
 """sort, argsort and topk."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from anybatch._exact import Call, Value, rules
-from anybatch.torch._exact._operations._table import as_lengths, functions_named, rule
+from anybatch._exact import Call, Dim, Value, rules
+from anybatch.torch._exact._operations._arguments import as_lengths
+from anybatch.torch._exact._operations._table import functions_named, rule
 
 
 @rule(torch.sort, Tensor.sort)
@@ -25,7 +24,7 @@ def argsort(
 
 @rule(*functions_named("topk", torch, Tensor))
 def topk(
-    call: Call, input: Value, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
+    call: Call, input: Value, k: Dim, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> list[Value]:
     (count,) = as_lengths([k])
     return rules.top(call, input, input.axis(dim), count, largest, sorted)

@@ -1,118 +1,141 @@
-"""The table that says, for each PyTorch function, which rule lowers it or which other functions define it."""
+"""The tables of entries and rewrites, and the decorators that fill them. `__init__.py` explains how to use those."""
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from torch import Tensor
 
-from anybatch._exact import Call, Declined, Dim, Expr, Value, rules
+from anybatch._core import Tree
+from anybatch._exact import Call, Declined, Expr, Value, rules
+from anybatch.torch._exact._operations._arguments import as_lengths
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-_ALIASES = {"axis": "dim", "keepdims": "keepdim"}
+_Function = TypeVar("_Function", bound=Callable[..., Tree])
+
+Rewritten: TypeAlias = Any
+"""What a rewrite returns: the function's usual result, or `NotImplemented` to leave the call to the next way."""
+_NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+"""PyTorch accepts these in place of its own names."""
 
 
 @dataclass
 class TorchRule:
-    record: Callable[..., Any]
-    dry_run: Callable[..., Any] | None = None
-    """Runs on the example in place of the function, where one sample alone is no valid input."""
+    """The entry for some functions."""
+
+    record: Callable[..., Value | Sequence[Value]]
+    dry_run: Callable[..., Tree] | None = None
+    """Runs on the dummies in place of the function, where those are no valid input."""
     checked: bool = True
     """False for a user's rule, whose first use is compared with one sample run alone."""
 
-    def __call__(self, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        bound = _bind(self.record, (call, *args), kwargs)
-        if bound is None:
+    def __call__(self, call: Call, args: Sequence[Tree], kwargs: dict[str, Tree]) -> Value | Sequence[Value]:
+        keywords = _bind(self.record, (call, *args), kwargs)
+        if keywords is None:
             raise Declined
-        return self.record(call, *args, **bound)
+        return self.record(call, *args, **keywords)
 
 
 class Rewrite(NamedTuple):
-    apply: Callable[..., Any]
+    apply: Callable[..., Rewritten]
     tensors: int
     """The fewest tensors in a call that it may apply to."""
 
 
-class RuleTable(dict[Any, TorchRule]):
-    version = 0
-    """Lowerings made under an older table are not used."""
+class RuleTable:
+    """The entry of each function."""
 
     def __init__(self) -> None:
-        super().__init__()
+        self.version = 0
+        """Part of every plan's key, so that plans which were made under an older table are not used."""
         self.operators: dict[str, TorchRule] = {}
-        """Rules by name, for the operators of libraries that may not be imported yet."""
+        """Entries by name, for the operators of libraries that may not be imported yet."""
+        self._by_function: dict[object, TorchRule] = {}
 
-    def get(self, function: Any, default: Any = None, /) -> Any:
-        if function in self:
-            return self[function]
+    def add(self, functions: Iterable[object], entry: TorchRule) -> None:
+        self._by_function.update(dict.fromkeys(functions, entry))
+        self.version += 1
+
+    def get(self, function: object) -> TorchRule | None:
+        if function in self._by_function:
+            return self._by_function[function]
         packet = getattr(function, "overloadpacket", function)
-        return self.operators.get(getattr(packet, "_qualified_op_name", ""), default)
+        return self.operators.get(getattr(packet, "_qualified_op_name", ""))
 
 
 RULES = RuleTable()
-REWRITES: dict[Any, Rewrite] = {}
+REWRITES: dict[object, Rewrite] = {}
 
 
-def functions_named(names: str, *owners: Any) -> list[Any]:
-    """The functions of these names in any of the owners."""
-    return [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
+def functions_named(names: str, *namespaces: object) -> list[Callable[..., Tree]]:
+    """The functions of these names in any of the namespaces. Names that this version lacks are left out."""
+    functions = []
+    for name in names.split():
+        for namespace in namespaces:
+            if hasattr(namespace, name):
+                functions.append(getattr(namespace, name))
+    return functions
 
 
 @cache
-def property_getter(name: str) -> Callable[[Tensor], Any]:
+def property_getter(name: str) -> Callable[[Tensor], object]:
     """The function that stands for reading a property of a tensor."""
     return lambda tensor: getattr(tensor, name)
 
 
-def rule(*functions: Any, dry_run: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
-    def register(record: Function) -> Function:
-        RULES.update(dict.fromkeys(functions, TorchRule(record, dry_run)))
-        RULES.version += 1
+def rule(*functions: object, dry_run: Callable[..., Tree] | None = None) -> Callable[[_Function], _Function]:
+    """Make the decorated function the entry of these PyTorch functions. It takes a `Call`, and then their arguments."""
+
+    def register(record: _Function) -> _Function:
+        RULES.add(functions, TorchRule(record, dry_run))
         return record
 
     return register
 
 
-def rewrite(*functions: Any, tensors: int = 0) -> Callable[[Function], Function]:
-    """Define functions by others. A rewrite is model code: it sees one sample.
+def rewrite(*functions: object, tensors: int = 0) -> Callable[[_Function], _Function]:
+    """Define these PyTorch functions by the decorated one, which is model code for one sample.
 
-    It may return NotImplemented. The function's other rewrites are then tried, and at last its rule. It is
-    not asked about a call with fewer than `tensors` tensors, which spares the commonest calls its cost.
+    It may return `NotImplemented`. The function's earlier rewrites are then tried, and at last its entry. It is not
+    asked about a call with fewer than `tensors` tensors, which spares the commonest calls its cost.
     """
 
-    def register(body: Function) -> Function:
-
-        def ahead_of(earlier: Callable[..., Any] | None) -> Callable[..., Any]:
-            def apply(*args: Any, **kwargs: Any) -> Any:
-                bound = _bind(body, args, kwargs)
-                result = NotImplemented if bound is None else body(*args, **bound)
-                if result is NotImplemented and earlier is not None:
-                    return earlier(*args, **kwargs)
-                return result
-
-            return apply
-
+    def register(body: _Function) -> _Function:
         for function in functions:
             earlier = REWRITES.get(function)
             if earlier is None:
-                REWRITES[function] = Rewrite(ahead_of(None), tensors)
+                REWRITES[function] = Rewrite(_chain(body, None), tensors)
             else:
-                REWRITES[function] = Rewrite(ahead_of(earlier.apply), min(tensors, earlier.tensors))
+                REWRITES[function] = Rewrite(_chain(body, earlier.apply), min(tensors, earlier.tensors))
         return body
 
     return register
 
 
-def _bind(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+def _chain(
+    body: Callable[..., Rewritten], earlier: Callable[..., Rewritten] | None
+) -> Callable[..., Rewritten]:
+    def apply(*args: Tree, **kwargs: Tree) -> Rewritten:
+        keywords = _bind(body, args, kwargs)
+        result = NotImplemented if keywords is None else body(*args, **keywords)
+        if result is NotImplemented and earlier is not None:
+            return earlier(*args, **kwargs)
+        return result
+
+    return apply
+
+
+def _bind(
+    function: Callable[..., object], args: Sequence[Tree], kwargs: dict[str, Tree]
+) -> dict[str, Tree] | None:
     """The keywords under their usual names, or None if the call does not fit the function's signature."""
-    kwargs = {_ALIASES.get(name, name): value for name, value in kwargs.items()}
+    kwargs = {_NUMPY_KEYWORDS.get(name, name): value for name, value in kwargs.items()}
     return kwargs if _fits(function, len(args), tuple(kwargs)) else None
 
 
 @cache
-def _fits(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+def _fits(function: Callable[..., object], count: int, keywords: tuple[str, ...]) -> bool:
     try:
         inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError:
@@ -120,36 +143,11 @@ def _fits(function: Callable[..., Any], count: int, keywords: tuple[str, ...]) -
     return True
 
 
-def as_list(items: Sequence[Any]) -> list[Any]:
-    """Arguments that may come one by one or as one sequence."""
-    return list(items[0] if len(items) == 1 and isinstance(items[0], (tuple, list, range)) else items)
-
-
-def as_lengths(items: Iterable[Any]) -> list[Dim]:
-    found = list(items)
-    if not all(isinstance(n, int) or (isinstance(n, Expr) and not n.real) for n in found):
-        raise Declined
-    return found
-
-
-def per_axis(option: Any, count: int) -> list[Any]:
-    """An option that may be given once for all axes."""
-    items = as_list([option])
-    return items * count if len(items) == 1 else items
-
-
-def as_constants(option: Any, count: int) -> list[int]:
-    items = per_axis(option, count)
-    if not all(isinstance(item, int) for item in items):
-        raise Declined
-    return items
-
-
 def register_rule(
     function: Callable[..., Tensor],
     *,
     fill: float | None = None,
-    shape: Callable[..., Sequence[Any]] | None = None,
+    shape: Callable[..., Sequence[int | Expr]] | None = None,
 ) -> None:
     """Tell `exact` that a function may run on a padded batch, rather than once for each sample.
 
@@ -172,7 +170,7 @@ def register_rule(
     if not callable(function) or not (shape is None or callable(shape)):
         raise TypeError("register_rule takes a function, and for shape a function of the input's shape.")
 
-    def record(call: Call, x: Value, /, *args: Any, **kwargs: Any) -> Value:
+    def record(call: Call, x: Value, /, *args: Tree, **kwargs: Tree) -> Value:
         call.tape.require(isinstance(x, Value) and x.rank > 0)
         result = x.shape if shape is None else as_lengths(shape(x.shape, *args, **kwargs))
         return rules.declared(call, x, args, kwargs, fill, result)
@@ -181,5 +179,4 @@ def register_rule(
     overload = getattr(function, "_opoverload", function)
     REWRITES.pop(function, None)
     names = function, overload, getattr(overload, "overloadpacket", overload)
-    RULES.update(dict.fromkeys(names, TorchRule(record, checked=False)))
-    RULES.version += 1
+    RULES.add(names, TorchRule(record, checked=False))
