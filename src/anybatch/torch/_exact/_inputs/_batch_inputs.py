@@ -39,7 +39,7 @@ from anybatch.torch._exact._nested import (
 _TENSORS, _SCALARS, _LISTS = range(3)
 
 
-class _Placeholder:
+class _InputPlaceholder:
     """Marks where an entry of `tensors`, `scalars` or `lists` goes in the template."""
 
     __slots__ = ("group", "index")
@@ -96,7 +96,7 @@ class BatchInputs:
         groups = (tensors, scalars, lists)
 
         def fill(leaf: object) -> object:
-            if type(leaf) is _Placeholder:
+            if type(leaf) is _InputPlaceholder:
                 return groups[leaf.group][leaf.index]
             return leaf
 
@@ -119,12 +119,12 @@ class BatchInputs:
     def objects(self) -> list[object]:
         """The arguments that are neither tensors nor plain values. Every sample gets these very ones."""
         leaves = flatten((self._args, self._kwargs))
-        return [leaf for leaf in leaves if not isinstance(leaf, (_Placeholder, *IMMUTABLE_TYPES))]
+        return [leaf for leaf in leaves if not isinstance(leaf, (_InputPlaceholder, *IMMUTABLE_TYPES))]
 
     def keyword(self, name: str) -> tuple[Tensor, Array] | None:
         """The batch that is given under this keyword, with its shapes."""
         placeholder = self._kwargs.get(name)
-        if type(placeholder) is not _Placeholder or placeholder.group != _TENSORS:
+        if type(placeholder) is not _InputPlaceholder or placeholder.group != _TENSORS:
             return None
         return self.tensors[placeholder.index], self.shapes[placeholder.index]
 
@@ -143,7 +143,7 @@ class BatchInputs:
             if node.ndim:
                 return self._add_batch(node, path)
             self.scalars.append(node)
-            return _Placeholder(_SCALARS, len(self.scalars) - 1)
+            return _InputPlaceholder(_SCALARS, len(self.scalars) - 1)
         if isinstance(node, (list, tuple)) and is_per_sample(node, path, self.rows, self._sizes):
             return self._add_list(node, path)
         items = children_of(node)
@@ -153,7 +153,7 @@ class BatchInputs:
             node, {key: self._make_template(item, (*path, key)) for key, item in items.items()}
         )
 
-    def _add_batch(self, tensor: Tensor, path: Path) -> _Placeholder:
+    def _add_batch(self, tensor: Tensor, path: Path) -> _InputPlaceholder:
         shapes = self._tables.get(path)
         if shapes is None:
             refuse_unpadded(tensor, self._sizes.name(path))
@@ -180,7 +180,7 @@ class BatchInputs:
         """Batch the tensors in a per-sample list if its entries allow that. Otherwise keep the list whole."""
         if not can_batch_entries(entries):
             self._lists.append((self._sizes.name(path), entries))
-            return _Placeholder(_LISTS, len(self._lists) - 1)
+            return _InputPlaceholder(_LISTS, len(self._lists) - 1)
         leaves = []
         for column in zip(*map(flatten, entries)):
             if is_stackable(column[0]):
@@ -189,11 +189,11 @@ class BatchInputs:
                 leaves.append(column[0])
         return [with_leaves(entries[0], leaves)]
 
-    def _add_tensor(self, tensor: Tensor, shapes: Array, *, has_batch_axis: bool) -> _Placeholder:
+    def _add_tensor(self, tensor: Tensor, shapes: Array, *, has_batch_axis: bool) -> _InputPlaceholder:
         self.tensors.append(tensor)
         self.shapes.append(shapes)
         self.has_batch_axis.append(has_batch_axis)
-        return _Placeholder(_TENSORS, len(self.tensors) - 1)
+        return _InputPlaceholder(_TENSORS, len(self.tensors) - 1)
 
 
 def _batch_size_and_device(sizes: arguments.GivenSizes) -> tuple[int, torch.device | None]:
