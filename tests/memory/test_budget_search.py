@@ -5,8 +5,8 @@ import pytest
 
 import anybatch as ab
 from anybatch.geometry import resized_size
-from anybatch.torch._training._budget_plans import Planning
-from anybatch.torch._training._budget_search import UNEXPLAINED, Search
+from anybatch.torch._training._budget_plans import BudgetPlanner
+from anybatch.torch._training._budget_search import UNEXPLAINED, BudgetSearch
 from tests.support import data_path
 
 GIB = 2**30
@@ -52,8 +52,8 @@ def search(sizes, watch, law, limit):
     def peak(batch):
         return int(2 * GIB + law(batch))
 
-    found = Search(
-        Planning(sizes, watch, 1, {}),
+    found = BudgetSearch(
+        BudgetPlanner(sizes, watch, 1, {}),
         lambda _, b: peak(b) if peak(b) <= limit else None,
         2 * GIB,
         0.9 * limit,

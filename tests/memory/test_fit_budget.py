@@ -3,6 +3,7 @@ import gc
 import pickle
 import random
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -339,3 +340,23 @@ def test_the_trials_leave_the_dataset_alone():
     )
     assert len(budget.trials) > 1
     assert dataset.reads == 0
+
+
+def test_a_trial_keeps_no_gradient_alive_that_the_step_frees(monkeypatch):
+    model, kept = Mlp(), []
+
+    def step(batch):
+        if model[0].weight.grad is not None:
+            earlier = weakref.ref(model[0].weight.grad)
+            model.zero_grad()
+            kept.append(earlier() is not None)
+        model(batch).backward()
+
+    def peak_as_on_cuda(self, work, held):
+        """The allocator counts there, so the meter never reads `held`."""
+        work()
+        return MIB // 2
+
+    monkeypatch.setattr(_meters.LiveTensorMeter, "peak", peak_as_on_cuda)
+    fit_budget(step, CLIPS, LENGTHS, model=model, max_bytes=MIB, epochs=1, max_trials=3)
+    assert kept == [False, False]

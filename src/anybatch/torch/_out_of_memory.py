@@ -6,8 +6,8 @@ from contextvars import ContextVar
 
 import torch
 
-measuring: ContextVar[bool] = ContextVar("measuring", default=False)
-"""True during a trial step, which must neither recover from running out of memory nor wait for a rank."""
+in_trial_step: ContextVar[bool] = ContextVar("in_trial_step", default=False)
+"""True during a trial step of `fit_budget`, which must neither recover from lack of memory nor wait for a rank."""
 
 # The CPU allocator and the CUDA libraries raise a plain RuntimeError.
 _CERTAIN_WORDINGS = (
@@ -22,7 +22,7 @@ _CERTAIN_WORDINGS = (
 )
 
 # These have other causes too, such as a broken installation. A smaller batch is safe to try either way, and
-# if the smallest fails as well, `other_cause` passes the library's words on.
+# if the smallest fails as well, `other_cause_hint` passes the library's words on.
 _LIKELY_WORDINGS = (
     # PyTorch swallows the allocator's error for each convolution algorithm, and says this when none is left.
     "unable to find an engine to execute this computation",
@@ -39,10 +39,12 @@ _LIKELY = re.compile("|".join(_LIKELY_WORDINGS), re.IGNORECASE)
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether a smaller batch may succeed where this error was raised."""
-    return _is_certain(error) or (isinstance(error, RuntimeError) and bool(_LIKELY.search(str(error))))
+    if _is_certain(error):
+        return True
+    return isinstance(error, RuntimeError) and bool(_LIKELY.search(str(error)))
 
 
-def other_cause(error: BaseException) -> str:
+def other_cause_hint(error: BaseException) -> str:
     """A line to end our own message with, if the error that we took for lack of memory does not say so."""
     if _is_certain(error):
         return ""
@@ -56,7 +58,7 @@ def _is_certain(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_CERTAIN.search(str(error)))
 
 
-def release() -> None:
+def release_memory() -> None:
     """Free what an abandoned pass left on the GPU in reference cycles."""
     if torch.cuda.is_initialized():
         gc.collect()

@@ -1,11 +1,21 @@
-"""One optimiser step's gradient from micro-batches of any sizes, through running out of memory."""
+"""One optimiser step's gradient from micro-batches of any sizes, even if memory runs out.
+
+A micro-batch that runs out of memory is split in two, and each half runs in its place. If that happens in the
+backward pass, some gradients have been added to and others have not. A second set of gradients would guard
+against this, but would cost memory in every step. So the sum is dropped, and the earlier micro-batches run again.
+From then on the sum is copied to the host after each one, so that none runs a third time:
+
+    A                     added
+    B                     runs out of memory in its backward pass, so the sum is dropped
+    A, B[:half], B[half:] added, and the sum is saved after each
+"""
 
 import logging
 import math
 import os
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from operator import length_hint
@@ -14,30 +24,36 @@ from typing import Any
 import torch
 from torch import nn
 
-from anybatch._backends import backend_of
+from anybatch._backends import NativeArray, backend_of
 from anybatch._collate import Layout
-from anybatch._core import BatchError, first_few, format_path
-from anybatch.torch._out_of_memory import is_out_of_memory, measuring, other_cause, release
+from anybatch._core import BatchError, Tree, first_few, format_path
+from anybatch.torch._out_of_memory import in_trial_step, is_out_of_memory, other_cause_hint, release_memory
+from anybatch.torch._training._backward import backward
 from anybatch.torch._training._cut import Cutter, walk
-from anybatch.torch._training._gradients import Buffers, Gradients, Saved
-from anybatch.torch._training._graph import backward
-from anybatch.torch._training._ranks import Ranks
+from anybatch.torch._training._ddp import DdpRanks
+from anybatch.torch._training._gradients import GradientSum, SavedSum
+from anybatch.torch._training._modules import SavedBuffers
 
 _log = logging.getLogger("anybatch")
 _MOST_SPLITS = 32
 
-LossFn = Callable[[Any], tuple[torch.Tensor, Any]]
-Split = Callable[[Any], Iterable[Any]]
+# How much of a micro-batch a message shows.
+_MOST_FIELDS_SHOWN = 12
+_MOST_INTEGERS_SHOWN = 4
+_MOST_CHARACTERS_SHOWN = 80
+
+LossFunction = Callable[[Tree], tuple[torch.Tensor, float | torch.Tensor]]
+SplitFunction = Callable[[Tree], Iterable[Tree]]
 
 
 def accumulate(
     model: nn.Module,
-    batches: Iterable[Any],
-    loss_fn: LossFn,
+    batches: Iterable[Tree],
+    loss_fn: LossFunction,
     *,
     scaler: torch.amp.GradScaler | None = None,
     layouts: Mapping[Any, Layout] | None = None,
-    split: Split | None = None,
+    split: SplitFunction | None = None,
 ) -> torch.Tensor:
     """Add the gradient of the mean loss over all micro-batches, on all ranks, to the parameters.
 
@@ -46,8 +62,17 @@ def accumulate(
     A micro-batch that runs out of memory is split and tried again, which may call `loss_fn` a second
     time on earlier ones. If a rank fails, every rank raises, and the gradients are as they were.
 
+    The halves of a split micro-batch keep their padding, and batch normalisation sees them as smaller batches.
+    Errors in which cuDNN or cuBLAS may mean a lack of memory, such as `CUBLAS_STATUS_NOT_INITIALIZED`, are retried
+    in the same way.
+
+    A micro-batch may hold tensors that come with a graph, such as an encoder's output. That graph is kept for
+    the other micro-batches and for retries, which takes more memory. Compute anything else that needs a gradient
+    inside `loss_fn`: a graph that it only closes over is freed by the first backward pass.
+
     Args:
-        model: The model, in its `DistributedDataParallel` wrapper if it has one. Ranks may have
+        model: The model, in its `DistributedDataParallel` wrapper if it has one. The wrapper may
+            be inside or outside `exact` and `torch.compile`. Call this on every rank. Ranks may have
             different numbers of micro-batches, or none. Gradients are synchronised once.
         batches: The micro-batches of one optimiser step.
         loss_fn: Takes a micro-batch, and returns its summed loss and the number of samples, tokens or
@@ -58,6 +83,10 @@ def accumulate(
 
     Returns:
         The mean loss, detached, and the same on every rank.
+
+    Raises:
+        torch.OutOfMemoryError: If a single sample does not fit, or the micro-batch cannot be split. The
+            message gives its position, its shapes, and any short names or ids in it.
 
     Examples:
         >>> import torch
@@ -71,172 +100,225 @@ def accumulate(
         raise TypeError("batches is the list of a step's micro-batches. For one, pass [batch].")
     if not torch.is_grad_enabled():
         raise RuntimeError("accumulate computes gradients, so it cannot run under torch.no_grad().")
-    ranks = Ranks(model, "accumulate", alone=measuring.get())
+    ranks = DdpRanks(model, "accumulate", alone=in_trial_step.get())
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    failure, unused, loss = None, set[torch.Tensor](), 0.0
-    with ranks.apart():
-        gradients = Gradients(trained)
+
+    # Each rank sums its own micro-batches. An error waits until all ranks can hear of it.
+    failure = None
+    loss = 0.0
+    unused: set[torch.Tensor] = set()
+    with ranks.no_sync():
+        gradients = GradientSum(trained)
         try:
-            _Step(model, loss_fn, gradients, scaler, layouts, split).run(batches)
+            _Accumulator(model, loss_fn, gradients, scaler, layouts, split).run(batches)
             loss = math.fsum(part.item() for part in gradients.totals.losses)
-            unused.update(ranks.give_gradients())
+            unused.update(ranks.fill_missing_gradients())
         except Exception as error:
             failure = error
             gradients.abandon()
+
     try:
-        used = [parameter not in unused for parameter in trained] if ranks.wrappers else []
-        count, loss, *users = ranks.add([gradients.totals.count, loss, *used], failure)
+        used_here = [parameter not in unused for parameter in trained] if ranks.wrappers else []
+        count, loss, *ranks_using = ranks.sum([gradients.totals.count, loss, *used_here], failure)
     except Exception:
         gradients.abandon()
         raise
     finally:
         del failure  # Its traceback holds this frame, and the cycle would hold the activations.
-    gradients.finish(ranks.size / (count or 1))
+
+    count = count or 1
+    gradients.finish(ranks.size / count)  # DDP divides by the number of ranks.
     ranks.average_gradients()
-    for parameter, count_of_users in zip(trained, users):
-        if not count_of_users and not gradients.had_gradient(parameter):
+    for parameter, users in zip(trained, ranks_using):
+        if not users and not gradients.had_gradient(parameter):
             parameter.grad = None  # So that the optimiser skips it, as it would on one rank.
-    like = next(iter(gradients.totals.losses or trained), torch.zeros(()))
-    mean = torch.tensor(
-        loss / (count or 1), dtype=torch.promote_types(like.dtype, torch.float32), device=like.device
-    )
+
+    mean = _scalar_like(loss / count, gradients.totals.losses or trained)
     if scaler is not None:
         scaler.scale(mean)  # A scaler starts on first use, and this rank may have had no batch.
     return mean
 
 
+def _scalar_like(value: float, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """A tensor on the device of the first of `tensors`, in its dtype but at least float32."""
+    like = tensors[0] if tensors else torch.zeros(())
+    return torch.tensor(value, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+
+
 @dataclass(frozen=True)
-class _Piece:
-    """A micro-batch, or the samples `start:stop` of one."""
+class _MicroBatch:
+    """One of the user's micro-batches, or a part of one."""
 
     position: int
-    batch: Any
+    batch: Tree
     cutter: Cutter | None = None
+    """If we split it: what cuts the whole micro-batch, of which this holds the samples `start:stop`."""
     start: int = 0
     stop: int = 0
-    depth: int = 0
+    user_splits: int = 0
+    """How many times the user's `split` was applied to get it."""
 
     def __str__(self) -> str:
         name = f"micro-batch {self.position}"
         if self.cutter is not None:
-            unit, last = self.cutter.unit, self.stop - 1
-            name += f", {unit} {last}" if last == self.start else f", {unit}s {self.start} to {last}"
+            last = self.stop - 1
+            if last == self.start:
+                name += f", {self.cutter.unit} {last}"
+            else:
+                name += f", {self.cutter.unit}s {self.start} to {last}"
         return f"{name} ({_describe(self.batch)})"
 
 
-class _Step:
-    """Runs the micro-batches of one rank.
-
-    A backward pass that stops midway has added to some gradients and not to others. Guarding against
-    that with a second set would cost memory in every step, so instead the sum is dropped and the
-    earlier pieces run again. From then on it is saved after each piece, so none runs a third time.
-    """
+class _Accumulator:
+    """Runs the micro-batches of one rank."""
 
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: LossFn,
-        gradients: Gradients,
+        loss_fn: LossFunction,
+        gradients: GradientSum,
         scaler: torch.amp.GradScaler | None,
         layouts: Mapping[Any, Layout] | None,
-        split: Split | None,
+        split: SplitFunction | None,
     ) -> None:
-        self.model, self.loss_fn, self.gradients = model, loss_fn, gradients
-        self.scaler, self.layouts, self.split = scaler, layouts, split
-        self.saved = Saved()
-        self.since_saved: list[_Piece] = []
-        self.buffers_when_saved: Buffers | None = None
-        self.careful = self.adding = False
+        self.model = model
+        self.loss_fn = loss_fn
+        self.gradients = gradients
+        self.scaler = scaler
+        self.layouts = layouts
+        self.split = split
 
-    def run(self, batches: Iterable[Any]) -> None:
+        # The state to go back to if a backward pass fails, and what has been added since.
+        self.saved_sum = SavedSum()
+        self.saved_buffers: SavedBuffers | None = None
+        self.added_since_save: list[_MicroBatch] = []
+        self.saves_after_each = False
+        self.sum_was_touched = False  # By the present attempt.
+
+    def run(self, batches: Iterable[Tree]) -> None:
         for position, batch in enumerate(batches):
-            pending = deque([_Piece(position, batch)])
+            pending = deque([_MicroBatch(position, batch)])
             while pending:
                 pending.extendleft(reversed(self._attempt(pending.popleft())))
 
-    def _attempt(self, piece: _Piece) -> list[_Piece]:
-        """Add a piece, or return those to run in its place."""
-        if measuring.get():
-            self._add(piece)
+    def _attempt(self, micro_batch: _MicroBatch) -> list[_MicroBatch]:
+        """Add a micro-batch, or return those to run in its place."""
+        if in_trial_step.get():
+            self._add(micro_batch)
             return []
-        buffers, self.adding = None, False
+        buffers = None
+        self.sum_was_touched = False
         try:
-            buffers = Buffers(self.model)
-            self.buffers_when_saved = self.buffers_when_saved or buffers
-            self._add(piece)
+            buffers = SavedBuffers(self.model)
+            if self.saved_buffers is None:
+                self.saved_buffers = buffers
+            self._add(micro_batch)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
             traceback.clear_frames(error.__traceback__)
-            smaller = self._smaller(piece, error)
+            parts = self._split(micro_batch, error)
         else:
-            self.since_saved.append(piece)
-            if self.careful:
-                self.saved, self.since_saved, self.buffers_when_saved = self.gradients.save(), [], None
+            self.added_since_save.append(micro_batch)
+            if self.saves_after_each:
+                self.saved_sum = self.gradients.save()
+                self.saved_buffers = None
+                self.added_since_save = []
             return []
-        release()
-        _log.warning("Out of memory in %s. Going on with it in %d parts.", piece, len(smaller))
-        again: list[_Piece] = []
-        if self.adding:
-            self.gradients.load(self.saved)
-            again, self.since_saved, buffers = self.since_saved, [], self.buffers_when_saved
-            self.careful |= bool(again)
+
+        # This is outside the handler, since the error holds the failed pass's tensors.
+        release_memory()
+        _log.warning("Out of memory in %s. Going on with it in %d parts.", micro_batch, len(parts))
+        repeated: list[_MicroBatch] = []
+        if self.sum_was_touched:
+            self.gradients.load(self.saved_sum)
+            buffers = self.saved_buffers
+            repeated = self.added_since_save
+            self.added_since_save = []
+            if repeated:
+                self.saves_after_each = True
         if buffers is not None:
             buffers.restore()
-        return again + smaller
+        return repeated + parts
 
-    def _add(self, piece: _Piece) -> None:
-        loss, count = _checked(self.loss_fn(piece.batch), piece)
+    def _add(self, micro_batch: _MicroBatch) -> None:
+        loss, count = _read_loss_and_count(self.loss_fn(micro_batch.batch), micro_batch)
         if not count and loss.isnan():
             return  # A mean over nothing, times 0.
-        self.adding = True
-        part = self.gradients.prepare(loss, count)
-        if count and not part.requires_grad:
-            raise ValueError(f"The loss of {piece} has no gradient. Return it without detach() or item().")
-        if not part.requires_grad:
+        self.sum_was_touched = True
+        scaled_loss = self.gradients.add_loss(loss, count)
+        if not scaled_loss.requires_grad:
+            if count:
+                raise ValueError(
+                    f"The loss of {micro_batch} has no gradient. Return it without detach() or item()."
+                )
             return
-        computed = _computed_tensors(piece.batch)
+        computed = _computed_tensors(micro_batch.batch)
         for tensor in computed:
             if tensor.retains_grad:
-                self.gradients.adopt(tensor)
+                self.gradients.track(tensor)
         # The caller may have put this whole step under autocast, which is for forward passes only.
-        with torch.autocast(part.device.type, enabled=False):
+        with torch.autocast(scaled_loss.device.type, enabled=False):
             if self.scaler is not None:
-                part = self.scaler.scale(part)
-            backward(part, computed, self.gradients.adopt)
-        self.gradients.separate()
+                scaled_loss = self.scaler.scale(scaled_loss)
+            backward(scaled_loss, computed, self.gradients.track)
+        self.gradients.unshare_memory()
 
-    def _smaller(self, piece: _Piece, error: Exception) -> list[_Piece]:
-        if self.split is not None:
-            parts = [_Piece(piece.position, part, depth=piece.depth + 1) for part in self.split(piece.batch)]
-            # Halving one sample gives nothing and the whole again.
-            whole = _amount(piece.batch)
-            shrinks = not whole or all(_amount(part.batch) < whole for part in parts)
-            if len(parts) > 1 and shrinks and piece.depth < _MOST_SPLITS:
-                return parts
+    def _split(self, micro_batch: _MicroBatch, error: Exception) -> list[_MicroBatch]:
+        """Smaller micro-batches to run in place of one that raised `error`."""
+        if self.split is None:
+            micro_batch = self._with_cutter(micro_batch, error)
+            parts = _halve(micro_batch)
         else:
-            if piece.cutter is None:
-                try:
-                    cutter = Cutter(piece.batch, self.layouts)
-                except BatchError as refusal:
-                    message = f"Out of memory in {piece}.\n{refusal}{other_cause(error)}"
-                    raise torch.OutOfMemoryError(message) from error
-                piece = replace(piece, cutter=cutter, stop=cutter.count)
-            assert piece.cutter is not None
-            if piece.stop - piece.start > 1:
-                middle = (piece.start + piece.stop) // 2
-                spans = (piece.start, middle), (middle, piece.stop)
-                return [
-                    _Piece(piece.position, piece.cutter.take(*span), piece.cutter, *span) for span in spans
-                ]
-        raise torch.OutOfMemoryError(
-            f"Out of memory on a single sample: {piece}.\n"
-            "Shrink, crop or leave out samples of this size, for example with the sizes after any resize and "
-            f'BatchSampler(sizes, budget=BUDGET, oversize="skip").{other_cause(error)}'
-        ) from error
+            parts = _split_with(self.split, micro_batch)
+        if not parts:
+            raise torch.OutOfMemoryError(
+                f"Out of memory on a single sample: {micro_batch}.\n"
+                "Shrink, crop or leave out samples of this size, for example with the sizes after any resize and "
+                f'BatchSampler(sizes, budget=BUDGET, oversize="skip").{other_cause_hint(error)}'
+            ) from error
+        return parts
+
+    def _with_cutter(self, micro_batch: _MicroBatch, error: Exception) -> _MicroBatch:
+        if micro_batch.cutter is not None:
+            return micro_batch
+        try:
+            cutter = Cutter(micro_batch.batch, self.layouts)
+        except BatchError as refusal:
+            message = f"Out of memory in {micro_batch}.\n{refusal}{other_cause_hint(error)}"
+            raise torch.OutOfMemoryError(message) from error
+        return replace(micro_batch, cutter=cutter, stop=cutter.count)
 
 
-def _computed_tensors(batch: Any) -> list[torch.Tensor]:
+def _split_with(split: SplitFunction, micro_batch: _MicroBatch) -> list[_MicroBatch]:
+    """The parts that the user's function gives, or none if they are no smaller."""
+    parts = list(split(micro_batch.batch))
+    if len(parts) < 2 or micro_batch.user_splits >= _MOST_SPLITS:
+        return []
+    # Halving one sample gives nothing and the whole again.
+    whole = _count_elements(micro_batch.batch)
+    if whole and any(_count_elements(part) >= whole for part in parts):
+        return []
+    return [
+        _MicroBatch(micro_batch.position, part, user_splits=micro_batch.user_splits + 1) for part in parts
+    ]
+
+
+def _halve(micro_batch: _MicroBatch) -> list[_MicroBatch]:
+    """Its two halves, or none if it is a single sample."""
+    cutter = micro_batch.cutter
+    assert cutter is not None
+    if micro_batch.stop - micro_batch.start <= 1:
+        return []
+    middle = (micro_batch.start + micro_batch.stop) // 2
+    spans = [(micro_batch.start, middle), (middle, micro_batch.stop)]
+    return [
+        _MicroBatch(micro_batch.position, cutter.take(start, stop), cutter, start, stop)
+        for start, stop in spans
+    ]
+
+
+def _computed_tensors(batch: Tree) -> list[torch.Tensor]:
     """The tensors in a batch that came with a graph, such as the output of an encoder."""
     computed = []
     for _, value in walk(batch):
@@ -245,18 +327,22 @@ def _computed_tensors(batch: Any) -> list[torch.Tensor]:
     return computed
 
 
-def _amount(batch: Any) -> int:
+def _count_elements(batch: Tree) -> int:
     """The elements of a batch's arrays and the lengths of its other values: 0 if it is opaque."""
-    return sum(
-        math.prod(map(int, value.values().shape if getattr(value, "is_nested", False) else value.shape))
-        if backend_of(value)
-        else length_hint(value)
-        for _, value in walk(batch)
-    )
+    total = 0
+    for _, value in walk(batch):
+        if backend_of(value) is None:
+            total += length_hint(value)
+        elif getattr(value, "is_nested", False):
+            total += value.values().numel()
+        else:
+            total += math.prod(map(int, value.shape))
+    return total
 
 
-def _checked(result: Any, piece: _Piece) -> tuple[torch.Tensor, float]:
-    if not (isinstance(result, (tuple, list)) and len(result) == 2):
+def _read_loss_and_count(result: object, micro_batch: _MicroBatch) -> tuple[torch.Tensor, float]:
+    """Check what `loss_fn` returned."""
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
         raise TypeError(
             f"loss_fn must return (summed loss, count), but returned a {type(result).__name__}. For example, "
             "where IGNORE_INDEX is the fill of the labels:\n"
@@ -264,29 +350,39 @@ def _checked(result: Any, piece: _Piece) -> tuple[torch.Tensor, float]:
             "  return loss, (labels != IGNORE_INDEX).sum()"
         )
     loss, count = result
-    if isinstance(loss, Real) and loss == 0:
+    if isinstance(loss, Real) and loss == 0:  # Python's sum of no losses.
         loss = torch.zeros(())
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise TypeError(
             f"The loss must be a tensor of one number, not {found}. Return loss.sum(), less any padding."
         )
-    number = count.item() if backend_of(count) and math.prod(count.shape) == 1 else count
-    if not (isinstance(number, Real) and 0 <= float(number) < math.inf):
-        raise ValueError(f"The count must be one number, 0 or more, but is {count!r} for {piece}.")
+
+    number = count
+    if backend_of(count) and math.prod(count.shape) == 1:
+        number = count.item()
+    if not isinstance(number, Real) or not 0 <= float(number) < math.inf:
+        raise ValueError(f"The count must be one number, 0 or more, but is {count!r} for {micro_batch}.")
     return loss.reshape(()), float(number)
 
 
-def _describe(batch: Any) -> str:
-    """The shapes in a batch, with the small values and names that tell which samples they are."""
-    parts = []
+def _describe(batch: Tree) -> str:
+    """The shapes in a batch, with the small values and names that identify its samples."""
+    fields = []
     for path, value in walk(batch):
         if backend_of(value):
-            small = "int" in str(value.dtype) and value.ndim <= 2 and not getattr(value, "is_nested", False)
-            text = f"= {value.tolist()}" if small and math.prod(value.shape) <= 4 else str(tuple(value.shape))
-        elif isinstance(value, (str, int, os.PathLike)):
-            text = f"= {value if isinstance(value, int) else str(value)[-80:]!r}"
+            text = f"= {value.tolist()}" if _may_hold_ids(value) else str(tuple(value.shape))
+        elif isinstance(value, int):
+            text = f"= {value!r}"
+        elif isinstance(value, (str, os.PathLike)):
+            text = f"= {str(value)[-_MOST_CHARACTERS_SHOWN:]!r}"
         else:
             continue
-        parts.append(f"{format_path(path)} {text}".strip())
-    return first_few(parts, 12) or type(batch).__name__
+        fields.append(f"{format_path(path)} {text}".strip())
+    return first_few(fields, _MOST_FIELDS_SHOWN) or type(batch).__name__
+
+
+def _may_hold_ids(array: NativeArray) -> bool:
+    if "int" not in str(array.dtype) or array.ndim > 2 or getattr(array, "is_nested", False):
+        return False
+    return bool(math.prod(array.shape) <= _MOST_INTEGERS_SHOWN)

@@ -7,41 +7,45 @@ from numbers import Real
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import Dataset
 
 from anybatch._collate import Layout
-from anybatch._core import BatchError, BatchWarning, first_few
+from anybatch._core import BatchError, BatchWarning, Tree, first_few
 from anybatch._loader import Collate, is_configured
-from anybatch._plan import Sizes, check_integer, read_table
+from anybatch._plan import CostFunction, Multiples, Oversize, Sizes, check_integer, read_table
 from anybatch._sizes import DatasetCopy
-from anybatch.torch._out_of_memory import measuring, release
-from anybatch.torch._training._budget_plans import Planning
-from anybatch.torch._training._budget_search import UNEXPLAINED, Search, Trial
-from anybatch.torch._training._meters import CudaMeter, LiveBytes, in_units
-from anybatch.torch._training._ranks import Ranks
-from anybatch.torch._training._snapshot import Snapshot
-from anybatch.torch._training._trial_steps import Collators, Runner
+from anybatch.torch._out_of_memory import in_trial_step, release_memory
+from anybatch.torch._training._budget_plans import BudgetPlanner
+from anybatch.torch._training._budget_search import UNEXPLAINED, BudgetSearch, Trial
+from anybatch.torch._training._ddp import DdpRanks
+from anybatch.torch._training._meters import CudaMeter, LiveTensorMeter, format_bytes
+from anybatch.torch._training._snapshot import Preservable, TrainingSnapshot
+from anybatch.torch._training._trial_steps import TrialCollators, TrialRunner
 
 
 class Budget(int):
-    """A budget, which is an ordinary integer, with what was measured to find it.
+    """What `fit_budget` returns: an ordinary integer, with what was measured to find it.
 
-    `peak` is the predicted peak of the worst planned batch and `max_bytes` the limit, in bytes. `trials`
-    has the `budget`, `indices` and `peak` of each step that ran.
+    Attributes:
+        peak: The predicted peak memory of the worst planned batch, in bytes.
+        max_bytes: The limit that applied.
+        trials: A `Trial` for each step that ran.
     """
 
     peak: int
     max_bytes: int
     trials: tuple[Trial, ...]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
         return int, (int(self),)  # A checkpoint that holds a budget should load without anybatch.
 
 
 def fit_budget(
-    step: Callable[[Any], object],
-    dataset: Any,
+    step: Callable[[Tree], object],
+    dataset: Dataset[Tree] | Sequence[Tree],
     sizes: Sizes,
     *,
     model: nn.Module,
@@ -53,37 +57,72 @@ def fit_budget(
     with_sizes: bool = False,
     real: str | None = None,
     skip_none: bool | str = False,
-    collate_fn: Callable[[list[Any]], Any] | None = None,
+    collate_fn: Callable[[list[Tree]], Tree] | None = None,
     watch: Sizes | None = None,
-    preserve: Iterable[Any] = (),
+    preserve: Iterable[Preservable] = (),
     epochs: int | None = None,
     max_trials: int = 12,
-    **sampler_options: Any,
+    batch_size: int | None = None,
+    cost: CostFunction | None = None,
+    multiple_of: Multiples | None = None,
+    max_shapes: int | None = None,
+    oversize: Oversize = "raise",
+    shuffle: bool = True,
+    mixing: int | None = None,
+    weights: ArrayLike | None = None,
+    groups: ArrayLike | None = None,
+    worst_first: bool = False,
+    drop_last: bool = False,
+    seed: int | None = None,
+    rank: int | None = None,
+    world_size: int | None = None,
+    budget: None = None,
+    pack: None = None,
 ) -> Budget:
     """The largest budget at which the worst planned batches fit in memory.
 
-    Weights, buffers, gradients, optimiser state and the global random generators are put back.
+    It runs `step` on a few of the batches that a sampler would plan. It fits their peaks to measures of a batch,
+    such as its padded elements, their square and its rows, and confirms the budget on the batches that are
+    predicted to be worst. On CUDA a peak is the allocator's. Elsewhere it is the bytes of live tensors, which
+    leaves out the scratch space of kernels and the rest of the process.
+
+    Weights, buffers, gradients, optimiser state and the global random generators are put back, even if `step`
+    raises. So are the gradients of tensors outside the model. The copies are held in host memory.
     Under `DistributedDataParallel`, call it on every rank; all get the smallest of their budgets.
 
     Args:
         step: One real training step, from a collated batch to the optimiser's update.
-        dataset, sizes: As the loader will get them.
+        dataset: As the loader will get it. Samples are read from a copy of it, if it can be copied.
+        sizes: As the loader will get them. Give the largest that augmentation can produce.
         model: What `step` trains. Its parameters say which device to measure.
-        optimizer: The optimiser, or several. Its state is counted.
+        optimizer: The optimiser, or several. It is needed only if `step` may skip the update, as it does
+            under a gradient scaler, so that the optimiser's state is counted.
         max_bytes: The limit. On CUDA the default is all that this process can get; elsewhere it is needed.
         headroom: The share of the limit to leave free, for fragmentation and for later epochs.
         layouts: As the loader will get them, and so are `fill`, `with_sizes`, `real` and `skip_none`.
         collate_fn: The collator of training, in place of those five.
-        watch: Further sizes that memory follows but the plan does not, such as `{"boxes": counts}`.
+        watch: Further sizes that memory follows but the plan does not, such as `{"boxes": counts}`. One
+        unlucky batch may then set the budget, so that most batches leave memory unused.
         preserve: Whatever else `step` changes: a scheduler, a scaler, an averaged model, a generator,
             a tensor that it updates without an optimiser.
         epochs: How many epochs' plans are searched for the worst batches. By default 1 to 20,
-            the more the smaller the dataset.
+            the more the smaller the dataset. To cover a whole run, give its length, and either call
+            `torch.manual_seed` first or give `seed`.
         max_trials: The most batches that are measured. Under `cudnn.benchmark`, `step` runs twice on each.
-        **sampler_options: The other options of the `BatchSampler`, such as `multiple_of` or `cost`.
+        batch_size, cost, multiple_of, max_shapes, oversize, shuffle, mixing, weights, groups, worst_first, seed:
+            The options of `BatchSampler`. Train with the same ones.
+        drop_last, rank, world_size: Accepted, but they do not change the result. They only make batches
+            smaller or fewer.
+        budget, pack: Refused. The budget is the result, and packed rows have none.
 
     Returns:
         An integer, with `.peak` (the predicted peak in bytes), `.max_bytes` and `.trials`.
+
+    Raises:
+        torch.OutOfMemoryError: If no budget fits.
+
+    Warns:
+        BatchWarning: If memory follows something other than the sizes. The budget is then lowered.
 
     Examples:
         >>> import torch
@@ -94,76 +133,123 @@ def fit_budget(
         >>> 1500 < budget < 2000, budget.peak <= 0.9 * budget.max_bytes
         (True, True)
     """
-    for name in ("budget", "pack"):
-        if name in sampler_options:
+    for name, value in {"budget": budget, "pack": pack}.items():
+        if value is not None:
             raise TypeError(f"fit_budget finds the budget of a sampler, so it takes no {name}=.")
     if not 0 <= headroom < 1:
         raise ValueError(f"headroom is a share of the limit, from 0 up to 1; got {headroom!r}.")
     if max_bytes is not None and not (isinstance(max_bytes, Real) and 1 < max_bytes < float("inf")):
         raise ValueError(f"max_bytes is a number of bytes, such as 16 * 2**30; got {max_bytes!r}.")
     check_integer("max_trials", max_trials, 3)
-    own = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
-    is_configured(own, collate_fn)
+    own_collator = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
+    is_configured(own_collator, collate_fn)
+    device = _device_of(model)
+    count = _count_samples(dataset, sizes)
+    epochs = _default_epochs(count) if epochs is None else check_integer("epochs", epochs, 1)
+    sampler_options = {
+        "batch_size": batch_size,
+        "cost": cost,
+        "multiple_of": multiple_of,
+        "max_shapes": max_shapes,
+        "oversize": oversize,
+        "shuffle": shuffle,
+        "mixing": mixing,
+        "weights": weights,
+        "groups": groups,
+        "worst_first": worst_first,
+        "seed": seed,
+        "rank": rank,
+        "world_size": world_size,
+    }
+    sampler_options = {name: value for name, value in sampler_options.items() if value is not None}
+
+    found = _make_budget(0, peak=0, max_bytes=0, trials=())
+    failure = None
+    with DatasetCopy(dataset) as copy:
+        collate = collate_fn or replace(own_collator, framework="torch")
+        collators = TrialCollators(copy, sizes, collate, sampler_options)
+        planner = BudgetPlanner(sizes, watch, epochs, collators.options)
+        ranks = DdpRanks(model, "fit_budget")
+        meter, limit = _choose_meter(device, max_bytes, ranks)
+        snapshot = TrainingSnapshot(model)
+        with snapshot.restored(_as_sequence(optimizer), preserve), ranks.no_sync():
+            runner = TrialRunner(step, copy, collators, snapshot, meter)
+            token = in_trial_step.set(True)
+            try:
+                found = _find_budget(runner, planner, limit, headroom, max_trials)
+            except Exception as error:
+                failure = error  # It is raised below, where the other ranks hear of it.
+            finally:
+                in_trial_step.reset(token)
+    release_memory()
+    smallest, peak = min(ranks.gather([found, found.peak], failure))
+    return _make_budget(int(smallest), int(peak), found.max_bytes, found.trials)
+
+
+def _device_of(model: nn.Module) -> torch.device:
     parameters = list(model.parameters())
     if not parameters or any(map(nn.parameter.is_lazy, parameters)):
         raise ValueError(
             "The model's parameters must exist. If it has lazy modules, run one batch through it."
         )
-    count = read_table(sizes)[1].shape[1]
+    return parameters[0].device
+
+
+def _count_samples(dataset: object, sizes: Sizes) -> int:
+    _, columns = read_table(sizes)
+    count: int = columns.shape[1]
     if hasattr(dataset, "__len__") and len(dataset) != count:
         raise BatchError(f"sizes has {count:,} rows, but the dataset has {len(dataset):,} samples.")
-    if epochs is None:
-        # Few batches make the worst one a matter of luck; among very many, one epoch holds every kind.
-        epochs = min(max(20_000 // count, 3), 20) if count <= 100_000 else 1
-    with DatasetCopy(dataset) as copy:
-        collators = Collators(copy, sizes, collate_fn or replace(own, framework="torch"), sampler_options)
-        planning = Planning(sizes, watch, check_integer("epochs", epochs, 1), collators.options)
-        ranks, device = Ranks(model, "fit_budget"), parameters[0].device
-        meter: CudaMeter | LiveBytes
-        if device.type == "cuda":
-            meter = CudaMeter(device)
-            max_bytes = min(max_bytes or float("inf"), meter.available())
-        elif max_bytes is None:
-            raise ValueError(
-                f"On {device.type}, say how many bytes tensors may take, for example max_bytes=8 * 2**30."
-            )
-        else:
-            shared = (p for wrapper in ranks.wrappers for p in wrapper.parameters() if p.requires_grad)
-            meter = LiveBytes(device, max_bytes, unseen=sum(p.nbytes for p in shared))  # DDP's buckets.
-        snapshot = Snapshot(model)
-        optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer] if optimizer else []
-        failure, found = None, Budget(0)
-        with snapshot.restored(optimizers, preserve), ranks.apart():
-            runner = Runner(step, copy, collators, snapshot, meter)
-            token = measuring.set(True)
-            try:
-                found = _find(runner, planning, int(max_bytes), headroom, max_trials)
-            except Exception as error:
-                failure = error
-            finally:
-                measuring.reset(token)
-    release()
-    mine = [
-        (rank == ranks.rank) * n for rank in range(ranks.size) for n in (found, getattr(found, "peak", 0))
-    ]
-    numbers = ranks.add(mine, failure)
-    budget, peak = min(zip(numbers[::2], numbers[1::2]))
-    return _budget(int(budget), int(peak), found.max_bytes, found.trials)
+    return count
 
 
-def _budget(value: int, peak: int, max_bytes: int, trials: Iterable[Trial]) -> Budget:
+def _default_epochs(samples: int) -> int:
+    """Among few batches the worst one is a matter of luck. Among very many, one epoch holds every kind."""
+    if samples > 100_000:
+        return 1
+    return min(max(20_000 // samples, 3), 20)
+
+
+def _as_sequence(optimizer: Optimizer | Sequence[Optimizer] | None) -> Sequence[Optimizer]:
+    if optimizer is None:
+        return []
+    if isinstance(optimizer, Sequence):
+        return optimizer
+    return [optimizer]
+
+
+def _choose_meter(
+    device: torch.device, max_bytes: float | None, ranks: DdpRanks
+) -> tuple[CudaMeter | LiveTensorMeter, int]:
+    """The meter for a device, and the limit in bytes."""
+    if device.type == "cuda":
+        meter = CudaMeter(device)
+        return meter, int(min(max_bytes or float("inf"), meter.available()))
+    if max_bytes is None:
+        raise ValueError(
+            f"On {device.type}, say how many bytes tensors may take, for example max_bytes=8 * 2**30."
+        )
+    return LiveTensorMeter(device, max_bytes, unseen=ranks.bucket_bytes()), int(max_bytes)
+
+
+def _make_budget(value: int, peak: int, max_bytes: int, trials: Iterable[Trial]) -> Budget:
     budget = Budget(value)
-    budget.peak, budget.max_bytes, budget.trials = peak, max_bytes, tuple(trials)
+    budget.peak = peak
+    budget.max_bytes = max_bytes
+    budget.trials = tuple(trials)
     return budget
 
 
-def _find(runner: Runner, planning: Planning, max_bytes: int, headroom: float, max_trials: int) -> Budget:
-    plans = planning.at(planning.least)
-    indices = plans.batches[plans.heaviest].tolist()
-    # An optimiser allocates its state in its first step, after the activations are gone.
-    trials = [Trial(plans.budget, indices, runner.measure(plans.budget, indices))]
+def _find_budget(
+    runner: TrialRunner, planner: BudgetPlanner, max_bytes: int, headroom: float, max_trials: int
+) -> Budget:
+    # The first step only warms up: an optimiser allocates its state in it, after the activations are gone.
+    smallest = planner.plan(planner.least_budget)
+    indices = smallest.batches[smallest.heaviest].tolist()
+    trials = [Trial(smallest.budget, indices, runner.measure(smallest.budget, indices))]
+
     if trials[0].peak is not None:
-        search = Search(planning, runner.measure, runner.settle(), max_bytes * (1 - headroom))
+        search = BudgetSearch(planner, runner.measure, runner.idle_bytes(), max_bytes * (1 - headroom))
         result = search.run(max_trials - 1)
         trials += search.trials
         if search.misfit > UNEXPLAINED:
@@ -175,18 +261,20 @@ def _find(runner: Runner, planning: Planning, max_bytes: int, headroom: float, m
                 stacklevel=3,
             )
         if result is not None:
-            return _budget(*result, max_bytes, trials)
+            budget, peak = result
+            return _make_budget(budget, peak, max_bytes, trials)
+
     last = trials[-1]
-    schema, real = plans.planner.schema, plans.planner.real
-    samples = first_few(
-        [f"{index} of size {schema.as_given(real[:, index].tolist())}" for index in last.indices]
-    )
+    samples = first_few([f"{index} of size {planner.size_of(index)}" for index in last.indices])
+    noun = "index" if len(last.indices) == 1 else "indices"
     if last.peak is None:
-        outcome, other_cause = "runs out of memory", runner.other_cause
+        outcome = "runs out of memory"
+        hint = runner.other_cause_hint
     else:
-        outcome, other_cause = f"takes {in_units(last.peak)}", ""
+        outcome = f"takes {format_bytes(last.peak)}"
+        hint = ""
     raise torch.OutOfMemoryError(
-        f"No budget fits {in_units(max_bytes)} with {headroom:.0%} headroom. At a budget of {last.budget:,}, the "
-        f"step {outcome} on dataset {'index' if len(last.indices) == 1 else 'indices'} {samples}.\n"
-        f'Shrink the largest samples, or leave them out: pass oversize="skip" here and to the sampler.{other_cause}'
+        f"No budget fits {format_bytes(max_bytes)} with {headroom:.0%} headroom. At a budget of {last.budget:,}, the "
+        f"step {outcome} on dataset {noun} {samples}.\n"
+        f'Shrink the largest samples, or leave them out: pass oversize="skip" here and to the sampler.{hint}'
     )

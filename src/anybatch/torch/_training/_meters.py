@@ -1,22 +1,37 @@
-"""Measuring how much memory a step takes."""
+"""Measuring how much memory a step takes.
+
+On a GPU, PyTorch's allocator counts the bytes, and `CudaMeter` asks it. The CPU's allocator keeps no count, so
+`LiveTensorMeter` watches every operator and adds up the storages that are still alive:
+
+    >>> meter = LiveTensorMeter(torch.device("cpu"), limit=2**20)
+    >>> meter.peak(lambda: torch.ones(1000) + 1, held=[])  # The operand and the result, of 4,000 bytes each.
+    8000
+"""
 
 import json
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from importlib import import_module
-from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from anybatch._core import children
+from anybatch._core import Tree, TreeWalker
 
 _counting: ContextVar[bool] = ContextVar("counting", default=True)
+
+_PROFILER_CPU = 0  # The "Device Type" of the CPU in the profiler's trace.
+
+
+class _UnlimitedWalker(TreeWalker):
+    limits_depth = False
+
+
+_WALKER = _UnlimitedWalker()
 
 
 @contextmanager
@@ -29,21 +44,16 @@ def uncounted() -> Iterator[None]:
         _counting.reset(token)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from tensors_in(item)
-    elif inside := children(value):
-        yield from tensors_in(list(inside.values()))
+def tensor_leaves(tree: Tree) -> list[torch.Tensor]:
+    return [leaf for leaf in _WALKER.leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def in_units(size: float) -> str:
-    unit, name = next(
-        (unit, name) for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (0, "KiB")) if size >= unit
-    )
-    return f"{size / (unit or 2**10):.1f} {name}"
+def format_bytes(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    if size >= 2**20:
+        return f"{size / 2**20:.1f} MiB"
+    return f"{size / 2**10:.1f} KiB"
 
 
 def autotunes(device: torch.device) -> bool:
@@ -78,44 +88,64 @@ def allocator_growth(work: Callable[[], object], device_type: str) -> int:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as log:
         work()
     with TemporaryDirectory() as folder:
-        log.export_chrome_trace(str(path := Path(folder, "trace.json")))
-        events = [e for e in json.loads(path.read_bytes())["traceEvents"] if e["name"] == "[memory]"]
-    own = [e for e in events if (e["args"]["Device Type"] == 0) == (device_type == "cpu")]
-    return max(accumulate((e["args"]["Bytes"] for e in sorted(own, key=lambda e: e["ts"])), initial=0))
+        path = Path(folder, "trace.json")
+        log.export_chrome_trace(str(path))
+        events = json.loads(path.read_bytes())["traceEvents"]
+    allocations = [event for event in events if event["name"] == "[memory]"]
+    allocations.sort(key=lambda event: event["ts"])
+    growth = most = 0
+    for event in allocations:
+        is_on_cpu = event["args"]["Device Type"] == _PROFILER_CPU
+        if is_on_cpu == (device_type == "cpu"):
+            growth += event["args"]["Bytes"]  # Negative where memory is freed.
+            most = max(most, growth)
+    return most
 
 
-def _watching(see: Callable[[Any], None]) -> Any:
-    """A context that shows `see` the operands and result of each operator, backward ones too, or None.
+def _watch_operators(on_operator: Callable[[Tree], None]) -> AbstractContextManager[object] | None:
+    """A context that calls `on_operator` with the operands and result of each operator, backward ones too.
 
-    Its base is private in PyTorch 2.14: test_the_private_mode_is_found_and_the_public_profiler_agrees.
+    Its base class is private in PyTorch 2.14, and the result is None if that is gone:
+    test_the_private_mode_is_found_and_the_public_profiler_agrees.
     """
     try:
         base = import_module("torch.utils._python_dispatch").TorchDispatchMode
     except (ImportError, AttributeError):
         return None
 
-    class Watching(base):  # type: ignore[misc, valid-type]
-        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    class OperatorWatcher(base):  # type: ignore[misc, valid-type]
+        def __torch_dispatch__(
+            self,
+            func: Callable[..., object],
+            types: Sequence[type],
+            args: Sequence[object] = (),
+            kwargs: Mapping[str, object] | None = None,
+        ) -> object:
             result = func(*args, **(kwargs or {}))
             if _counting.get():
-                see((args, result))
+                on_operator((*args, result))
             return result
 
-    return Watching()
+    return OperatorWatcher()
 
 
-class LiveBytes:
+class LiveTensorMeter:
     """The bytes of live tensors, for a device whose allocator keeps no count.
 
     A storage counts from when it is first seen, as `held` or in an operator, until it is freed. Scratch
     space inside one kernel is not seen. Passing `limit` raises, as a full device would. Where operators
     cannot be watched, the profiler measures instead, and `limit` is checked only after the step.
+    `unseen` is the bytes that are held where no tensor shows them.
     """
 
     def __init__(self, device: torch.device, limit: float, unseen: int = 0) -> None:
-        self.device, self.device_type, self.limit = device, device.type, limit
+        self.device = device
+        self.device_type = device.type
+        self.limit = limit
         self._bytes = self._most = unseen
-        self._storages: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._storages: dict[
+            int, tuple[weakref.ref[torch.UntypedStorage], int]
+        ] = {}  # By id, with its bytes.
 
     def now(self, held: Iterable[torch.Tensor]) -> int:
         self._count(held)
@@ -123,17 +153,18 @@ class LiveBytes:
 
     def peak(self, work: Callable[[], object], held: Iterable[torch.Tensor]) -> int:
         self._most = self.now(held)
-        if (watching := _watching(lambda values: self._reach(self.now(tensors_in(values))))) is None:
-            self._reach(self._most + allocator_growth(work, self.device_type))
+        watcher = _watch_operators(lambda values: self._note_size(self.now(tensor_leaves(values))))
+        if watcher is None:
+            self._note_size(self._most + allocator_growth(work, self.device_type))
         else:
-            with watching:
+            with watcher:
                 work()
         return self._most
 
-    def _reach(self, size: int) -> None:
+    def _note_size(self, size: int) -> None:
         self._most = max(self._most, size)
         if size > self.limit:
-            raise torch.OutOfMemoryError(f"Out of memory: live tensors take {in_units(size)}.")
+            raise torch.OutOfMemoryError(f"Out of memory: live tensors take {format_bytes(size)}.")
 
     def _count(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -153,9 +184,13 @@ class LiveBytes:
 
     def _count_storage(self, storage: torch.UntypedStorage) -> None:
         key = id(storage)
-        reference, before = self._storages.get(key) or (weakref.ref(storage, lambda _: self._forget(key)), 0)
+        if key in self._storages:
+            reference, counted = self._storages[key]  # It may have been resized since.
+        else:
+            reference = weakref.ref(storage, lambda _: self._forget(key))
+            counted = 0
         self._storages[key] = reference, storage.nbytes()
-        self._bytes += storage.nbytes() - before
+        self._bytes += storage.nbytes() - counted
 
     def _forget(self, key: int) -> None:
         self._bytes -= self._storages.pop(key)[1]

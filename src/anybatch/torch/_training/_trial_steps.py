@@ -7,24 +7,29 @@ from typing import Any
 
 import torch
 
-from anybatch._core import BatchError, preserved_random_state
+from anybatch._core import BatchError, Tree, preserved_random_state
 from anybatch._loader import Collate, Loading, Request, plan_loading
+from anybatch._plan import Sizes
 from anybatch._sizes import DatasetCopy, probe, read_batch
-from anybatch.torch._out_of_memory import is_out_of_memory, other_cause, release
-from anybatch.torch._training._meters import CudaMeter, LiveBytes, autotunes, tensors_in
-from anybatch.torch._training._snapshot import Snapshot
+from anybatch.torch._out_of_memory import is_out_of_memory, other_cause_hint, release_memory
+from anybatch.torch._training._meters import CudaMeter, LiveTensorMeter, autotunes, tensor_leaves
+from anybatch.torch._training._snapshot import TrainingSnapshot
 
-Collator = Callable[[list[Any]], Any]
+CollateFunction = Callable[[list[Tree]], Tree]
 
 
-class Collators:
+class TrialCollators:
     """The collator that the loader would use under each budget, and the sampler `options` it would plan by.
 
     The loader pads to the plan's multiples and static shapes, and plans for its layouts' multiples.
     """
 
-    def __init__(self, copy: DatasetCopy, sizes: Any, collate: Collator, options: Mapping[str, Any]) -> None:
-        self.copy, self.sizes, self.options = copy, sizes, dict(options)
+    def __init__(
+        self, copy: DatasetCopy, sizes: Sizes, collate: CollateFunction, options: Mapping[str, Any]
+    ) -> None:
+        self.copy = copy
+        self.sizes = sizes
+        self.options = dict(options)
         self.collate = collate
         if isinstance(self.collate, Collate):
             self.collate = probe(copy, self.collate)
@@ -38,13 +43,14 @@ class Collators:
                 "be given them: collate_fn=anybatch.Collate({...})"
             )
 
-    def at(self, budget: int) -> Collator:
+    def for_budget(self, budget: int) -> CollateFunction:
         if self.options.get("max_shapes") is None:
             return self.collate
         options = {**self.options, "budget": budget}
         for name in ("shuffle", "drop_last"):
             options.pop(name, None)
-        collator: Collator = self._loading(options, batch_size=options.pop("batch_size", None)).collator
+        batch_size = options.pop("batch_size", None)
+        collator: CollateFunction = self._loading(options, batch_size).collator
         return collator
 
     def _loading(self, options: Mapping[str, Any], batch_size: int | None) -> Loading:
@@ -53,20 +59,24 @@ class Collators:
         return plan_loading(self.copy, self.collate, request)
 
 
-class Runner:
+class TrialRunner:
     """Runs and measures the user's step."""
 
     def __init__(
         self,
-        step: Callable[[Any], object],
+        step: Callable[[Tree], object],
         copy: DatasetCopy,
-        collators: Collators,
-        snapshot: Snapshot,
-        meter: CudaMeter | LiveBytes,
+        collators: TrialCollators,
+        snapshot: TrainingSnapshot,
+        meter: CudaMeter | LiveTensorMeter,
     ) -> None:
-        self.step, self.copy, self.collators = step, copy, collators
-        self.snapshot, self.meter = snapshot, meter
-        self.other_cause = ""  # Of the last step that ran out. The error itself would hold its activations.
+        self.step = step
+        self.copy = copy
+        self.collators = collators
+        self.snapshot = snapshot
+        self.meter = meter
+        # Of the last step that ran out of memory. The error itself would hold its activations.
+        self.other_cause_hint = ""
 
     def measure(self, budget: int, indices: list[int]) -> int | None:
         """The peak of a step on these samples, or None if it runs out of memory."""
@@ -80,43 +90,54 @@ class Runner:
                     return None
         return self._run(budget, samples)
 
-    def _read(self, indices: list[int]) -> Any:
+    def _read(self, indices: list[int]) -> Tree:
         try:
             return self.copy.call(read_batch, indices)
         except BatchError:
             # The user has asked for steps on these samples, and only the dataset itself can give them.
             return read_batch(self.copy.dataset, indices)
 
-    def _run(self, budget: int, samples: Any) -> int | None:
-        batch = self.collators.at(budget)(samples)
+    def _run(self, budget: int, samples: Tree) -> int | None:
+        batch = self.collators.for_budget(budget)(samples)
         try:
             return self.meter.peak(partial(self.step, batch), self._held(batch))
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            self.other_cause = other_cause(error)
+            self.other_cause_hint = other_cause_hint(error)
         for parameter in self.snapshot.parameters:
             parameter.grad = None
-        release()
+        release_memory()
         return None
 
-    def settle(self) -> int:
-        """Make sure that the optimisers have their state, and return the memory held between steps."""
+    def idle_bytes(self) -> int:
+        """The memory that is held between steps, once the optimisers have their state."""
         for optimizer in self.snapshot.optimizers:
             if not optimizer.state:  # A gradient scaler skips its first steps, and `step` may skip most.
-                trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
-                missing = [parameter for parameter in trained if parameter.grad is None]
-                for parameter in trained:
-                    parameter.grad = torch.zeros_like(parameter)
-                optimizer.step()
-                for parameter in missing:
-                    parameter.grad = None
+                _allocate_state(optimizer)
         return self.meter.now(self._held(None))
 
-    def _held(self, batch: Any) -> Iterator[torch.Tensor]:
-        snapshot = self.snapshot
-        states = [optimizer.state for optimizer in snapshot.optimizers]
-        gradients = [parameter.grad for parameter in snapshot.parameters]
-        return tensors_in(
-            [batch, states, gradients, list(snapshot.parameters), list(snapshot.model.buffers())]
-        )
+    def _held(self, batch: Tree) -> Iterator[torch.Tensor]:
+        """The tensors that are alive as a step begins.
+
+        This is a generator, so that a meter which does not read it keeps no gradient alive through the step.
+        """
+        parameters = list(self.snapshot.parameters)
+        gradients = [parameter.grad for parameter in parameters]
+        states = [optimizer.state for optimizer in self.snapshot.optimizers]
+        buffers = list(self.snapshot.model.buffers())
+        yield from tensor_leaves([batch, states, gradients, parameters, buffers])
+
+
+def _allocate_state(optimizer: torch.optim.Optimizer) -> None:
+    """Take one step on gradients of zero."""
+    without_gradient = []
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.requires_grad:
+                if parameter.grad is None:
+                    without_gradient.append(parameter)
+                parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    for parameter in without_gradient:
+        parameter.grad = None

@@ -1,4 +1,4 @@
-"""Running a backward pass, and learning beforehand which tensors it will give a gradient.
+"""Running a backward pass, and finding out beforehand which tensors it will give a gradient.
 
 Most of those leaves are found by following the graph back from the loss. Reentrant checkpointing hides some:
 
@@ -18,7 +18,7 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-Root = torch.Tensor | GradientEdge
+BackwardRoot = torch.Tensor | GradientEdge
 OnLeaf = Callable[[torch.Tensor], None]
 
 # Nodes that only select or move their input. They save no tensor, so a backward pass frees nothing of theirs.
@@ -52,7 +52,7 @@ def backward(loss: torch.Tensor, inputs: Iterable[torch.Tensor], on_leaf: OnLeaf
         loss.backward(retain_graph=retain_graph)
 
 
-def _nodes(roots: Iterable[Root]) -> Iterator[Node]:
+def _nodes(roots: Iterable[BackwardRoot]) -> Iterator[Node]:
     """Every node that a backward pass from `roots` would run, once."""
     pending: list[Node | None] = []
     for root in roots:
@@ -73,7 +73,7 @@ def _nodes(roots: Iterable[Root]) -> Iterator[Node]:
             pending.append(following)
 
 
-def _announce_leaves(roots: Iterable[Root], on_leaf: OnLeaf, hooks: ExitStack) -> None:
+def _announce_leaves(roots: Iterable[BackwardRoot], on_leaf: OnLeaf, hooks: ExitStack) -> None:
     """Announce the graph's leaves now, and those of nested backward passes as they start, until `hooks` closes."""
     for node in _nodes(roots):
         if not isinstance(node, FunctionCtx):
@@ -110,12 +110,12 @@ class _NestedPasses(TorchFunctionMode):
 
     def __torch_function__(
         self,
-        func: Callable[..., Any],
+        func: Callable[..., object],
         types: Sequence[type],
         args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        # PyTorch 2.6 tells no mode of `autograd.backward`, but that begins by asking whether each root is nested.
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        # PyTorch 2.6 does not call a mode for `autograd.backward`, but that first asks whether each root is nested.
         if func is torch.autograd.backward:
             _announce_leaves(args[0], self.on_leaf, self.hooks)
         elif func is torch.Tensor.backward or func == _IS_NESTED:
