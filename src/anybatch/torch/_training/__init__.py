@@ -10,6 +10,7 @@ Modules of `fit_budget`, in the order that data flows:
 
 Modules of `accumulate`:
     _accumulate: The function, and its retries after running out of memory.
+    _cut: Slices a micro-batch that did not fit.
     _gradients: The running sum of gradients.
     _backward: A backward pass that announces each leaf before it adds to that leaf's gradient.
 

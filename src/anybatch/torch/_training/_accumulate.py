@@ -25,11 +25,11 @@ import torch
 from torch import nn
 
 from anybatch._backends import NativeArray, backend_of
-from anybatch._collate import Layout
+from anybatch._collate import ALL_LISTS_WALKER, Layout
 from anybatch._core import BatchError, Tree, first_few, format_path
 from anybatch.torch._out_of_memory import in_trial_step, is_out_of_memory, other_cause_hint, release_memory
 from anybatch.torch._training._backward import backward
-from anybatch.torch._training._cut import Cutter, walk
+from anybatch.torch._training._cut import Cutter
 from anybatch.torch._training._ddp import DdpRanks
 from anybatch.torch._training._gradients import GradientSum, SavedSum
 from anybatch.torch._training._modules import SavedBuffers
@@ -321,7 +321,7 @@ def _halve(micro_batch: _MicroBatch) -> list[_MicroBatch]:
 def _computed_tensors(batch: Tree) -> list[torch.Tensor]:
     """The tensors in a batch that came with a graph, such as the output of an encoder."""
     computed = []
-    for _, value in walk(batch):
+    for value in ALL_LISTS_WALKER.leaves(batch):
         if isinstance(value, torch.Tensor) and value.grad_fn is not None:
             computed.append(value)
     return computed
@@ -330,7 +330,7 @@ def _computed_tensors(batch: Tree) -> list[torch.Tensor]:
 def _count_elements(batch: Tree) -> int:
     """The elements of a batch's arrays and the lengths of its other values: 0 if it is opaque."""
     total = 0
-    for _, value in walk(batch):
+    for value in ALL_LISTS_WALKER.leaves(batch):
         if backend_of(value) is None:
             total += length_hint(value)
         elif getattr(value, "is_nested", False):
@@ -369,7 +369,7 @@ def _read_loss_and_count(result: object, micro_batch: _MicroBatch) -> tuple[torc
 def _describe(batch: Tree) -> str:
     """The shapes in a batch, with the small values and names that identify its samples."""
     fields = []
-    for path, value in walk(batch):
+    for path, value in ALL_LISTS_WALKER.leaves_with_paths(batch):
         if backend_of(value):
             text = f"= {value.tolist()}" if _may_hold_ids(value) else str(tuple(value.shape))
         elif isinstance(value, int):

@@ -102,7 +102,7 @@ def fit_budget(
         layouts: As the loader will get them, and so are `fill`, `with_sizes`, `real` and `skip_none`.
         collate_fn: The collator of training, in place of those five.
         watch: Further sizes that memory follows but the plan does not, such as `{"boxes": counts}`. One
-        unlucky batch may then set the budget, so that most batches leave memory unused.
+            unlucky batch may then set the budget, so that most batches leave memory unused.
         preserve: Whatever else `step` changes: a scheduler, a scaler, an averaged model, a generator,
             a tensor that it updates without an optimiser.
         epochs: How many epochs' plans are searched for the worst batches. By default 1 to 20,
