@@ -10,14 +10,20 @@ Examples:
     >>> batch = ab.Collate({"x": ab.Pad(mask="mask")})([{"x": [1.0, 3.0]}, {"x": [5.0]}, {"x": []}])
     >>> ab.masked.mean(batch["x"], batch["mask"]).tolist()
     [2.0, 5.0, 0.0]
+
+    In packed rows, `segments` give each sample a mask of its own, and so its own mean:
+
+    >>> rows, segments = ab.Collate({"": ab.Pack(length=4, rows=1, segments="segments")})([[1.0, 3.0], [5.0]])
+    >>> masks = segments == np.arange(2)[:, None, None]
+    >>> ab.masked.mean(np.broadcast_to(rows, masks.shape), masks).tolist()
+    [2.0, 5.0]
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from anybatch._backends import backend_of
+from anybatch._backends import NativeArray, backend_of
 from anybatch._core import dtype_kind, storage_dtype
 
 __all__ = ["max", "mean", "softmax", "sum", "var"]
@@ -25,115 +31,213 @@ __all__ = ["max", "mean", "softmax", "sum", "var"]
 _Axis = int | Sequence[int] | None
 
 
-def sum(array: Any, mask: Any, *, axis: _Axis = None, keepdims: bool = False) -> Any:
-    """The sum of the real elements."""
-    real = _Real(array, mask, axis, floats=False)
-    return real.restore(real.total(real.array, keepdims))
+def sum(array: NativeArray, mask: NativeArray, *, axis: _Axis = None, keepdims: bool = False) -> NativeArray:
+    """The sum of the real elements.
+
+    Args:
+        array: The padded batch.
+        mask: True, or not 0, where data is real. It has the rank of `array`, or only the batch axis and `axis`.
+        axis: The axes of the batch to reduce. By default all but the first.
+        keepdims: Keep the reduced axes, with length 1.
+
+    Returns:
+        The shape of `array` without the reduced axes.
+    """
+    masked = _MaskedArray(array, mask, axis, as_float=False)
+    return masked.to_result_dtype(masked.sum(masked.array, keepdims))
 
 
-def mean(array: Any, mask: Any, *, axis: _Axis = None, keepdims: bool = False) -> Any:
-    """The mean of the real elements."""
-    real = _Real(array, mask, axis)
-    return real.restore(real.average(real.array, keepdims))
+def mean(array: NativeArray, mask: NativeArray, *, axis: _Axis = None, keepdims: bool = False) -> NativeArray:
+    """The mean of the real elements.
+
+    Args:
+        array: The padded batch.
+        mask: True, or not 0, where data is real. It has the rank of `array`, or only the batch axis and `axis`.
+        axis: The axes of the batch to reduce. By default all but the first.
+        keepdims: Keep the reduced axes, with length 1.
+
+    Returns:
+        The shape of `array` without the reduced axes. Integers and booleans give float32.
+    """
+    masked = _MaskedArray(array, mask, axis)
+    return masked.to_result_dtype(masked.mean(masked.array, keepdims))
 
 
-def var(array: Any, mask: Any, *, axis: _Axis = None, keepdims: bool = False, correction: float = 0) -> Any:
-    """The variance of the real elements, divided by their count less `correction`; 0 if that is not positive."""
-    real = _Real(array, mask, axis)
-    if real.empty:
-        return real.restore(real.total(real.array, keepdims))
-    deviation = real.array - real.average(real.array, True)
-    return real.restore(real.average(deviation * deviation, keepdims, correction))
+def var(
+    array: NativeArray,
+    mask: NativeArray,
+    *,
+    axis: _Axis = None,
+    keepdims: bool = False,
+    correction: float = 0,
+) -> NativeArray:
+    """The variance of the real elements.
+
+    Args:
+        array: The padded batch.
+        mask: True, or not 0, where data is real. It has the rank of `array`, or only the batch axis and `axis`.
+        axis: The axes of the batch to reduce. By default all but the first.
+        keepdims: Keep the reduced axes, with length 1.
+        correction: Divide by their count less this. Where that is not positive, the result is 0.
+
+    Returns:
+        The shape of `array` without the reduced axes. Integers and booleans give float32.
+    """
+    masked = _MaskedArray(array, mask, axis)
+    if masked.is_empty:
+        return masked.to_result_dtype(masked.sum(masked.array, keepdims))
+    deviation = masked.array - masked.mean(masked.array, keepdims=True)
+    return masked.to_result_dtype(masked.mean(deviation * deviation, keepdims, correction))
 
 
-def max(array: Any, mask: Any, *, axis: _Axis = None, keepdims: bool = False) -> Any:
-    """The largest real element."""
-    real = _Real(array, mask, axis, floats=False)
-    return real.restore(real.largest(keepdims))
+def max(array: NativeArray, mask: NativeArray, *, axis: _Axis = None, keepdims: bool = False) -> NativeArray:
+    """The largest real element.
+
+    Args:
+        array: The padded batch.
+        mask: True, or not 0, where data is real. It has the rank of `array`, or only the batch axis and `axis`.
+        axis: The axes of the batch to reduce. By default all but the first.
+        keepdims: Keep the reduced axes, with length 1.
+
+    Returns:
+        The shape of `array` without the reduced axes.
+    """
+    masked = _MaskedArray(array, mask, axis, as_float=False)
+    return masked.to_result_dtype(masked.max(keepdims))
 
 
-def softmax(array: Any, mask: Any, *, axis: _Axis = None) -> Any:
-    """Weights that add up to 1 over the real elements, and are 0 in the padding."""
-    real = _Real(array, mask, axis)
-    if real.empty:
-        return real.restore(real.array)
-    backend, top = real.backend, real.largest(True)
-    shifted = real.array - backend.where(top > -np.inf, top, 0)
-    weights = backend.exp(backend.where(real.mask, shifted, -np.inf))
-    total = backend.sum(weights, real.axes, True)
-    return real.restore(weights / backend.where(total != 0, total, 1))
+def softmax(array: NativeArray, mask: NativeArray, *, axis: _Axis = None) -> NativeArray:
+    """Weights that add up to 1 over the real elements, and are 0 in the padding.
+
+    Args:
+        array: The padded batch.
+        mask: True, or not 0, where data is real. It has the rank of `array`, or only the batch axis and `axis`.
+        axis: The axes of the batch to reduce. By default all but the first.
+
+    Returns:
+        The shape of `array`. Integers and booleans give float32.
+    """
+    masked = _MaskedArray(array, mask, axis)
+    if masked.is_empty:
+        return masked.to_result_dtype(masked.array)
+    backend = masked.backend
+    largest = masked.max(keepdims=True)
+    shifted = masked.array - backend.where(largest > -np.inf, largest, 0)
+    weights = backend.exp(backend.where(masked.mask, shifted, -np.inf))
+    total = masked.sum(weights, keepdims=True)
+    return masked.to_result_dtype(weights / backend.where(total != 0, total, 1))
 
 
-class _Real:
-    """An array with zeros in its padding, and a mask of the same rank."""
+class _MaskedArray:
+    """An array with zeros in its padding, and a boolean mask of the same rank.
 
-    def __init__(self, array: Any, mask: Any, axis: _Axis, *, floats: bool = True) -> None:
+    Padding is replaced with `where` and never multiplied by 0, which would keep a NaN. For the same reason a
+    divisor is made safe before the division, since a `where` after it would still let NaN into the gradient.
+    """
+
+    def __init__(self, array: NativeArray, mask: NativeArray, axis: _Axis, *, as_float: bool = True) -> None:
         backend = backend_of(array)
         if backend is None:
             raise TypeError(f"Expected an array or a tensor; got {type(array).__name__}.")
-        self.backend, rank = backend, len(array.shape)
-        axes = range(1, rank) if axis is None else [axis] if isinstance(axis, int) else axis
-        if not axes or not all(-rank <= a < rank for a in axes):
-            raise ValueError(f"axis={axis} names no axes to reduce in an array {tuple(array.shape)}.")
-        self.axes = tuple(sorted({a % rank for a in axes}))
-        self.mask = self._align(
-            backend.beside(mask, array) != 0 if _is_numeric(mask) else backend.beside(mask, array), array
-        )
+        self.backend = backend
+        self.axes = _absolute_axes(axis, tuple(array.shape))
+        is_boolean = _is_boolean(mask)
+        mask = backend.beside(mask, array)
+        if not is_boolean:
+            mask = mask != 0
+        self.mask = _align_mask(mask, tuple(array.shape), self.axes)
         # Some libraries have no arithmetic for an array with no elements.
-        self.empty = 0 in tuple(array.shape)
-        self.dtype = backend.dtype_name(array)
-        if floats and dtype_kind(self.dtype) not in "fc":
-            self.dtype = "float32"
+        self.is_empty = 0 in tuple(array.shape)
+
+        dtype = backend.dtype_name(array)
+        self.result_dtype = dtype
+        if as_float and dtype_kind(dtype) not in "fc":
+            self.result_dtype = "float32"
+        self.compute_dtype = self.result_dtype
         # Half-precision sums overflow or stall after a few thousand elements.
-        self.wide = (
-            "float32"
-            if dtype_kind(self.dtype) == "f" and storage_dtype(self.dtype).itemsize < 4
-            else self.dtype
-        )
-        same = self.wide == backend.dtype_name(array)
-        self.array = backend.where(self.mask, array if same else backend.cast(array, self.wide), 0)
+        if dtype_kind(dtype) == "f" and storage_dtype(dtype).itemsize < 4:
+            self.compute_dtype = "float32"
+        if self.compute_dtype != dtype:
+            array = backend.cast(array, self.compute_dtype)
+        self.array = backend.where(self.mask, array, 0)
 
-    def _align(self, mask: Any, array: Any) -> Any:
-        rank, given, covered = len(array.shape), tuple(mask.shape), sorted({0, *self.axes})
-        if len(given) == len(covered) < rank:
-            mask = mask[tuple(slice(None) if axis in covered else None for axis in range(rank))]
-        pairs = zip(mask.shape, array.shape)
-        if len(mask.shape) != rank or any(None not in pair and pair[0] not in (1, pair[1]) for pair in pairs):
-            raise ValueError(
-                f"The mask {given} fits neither the array {tuple(array.shape)} nor its axes {tuple(covered)}. "
-                "Pass the axes that it covers as `axis`, or give it length 1 on the others."
-            )
-        return mask
+    def to_result_dtype(self, result: NativeArray) -> NativeArray:
+        if self.compute_dtype == self.result_dtype:
+            return result
+        return self.backend.cast(result, self.result_dtype)
 
-    def restore(self, result: Any) -> Any:
-        return result if self.wide == self.dtype else self.backend.cast(result, self.dtype)
+    def count(self, keepdims: bool) -> NativeArray:
+        """The number of real elements."""
+        mask = self.mask
+        if any(mask.shape[axis] != self.array.shape[axis] for axis in self.axes):
+            mask = self.backend.broadcast(mask, self.array)
+        return self.sum(self.backend.cast(mask, "int32"), keepdims)
 
-    def count(self, keepdims: bool) -> Any:
-        whole = all(self.mask.shape[axis] == self.array.shape[axis] for axis in self.axes)
-        mask = self.mask if whole else self.backend.broadcast(self.mask, self.array)
-        return self.backend.sum(self.backend.cast(mask, "int32"), self.axes, keepdims)
-
-    def total(self, values: Any, keepdims: bool) -> Any:
+    def sum(self, values: NativeArray, keepdims: bool) -> NativeArray:
+        """`values` must have zeros in their padding."""
         return self.backend.sum(values, self.axes, keepdims)
 
-    def average(self, values: Any, keepdims: bool, correction: float = 0) -> Any:
+    def mean(self, values: NativeArray, keepdims: bool, correction: float = 0) -> NativeArray:
         backend = self.backend
-        total = self.total(values if values is self.array else backend.where(self.mask, values, 0), keepdims)
-        if self.empty:
+        if values is not self.array:
+            values = backend.where(self.mask, values, 0)
+        total = self.sum(values, keepdims)
+        if self.is_empty:
             return total
-        count = backend.cast(self.count(keepdims), self.wide) - correction
+        count = backend.cast(self.count(keepdims), self.compute_dtype) - correction
         return backend.where(count > 0, total / backend.where(count > 0, count, 1), 0)
 
-    def largest(self, keepdims: bool) -> Any:
-        if self.empty:
-            return self.backend.cast(self.total(self.array, keepdims), self.wide)
-        lowest = {"f": -np.inf, "b": False}.get(dtype_kind(self.wide))
-        lowest = np.iinfo(self.wide).min if lowest is None else lowest
-        top = self.backend.max(self.backend.where(self.mask, self.array, lowest), self.axes, keepdims)
-        return self.backend.where(self.count(keepdims) > 0, top, 0)
+    def max(self, keepdims: bool) -> NativeArray:
+        backend = self.backend
+        if self.is_empty:
+            return backend.cast(self.sum(self.array, keepdims), self.compute_dtype)
+        values = backend.where(self.mask, self.array, _lowest_value(self.compute_dtype))
+        largest = backend.max(values, self.axes, keepdims)
+        return backend.where(self.count(keepdims) > 0, largest, 0)
 
 
-def _is_numeric(mask: Any) -> bool:
-    """Whether a mask holds 0 and 1, as attention masks do."""
+def _absolute_axes(axis: _Axis, shape: tuple[int, ...]) -> tuple[int, ...]:
+    rank = len(shape)
+    axes: Sequence[int]
+    if axis is None:
+        axes = range(1, rank)
+    elif isinstance(axis, int):
+        axes = [axis]
+    else:
+        axes = axis
+    if not axes or not all(-rank <= each < rank for each in axes):
+        raise ValueError(f"axis={axis} names no axes to reduce in an array {shape}.")
+    return tuple(sorted({each % rank for each in axes}))
+
+
+def _align_mask(mask: NativeArray, shape: tuple[int, ...], axes: tuple[int, ...]) -> NativeArray:
+    """The mask with the rank of an array of this shape."""
+    rank = len(shape)
+    given_shape = tuple(mask.shape)
+    covered = sorted({0, *axes})
+    if len(given_shape) == len(covered) < rank:
+        mask = mask[tuple(slice(None) if axis in covered else None for axis in range(rank))]
+    if len(mask.shape) != rank or not all(map(_broadcasts_to, mask.shape, shape)):
+        raise ValueError(
+            f"The mask {given_shape} fits neither the array {shape} nor its axes {tuple(covered)}. "
+            "Pass the axes that it covers as `axis`, or give it length 1 on the others."
+        )
+    return mask
+
+
+def _broadcasts_to(length: int | None, full: int | None) -> bool:
+    """A length is None in a graph that does not know it yet."""
+    return length is None or full is None or length in (1, full)
+
+
+def _is_boolean(mask: object) -> bool:
     backend = backend_of(mask)
-    return backend is None or backend.dtype_name(mask) != "bool"
+    return backend is not None and backend.dtype_name(mask) == "bool"
+
+
+def _lowest_value(dtype: str) -> float:
+    if dtype_kind(dtype) == "f":
+        return -np.inf
+    if dtype_kind(dtype) == "b":
+        return False
+    return int(np.iinfo(dtype).min)

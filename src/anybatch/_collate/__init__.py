@@ -36,7 +36,7 @@ To add a layout whose field becomes an array:
    `_split/_collated.py` to recognise the layout, and add a branch to `_Uncollator._split_field` and
    `BatchSlicer._classify`. `exact` assumes the same form, and refuses what the tables of step 4 contradict.
 6. Export the class here and in `anybatch/__init__.py` (the import, `__all__` and the lazy table). Add it to
-   `_patching/_layouts.py`, which parses `--layouts`, and to `tests/product/public_api.txt`.
+   `_patching/_layouts.py` if `anybatch run --layouts` should take it, and to `tests/product/public_api.txt`.
 7. Other packages branch on the class of a layout. `grep -rn "Nested" src` finds them all. Support it or refuse it in:
    - `tensorflow/`, whose `tf.data` graph is a second implementation of step 4. It also predicts the signature of
      the batches of a Python dataset.
@@ -48,7 +48,7 @@ To add a layout whose field becomes an array:
 
 from anybatch._collate._batch import Batch, assemble
 from anybatch._collate._collator import Collator, Context, as_samples, collate_samples, options_of
-from anybatch._collate._containers import as_dict, container_of
+from anybatch._collate._containers import as_dict, container_of, refuse_table
 from anybatch._collate._field import Column, Field, SampleOrigin, empty_like, extents, outline
 from anybatch._collate._fill import is_largest, must_be_largest
 from anybatch._collate._fixes import (
@@ -79,7 +79,7 @@ from anybatch._collate._size_tables import DROPPED_BEFORE, LEFT_PADDING, PACKED_
 from anybatch._collate._split import ALL_LISTS_WALKER, BatchSlicer, CannotSlice, mask, uncollate
 from anybatch._collate._static_shapes import declared_shapes, static_shapes_of
 from anybatch._collate._structure import Walk
-from anybatch._collate._unwrap import refuse_table, unwrap
+from anybatch._collate._unwrap import unwrap
 from anybatch._collate._values import (
     COLOUR_MODES,
     MISSING,

@@ -13,12 +13,12 @@ from itertools import chain
 
 import numpy as np
 
-from anybatch._backends import Backend, backend_of, get_backend
+from anybatch._backends import Backend, NativeArray, backend_of, get_backend
 from anybatch._collate import _errors as errors
 from anybatch._collate._field import Column, Field, SampleOrigin
 from anybatch._collate._fixes import pad_fix
 from anybatch._collate._layouts import Drop, Keep, Nested, Pack, Pad, Stack
-from anybatch._collate._pack import plan_pack, prepare_packing, to_nested
+from anybatch._collate._pack import lift_capacities, plan_pack, prepare_packing, to_nested
 from anybatch._collate._pad import Filling, plan_pad
 from anybatch._collate._read import read_column
 from anybatch._collate._rules import Rules
@@ -33,7 +33,7 @@ from anybatch._collate._size_tables import (
 )
 from anybatch._collate._static_shapes import choose_sampler_entry
 from anybatch._collate._structure import ContainerNode, Walk
-from anybatch._collate._values import MISSING, AnyArray, NotNumbers, describe, kind_of
+from anybatch._collate._values import MISSING, NotNumbers, describe, kind_of
 from anybatch._collate._write import Allocator, PlannedArray, Unsendable, check_memory, plan_copy
 from anybatch._core import (
     Array,
@@ -110,14 +110,22 @@ class Batch:
         *,
         real: bool,
         with_sizes: bool,
-        limit_memory: bool = True,
+        trial: bool = False,
     ) -> None:
-        """Decide the shape and dtype of every array. `real` says whether the batch will flag its real rows."""
+        """Decide the shape and dtype of every array.
+
+        Args:
+            real: Whether the batch will flag its real rows.
+            trial: The samples are only being tried, and will not be one batch. So they need not fit the memory,
+                a static batch size or a packed length together.
+        """
         sampler_entry = None
         if self._rules.layouts:
-            sampler_entry, static_rows = choose_sampler_entry(self.columns, self.rows)
+            sampler_entry, static_rows = choose_sampler_entry(self.columns, 1 if trial else self.rows)
             if self.fillers:
-                self.rows = static_rows
+                self.rows = max(self.rows, static_rows)
+            if trial:
+                lift_capacities(self.columns)
             self._packed_rows = prepare_packing(self.columns)
         self._check_shapes()
 
@@ -133,7 +141,7 @@ class Batch:
                 self._planned[field.path] = plan_pack(column, filling, self._packed_rows)
             else:
                 raise NotImplementedError(f"Batch.plan has no branch for the layout {field.layout!r}.")
-        if limit_memory:
+        if not trial:
             check_memory(list(chain.from_iterable(self._planned.values())))
         if not real and self._has_unmarked_fillers(with_sizes):
             message = (
@@ -270,7 +278,9 @@ def _gets_padding(column: Column) -> bool:
     return isinstance(layout, Pad) and (layout.multiple_of is not None or layout.shapes is not None)
 
 
-def _write_arrays(planned: list[PlannedArray], backend: Backend, allocator: Allocator) -> Iterator[AnyArray]:
+def _write_arrays(
+    planned: list[PlannedArray], backend: Backend, allocator: Allocator
+) -> Iterator[NativeArray]:
     """Allocate and write all arrays, in the library of `backend`."""
     specs = [(plan.shape, storage_dtype(plan.dtype)) for plan in planned if not plan.native]
     buffers = iter(allocator.allocate(specs))
@@ -292,7 +302,7 @@ def _write_arrays(planned: list[PlannedArray], backend: Backend, allocator: Allo
     return iter(arrays)
 
 
-def _write_native(plan: PlannedArray, backend: Backend, allocator: Allocator) -> AnyArray:
+def _write_native(plan: PlannedArray, backend: Backend, allocator: Allocator) -> NativeArray:
     assert plan.column is not None
     field = plan.column.field
     if plan.column.backend is not backend:
@@ -315,7 +325,7 @@ def _unsupported_dtype(column: Column, backend: Backend, problem: str) -> BatchE
     return column.field.fault(problem, column.seen(), advice)
 
 
-def _finish_field(column: Column, arrays: list[AnyArray], backend: Backend) -> list[AnyArray]:
+def _finish_field(column: Column, arrays: list[NativeArray], backend: Backend) -> list[NativeArray]:
     """A field's value and then its siblings, all on one device."""
     if column.native:
         arrays[1:] = [backend.beside(sibling, arrays[0]) for sibling in arrays[1:]]

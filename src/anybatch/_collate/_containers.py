@@ -25,6 +25,8 @@ _KIND_BY_CLASS = {
     ("polars", "DataFrame"): "table",
     ("torch_geometric", "BaseData"): "graph",
 }
+# For Arrow, Polars and pandas: an attribute that identifies the library, and its call that lists the rows.
+_CALLS_FOR_ROWS = {"to_pylist": "to_pylist()", "to_dicts": "to_dicts()", "iloc": 'to_dict("records")'}
 
 
 def container_of(value: object) -> str | None:
@@ -40,6 +42,15 @@ def _kind_of_class(value_type: type) -> str | None:
         if kind := _KIND_BY_CLASS.get((package, base.__name__)):
             return kind
     return None
+
+
+def refuse_table(dataset: object) -> None:
+    """Raise if a dataset is a table. It has a length and can be indexed, but its indices give columns."""
+    if container_of(dataset) == "table":
+        call = next(call for name, call in _CALLS_FOR_ROWS.items() if hasattr(type(dataset), name))
+        raise TypeError(
+            f"The dataset is a table, which is indexed by column. Pass its rows:\n  dataset.{call}"
+        )
 
 
 def has_names(series: ForeignContainer) -> bool:

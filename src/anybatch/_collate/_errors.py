@@ -77,7 +77,7 @@ def dtypes_differ(column: Column, dtypes: set[str]) -> BatchError:
         fix = pad_fix(replace(column, dtype=widest), dtype=widest)
         advice = f"Convert them in the dataset, or here:\n{fix}"
     else:
-        advice = f"No one dtype holds all their values. Mend the odd samples, or {keep}"
+        advice = f"No one dtype holds all their values. Correct the odd samples, or {keep}"
     arrays = column.arrays or []
     descriptions = list(map(describe, arrays))
     dtype_of_each = list(map(column.backend.dtype_name, arrays))

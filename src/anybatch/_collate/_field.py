@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from anybatch._backends import Backend, Shape, backend_of, get_backend
+from anybatch._backends import Backend, NativeArray, Shape, backend_of, get_backend
 from anybatch._collate._layouts import Drop, Keep, Layout, Nested, Pack, Pad, Stack, source
 from anybatch._collate._rules import Hint, Rules
-from anybatch._collate._values import COLOUR_MODES, AnyArray, holds_objects, kind_of
+from anybatch._collate._values import COLOUR_MODES, holds_objects, kind_of
 from anybatch._core import Array, BatchError, Path, Tree, first_few, format_path, parse_path
 
 NUMPY_BACKEND = get_backend("numpy")
@@ -210,7 +210,7 @@ class Column:
     field: Field
     shapes: list[Shape]
     dtype: str
-    arrays: list[AnyArray] | None = None
+    arrays: list[NativeArray] | None = None
     flat: Array | None = None
     backend: Backend = NUMPY_BACKEND
     """The library that `arrays` belong to."""
@@ -230,7 +230,7 @@ class Column:
     def rank(self) -> int:
         return len(self.shapes[0])
 
-    def samples(self) -> list[AnyArray]:
+    def samples(self) -> list[NativeArray]:
         """One array for each sample: in NumPy, unless the column is native."""
         if self.arrays is not None:
             if self.native:

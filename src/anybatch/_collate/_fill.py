@@ -17,12 +17,12 @@ from math import prod
 
 import numpy as np
 
-from anybatch._backends import backend_of
+from anybatch._backends import NativeArray, backend_of
 from anybatch._collate._field import Column, Field
 from anybatch._collate._layouts import Drop, Pack, Pad
 from anybatch._collate._names import named
 from anybatch._collate._shape_rules import NUMPY, Arithmetic
-from anybatch._collate._values import NUMERIC_KINDS, AnyArray, kind_of, to_array
+from anybatch._collate._values import NUMERIC_KINDS, kind_of, to_array
 from anybatch._core import Array, Tree, cast_exactly, dtype_kind, holds_every, storage_dtype
 
 # Between fields of equal size, the one whose key has the lowest rank counts as the largest.
@@ -72,8 +72,8 @@ def has_default_fill(column: Column, columns: Sequence[Column]) -> bool:
 
 
 def is_largest(
-    ops: Arithmetic, field: Field, fields: Sequence[Field], element_counts: Callable[[Field], AnyArray]
-) -> AnyArray:
+    ops: Arithmetic, field: Field, fields: Sequence[Field], element_counts: Callable[[Field], NativeArray]
+) -> NativeArray:
     """Whether a field is the one largest of every sample. `element_counts` gives a field's `[B]` sizes.
 
     Of two equal fields, the one that comes first is, unless their names say which is the image. A target is not

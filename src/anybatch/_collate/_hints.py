@@ -65,10 +65,10 @@ def learn(collator: CollatorT, samples: Sequence[Tree]) -> CollatorT:
 
 
 def rehearse(collator: Collator, samples: Sequence[Tree], indices: Sequence[Hashable]) -> None:
-    """Raise what batching these samples would, without writing the batch."""
+    """Raise what batches of these samples would, without writing one. There may be more than one batch holds."""
     batch = collator._read(list(samples), Context(indices))
     if batch is not None:
-        batch.plan(collator.fill, real=bool(collator.real), with_sizes=True, limit_memory=False)
+        batch.plan(collator.fill, real=bool(collator.real), with_sizes=True, trial=True)
 
 
 def _infer_hint(field: Field) -> tuple[Hint | None, Column | None]:

@@ -12,18 +12,17 @@ offsets, which `to_nested` then wraps in the framework's ragged type.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
-from anybatch._backends import Backend, Shape
+from anybatch._backends import Backend, NativeArray, Shape
 from anybatch._collate._field import NUMPY_BACKEND, Column, extents
 from anybatch._collate._fixes import fill_fix, masked_fix
 from anybatch._collate._layouts import Nested, Pack
 from anybatch._collate._pad import Filling, resolve_fill
-from anybatch._collate._values import AnyArray
 from anybatch._collate._write import PlannedArray, plan_copy
 from anybatch._core import Array, dtype_kind, format_path, no_such_path, parse_path, path_matches
 
@@ -64,6 +63,22 @@ def prepare_packing(columns: list[Column]) -> list[int]:
     in_rows = [column for column in packed if column.field.layout.rows]
     capacities = [column.field.layout.length for column in in_rows]
     return assign_rows(list(map(_packed_lengths, in_rows)), capacities)
+
+
+def lift_capacities(columns: list[Column]) -> None:
+    """Give the packed fields room for all their samples. For samples that are only being tried."""
+    for column in columns:
+        layout = column.field.layout
+        if not isinstance(layout, Pack):
+            continue
+        layout = replace(layout, max_samples=None)
+        if layout.rows:
+            layout = replace(layout, rows=max(layout.rows, len(column.shapes)))
+        elif layout.length:
+            total = sum(_packed_lengths(column))
+            if total > layout._lengths[-1]:
+                layout = replace(layout, length=total)
+        column.field.layout = layout
 
 
 def _packed_axis(column: Column) -> int:
@@ -135,7 +150,7 @@ def _indexed_counts(column: Column, columns: list[Column]) -> list[int]:
     )
 
 
-def _replace_samples(column: Column, samples: list[AnyArray]) -> None:
+def _replace_samples(column: Column, samples: list[NativeArray]) -> None:
     column.arrays = samples
     column.flat = None
     column.shapes = [tuple(sample.shape) for sample in samples]
@@ -265,7 +280,7 @@ def _write_packed(column: Column, places: _PackedPlaces, fill: Array | None, out
         column.backend.concatenate(non_empty, out)
 
 
-def _pack_on_device(column: Column, places: _PackedPlaces, fill: Array | None) -> AnyArray:
+def _pack_on_device(column: Column, places: _PackedPlaces, fill: Array | None) -> NativeArray:
     """Pack in the samples' own library, which keeps their device and their gradient."""
     backend = column.backend
     samples = column.samples()
@@ -280,7 +295,7 @@ def _pack_on_device(column: Column, places: _PackedPlaces, fill: Array | None) -
 
 
 def _copy_each_sample(
-    samples: list[AnyArray], places: _PackedPlaces, fill: AnyArray | None, out: AnyArray
+    samples: list[NativeArray], places: _PackedPlaces, fill: NativeArray | None, out: NativeArray
 ) -> None:
     # `out` itself is indexed: Paddle loses the gradient of a write through a view.
     axis = places.axis
@@ -298,7 +313,7 @@ def _copy_each_sample(
             out[(*prefix, slice(end, None))] = fill
 
 
-def to_nested(column: Column, values: AnyArray, offsets: AnyArray, backend: Backend) -> AnyArray:
+def to_nested(column: Column, values: NativeArray, offsets: NativeArray, backend: Backend) -> NativeArray:
     """The written arrays of a `Nested` field, as the framework's ragged type."""
     axis = _packed_axis(column)
     try:

@@ -18,14 +18,13 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends import Shape
+from anybatch._backends import NativeArray, Shape
 from anybatch._collate._field import Column, extents
 from anybatch._collate._fill import align_with_channels, encode_fill, has_default_fill, needs_fill
 from anybatch._collate._fixes import fill_does_not_fit, fill_fix, no_fill
 from anybatch._collate._layouts import Pad, Stack
 from anybatch._collate._size_tables import FieldAxes, mask_axes
 from anybatch._collate._static_shapes import choose_static_shape
-from anybatch._collate._values import AnyArray
 from anybatch._collate._write import (
     PlannedArray,
     fill_block,
@@ -195,7 +194,7 @@ def _concatenate(column: Column, shape: Shape) -> Array:
     return joined
 
 
-def _pad_on_device(column: Column, shape: Shape, fill: AnyArray, left: bool) -> AnyArray:
+def _pad_on_device(column: Column, shape: Shape, fill: NativeArray, left: bool) -> NativeArray:
     """Pad in the samples' own library, which keeps their device and their gradient."""
     backend = column.backend
     samples = column.samples()

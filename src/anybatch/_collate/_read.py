@@ -17,7 +17,7 @@ from math import prod
 
 import numpy as np
 
-from anybatch._backends import Backend, Shape, backend_of
+from anybatch._backends import Backend, NativeArray, Shape, backend_of
 from anybatch._collate import _errors as errors
 from anybatch._collate._field import MAX_LIST_DEPTH, NUMPY_BACKEND, Column, Field
 from anybatch._collate._layouts import Keep
@@ -25,7 +25,6 @@ from anybatch._collate._values import (
     COLOUR_MODES,
     MAX_EXACT_INTEGER,
     NUMERIC_KINDS,
-    AnyArray,
     NotNumbers,
     describe,
     flatten_lists,
@@ -105,7 +104,7 @@ def _ragged_to_lists(value: Tree) -> Tree:
     return list(map(_ragged_to_lists, rows))
 
 
-def _any_ragged(arrays: list[AnyArray]) -> bool:
+def _any_ragged(arrays: list[NativeArray]) -> bool:
     one_of_each_type = {type(array): array for array in arrays}
     return any(_ragged_to_lists(array) is not array for array in one_of_each_type.values())
 
@@ -119,7 +118,7 @@ def _has_uneven_rows(value: Tree) -> bool:
 
 
 def _from_arrays(
-    field: Field, arrays: list[AnyArray], dtype_examples: list[AnyArray] | None = None
+    field: Field, arrays: list[NativeArray], dtype_examples: list[NativeArray] | None = None
 ) -> Column:
     """`dtype_examples` is `_dtype_examples(arrays)`, if the caller has computed it already."""
     backend = backend_of(arrays[0])
@@ -154,7 +153,7 @@ def _from_arrays(
     return column
 
 
-def _dtype_examples(arrays: list[AnyArray]) -> list[AnyArray]:
+def _dtype_examples(arrays: list[NativeArray]) -> list[NativeArray]:
     """Arrays among which every dtype occurs: the first alone if all agree, and else all of them."""
     dtypes = [array.dtype for array in arrays]
     if dtypes.count(dtypes[0]) == len(dtypes):
@@ -162,7 +161,7 @@ def _dtype_examples(arrays: list[AnyArray]) -> list[AnyArray]:
     return arrays
 
 
-def _convert_arrays(column: Column, arrays: list[AnyArray], dtypes: set[str]) -> None:
+def _convert_arrays(column: Column, arrays: list[NativeArray], dtypes: set[str]) -> None:
     """Bring the column's arrays, which have these `dtypes`, to one."""
     field = column.field
     backend = column.backend
@@ -174,7 +173,7 @@ def _convert_arrays(column: Column, arrays: list[AnyArray], dtypes: set[str]) ->
             raise errors.dtypes_differ(column, dtypes)
         column.dtype = dtypes.pop()
 
-    def convert_on_host(array: AnyArray) -> Array:
+    def convert_on_host(array: NativeArray) -> Array:
         dtype = backend.dtype_name(array)
         host = backend.to_numpy(array)
         if dtype == column.dtype:
@@ -198,7 +197,7 @@ def _empty_shape(field: Field) -> Shape | None:
     return field.empty or field.hint.empty
 
 
-def _reshape_empty_arrays(field: Field, backend: Backend, arrays: list[AnyArray]) -> list[AnyArray]:
+def _reshape_empty_arrays(field: Field, backend: Backend, arrays: list[NativeArray]) -> list[NativeArray]:
     """Give arrays made from `[]` the rank of the others."""
     shape = _empty_shape(field)
     if shape is None:
@@ -206,7 +205,7 @@ def _reshape_empty_arrays(field: Field, backend: Backend, arrays: list[AnyArray]
     return [backend.module.reshape(array, shape) if tuple(array.shape) == (0,) else array for array in arrays]
 
 
-def _as_arrays(field: Field, values: list[Tree]) -> list[AnyArray]:
+def _as_arrays(field: Field, values: list[Tree]) -> list[NativeArray]:
     """Numbers and lists among arrays, as arrays of the same library, dtype and device."""
     arrays = [value for value in values if kind_of(value) == "array"]
     if not arrays:
@@ -221,7 +220,7 @@ def _as_arrays(field: Field, values: list[Tree]) -> list[AnyArray]:
     assert backend is not None
     dtype = field.layout.dtype or backend.dtype_name(like)
 
-    def convert(value: Tree) -> AnyArray:
+    def convert(value: Tree) -> NativeArray:
         if kind_of(value) == "array":
             return value
         flat, levels, _ = flatten_lists([[value]])
@@ -279,7 +278,7 @@ def _from_frames(field: Field, clips: list[Tree]) -> Column | None:
     return column
 
 
-def _are_plain_frames(backend: Backend, frames: list[AnyArray]) -> bool:
+def _are_plain_frames(backend: Backend, frames: list[NativeArray]) -> bool:
     """Whether these are host arrays of one type, dtype and rank, which NumPy can stack."""
     if len(set(map(type, frames))) > 1 or len(frames[0].shape) < 2:
         return False
@@ -385,7 +384,9 @@ def _cast_list(value: Tree, dtype: str) -> Array:
     return cast_exactly(flat, dtype)
 
 
-def _convert_each(field: Field, convert: Callable[[Tree], AnyArray], values: list[Tree]) -> list[AnyArray]:
+def _convert_each(
+    field: Field, convert: Callable[[Tree], NativeArray], values: list[Tree]
+) -> list[NativeArray]:
     try:
         return list(map(convert, values))
     except ValueError as error:
@@ -409,7 +410,7 @@ def _conversion_error(
     if not any(descriptions):
         # Each sample converts alone, so the trouble is in their combination.
         descriptions = list(map(_describe_with_value, field.values))
-    advice = f"Mend those values in the dataset, or keep the field as it is:\n{field.fix(Keep())}"
+    advice = f"Correct those values in the dataset, or keep the field as it is:\n{field.fix(Keep())}"
     return field.fault(str(error), descriptions, advice, odd=True)
 
 

@@ -19,18 +19,18 @@ from typing import TypeAlias
 
 import numpy as np
 
+from anybatch._backends import NativeArray
 from anybatch._collate import _shape_rules as rules
 from anybatch._collate._field import Column
 from anybatch._collate._fixes import pad_fix
 from anybatch._collate._layouts import Keep, Pad, Stack
 from anybatch._collate._names import key_has, named
 from anybatch._collate._shape_rules import MOST_CHANNELS, NUMPY, SHORTEST_SOUND, SMALLEST_SIDE, Arithmetic
-from anybatch._collate._values import AnyArray
 from anybatch._core import Array, BatchError, dtype_kind, format_path
 
 LengthRanges: TypeAlias = Sequence[tuple[float, float]]
 """The least and the greatest length that each axis of a field may have."""
-SizesOf: TypeAlias = Callable[[Column], AnyArray]
+SizesOf: TypeAlias = Callable[[Column], NativeArray]
 """Gives the `[B, rank]` sizes of a field."""
 
 # The rank of a clip or a volume. Each further axis would add many pairs of axes to a graph.
@@ -43,7 +43,7 @@ _PER_TOKEN_KEYS = r"label|mask|_ids$"
 
 @dataclass(frozen=True)
 class ShapeCheck:
-    find: Callable[[Arithmetic, SizesOf], AnyArray]
+    find: Callable[[Arithmetic, SizesOf], NativeArray]
     """Gives `[B]` flags, true for the faulty samples."""
     fault: Callable[[Sequence[bool]], BatchError]
     """Words the error from those flags. A graph does not know them yet, and passes none."""
@@ -188,7 +188,7 @@ def _label_checks(label: Column, columns: Sequence[Column]) -> Iterator[ShapeChe
     if not images or _always_fits(label, images[0]):
         return
 
-    def find(ops: Arithmetic, sizes: SizesOf) -> AnyArray:
+    def find(ops: Arithmetic, sizes: SizesOf) -> NativeArray:
         return rules.unlike_image(
             ops,
             sizes(label),
@@ -224,7 +224,7 @@ def _side_checks(column: Column, columns: Sequence[Column]) -> Iterator[ShapeChe
             yield ShapeCheck(partial(_find_padded_alike, column, other), partial(_side_error, column, other))
 
 
-def _find_odd_lengths(column: Column, axis: int, ops: Arithmetic, sizes: SizesOf) -> AnyArray:
+def _find_odd_lengths(column: Column, axis: int, ops: Arithmetic, sizes: SizesOf) -> NativeArray:
     if column.levels:
         return np.ones(len(column.shapes), bool)  # The lists within one sample differ already.
     return rules.odd_lengths(ops, sizes(column)[:, axis])
@@ -232,16 +232,16 @@ def _find_odd_lengths(column: Column, axis: int, ops: Arithmetic, sizes: SizesOf
 
 def _find_moved_channels(
     column: Column, first: int, second: int, ops: Arithmetic, sizes: SizesOf
-) -> AnyArray:
+) -> NativeArray:
     return rules.moved_channels(ops, sizes(column), first, second)
 
 
-def _find_transposed(column: Column, first: int, second: int, ops: Arithmetic, sizes: SizesOf) -> AnyArray:
+def _find_transposed(column: Column, first: int, second: int, ops: Arithmetic, sizes: SizesOf) -> NativeArray:
     features = key_has(column.field.path, _FEATURE_KEYS)
     return rules.transposed(ops, sizes(column), first, second, features=features)
 
 
-def _find_padded_alike(column: Column, other: Column, ops: Arithmetic, sizes: SizesOf) -> AnyArray:
+def _find_padded_alike(column: Column, other: Column, ops: Arithmetic, sizes: SizesOf) -> NativeArray:
     """The samples that get padding, if the two fields have the same sizes in all samples."""
     own_sizes = sizes(column)
     same_sizes = ops.all(ops.all(own_sizes == sizes(other), 1), 0)
@@ -260,7 +260,7 @@ def _undeclared_axis_error(column: Column, axis: int, flags: Sequence[bool]) -> 
     fix = pad_fix(column, layout, axes=axes, multiple_of=multiples, shapes=None)
 
     problem = f"its samples differ along axis {axis}, which {field.layout!r} does not allow"
-    advice = "Mend the odd samples in the dataset, or pad that axis too"
+    advice = "Correct the odd samples in the dataset, or pad that axis too"
     if layout.shapes is not None:
         advice += ", and give up the static shapes"
     return field.fault(problem, column.seen(), f"{advice}:\n{fix}", odd=True, group_by=flags)

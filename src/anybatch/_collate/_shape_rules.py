@@ -18,7 +18,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anybatch._collate._values import AnyArray
+from anybatch._backends import NativeArray
 
 MOST_CHANNELS = 4
 """A longer axis is never taken for channels."""
@@ -34,14 +34,14 @@ _STRIDES = np.array([1, 2, 4, 8, 16, 32])
 class Arithmetic:
     """The operations that NumPy and TensorFlow name differently. Each reduction takes an array and an axis."""
 
-    all: Callable[[AnyArray, int], AnyArray]
-    any: Callable[[AnyArray, int], AnyArray]
-    min: Callable[[AnyArray, int], AnyArray]
-    max: Callable[[AnyArray, int], AnyArray]
-    prod: Callable[[AnyArray, int], AnyArray]
-    count: Callable[[AnyArray, int], AnyArray]
+    all: Callable[[NativeArray, int], NativeArray]
+    any: Callable[[NativeArray, int], NativeArray]
+    min: Callable[[NativeArray, int], NativeArray]
+    max: Callable[[NativeArray, int], NativeArray]
+    prod: Callable[[NativeArray, int], NativeArray]
+    count: Callable[[NativeArray, int], NativeArray]
     """The number of entries that are true."""
-    where: Callable[[AnyArray, AnyArray, AnyArray], AnyArray]
+    where: Callable[[NativeArray, NativeArray, NativeArray], NativeArray]
 
 
 NUMPY = Arithmetic(
@@ -55,13 +55,17 @@ NUMPY = Arithmetic(
 )
 
 
-def odd_lengths(ops: Arithmetic, lengths: AnyArray) -> AnyArray:
+def odd_lengths(ops: Arithmetic, lengths: NativeArray) -> NativeArray:
     """The longest samples or the others, whichever are fewer. No sample is flagged if all are equal."""
     return _minority(ops, lengths < ops.max(lengths, 0))
 
 
-def odd_channels(ops: Arithmetic, sizes: AnyArray, axis: int) -> AnyArray:
-    """Samples that differ along `axis`, if that looks like the channels of an image or a sound."""
+def odd_channels(ops: Arithmetic, sizes: NativeArray, axis: int) -> NativeArray:
+    """Samples that differ along `axis`, if that looks like the channels of an image or a sound.
+
+    That is 1, 3 or 4 beside two axes of `SMALLEST_SIDE` or more, or 1 or 2 beside one of `SHORTEST_SOUND` or more.
+    Colour clips of 3 and 4 frames pass, because another, fixed axis is their channels.
+    """
     rank = sizes.shape[1]
     lengths = sizes[:, axis]
     least, most = ops.min(sizes, 0), ops.max(sizes, 0)
@@ -86,7 +90,7 @@ def odd_channels(ops: Arithmetic, sizes: AnyArray, axis: int) -> AnyArray:
     return odd_lengths(ops, lengths) & (image | sound)
 
 
-def moved_channels(ops: Arithmetic, sizes: AnyArray, first: int, second: int) -> AnyArray:
+def moved_channels(ops: Arithmetic, sizes: NativeArray, first: int, second: int) -> NativeArray:
     """Images or clips whose channels are on one of two axes, where the others have them on the other."""
     first_lengths, second_lengths = sizes[:, first], sizes[:, second]
     on_first = first_lengths < second_lengths
@@ -100,7 +104,9 @@ def moved_channels(ops: Arithmetic, sizes: AnyArray, first: int, second: int) ->
     return _minority(ops, on_first) & each_has_channels & beyond_chance
 
 
-def transposed(ops: Arithmetic, sizes: AnyArray, first: int, second: int, *, features: bool) -> AnyArray:
+def transposed(
+    ops: Arithmetic, sizes: NativeArray, first: int, second: int, *, features: bool
+) -> NativeArray:
     """Matrices such as (80, T) among (T, 80): all share one length, on either of two axes.
 
     Grey photographs with a fixed short side do so too, as landscapes and portraits. So that length has to be
@@ -126,7 +132,7 @@ def transposed(ops: Arithmetic, sizes: AnyArray, first: int, second: int, *, fea
     return odd & is_matrix & ((mostly_elongated & not_rotated) | features)
 
 
-def moved_bands(ops: Arithmetic, sizes: AnyArray) -> AnyArray:
+def moved_bands(ops: Arithmetic, sizes: NativeArray) -> NativeArray:
     """Stacks such as (64, 64, 13) among (13, 64, 64): all share one length, on the first axis or on the last."""
     _, odd = _moved_length(ops, sizes[:, 0], sizes[:, 2])
     # Two samples may share a length by chance.
@@ -135,8 +141,8 @@ def moved_bands(ops: Arithmetic, sizes: AnyArray) -> AnyArray:
 
 
 def _moved_length(
-    ops: Arithmetic, first_lengths: AnyArray, second_lengths: AnyArray
-) -> tuple[AnyArray, AnyArray]:
+    ops: Arithmetic, first_lengths: NativeArray, second_lengths: NativeArray
+) -> tuple[NativeArray, NativeArray]:
     """The length that every sample has on one of two axes, and the fewer samples that have it on the other."""
     shared = ops.where(
         ops.all((first_lengths == first_lengths[0]) | (second_lengths == first_lengths[0]), 0),
@@ -151,8 +157,13 @@ def _moved_length(
 
 
 def unlike_image(
-    ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray], *, known_to_fit: bool, may_be_photo: bool
-) -> AnyArray:
+    ops: Arithmetic,
+    label: NativeArray,
+    images: Sequence[NativeArray],
+    *,
+    known_to_fit: bool,
+    may_be_photo: bool,
+) -> NativeArray:
     """Label maps that fit none of their sample's images, where at least as many others do.
 
     Args:
@@ -179,23 +190,23 @@ def unlike_image(
     return odd & present
 
 
-def fitting_share(ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray]) -> AnyArray:
+def fitting_share(ops: Arithmetic, label: NativeArray, images: Sequence[NativeArray]) -> NativeArray:
     """For each stride, starting at 1, the share of the label maps that fit an image."""
     present = ops.count(_has_label_and_image(ops, label, images), 0)
     return ops.count(_fits(ops, label, images, 2), 1) / ops.where(present > 0, present, 1)
 
 
-def _has_label_and_image(ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray]) -> AnyArray:
+def _has_label_and_image(ops: Arithmetic, label: NativeArray, images: Sequence[NativeArray]) -> NativeArray:
     has_image = ops.all(images[0] > 0, 1)
     for image in images[1:]:
         has_image = has_image | ops.all(image > 0, 1)
     return has_image & ops.all(label > 0, 1)
 
 
-def _fits(ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray], depth: int) -> AnyArray:
+def _fits(ops: Arithmetic, label: NativeArray, images: Sequence[NativeArray], depth: int) -> NativeArray:
     """`[strides, B]`: whether the last `depth` spatial axes are an image's, divided by the stride."""
     strides = _STRIDES[:, None, None]
-    fits: AnyArray = False
+    fits: NativeArray = False
     for label_sides in _spatial_sizes(ops, label, depth):
         for image in images:
             for image_sides in _spatial_sizes(ops, image, depth):
@@ -206,7 +217,7 @@ def _fits(ops: Arithmetic, label: AnyArray, images: Sequence[AnyArray], depth: i
     return fits & ops.all(label > 0, 1)
 
 
-def _spatial_sizes(ops: Arithmetic, sizes: AnyArray, depth: int) -> list[AnyArray]:
+def _spatial_sizes(ops: Arithmetic, sizes: NativeArray, depth: int) -> list[NativeArray]:
     """The `depth` axes that may be spatial: the last, or those before the channels at the end."""
     if sizes.shape[1] == depth:
         return [sizes]
@@ -216,11 +227,11 @@ def _spatial_sizes(ops: Arithmetic, sizes: AnyArray, depth: int) -> list[AnyArra
     return [ops.where(ops.max(sizes[:, -1], 0) <= MOST_CHANNELS, before_last, last)]
 
 
-def _all_equal(ops: Arithmetic, lengths: AnyArray) -> AnyArray:
+def _all_equal(ops: Arithmetic, lengths: NativeArray) -> NativeArray:
     return ops.min(lengths, 0) == ops.max(lengths, 0)
 
 
-def _minority(ops: Arithmetic, flags: AnyArray) -> AnyArray:
+def _minority(ops: Arithmetic, flags: NativeArray) -> NativeArray:
     """The flagged samples or the others, whichever are fewer. In a tie, all samples."""
     flagged, unflagged = ops.count(flags, 0), ops.count(~flags, 0)
     return (flags & (flagged <= unflagged)) | (~flags & (unflagged <= flagged))

@@ -24,18 +24,6 @@ from anybatch._collate._layouts import Fields, Flatten, Keep, Pad
 from anybatch._collate._values import NUMERIC_KINDS, describe, holds_objects, kind_of
 from anybatch._core import Array, BatchError, Tree
 
-# For Arrow, Polars and pandas: an attribute that identifies the library, and its call that lists the rows.
-_CALLS_FOR_ROWS = {"to_pylist": "to_pylist()", "to_dicts": "to_dicts()", "iloc": 'to_dict("records")'}
-
-
-def refuse_table(dataset: object) -> None:
-    """Raise if a dataset is a table. It has a length and can be indexed, but its indices give columns."""
-    if container_of(dataset) == "table":
-        call = next(call for name, call in _CALLS_FOR_ROWS.items() if hasattr(type(dataset), name))
-        raise TypeError(
-            f"The dataset is a table, which is indexed by column. Pass its rows:\n  dataset.{call}"
-        )
-
 
 def samples_from_table(table: ForeignContainer) -> list[Tree]:
     try:
@@ -123,7 +111,7 @@ def unwrap(field: Field) -> None:
     try:
         field.values = [convert(value) if container_of(value) else value for value in field.values]
     except ValueError as error:
-        advice = f"Mend it in the dataset, or keep it as it is:\n{field.fix(Keep())}"
+        advice = f"Correct it in the dataset, or keep it as it is:\n{field.fix(Keep())}"
         raise field.fault(str(error), list(map(describe, field.values)), advice) from error
 
 

@@ -17,7 +17,7 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -34,9 +34,6 @@ from anybatch._core import (
     is_namedtuple,
     is_raw_dtype,
 )
-
-AnyArray: TypeAlias = Any
-"""An array or a tensor of any library that has a backend."""
 
 NUMERIC_KINDS = "biufc"
 """NumPy's letters for the dtypes that can be batched."""

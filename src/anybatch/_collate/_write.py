@@ -18,12 +18,11 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends import Backend, Shape
+from anybatch._backends import Backend, NativeArray, Shape
 from anybatch._collate._field import Column
 from anybatch._collate._layouts import Keep, Layout, Pack
 from anybatch._collate._memory_limit import memory_limit
 from anybatch._collate._shape_rules import MOST_CHANNELS
-from anybatch._collate._values import AnyArray
 from anybatch._core import Array, Tree, dtype_kind, storage_dtype
 
 # TensorFlow aborts on, and JAX copies, a buffer that is less aligned than this.
@@ -48,7 +47,7 @@ class PlannedArray:
     """The field that it comes from or describes."""
     shape: Shape
     dtype: str
-    write: Callable[..., AnyArray]
+    write: Callable[..., NativeArray]
     """Takes an uninitialised NumPy array, and writes every element of it."""
     native: bool = False
     """If so, `write` takes no argument, and returns a new array of the column's own library."""
@@ -121,11 +120,11 @@ class Allocator:
         """Uninitialised buffers for all arrays of the batch."""
         return [aligned_empty(shape, dtype) for shape, dtype in specs]
 
-    def export(self, buffer: Array, dtype: str, backend: Backend) -> AnyArray:
+    def export(self, buffer: Array, dtype: str, backend: Backend) -> NativeArray:
         """A written buffer as the array that goes into the batch."""
         return backend.from_numpy(buffer, dtype)
 
-    def adopt(self, array: AnyArray, backend: Backend) -> AnyArray:
+    def adopt(self, array: NativeArray, backend: Backend) -> NativeArray:
         """An array that was allocated elsewhere, as the one that goes into the batch."""
         return array
 
@@ -215,7 +214,7 @@ def _write_planes(out: Array, samples: Sequence[Array]) -> None:
             row_bytes[channels:] = 0
 
 
-def write_sample(row: AnyArray, sample: AnyArray, fill: AnyArray | str, left: bool) -> None:
+def write_sample(row: NativeArray, sample: NativeArray, fill: NativeArray | str, left: bool) -> None:
     """Copy one sample into its row, then fill the margin beyond it, axis by axis. Takes tensors too."""
     shape, target = sample.shape, row.shape
     data = region(shape, target, left)

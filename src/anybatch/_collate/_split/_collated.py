@@ -21,11 +21,10 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends import backend_of
+from anybatch._backends import NativeArray, backend_of
 from anybatch._collate._layouts import Drop, Fields, Keep, Layout, Pack, Pad
 from anybatch._collate._rules import Rules
 from anybatch._collate._size_tables import DROPPED_BEFORE, LEFT_PADDING, is_placement
-from anybatch._collate._values import AnyArray
 from anybatch._core import (
     Array,
     Children,
@@ -52,14 +51,14 @@ ALL_LISTS_WALKER: TreeWalker = _AllListsWalker()
 """Walks a batch and enters every list, even one of numbers: it may have an entry for each sample."""
 
 
-def to_host(array: AnyArray) -> Array:
+def to_host(array: NativeArray) -> Array:
     backend = backend_of(array)
     if backend is None:
         return np.asarray(array)
     return backend.to_numpy(array)
 
 
-def slice_axis(array: AnyArray, axis: int, start: int, stop: int) -> AnyArray:
+def slice_axis(array: NativeArray, axis: int, start: int, stop: int) -> NativeArray:
     return array[(slice(None),) * axis + (slice(int(start), int(stop)),)]
 
 
@@ -128,7 +127,7 @@ class CollatedBatch:
     def __init__(
         self,
         batch: Tree,
-        sizes: Mapping[PathSpec, AnyArray] | None,
+        sizes: Mapping[PathSpec, NativeArray] | None,
         layouts: Mapping[Any, Layout] | None,
     ) -> None:
         self.rules = Rules(layouts or {}, {})

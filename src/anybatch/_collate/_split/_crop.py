@@ -11,12 +11,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from anybatch._backends import Shape
+from anybatch._backends import NativeArray, Shape
 from anybatch._collate._layouts import Pack
 from anybatch._collate._shape_rules import MOST_CHANNELS
 from anybatch._collate._split._collated import cumulative_bounds, slice_axis, to_host
 from anybatch._collate._split._mask import SizedAxis, match_axes
-from anybatch._collate._values import AnyArray
 from anybatch._core import Array, BatchError
 
 _EXPLAIN_AXES = (
@@ -25,8 +24,8 @@ _EXPLAIN_AXES = (
 
 
 def crop_rows(
-    array: AnyArray, sizes: Array, axes: Sequence[SizedAxis], left: bool, name: str
-) -> list[AnyArray]:
+    array: NativeArray, sizes: Array, axes: Sequence[SizedAxis], left: bool, name: str
+) -> list[NativeArray]:
     """Each row of a padded array, without its padding."""
     samples = []
     for item, size in enumerate(sizes.tolist()):
@@ -48,8 +47,12 @@ def crop_rows(
 
 
 def crop_output(
-    array: AnyArray, sizes: Array, axes: int | Sequence[int] | None, stride: int | Sequence[int], left: bool
-) -> list[AnyArray]:
+    array: NativeArray,
+    sizes: Array,
+    axes: int | Sequence[int] | None,
+    stride: int | Sequence[int],
+    left: bool,
+) -> list[NativeArray]:
     """A model's output for a padded field, as one array for each sample."""
     shape = tuple(array.shape)
     if shape == (len(sizes),):
@@ -95,7 +98,7 @@ def _infer_padded_axes(row_shape: Shape, sizes: Array, stride: int) -> tuple[int
     return tuple(padded_axes)
 
 
-def split_output(array: AnyArray, sizes: Array, layout: Pack) -> list[AnyArray]:
+def split_output(array: NativeArray, sizes: Array, layout: Pack) -> list[NativeArray]:
     """A model's output for a packed field, as one array for each sample."""
     if layout.rows:
         raise ValueError("Pick a sample out of rows by the batch's segments: output[segments == 0].")
@@ -125,7 +128,7 @@ def infer_packed_axis(shape: Shape, sizes: Array, name: str) -> int:
     raise BatchError(f"Cannot split {name} {shape}: the sizes {sizes.tolist()[:4]} do not add up to it.")
 
 
-def cuts_only_padding(array: AnyArray, sizes: Array, masks: Sequence[AnyArray]) -> bool:
+def cuts_only_padding(array: NativeArray, sizes: Array, masks: Sequence[NativeArray]) -> bool:
     """Whether all that lies beyond each sample's size looks like fill, and no mask says that it is data.
 
     Fill does not change along a margin. And in the far corner of each row it is either the same for all samples,

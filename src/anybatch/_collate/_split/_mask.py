@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anybatch._backends import Shape, backend_of
+from anybatch._backends import NativeArray, Shape, backend_of
 from anybatch._collate import _options as options
-from anybatch._collate._values import AnyArray
 
 
 class SizedAxis(NamedTuple):
@@ -24,13 +23,13 @@ class SizedAxis(NamedTuple):
 
 
 def mask(
-    sizes: AnyArray,
+    sizes: NativeArray,
     *,
-    like: AnyArray,
+    like: NativeArray,
     axes: int | Sequence[int] | None = None,
     stride: int | Sequence[int] = 1,
     side: str = "right",
-) -> AnyArray:
+) -> NativeArray:
     """A boolean array that is True where `like` holds real data, in its library and on its device.
 
     Args:

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends import backend_of
+from anybatch._backends import NativeArray, backend_of
 from anybatch._collate._layouts import Keep, Layout, Pack
 from anybatch._collate._size_tables import DROPPED_BEFORE, is_placement
 from anybatch._collate._split._collated import (
@@ -34,7 +34,6 @@ from anybatch._collate._split._slice_packed import (
     plan_packed_slices,
     plan_row_slices,
 )
-from anybatch._collate._values import AnyArray
 from anybatch._core import Path, PathSpec, Tree, children, format_path, parse_path, rebuild
 
 _PACKING_KEY_PARTS = ("offset", "seqlen", "segment", "position", "seq_idx", "edge_index", "batch", "ptr")
@@ -81,7 +80,7 @@ class BatchSlicer:
         sizes = {key: table[start:stop] for key, table in self._size_tables.items()}
         return rebuild(self._whole, {0: part, 1: sizes})
 
-    def slice_samples(self, values: AnyArray | Sequence[Tree], start: int, stop: int) -> Tree:
+    def slice_samples(self, values: NativeArray | Sequence[Tree], start: int, stop: int) -> Tree:
         """Slice a value that has one row or entry for each sample. A framework overrides this for its own types."""
         return values[start:stop]
 

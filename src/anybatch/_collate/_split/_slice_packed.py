@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from anybatch._backends import NativeArray
 from anybatch._collate._layouts import Pack
 from anybatch._collate._split._collated import (
     BatchNode,
@@ -21,7 +22,6 @@ from anybatch._collate._split._collated import (
     slice_axis,
     to_host,
 )
-from anybatch._collate._values import AnyArray
 from anybatch._core import Array, BatchError, Path, Tree, format_path, parse_path
 
 SliceFunctions: TypeAlias = dict[Path, Callable[[int, int], Tree]]
@@ -129,8 +129,8 @@ def _borrow_bounds(node: BatchNode, fields: Mapping[BatchNode, Pack], bounds: Ma
 
 
 def _slice_values(
-    array: AnyArray, axis: int, bounds: Array, shifts: Sequence[int] | Array | None, start: int, stop: int
-) -> AnyArray:
+    array: NativeArray, axis: int, bounds: Array, shifts: Sequence[int] | Array | None, start: int, stop: int
+) -> NativeArray:
     """The elements of the samples `start:stop`, less the shift of the first of them."""
     values = slice_axis(array, axis, bounds[start], bounds[stop])
     if shifts is None:
@@ -138,13 +138,13 @@ def _slice_values(
     return values - int(shifts[start])
 
 
-def _slice_offsets(offsets: AnyArray, max_samples: int | None, start: int, stop: int) -> AnyArray:
+def _slice_offsets(offsets: NativeArray, max_samples: int | None, start: int, stop: int) -> NativeArray:
     slots = max_samples or stop - start
     entries = [min(start + slot, stop) for slot in range(slots + 1)]
     return offsets[entries] - offsets[start]
 
 
-def _slice_segment_rows(segments: AnyArray, start: int, stop: int) -> AnyArray:
+def _slice_segment_rows(segments: NativeArray, start: int, stop: int) -> NativeArray:
     """These rows, with their samples numbered from 0. Padding stays -1."""
     rows = segments[start:stop]
     is_real = rows >= 0

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._backends import backend_of
+from anybatch._backends import NativeArray, backend_of
 from anybatch._collate import _options as options
 from anybatch._collate._layouts import Fields, Layout, Pack
 from anybatch._collate._names import INDEX_KEYS, key_has
@@ -38,7 +38,6 @@ from anybatch._collate._split._crop import (
     split_output,
 )
 from anybatch._collate._split._mask import SizedAxis
-from anybatch._collate._values import AnyArray
 from anybatch._core import (
     BATCH_WALKER,
     Array,
@@ -63,10 +62,10 @@ _PASS_LAYOUTS = (
 
 def uncollate(
     batch: Tree,
-    sizes: Mapping[PathSpec, AnyArray] | AnyArray,
+    sizes: Mapping[PathSpec, NativeArray] | NativeArray,
     *,
     layouts: Mapping[Any, Layout] | None = None,
-    real: AnyArray | None = None,
+    real: NativeArray | None = None,
     axes: int | Sequence[int] | None = None,
     stride: int | Sequence[int] = 1,
     side: str = "right",
@@ -117,21 +116,24 @@ def uncollate(
     return [sample for sample, is_real in zip(samples, to_host(real)) if is_real]
 
 
-def _split_outputs(output: Tree, count: int, split: Callable[[AnyArray], list[AnyArray]]) -> list[Tree]:
+def _split_outputs(output: Tree, count: int, split: Callable[[NativeArray], list[NativeArray]]) -> list[Tree]:
     """Split each array of an output. Every sample gets the other values as they are."""
     if backend_of(output):
         return split(output)
-    columns = [split(leaf) if backend_of(leaf) else [leaf] * count for leaf in BATCH_WALKER.leaves(output)]
+    items = BATCH_WALKER.children(output)
+    if items is None:
+        return [output] * count
+    columns = {key: _split_outputs(value, count, split) for key, value in items.items()}
     samples = []
     for item in range(count):
-        samples.append(BATCH_WALKER.with_leaves(output, [column[item] for column in columns]))
+        samples.append(rebuild(output, {key: column[item] for key, column in columns.items()}))
     return samples
 
 
 class _Uncollator:
     """Splits one batch. Each `_split` method returns a list with a value for each sample."""
 
-    def __init__(self, batch: CollatedBatch, real: AnyArray | None) -> None:
+    def __init__(self, batch: CollatedBatch, real: NativeArray | None) -> None:
         self._batch = batch
         self._real = real
         tables = list(batch.sizes.values())
@@ -142,7 +144,7 @@ class _Uncollator:
         for path, value in leaves(batch.root.value):
             if path not in batch.sizes and is_boolean_array(value) and _is_on_host(value):
                 self._loose_masks.append(value)
-        self._unpacked: dict[Path, tuple[Array, list[AnyArray]]] = {}
+        self._unpacked: dict[Path, tuple[Array, list[NativeArray]]] = {}
 
     def samples(self) -> list[Tree]:
         batch = self._batch
@@ -242,7 +244,7 @@ class _Uncollator:
         # Only a host array is looked into: reading a device would stall it.
         return left or not _is_on_host(node.value) or cuts_only_padding(node.value, sizes, self._loose_masks)
 
-    def _split_packed(self, node: BatchNode, sizes: Array, name: str) -> list[AnyArray]:
+    def _split_packed(self, node: BatchNode, sizes: Array, name: str) -> list[NativeArray]:
         layout = node.layout
         if not isinstance(layout, Pack):
             layout = Pack(axis=infer_packed_axis(tuple(node.value.shape), sizes, name))
@@ -292,7 +294,7 @@ class _Uncollator:
                     )
 
 
-def _are_shifted_into(samples: list[AnyArray], bounds: Array) -> bool:
+def _are_shifted_into(samples: list[NativeArray], bounds: Array) -> bool:
     """Whether each sample's values lie within its own bounds, and some sample's bounds start after 0."""
     is_shifted = False
     for sample, (start, stop) in zip(samples, pairwise(bounds)):
@@ -305,7 +307,7 @@ def _are_shifted_into(samples: list[AnyArray], bounds: Array) -> bool:
     return is_shifted
 
 
-def _is_on_host(array: AnyArray) -> bool:
+def _is_on_host(array: NativeArray) -> bool:
     backend = backend_of(array)
     return backend is not None and not backend.is_native([array])
 
@@ -340,7 +342,7 @@ def _to_rows(columns: dict[Hashable, Tree]) -> list[dict[Hashable, Tree]]:
     return [dict(zip(columns, row)) for row in zip(*columns.values())]
 
 
-def _to_uneven_lists(array: AnyArray, masks: Sequence[Array]) -> Tree:
+def _to_uneven_lists(array: NativeArray, masks: Sequence[Array]) -> Tree:
     """Nested lists again, if the masks of one sample, outermost first, show that its lists were uneven."""
     innermost = masks[-1]
     if innermost.all():
