@@ -31,7 +31,8 @@ class DefaultDtype:
     """Sets PyTorch's default dtype for a block."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype, self._before = dtype, torch.get_default_dtype()
+        self._dtype = dtype
+        self._before = torch.get_default_dtype()
 
     def __enter__(self) -> None:
         torch.set_default_dtype(self._dtype)

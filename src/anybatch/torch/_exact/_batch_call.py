@@ -50,7 +50,8 @@ class BatchCall:
     """Owns the trace and the reader of one call. `run` gives the output of each group of samples."""
 
     def __init__(self, model: nn.Module, inputs: BatchInputs, ragged: RaggedAxes, route: RouteName) -> None:
-        self._model, self._inputs = model, inputs
+        self._model = model
+        self._inputs = inputs
         self.trace = TorchTrace(inputs.rows, inputs.device, route)
         self.count = ItemCount(inputs.rows)
         self._reader = TorchReader(self.trace)
@@ -63,7 +64,7 @@ class BatchCall:
         self._object_tensors = tensors_in(self._objects)
         self._parts: list[GroupOutput] = []
         self._axes: BatchAxes | None = None
-        """The batch axes from a run whose values do not count."""
+        """The batch axes that a discarded run tracked, which the plain calls can use."""
 
     def run(self, *, compiled: bool) -> Generator[Job, list[Tensor], list[GroupOutput]]:
         trace = self.trace
@@ -184,6 +185,7 @@ class BatchCall:
         self._reader.carried.clear()
         trace.unwind(trace.module_stack[0])
         self._retained.collect(trace.module_stack[0].created_at)
+        # The run has failed already. A stored tensor that cannot be computed stays a stand-in, and raises when used.
         with suppress(Exception):
             for retained in self._retained.tensors:
                 finish(trace.graph.run_ahead([retained.variable.cell]))

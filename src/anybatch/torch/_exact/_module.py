@@ -272,7 +272,8 @@ class Exact(nn.Module):
 
     def _call_through_ddp(self, module: nn.Module, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
         """Run `module` inside DDP, which must see each forward pass once to reduce the gradients."""
-        model, self._outer.module = self._outer.module, module
+        model = self._outer.module
+        self._outer.module = module
         try:
             return self._outer(*args, **kwargs)
         finally:

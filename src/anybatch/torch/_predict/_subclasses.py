@@ -1,7 +1,7 @@
 """Tensor subclasses, which carry more than their values.
 
 MONAI's `MetaTensor` hands its affine from each operation to the next, and a model may read or change it. A
-padded batch is one tensor, so it cannot do that for each of its samples, and nothing tells what a subclass
+padded batch is one tensor, so it cannot do that for each of its samples, and we cannot know what a subclass
 would have done. Such samples run one at a time. torchvision's `tv_tensors` turn plain in their first
 operation, which is adding the batch axis, so they are batched like any other tensor.
 """

@@ -1,7 +1,7 @@
 """What the tokenizers and processors of Transformers return for one text, image or sound.
 
 That is often a batch of one already, which `model(**sample)` takes. In a plain dict, a first axis of length 1 may
-as well be a channel. Here the type tells: token ids have one axis of their own, and a processor gives images and
+as well be a channel. Here the type decides it: token ids have one axis of their own, and a processor gives images and
 sounds in batches only.
 """
 

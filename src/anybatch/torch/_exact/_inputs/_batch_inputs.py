@@ -64,13 +64,17 @@ class BatchInputs:
         """The tensors without axes, which go to every sample as they are."""
 
         self._lists: list[tuple[str, Sequence[Tree]]] = []
-        self._sizes = sizes = arguments.GivenSizes(args, kwargs, given, CONVENTIONS)
+        sizes = arguments.GivenSizes(args, kwargs, given, CONVENTIONS)
+        self._sizes = sizes
         self._tables: dict[Path, Array] = {}
+        """The checked shapes of each tensor that was given sizes."""
         for path, entry in sizes.tables.items():
             refuse_unpadded(entry.tensor, sizes.name(path))
             self._tables[path] = arguments.checked_shapes(sizes, path)
         self._starts: dict[Path, Array] = {}
+        """Where each sample starts, for the tensors that are padded on the left."""
         self._unsized: dict[Path, Tensor] = {}
+        """The tensors that were given no sizes."""
         self.rows, device = _batch_size_and_device(sizes)
         self._args = [self._make_template(value, (position,)) for position, value in enumerate(args)]
         self._kwargs = {name: self._make_template(value, (name,)) for name, value in kwargs.items()}

@@ -26,13 +26,13 @@ def roll(x: Tensor, axis: int, shift: SampleSize, size: SampleSize) -> Tensor:
 @kernel
 def write_slice(
     x: Tensor,
-    lead: int,
+    offset: int,
     views: tuple[slice, ...],
     windows: Sequence[tuple[int, SampleSize, SampleSize, int]],
     source: Tensor | float,
 ) -> Tensor:
     """Overwrite `x[views]`, but along the axes of `windows` only from each sample's (start, count, step)."""
-    target = (x if lead else x.unsqueeze(1))[views]
+    target = (x if offset else x.unsqueeze(1))[views]
     if isinstance(source, Tensor):
         source = source.to(x.device, x.dtype)
     if not windows:
@@ -40,10 +40,10 @@ def write_slice(
         return x
     chosen = torch.ones((), dtype=torch.bool, device=x.device)
     for axis, start, count, step in windows:
-        offset = positions(target, axis, target.shape[axis]) - column(start, target)
-        chosen = chosen & (offset >= 0) & (offset < column(count, target) * step) & (offset % step == 0)
+        distance = positions(target, axis, target.shape[axis]) - column(start, target)
+        chosen = chosen & (distance >= 0) & (distance < column(count, target) * step) & (distance % step == 0)
         if isinstance(source, Tensor) and source.shape[axis] > 1:
-            source = take(source, axis, offset // step)
+            source = take(source, axis, distance // step)
     if isinstance(source, Tensor):
         target.copy_(torch.where(chosen, source, target))
     else:

@@ -243,9 +243,9 @@ def take(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 @kernel
-def spread(x: Tensor, rows: int, lead: int) -> Tensor:
+def spread(x: Tensor, rows: int, offset: int) -> Tensor:
     """A tensor that all samples share, seen once for each."""
-    return x.expand(rows, *x.shape[1 - lead :])
+    return x.expand(rows, *x.shape[1 - offset :])
 
 
 @kernel

@@ -12,11 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anybatch._core import Array
 from anybatch._exact import HostFrame
 from anybatch.torch._exact._kernels._bit_masks import is_traced
 from anybatch.torch._exact._kernels._gathering import gather
-from anybatch.torch._exact._kernels._padding import column, on_device, positions, shape_along, take, widened
+from anybatch.torch._exact._kernels._padding import (
+    SampleSize,
+    column,
+    on_device,
+    positions,
+    shape_along,
+    take,
+    widened,
+)
 from anybatch.torch._exact._kernels._registry import kernel
+
+# The parameters of PyTorch's cubic convolution.
+_SHARPNESS = -0.75
+_ANTIALIASED_SHARPNESS = -0.5
 
 HostOrDeviceArray: TypeAlias = Any
 """A NumPy array or a tensor, which broadcasts against the batch."""
@@ -26,7 +39,7 @@ HostOrDeviceArray: TypeAlias = Any
 def resample_axis(
     x: Tensor,
     axis: int,
-    sizes: Sequence[Tensor | int],
+    sizes: Sequence[SampleSize],
     frame: HostFrame,
     keys: Sequence[int | None],
     length: int,
@@ -46,15 +59,16 @@ def resample_axis(
     wanted: HostOrDeviceArray
     if on_host:
         position = np.arange(length, dtype=real).reshape(shape_along(x.ndim, axis, length))
-        own = [size if key is None else frame.lengths(key) for size, key in zip(sizes, keys)]
-        size, wanted = (np.reshape(each, [-1] + [1] * (x.ndim - 1)) for each in own)
+        size = _host_column(sizes[0], frame, keys[0], x.ndim)
+        wanted = _host_column(sizes[1], frame, keys[1], x.ndim)
     else:
         position = positions(x, axis, length).to(real)
-        size, wanted = (_as_column(each, x) for each in sizes)
+        size = _as_column(sizes[0], x)
+        wanted = _as_column(sizes[1], x)
     if corners:
-        scale = _as(size - 1, real) / _as((wanted - 1).clip(min=1), real)
+        scale = _astype(size - 1, real) / _astype((wanted - 1).clip(min=1), real)
     elif factor is None:
-        scale = _as(size, real) / _as(wanted, real)
+        scale = _astype(size, real) / _astype(wanted, real)
     else:
         scale = library.full_like(size, 1 / factor, dtype=real)
     if widening is not None:
@@ -64,12 +78,23 @@ def resample_axis(
     indices = [library.minimum(index, size - 1).clip(min=0) for index in indices]
     if on_host:
         indices = list(on_device(np.stack(indices), x.device))
-        weights = list(on_device(np.stack(weights), x.device)) if weights else []
+        if weights:
+            weights = list(on_device(np.stack(weights), x.device))
+    return _weighted_sum(x, axis, length, indices, weights)
+
+
+def _host_column(size: SampleSize, frame: HostFrame, key: int | None, rank: int) -> Array:
+    """Like `column`, but in NumPy. `key` is None for a size that all samples share."""
+    lengths = size if key is None else frame.lengths(key)
+    return np.reshape(lengths, shape_along(rank, 0, -1))
+
+
+def _weighted_sum(x: Tensor, axis: int, length: int, indices: list[Tensor], weights: list[Tensor]) -> Tensor:
     shape = list(x.shape)
     shape[axis] = length
     if not weights:
         return gather(x, axis, indices[0].expand(shape))
-    total: Tensor = widened(gather(x, axis, indices[0].expand(shape))) * weights[0]
+    total = widened(gather(x, axis, indices[0].expand(shape))) * weights[0]
     for index, weight in zip(indices[1:], weights[1:]):
         total = torch.addcmul(total, widened(gather(x, axis, index.expand(shape))), weight)
     return total
@@ -87,20 +112,23 @@ def _taps(
     if method.startswith("nearest"):
         if method == "nearest-exact":
             position = position + 0.5
-        return [_as(position * scale, library.int64)], []
+        return [_astype(position * scale, library.int64)], []
     source = position * scale if corners else (position + 0.5) * scale - 0.5
     if method == "linear":
         source = source.clip(min=0)
     below = library.floor(source)
-    part, index = source - below, _as(below, library.int64)
+    fraction = source - below
+    index = _astype(below, library.int64)
     if method == "linear":
         # `lerp` subtracts its ends, which turns -inf into NaN. Where the length stays, no neighbour is read.
-        return [index, index + changes], [1 - part, part]
+        return [index, index + changes], [1 - fraction, fraction]
     offsets = range(-1, 3)
-    return [index + step for step in offsets], [_cubic(library, abs(part - step), -0.75) for step in offsets]
+    return [index + step for step in offsets], [
+        _cubic(library, abs(fraction - step), _SHARPNESS) for step in offsets
+    ]
 
 
-def _as(numbers: HostOrDeviceArray, dtype: Any) -> HostOrDeviceArray:
+def _astype(numbers: HostOrDeviceArray, dtype: Any) -> HostOrDeviceArray:
     return numbers.to(dtype) if isinstance(numbers, Tensor) else numbers.astype(dtype)
 
 
@@ -113,11 +141,16 @@ def _antialiased(
     support = torch.where(scale == 1, 0.5, radius * stretch)
     start = (centre - support + 0.5).long().clamp(min=0)
     stop = torch.minimum((centre + support + 0.5).long(), size)
-    total, weights = x.new_zeros(()), centre.new_zeros(())
+    total = x.new_zeros(())
+    weights = centre.new_zeros(())
     for offset in range(2 * radius * widening + 1):
         index = start + offset
         distance = (index + 0.5 - centre).abs() / stretch
-        weight = _cubic(torch, distance, -0.5) if method == "cubic" else (1 - distance).clamp(min=0)
+        weight = (
+            _cubic(torch, distance, _ANTIALIASED_SHARPNESS)
+            if method == "cubic"
+            else (1 - distance).clamp(min=0)
+        )
         # A weight of zero would not do: it turns an infinity outside the window into NaN.
         is_read = index < stop
         tap = take(x, axis, torch.minimum(index, size - 1))

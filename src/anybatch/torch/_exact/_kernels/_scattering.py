@@ -74,16 +74,17 @@ def put(
     values: Any,
     writing: str,
 ) -> Tensor:
-    """Write into `x` as into a table with one row for each sample and each place along the indexed axes."""
+    """Write into `x` as into a table with one row for each sample and each position along the indexed axes."""
     indexed = tuple(range(axis, axis + len(indices)))
     front = tuple(range(1, 1 + len(indices)))
-    before, after = x.shape[1:axis], x.shape[axis + len(indices) :]
+    before = x.shape[1:axis]
+    after = x.shape[axis + len(indices) :]
     moved = x.movedim(indexed, front)
     outer = moved.shape[: 1 + len(indices)]
     spare = math.prod(outer)
     rows = _rows(outer, indices, sizes, picks, where, wraps, x.device)
     if writing == "fill":
-        # The gradient of the number counts each place once, however often the index names it.
+        # The gradient of the number counts each element once, however often the index names it.
         hit = torch.zeros(spare + 1, dtype=torch.bool, device=x.device).index_fill(0, rows, True)
         hit = hit[:spare].view(*outer, *[1] * (x.ndim - len(outer)))
         return torch.where(hit.movedim(front, indexed), _as_tensor(values, x), x)
@@ -112,7 +113,8 @@ def _rows(
     rows = torch.arange(outer[0], device=device).view([-1] + [1] * len(picks))
     outside = torch.zeros_like(rows, dtype=torch.bool)
     for index, size, length in zip(indices, sizes, outer[1:]):
-        index, size = index.to(device, torch.int64), column(size, rows)
+        index = index.to(device, torch.int64)
+        size = column(size, rows)
         if wraps:
             index = torch.where(index < 0, index + size, index)
         outside = outside | (index < 0) | (index >= size)

@@ -26,7 +26,8 @@ def nonzero(x: Tensor, count: int, fill: int) -> Tensor:
 
 @kernel
 def histogram(x: Tensor, where: RealRegion | None, bins: int, low: Any, high: Any) -> Tensor:
-    dtype, rows = x.dtype, x.shape[0]
+    dtype = x.dtype
+    rows = x.shape[0]
     real = torch.ones_like(x, dtype=torch.bool) if where is None else where.real.expand(x.shape)
     real = real.reshape(rows, math.prod(x.shape[1:]))
     x = x.detach().reshape(real.shape)

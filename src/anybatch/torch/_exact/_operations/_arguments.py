@@ -72,3 +72,8 @@ def checked_axis(dim: int, rank: int) -> int:
 def is_symbolic(number: object) -> bool:
     """For a rewrite: whether a number is computed from ragged lengths. Comparing it would split the batch."""
     return isinstance(number, (torch.SymInt, torch.SymFloat))
+
+
+def index_entries(index: object) -> list[Any]:
+    """The entries of the index in `x[index]`."""
+    return list(index) if isinstance(index, tuple) else [index]

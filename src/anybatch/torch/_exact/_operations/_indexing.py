@@ -19,6 +19,7 @@ from anybatch.torch._exact._operations._arguments import (
     as_lengths,
     as_list,
     checked_axis,
+    index_entries,
 )
 from anybatch.torch._exact._operations._pointwise import masked_fill
 from anybatch.torch._exact._operations._table import Rewritten, rewrite, rule
@@ -53,7 +54,7 @@ def _normalised_entry(call: Call, x: Value, entry: Any) -> Any:
 
 def _normalised_index(call: Call, x: Value, index: Tree) -> list[Any]:
     """The index without an ellipsis, with an entry for every axis, and with tensors for lists."""
-    given = list(index) if isinstance(index, tuple) else [index]
+    given = index_entries(index)
     missing = x.rank - sum(entry is not None and entry is not ... for entry in given)
     entries = []
     for entry in given:

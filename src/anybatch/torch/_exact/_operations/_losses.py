@@ -63,7 +63,8 @@ def pointwise_loss(
     call: Call, input: Value, target: Value, *, reduction: str = "mean", **options: Tree
 ) -> Value:
     call.tape.require(reduction == "none" and _drop_deprecated(options))
-    weights, constants = {}, {}
+    weights = {}
+    constants = {}
     for name, option in options.items():
         if isinstance(option, Value):
             weights[name] = option
@@ -149,6 +150,7 @@ def cross_entropy(
     if target.dtype != torch.int64:
         return NotImplemented
     classes = input.shape[_class_axis(input)]
+    # PyTorch's own function serves unless the number of classes is ragged, or weights meet label smoothing.
     native = not isinstance(classes, torch.SymInt) and (weight is None or not label_smoothing)
     if native and reduction == "none" and weight is None and not isinstance(ignore_index, torch.SymInt):
         return NotImplemented

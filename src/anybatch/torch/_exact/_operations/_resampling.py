@@ -45,6 +45,7 @@ def interpolate(
     offset = form(input)
     extent = None if size is None else [*map(padded, wanted)]
     options = extent, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    # PyTorch's own function on the batch, which is right for samples without padding.
     plain = call.on_batch(tape.tensor(input, offset), offset, *options)
     if repeats or not any(isinstance(length, Expr) for length in (*wanted, *spatial)):
         return tape.value(plain, [*input.shape[:2], *wanted], offset, refillable=True)

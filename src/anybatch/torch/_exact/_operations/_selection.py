@@ -14,7 +14,7 @@ from torch import Tensor
 
 from anybatch._core import Tree
 from anybatch._exact import Call, Dim, Value, rules
-from anybatch.torch._exact._operations._arguments import as_lengths, is_symbolic
+from anybatch.torch._exact._operations._arguments import as_lengths, index_entries, is_symbolic
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 _EVERYTHING = slice(None)
@@ -60,8 +60,9 @@ def _is_mask(entry: object) -> TypeGuard[Tensor]:
 
 def _normalised_index(x: Tensor, index: Tree) -> list[Tree] | None:
     """An index with tensors for lists, and slices for the ellipsis. None if it is unusual, or does not fit `x`."""
-    entries, covered = [], 0
-    for entry in index if isinstance(index, tuple) else [index]:
+    entries = []
+    covered = 0
+    for entry in index_entries(index):
         if isinstance(entry, list) and entry and all(isinstance(item, int) for item in entry):
             entry = torch.tensor(entry)
         if _is_mask(entry) and entry.ndim:
@@ -110,7 +111,7 @@ def _without_masks(entries: Sequence[Tree]) -> tuple[Tree, ...]:
 
 @rewrite(Tensor.__getitem__, tensors=2)
 def read_through_masks(x: Tensor, index: Tree, /) -> Rewritten:
-    given = index if isinstance(index, tuple) else [index]
+    given = index_entries(index)
     if not any(map(_is_mask, given)):
         return NotImplemented
     entries = _normalised_index(x, index)
@@ -144,17 +145,19 @@ def index_put_(
 @rewrite(Tensor.__setitem__)
 def write_through_tensors(x: Tensor, index: Tree, value: Tree, /) -> Rewritten:
     """Take the part that the slices and integers name, put the value into a copy of it, and assign that back."""
-    given = index if isinstance(index, tuple) else [index]
+    given = index_entries(index)
     if not any(isinstance(entry, (Tensor, list)) for entry in given):
         return NotImplemented
-    entries, value = _normalised_index(x, index), _as_assigned_tensor(x, value)
+    entries = _normalised_index(x, index)
+    value = _as_assigned_tensor(x, value)
     if entries is None or value is None:
         return NotImplemented
     basic: list[Tree] = []
     advanced: list[Tree] = []
     for entry in entries:
         if isinstance(entry, Tensor):
-            basic += [_EVERYTHING] * (entry.ndim if _is_mask(entry) else 1)
+            covered = entry.ndim if _is_mask(entry) else 1
+            basic += [_EVERYTHING] * covered
             advanced.append(entry)
         else:
             basic.append(entry)
@@ -178,27 +181,32 @@ def _as_assigned_tensor(x: Tensor, value: Tree) -> Tensor | None:
     return value if value.ndim else value.to(x.device, x.dtype)
 
 
-def _with_assignment(x: Tensor, entries: list[Tree], value: Tensor) -> Tensor | None:
-    """A copy of `x` after `x[entries] = value`, where an entry is a tensor, or None for a whole axis."""
+def _with_assignment(x: Tensor, entries: list[Tensor | None], value: Tensor) -> Tensor | None:
+    """A copy of `x` after `x[entries] = value`, where None stands for a whole axis. None if `value` does not fit."""
     indexed = [position for position, entry in enumerate(entries) if entry is not None]
-    following = len(entries) - 1 - indexed[-1]
-    if len(indexed) == 1 and _is_mask(entries[indexed[0]]) and value.ndim <= following:
-        # Every chosen place gets the same, so they need no counting.
-        mask = entries[indexed[0]].to(x.device)
-        return torch.where(mask[(..., *[None] * following)], value, x)
-    plain = _without_masks(entries)
-    axes = tuple(axis for axis, entry in enumerate(plain) if entry is not None)
-    indices = tuple(plain[axis] for axis in axes)
-    picked = max(index.ndim for index in indices)
-    rank = picked + x.ndim - len(axes)
-    while value.ndim > rank:
+    last_index = entries[indexed[-1]]
+    later_axes = len(entries) - 1 - indexed[-1]
+    if len(indexed) == 1 and _is_mask(last_index) and value.ndim <= later_axes:
+        # Every chosen element gets the same value, so they need not be counted.
+        mask = last_index.to(x.device)
+        return torch.where(mask[(..., *[None] * later_axes)], value, x)
+
+    index = _without_masks(entries)
+    axes = tuple(axis for axis, entry in enumerate(index) if entry is not None)
+    indices = tuple(index[axis] for axis in axes)
+    index_rank = max(tensor.ndim for tensor in indices)
+    selection_rank = index_rank + x.ndim - len(axes)
+    while value.ndim > selection_rank:
         if value.shape[0] != 1:
             return None
         value = value[0]
-    start = _first_picked_axis(plain)
+
+    # `index_put` indexes the first axes, so the indexed axes of `x` and of `value` move to the front.
+    start = _first_picked_axis(index)
     if start and value.ndim:
-        value = value[(*[None] * (rank - value.ndim), ...)]
-        value = value.movedim(tuple(range(start, start + picked)), tuple(range(picked)))
+        missing_axes = [None] * (selection_rank - value.ndim)
+        value = value[(*missing_axes, ...)]
+        value = value.movedim(tuple(range(start, start + index_rank)), tuple(range(index_rank)))
     front = tuple(range(len(axes)))
     if axes == front:
         return x.index_put(indices, value)

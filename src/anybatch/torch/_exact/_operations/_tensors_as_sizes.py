@@ -9,6 +9,7 @@ from torch import Tensor
 
 from anybatch._core import Tree
 from anybatch._exact import map_arguments
+from anybatch.torch._exact._operations._arguments import index_entries
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite
 
 
@@ -52,7 +53,7 @@ _take_sizes(F.pad, 1, 2)
 
 def _with_sizes_in_slices(index: Tree) -> tuple[Tree, ...] | None:
     """The index with sizes for the tensors that bound its slices. None if there are none."""
-    entries = list(index) if isinstance(index, tuple) else [index]
+    entries = index_entries(index)
     found = False
     for position, entry in enumerate(entries):
         if isinstance(entry, slice) and (_holds_a_size(entry.start) or _holds_a_size(entry.stop)):

@@ -83,7 +83,9 @@ class TorchReader(TorchFunctionMode):
                     InterceptedCall(function_info(func), args, kwargs, trace), trace.stopped
                 )
         trace.paused = True
-        recording, self._recording = self._recording, None
+        # The calls that this one decomposes into come back here, and must not be recorded as well.
+        recording = self._recording
+        self._recording = None
         try:
             if recording is None:
                 return self._read(function_info(func), args, kwargs)
@@ -98,7 +100,8 @@ class TorchReader(TorchFunctionMode):
     @contextmanager
     def recording_into(self, recording: Recording | None) -> Iterator[None]:
         """Record the model's own calls, but not the calls that those decompose into."""
-        outer, self._recording = self._recording, recording
+        outer = self._recording
+        self._recording = recording
         try:
             yield
         finally:
@@ -114,7 +117,7 @@ class TorchReader(TorchFunctionMode):
         The exit of `no_grad()` comes here, as does a `finally` clause that restores a weight.
         """
         if not call.has_stand_ins:
-            # What waits may be the very thing that failed.
+            # Computing the deferred operations may be what failed, and would fail again.
             with suppress(Exception):
                 self.shared.prepare_for(call, call.tensors)
         elif call.info.role is not FunctionRole.READS_METADATA:
@@ -126,7 +129,8 @@ class TorchReader(TorchFunctionMode):
         if info.role is FunctionRole.READS_METADATA or (info.name == "type" and len(args) + len(kwargs) == 1):
             return info.function(*args, **kwargs)
         if info.role is FunctionRole.READS_SHAPE and args and isinstance(args[0], Tensor):
-            alias = alias_of(self._stand_in_if_carried(args[0]) if CARRIED else args[0], trace)
+            tensor = self._stand_in_if_carried(args[0]) if CARRIED else args[0]
+            alias = alias_of(tensor, trace)
             if alias is None:
                 return info.function(*args, **kwargs)
             return self._read_shape(info.name, alias, *args[1:], **kwargs)
@@ -221,7 +225,9 @@ class TorchReader(TorchFunctionMode):
             # PyTorch's functions differ in what they check and return for no elements, and no work is at stake.
             return run_on_empty(call, trace, self.shared)
         result = self._decompose(call)
-        return self._rule_applier.run(call) if result is NotImplemented else result
+        if result is NotImplemented:
+            return self._rule_applier.run(call)
+        return result
 
     def _run_special(self, call: InterceptedCall) -> Tree:
         """A call that does something other than compute new tensors."""
@@ -242,7 +248,8 @@ class TorchReader(TorchFunctionMode):
 
     def _decompose(self, call: InterceptedCall) -> Tree:
         """Run a rewrite or PyTorch's own Python as model code. NotImplemented if the function has neither."""
-        function, inlining = call.info.function, self._inlining
+        function = call.info.function
+        inlining = self._inlining
         self._inlining = None
         rewrite = REWRITES.get(function)
         if rewrite is not None and len(call.tensors) >= rewrite.tensors:

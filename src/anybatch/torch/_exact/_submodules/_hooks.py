@@ -37,7 +37,8 @@ def listening(listener: ModuleListener) -> Iterator[None]:
         if not _active_calls:
             _install()
         _active_calls += 1
-    outer, _listeners.current = _listeners.current, listener
+    outer = _listeners.current
+    _listeners.current = listener
     try:
         yield
     finally:

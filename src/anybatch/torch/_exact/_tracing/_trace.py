@@ -207,7 +207,8 @@ class TorchTrace:
     @contextmanager
     def working_on(self, row: int | None) -> Iterator[None]:
         """If this block raises, the error is about this sample. None stands for several."""
-        before, self._failing_row = self._failing_row, row
+        before = self._failing_row
+        self._failing_row = row
         yield
         self._failing_row = before
 
@@ -464,7 +465,8 @@ class TorchTrace:
 
     @contextmanager
     def pausing(self, paused: bool = True) -> Iterator[None]:
-        before, self.paused = self.paused, paused
+        before = self.paused
+        self.paused = paused
         try:
             yield
         finally:
@@ -478,7 +480,8 @@ class TorchTrace:
 
     def _check_shared_reads(self) -> None:
         for tensor, version in self.shared_reads.values():
-            if version_of(tensor) > version >= 0:
+            # A negative version means that this PyTorch keeps none.
+            if version >= 0 and version_of(tensor) > version:
                 self.shared_reads.clear()
                 self.fall_back_model("changes a tensor out of sight, in an extension or another thread")
 
