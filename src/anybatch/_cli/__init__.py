@@ -1,4 +1,13 @@
-"""The `anybatch` command. Each module gives one subcommand its `add_arguments`, `run` and help line."""
+"""The `anybatch` command.
+
+Each name in `COMMANDS` has a module with `add_arguments(parser)` and `run(options)`, whose docstring is its help.
+All of them are imported to build the parser, so they import anything heavy inside `run`.
+
+    _run     `anybatch run`
+    _doctor  `anybatch doctor`; `_target` loads the dataset that `module:name` stands for
+    _plan    `anybatch plan`; `_sizes` reads its input, and `_csv` a CSV file
+    _demo    `anybatch demo`; `_demo_data` has its datasets, and `_demo_job` trains and evaluates
+"""
 
 import argparse
 import io
@@ -7,12 +16,10 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from anybatch import __version__
+from anybatch._cli._exit_codes import BAD_INPUT, INTERRUPTED
 from anybatch._core import BatchError
 
 COMMANDS = ("run", "doctor", "plan", "demo")
-
-BAD_INPUT = 2
-INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:

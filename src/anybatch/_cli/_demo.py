@@ -5,9 +5,15 @@ With a COCO folder, it learns the class of each image's largest object.
 """
 
 import argparse
+from importlib.util import find_spec
 from pathlib import Path
 
-from anybatch._core import import_optional
+from anybatch._core import BatchError
+
+_NEEDED = {"torch": "torch", "torchvision": "torchvision", "PIL": "pillow"}
+"""The packages that the demo imports, with their names for pip."""
+_FOR_PHOTOS = {"skimage": "scikit-image"}
+_FOR_COCO = {"pycocotools": "pycocotools"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +33,7 @@ def run(options: argparse.Namespace) -> int:
     for name, least in {"steps": 1, "batch_size": 2, "num_workers": 0, "limit": 8}.items():
         if getattr(options, name) < least:
             options.refuse(f"--{name.replace('_', '-')} must be at least {least}")
-    for module in ("torch", "torchvision", "pycocotools" if options.coco else "skimage"):
-        import_optional(module)
+    _check_installed(_NEEDED | (_FOR_COCO if options.coco else _FOR_PHOTOS))
     from anybatch._cli import _demo_data, _demo_job
 
     if options.coco:
@@ -37,3 +42,11 @@ def run(options: argparse.Namespace) -> int:
         task = _demo_data.photo_crops(options.limit)
     _demo_job.run(task, steps=options.steps, batch_size=options.batch_size, workers=options.num_workers)
     return 0
+
+
+def _check_installed(packages: dict[str, str]) -> None:
+    missing = [distribution for module, distribution in packages.items() if find_spec(module) is None]
+    if missing:
+        raise BatchError(
+            f"The demo needs packages that are not installed. Install them with:\n  pip install {' '.join(missing)}"
+        )

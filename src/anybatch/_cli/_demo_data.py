@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -18,20 +18,22 @@ from anybatch._collate import Layout, Pack
 from anybatch._core import BatchError
 from anybatch.geometry import Resize, from_coco
 
+DemoSample: TypeAlias = dict[str, Any]
+
 # The colour photos that are inside scikit-image's wheel; it downloads its others.
 _PHOTOS = "astronaut.png chelsea.png coffee.png hubble_deep_field.jpg ihc.png motorcycle_left.png retina.jpg rocket.jpg"
 
 
 @dataclass(frozen=True)
-class Task:
-    about: str
-    train: Subset[Any]
-    test: Subset[Any]
+class DemoTask:
+    description: str
+    train: Subset[DemoSample]
+    test: Subset[DemoSample]
     classes: int
     layouts: dict[str, Layout]
 
 
-class _Crops(Dataset[dict[str, Any]]):
+class _Crops(Dataset[DemoSample]):
     def __init__(self, count: int) -> None:
         self.photos = []
         for name in _PHOTOS.split():
@@ -42,25 +44,26 @@ class _Crops(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return self.count
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        chance = np.random.default_rng(index)
-        label = int(chance.integers(len(self.photos)))
-        photo, size = self.photos[label], chance.permutation([56, int(chance.integers(56, 113))])
-        corner = chance.integers(0, photo.size - size + 1)
+    def __getitem__(self, index: int) -> DemoSample:
+        generator = np.random.default_rng(index)
+        label = int(generator.integers(len(self.photos)))
+        photo = self.photos[label]
+        size = generator.permutation([56, int(generator.integers(56, 113))])
+        corner = generator.integers(0, photo.size - size + 1)
         return {"image": to_tensor(photo.crop((*corner, *(corner + size)))), "label": label}
 
 
-class _LargestObjects(Dataset[dict[str, Any]]):
+class _LargestObjects(Dataset[DemoSample]):
     def __init__(self, images: Path, annotations: Path) -> None:
         with redirect_stdout(io.StringIO()):
             self.coco = CocoDetection(str(images), str(annotations))
-        self.labels = {category: at for at, category in enumerate(self.coco.coco.cats, 1)}
+        self.labels = {category: label for label, category in enumerate(self.coco.coco.cats, 1)}
         self.resize = Resize(short=96, long=160, boxes="boxes")
 
     def __len__(self) -> int:
         return len(self.coco)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> DemoSample:
         image, annotations = self.coco[index]
         objects = from_coco(annotations, categories=self.labels, framework="torch")
         sample = self.resize({"image": image, "boxes": objects["boxes"]})
@@ -69,13 +72,15 @@ class _LargestObjects(Dataset[dict[str, Any]]):
         return {"image": to_tensor(sample["image"]), "boxes": sample["boxes"], "label": label}
 
 
-def photo_crops(limit: int) -> Task:
+def photo_crops(limit: int) -> DemoTask:
     crops = _Crops(limit)
-    about = f"{limit} crops of {len(crops.photos)} photos, portrait and landscape, 56 pixels by 56 to 112"
-    return Task(about, *_split(crops, limit), len(crops.photos), {})
+    description = (
+        f"{limit} crops of {len(crops.photos)} photos, portrait and landscape, 56 pixels by 56 to 112"
+    )
+    return DemoTask(description, *_split(crops, limit), len(crops.photos), {})
 
 
-def largest_objects(folder: Path, limit: int) -> Task:
+def largest_objects(folder: Path, limit: int) -> DemoTask:
     images, annotations = _find_coco(folder)
     try:
         dataset = _LargestObjects(images, annotations)
@@ -84,18 +89,21 @@ def largest_objects(folder: Path, limit: int) -> Task:
     count = min(limit, len(dataset))
     if count < 8:
         raise BatchError(f"{annotations} lists {count} images, and the demo needs at least 8.")
-    about = f"{count} COCO images with their boxes, resized to 96 pixels on the short side"
-    return Task(about, *_split(dataset, count), len(dataset.labels) + 1, {"boxes": Pack(offsets="offsets")})
+    description = f"{count} COCO images with their boxes, resized to 96 pixels on the short side"
+    return DemoTask(
+        description, *_split(dataset, count), len(dataset.labels) + 1, {"boxes": Pack(offsets="offsets")}
+    )
 
 
-def _split(dataset: Dataset[Any], count: int) -> tuple[Subset[Any], Subset[Any]]:
+def _split(dataset: Dataset[DemoSample], count: int) -> tuple[Subset[DemoSample], Subset[DemoSample]]:
     return Subset(dataset, range(count // 4, count)), Subset(dataset, range(count // 4))
 
 
 def _find_coco(folder: Path) -> tuple[Path, Path]:
     """The images and annotations of one split. Names sort "val" after "train", and it is quicker to read."""
     found = [*folder.glob("*.json"), *folder.glob("annotations/*.json")]
-    for annotations in sorted(found, key=lambda path: ("instances" in path.name.lower(), path.name))[::-1]:
+    found.sort(key=lambda path: ("instances" in path.name.lower(), path.name))
+    for annotations in reversed(found):
         split = annotations.stem.rpartition("_")[2]
         for images in (folder / split, folder / "images" / split, folder / "images", folder):
             if any(path.suffix.lower() in (".jpg", ".jpeg", ".png") for path in images.glob("*")):

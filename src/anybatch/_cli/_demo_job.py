@@ -1,4 +1,4 @@
-"""The demo's three parts: the stock failure, planned training, and an exact evaluation."""
+"""The demo's three parts: the error of PyTorch's own loader, planned training, and an exact evaluation."""
 
 import textwrap
 import time
@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torchvision.models.resnet import BasicBlock, ResNet
 
-from anybatch._cli._demo_data import Task
+from anybatch._cli._demo_data import DemoTask
+from anybatch._core import Tree
 from anybatch.torch import DataLoader, exact
 
 
-def run(task: Task, *, steps: int, batch_size: int, workers: int) -> None:
+def run(task: DemoTask, *, steps: int, batch_size: int, workers: int) -> None:
     torch.manual_seed(0)
-    print(f"Data: {task.about}.")
+    print(f"Data: {task.description}.")
     print(f"\n1. torch.utils.data.DataLoader(dataset, batch_size={batch_size})")
     try:
         next(iter(torch.utils.data.DataLoader(task.train, batch_size=batch_size)))
@@ -44,12 +45,15 @@ def run(task: Task, *, steps: int, batch_size: int, workers: int) -> None:
     _evaluate(model.eval(), list(DataLoader(task.test, **options)))
 
 
-def _train(model: torch.nn.Module, loader: DataLoader[Any], steps: int) -> None:
+def _train(model: torch.nn.Module, loader: Iterable[Tree], steps: int) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
-    batched, images, start = exact(model), 0, time.perf_counter()
-    for step, (batch, sizes) in enumerate(islice(chain.from_iterable(repeat(loader)), steps), 1):
-        loss = F.cross_entropy(batched(batch["image"], sizes["image"]), batch["label"])
+    exact_model = exact(model)
+    endless = chain.from_iterable(repeat(loader))
+    images = 0
+    start = time.perf_counter()
+    for step, (batch, sizes) in enumerate(islice(endless, steps), 1):
+        loss = F.cross_entropy(exact_model(batch["image"], sizes["image"]), batch["label"])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -63,28 +67,40 @@ def _train(model: torch.nn.Module, loader: DataLoader[Any], steps: int) -> None:
     print(f"   {images / (time.perf_counter() - start):.0f} images a second")
 
 
-def _padding(loader: Iterable[Any]) -> float:
-    counts = torch.tensor([(sizes["image"].prod(1).sum(), batch["image"].numel()) for batch, sizes in loader])
-    return float(1 - counts[:, 0].sum() / counts[:, 1].sum())
+def _padding(loader: Iterable[Tree]) -> float:
+    real = padded = 0
+    for batch, sizes in loader:
+        real += int(sizes["image"].prod(1).sum())
+        padded += batch["image"].numel()
+    return 1 - real / padded
 
 
 @torch.no_grad()
-def _evaluate(model: torch.nn.Module, batches: list[Any]) -> None:
+def _evaluate(model: torch.nn.Module, batches: list[Tree]) -> None:
     def one_by_one(images: torch.Tensor, sizes: torch.Tensor) -> torch.Tensor:
-        return torch.cat([model(image[None, :, :h, :w]) for image, (_, h, w) in zip(images, sizes.tolist())])
+        logits = []
+        for image, (_, height, width) in zip(images, sizes.tolist()):
+            logits.append(model(image[None, :, :height, :width]))
+        return torch.cat(logits)
 
     ways: dict[str, Callable[..., torch.Tensor]] = {
         "one image at a time": one_by_one,
         "padded batches": lambda images, _: model(images),
         "exact(model) on them": exact(model),
     }
-    labels, reference = torch.cat([batch["label"] for batch, _ in batches]), None
+    inputs = [(batch["image"], sizes["image"]) for batch, sizes in batches]
+    labels = torch.cat([batch["label"] for batch, _ in batches])
+    reference = None
     print(f"   {'':22}{'accuracy':>9}{'images/s':>10}   largest change in a logit")
     for name, forward in ways.items():
-        forward(batches[0][0]["image"], batches[0][1]["image"])
+        forward(*inputs[0])  # A warm-up, which is not timed.
         start = time.perf_counter()
-        logits = torch.cat([forward(batch["image"], sizes["image"]) for batch, sizes in batches])
+        logits = torch.cat([forward(images, sizes) for images, sizes in inputs])
         speed = len(labels) / (time.perf_counter() - start)
-        change = "" if reference is None else f"{(logits - reference).abs().max():.6f}"
-        reference = logits if reference is None else reference
-        print(f"   {name:22}{(logits.argmax(1) == labels).float().mean():>9.1%}{speed:>10.0f}   {change}")
+        accuracy = (logits.argmax(1) == labels).float().mean()
+        if reference is None:
+            reference = logits
+            change = ""
+        else:
+            change = f"{(logits - reference).abs().max():.6f}"
+        print(f"   {name:22}{accuracy:>9.1%}{speed:>10.0f}   {change}")

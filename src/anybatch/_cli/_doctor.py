@@ -23,13 +23,14 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
-from anybatch._cli import INTERRUPTED
 from anybatch._cli._arguments import at_least
+from anybatch._cli._exit_codes import FOUND_PROBLEMS, INTERRUPTED
 from anybatch._cli._target import load_target
 from anybatch._core import BatchError, import_optional
-from anybatch._doctor import KINDS, is_path_or_shards
+from anybatch._doctor import KINDS, Report, is_path_or_shards
 
-FAULTS = 1
+_PASSED_ON = ("images", "decode", "limit", "batch_size", "ignore_index", "framework", "num_workers")
+"""The options that `anybatch.doctor` takes under the same name."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,40 +66,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from anybatch._toolkits import doctor
-
     if options.html:
-        # Said now, not after a long scan.
-        import_optional("jinja2")
-        import_optional("PIL")
-        if options.html.is_dir() or not options.html.parent.is_dir():
-            raise BatchError(f"Cannot write {options.html}: --html takes a file in a folder that exists.")
-    is_code = ":" in os.path.splitdrive(options.target)[1] and not os.path.exists(options.target)
-    if not is_code and options.target.endswith(".py"):
-        raise BatchError(
-            f"Name the dataset in that file, or a function that returns it: {options.target}:dataset"
-        )
+        _check_html_target(options.html)
     # What the dataset prints must not end up in the report.
     with redirect_stdout(sys.stderr):
-        dataset = load_target(options.target) if is_code else options.target
-        names = ("images", "decode", "limit", "batch_size", "ignore_index", "framework", "num_workers")
-        given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
-        # The shell has turned a pattern of shards into several arguments.
-        if options.labels and is_path_or_shards([options.target, *options.labels]):
-            dataset = [options.target, *options.labels]
-        elif len(options.labels) > 1:
-            raise BatchError("Only shards of TFRecords can be given together. Name their folder instead.")
-        elif options.labels:
-            given["labels"] = options.labels[0]
-        try:
-            report = doctor(dataset, **given)
-        except TypeError as error:
-            raise BatchError(str(error)) from error
-    findings = [replace(f, severity="note") if f.kind in options.allow else f for f in report.findings]
-    findings.sort(key=lambda finding: finding.severity == "note")
-    report = replace(report, findings=tuple(findings), name=options.target if is_code else report.name)
+        report = _allow(_examine(options), options.allow)
     print(report.to_json() if options.json else report, flush=True)
     if options.html:
         with redirect_stdout(sys.stderr):
             options.html.write_text(report.to_html(), "utf-8")
-    return INTERRUPTED if report.stopped == "interrupted" else 0 if report.ok else FAULTS
+    if report.stopped == "interrupted":
+        return INTERRUPTED
+    return 0 if report.ok else FOUND_PROBLEMS
+
+
+def _check_html_target(file: Path) -> None:
+    """Fail now if the page cannot be written, and not after a long scan."""
+    import_optional("jinja2")
+    import_optional("PIL")
+    if file.is_dir() or not file.parent.is_dir():
+        raise BatchError(f"Cannot write {file}: --html takes a file in a folder that exists.")
+
+
+def _examine(options: argparse.Namespace) -> Report:
+    from anybatch._toolkits import doctor
+
+    target = options.target
+    is_code = ":" in os.path.splitdrive(target)[1] and not os.path.exists(target)
+    if not is_code and target.endswith(".py"):
+        raise BatchError(f"Name the dataset in that file, or a function that returns it: {target}:dataset")
+    dataset = load_target(target) if is_code else target
+    arguments = {name: getattr(options, name) for name in _PASSED_ON if getattr(options, name) is not None}
+    if options.labels and is_path_or_shards([target, *options.labels]):
+        # The shell has turned a pattern of shards into several arguments.
+        dataset = [target, *options.labels]
+    elif len(options.labels) > 1:
+        raise BatchError("Only shards of TFRecords can be given together. Name their folder instead.")
+    elif options.labels:
+        arguments["labels"] = options.labels[0]
+    try:
+        report = doctor(dataset, **arguments)
+    except TypeError as error:
+        raise BatchError(str(error)) from error
+    return replace(report, name=target) if is_code else report
+
+
+def _allow(report: Report, kinds: list[str]) -> Report:
+    """The report with the findings of these kinds as notes."""
+    findings = []
+    for finding in report.findings:
+        if finding.kind in kinds:
+            finding = replace(finding, severity="note")
+        findings.append(finding)
+    findings.sort(key=lambda finding: finding.severity == "note")
+    return replace(report, findings=tuple(findings))

@@ -1,4 +1,4 @@
-"""Run a script as Python would, and mend the batches inside it.
+"""Run a script as Python would, and pad the batches that it cannot stack.
 
 examples:
   anybatch run tools/train.py --config my.yml
@@ -49,9 +49,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[FIELD=]VALUE",
-        help="what a stock loader pads with, in every field or in one; may be repeated",
+        help="what the framework's own loader pads with, in every field or in one; may be repeated",
     )
-    add("--layouts", metavar="DICT", help="layouts for a stock loader, such as '{\"boxes\": Keep()}'")
+    add(
+        "--layouts",
+        metavar="DICT",
+        help="layouts for the framework's own loader, such as '{\"boxes\": Keep()}'",
+    )
     add("--bucket", action="store_true", help="group samples of similar size, in loaders that shuffle")
     add("-u", dest="unbuffered", action="store_true", help="unbuffered output, as `python -u` gives")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")

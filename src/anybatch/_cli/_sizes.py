@@ -10,13 +10,13 @@ import numpy as np
 
 from anybatch._cli._csv import read_csv
 from anybatch._core import Array, BatchError, first_few, import_optional
-from anybatch._doctor import ImageFolder, SampleInspector, read_coco_sizes, scan
+from anybatch._doctor import ImageFolder, SampleInspector, SizeTables, read_coco_sizes, scan
 from anybatch._loader import Collate
 from anybatch._plan import read_table
 from anybatch._sizes import load_sizes
 
 
-def read_sizes(path: str, columns: Sequence[str] | None) -> tuple[dict[Any, Array], list[str]]:
+def read_sizes(path: str, columns: Sequence[str] | None) -> tuple[SizeTables, list[str]]:
     """Each field's sizes as `[N, axes]`, and remarks on what was left out."""
     if not os.path.exists(path):
         raise BatchError(f"There is no file or folder {path}.")

@@ -13,25 +13,26 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from anybatch._core import BatchError
 
 
-def load_target(target: str) -> Any:
+def load_target(target: str) -> object:
     """The named object or, if it is a class or a function, what it returns when called with no arguments."""
-    home, _, name = target.rpartition(":")
+    location, _, name = target.rpartition(":")
     name = name.removesuffix("()")
-    if not home or not all(part.isidentifier() for part in name.split(".")):
+    if not location or not all(part.isidentifier() for part in name.split(".")):
         raise BatchError(
             f"{target} is no file or folder, nor of the form package.module:name or file.py:name."
         )
     sys.path.insert(0, os.getcwd())
-    found: Any = _from_file(Path(home)) if home.endswith(".py") else _from_module(home)
+    found: object = _from_file(Path(location)) if location.endswith(".py") else _from_module(location)
     for part in name.split("."):
         if not hasattr(found, part):
-            near = get_close_matches(part, dir(found), 1)
-            raise BatchError(f"{home} has no {name!r}." + (f" Did you mean {near[0]!r}?" if near else ""))
+            message = f"{location} has no {name!r}."
+            for guess in get_close_matches(part, dir(found), 1):
+                message += f" Did you mean {guess!r}?"
+            raise BatchError(message)
         found = getattr(found, part)
     is_dataset = hasattr(type(found), "__getitem__") or hasattr(type(found), "__iter__")
     if not callable(found) or (is_dataset and not inspect.isclass(found)):

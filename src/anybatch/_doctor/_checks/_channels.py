@@ -1,21 +1,23 @@
 """Samples with other channels, another colour mode or another rank than the rest.
 
-One difference of shape has a different cure in each kind of field. A grey photograph can be repeated to
+One difference of shape needs a different fix in each kind of field. A grey photograph can be repeated to
 three channels and stereo mixed down, but neither is done to a class map, to keypoints or to a point cloud.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
-from anybatch._backends import backend_of
+from anybatch._backends import Shape, backend_of
 from anybatch._collate import MOST_CHANNELS, SHORTEST_SOUND, named
 from anybatch._core import Array, dtype_kind
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._context import CheckContext
+from anybatch._doctor._results import Severity
 from anybatch._doctor._scanning import ScannedField, channels_agree, spatial_axes
 from anybatch._doctor._sources import LazyImage, is_8_bit_png
 
@@ -26,66 +28,86 @@ _AT_THE_FILE = (
 )
 
 
-def report_channels(context: CheckContext, field: ScannedField, flags: Array) -> None:
-    """`flags` marks the samples that differ."""
-    rows, usual, like = np.flatnonzero(flags), field.usual, _like_the_rest(field, flags)
-    shape = tuple(field.shapes[like].tolist())
-    shapes = {shape}
+def report_channels(context: CheckContext, field: ScannedField, is_odd: Array) -> None:
+    """`is_odd` flags the samples that differ."""
+    rows = np.flatnonzero(is_odd)
+    usual = field.usual
+    example = _usual_example(field, is_odd)
+    usual_shape = tuple(field.shapes[example].tolist())
+    shapes = {usual_shape}
     for group in field.groups:
-        shapes.update(map(tuple, np.unique(group.shapes[flags[group.rows]], axis=0).tolist()))
+        odd_shapes = np.unique(group.shapes[is_odd[group.rows]], axis=0)
+        shapes.update(map(tuple, odd_shapes.tolist()))
     ranks = set(map(len, shapes))
-    widest = [own for own in shapes if len(own) == max(ranks)]
-    has_channels = max(ranks) > 0 and all(min(own) <= MOST_CHANNELS for own in widest)
+    of_highest_rank = [shape for shape in shapes if len(shape) == max(ranks)]
+    has_channels = max(ranks) > 0 and all(min(shape) <= MOST_CHANNELS for shape in of_highest_rank)
+    is_planar = ranks <= {2, 3}
 
-    if (
-        field.role == "mask"
-        and ranks <= {2, 3}
-        and (usual.kind == "picture" or (usual.rank == 2 and has_channels))
-    ):
-        proper = f"is like: {field.describe(like)}" if usual.rank == 2 else "has one channel of class numbers"
-        if usual.rank == 3:
+    if field.role == "mask" and is_planar and (usual.kind == "picture" or (usual.rank == 2 and has_channels)):
+        proper = "has one channel of class numbers"
+        if usual.rank == 2:
+            proper = f"is like: {field.describe(example)}"
+        elif usual.rank == 3:
             rows = np.flatnonzero(field.rows("picture"))
         report_colour_labels(context, field, rows, proper)
         return
-    name, what, fix = "channels", "other channels", ""
-    rest = f"The rest are like: {field.describe(like)}"
+
+    kind = "channels"
+    difference = "other channels"
+    rest = f"The rest are like: {field.describe(example)}"
     advice = "Give every sample the same length on that axis, where the dataset loads it."
+    fix = ""
     if usual.kind == "picture":
-        what, rest = "another colour mode", f"The rest are {usual.mode}"
+        difference = "another colour mode"
+        rest = f"The rest are {usual.mode}"
         advice, fix = _one_mode(context, field)
-    elif field.role == "image" and ranks <= {2, 3} and has_channels:
-        advice, fix = _same_channels(context, field, rows, shape)
-    elif _is_sound(field, shapes):
-        what = "other channels, as when mono and stereo are mixed,"
+    elif field.role == "image" and is_planar and has_channels:
+        advice, fix = _same_channels(context, field, rows, usual_shape)
+    elif _is_audio(field, shapes):
+        difference = "other channels, as when mono and stereo are mixed,"
         advice, fix = _mono(field, shapes)
     elif len(ranks) > 1:
-        name, what = "rank", "another number of axes"
+        kind = "rank"
+        difference = "another number of axes"
         advice = (
             "Give every sample the same axes. A missing channel axis or a stray squeeze() is the usual cause."
         )
-    message = f"{field.name} has {what} in {context.share(rows)}. {rest}."
-    seen = partial(_with_mode, context, field)
+
+    severity: Severity = "error"
     if context.is_read_by_toolkit and field is context.image:
+        severity = "warning"
         advice = "PaddleSeg reads them all with the same channels, and other readers do not. Save them like the rest."
-        context.report(name, "warning", field.path, rows, message, advice=advice, seen=seen, leave_out=True)
-        return
+        fix = ""
+    message = f"{field.name} has {difference} in {context.share(rows)}. {rest}."
+    seen = partial(_with_mode, context, field)
     context.report(
-        name, "error", field.path, rows, message, advice=advice, fix=fix, seen=seen, leave_out=True
+        kind, severity, field.path, rows, message, advice=advice, fix=fix, seen=seen, leave_out=True
     )
 
 
-def _like_the_rest(field: ScannedField, odd: Array) -> int:
-    """A sample of the usual form."""
-    rows = np.concatenate([group.rows for group in field.groups if group.form[:4] == field.usual[:4]])
-    return int(rows[~odd[rows]].min(initial=field.count - 1))
+def _usual_example(field: ScannedField, is_odd: Array) -> int:
+    """The first sample of the usual form."""
+    rows = np.concatenate([group.rows for group in field.groups if group.form.has_type_of(field.usual)])
+    return int(rows[~is_odd[rows]].min(initial=field.count - 1))
 
 
 def _with_mode(context: CheckContext, field: ScannedField, row: int) -> str:
-    header = None if field.usual.kind == "picture" else context.header(context.file(row, field.path))
-    return field.describe(row) + (f", from a file in mode {header.mode}" if header else "")
+    """A description of the sample's value. For an array, it gives the mode of the file too."""
+    description = field.describe(row)
+    if field.usual.kind != "picture":
+        header = context.header(context.file(row, field.path))
+        if header:
+            description += f", from a file in mode {header.mode}"
+    return description
+
+
+def _channel_position(shape: Sequence[int]) -> int:
+    """The channel axis of an image of rank 3."""
+    return 2 if spatial_axes(shape) == (0, 1) else 0
 
 
 def _one_mode(context: CheckContext, field: ScannedField) -> tuple[str, str]:
+    """Advice and a fix that give PIL images one mode. Files that may be class maps get no code."""
     modes = {group.form.mode for group in field.groups if group.form.kind == "picture"}
     in_colour = bool(modes & {"RGB", "RGBA", "CMYK", "YCbCr"})
     has_labels = (
@@ -115,33 +137,30 @@ def _one_mode(context: CheckContext, field: ScannedField) -> tuple[str, str]:
     return advice[:-1] + ":", fix
 
 
-def _same_channels(
-    context: CheckContext, field: ScannedField, rows: Array, shape: tuple[int, ...]
-) -> tuple[str, str]:
-    dtypes = {group.form.dtype for group in field.groups if group.form.kind == "array"} - {""}
-    if len(shape) != 3 or len(dtypes) > 1 or not fixes.can_index(field.usual):
+def _same_channels(context: CheckContext, field: ScannedField, rows: Array, shape: Shape) -> tuple[str, str]:
+    """Advice and a fix that give image arrays the channels of `shape`, where that loses nothing hidden."""
+    if len(shape) != 3 or len(field.dtypes) > 1 or not fixes.can_index(field.usual):
         return _AT_THE_FILE, ""
-    axis = 2 if spatial_axes(shape) == (0, 1) else 0
+    axis = _channel_position(shape)
     for group in field.groups:
         if group.form.rank == 3 and (group.shapes[:, axis] > MOST_CHANNELS).any():
             return "Put the channels on the same axis in every sample.", ""
     for row in rows[:_MOST_CHECKED].tolist():
         header = context.header(context.file(row, field.path))
-        if (header and header.mode in ("CMYK", "P")) or _has_live_alpha(
-            _host(context.value(row, field.path)), axis
-        ):
+        if header and header.mode in ("CMYK", "P"):
+            return _AT_THE_FILE, ""
+        if _has_varying_alpha(_to_numpy(context.value(row, field.path)), axis):
             return _AT_THE_FILE, ""
     fix = fixes.to_channels(field.usual, axis, shape[axis])
     if not fix:
         return _AT_THE_FILE, ""
-    context.note_partial_check(
-        rows, _MOST_CHECKED, f"Whether the other channels of {field.name} hide a palette or transparency"
-    )
+    question = f"Whether the other channels of {field.name} hide a palette or transparency"
+    context.note_partial_check(rows, _MOST_CHECKED, question)
     action = "repeat grey" if shape[axis] == 3 else "average the colours"
     return f"Bring them to one colour mode where the files are opened. Or {action} and drop alpha:", fix
 
 
-def _has_live_alpha(image: Array | None, axis: int) -> bool:
+def _has_varying_alpha(image: Array | None, axis: int) -> bool:
     """Whether a second or fourth channel varies, so that it is transparency, black ink or another band."""
     if image is None or image.ndim != 3 or image.shape[axis] not in (2, 4):
         return False
@@ -149,7 +168,7 @@ def _has_live_alpha(image: Array | None, axis: int) -> bool:
     return bool(last.size and last.min() != last.max())
 
 
-def _host(value: object) -> Array | None:
+def _to_numpy(value: object) -> Array | None:
     with suppress(Exception):
         if isinstance(value, LazyImage):
             value = value.open()
@@ -160,7 +179,7 @@ def _host(value: object) -> Array | None:
     return None
 
 
-def _is_sound(field: ScannedField, shapes: set[tuple[int, ...]]) -> bool:
+def _is_audio(field: ScannedField, shapes: set[tuple[int, ...]]) -> bool:
     """Long signals of which some have one channel, unlike points, which all have several coordinates."""
     if field.role or named(field.path) == "label" or not set(map(len, shapes)) <= {1, 2}:
         return False
@@ -168,18 +187,16 @@ def _is_sound(field: ScannedField, shapes: set[tuple[int, ...]]) -> bool:
     return 1 in channels and max(channels) <= 2 and max(map(max, shapes)) >= SHORTEST_SOUND
 
 
-def _mono(field: ScannedField, shapes: set[tuple[int, ...]]) -> tuple[str, str]:
-    axes = {int(np.argmin(shape)) for shape in shapes if len(shape) == 2}
-    dtypes = {group.form.dtype for group in field.groups if group.form.kind == "array"} - {""}
-    floats = all(dtype_kind(dtype) == "f" for dtype in dtypes)
-    if len(axes) > 1 or not floats or not fixes.can_index(field.usual):
+def _mono(field: ScannedField, shapes: set[Shape]) -> tuple[str, str]:
+    channel_axes = {int(np.argmin(shape)) for shape in shapes if len(shape) == 2}
+    are_floats = all(dtype_kind(dtype) == "f" for dtype in field.dtypes)
+    if len(channel_axes) > 1 or not are_floats or not fixes.can_index(field.usual):
         return (
             "If these are sounds, load each as floats, with its channels on one axis, and average them.",
             "",
         )
-    return "If these are sounds, mix every one down to mono:", fixes.to_mono(
-        axes.pop(), field.usual.rank == 2
-    )
+    fix = fixes.to_mono(channel_axes.pop(), keep_axis=field.usual.rank == 2)
+    return "If these are sounds, mix every one down to mono:", fix
 
 
 def report_colour_labels(context: CheckContext, field: ScannedField, rows: Array, proper: str) -> None:
@@ -202,6 +219,7 @@ def report_colour_labels(context: CheckContext, field: ScannedField, rows: Array
 
 
 def _one_channel(context: CheckContext, field: ScannedField, rows: Array) -> tuple[str, str]:
+    """Advice and a fix that give labels one channel: by rewriting their files if that is safe, or else on loading."""
     if len(context.log.rows(("coloured", field.path, ""))):
         return "Their channels differ, so map each colour to its class and save them with one channel.", ""
     forms = [group.form for group in field.groups if group.form.kind in ("array", "picture")]
@@ -211,15 +229,14 @@ def _one_channel(context: CheckContext, field: ScannedField, rows: Array) -> tup
     if len(rows) <= _MOST_CHECKED or context.is_read_by_toolkit:
         files = [_grey_png(context, field, row) for row in rows.tolist()]
         if all(files):
-            return f"{advice} This rewrites the files:", fixes.resave_labels(
-                *context.label_files_code("channels", files)
-            )
+            preamble, expression = context.label_files_code("channels", files)
+            return f"{advice} This rewrites the files:", fixes.resave_labels(preamble, expression)
     if context.is_read_by_toolkit:
         return f"{advice} Save that one alone, as PNG.", ""
     axes = set()
     for group in field.groups:
         if group.form.rank == 3:
-            axes.add(2 if spatial_axes(group.shapes.max(axis=0).tolist()) == (0, 1) else 0)
+            axes.add(_channel_position(group.shapes.max(axis=0).tolist()))
     if len(axes) > 1 or not (field.usual.kind == "picture" or fixes.can_index(field.usual)):
         return f"{advice} Take it as the label is loaded.", ""
     dtype = "uint8"
@@ -240,7 +257,7 @@ def _grey_png(context: CheckContext, field: ScannedField, row: int) -> str:
     # Pillow reads only the upper byte of 16-bit colour.
     if not is_8_bit_png(file):
         return ""
-    stored, loaded = _host(LazyImage(file)), _host(context.value(row, field.path))
+    stored, loaded = _to_numpy(LazyImage(file)), _to_numpy(context.value(row, field.path))
     if stored is None or loaded is None or not channels_agree(stored):
         return ""
     # Which of a sample's files is its label is a guess, and a grey photograph must not be rewritten for it.

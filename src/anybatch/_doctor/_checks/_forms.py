@@ -17,66 +17,83 @@ def check_forms(context: CheckContext) -> None:
         if field.path in context.kept:
             continue
         if field.usual.kind == "sparse":
-            _sparse(context, field)
-        odd: dict[str, Array] = {}
-        for group in field.groups:
-            # A toolkit takes the numbers in a label, whether or not they have a palette.
-            if (
-                context.is_read_by_toolkit
-                and field.role == "mask"
-                and {group.form.mode, field.usual.mode} <= {"L", "P"}
-            ):
-                continue
-            if reason := field.difference(group.form):
-                odd.setdefault(reason, np.zeros(context.count, bool))[group.rows] = True
+            _check_sparse(context, field)
+        odd = _odd_samples(context, field)
         if field.role == "boxes" and field.is_array and field.usual.rank == 2:
-            _other_columns(context, field)
+            _check_box_columns(context, field)
         elif (axis := _channel_axis(context, field)) is not None:
             channels = field.shapes[:, axis]
-            votes = np.bincount(channels[field.has_shape], minlength=4) + np.array(
-                [0, 0.2, 0, 0.5, *[0] * (channels.max() - 3)]
-            )
-            odd["channels"] = field.has_shape & (channels != votes.argmax())
+            odd["channels"] = field.has_shape & (channels != _usual_channels(channels[field.has_shape]))
+
         if "type" in odd:
-            _other_type(context, field, np.flatnonzero(odd["type"]))
-        if shaped := [odd[reason] for reason in ("mode", "rank", "channels") if reason in odd]:
-            report_channels(context, field, np.any(shaped, axis=0))
+            _report_type(context, field, np.flatnonzero(odd["type"]))
+        other_shapes = [odd[reason] for reason in ("mode", "rank", "channels") if reason in odd]
+        if other_shapes:
+            report_channels(context, field, np.any(other_shapes, axis=0))
         elif context.file_dataset and field.role == "mask" and field.usual.rank == 3:
-            report_colour_labels(
-                context, field, np.flatnonzero(field.has_shape), "has one channel of class numbers"
-            )
+            rows = np.flatnonzero(field.has_shape)
+            report_colour_labels(context, field, rows, "has one channel of class numbers")
         if "dtype" in odd and not getattr(context.user_layout(field.path), "dtype", None):
-            _other_dtype(context, field, np.flatnonzero(odd["dtype"]))
+            _report_dtype(context, field, np.flatnonzero(odd["dtype"]))
+
+
+def _odd_samples(context: CheckContext, field: ScannedField) -> dict[str, Array]:
+    """For each way in which values differ from the usual form, a flag for each sample that does."""
+    odd: dict[str, Array] = {}
+    # A toolkit takes the numbers in a label, whether or not they have a palette.
+    ignores_palette = context.is_read_by_toolkit and field.role == "mask"
+    for group in field.groups:
+        if ignores_palette and {group.form.mode, field.usual.mode} <= {"L", "P"}:
+            continue
+        if reason := field.difference(group.form):
+            flags = odd.setdefault(reason, np.zeros(context.count, bool))
+            flags[group.rows] = True
+    return odd
+
+
+def _usual_channels(channels: Array) -> int:
+    """The commonest number of channels. A tie goes to colour, and then to grey."""
+    votes = np.bincount(channels, minlength=4).astype(float)
+    votes[3] += 0.5
+    votes[1] += 0.2
+    return int(votes.argmax())
 
 
 def _channel_axis(context: CheckContext, field: ScannedField) -> int | None:
     """The axis that differs as channels do, by the collator's own rule."""
-    layout, usual = context.user_layout(field.path), field.usual
-    if not field.is_array or usual.kind == "picture" or (layout and getattr(layout, "axes", 0) is not None):
+    if not field.is_array or field.usual.kind == "picture":
         return None
-    table = field.shapes[field.has_shape]
-    least, most = table.min(axis=0), table.max(axis=0)
+    layout = context.user_layout(field.path)
+    if layout and (not hasattr(layout, "axes") or layout.axes is not None):
+        return None  # The user has said which axes may vary.
+    shapes = field.shapes[field.has_shape]
+    least, most = shapes.min(axis=0), shapes.max(axis=0)
     bounds = list(zip(least.tolist(), most.tolist()))
     column = context.column(field)
     for axis in np.flatnonzero((least < most) & (most <= MOST_CHANNELS)).tolist():
         check = channel_check(column, bounds, axis)
-        if check is not None and check.find(NUMPY, lambda _: table).any():
+        if check is not None and check.find(NUMPY, lambda _: shapes).any():
             return int(axis)
     return None
 
 
-def _other_type(context: CheckContext, field: ScannedField, rows: Array) -> None:
-    def seen(row: int) -> str:
-        libraries = [g.form.framework for g in field.groups if row in g.rows and g.form.framework]
-        return " ".join([*map(str, libraries), field.describe(row)])
+def _report_type(context: CheckContext, field: ScannedField, rows: Array) -> None:
+    def with_library(row: int) -> str:
+        for group in field.groups:
+            if group.form.framework and row in group.rows:
+                return f"{group.form.framework} {field.describe(row)}"
+        return field.describe(row)
 
-    usual = next(group for group in field.groups if group.form == field.usual)
-    message = f"{field.name} has another type in {context.share(rows)}. The rest are like: {seen(int(usual.rows[0]))}."
+    usual_group = next(group for group in field.groups if group.form == field.usual)
+    example = with_library(int(usual_group.rows[0]))
+    message = f"{field.name} has another type in {context.share(rows)}. The rest are like: {example}."
     advice = "Return one type from the dataset."
-    context.report("type", "error", field.path, rows, message, advice=advice, seen=seen, leave_out=True)
+    context.report(
+        "type", "error", field.path, rows, message, advice=advice, seen=with_library, leave_out=True
+    )
 
 
-def _other_dtype(context: CheckContext, field: ScannedField, rows: Array) -> None:
+def _report_dtype(context: CheckContext, field: ScannedField, rows: Array) -> None:
     names = {group.form.dtype for group in field.groups if group.form.kind in ("array", "picture")} - {""}
     message = f"{field.name} has another dtype in {context.share(rows)}. The rest are {field.usual.dtype}."
     if widest := _common_dtype(field, names):
@@ -125,7 +142,7 @@ def _common_dtype(field: ScannedField, names: set[str]) -> str | None:
     return widest if integers <= {"int64", "bool"} else None
 
 
-def _other_columns(context: CheckContext, field: ScannedField) -> None:
+def _check_box_columns(context: CheckContext, field: ScannedField) -> None:
     rows = np.flatnonzero(field.has_shape & (field.shapes[:, 1] != 4) & (field.shapes[:, 0] > 0))
     if len(rows):
         message = f"{field.name} does not have four numbers a box in {context.share(rows)}."
@@ -133,15 +150,16 @@ def _other_columns(context: CheckContext, field: ScannedField) -> None:
         context.report("boxes", "error", field.path, rows, message, advice=advice, leave_out=True)
 
 
-def _sparse(context: CheckContext, field: ScannedField) -> None:
-    for part, word in (("rank", "number of axes"), ("dtype", "dtype")):
-        usual = getattr(field.usual, part)
-        odd = [g.rows for g in field.groups if g.form.kind == "sparse" and getattr(g.form, part) != usual]
+def _check_sparse(context: CheckContext, field: ScannedField) -> None:
+    groups = [group for group in field.groups if group.form.kind == "sparse"]
+    for attribute, words in (("rank", "number of axes"), ("dtype", "dtype")):
+        usual = getattr(field.usual, attribute)
+        odd = [group.rows for group in groups if getattr(group.form, attribute) != usual]
         if odd:
             rows = np.sort(np.concatenate(odd))
-            message = f"{field.name} has another {word} in {context.share(rows)}. The rest have {usual}."
-            advice = f"Return one {word} from the dataset."
-            context.report(part, "warning", field.path, rows, message, advice=advice, leave_out=True)
+            message = f"{field.name} has another {words} in {context.share(rows)}. The rest have {usual}."
+            advice = f"Return one {words} from the dataset."
+            context.report(attribute, "warning", field.path, rows, message, advice=advice, leave_out=True)
     # tf.data batches its own. The collator would take others for dense tensors, or for dicts.
     if field.usual.framework != "tensorflow":
         context.kept.add(field.path)

@@ -14,7 +14,9 @@ from anybatch._doctor._scanning import WHITE, MaskContent, ScannedField
 from anybatch._doctor._sources import LazyImage, is_8_bit_png, refuse_huge_images
 
 _MOSTLY = 0.6
+"""Rough masks count as noisy if, with the noisy ones, they are this share of the masks that are not empty."""
 _FEW, _NEARLY_ALL = 0.25, 0.9
+"""Empty masks are a warning if their share is outside these bounds."""
 _MOST_OPENED = 20
 _CLASS_MAP = re.compile(r"label|mask|seg|annot|class")
 _NO_LABEL = re.compile(r"pad|attention|attn|ignore|valid|crowd|pixel_mask|image_mask|img_mask")
@@ -29,30 +31,34 @@ def check_masks(context: CheckContext) -> None:
         is_coloured = len(context.log.rows(("coloured", field.path, ""))) > 0
         # A "target" in colour is a photograph to restore, for which JPEG is no fault.
         if _CLASS_MAP.search(key) or not is_coloured:
-            _noise_and_white(context, field)
+            _check_values(context, field)
         if not _NO_LABEL.search(key):
-            _blank(context, field)
+            _check_blank(context, field)
 
 
-def _holding(context: CheckContext, field: ScannedField, *contents: MaskContent) -> Array:
+def _rows_holding(context: CheckContext, field: ScannedField, *contents: MaskContent) -> Array:
     rows = [context.log.rows(("mask", field.path, content)) for content in contents]
     return np.unique(np.concatenate(rows))
 
 
-def _noise_and_white(context: CheckContext, field: ScannedField) -> None:
-    filled = _holding(context, field, "ones", "white", "noisy-white", "noisy", "rough", "classes", "picture")
-    noisy = _holding(context, field, "noisy-white", "noisy", "rough")
+def _check_values(context: CheckContext, field: ScannedField) -> None:
+    filled = _rows_holding(
+        context, field, "ones", "white", "noisy-white", "noisy", "rough", "classes", "picture"
+    )
+    noisy = _rows_holding(context, field, "noisy-white", "noisy", "rough")
     if len(noisy) < max(_MOSTLY * len(filled), 2):
-        noisy = _holding(context, field, "noisy-white", "noisy")
+        noisy = _rows_holding(context, field, "noisy-white", "noisy")
     jpegs = context.log.rows(("jpeg", field.path, ""))
-    harmless = _holding(context, field, "zeros", "white", "picture")
+    harmless = _rows_holding(context, field, "zeros", "white", "picture")
     noisy = np.union1d(noisy, np.setdiff1d(jpegs, harmless))
 
-    white = _holding(context, field, "white", "noisy-white")
-    ones = _holding(context, field, "ones")
-    two_classes = len(white) > 0 and not len(_holding(context, field, "noisy", "rough", "classes", "picture"))
+    white = _rows_holding(context, field, "white", "noisy-white")
+    ones = _rows_holding(context, field, "ones")
+    two_classes = len(white) > 0 and not len(
+        _rows_holding(context, field, "noisy", "rough", "classes", "picture")
+    )
     if two_classes and (len(noisy) or len(ones) or context.ignore_index == WHITE):
-        _white(context, field, white, noisy, ones)
+        _report_white(context, field, white, noisy, ones)
     elif len(noisy):
         message = (
             f"{field.name} has values along its edges that nobody drew in {context.share(noisy)}. JPEG, or a "
@@ -75,7 +81,9 @@ def _noise_and_white(context: CheckContext, field: ScannedField) -> None:
         )
 
 
-def _white(context: CheckContext, field: ScannedField, white: Array, noisy: Array, ones: Array) -> None:
+def _report_white(
+    context: CheckContext, field: ScannedField, white: Array, noisy: Array, ones: Array
+) -> None:
     message = f"{field.name} holds only 0 and 255"
     if len(noisy):
         message += f", with noise from JPEG or a smooth resize in {context.share(noisy)}"
@@ -108,11 +116,11 @@ def white_label_files_fix(
     return advice, fixes.resave_white_as_one(*context.label_files_code(kind, files))
 
 
-def _blank(context: CheckContext, field: ScannedField) -> None:
-    rows = zeros = _holding(context, field, "zeros")
+def _check_blank(context: CheckContext, field: ScannedField) -> None:
+    rows = zeros = _rows_holding(context, field, "zeros")
     masks = int(field.rows("array", "picture").sum())
     # Where 255 is the foreground, a mask that is full of it is not empty.
-    if context.ignore_index != WHITE or len(_holding(context, field, "classes", "picture", "ones")):
+    if context.ignore_index != WHITE or len(_rows_holding(context, field, "classes", "picture", "ones")):
         rows = np.union1d(rows, context.log.rows(("constant", field.path, str(context.ignore_index))))
     if not len(rows):
         return
@@ -151,7 +159,8 @@ def _emptied_on_loading(context: CheckContext, field: ScannedField, rows: Array)
     if context.file_dataset or context.stream:
         return False
     for row in rows[:_MOST_OPENED].tolist():
-        files, varied = context.files_on_disk(row), False
+        files = context.files_on_disk(row)
+        varied = False
         with suppress(Exception), refuse_huge_images():
             values = np.asarray(LazyImage(files[-1]).open())
             varied = len(files) > 1 and bool((values != values[0, 0]).any())

@@ -47,22 +47,24 @@ def check_lists_of_samples(context: CheckContext) -> None:
     item = context.sample(int(root.groups[0].rows[0]))
     if not isinstance(item, list) or not item or context.collator.layouts:
         return
-    are_dicts = all(field.usual.kind == "mapping" for field in entries)
+    are_dicts = all(entry.usual.kind == "mapping" for entry in entries)
     are_crops = "patch_index" in getattr(item[0], "meta", ())
-    if (are_dicts or are_crops) and len({_outline(context, entry) for entry in entries}) == 1:
+    if not are_dicts and not are_crops:
+        return
+    # In lists of one length, entries of different fixed sizes are views of a sample, such as a large and a small crop.
+    compare_sizes = all(entry.rows().all() for entry in entries)
+    if len({_outline(context, entry, compare_sizes) for entry in entries}) == 1:
         context.flattens = True
         message = "Each item is a list of samples, such as the crops of one volume."
         advice = "The loader call puts them all in one batch. To batch them by position, return a tuple."
         context.report("ragged", "note", (), (), message, advice=advice)
 
 
-def _outline(context: CheckContext, entry: ScannedField) -> tuple[object, ...]:
-    """The fields at one position of the list, with their fixed lengths. Views of two sizes differ in those."""
+def _outline(context: CheckContext, entry: ScannedField, with_sizes: bool) -> tuple[object, ...]:
+    """The path and rank of each field at one position of the list, and its shape if that is fixed."""
     outline = []
     for field in context.fields:
         if field.path[:1] == entry.path:
-            extent = field.extent(~context.faulty)
-            varies = any(low < high for low, high in extent)
-            outline.append((field.path[1:], field.usual.rank, () if varies else extent))
-    all_there = all(field.rows().all() for field in context.fields if len(field.path) == 1)
-    return tuple(outline) if all_there else tuple(part[:2] for part in outline)
+            is_fixed = with_sizes and not context.ragged_axes(field)
+            outline.append((field.path[1:], field.usual.rank, context.extent(field) if is_fixed else ()))
+    return tuple(outline)

@@ -3,56 +3,78 @@
 from __future__ import annotations
 
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
 from anybatch._collate import NUMPY, images_of, named, unlike_image
-from anybatch._core import Array, Path
+from anybatch._core import Array
 from anybatch._doctor._checks._rotation import report_swapped
-from anybatch._doctor._context import CheckContext
+from anybatch._doctor._context import CheckContext, FieldAxis
 from anybatch._doctor._scanning import ScannedField
 from anybatch._doctor._sources import dataset_attribute
 
 _MOST_AXES = 48
-_NEARLY_ALL = 0.9
 _PROBED_ROWS = 512
+_WORTH_COMPARING = 0.4
+"""Two axes that agree in a smaller share of the probed samples are unrelated."""
+_NEARLY_ALL = 0.9
 
 
 def check_labels(context: CheckContext) -> None:
     """Each mask against the image's height and width."""
-    if (image := context.image) is None:
+    image = context.image
+    if image is None:
         return
-    sizes = image.sides()
     for field in context.arrays:
-        both = image.has_shape & field.has_shape & ~context.faulty
-        of_another_crop = context.flattens and field.path[0] != image.path[0]
-        if field.role != "mask" or of_another_crop or not both.any():
-            continue
-        pairs = (field.shapes[:, axis : axis + 2] for axis in range(field.usual.rank - 1))
-        own = max([field.sides(), *pairs], key=lambda pair: (pair == sizes).all(axis=1).sum())
-        both &= own.min(axis=1) > 0
-        differ = both & (own != sizes).any(axis=1)
-        swapped = differ & (own[:, ::-1] == sizes).all(axis=1)
-        differ &= ~swapped
+        is_of_another_crop = context.flattens and field.path[0] != image.path[0]
+        if field.role == "mask" and not is_of_another_crop:
+            _compare_with_image(context, field, image)
 
-        def seen(row: int, own: Array = own) -> str:
-            return "label {} x {}, image {} x {}".format(*own[row], *sizes[row])
 
-        if len(rows := np.flatnonzero(swapped)):
-            message = f"{field.name} and {image.name} have height and width swapped"
-            report_swapped(context, field, rows, message, seen)
-        rows = np.flatnonzero(differ)
-        if len(rows) and not (2 * len(rows) > both.sum() and _by_design(context, own[both], sizes[both])):
-            message = (
-                f"{field.name} does not have the height and width of {image.name} in {context.share(rows)}."
-            )
-            advice = (
-                "Export these labels again at their images' size. If they show the same view at another scale, "
-                "resize them with nearest-neighbour, which keeps the classes."
-            )
-            context.report(
-                "mismatch", "warning", field.path, rows, message, advice=advice, seen=seen, leave_out=True
-            )
+def _compare_with_image(context: CheckContext, label: ScannedField, image: ScannedField) -> None:
+    comparable = image.has_shape & label.has_shape & ~context.faulty
+    if not comparable.any():
+        return
+    image_sizes = image.sides()
+    # The label's height and width are the two neighbouring axes that match the image most often.
+    candidates = [label.sides()]
+    for axis in range(label.usual.rank - 1):
+        candidates.append(label.shapes[:, axis : axis + 2])
+    label_sizes = max(candidates, key=lambda sizes: (sizes == image_sizes).all(axis=1).sum())
+    comparable &= label_sizes.min(axis=1) > 0
+    differs = comparable & (label_sizes != image_sizes).any(axis=1)
+    is_swapped = differs & (label_sizes[:, ::-1] == image_sizes).all(axis=1)
+
+    def seen(row: int) -> str:
+        return "label {} x {}, image {} x {}".format(*label_sizes[row], *image_sizes[row])
+
+    if is_swapped.any():
+        message = f"{label.name} and {image.name} have height and width swapped"
+        report_swapped(context, label, np.flatnonzero(is_swapped), message, seen)
+    rows = np.flatnonzero(differs & ~is_swapped)
+    if not len(rows):
+        return
+    most_differ = 2 * len(rows) > comparable.sum()
+    if most_differ and _differ_on_purpose(context, label_sizes[comparable], image_sizes[comparable]):
+        return
+    message = f"{label.name} does not have the height and width of {image.name} in {context.share(rows)}."
+    advice = (
+        "Export these labels again at their images' size. If they show the same view at another scale, "
+        "resize them with nearest-neighbour, which keeps the classes."
+    )
+    context.report("mismatch", "warning", label.path, rows, message, advice=advice, seen=seen, leave_out=True)
+
+
+def _differ_on_purpose(context: CheckContext, labels: Array, images: Array) -> bool:
+    """Labels at a fixed stride or size, or left at full size for evaluation as PaddleSeg does."""
+    scale = np.median(labels / images.clip(min=1))
+    has_one_scale = (np.abs(labels - images * scale) <= 1).all()
+    if has_one_scale and abs(np.log2(scale)) > 0.9:  # A stride is a factor of about 2 or more.
+        return True
+    if len(labels) > 2 and (labels == labels[0]).all() and context.file_dataset is None:
+        return True
+    return bool(dataset_attribute(context.dataset, "mode") == "val")
 
 
 def check_volumes(context: CheckContext) -> None:
@@ -61,104 +83,115 @@ def check_volumes(context: CheckContext) -> None:
     for field in context.arrays:
         if field.role != "mask" or field.usual.rank < 3 or context.flattens:
             continue
-        images = [
-            context.all_fields[c.field.path] for c in images_of(columns[field.path], [*columns.values()])
-        ]
-        rows = np.flatnonzero(field.has_shape & ~context.faulty)
+        image_columns = images_of(columns[field.path], list(columns.values()))
+        images = [context.all_fields[column.field.path] for column in image_columns]
+        rows = context.valid_rows(field)
         if not images or not len(rows) or getattr(context.user_layout(field.path), "own_size", False):
             continue
-        tables = [image.shapes[rows].astype(np.int64) for image in images]
-        odd = unlike_image(
-            NUMPY, field.shapes[rows].astype(np.int64), tables, known_to_fit=False, may_be_photo=True
-        )
-        if odd.any():
-            message = (
-                f"{field.name} does not have the size of {images[0].name} in {context.share(rows[odd])}."
-            )
+        label_shapes = field.shapes[rows].astype(np.int64)
+        image_shapes = [image.shapes[rows].astype(np.int64) for image in images]
+        is_odd = unlike_image(NUMPY, label_shapes, image_shapes, known_to_fit=False, may_be_photo=True)
+        if is_odd.any():
+            rows = rows[is_odd]
+            message = f"{field.name} does not have the size of {images[0].name} in {context.share(rows)}."
             advice = "Export these labels again at their images' size."
-            context.report(
-                "mismatch", "warning", field.path, rows[odd], message, advice=advice, leave_out=True
-            )
+            context.report("mismatch", "warning", field.path, rows, message, advice=advice, leave_out=True)
 
 
-def _by_design(context: CheckContext, labels: Array, images: Array) -> bool:
-    """Labels at a fixed stride or size, or left at full size for evaluation as PaddleSeg does."""
-    scale = np.median(labels / images.clip(min=1))
-    strided = (np.abs(labels - images * scale) <= 1).all() and abs(np.log2(scale)) > 0.9
-    fixed = len(labels) > 2 and (labels == labels[0]).all() and context.file_dataset is None
-    return bool(strided or fixed) or dataset_attribute(context.dataset, "mode") == "val"
+class _ComparedAxis(NamedTuple):
+    field: ScannedField
+    axis: int
+    varies: bool
+
+    @property
+    def lengths(self) -> Array:
+        return self.field.shapes[:, self.axis]
 
 
 def check_counts(context: CheckContext) -> None:
     """Find the axes that vary together, and the samples in which such a pair disagrees."""
-    valid, axes = ~context.faulty, []
-    for field in context.fields:
-        if field.path not in context.kept and (field.is_array or field.usual.kind == "entries"):
-            extent = field.extent(valid)
-            is_counted = field.role == "boxes" or _is_classes(field)
-            axes += [
-                (field, position, low < high)
-                for position, (low, high) in enumerate(extent)
-                if low < high or (is_counted and not position)
-            ]
+    valid = ~context.faulty
     reported: set[bytes] = set()
-    for (first, a, varies), (second, b, too) in combinations(axes[:_MOST_AXES], 2):
-        if first is second:
+    for first, second in combinations(_axes_to_compare(context)[:_MOST_AXES], 2):
+        if first.field is second.field:
             continue
-        one, other = first.shapes[:, a], second.shapes[:, b]
-        both = np.flatnonzero((one >= 0) & (other >= 0) & valid)
-        probed = both[:: len(both) // _PROBED_ROWS + 1]
-        if not len(both) or (one[probed] == other[probed]).mean() < 0.4:
+        rows = _disagreements(first, second, valid)
+        if rows is None:
             continue
-        rows = both[one[both] != other[both]]
-        agree = 1 - len(rows) / len(both)
-        boxes = a == b == 0 and first.path[:-1] == second.path[:-1] and _are_objects(first, second)
-        by_chance = np.unique(one[probed], return_counts=True)[1].max() / len(probed)
-        if len(rows) and not (agree >= 0.5 if boxes else agree >= _NEARLY_ALL and by_chance <= 0.5):
-            continue
-        if varies and too:
-            _link(context, (first.path, a), (second.path, b))
-        # A label against its image has been judged already.
-        if (
-            len(rows)
-            and not {first.role, second.role} >= {"image", "mask"}
-            and rows.tobytes() not in reported
-        ):
+        if first.varies and second.varies:
+            _link(context, (first.field.path, first.axis), (second.field.path, second.axis))
+        # `check_labels` has compared a label with its image.
+        is_label_and_image = {first.field.role, second.field.role} == {"image", "mask"}
+        if len(rows) and not is_label_and_image and rows.tobytes() not in reported:
             reported.add(rows.tobytes())
-            _disagree(context, (first, a), (second, b), rows)
+            _report_counts(context, first, second, rows)
+
+
+def _axes_to_compare(context: CheckContext) -> list[_ComparedAxis]:
+    """The axes that vary, and those that count boxes or their classes."""
+    axes = []
+    for field in context.fields:
+        if field.path in context.kept or not (field.is_array or field.usual.kind == "entries"):
+            continue
+        counts_objects = field.role == "boxes" or _is_classes(field)
+        for axis, (low, high) in enumerate(context.extent(field)):
+            if low < high or (counts_objects and axis == 0):
+                axes.append(_ComparedAxis(field, axis, low < high))
+    return axes
+
+
+def _disagreements(first: _ComparedAxis, second: _ComparedAxis, valid: Array) -> Array | None:
+    """The samples in which two related axes differ in length. None if the axes are not related."""
+    one, other = first.lengths, second.lengths
+    compared = np.flatnonzero((one >= 0) & (other >= 0) & valid)
+    probed = compared[:: len(compared) // _PROBED_ROWS + 1]
+    if not len(compared) or (one[probed] == other[probed]).mean() < _WORTH_COMPARING:
+        return None
+    rows: Array = compared[one[compared] != other[compared]]
+    if not len(rows):
+        return rows
+    agreement = 1 - len(rows) / len(compared)
+    if _are_boxes_and_classes(first, second):
+        return rows if agreement >= 0.5 else None
+    # Axes that mostly have one length agree by chance.
+    commonest_share = np.unique(one[probed], return_counts=True)[1].max() / len(probed)
+    return rows if agreement >= _NEARLY_ALL and commonest_share <= 0.5 else None
 
 
 def _is_classes(field: ScannedField) -> bool:
-    single = field.usual.rank == 1 or (field.usual.rank == 2 and field.shapes[:, 1].max() == 1)
-    return single and named(field.path) in ("label", "position")
+    is_vector = field.usual.rank == 1 or (field.usual.rank == 2 and field.shapes[:, 1].max() == 1)
+    return is_vector and named(field.path) in ("label", "position")
 
 
-def _are_objects(first: ScannedField, second: ScannedField) -> bool:
-    return any(
-        boxes.role == "boxes" and _is_classes(other) for boxes, other in ((first, second), (second, first))
-    )
+def _are_boxes_and_classes(first: _ComparedAxis, second: _ComparedAxis) -> bool:
+    one, other = first.field, second.field
+    if first.axis != 0 or second.axis != 0 or one.path[:-1] != other.path[:-1]:
+        return False
+    return (one.role == "boxes" and _is_classes(other)) or (other.role == "boxes" and _is_classes(one))
 
 
-def _link(context: CheckContext, one: tuple[Path, int], other: tuple[Path, int]) -> None:
-    linked = next((group for group in context.linked_axes if one in group or other in group), None)
-    if linked is None:
-        context.linked_axes.append([one, other])
-    else:
-        linked += [axis for axis in (one, other) if all(axis[0] != path for path, _ in linked)]
+def _link(context: CheckContext, one: FieldAxis, other: FieldAxis) -> None:
+    """Put two axes in one group. A group holds at most one axis of each field."""
+    for group in context.linked_axes:
+        if one in group or other in group:
+            paths = {path for path, _ in group}
+            group.extend((path, axis) for path, axis in (one, other) if path not in paths)
+            return
+    context.linked_axes.append([one, other])
 
 
-def _disagree(
-    context: CheckContext, first: tuple[ScannedField, int], second: tuple[ScannedField, int], rows: Array
-) -> None:
-    (one, a), (other, b) = first, second
-    what = "numbers of entries" if a == b == 0 else f"lengths on axes {a} and {b}"
+def _report_counts(context: CheckContext, first: _ComparedAxis, second: _ComparedAxis, rows: Array) -> None:
+    one, other = first.field.name, second.field.name
+    difference = f"lengths on axes {first.axis} and {second.axis}"
+    if first.axis == second.axis == 0:
+        difference = "numbers of entries"
     context.report(
         "mismatch",
         "warning",
-        other.path,
+        second.field.path,
         rows,
-        f"{one.name} and {other.name} have different {what} in {context.share(rows)}, and agree in the rest.",
+        f"{one} and {other} have different {difference} in {context.share(rows)}, and agree in the rest.",
         advice="Whatever filters or cuts one of them must do the same to the other.",
-        seen=lambda row: f"{one.name} has {one.shapes[row, a]}, {other.name} has {other.shapes[row, b]}",
+        seen=lambda row: f"{one} has {first.lengths[row]}, {other} has {second.lengths[row]}",
         leave_out=True,
     )

@@ -15,10 +15,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from anybatch._backends import Shape
 from anybatch._core import Array, import_optional
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._context import CheckContext, Descriptions
@@ -45,9 +46,19 @@ _TURN = (
 _DO_NOT_TURN = "Their annotations fit the image as stored, so do not turn it. Pillow does not. With OpenCV:"
 _SAVE_UPRIGHT = "PaddleSeg turns an image by its tag, and never a label. Save both upright, with no tag."
 _COMPARED, _READS = 4, 8
+"""This many rotated samples are compared with their files, and each is read this many times."""
 _GIVE_UP = 16
+"""After this many samples, the search for files that the dataset does not list is given up."""
 _SIDE = 16
 _ALIKE, _MARGIN = 0.6, 0.1
+"""Two images, shrunk to `_SIDE` pixels, match if they correlate this well, and by this much more than the others."""
+_MIRRORED = 2
+
+
+class _SwapCause(NamedTuple):
+    reason: str
+    advice: str
+    fix: str
 
 
 def report_swapped(
@@ -56,42 +67,24 @@ def report_swapped(
     """Annotations whose height and width are the image's width and height, with the fix for each cause."""
     image = context.image or field
     sizes = image.sides()
-    causes: dict[tuple[str, str, str], list[int]] = {}
-    for row in rows.tolist():
+    causes: dict[_SwapCause, list[int]] = {}
+    for position, row in enumerate(rows.tolist()):
         # Reading a sample again for its file names is slow, and the first ones speak for the rest.
-        files = context.files_on_disk(row, load=sum(map(len, causes.values())) < _GIVE_UP)
-        header = context.header(files[0]) if files else None
-        label = context.header(files[-1]) if len(files) > 1 else None
+        header, label_header = _headers(context, row, load=position < _GIVE_UP)
         if header is None and causes:
             cause = next(iter(causes))
-        elif header is None:
-            cause = "An EXIF rotation is the usual cause.", _TURN, fixes.upright()
-        elif _is_on_its_side(header) and tuple(sizes[row]) == header.upright:
-            cause = "The dataset applies the images' EXIF rotation.", _DO_NOT_TURN, fixes.as_stored()
-        elif _is_on_its_side(header):
-            cause = "The image files have an EXIF rotation.", _TURN, fixes.upright()
-        elif label is not None and _is_on_its_side(label):
-            cause = (
-                "The label files have an EXIF rotation.",
-                "Turn each label as it is opened:",
-                fixes.upright("label"),
-            )
         else:
-            advice = (
-                "It may have been stripped after they were annotated, or height and width were written in the "
-                "wrong order. Look at each with its annotations to see which way it must turn."
-            )
-            cause = "The image files have no EXIF rotation.", advice, ""
+            cause = _cause_of_swap(header, label_header, tuple(sizes[row]))
         causes.setdefault(cause, []).append(row)
-    for (reason, advice, fix), own in causes.items():
+    for (reason, advice, fix), own_rows in causes.items():
         if fix and context.is_read_by_toolkit:
             advice, fix = _SAVE_UPRIGHT, ""
         context.report(
             "exif",
             "warning",
             field.path,
-            own,
-            f"{message} in {context.share(own)}. {reason}",
+            own_rows,
+            f"{message} in {context.share(own_rows)}. {reason}",
             advice=advice,
             fix=fix,
             seen=seen,
@@ -100,19 +93,53 @@ def report_swapped(
         )
 
 
+def _headers(context: CheckContext, row: int, *, load: bool) -> tuple[Header | None, Header | None]:
+    """The headers of a sample's image file and of its label file."""
+    files = context.files_on_disk(row, load=load)
+    image = context.header(files[0]) if files else None
+    label = context.header(files[-1]) if len(files) > 1 else None
+    return image, label
+
+
+def _cause_of_swap(image: Header | None, label: Header | None, loaded_size: Shape) -> _SwapCause:
+    if image is None:
+        return _SwapCause("An EXIF rotation is the usual cause.", _TURN, fixes.upright())
+    if _is_on_its_side(image) and loaded_size == image.upright:
+        return _SwapCause("The dataset applies the images' EXIF rotation.", _DO_NOT_TURN, fixes.as_stored())
+    if _is_on_its_side(image):
+        return _SwapCause("The image files have an EXIF rotation.", _TURN, fixes.upright())
+    if label is not None and _is_on_its_side(label):
+        advice = "Turn each label as it is opened:"
+        return _SwapCause("The label files have an EXIF rotation.", advice, fixes.upright("label"))
+    advice = (
+        "It may have been stripped after they were annotated, or height and width were written in the "
+        "wrong order. Look at each with its annotations to see which way it must turn."
+    )
+    return _SwapCause("The image files have no EXIF rotation.", advice, "")
+
+
 def check_rotation(context: CheckContext) -> None:
     for path, topic, rows, examples in context.log.marked("flaw"):
-        if topic == "swapped" and (field := context.all_fields.get(path)):
-            report_swapped(
-                context, field, rows, f"{field.name} was annotated with height and width swapped", examples
-            )
-    image = context.image
-    if image is None:
+        if topic == "swapped" and path in context.all_fields:
+            field = context.all_fields[path]
+            message = f"{field.name} was annotated with height and width swapped"
+            report_swapped(context, field, rows, message, examples)
+    if context.image is None:
         return
-    reported = {row for finding in context.findings if finding.kind == "exif" for row in finding.indices}
-    turned = {row: way for row, way in sorted(_orientations(context).items()) if row not in reported}
-    if not turned:
-        return
+    swapped: set[int] = set()
+    for finding in context.findings:
+        if finding.kind == "exif":
+            swapped.update(finding.indices)
+    orientations = _orientations(context)
+    turned = {row: orientations[row] for row in sorted(orientations.keys() - swapped)}
+    if turned:
+        _report_turned(context, context.image, turned, some_are_swapped=bool(swapped))
+
+
+def _report_turned(
+    context: CheckContext, image: ScannedField, turned: dict[int, int], *, some_are_swapped: bool
+) -> None:
+    """Rotated images whose sizes agree with their annotations. `turned` has their orientations by index."""
     loaded = _how_loaded(context, image, turned)
 
     def report(severity: Severity, rows: Sequence[int], problem: str, advice: str, fix: str) -> None:
@@ -129,21 +156,29 @@ def check_rotation(context: CheckContext) -> None:
                 leave_out=severity == "warning",
             )
 
-    drawn: dict[PixelOrientation | None, list[int]] = {"stored": [], "upright": [], "unknown": [], None: []}
-    annotated = _annotated(context)
+    drawn: dict[PixelOrientation, list[int]] = {"stored": [], "upright": [], "unknown": []}
+    not_annotated = []
+    is_annotated = _annotated(context)
     for row in turned:
-        drawn[_how_drawn(context, row) if annotated[row] else None].append(row)
-    if drawn["stored"] and not drawn["upright"] and not reported:
+        if is_annotated[row]:
+            drawn[_how_drawn(context, row)].append(row)
+        else:
+            not_annotated.append(row)
+    some_are_upright = bool(drawn["upright"]) or some_are_swapped
+    if drawn["stored"] and not some_are_upright:
         # One tool made all of them, and it ignores the tag.
-        drawn["stored"], drawn["unknown"] = sorted(drawn["stored"] + drawn["unknown"]), []
+        drawn["stored"] = sorted(drawn["stored"] + drawn["unknown"])
+        drawn["unknown"] = []
 
     if loaded == "upright":
         report("warning", drawn["stored"], "The dataset applies it.", _DO_NOT_TURN, fixes.as_stored())
         return
-    advice, fix = _DO_NOT_TURN, fixes.as_stored()
-    if drawn["upright"] or reported:
-        advice, fix = "These were annotated as stored, and others upright. Turn only the others.", ""
-    report("note", drawn["stored"], "Which way up it is depends on who opens it.", advice, fix)
+    depends_on_reader = "Which way up it is depends on who opens it."
+    if some_are_upright:
+        advice = "These were annotated as stored, and others upright. Turn only the others."
+        report("note", drawn["stored"], depends_on_reader, advice, "")
+    else:
+        report("note", drawn["stored"], depends_on_reader, _DO_NOT_TURN, fixes.as_stored())
     if loaded == "stored":
         problem = "It was annotated upright, and the dataset loads it as stored."
         report("warning", drawn["upright"], problem, _TURN, fixes.upright())
@@ -156,7 +191,7 @@ def check_rotation(context: CheckContext) -> None:
         problem = "The doctor could not tell whether the dataset applies it."
         report("note", sorted(drawn["upright"] + drawn["unknown"]), problem, _TURN, fixes.upright())
     if not drawn["stored"]:
-        report("note", drawn[None], "Which way up it is depends on who opens it.", _TURN, fixes.upright())
+        report("note", not_annotated, depends_on_reader, _TURN, fixes.upright())
 
 
 def _is_on_its_side(header: Header) -> bool:
@@ -171,9 +206,11 @@ def _orientations(context: CheckContext) -> dict[int, int]:
     if context.file_dataset:
         return found
     opened = 0
-    for row in range(0 if context.stream else context.count):
+    listed = 0 if context.stream else context.count
+    for row in range(listed):
         files = context.files_on_disk(row, load=False)
-        if header := context.header(files[0]) if files else None:
+        header = context.header(files[0]) if files else None
+        if header:
             opened += 1
             if header.orientation != 1:
                 found[row] = header.orientation
@@ -196,9 +233,8 @@ def _annotated(context: CheckContext) -> Array:
 
 
 def _how_drawn(context: CheckContext, row: int) -> PixelOrientation:
-    files = context.files_on_disk(row, load=False)
-    header = context.header(files[0]) if files else None
-    label = context.header(files[-1]) if len(files) > 1 else None
+    """Which way a sample was annotated, by the size of its label file or of its COCO record."""
+    header, label = _headers(context, row, load=False)
     if header is None:
         return "unknown"
     if label is not None and label.orientation == header.orientation:
@@ -224,9 +260,9 @@ def _how_loaded(context: CheckContext, image: ScannedField, turned: dict[int, in
     votes: set[PixelOrientation] = set()
     rows = [row for row in turned if image.has_shape[row]]
     # A mirror image cannot be told from a random flip, so the others go first.
-    rows.sort(key=lambda row: turned[row] == 2)
+    rows.sort(key=lambda row: turned[row] == _MIRRORED)
     for row in rows[:_COMPARED]:
-        if turned[row] == 2 and votes - {"unknown"}:
+        if turned[row] == _MIRRORED and votes - {"unknown"}:
             break
         files = context.files_on_disk(row)
         own: set[PixelOrientation] = set()
@@ -234,7 +270,7 @@ def _how_loaded(context: CheckContext, image: ScannedField, turned: dict[int, in
             with suppress(Exception), refuse_huge_images(), np.errstate(all="ignore"):
                 own.add(_compare(context.value(row, image.path), files[0], turned[row]))
         # Under a random crop, one mirrored read may match by chance.
-        if turned[row] != 2 or len(own) == 1:
+        if turned[row] != _MIRRORED or len(own) == 1:
             votes |= own
     votes.discard("unknown")
     context.note_partial_check(rows, _COMPARED, "Whether the dataset applies an EXIF rotation")
@@ -246,23 +282,25 @@ def _how_loaded(context: CheckContext, image: ScannedField, turned: dict[int, in
 
 
 def _compare(value: object, file: str, orientation: int) -> PixelOrientation:
-    pillow, operations = import_optional("PIL.Image"), import_optional("PIL.ImageOps")
+    """Which way a loaded image lies, by its likeness to its file as stored and upright. It may be flipped too."""
+    pillow = import_optional("PIL.Image")
+    operations = import_optional("PIL.ImageOps")
     with pillow.open(file) as stored:
         stored.draft(None, (8 * _SIDE, 8 * _SIDE))  # A JPEG then decodes at a fraction of its size.
         ways = {
-            "stored": small_rgb(stored, False),
-            "upright": small_rgb(operations.exif_transpose(stored), False),
+            "stored": small_rgb(stored),
+            "upright": small_rgb(operations.exif_transpose(stored)),
         }
 
-    def sketch(pixels: Array) -> Array:
+    def shrink(pixels: Array) -> Array:
         grey = pillow.fromarray(pixels.mean(axis=2, dtype=np.float32))
         return np.asarray(grey.resize((_SIDE, _SIDE), pillow.Resampling.BOX))
 
-    seen = sketch(small_rgb(value, False)).ravel()
+    seen = shrink(small_rgb(value)).ravel()
     scores = {}
     for way, pixels in ways.items():
-        small = sketch(pixels)
-        views = [small] if orientation == 2 else [small, small[:, ::-1]]
+        small = shrink(pixels)
+        views = [small] if orientation == _MIRRORED else [small, small[:, ::-1]]
         scores[way] = max(np.corrcoef(seen, view.ravel())[0, 1] for view in views)
     if scores["stored"] >= max(_ALIKE, scores["upright"] + _MARGIN):
         return "stored"

@@ -31,7 +31,11 @@ _CHECKS = (
     check_boxes,
     check_sizes,
 )
-"""In order: each may flag samples as faulty, which later ones then leave aside."""
+"""In the order in which they run.
+
+A check may flag samples as faulty or keep a field, and later checks then ignore those. So the checks of structure
+and type come first, and `check_sizes`, which explains whatever still varies, comes last.
+"""
 
 
 def run_checks(context: CheckContext) -> None:

@@ -22,7 +22,7 @@ def check_values(context: CheckContext) -> None:
             context.report(
                 "nan", "warning", path, rows, message, advice=advice, seen=examples, leave_out=True
             )
-    for path, _, rows, examples in context.log.marked("astray"):
+    for path, _, rows, examples in context.log.marked("bad-edges"):
         # If most do so, the nodes are not in the sample.
         if path in fields and 2 * len(rows) <= context.count:
             message = f"{fields[path].name} points to nodes that its sample lacks in {context.share(rows)}."
@@ -32,25 +32,24 @@ def check_values(context: CheckContext) -> None:
             )
     for path, _, rows, examples in context.log.marked("fill"):
         if path in fields and path not in context.kept:
-            _real_fill(context, fields[path], rows, examples)
+            _check_fill(context, fields[path], rows, examples)
 
 
-def _real_fill(context: CheckContext, field: ScannedField, rows: Array, examples: dict[int, str]) -> None:
+def _check_fill(context: CheckContext, field: ScannedField, rows: Array, examples: dict[int, str]) -> None:
+    """Report labels that hold the user's fill as a real class, unless the loss ignores it or a mask hides it."""
     layout = context.user_layout(field.path)
-    fill: Any = context.collator.fill if getattr(layout, "fill", None) is None else layout.fill
+    fill: Any = getattr(layout, "fill", None)
+    if fill is None:
+        fill = context.collator.fill
     is_label = field.role == "mask" or (named(field.path) == "label" and "mask" not in str(field.path[-1]))
-    padded = any(low < high for low, high in field.extent(~context.faulty))
-    if (
-        is_label
-        and padded
-        and fill != context.ignore_index
-        and fill >= 0
-        and not getattr(layout, "mask", None)
-    ):
-        context.layout_changes.setdefault(field.path, {})["fill"] = None
-        message = (
-            f"The fill of {field.name}, {fill}, is also a real class in {context.share(rows)}, so padding would "
-            "be learnt as that class."
-        )
-        advice = "Fill it with the value that your loss ignores."
-        context.report("fill", "warning", field.path, rows, message, advice=advice, seen=examples)
+    if not is_label or not context.ragged_axes(field):
+        return
+    if fill == context.ignore_index or fill < 0 or getattr(layout, "mask", None):
+        return
+    context.layout_changes.setdefault(field.path, {})["fill"] = None
+    message = (
+        f"The fill of {field.name}, {fill}, is also a real class in {context.share(rows)}, so padding would "
+        "be learnt as that class."
+    )
+    advice = "Fill it with the value that your loss ignores."
+    context.report("fill", "warning", field.path, rows, message, advice=advice, seen=examples)

@@ -1,4 +1,10 @@
-"""_fixes."""
+"""The source code that a report offers for pasting. Checks import this package as `fixes`.
+
+_snippets     `mend` functions for one field's values, and loops that rewrite label files
+_even_sizes   the crop or resize that gives a random pipeline one size
+_layouts      chooses a layout and a fill for each field
+_loader_call  writes the loader call with those layouts
+"""
 
 from anybatch._doctor._fixes._even_sizes import even_sizes
 from anybatch._doctor._fixes._layouts import ChosenLayouts, choose_layouts

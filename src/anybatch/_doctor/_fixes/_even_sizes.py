@@ -26,7 +26,7 @@ class _NewTransform(NamedTuple):
 def even_sizes(context: CheckContext, call: TransformCall, shape: tuple[int, ...]) -> tuple[str, str]:
     """Advice, and lines that add a step after `call` to give the height and width of `shape`. Both may be empty."""
     step = call.step
-    if step.home is None or step.position is None:
+    if step.list_source is None or step.position is None:
         return "", ""
     masks = [field for field in context.arrays if field.role == "mask"]
     has_objects = any(map(_places_objects, context.fields))
@@ -55,8 +55,14 @@ def even_sizes(context: CheckContext, call: TransformCall, shape: tuple[int, ...
         f"If that is meant, the loader call pads. If not, {new.verb} to one size after it. This size was seen "
         "in one sample, so put in the one that your model takes:"
     )
-    lines = [new.imports, "", f"steps = list({step.home})", f"steps.insert({step.position + 1}, {new.code})"]
-    return advice, "\n".join([*lines, f"{step.home} = steps"])
+    lines = [
+        new.imports,
+        "",
+        f"steps = list({step.list_source})",
+        f"steps.insert({step.position + 1}, {new.code})",
+        f"{step.list_source} = steps",
+    ]
+    return advice, "\n".join(lines)
 
 
 def _places_objects(field: ScannedField) -> bool:
@@ -124,8 +130,6 @@ def _monai(volume: tuple[int, ...], keys: list[str], masks: list[ScannedField]) 
         return _NewTransform(f"from monai.transforms import {name}", f"{name}({arguments})", "crop")
     if not keys:
         return None
-    modes = []
-    for key in keys:
-        modes.append("area" if named((key,)) == "image" else "nearest-exact")
+    modes = ["area" if named((key,)) == "image" else "nearest-exact" for key in keys]
     code = f"Resized({source(keys)}, {volume}, mode={source(modes)})"
     return _NewTransform("from monai.transforms import Resized", code, "resize")

@@ -1,4 +1,19 @@
-"""The loader call that suits a dataset, as source code to paste, and a trial of its layouts."""
+"""Writes the loader call that suits a dataset, as source code that runs as it stands.
+
+The code expects a variable `dataset`, and defines `loader`. For PyTorch, with one faulty sample, it is:
+
+    import anybatch as ab
+    from anybatch.torch import DataLoader
+    from torch.utils.data import Subset
+
+    # Leave out the faulty sample until it is mended.
+    faulty = {7}
+    dataset = Subset(dataset, [index for index in range(len(dataset)) if index not in faulty])
+    layouts = {
+        "label": ab.Pad(fill=255),
+    }
+    loader = DataLoader(dataset, batch_size=16, shuffle=True, bucket=True, layouts=layouts)
+"""
 
 from __future__ import annotations
 
@@ -14,151 +29,219 @@ from anybatch._core import Path, format_path
 from anybatch._doctor._context import CheckContext
 from anybatch._doctor._fixes._layouts import ChosenLayouts
 from anybatch._doctor._results import Finding, printable
+from anybatch._doctor._sources import FileDataset
 
-_LISTED = 20
-_BY_PACKAGE = {"torch": "torch", "paddle": "paddle", "tensorflow": "tensorflow", "grain": "jax"}
-_SUBSETS = {"torch": "torch.utils.data", "paddle": "paddle.io"}
+_MOST_LISTED = 20
+_FRAMEWORK_OF_PACKAGE = {"torch": "torch", "paddle": "paddle", "tensorflow": "tensorflow", "grain": "jax"}
+_DATA_MODULES = {"torch": "torch.utils.data", "paddle": "paddle.io"}
+"""The frameworks for which we have a `DataLoader`, with the module of their `Subset`."""
 
 
 def choose_framework(context: CheckContext, wanted: str | None = None) -> str:
     """The one wanted if its loader takes this dataset, or else the dataset's own, its arrays', or one at hand."""
-    if context.file_dataset and (for_format := wanted or context.file_dataset.framework):
-        return for_format
-    packages = (str(base.__module__).partition(".")[0] for base in type(context.dataset).__mro__)
-    own = next((_BY_PACKAGE[package] for package in packages if package in _BY_PACKAGE), None)
-    if context.stream and context.faulty.any() and own != "tensorflow":
-        return "numpy"  # Leaving samples out makes it a plain generator.
-    if wanted == "numpy" or (
-        wanted and not context.stream and (wanted != "tensorflow" or not context.faulty.any())
-    ):
+    if context.file_dataset:
+        framework = wanted or context.file_dataset.framework
+        if framework:
+            return framework
+    own = _framework_of_class(type(context.dataset))
+    has_faulty = context.faulty.any()
+    if wanted == "numpy" or (context.stream and has_faulty and own != "tensorflow"):
+        return "numpy"  # Leaving samples out of a stream makes it a plain generator.
+    if wanted and not context.stream and not (wanted == "tensorflow" and has_faulty):
         return wanted
-    if own or context.stream:
-        return own or "numpy"
+    if own:
+        return own
     used = {field.usual.framework for field in context.arrays}
-    if used & {"tensorflow", "jax"}:
+    if context.stream or used & {"tensorflow", "jax"}:
         return "numpy"
-    present = [name for name in _SUBSETS if name in used] + [
-        name for name in _SUBSETS if sys.modules.get(name)
-    ]
-    return next(iter(present), "torch" if find_spec("torch") else "numpy")
+    for name in _DATA_MODULES:
+        if name in used:
+            return name
+    for name in _DATA_MODULES:
+        if sys.modules.get(name):
+            return name
+    return "torch" if find_spec("torch") else "numpy"
+
+
+def _framework_of_class(dataset_class: type) -> str | None:
+    for base in dataset_class.__mro__:
+        package = str(base.__module__).partition(".")[0]
+        if package in _FRAMEWORK_OF_PACKAGE:
+            return _FRAMEWORK_OF_PACKAGE[package]
+    return None
 
 
 def loader_call(
-    context: CheckContext,
-    layouts: ChosenLayouts,
-    *,
-    framework: str,
-    batch_size: int,
-    bucket_by: Path | None,
+    context: CheckContext, layouts: ChosenLayouts, *, framework: str, batch_size: int, bucket_by: Path | None
 ) -> str:
-    entries = []
+    """`bucket_by` is the field to group samples by, or None if grouping would save little."""
+    imports = []
+    if context.file_dataset:
+        lines = _describe_samples(context, context.file_dataset)
+    else:
+        lines = _leave_out(context, framework)
+
+    collate_options = []
+    if framework == "torch" and layouts.for_pyg:
+        imports.append("from torch_geometric.data import Batch")
+        collate_options.append("collate_fn=Batch.from_data_list")
+        bucket_by = None
+    else:
+        if layouts.by_path:
+            lines += _layout_lines(layouts)
+            collate_options.append("layouts=layouts")
+        if context.collator.fill is not None:
+            collate_options.append(f"fill={source(context.collator.fill)}")
+
+    if framework == "numpy":
+        arguments = ", ".join(collate_options).removeprefix("layouts=")
+        lines.append(f"collate = ab.Collate({arguments})")
+        lines += _numpy_loader(context, batch_size, bucket_by, is_filtered="__getitem__" in "".join(lines))
+    else:
+        function = f"ab.{framework}.batch"
+        options = ["dataset", f"batch_size={batch_size}"]
+        if framework in _DATA_MODULES:
+            function = "DataLoader"
+            imports.append(f"from anybatch.{framework} import DataLoader")
+            if any("Subset(" in line for line in lines):
+                imports.append(f"from {_DATA_MODULES[framework]} import Subset")
+            if not context.stream:
+                options.append("shuffle=True")
+        if bucket_by and framework == "tensorflow":
+            options.append(f"bucket_by={source(format_path(bucket_by))}")
+        elif bucket_by is not None:
+            options.append("bucket=True")
+        lines.append(f"loader = {function}({', '.join(options + collate_options)})")
+
+    if any("ab." in line for line in lines):
+        imports.insert(0, "import anybatch as ab")
+    if framework == "numpy" and bucket_by is not None:
+        imports.insert(0, "import numpy as np")
+    return "\n".join([*imports, "", *lines])
+
+
+def _describe_samples(context: CheckContext, dataset: FileDataset) -> list[str]:
+    """Comments for a user who gave a path, and so has yet to write the dataset."""
+    keys = ", ".join(f"{source(field.path[0])}: ..." for field in context.fields if len(field.path) == 1)
+    condition = ", once the files are mended" if context.faulty.any() else ""
+    lines = [f"# For a dataset that returns {{{keys}}}{condition}."]
+    if dataset.caution:
+        lines.append(f"# {dataset.caution}")
+    return lines
+
+
+def _layout_lines(layouts: ChosenLayouts) -> list[str]:
+    lines = ["layouts = {"]
     for path, layout in layouts.by_path.items():
         if path in layouts.remarks:
-            entries.append(f"# {printable(layouts.remarks[path])}")
-        entries.append(f"{source(format_path(path))}: ab.{layout!r},")
-    table = "{\n" + "".join(f"    {entry}\n" for entry in entries) + "}"
-    fill = [f"fill={source(context.collator.fill)}"] * (context.collator.fill is not None)
-    options = ["layouts=layouts"] * bool(entries) + fill
-    imports, lines = ["import anybatch as ab"], _leave_out(context, framework)
-    if framework == "torch" and layouts.for_pyg:
-        imports += ["from torch_geometric.data import Batch"]
-        entries, options, bucket_by = [], ["collate_fn=Batch.from_data_list"], None
-    if context.file_dataset:
-        keys = ", ".join(f"{source(field.path[0])}: ..." for field in context.fields if len(field.path) == 1)
-        lines = [f"# For a dataset that returns {{{keys}}}{', once the files are mended' * bool(lines)}."]
-        if context.file_dataset.caution:
-            lines.append(f"# {context.file_dataset.caution}")
-    lines += [f"layouts = {table}"] * bool(entries)
-    size = f"batch_size={batch_size}"
-    if framework in _SUBSETS:
-        imports += [f"from anybatch.{framework} import DataLoader"]
-        if any("Subset(" in line for line in lines):
-            imports += [f"from {_SUBSETS[framework]} import Subset"]
-        order = ["shuffle=True"] * (not context.stream) + ["bucket=True"] * (bucket_by is not None)
-        lines += [f"loader = DataLoader({', '.join(['dataset', size, *order, *options])})"]
-    elif framework in ("tensorflow", "jax"):
-        order = ["bucket=True"] * (bucket_by is not None)
-        if bucket_by and framework == "tensorflow":
-            order = [f"bucket_by={source(format_path(bucket_by))}"]
-        lines += [f"loader = ab.{framework}.batch({', '.join(['dataset', size, *order, *options])})"]
-    else:
-        lines += [f"collate = ab.Collate({', '.join(['layouts'] * bool(entries) + fill)})"]
-        key = "1" if bucket_by is None else f"np.shape({_accessor(context, bucket_by)})"
-        imports = ["import numpy as np"] * (bucket_by is not None) + imports
-        samples = "dataset" if context.stream or any("__getitem__" in line for line in lines) else "samples"
-        lines += ["samples = map(dataset.__getitem__, range(len(dataset)))"] * (samples == "samples")
-        lines += [f"loader = map(collate, ab.bucket({samples}, key=lambda sample: {key}, {size}))"]
-    used = [
-        line for line in imports if line != "import anybatch as ab" or any("ab." in code for code in lines)
-    ]
-    return "\n".join([*used, "", *lines])
+            lines.append(f"    # {printable(layouts.remarks[path])}")
+        lines.append(f"    {source(format_path(path))}: ab.{layout!r},")
+    lines.append("}")
+    return lines
 
 
-def _accessor(context: CheckContext, path: Path) -> str:
-    parents = (context.all_fields[path[:depth]].usual.kind for depth in range(len(path)))
-    return "sample" + "".join(
-        f".{key}" if parent == "record" else f"[{source(key)}]" for parent, key in zip(parents, path)
-    )
+def _numpy_loader(
+    context: CheckContext, batch_size: int, bucket_by: Path | None, *, is_filtered: bool
+) -> list[str]:
+    """`is_filtered` says that earlier lines have made `dataset` an iterator."""
+    lines = []
+    samples = "dataset"
+    if not context.stream and not is_filtered:
+        samples = "samples"
+        lines.append("samples = map(dataset.__getitem__, range(len(dataset)))")
+    key = "1" if bucket_by is None else f"np.shape({_field_expression(context, bucket_by)})"
+    batches = f"ab.bucket({samples}, key=lambda sample: {key}, batch_size={batch_size})"
+    lines.append(f"loader = map(collate, {batches})")
+    return lines
+
+
+def _field_expression(context: CheckContext, path: Path) -> str:
+    """Source for one field of `sample`, such as `sample["target"].boxes`."""
+    expression = "sample"
+    for depth, key in enumerate(path):
+        if context.all_fields[path[:depth]].usual.kind == "record":
+            expression += f".{key}"
+        else:
+            expression += f"[{source(key)}]"
+    return expression
 
 
 def _leave_out(context: CheckContext, framework: str) -> list[str]:
-    if not (count := int(context.faulty.sum())):
+    """Lines that take the faulty samples out of `dataset`."""
+    count = int(context.faulty.sum())
+    if not count:
         return []
     if context.scan.stopped == "failing" or count == context.count:
         return ["# The errors above have to be mended first."]
-    listed = (
-        source(np.flatnonzero(context.faulty).tolist())
-        if count <= _LISTED
-        else f"{context.doctor_call}.faulty"
-    )
-    which = "faulty sample until it is" if count == 1 else f"{count:,} faulty samples until they are"
-    lines = [f"# Leave out the {which} mended."]
+    if count == 1:
+        lines = ["# Leave out the faulty sample until it is mended."]
+    else:
+        lines = [f"# Leave out the {count:,} faulty samples until they are mended."]
     if context.stream:
-        lines += ["# They are found by position, so examine and filter the stream before any shuffle."]
+        lines.append("# They are found by position, so examine and filter the stream before any shuffle.")
+
+    if count <= _MOST_LISTED:
+        as_list = source(np.flatnonzero(context.faulty).tolist())
+        as_set = f"{{{as_list[1:-1]}}}"
+    else:
+        as_list = f"{context.doctor_call}.faulty"
+        as_set = f"set({as_list})"
     if framework == "tensorflow":
         kept = "dataset.enumerate().filter(lambda at, _: tf.reduce_all(at != faulty)).map(lambda _, sample: sample)"
         return [
             *lines,
             "import tensorflow as tf",
-            f'faulty = tf.constant({listed}, "int64")',
+            f'faulty = tf.constant({as_list}, "int64")',
             f"dataset = {kept}",
         ]
-    lines += [f"faulty = set({listed})" if count > _LISTED else f"faulty = {{{listed[1:-1]}}}"]
+
+    lines.append(f"faulty = {as_set}")
     valid = "[index for index in range(len(dataset)) if index not in faulty]"
     if context.stream:
-        return [*lines, "dataset = (sample for index, sample in enumerate(dataset) if index not in faulty)"]
-    if framework in _SUBSETS:
-        return [*lines, f"dataset = Subset(dataset, {valid})"]
-    if framework == "jax":
-        return [
-            *lines,
-            "import grain",
-            f"dataset = grain.MapDataset.source({valid}).map(dataset.__getitem__)",
-        ]
-    return [*lines, f"dataset = map(dataset.__getitem__, {valid})"]
+        lines.append("dataset = (sample for index, sample in enumerate(dataset) if index not in faulty)")
+    elif framework in _DATA_MODULES:
+        lines.append(f"dataset = Subset(dataset, {valid})")
+    elif framework == "jax":
+        lines.append("import grain")
+        lines.append(f"dataset = grain.MapDataset.source({valid}).map(dataset.__getitem__)")
+    else:
+        lines.append(f"dataset = map(dataset.__getitem__, {valid})")
+    return lines
 
 
 def with_fixes(context: CheckContext, loader: str) -> Sequence[Finding]:
-    """The findings, with the loader call as the fix of each that has none of its own."""
+    """The findings, each with a fix. One that has none of its own gets the loader call, or a filter of files."""
     findings = []
     for finding in context.findings:
-        fix = finding.fix or loader
-        leaves_out = bool(finding.indices) and bool(context.faulty[list(finding.indices)].all())
-        words = (
-            context.file_dataset.leave_out(finding.indices) if context.file_dataset and leaves_out else None
-        )
-        if words is not None and not finding.fix:
-            finding = replace(finding, advice=f"{finding.advice} {words}".rstrip())
-        elif context.file_dataset and leaves_out and not finding.fix:
-            fix = f"faulty = {{{', '.join(map(source, finding.files[:_LISTED]))}}}"
-            if len(finding.files) > _LISTED:
-                fix = f"import anybatch as ab\n\nfindings = {context.doctor_call}.findings\n"
-                fix += f"faulty = {{file for f in findings if f.kind == {source(finding.kind)} for file in f.files}}"
-            fix += "\nfiles = [file for file in files if str(file) not in faulty]"
-            finding = replace(finding, advice=f"{finding.advice} Until then, leave their samples out:")
-        elif leaves_out and not finding.fix and not context.faulty.all():
-            finding = replace(
-                finding, advice=f"{finding.advice} Until then, the loader call leaves them out."
-            )
-        findings.append(replace(finding, fix=fix))
+        if not finding.fix:
+            further_advice, fix = _default_fix(context, finding, loader)
+            advice = f"{finding.advice} {further_advice}".rstrip()
+            finding = replace(finding, advice=advice, fix=fix)
+        findings.append(finding)
     return findings
+
+
+def _default_fix(context: CheckContext, finding: Finding, loader: str) -> tuple[str, str]:
+    """Further advice, which may be empty, and the fix."""
+    is_left_out = finding.indices and context.faulty[list(finding.indices)].all()
+    if not is_left_out:
+        return "", loader
+    if not context.file_dataset:
+        if context.faulty.all():
+            return "", loader
+        return "Until then, the loader call leaves them out.", loader
+    words = context.file_dataset.leave_out(finding.indices)
+    if words is not None:
+        return words, loader
+
+    if len(finding.files) <= _MOST_LISTED:
+        lines = [f"faulty = {{{', '.join(map(source, finding.files))}}}"]
+    else:
+        lines = [
+            "import anybatch as ab",
+            "",
+            f"findings = {context.doctor_call}.findings",
+            f"faulty = {{file for f in findings if f.kind == {source(finding.kind)} for file in f.files}}",
+        ]
+    lines.append("files = [file for file in files if str(file) not in faulty]")
+    return "Until then, leave their samples out:", "\n".join(lines)

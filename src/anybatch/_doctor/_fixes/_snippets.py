@@ -1,8 +1,13 @@
-"""Source code that mends one field's odd values. Each defines `mend`, unless it says otherwise.
+"""Generates source code that corrects one field's odd values.
 
-Users paste these and apply them to every sample, so each must leave a sound value as it is, and keep its
-dtype and its library. Where no code is right for all the values that can reach it, the result is empty,
-and the finding explains in words.
+Each function returns code that defines `mend`, unless it says otherwise:
+
+    >>> print(to_mono(axis=0, keep_axis=False))
+    def mend(sound):
+        return sound if sound.ndim == 1 else sound.mean(0)
+
+Users apply `mend` to every sample, so it must leave a good value as it is, and keep its dtype and its library.
+Where no code is right for all the values that can reach it, the result is empty, and the finding explains in words.
 """
 
 from __future__ import annotations
@@ -29,7 +34,10 @@ def _function(arguments: str, *body: str, imports: str = "") -> str:
 
 
 def _subscript(axis: int, rank: int, index: str) -> str:
-    return f"[..., {index}]" if axis == rank - 1 > 0 else f"[{':, ' * axis}{index}]"
+    """Source that indexes one axis: `[0]`, `[:, 0]` or `[..., 0]`."""
+    if axis > 0 and axis == rank - 1:
+        return f"[..., {index}]"
+    return f"[{':, ' * axis}{index}]"
 
 
 def can_index(form: ValueForm) -> bool:
@@ -225,7 +233,7 @@ def scale_boxes(form: ValueForm, *, typed: bool) -> str:
 
 
 def local_name(root: str) -> str:
-    """Defines `mend(file_name)`, by the rule of `_locate`."""
+    """Defines `mend(file_name)`, by the rule of `_sources/_locate.py`."""
     return dedent(f"""\
         import os, re, unicodedata, urllib.parse
 

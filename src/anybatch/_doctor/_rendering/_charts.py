@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -17,8 +16,11 @@ from anybatch._core import Array
 
 _CELLS = 36
 _SHADES = 5
-_SHOWN = 0.98
-_FAR = 1.5
+_SHOWN, _FAR = 0.98, 1.5
+"""An axis ends at this quantile of the lengths, if the longest is this many times longer."""
+_LEFT, _RIGHT, _TOP = 54, 428, 12
+_MAP_BOTTOM, _HISTOGRAM_BOTTOM = 326, 136
+"""The edges of the plotting areas, inside the view boxes of `page/report.html`."""
 _MOST_RINGS = 8
 _COMMONEST = 6
 
@@ -46,7 +48,7 @@ class ChartBins:
     def most(self) -> int:
         return self.least + self.step * self.count
 
-    def of(self, lengths: Array) -> Array:
+    def bin_of(self, lengths: Array) -> Array:
         return np.asarray((lengths - self.least) // self.step)
 
     def middle(self, length: int) -> float:
@@ -89,11 +91,12 @@ def _round_step(least: float) -> int:
     return int(next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least))
 
 
-def size_map(sizes: Array, odd: Array, buckets: Sequence[Sequence[int]]) -> dict[str, Any]:
+def size_map(sizes: Array, odd: Array, buckets: Sequence[Sequence[int]]) -> dict[str, object]:
     """Sizes `[n, 2]` as shaded cells, so the page is small for any `n`. `odd` sizes get a ring."""
     rows, columns = ChartBins.around(sizes[:, 0]), ChartBins.around(sizes[:, 1])
-    y, x = AxisScale(rows.least, rows.most, 326, 12), AxisScale(columns.least, columns.most, 54, 428)
-    row_of, column_of = rows.of(sizes[:, 0]), columns.of(sizes[:, 1])
+    x = AxisScale(columns.least, columns.most, _LEFT, _RIGHT)
+    y = AxisScale(rows.least, rows.most, _MAP_BOTTOM, _TOP)
+    row_of, column_of = rows.bin_of(sizes[:, 0]), columns.bin_of(sizes[:, 1])
     inside = (row_of < rows.count) & (column_of < columns.count)
     places, counts = np.unique(row_of[inside] * columns.count + column_of[inside], return_counts=True)
     floors = _shade_floors(int(counts.max(initial=1)))
@@ -148,7 +151,7 @@ def _legend(floors: list[int], most: int) -> list[tuple[int, str]]:
     return legend
 
 
-def commonest(sizes: Array) -> tuple[int, list[tuple[list[int], int]]]:
+def commonest_sizes(sizes: Array) -> tuple[int, list[tuple[list[int], int]]]:
     """The number of different sizes, and the commonest ones with their counts."""
     different, counts = np.unique(sizes, axis=0, return_counts=True)
     order = np.argsort(-counts, kind="stable")[:_COMMONEST]
@@ -156,11 +159,12 @@ def commonest(sizes: Array) -> tuple[int, list[tuple[list[int], int]]]:
     return len(different), list(zip(different[order].tolist(), counts[order].tolist()))
 
 
-def histogram(lengths: Array, edges: Sequence[int]) -> dict[str, Any]:
+def histogram(lengths: Array, edges: Sequence[int]) -> dict[str, object]:
     bins = ChartBins.around(lengths)
-    places = bins.of(lengths)
+    places = bins.bin_of(lengths)
     counts = np.bincount(places[places < bins.count])
-    x, y = AxisScale(bins.least, bins.most, 54, 428), AxisScale(0, 1.05 * counts.max(), 136, 12)
+    x = AxisScale(bins.least, bins.most, _LEFT, _RIGHT)
+    y = AxisScale(0, 1.05 * counts.max(), _HISTOGRAM_BOTTOM, _TOP)
     width = round(max((x.end - x.start) / bins.count - 1, 1), 1)
     bars = []
     for position in np.flatnonzero(counts).tolist():

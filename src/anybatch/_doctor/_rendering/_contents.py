@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anybatch._doctor._rendering._previews import Previews
-from anybatch._doctor._results import SEVERITIES, Cost, FieldSummary, Finding, Skipped
+from anybatch._doctor._results import SEVERITIES, Cost, FieldSummary, Finding, Skipped, pluralize
 from anybatch._doctor._scanning import STREAM_SAMPLES, STREAM_SECONDS
 
-STOP_REASONS = {
+_STOP_REASONS = {
     "limit": "as far as the limit",
     "interrupted": "until interrupted",
     "failing": "until the stream failed",
@@ -22,7 +22,7 @@ STOP_REASONS = {
 
 @dataclass(frozen=True, repr=False)
 class ReportContents:
-    """The data of a `Report`."""
+    """The data of a `Report`, which documents these attributes and adds the methods that render them."""
 
     name: str
     findings: tuple[Finding, ...]
@@ -45,21 +45,16 @@ class ReportContents:
         return all(finding.severity == "note" for finding in self.findings)
 
     def _coverage(self) -> str:
-        samples = f"{self.read:,} sample{'s' * (self.read != 1)}"
+        samples = pluralize(self.read, "sample")
         if self.stopped is None:
             return f"Read {'all' if self.read > 1 else 'its'} {samples}."
-        part = (
-            f"the first {samples}"
-            if self.total is None
-            else f"the first {self.read:,} of {self.total:,} samples"
-        )
-        return f"Read {part}, {STOP_REASONS[self.stopped]}."
+        if self.total is not None:
+            samples = f"{self.read:,} of {self.total:,} samples"
+        return f"Read the first {samples}, {_STOP_REASONS[self.stopped]}."
 
     def _verdict(self) -> str:
         counts = Counter(finding.severity for finding in self.findings)
-        faults = [
-            f"{counts[name]} {name}{'s' * (counts[name] > 1)}" for name in SEVERITIES[:2] if counts[name]
-        ]
-        if faults:
-            return " and ".join(faults)
+        problems = [pluralize(counts[severity], severity) for severity in SEVERITIES[:2] if counts[severity]]
+        if problems:
+            return " and ".join(problems)
         return "No faults in what was checked" if self.skipped else "No faults"

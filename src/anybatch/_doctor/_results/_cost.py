@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,16 +13,22 @@ from anybatch._core import Array
 from anybatch._loader import BatchSampler
 from anybatch._plan import distinct, measure_plan, read_table, round_up
 
+SizeTables: TypeAlias = Mapping[Any, Array]
+"""Each field's sizes as `[samples, axes]`, by the field's name or path."""
+
 
 @dataclass(frozen=True)
 class Cost:
-    """One epoch of one way of batching.
+    """What one epoch costs with one way of batching.
 
     Attributes:
-        padding: The share of batch elements that are not data.
-        distinct_shapes: Different batch shapes, the batch axis included.
-        largest_count, largest_shape: The samples in the largest batch, and each field's padded axes there.
-        largest_elements: Their product, summed over the fields.
+        name: The way of batching, such as "16 at random".
+        steps: The number of batches.
+        padding: The share of batch elements that are not data, from 0 to 1.
+        distinct_shapes: The number of different batch shapes, the batch axis included.
+        largest_count: The number of samples in the largest batch.
+        largest_shape: For each field, the padded shape of a sample in that batch.
+        largest_elements: The elements of that batch, summed over the fields.
     """
 
     name: str
@@ -33,34 +39,49 @@ class Cost:
     largest_shape: tuple[tuple[int, ...], ...]
     largest_elements: int
 
-    @property
-    def _largest(self) -> str:
-        shapes = " + ".join(" x ".join(map(str, shape)) for shape in self.largest_shape)
-        return f"{self.largest_count:,} of {shapes}"
-
 
 def random_order(count: int) -> Array:
     return np.random.default_rng(0).permutation(count)
 
 
-def random_cost(name: str, sizes: Mapping[Any, Array], batch_size: int, multiple_of: int = 1) -> Cost:
+def random_cost(name: str, sizes: SizeTables, batch_size: int, multiple_of: int = 1) -> Cost:
+    """The cost of shuffled batches, as a framework's own sampler makes them."""
     schema, columns = read_table(sizes)
     count = columns.shape[1]
     starts = np.arange(0, count, batch_size)
-    counts = np.diff(starts, append=count)
-    tops = np.maximum.reduceat(columns[:, random_order(count)], starts, axis=1)
-    tops = round_up(tops, np.full(len(tops), multiple_of))
-    costs = counts * schema.elements(tops)
-    worst, padding = int(costs.argmax()), 1 - schema.elements(columns).sum() / max(costs.sum(), 1)
-    shapes = distinct(np.vstack((counts, tops)))[0].shape[1]
-    largest = [tops[field.axes, worst].tolist() for field in schema.fields]
-    return _cost(
-        name, len(starts), float(padding) if costs.any() else 0.0, shapes, int(counts[worst]), largest
+    batch_sizes = np.diff(starts, append=count)
+    padded = np.maximum.reduceat(columns[:, random_order(count)], starts, axis=1)
+    padded = round_up(padded, np.full(len(padded), multiple_of))
+    elements = batch_sizes * schema.elements(padded)
+
+    padding = 0.0
+    if elements.any():
+        padding = float(1 - schema.elements(columns).sum() / elements.sum())
+    shapes = distinct(np.vstack((batch_sizes, padded)))[0].shape[1]
+    worst = int(elements.argmax())
+    largest = [padded[field.axes, worst].tolist() for field in schema.fields]
+    return _cost(name, len(starts), padding, shapes, int(batch_sizes[worst]), largest)
+
+
+def planned_cost(
+    name: str,
+    sizes: SizeTables,
+    *,
+    batch_size: int | None = None,
+    budget: int | None = None,
+    max_shapes: int | None = None,
+    multiple_of: int = 1,
+) -> Cost:
+    """The cost of the batches that `BatchSampler` plans with these options."""
+    sampler = BatchSampler(
+        sizes,
+        batch_size=batch_size,
+        budget=budget,
+        max_shapes=max_shapes,
+        multiple_of=multiple_of,
+        rank=0,
+        world_size=1,
     )
-
-
-def planned_cost(name: str, sizes: Mapping[Any, Array], **options: Any) -> Cost:
-    sampler = BatchSampler(sizes, rank=0, world_size=1, **options)
     # `sampler.stats()` would plan a second epoch, for a figure that is not shown.
     planner, plan = sampler._planner, sampler._plan()
     stats, batches = measure_plan(planner, plan, plan), plan.batches
@@ -71,22 +92,20 @@ def planned_cost(name: str, sizes: Mapping[Any, Array], **options: Any) -> Cost:
 
 
 def _cost(name: str, steps: int, padding: float, shapes: int, count: int, largest: list[list[int]]) -> Cost:
-    return Cost(
-        name, steps, padding, shapes, count, tuple(map(tuple, largest)), count * sum(map(prod, largest))
-    )
+    elements = count * sum(map(prod, largest))
+    return Cost(name, steps, padding, shapes, count, tuple(map(tuple, largest)), elements)
+
+
+COST_NUMBER_COLUMNS = (1, 2, 3, 5)
 
 
 def cost_rows(costs: Sequence[Cost]) -> list[Sequence[str]]:
     """A table of costs, with its header."""
-    rows = [
-        (
-            c.name,
-            f"{c.steps:,}",
-            f"{c.padding:.1%}",
-            f"{c.distinct_shapes:,}",
-            c._largest,
-            f"{c.largest_elements:,}",
+    rows: list[Sequence[str]] = [("batches", "steps", "padding", "shapes", "largest batch", "elements")]
+    for cost in costs:
+        shapes = " + ".join(" x ".join(map(str, shape)) for shape in cost.largest_shape)
+        figures = f"{cost.steps:,}", f"{cost.padding:.1%}", f"{cost.distinct_shapes:,}"
+        rows.append(
+            (cost.name, *figures, f"{cost.largest_count:,} of {shapes}", f"{cost.largest_elements:,}")
         )
-        for c in costs
-    ]
-    return [("batches", "steps", "padding", "shapes", "largest batch", "elements"), *rows]
+    return rows

@@ -1,4 +1,4 @@
-"""One thing that the doctor found."""
+"""The entries of a report: what was found, what was not read, and what each field holds."""
 
 from __future__ import annotations
 
@@ -13,28 +13,58 @@ Severity: TypeAlias = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
 KINDS = (
-    *("raises", "unreadable", "bomb", "none", "missing", "empty", "type", "channels", "rank", "dtype"),
-    *("mismatch", "exif", "unbatchable", "changing", "size", "off-by-one", "outlier", "nan"),
-    *("mask-values", "fill", "boxes", "ragged", "aspect", "unused"),
-    *("record", "segmentation", "path", "blank", "axes", "class"),
+    "raises",
+    "unreadable",
+    "bomb",
+    "none",
+    "missing",
+    "empty",
+    "type",
+    "channels",
+    "rank",
+    "dtype",
+    "mismatch",
+    "exif",
+    "unbatchable",
+    "changing",
+    "size",
+    "off-by-one",
+    "outlier",
+    "nan",
+    "mask-values",
+    "fill",
+    "boxes",
+    "ragged",
+    "aspect",
+    "unused",
+    "record",
+    "segmentation",
+    "path",
+    "blank",
+    "axes",
+    "class",
 )
+"""Every `Finding.kind`. Programs and `--allow` use these names, so one that exists never changes."""
 
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault in a dataset, or a fact about it that matters for batching.
+    """A problem in a dataset, or a fact about it that matters for batching.
 
     Attributes:
         kind: A short name that stays the same between versions, such as "channels".
-        severity: "error" stops training, "warning" is probably a mistake, and "note" is no fault.
-        path: The field, spelt as in layouts. `""` is the whole sample.
+        severity: An "error" stops training. A "warning" can be batched, but is probably a mistake. A "note" is
+            no problem.
+        path: The field, written as in layouts. `""` is the whole sample.
         message: What was found.
-        indices: The dataset indices of the samples concerned, in order.
+        indices: The dataset indices of all the samples concerned, in order.
         files: The file behind each of the first indices, where the dataset has one.
-        seen: What each of the first few indices holds.
-        details: Further lines, such as the steps that were observed.
+        seen: What each of the first five samples holds.
+        details: Further lines, such as the transforms that were observed.
         advice: What to do, in words.
-        fix: Python source that does it. For a toolkit's config it may be a line of YAML or a command.
+        fix: Python source that does it. This is the loader call, a function `mend` to apply to the field where
+            the dataset loads it, or lines that add a transform, rewrite label files or filter a list called
+            `files`. For a toolkit's config it may be a line of YAML or a command.
         split: For a config, the dataset that the indices belong to, such as "val_dataset".
     """
 
@@ -58,10 +88,19 @@ class Finding:
 
 @dataclass(frozen=True)
 class Skipped:
-    """Something of which the report says nothing, good or bad.
+    """Something that the doctor did not read. The report says nothing of it, good or bad.
 
     Attributes:
-        kind: "samples", "pixels", "annotations", "files", "field" or "check".
+        kind: What sort of thing it is.
+
+            - "samples": those after a limit, an interruption or a stream that failed.
+            - "pixels": images that were not found or not decoded, and the frames after the first.
+            - "annotations": files that may hold annotations, such as YOLO, Pascal VOC or labelme, and COCO files
+              that were not read.
+            - "files": videos among images, files of other types, images outside `images/`, and hidden or
+              unreadable folders.
+            - "field": the values of a field that is kept or dropped, of a list of arrays, or of an unknown type.
+            - "check": a check that could not be made, or that was made on only some samples.
         message: What was left out, and how to have it read if it can be.
         path: The field, if it is about one.
         files: The files or folders, if it is about some.
@@ -75,12 +114,13 @@ class Skipped:
 
 @dataclass(frozen=True)
 class FieldSummary:
-    """One field of the sound samples.
+    """One field of a dataset, over the samples that are not faulty.
 
     Attributes:
-        type: A dtype, a picture's mode, or the name of a Python type.
+        path: The field, written as in layouts.
+        type: A dtype, a PIL image's mode, or the name of a Python type.
         axes: The least and the greatest length of each axis.
-        moves_with: For each axis, the other fields and axes that have its length, as `(path, axis)`.
+        moves_with: For each axis, the axes of other fields that have its length, as `(path, axis)`.
     """
 
     path: str | Path
@@ -90,10 +130,14 @@ class FieldSummary:
 
     @property
     def _shape(self) -> str:
-        lengths = (str(low) if low == high else f"{low}..{high}" for low, high in self.axes)
-        return f"({', '.join(lengths)})" if self.axes else ""
+        if not self.axes:
+            return ""
+        lengths = [str(low) if low == high else f"{low}..{high}" for low, high in self.axes]
+        return f"({', '.join(lengths)})"
 
     @property
     def _partners(self) -> str:
-        paths = dict.fromkeys(path for axis in self.moves_with for path, _ in axis)
-        return ", ".join(map(str, paths))
+        paths = []
+        for partners in self.moves_with:
+            paths += [str(path) for path, _ in partners]
+        return ", ".join(dict.fromkeys(paths))

@@ -1,22 +1,26 @@
-"""What the reader of a format finds by itself, before the checks that every dataset gets."""
+"""What the reader of a file format finds by itself. `check_records` turns these into findings."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from anybatch._core import Path
+from anybatch._core import Path, Tree
 from anybatch._doctor._results._finding import Severity
 
 
 class Flaw(NamedTuple):
-    """`topic` is a key of `_check_records.FLAW_TOPICS`, and `seen` says what the record holds."""
+    """One broken rule in one sample.
+
+    `topic` names the rule, and `seen` says what the sample holds. `_checks/_flaw_topics.py` has the wording of
+    each topic, apart from those that `check_boxes` and `check_rotation` weigh across the dataset.
+    """
 
     topic: str
     seen: str
 
 
-class SampleWithFlaws(dict[str, Any]):
+class SampleWithFlaws(dict[str, Tree]):
     """A sample that brings its flaws, each with the field that it is in."""
 
     def __init__(self) -> None:

@@ -13,8 +13,13 @@ def pluralize(count: int, noun: str) -> str:
 
 
 def printable(text: object) -> str:
-    """Text from a dataset with its control characters spelt out, so that it cannot act on a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
+    """Text from a dataset with its control characters escaped, so that it cannot act on a terminal."""
+    characters = []
+    for character in str(text):
+        if not character.isprintable():
+            character = character.encode("unicode_escape").decode()
+        characters.append(character)
+    return "".join(characters)
 
 
 def short_repr(value: object) -> str:

@@ -23,10 +23,11 @@ from anybatch._doctor._results import Flaw, short_repr
 from anybatch._doctor._sources import (
     BoxNumbers,
     CocoAnnotations,
+    CocoIndex,
     ImageSize,
     annotation_name,
     as_box,
-    flaws_beside_the_box,
+    flaws_apart_from_box,
 )
 
 _COCO_KEYS = frozenset({"category_id", "image_id", "iscrowd", "segmentation", "bbox_mode"})
@@ -34,42 +35,51 @@ _OVERHANG = 0.05
 """Real boxes often reach a little beyond the edge."""
 
 
-def flaws_of_boxes(value: Any, size: ImageSize | None, turned: bool, coco: Any) -> Iterator[Flaw]:
-    """`size` is the image's, and `turned` says that it has an EXIF rotation. `coco` is the dataset's index."""
-    made_for = getattr(value, "canvas_size", None)
-    reach: list[BoxNumbers] = []
-    orders: tuple[str, ...] = ("",)
-    are_records = isinstance(value, list) and isinstance(value[0], Mapping)
-    if are_records and not _follow_coco(value):
-        value, are_records = [entry["bbox"] for entry in value], False
-    if are_records:
-        made_for = made_for or _size_on_record(value[0], coco)
-        yield from _annotations(value, made_for, reach)
+def flaws_of_boxes(
+    value: Any, size: ImageSize | None, is_on_its_side: bool, coco: CocoIndex | None
+) -> Iterator[Flaw]:
+    """`value` is an array of boxes, or a list of boxes or of annotations.
+
+    `size` is the image's, and `is_on_its_side` says that its EXIF rotation swaps height and width.
+    """
+    annotated_size = getattr(value, "canvas_size", None)
+    # The helpers add to this the corners of the boxes that they find well-formed.
+    corners: list[BoxNumbers] = []
+    order_is_known = True
+    are_annotations = isinstance(value, list) and isinstance(value[0], Mapping)
+    if are_annotations and _follow_coco(value):
+        annotated_size = annotated_size or _size_on_record(value[0], coco)
+        yield from _annotations(value, annotated_size, corners)
     else:
+        if are_annotations:
+            value = [entry["bbox"] for entry in value]
         malformed: list[Flaw] = []
         boxes = _rows(value, malformed)
         yield from malformed
-        if made_for is not None:
-            yield from _typed(boxes, value.format.name.lower(), reach)
+        if annotated_size is not None:
+            yield from _typed(boxes, value.format.name.lower(), corners)
         else:
-            orders = ("-xy", "-yx")
-            yield from _untyped(boxes, size, reach)
+            order_is_known = False
+            yield from _untyped(boxes, size, corners)
     if size is None:
         return
     height, width = size
-    if made_for is not None and tuple(made_for) != size:
-        topic = "swapped" if tuple(made_for) == (width, height) else "stale"
-        yield Flaw(topic, f"annotated at {made_for[0]} x {made_for[1]}, but the image is {height} x {width}")
-    elif reach:
-        yield from _outside(reach, size, turned, orders)
+    if annotated_size is not None and tuple(annotated_size) != size:
+        topic = "swapped" if tuple(annotated_size) == (width, height) else "stale"
+        yield Flaw(
+            topic,
+            f"annotated at {annotated_size[0]} x {annotated_size[1]}, but the image is {height} x {width}",
+        )
+    elif corners:
+        yield from _outside(corners, size, is_on_its_side, order_is_known)
 
 
-def _follow_coco(entries: list[Any]) -> bool:
+def _follow_coco(entries: list[Mapping[str, object]]) -> bool:
     """Whether a "bbox" is a corner and a size. Other toolkits' records, such as MMDetection's, hold two corners."""
     if isinstance(entries, CocoAnnotations):
         return True
-    plain = all(isinstance(entry, Mapping) and "bbox" in entry for entry in entries)
-    return not plain or not _COCO_KEYS.isdisjoint(entries[0]) or len(entries[0]) == 1
+    all_have_boxes = all(isinstance(entry, Mapping) and "bbox" in entry for entry in entries)
+    return not all_have_boxes or not _COCO_KEYS.isdisjoint(entries[0]) or len(entries[0]) == 1
 
 
 def _rows(value: Any, flaws: list[Flaw]) -> list[BoxNumbers]:
@@ -89,8 +99,10 @@ def _rows(value: Any, flaws: list[Flaw]) -> list[BoxNumbers]:
     return [box for box in boxes if not box[0] == box[1] == box[2] == box[3] <= 0]
 
 
-def _size_on_record(entry: Mapping[str, Any], coco: Any) -> ImageSize | None:
+def _size_on_record(entry: Mapping[str, Any], coco: CocoIndex | None) -> ImageSize | None:
     """The size that the box was drawn for, if the dataset has left it as the file has it."""
+    if coco is None:
+        return None
     with suppress(AttributeError, LookupError, TypeError, ValueError):
         stored = coco.anns[entry["id"]]
         if list(stored["bbox"]) == list(entry["bbox"]):
@@ -99,13 +111,15 @@ def _size_on_record(entry: Mapping[str, Any], coco: Any) -> ImageSize | None:
     return None
 
 
-def _annotations(entries: list[Any], made_for: ImageSize | None, reach: list[BoxNumbers]) -> Iterator[Flaw]:
+def _annotations(
+    entries: Sequence[object], annotated_size: ImageSize | None, well_formed: list[BoxNumbers]
+) -> Iterator[Flaw]:
     from_file = isinstance(entries, CocoAnnotations)
     for entry in entries:
         if not isinstance(entry, Mapping):
             yield Flaw("malformed", f"an annotation is {short_repr(entry)}")
             continue
-        yield from flaws_beside_the_box(entry, made_for)
+        yield from flaws_apart_from_box(entry, annotated_size)
         if "bbox" not in entry:
             if not from_file:  # A file's keys are compared across all of its images.
                 yield Flaw("key", f'{annotation_name(entry)} has no "bbox"')
@@ -116,24 +130,26 @@ def _annotations(entries: list[Any], made_for: ImageSize | None, reach: list[Box
             # Detectron2 numbers its formats, and 0 is two corners.
             corners = _corners(box, "xyxy" if entry.get("bbox_mode") == 0 else "xywh")
             topic = _shape_flaw(corners)
-            if not topic and from_file and max(box) <= 1 and made_for and min(made_for) > 1:
+            if not topic and from_file and max(box) <= 1 and annotated_size and min(annotated_size) > 1:
                 topic = "fractions"
             if not topic:
-                reach.append(corners)
+                well_formed.append(corners)
         if topic:
             yield Flaw(topic, f'{annotation_name(entry)} has the "bbox" {short_repr(entry["bbox"])}')
 
 
-def _typed(boxes: list[BoxNumbers], box_format: str, reach: list[BoxNumbers]) -> Iterator[Flaw]:
+def _typed(boxes: list[BoxNumbers], box_format: str, well_formed: list[BoxNumbers]) -> Iterator[Flaw]:
     for box in boxes:
         corners = _corners(box, box_format)
         if topic := _shape_flaw(corners):
             yield Flaw(topic, f"{_format_box(box)} as {box_format}")
         else:
-            reach.append(corners)
+            well_formed.append(corners)
 
 
-def _untyped(boxes: list[BoxNumbers], size: ImageSize | None, reach: list[BoxNumbers]) -> Iterator[Flaw]:
+def _untyped(
+    boxes: list[BoxNumbers], size: ImageSize | None, well_formed: list[BoxNumbers]
+) -> Iterator[Flaw]:
     if not boxes:
         return
     firsts, seconds, thirds, fourths = zip(*boxes)
@@ -142,7 +158,7 @@ def _untyped(boxes: list[BoxNumbers], size: ImageSize | None, reach: list[BoxNum
     left, top = min(firsts), min(seconds)
     # A corner may lie a little before the image, or far if the box has been moved with a crop.
     far_out = size is not None and min(left, top) < -max(size)
-    reach.append((left, top, right, bottom) if far_out else (0, 0, right, bottom))
+    well_formed.append((left, top, right, bottom) if far_out else (0, 0, right, bottom))
     limit = 0.0
     if max(right, bottom) <= 1 + _OVERHANG:
         limit = 1 + _OVERHANG
@@ -151,24 +167,27 @@ def _untyped(boxes: list[BoxNumbers], size: ImageSize | None, reach: list[BoxNum
     margin = -_OVERHANG * limit
     not_from_a_corner = not_from_a_centre = False
     for box in boxes:
-        a, b, c, d = box
-        if c < 0 or d < 0:
+        x, y, third, fourth = box
+        if third < 0 or fourth < 0:
             yield Flaw("negative", _format_box(box))
-        elif c < a or d < b:
+        elif third < x or fourth < y:
             yield Flaw("backwards", _format_box(box))
-        elif c <= limit and d <= limit:
-            not_from_a_corner = not_from_a_corner or a + c > limit or b + d > limit
+        elif third <= limit and fourth <= limit:
+            not_from_a_corner = not_from_a_corner or x + third > limit or y + fourth > limit
             if not not_from_a_centre:
-                starts_early = a - c / 2 < margin or b - d / 2 < margin
-                not_from_a_centre = starts_early or a + c / 2 > limit or b + d / 2 > limit
+                starts_early = x - third / 2 < margin or y - fourth / 2 < margin
+                not_from_a_centre = starts_early or x + third / 2 > limit or y + fourth / 2 > limit
     if not_from_a_corner:
         yield Flaw("not-from-a-corner", "")
     if not_from_a_centre:
         yield Flaw("not-from-a-centre", "")
 
 
-def _outside(reach: list[BoxNumbers], size: ImageSize, turned: bool, orders: Sequence[str]) -> Iterator[Flaw]:
-    lefts, tops, rights, bottoms = zip(*reach)
+def _outside(
+    corners: list[BoxNumbers], size: ImageSize, is_on_its_side: bool, order_is_known: bool
+) -> Iterator[Flaw]:
+    """Boxes of unknown order are tried both as x, y and as y, x. `check_boxes` takes the order that fits better."""
+    lefts, tops, rights, bottoms = zip(*corners)
     left, top, right, bottom = min(lefts), min(tops), max(rights), max(bottoms)
     height, width = size
 
@@ -179,9 +198,14 @@ def _outside(reach: list[BoxNumbers], size: ImageSize, turned: bool, orders: Seq
     if left < -width * _OVERHANG - 1 or top < -height * _OVERHANG - 1:
         yield Flaw("outside", f"they start at x={left:.0f}, y={top:.0f} {image}")
         return
-    for order, x, y in zip(orders, (right, bottom), (bottom, right)):
+    if not order_is_known:
+        readings = [("outside-xy", right, bottom), ("outside-yx", bottom, right)]
+    elif is_on_its_side and fits(bottom, right):
+        readings = [("swapped", right, bottom)]
+    else:
+        readings = [("outside", right, bottom)]
+    for topic, x, y in readings:
         if not fits(x, y):
-            topic = "swapped" if turned and not order and fits(y, x) else f"outside{order}"
             yield Flaw(topic, f"they reach x={x:.0f}, y={y:.0f} {image}")
 
 

@@ -1,4 +1,15 @@
-"""One field across the dataset: its usual form, the samples that depart from it, and its shapes."""
+"""One field across the dataset: its usual form, the samples that depart from it, and its shapes.
+
+Here two of three images are in colour, so that form is the usual one. The grey image has no row in `shapes`:
+
+    >>> colour = FormGroup(ValueForm("array", 3), np.array([0, 2]), np.array([[48, 64, 3], [32, 32, 3]]))
+    >>> grey = FormGroup(ValueForm("array", 2), np.array([1]), np.array([[48, 64]]))
+    >>> field = ScannedField(("image",), [colour, grey], count=3)
+    >>> field.shapes.tolist()
+    [[48, 64, 3], [-1, -1, -1], [32, 32, 3]]
+    >>> field.difference(grey.form)
+    'rank'
+"""
 
 from __future__ import annotations
 
@@ -17,6 +28,8 @@ _ARRAYS = ("array", "picture")
 
 @dataclass(eq=False)
 class ScannedField:
+    """A field or a container. Its arrays have one entry for each sample, by dataset index."""
+
     path: Path
     groups: list[FormGroup]
     count: int
@@ -28,23 +41,27 @@ class ScannedField:
 
     @property
     def name(self) -> str:
+        """The field as messages name it."""
         return repr(self.path_spec) if self.path else "the sample"
 
     @cached_property
     def usual(self) -> ValueForm:
-        """The commonest form. A label with one channel, or a tie's colour image, is taken to be the right one."""
+        """The form that is taken to be the right one. As a rule it is the commonest."""
         votes: Counter[ValueForm] = Counter()
         for group in self.groups:
             votes[group.form] += len(group.rows)
-        masks = 2 * sum(n for form, n in votes.items() if form.role == "mask") >= votes.total()
+        mask_votes = sum(count for form, count in votes.items() if form.role == "mask")
+        is_mask = 2 * mask_votes >= votes.total()
 
-        def rank(form: ValueForm) -> tuple[object, ...]:
-            telling = form.kind not in ("none", "empty"), form.kind != "array" or bool(form.dtype)
-            flat = masks and form.role == "mask" and form.rank == 2
-            alike = sum(n for other, n in votes.items() if other[:4] == form[:4])
-            return telling, flat, alike, form.mode == "RGB" or form.rank == 3, votes[form]
+        def preference(form: ValueForm) -> tuple[int, ...]:
+            has_value = form.kind not in ("none", "empty")
+            has_elements = form.kind != "array" or bool(form.dtype)
+            is_proper_mask = is_mask and form.role == "mask" and form.rank == 2
+            votes_for_type = sum(count for other, count in votes.items() if other.has_type_of(form))
+            is_colour = form.mode == "RGB" or form.rank == 3
+            return has_value, has_elements, is_proper_mask, votes_for_type, is_colour, votes[form]
 
-        return max(votes, key=rank)
+        return max(votes, key=preference)
 
     @property
     def role(self) -> str:
@@ -52,11 +69,16 @@ class ScannedField:
 
     @cached_property
     def stays_list(self) -> bool:
-        """Whether the collator leaves it as a list, whatever it holds."""
+        """Whether the collator leaves it as a list, whatever it holds, as it does text."""
         kinds = {group.form.kind for group in self.groups}
-        return not kinds & {*_ARRAYS, "number", "numbers", *CONTAINER_KINDS} and (
-            "list" not in kinds or bool(kinds & {"entries", "other"})
-        )
+        if kinds & {*_ARRAYS, "number", "numbers", *CONTAINER_KINDS}:
+            return False
+        return "list" not in kinds or bool(kinds & {"entries", "other"})
+
+    @property
+    def dtypes(self) -> set[str]:
+        """The dtypes of its arrays. An array with no elements has none."""
+        return {group.form.dtype for group in self.groups if group.form.kind == "array"} - {""}
 
     @property
     def is_array(self) -> bool:
@@ -65,16 +87,17 @@ class ScannedField:
         )
 
     def difference(self, form: ValueForm) -> str | None:
-        """Why a value of this form cannot share a batch with the usual ones, if it cannot."""
+        """Why a value cannot share a batch with the usual ones: "type", "mode", "rank" or "dtype". Or None."""
         usual = self.usual
         if self.stays_list or form.kind in ("none", "empty"):
             return None
         kinds = {form.kind, usual.kind}
+        if kinds <= {"tuple", "numbers"} and "tuple" in kinds:
+            return None
+        if kinds == {"record"}:
+            return None if form == usual else "type"
         if kinds & {*CONTAINER_KINDS, "other", "sparse"}:
-            same = kinds <= {"tuple", "numbers"} or (
-                len(kinds) == 1 and (form.kind != "record" or form == usual)
-            )
-            return None if same else "type"
+            return None if len(kinds) == 1 else "type"
         if "entries" in kinds:
             return "type" if "number" in kinds else None
         if kinds == {"picture"} and form.mode != usual.mode:
@@ -83,7 +106,9 @@ class ScannedField:
             return "rank"
         if kinds == {"array"} and form.framework != usual.framework:
             return "type"
-        return "dtype" if kinds <= {*_ARRAYS} and form.dtype not in ("", usual.dtype) else None
+        if kinds <= set(_ARRAYS) and form.dtype not in ("", usual.dtype):
+            return "dtype"
+        return None
 
     def rows(self, *kinds: str) -> Array:
         """A flag for each sample: whether the field is there, as one of `kinds` if any are given."""
@@ -97,7 +122,9 @@ class ScannedField:
         """Shapes as `[count, rank]`, with -1 where the field is absent or has another rank."""
         rank = self.usual.rank
         longest = max(group.shapes.max(initial=0) for group in self.groups)
-        table = np.full((self.count, rank), -1, np.min_scalar_type(-max(int(longest) + 1, 2**15)))
+        # The narrowest signed type, from int16 up, that holds every length.
+        dtype = np.min_scalar_type(-max(int(longest) + 1, 2**15))
+        table = np.full((self.count, rank), -1, dtype)
         for group in self.groups:
             if group.form.rank == rank and (group.form.kind != "empty" or rank == 1):
                 table[group.rows] = group.shapes
@@ -119,13 +146,19 @@ class ScannedField:
 
     def extent(self, among: Array) -> tuple[tuple[int, int], ...]:
         """The least and greatest length of each axis, among the flagged samples if the field is in any."""
-        known = self.has_shape
-        chosen = known & among if (known & among).any() else known
-        return tuple(
-            (int((own := axis[chosen]).min()), int(own.max())) for axis in self.shapes.T if known.any()
-        )
+        chosen = self.has_shape & among
+        if not chosen.any():
+            chosen = self.has_shape
+        if not chosen.any():
+            return ()
+        extent = []
+        for axis in self.shapes.T:
+            lengths = axis[chosen]
+            extent.append((int(lengths.min()), int(lengths.max())))
+        return tuple(extent)
 
     def describe(self, row: int) -> str:
+        """One sample's value, as in "float32 (3, 32, 32)"."""
         for group in self.groups:
             position = int(np.searchsorted(group.rows, row))
             if position < len(group.rows) and group.rows[position] == row:

@@ -9,6 +9,12 @@ class numbers as brightness, and leave values along each edge that nobody drew:
 
 Counting values cannot tell these from a map with many classes, so the steps along rows and columns are
 counted instead. Thin lines, an outline in the ignore index and small objects make neither ramps nor ripples.
+
+    >>> mask_content(np.array([[0, 0, 255, 255]] * 4, "uint8"))
+    'white'
+
+A mask of 0 and 1 that went through JPEG is found only while it is still a JPEG file. A smooth resize between
+neighbouring class numbers leaves no trace.
 """
 
 from __future__ import annotations

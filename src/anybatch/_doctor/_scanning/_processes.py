@@ -16,15 +16,18 @@ from typing import Any, TypeVar
 
 from anybatch._core import worker_died
 
-Result = TypeVar("Result")
+ChunkResult = TypeVar("ChunkResult")
 
-_AHEAD = 16
+_CHUNKS_AHEAD = 16
 """Chunks handed out a worker, so that one slow chunk does not idle the others."""
 
-_job: list[Callable[[range], Any]] = []
+_worker_function: list[Callable[[range], Any]] = []
+"""In a worker, this holds the function that reads a chunk."""
 
 
-def in_processes(read: Callable[[range], Result], chunks: Sequence[range], workers: int) -> Iterator[Result]:
+def in_processes(
+    read: Callable[[range], ChunkResult], chunks: Sequence[range], workers: int
+) -> Iterator[ChunkResult]:
     """`read(chunk)` for each chunk of dataset indices, in order. `read` travels to each worker once."""
     pool = ProcessPoolExecutor(workers, initializer=_start, initargs=(read,))
     # Not pool.map, which cancels futures from this thread. Before Python 3.12, that crashes the pool's own
@@ -32,7 +35,7 @@ def in_processes(read: Callable[[range], Result], chunks: Sequence[range], worke
     submitted = (pool.submit(_run, chunk) for chunk in chunks)
     reached = 0
     try:
-        waiting = deque(islice(submitted, _AHEAD * workers))
+        waiting = deque(islice(submitted, _CHUNKS_AHEAD * workers))
         for chunk in chunks:
             yield waiting.popleft().result()
             reached = chunk.stop
@@ -43,8 +46,8 @@ def in_processes(read: Callable[[range], Result], chunks: Sequence[range], worke
         pool.shutdown(cancel_futures=True)
 
 
-def _start(read: Callable[[range], Any]) -> None:
-    _job[:] = [read]
+def _start(read: Callable[[range], object]) -> None:
+    _worker_function[:] = [read]
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         # Ctrl-C reaches the whole process group. Workers end at once, and the parent reports.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -54,11 +57,11 @@ def _start(read: Callable[[range], Any]) -> None:
         torch.set_num_threads(1)
 
 
-def _end_with(parent: Any) -> None:
+def _end_with(parent: multiprocessing.process.BaseProcess) -> None:
     """The worker of a killed parent would wait for its next chunk for ever."""
     multiprocessing.connection.wait([parent.sentinel])
     os._exit(1)
 
 
 def _run(chunk: range) -> Any:
-    return _job[0](chunk)
+    return _worker_function[0](chunk)

@@ -1,4 +1,19 @@
-"""_sources."""
+"""Where samples come from: files that the doctor opens as a dataset, and what it can learn of a user's dataset.
+
+    _open               decides which format a path holds
+    _base               `FileDataset`, the base of every format, and `LazyImage`, an image that is not decoded
+    _listing, _locate   list a folder, and find a file whose name was written on another machine
+    _folder             a folder of images, with their labels
+    _coco               a COCO file; `_coco_file` parses it, and `_coco_annotations` checks one annotation
+    _paddleseg          PaddleSeg's list files
+    _detection_records  the Object Detection API's records; `_tfrecord` and `_tf_example` read their bytes
+    _videos             video files
+    _user_datasets      whether a user's dataset is a stream, and which files lie behind its samples
+
+To add a format, subclass `FileDataset` with `__len__`, `__getitem__` and `files`, and recognise it in
+`_open._open_path`. Return images as `LazyImage`s. If a record breaks a rule of the format, return a
+`SampleWithFlaws`, and word the flaw's topic in `_checks/_flaw_topics.py`. Put what is not read in `skipped`.
+"""
 
 from anybatch._doctor._sources._base import FileDataset, LazyImage, is_8_bit_png, refuse_huge_images
 from anybatch._doctor._sources._coco import CocoAnnotations, CocoDataset
@@ -7,7 +22,7 @@ from anybatch._doctor._sources._coco_annotations import (
     ImageSize,
     annotation_name,
     as_box,
-    flaws_beside_the_box,
+    flaws_apart_from_box,
 )
 from anybatch._doctor._sources._coco_file import read_coco_sizes
 from anybatch._doctor._sources._folder import ImageFolder
@@ -16,6 +31,7 @@ from anybatch._doctor._sources._locate import is_foreign_spelling
 from anybatch._doctor._sources._open import is_path_or_shards, open_file_dataset
 from anybatch._doctor._sources._paddleseg import ImageLabelPairs, PaddleSegList
 from anybatch._doctor._sources._user_datasets import (
+    CocoIndex,
     annotations_of,
     dataset_attribute,
     files_in,
@@ -32,6 +48,7 @@ __all__ = [
     "BoxNumbers",
     "CocoAnnotations",
     "CocoDataset",
+    "CocoIndex",
     "FileDataset",
     "FilePath",
     "ImageFolder",
@@ -46,7 +63,7 @@ __all__ = [
     "dataset_attribute",
     "files_in",
     "find_on_disk",
-    "flaws_beside_the_box",
+    "flaws_apart_from_box",
     "is_8_bit_png",
     "is_foreign_spelling",
     "is_path_or_shards",

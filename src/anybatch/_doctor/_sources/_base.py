@@ -1,4 +1,4 @@
-"""Folders as datasets whose images are not decoded."""
+"""What every file format shares: the base class of its dataset, and an image file that is decoded only on demand."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from anybatch._core import import_optional
 from anybatch._doctor._results import DatasetRemark, Skipped
 from anybatch._sizes import Header
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND", "GIF": b"\x00;"}
+"""A whole file of each format has these bytes among its last `_TAIL`."""
 _TAIL = 32
 _PNG_DEPTH = 24
 """The byte of a PNG file that holds its bits a channel."""
@@ -33,7 +37,8 @@ class LazyImage:
             self.open()
         return header
 
-    def open(self) -> Any:
+    def open(self) -> Image:
+        """The decoded image. A file that is cut short raises."""
         # Importing PaddleDetection has Pillow accept a file that is cut short.
         settings: Any = import_optional("PIL.ImageFile")
         is_lenient, settings.LOAD_TRUNCATED_IMAGES = settings.LOAD_TRUNCATED_IMAGES, False
@@ -47,7 +52,7 @@ class LazyImage:
         return open(self.path, "rb")
 
     @contextmanager
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Iterator[Image]:
         pillow = import_optional("PIL.Image")
         with self.stream() as stream:
             try:
@@ -70,9 +75,13 @@ def is_8_bit_png(file: str) -> bool:
 
 
 class FileDataset:
-    """A dataset of our own making, which the user's code cannot refer to."""
+    """A dataset that the doctor makes from a path. The user's code cannot refer to it, so fixes name files.
+
+    A subclass adds `__len__`, and a `__getitem__` that returns a dict.
+    """
 
     title: str
+    """The report's name."""
     root: str
     """The folder of the images, or nothing if they were not found."""
     decode: bool
@@ -93,6 +102,7 @@ class FileDataset:
     """Whether the user has no loading code to mend, so that a fix must change the files."""
 
     def files(self, index: int) -> list[str]:
+        """The sample's image file, and its label file if it has one."""
         raise NotImplementedError
 
     def checked(self, count: int) -> list[str]:

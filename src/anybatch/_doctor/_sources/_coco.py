@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -57,9 +58,10 @@ class CocoDataset(FileDataset):
     def __len__(self) -> int:
         return len(self.records)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        record, files = self.records[index], self.files(index)
-        sample: dict[str, Any] = {}
+    def __getitem__(self, index: int) -> dict[str, object]:
+        record = self.records[index]
+        files = self.files(index)
+        sample: dict[str, object] = {}
         if self.root and record.name:
             sample["image"] = LazyImage(files[0], self.decode)
         elif record.size:
@@ -86,7 +88,9 @@ class CocoDataset(FileDataset):
         unlisted = [file for file in folder.images if os.path.abspath(file) not in listed]
         if len(unlisted) == len(folder.images):
             return False
-        self.title, self.unused, self.unlisted = folder.title, folder.unused, unlisted
+        self.title = folder.title
+        self.unused = folder.unused
+        self.unlisted = unlisted
         self._labels = {os.path.abspath(image): label for image, label in folder.labels.items()}
         self.records = self.records + [ImageRecord(name=file) for file in unlisted]
         self._files += unlisted
@@ -95,11 +99,11 @@ class CocoDataset(FileDataset):
     def _locate(self, locator: FileLocator) -> list[str]:
         """Each record's file. A name that does not open as it is written gets a flaw."""
         found: dict[str, str | None] = {}
-        claims: dict[str | None, int] = {}
+
         for record in self.records:
             if self.root and record.name and record.name not in found:
-                local = found[record.name] = locator.find(self.root, record.name)
-                claims[local] = claims.get(local, 0) + 1
+                found[record.name] = locator.find(self.root, record.name)
+        claims = Counter(found.values())
         files = []
         for record in self.records:
             local = found.get(record.name)

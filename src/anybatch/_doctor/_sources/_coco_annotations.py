@@ -39,7 +39,7 @@ def annotation_name(entry: Mapping[str, Any]) -> str:
     return "an annotation"
 
 
-def flaws_beside_the_box(entry: Mapping[str, Any], size: ImageSize | None) -> Iterator[Flaw]:
+def flaws_apart_from_box(entry: Mapping[str, Any], size: ImageSize | None) -> Iterator[Flaw]:
     """`size` is the image's height and width on record, if it is known."""
     if problem := _segmentation_problem(entry.get("segmentation", []), size):
         yield Flaw(

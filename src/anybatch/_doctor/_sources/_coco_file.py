@@ -12,12 +12,14 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from anybatch._core import BatchError
 from anybatch._doctor._results import Flaw, short_repr
 from anybatch._doctor._sources._coco_annotations import ImageSize, annotation_name
 from anybatch._doctor._sources._listing import FilePath
+
+CocoId: TypeAlias = int | float | str
 
 _NEEDED = ("id", "bbox", "category_id")
 """Keys that every annotation needs once any has them."""
@@ -29,7 +31,7 @@ _USUAL = ("area", "iscrowd", "segmentation")
 class ImageRecord:
     """`name` is empty, and `size` is None, where the file gives none that can be used."""
 
-    id: Any = None
+    id: CocoId | None = None
     name: str = ""
     size: ImageSize | None = None
     annotations: list[dict[str, Any]] = dataclasses.field(default_factory=list)
@@ -75,8 +77,8 @@ def parse_coco(file: FilePath) -> CocoFile:
     content = load_coco(file)
     records = [_image_record(position, image) for position, image in enumerate(content["images"])]
     annotations = content.get("annotations") or []
-    by_id = _index(records)
-    orphans = _attach(annotations, by_id)
+    by_id = _index_by_id(records)
+    orphans = _attach_annotations(annotations, by_id)
 
     keys: Counter[str] = Counter()
     for entry in annotations:
@@ -94,11 +96,11 @@ def parse_coco(file: FilePath) -> CocoFile:
         absent.append("file_name")
         for record in records:
             record.flaws = [flaw for flaw in record.flaws if flaw.topic != "name"]
-    records.sort(key=_place)
+    records.sort(key=_sort_key)
     return CocoFile(records, orphans, absent, has_objects)
 
 
-def _place(record: ImageRecord) -> tuple[int, Any]:
+def _sort_key(record: ImageRecord) -> tuple[int, CocoId]:
     """Numbers first, then text, then records with no id."""
     if record.id is None:
         return 2, 0
@@ -106,16 +108,16 @@ def _place(record: ImageRecord) -> tuple[int, Any]:
 
 
 def _is_id(value: object) -> bool:
-    return type(value) in (int, float, str) and value == value
+    return type(value) in (int, float, str) and value == value  # NaN differs from itself.
 
 
-def _image_record(position: int, image: Any) -> ImageRecord:
+def _image_record(position: int, image: object) -> ImageRecord:
     record = ImageRecord()
     if not isinstance(image, dict):
         record.flaws.append(Flaw("image-id", f"images[{position}] is {short_repr(image)}"))
         return record
 
-    def has(key: str) -> str:
+    def describe(key: str) -> str:
         if key in image:
             return f'images[{position}] has the "{key}" {short_repr(image[key])}'
         return f'images[{position}] has no "{key}"'
@@ -123,7 +125,7 @@ def _image_record(position: int, image: Any) -> ImageRecord:
     if _is_id(image.get("id")):
         record.id = image["id"]
     else:
-        record.flaws.append(Flaw("image-id", has("id")))
+        record.flaws.append(Flaw("image-id", describe("id")))
 
     name = image.get("file_name")
     if name is None and isinstance(image.get("coco_url"), str):
@@ -131,21 +133,21 @@ def _image_record(position: int, image: Any) -> ImageRecord:
     if isinstance(name, str) and name.strip() and "\0" not in name:
         record.name = name
     else:
-        record.flaws.append(Flaw("name", has("file_name")))
+        record.flaws.append(Flaw("name", describe("file_name")))
 
     height, width = _whole_pixels(image.get("height")), _whole_pixels(image.get("width"))
     if height is None or width is None:
-        record.flaws.append(Flaw("size", has("height" if height is None else "width")))
+        record.flaws.append(Flaw("size", describe("height" if height is None else "width")))
         return record
     record.size = height, width
     for side in ("height", "width"):
         if isinstance(image[side], str):
-            record.flaws.append(Flaw("size-as-text", has(side)))
+            record.flaws.append(Flaw("size-as-text", describe(side)))
     return record
 
 
-def _index(records: list[ImageRecord]) -> dict[Any, list[ImageRecord]]:
-    by_id: dict[Any, list[ImageRecord]] = {}
+def _index_by_id(records: list[ImageRecord]) -> dict[object, list[ImageRecord]]:
+    by_id: dict[object, list[ImageRecord]] = {}
     for record in records:
         if record.id is not None:
             by_id.setdefault(record.id, []).append(record)
@@ -158,7 +160,7 @@ def _index(records: list[ImageRecord]) -> dict[Any, list[ImageRecord]]:
     return by_id
 
 
-def _attach(annotations: list[Any], by_id: dict[Any, list[ImageRecord]]) -> list[str]:
+def _attach_annotations(annotations: list[object], by_id: dict[object, list[ImageRecord]]) -> list[str]:
     """Give each annotation to its image, and describe those that have none."""
     ids_by_text = {str(key): key for key in by_id}
     orphans = []
@@ -182,15 +184,15 @@ def _attach(annotations: list[Any], by_id: dict[Any, list[ImageRecord]]) -> list
     return orphans
 
 
-def _category_ids(content: dict[str, Any]) -> set[Any]:
+def _category_ids(content: dict[str, Any]) -> set[CocoId]:
     categories = content.get("categories")
     if not isinstance(categories, list):
         return set()
     return {entry["id"] for entry in categories if isinstance(entry, dict) and _is_id(entry.get("id"))}
 
 
-def _check_annotations(records: list[ImageRecord], expected: list[str], categories: set[Any]) -> None:
-    uses: Counter[Any] = Counter()
+def _check_annotations(records: list[ImageRecord], expected: list[str], categories: set[CocoId]) -> None:
+    uses: Counter[CocoId] = Counter()
     for record in records:
         uses.update(entry["id"] for entry in record.annotations if _is_id(entry.get("id")))
     for record in records:

@@ -62,14 +62,14 @@ class DetectionRecords(FileDataset):
         self.title, self.decode = title, decode
         self.root = os.path.dirname(files[0]) or os.curdir
         self._files: list[RecordFile] = []
-        self._firsts: list[int] = []
+        self._first_indices: list[int] = []
         self._positions = array("q")
         self._last_read: RecordFile | None = None
         empty = []
-        for at, path in enumerate(files):
+        for file_number, path in enumerate(files):
             if limit is not None and len(self) > limit:
-                message = f"{pluralize(len(files) - at, 'file')} from {path} on, which the total leaves out."
-                self.skipped += (Skipped("files", message, files=tuple(files[at:])),)
+                message = f"{pluralize(len(files) - file_number, 'file')} from {path} on, which the total leaves out."
+                self.skipped += (Skipped("files", message, files=tuple(files[file_number:])),)
                 break
             file, first = RecordFile(path), len(self)
             self._positions.extend(file.positions())
@@ -78,7 +78,7 @@ class DetectionRecords(FileDataset):
                 empty.append(path)
             else:
                 self._files.append(file)
-                self._firsts.append(first)
+                self._first_indices.append(first)
         if not len(self):
             raise BatchError(f"There are no records in {title}. Close the writer after the last example.")
         if not any(begins_as_records(file.path) for file in self._files):
@@ -108,13 +108,13 @@ class DetectionRecords(FileDataset):
     def __len__(self) -> int:
         return len(self._positions)
 
-    def _place(self, index: int) -> tuple[RecordFile, int]:
+    def _locate(self, index: int) -> tuple[RecordFile, int]:
         """The record's file, and its number there."""
-        at = bisect_right(self._firsts, index) - 1
-        return self._files[at], index - self._firsts[at]
+        file_number = bisect_right(self._first_indices, index) - 1
+        return self._files[file_number], index - self._first_indices[file_number]
 
     def _example(self, index: int) -> dict[str, ExampleFeature]:
-        file = self._place(index)[0]
+        file = self._locate(index)[0]
         if self._last_read is not None and self._last_read is not file:
             self._last_read.rewind()  # It lets go of its buffer.
         self._last_read = file
@@ -134,7 +134,7 @@ class DetectionRecords(FileDataset):
         if not values[_IMAGE]:
             raise OSError(f'it has no bytes in "{_IMAGE}"')
         image = sample["image"] = EmbeddedImage("", self.decode, values[_IMAGE][0])
-        is_well_typed = not sample.flaws
+        has_right_types = not sample.flaws
         for flaw in _flaws_of_image(image, values):
             sample.add(("image",), flaw)
 
@@ -142,15 +142,16 @@ class DetectionRecords(FileDataset):
         masks = features.get(_MASK)
         if masks is not None and masks.kind == "bytes_list":
             values[_MASK] = masks.values
-        for flaw in _flaws_of_objects(boxes, values) if is_well_typed else ():
-            sample.add(("boxes",), flaw)
+        if has_right_types:
+            for flaw in _flaws_of_objects(boxes, values):
+                sample.add(("boxes",), flaw)
         # Boxes and classes have been judged here, by their known format, so only their numbers go on.
         sample["boxes"] = np.zeros((len(boxes), 4), np.float32)
         sample["classes"] = np.zeros(len(boxes), np.int64)
         return sample
 
     def files(self, index: int) -> list[str]:
-        file, number = self._place(index)
+        file, number = self._locate(index)
         name = ""
         with suppress(OSError, LookupError, AttributeError):
             name = f" ({self._example(index)[_NAME].values[0].decode(errors='replace')})"
@@ -200,7 +201,8 @@ def _flaws_of_objects(boxes: Sequence[tuple[float, ...]], values: Mapping[str, l
         yield Flaw("lengths", f"{odd}, and the others have {usual}")
     elif boxes and not values[_LABEL] and not values[_TEXT]:
         yield Flaw("lengths", f"{len(boxes)} in bbox, and none in class/label or class/text")
-    if (lowest := min(values[_LABEL], default=1)) < 1:
+    lowest = min(values[_LABEL], default=1)
+    if lowest < 1:
         yield Flaw("background", f"class/label holds {lowest}")
     for box in boxes:
         top, left, bottom, right = box

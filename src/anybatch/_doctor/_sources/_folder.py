@@ -28,26 +28,25 @@ class ImageFolder(FileDataset):
     def __init__(
         self, root: FilePath, labels: FilePath | None, decode: bool, listing: FolderListing | None = None
     ) -> None:
-        self.title, self.root, self.decode = os.fspath(root), os.fspath(root), decode
+        self.title = self.root = os.fspath(root)
+        self.decode = decode
         listing = listing or list_folder(root)
         _need_images(root, listing)
-        self.images = listing.images
-        self.labels: dict[str, str] = {}
+        images = listing.images
         label_listing = FolderListing()
         if labels is not None:
             label_listing = list_folder(labels)
             _need_images(labels, label_listing)
-        elif inner := _under(Path(root, "images"), listing.images):
-            for name in _LABEL_FOLDERS:
-                found = _under(Path(root, name), listing.images)
-                if _pair(inner, Path(root, "images"), found, Path(root, name)):
-                    root, labels = Path(root, "images"), Path(root, name)
-                    self.images, label_listing.images = inner, found
-                    break
+        elif label_folder := _find_label_folder(root, images):
+            root, labels = Path(root, "images"), label_folder
+            label_listing.images = _under(label_folder, images)
+            images = _under(root, images)
+
         label_files = set(label_listing.images)
-        self.images = [file for file in self.images if file not in label_files]
+        self.images = [file for file in images if file not in label_files]
         if not self.images:
             raise BatchError(f"The images and the labels are the same files, in {root}. Give two folders.")
+        self.labels: dict[str, str] = {}
         if labels is not None:
             self.labels = _pair(self.images, root, label_listing.images, labels)
             if not self.labels:
@@ -58,9 +57,9 @@ class ImageFolder(FileDataset):
             self.unused = tuple(sorted(label_files - set(self.labels.values())))
         used = label_files.union(self.images)
         self.rest = FolderListing(
-            [file for file in listing.images if file not in used],
-            list(dict.fromkeys(listing.others + label_listing.others)),
-            list(dict.fromkeys(listing.closed + label_listing.closed)),
+            images=[file for file in listing.images if file not in used],
+            others=list(dict.fromkeys(listing.others + label_listing.others)),
+            closed=list(dict.fromkeys(listing.closed + label_listing.closed)),
         )
 
     def like_labels(self) -> list[str]:
@@ -82,6 +81,19 @@ class ImageFolder(FileDataset):
         if image in self.labels:
             return [image, self.labels[image]]
         return [image]
+
+
+def _find_label_folder(root: FilePath, files: list[str]) -> Path | None:
+    """The folder beside `images/` that has labels for it, if there is one."""
+    image_folder = Path(root, "images")
+    images = _under(image_folder, files)
+    if not images:
+        return None
+    for name in _LABEL_FOLDERS:
+        label_folder = Path(root, name)
+        if _pair(images, image_folder, _under(label_folder, files), label_folder):
+            return label_folder
+    return None
 
 
 def _under(folder: Path, files: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ from anybatch._sizes import is_image_path
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 _ANNOTATIONS = (".json", ".jsonl", ".ndjson", ".geojson", ".xml", ".txt", ".csv", ".tsv", ".yaml", ".yml")
 _VIDEOS = (
     ".mp4",
@@ -73,7 +73,7 @@ def is_video_path(file: str) -> bool:
 
 def _is_visible(name: str) -> bool:
     # Hidden files include the "._name.jpg" that macOS leaves in archives, which are not images.
-    return not name.startswith(".") and name.lower() not in _LITTER
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES
 
 
 def skipped_files(root: FilePath, files: Iterable[str], closed: Sequence[str] = ()) -> list[Skipped]:
@@ -89,35 +89,33 @@ def skipped_files(root: FilePath, files: Iterable[str], closed: Sequence[str] = 
         else:
             others.append(file)
 
-    def named(paths: Sequence[str]) -> str:
+    def list_names(paths: Sequence[str]) -> str:
         shown = [os.path.relpath(path, root) for path in paths[:3]]
         return first_few([*shown, *paths[3:]], 3)
 
     skipped = []
     if annotations:
         message = (
-            f"{pluralize(len(annotations), 'file')} that may hold annotations: {named(annotations)}. Of such "
+            f"{pluralize(len(annotations), 'file')} that may hold annotations: {list_names(annotations)}. Of such "
             "files the doctor finds COCO alone. Name a PaddleSeg list, or pass the dataset that reads the format."
         )
         skipped.append(Skipped("annotations", message, files=tuple(annotations)))
     if videos:
         message = (
-            f"{pluralize(len(videos), 'video')}: {named(videos)}. Examine them in a folder of their own."
+            f"{pluralize(len(videos), 'video')}: {list_names(videos)}. Examine them in a folder of their own."
         )
         skipped.append(Skipped("files", message, files=tuple(videos)))
     if images:
         folders = list(dict.fromkeys(map(os.path.dirname, images)))
-        message = (
-            f"{pluralize(len(images), 'image')} in other folders: {named(folders)}. Examine each by itself."
-        )
+        message = f"{pluralize(len(images), 'image')} in other folders: {list_names(folders)}. Examine each by itself."
         skipped.append(Skipped("files", message, files=tuple(images)))
     if others:
         suffixes = sorted({os.path.splitext(file)[1].lower() or "no suffix" for file in others})
         message = (
-            f"{pluralize(len(others), 'file')} of another type ({first_few(suffixes)}): {named(others)}."
+            f"{pluralize(len(others), 'file')} of another type ({first_few(suffixes)}): {list_names(others)}."
         )
         skipped.append(Skipped("files", message, files=tuple(others)))
     if closed:
-        message = f"{pluralize(len(closed), 'folder')}, hidden or not readable: {named(closed)}."
+        message = f"{pluralize(len(closed), 'folder')}, hidden or not readable: {list_names(closed)}."
         skipped.append(Skipped("files", message, files=tuple(closed)))
     return skipped

@@ -2,7 +2,7 @@ r"""Finding a file by a name that was written on another machine.
 
 Annotation tools store the name that they saw: `C:\work\Images\A.JPG`, `/data/upload/3/a%20b.jpg`. Such a
 name stands for the file whose path under the images' folder is the longest tail of it, in any letter case.
-`_fixes.local_name` prints the same rule.
+The fix that `_fixes.local_name` prints follows the same rule, so change the two together.
 """
 
 from __future__ import annotations

@@ -70,8 +70,8 @@ def _open_path(
         if images is not None:
             raise BatchError("images goes with a COCO file. For a folder of images, give that folder first.")
         listing = list_folder(path)
-        of_files = None if labels is not None else _videos_or_records(path, listing, decode, limit)
-        return _open_images(path, listing, labels, decode) if of_files is None else of_files
+        dataset = None if labels is not None else _videos_or_records(path, listing, decode, limit)
+        return _open_images(path, listing, labels, decode) if dataset is None else dataset
     if not os.path.exists(path):
         matches = sorted(filter(os.path.isfile, glob.glob(path)))
         if not matches:
@@ -138,7 +138,7 @@ def _open_images(
                 )
                 skipped.append(Skipped("annotations", message, files=(candidates[0],)))
     elif candidates:
-        skipped.append(Skipped("annotations", _choice(candidates), files=tuple(candidates)))
+        skipped.append(Skipped("annotations", _list_coco_calls(candidates), files=tuple(candidates)))
     if unpaired := folder.like_labels():
         chosen.unpaired = frozenset(unpaired)
         message = (
@@ -155,14 +155,16 @@ def _without_images(
     root: FilePath, listing: FolderListing, candidates: list[str], decode: bool
 ) -> CocoDataset:
     if len(candidates) > 1:
-        raise BatchError(f"There are no images under {os.fspath(root)}. It holds {_choice(candidates)}")
+        raise BatchError(
+            f"There are no images under {os.fspath(root)}. It holds {_list_coco_calls(candidates)}"
+        )
     coco = CocoDataset(candidates[0], None, decode)
     rest = [file for file in listing.others if file not in candidates]
     coco.skipped = tuple(skipped_files(root, rest, listing.closed))
     return coco
 
 
-def _choice(files: list[str]) -> str:
+def _list_coco_calls(files: list[str]) -> str:
     calls = [f"ab.doctor({source(file)})" for file in files[:_MOST_NAMED]]
     return f"{pluralize(len(files), 'COCO file')}. Read each by itself: {', '.join(calls)}."
 

@@ -26,7 +26,10 @@ from anybatch._doctor._sources._locate import likeliest_folder
 from anybatch._sizes import IMAGE_SUFFIXES, Header, is_image_path
 
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
-_LINE = re.compile(rf"(.+?(?:{_SUFFIX}))(?:([\s,;|:#*&@]+)(.*))?", re.IGNORECASE)
+_LINE = re.compile(
+    rf"(?P<image>.+?(?:{_SUFFIX}))(?:(?P<separator>[\s,;|:#*&@]+)(?P<rest>.*))?", re.IGNORECASE
+)
+"""It splits a line whatever its separator is, since a wrong separator is one of the things to report."""
 _BYTE_ORDER_MARK = "\ufeff"
 _LONGEST_SHOWN = 120
 
@@ -52,7 +55,9 @@ class ImageLabelPairs(FileDataset):
 
     def __init__(self, title: str, pairs: Sequence[Sequence[str]], decode: bool, transformed: bool) -> None:
         self.title = self.root = title
-        self.decode, self.pairs, self.transformed = decode, pairs, transformed
+        self.decode = decode
+        self.pairs = pairs
+        self.transformed = transformed
         self.has_one_size = not transformed
 
     def __len__(self) -> int:
@@ -78,7 +83,8 @@ class PaddleSegList(ImageLabelPairs):
     def __init__(
         self, file: FilePath, root: FilePath | None, decode: bool, separator: str | None = None
     ) -> None:
-        self.file, self._is_configured = os.fspath(file), separator is not None
+        self.file = os.fspath(file)
+        self._is_configured = separator is not None
         self._lines = self._read_lines()
         self._refused: dict[tuple[str, str], list[int]] = {}
         self._entries = self._parse(separator)
@@ -91,7 +97,9 @@ class PaddleSegList(ImageLabelPairs):
         folder = self._find_root() if root is None else os.fspath(root)
         if not os.path.isdir(folder):
             raise BatchError(f"There is no folder {folder}.")
-        pairs = [[os.path.join(folder, name) for name in names] for names in self._entries.values()]
+        pairs = []
+        for names in self._entries.values():
+            pairs.append([os.path.join(folder, name) for name in names])
         super().__init__(self.file, pairs, decode, self._is_configured)
         self._numbers = list(self._entries)
         for (problem, advice), numbers in self._refused.items():
@@ -118,51 +126,61 @@ class PaddleSegList(ImageLabelPairs):
 
     def _parse(self, separator: str | None) -> dict[int, list[str]]:
         """The one or two names on each line that has any, by the line's number."""
-        texts = {number: line.strip() for number, line in enumerate(self._lines, 1)}
-        if texts and texts[1].startswith(_BYTE_ORDER_MARK):
-            texts[1] = texts[1].removeprefix(_BYTE_ORDER_MARK)
+        lines = {number: line.strip() for number, line in enumerate(self._lines, 1)}
+        if lines and lines[1].startswith(_BYTE_ORDER_MARK):
+            lines[1] = lines[1].removeprefix(_BYTE_ORDER_MARK)
             problem = "a byte order mark becomes part of the first name"
             self._refuse(1, problem, "Save the list as UTF-8 without a byte order mark.")
-        matches = {number: _LINE.fullmatch(text) for number, text in texts.items()}
-        found = [match for match in matches.values() if match]
-        paired = [match for match in found if is_image_path(match[3])]
-        if separator is None and 2 * len(paired) < len(found):
-            if any(match[3] for match in found):
-                message = "What follows each image's name, which is not the name of a label image."
-                self.skipped += (Skipped("annotations", message),)
-            return {number: [match[1]] for number, match in matches.items() if match}
-        if separator is None:
-            separator = self._usual_separator(paired)
+        matches = {}
+        for number, line in lines.items():
+            if match := _LINE.fullmatch(line):
+                matches[number] = match
 
+        if separator is None:
+            paired = [match for match in matches.values() if is_image_path(match["rest"])]
+            if 2 * len(paired) < len(matches):
+                # A test list, or one for classification.
+                if any(match["rest"] for match in matches.values()):
+                    message = "What follows each image's name, which is not the name of a label image."
+                    self.skipped += (Skipped("annotations", message),)
+                return {number: [match["image"]] for number, match in matches.items()}
+            separator = self._usual_separator(paired)
         entries = {}
-        for number, text in texts.items():
-            names, match = text.split(separator), matches[number]
-            label = _LINE.fullmatch(match[3] or "") if match else None
-            if len(names) == 2 and all(is_image_path(name) and name == name.strip() for name in names):
+        for number, line in lines.items():
+            if names := self._parse_pair(number, line, matches.get(number), separator):
                 entries[number] = names
-            elif match and label and label[2] is None:
-                entries[number] = [match[1], match[3]]
-                if match[2] != separator:
-                    problem = f"the names are not parted by the separator {source(separator)} alone"
-                    advice = "Write every line with one separator, and give the dataset that as `separator`."
-                    self._refuse(number, problem, advice)
-                elif len(names) != 2:
-                    problem = f"a name has the separator {source(separator)} in it"
-                    advice = (
-                        'Rename the files. Or part the names with "|", and give the dataset `separator: "|"`.'
-                    )
-                    self._refuse(number, problem, advice)
-            elif len(names) == 2 and all("." in name for name in names) and (self._is_configured or match):
-                entries[number] = names
-            elif not text:
-                self._refuse(number, "it takes no empty line, not even at the end", "Remove them.")
-            else:
-                problem = "a line must name one image and one label"
-                self._refuse(number, problem, "Complete these lines, or remove them.")
         return entries
 
+    def _parse_pair(self, number: int, line: str, match: re.Match[str] | None, separator: str) -> list[str]:
+        """The two names on a line, or none. A line that PaddleSeg would refuse is noted, and read if it can be."""
+        names = line.split(separator)
+        if len(names) == 2 and all(is_image_path(name) and name == name.strip() for name in names):
+            return names
+        label = _LINE.fullmatch(match["rest"] or "") if match else None
+        if match and label and label["separator"] is None:
+            if match["separator"] != separator:
+                problem = f"the names are not parted by the separator {source(separator)} alone"
+                advice = "Write every line with one separator, and give the dataset that as `separator`."
+                self._refuse(number, problem, advice)
+            elif len(names) != 2:
+                problem = f"a name has the separator {source(separator)} in it"
+                advice = (
+                    'Rename the files. Or part the names with "|", and give the dataset `separator: "|"`.'
+                )
+                self._refuse(number, problem, advice)
+            return [match["image"], match["rest"]]
+        if len(names) == 2 and all("." in name for name in names) and (self._is_configured or match):
+            return names  # They have suffixes that we do not know.
+        if line:
+            self._refuse(
+                number, "a line must name one image and one label", "Complete these lines, or remove them."
+            )
+        else:
+            self._refuse(number, "it takes no empty line, not even at the end", "Remove them.")
+        return []
+
     def _usual_separator(self, paired: Sequence[re.Match[str]]) -> str:
-        votes = Counter(match[2] for match in paired)
+        votes = Counter(match["separator"] for match in paired)
         separator = max(votes, key=lambda one: (votes[one], one == " "), default=" ")
         if separator != " ":
             message = f"The names in {self.file} are parted by {source(separator)}, not by one space."
@@ -172,10 +190,10 @@ class PaddleSegList(ImageLabelPairs):
         return separator
 
     def _find_root(self) -> str:
-        home = Path(self.file).parent
-        above = [os.path.normpath(home / os.path.join(*[os.pardir] * steps)) for steps in (1, 2)]
+        beside = Path(self.file).parent
+        above = os.path.normpath(beside / os.pardir), os.path.normpath(beside / os.pardir / os.pardir)
         names = [names[0] for names in self._entries.values()]
-        folder = likeliest_folder([os.fspath(home), os.curdir, *above], names)
+        folder = likeliest_folder([os.fspath(beside), os.curdir, *above], names)
         if not folder:
             raise BatchError(
                 f"The images that {self.file} lists, such as {source(names[0])}, are neither beside it nor under "

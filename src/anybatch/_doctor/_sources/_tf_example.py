@@ -1,8 +1,11 @@
-"""`tf.train.Example`, read from protobuf's wire format without TensorFlow.
+r"""Reads a `tf.train.Example` from protobuf's wire format, so that the doctor needs no TensorFlow.
 
 Example  { 1: Features }
 Features { 1: repeated { 1: key, 2: Feature } }
 Feature  { 1: bytes list | 2: float list | 3: int64 list }, each { 1: repeated value, perhaps packed }
+
+>>> parse_example(b"\n\x0c\n\n\n\x01n\x12\x05\x1a\x03\n\x01\x07")
+{'n': ExampleFeature(kind='int64_list', values=[7])}
 """
 
 from __future__ import annotations

@@ -15,7 +15,6 @@ import struct
 import zlib
 from collections.abc import Iterator
 from functools import cache
-from typing import Any
 
 import numpy as np
 
@@ -28,6 +27,7 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS + 32
 _CHUNK = 1 << 20
 
 _POLYNOMIAL = 0x82F63B78
+_MASK_DELTA = 0xA282EAD8
 _BLOCK = 1024
 _TO_ALL_ONES = bytes.fromhex("54641f64")
 """These bytes take the CRC's register from 0 to its starting value. Zeros before them change nothing."""
@@ -62,7 +62,7 @@ class RecordFile:
         self.rewind()
 
     def rewind(self) -> None:
-        self._inflater: Any = None
+        self._inflater: zlib._Decompress | None = None
         self._consumed = self._position = 0
         self._buffer = bytearray()
 
@@ -113,7 +113,10 @@ class RecordFile:
                 passed = min(position - self._position, len(self._buffer))
                 del self._buffer[:passed]
                 self._position += passed
-                if len(self._buffer) >= count or not (chunk := file.read(_CHUNK)):
+                if len(self._buffer) >= count:
+                    break
+                chunk = file.read(_CHUNK)
+                if not chunk:
                     break
                 self._inflate(chunk)
         if not self._buffer and self._position == position and self._inflater is not None:
@@ -157,7 +160,8 @@ def _checksum(data: bytes) -> int:
                 own ^= row[byte]
             register = own
     crc = register ^ 0xFFFFFFFF
-    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+    rotated = crc >> 15 | crc << 17
+    return (rotated + _MASK_DELTA) & 0xFFFFFFFF
 
 
 @cache

@@ -1,4 +1,4 @@
-"""_transforms."""
+"""Finds a dataset's transforms (`_pipeline`), and watches a sample go through them (`_trace`)."""
 
 from anybatch._doctor._transforms._pipeline import TransformPipeline, TransformStep
 from anybatch._doctor._transforms._trace import (

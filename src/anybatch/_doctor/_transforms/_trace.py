@@ -1,7 +1,16 @@
-"""Watching a sample go through the dataset's transforms.
+"""Watches a sample go through the dataset's transforms, to find the one that gave it its size.
 
-Python's profiling hook shows each call with its arguments and its result, so nothing is wrapped or replaced,
-and a pipeline of any library runs just as it does in training.
+Python's profiling hook shows each call with its arguments and its result. So nothing is wrapped or replaced, and a
+pipeline of any library runs just as it does in training:
+
+    >>> import numpy as np
+    >>> def halve(image):
+    ...     return image[::2, ::2]
+    >>> _, calls = trace_transforms(lambda: halve(np.zeros((64, 48))), [TransformStep(halve, 0, None)])
+    >>> print(*calls)
+    halve: (64, 48) -> (32, 24)
+
+Nothing is seen inside a `tf.data` graph, or while a profiler is running.
 """
 
 from __future__ import annotations
@@ -9,18 +18,21 @@ from __future__ import annotations
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from math import prod
 from types import FrameType
-from typing import Any
 
 from anybatch._backends import Shape
 from anybatch._collate import kind_of
+from anybatch._core import Tree, children
 from anybatch._doctor._scanning import spatial_axes
 from anybatch._doctor._transforms._pipeline import TransformStep
 
 _ENTRY_POINTS = ("__call__", "forward")
+_MAX_DEPTH = 4
+_TINY = 100
+"""An array is tiny if another has more than this many times its elements."""
 
 
 @dataclass
@@ -33,8 +45,10 @@ class TransformCall:
 
     @property
     def resizes(self) -> bool:
-        sizes = [sorted(height_and_width(shape)) for shape in (self.before, self.after) if shape]
-        return len(sizes) == 2 and sizes[0] != sizes[1]
+        """Whether the size changes, other than by a quarter turn."""
+        if not self.before or not self.after:
+            return False
+        return sorted(height_and_width(self.before)) != sorted(height_and_width(self.after))
 
     def __str__(self) -> str:
         return f"{self.step.name}: {'no array' if self.before is None else self.before} -> {self.after}"
@@ -45,31 +59,31 @@ def height_and_width(shape: Shape) -> Shape:
 
 
 def trace_transforms(
-    read: Callable[[], Any], steps: Sequence[TransformStep]
-) -> tuple[Any, list[TransformCall]]:
+    read: Callable[[], Tree], steps: Sequence[TransformStep]
+) -> tuple[Tree, list[TransformCall]]:
     """The result of `read()`, and the steps that it called, in the order in which they began."""
-    # A step that is both in a list and elsewhere counts as being in the list.
-    ranked = sorted(steps, key=lambda step: (step.position is not None, step.home is not None))
-    known = {id(getattr(step.function, "__code__", step.function)): step for step in ranked}
+    # A step that is both in a list and elsewhere counts as being in the list, so those come last.
+    ranked = sorted(steps, key=lambda step: (step.position is not None, step.list_source is not None))
+    # A function is recognised by its code, and a callable object by the `self` of its entry point.
+    steps_by_id = {id(getattr(step.function, "__code__", step.function)): step for step in ranked}
     calls: list[TransformCall] = []
     running: list[tuple[FrameType, TransformCall]] = []
 
-    def watch(frame: FrameType, event: str, result: Any) -> None:
-        if event == "call":
+    def watch(frame: FrameType, event: str, result: object) -> None:
+        innermost_frame, innermost = running[-1] if running else (None, None)
+        if event == "return" and innermost and frame is innermost_frame:
+            innermost.after = _main_shape(result)
+            running.pop()
+        elif event == "call":
             code = frame.f_code
-            step = known.get(id(code))
+            step = steps_by_id.get(id(code))
             if step is None and code.co_name in _ENTRY_POINTS and code.co_argcount:
-                step = known.get(id(frame.f_locals.get(code.co_varnames[0])))
-            if step is not None and not (running and running[-1][1].step is step):
-                names, rest, keywords, values = inspect.getargvalues(frame)
-                calls.append(
-                    TransformCall(
-                        step, _main_shape(tuple(values.get(str(n)) for n in (*names, rest, keywords)))
-                    )
-                )
-                running.append((frame, calls[-1]))
-        elif event == "return" and running and running[-1][0] is frame:
-            running.pop()[1].after = _main_shape(result)
+                step = steps_by_id.get(id(frame.f_locals.get(code.co_varnames[0])))
+            # A module's `__call__` calls its `forward`, and the two are one call.
+            if step is not None and (innermost is None or innermost.step is not step):
+                call = TransformCall(step, _main_shape(_arguments(frame)))
+                calls.append(call)
+                running.append((frame, call))
 
     if sys.getprofile() is not None:  # A profiler is running, and could not be put back.
         return read(), calls
@@ -83,50 +97,72 @@ def trace_transforms(
 def find_random_step(
     first: Sequence[TransformCall], second: Sequence[TransformCall]
 ) -> tuple[TransformCall, TransformCall] | None:
-    """The step that was given one shape in two reads and returned two.
+    """The two calls of a step that was given one shape in two reads, and returned two.
 
-    Of several, the one that began last: it is the innermost, and no later step evened the shapes out.
+    Of several such steps, it is the one that began last: that is the innermost, and no later step evened the
+    shapes out.
     """
-    others = dict(_numbered(second))
-    pairs = [(call, others[key]) for key, call in _numbered(first) if key in others]
-    guilty = [(a, b) for a, b in pairs if a.before == b.before and a.after != b.after and a.after and b.after]
-    listed = [pair for pair in guilty if pair[0].step.position is not None]
-    # A function that is given no array and stands in no list is the dataset's whole loading, not a step.
-    return next(reversed(listed or [pair for pair in guilty if pair[0].before]), None)
+    second_calls = dict(_numbered(second))
+    in_a_list = elsewhere = None
+    for key, call in _numbered(first):
+        other = second_calls.get(key)
+        if other is None or not call.after or not other.after:
+            continue
+        if call.before != other.before or call.after == other.after:
+            continue
+        if call.step.position is not None:
+            in_a_list = call, other
+        elif call.before:  # A function that is given no array is the dataset's whole loading, and not a step.
+            elsewhere = call, other
+    return in_a_list or elsewhere
 
 
 def last_resize(calls: Sequence[TransformCall], result: Shape) -> TransformCall | None:
-    """The step that gave the height and width of `result`."""
-    found = [
-        c for c in calls if c.resizes and c.after and height_and_width(c.after) == height_and_width(result)
-    ]
-    listed = [call for call in found if call.step.position is not None]
-    return (listed or found)[-1] if found else None
+    """The step that gave the height and width of `result`. One that stands in a list is preferred."""
+    in_a_list = elsewhere = None
+    for call in calls:
+        if call.resizes and call.after and height_and_width(call.after) == height_and_width(result):
+            if call.step.position is not None:
+                in_a_list = call
+            else:
+                elsewhere = call
+    return in_a_list or elsewhere
 
 
 def _numbered(calls: Sequence[TransformCall]) -> Iterator[tuple[tuple[int, int], TransformCall]]:
+    """Each call with a key that finds it in another read: its step, and how often that has been called."""
     counts: Counter[int] = Counter()
     for call in calls:
         counts[id(call.step)] += 1
         yield (id(call.step), counts[id(call.step)]), call
 
 
-def _main_shape(value: Any) -> Shape | None:
+def _arguments(frame: FrameType) -> tuple[object, ...]:
+    names, positional, keywords, values = inspect.getargvalues(frame)
+    return tuple(values.get(str(name)) for name in (*names, positional, keywords))
+
+
+def _main_shape(value: Tree) -> Shape | None:
     """The shape of the first array that is not tiny beside the largest."""
-    shapes = list(_shapes(value, 4))
+    shapes = list(_shapes(value, _MAX_DEPTH))
     largest = max(map(prod, shapes), default=0)
-    return next((shape for shape in shapes if 100 * prod(shape) >= largest), None)
+    for shape in shapes:
+        if prod(shape) >= largest / _TINY:
+            return shape
+    return None
 
 
-def _shapes(value: Any, depth: int) -> Iterator[Shape]:
-    what = kind_of(value)
-    if what == "array" and None not in (shape := tuple(value.shape)) and shape:
-        yield shape
-    elif what == "picture":
+def _shapes(value: Tree, depth: int) -> Iterator[Shape]:
+    """Unlike a `TreeWalker`, this stops at a depth and never raises: arguments may be cyclic or huge."""
+    kind = kind_of(value)
+    if kind == "array":
+        shape = tuple(value.shape)
+        if shape and None not in shape:
+            yield shape
+    elif kind == "picture":
         yield value.height, value.width
-    elif what == "list" and value and kind_of(value[0]) == "number":
+    elif kind == "list" and value and kind_of(value[0]) == "number":
         yield (len(value),)
-    elif depth and what in ("mapping", "list", "tuple", "record"):
-        items = value.values() if isinstance(value, Mapping) else value
-        for item in items if hasattr(items, "__iter__") else getattr(value, "__dict__", {}).values():
+    elif depth:
+        for item in (children(value, lists=True) or {}).values():
             yield from _shapes(item, depth - 1)
