@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.doctor.patients import Made, examine, faults, having, only, run
+from tests.doctor.support import Made, examine, faults, having, only, run
 
 IMAGE = np.zeros((3, 100, 100), np.float32)
 CORNERS = [[60.0, 10, 90, 20], [5, 5, 30, 30]]

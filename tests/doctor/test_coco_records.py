@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.doctor.patients import Made, examine, faults, only, picture, run, save, write_coco
+from tests.doctor.support import Made, examine, faults, only, picture, run, save, write_coco
 from tests.support import need
 
 need("PIL.Image")

@@ -9,7 +9,7 @@ import pytest
 
 import anybatch as ab
 from anybatch._cli import main
-from tests.doctor.patients import picture, save
+from tests.doctor.support import picture, save
 from tests.support import data_path, need
 
 SCRIPT = """

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import classes, examine, faults, loaded, only, picture, save
+from tests.doctor.support import classes, examine, faults, loaded, only, picture, save
 from tests.support import need
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import classes, examine, faults, loaded, only, picture, run, save, turned
+from tests.doctor.support import classes, examine, faults, loaded, only, picture, run, save, turned
 from tests.support import data_path, need
 
 Image = need("PIL.Image")

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.doctor.patients import Made, batches, classes, examine, having, mended, only, picture, run, save
+from tests.doctor.support import Made, batches, classes, examine, having, mended, only, picture, run, save
 from tests.support import need
 
 Image = need("PIL.Image")

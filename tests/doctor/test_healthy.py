@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import Made, batches, classes, examine, faults, loaded, only
+from tests.doctor.support import Made, batches, classes, examine, faults, loaded, only
 from tests.support import data_path
 
 

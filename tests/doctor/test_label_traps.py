@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import Made, batches, classes, examine, faults, mended, only, picture, run
+from tests.doctor.support import Made, batches, classes, examine, faults, mended, only, picture, run
 
 
 def segmentation(values, wrap=np.asarray):

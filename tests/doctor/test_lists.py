@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import classes, faults, only, picture, run, save, turned, write_pairs
+from tests.doctor.support import classes, faults, only, picture, run, save, turned, write_pairs
 from tests.support import need
 
 

@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 
-from tests.doctor.patients import Made, examine, faults, mended, only, picture, save
+from tests.doctor.support import Made, examine, faults, mended, only, picture, save
 from tests.support import data_path, need
 
 Image = need("PIL.Image")

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import anybatch as ab
-from tests.doctor.patients import (
+from tests.doctor.support import (
     Made,
     batches,
     classes,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import Made, examine, faults, loaded, only, picture, save
+from tests.doctor.support import Made, examine, faults, loaded, only, picture, save
 
 
 def clip(index):

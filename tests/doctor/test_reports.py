@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
-from tests.doctor.patients import Made, classes, examine, loaded, picture
+from tests.doctor.support import Made, classes, examine, loaded, picture
 from tests.support import need, run_python
 
 AWKWARD = '<script>alert("1")</script>\n\x1b[2J\'; raise SystemExit #'

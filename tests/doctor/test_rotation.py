@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.doctor.patients import Made, examine, faults, only, picture, run, save, turned, write_coco
+from tests.doctor.support import Made, examine, faults, only, picture, run, save, turned, write_coco
 from tests.support import need
 
 Image, ImageOps = need("PIL.Image"), need("PIL.ImageOps")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import batches, faults, only, picture, save
+from tests.doctor.support import batches, faults, only, picture, save
 from tests.support import data_path, need
 
 av = need("av")

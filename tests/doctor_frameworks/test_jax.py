@@ -1,5 +1,5 @@
 import anybatch as ab
-from tests.doctor.patients import having, mended, only
+from tests.doctor.support import having, mended, only
 from tests.support import need
 
 jnp = need("jax.numpy")

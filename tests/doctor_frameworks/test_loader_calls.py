@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import Made, loaded
+from tests.doctor.support import Made, loaded
 from tests.support import need
 
 

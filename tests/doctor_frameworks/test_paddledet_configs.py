@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import faults, only, picture, save, write_coco
+from tests.doctor.support import faults, only, picture, save, write_coco
 from tests.support import need
 
 workspace = need("ppdet.core.workspace")

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import anybatch as ab
-from tests.doctor.patients import classes, faults, only, picture, run, save, write_pairs
+from tests.doctor.support import classes, faults, only, picture, run, save, write_pairs
 from tests.support import need, run_python
 
 paddleseg = need("paddleseg")

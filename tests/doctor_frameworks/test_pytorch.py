@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anybatch as ab
-from tests.doctor.patients import Made, batches, faults, loaded, mended, only, picture, run, save
+from tests.doctor.support import Made, batches, faults, loaded, mended, only, picture, run, save
 from tests.support import data_path, need
 
 torch, torchvision = need("torch"), need("torchvision")

@@ -4,7 +4,7 @@ import numpy as np
 
 import anybatch as ab
 from anybatch.geometry import resized_size
-from tests.doctor.patients import batches, faults, loaded, only
+from tests.doctor.support import batches, faults, loaded, only
 from tests.support import need
 
 tf = need("tensorflow")

@@ -8,7 +8,7 @@ import pytest
 
 import anybatch as ab
 from anybatch._cli import main
-from tests.doctor.patients import batches, faults, only, picture
+from tests.doctor.support import batches, faults, only, picture
 from tests.support import need
 
 tf = need("tensorflow")
