@@ -207,3 +207,12 @@ def test_plan_names_what_is_wrong_with_a_csv(command, tmp_path, content, words):
     code, _, errors = command("plan", "sizes.csv")
     assert code == 2
     assert words in errors
+
+
+@pytest.mark.parametrize(("arguments", "last"), [((), "scikit-image"), (("coco",), "pycocotools")])
+def test_the_demo_names_all_missing_packages_in_one_command(command, monkeypatch, arguments, last):
+    installed = {"torch", "PIL"}
+    monkeypatch.setattr("anybatch._cli._demo.find_spec", lambda name: name if name in installed else None)
+    code, _, errors = command("demo", *arguments)
+    assert code == 2
+    assert errors.endswith(f"\n  pip install torchvision {last}\n")

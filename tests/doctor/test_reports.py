@@ -5,8 +5,9 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 
+from anybatch._doctor import KINDS
 from tests.doctor.support import Made, classes, examine, loaded, picture
-from tests.support import need, run_python
+from tests.support import ROOT, need, run_python
 
 AWKWARD = '<script>alert("1")</script>\n\x1b[2J\'; raise SystemExit #'
 
@@ -138,3 +139,9 @@ except ModuleNotFoundError as error:
     output = run_python(["-c", program]).stdout
     assert "ERROR [channels]" in output
     assert "pip install jinja2" in output
+
+
+def test_the_manual_lists_every_kind_of_finding():
+    page = (ROOT / "docs" / "doctor.md").read_text("utf-8")
+    first_cells = re.findall(r"^\| (.+?) \| (?:error|warning|note) \|", page, re.MULTILINE)
+    assert sorted(re.findall(r"`(.+?)`", " ".join(first_cells))) == sorted(KINDS)

@@ -143,7 +143,7 @@ def test_a_missing_framework_says_how_to_install_it(bare, framework):
 def test_the_demo_without_its_dependencies_says_how_to_install_them(bare):
     done = bare("anybatch", "demo")
     assert done.returncode == 2
-    assert "pip install torch" in done.stderr
+    assert done.stderr.endswith("pip install torch torchvision pillow scikit-image\n")
     assert "Traceback" not in done.stderr
 
 

@@ -1,4 +1,12 @@
-"""TFRecords of the TensorFlow Object Detection API as a dataset, with what its decoder would trip over."""
+"""TFRecords of the TensorFlow Object Detection API as a dataset, with the flaws that would stop or mislead its decoder.
+
+    the image    its format, and its size against `image/height` and `image/width`
+    the objects  the types and lengths of the lists under `image/object`; boxes outside 0 to 1, inside out or flat;
+                 classes below 1
+
+Masks are only counted, and keypoints are not read. A finding names the file, the record's number in it, and its
+`image/filename`.
+"""
 
 from __future__ import annotations
 

@@ -5,7 +5,8 @@ PaddleSeg strips each line and splits it at the separator, which must leave two 
     images/0001.jpg labels/0001.png
 
 The doctor finds the two names wherever the image's suffix shows them, so that it can read the files and also
-say which lines PaddleSeg would refuse.
+say which lines PaddleSeg would refuse: an empty line, a title, a byte order mark, another separator than the rest,
+or a name with the separator in it. A test list has no labels.
 """
 
 from __future__ import annotations
@@ -190,6 +191,7 @@ class PaddleSegList(ImageLabelPairs):
         return separator
 
     def _find_root(self) -> str:
+        """The list's folder, the working folder or one of the two above the list, whichever has the images."""
         beside = Path(self.file).parent
         above = os.path.normpath(beside / os.pardir), os.path.normpath(beside / os.pardir / os.pardir)
         names = [names[0] for names in self._entries.values()]

@@ -1,4 +1,8 @@
-"""Video files as a dataset. Their packets are counted, and only the first frame is decoded unless `decode` asks."""
+"""Video files as a dataset. Their packets are counted, and only the first frame is decoded unless `decode` asks.
+
+FFmpeg reads a file that is cut short without complaint. So its length is compared with the one that its MP4, AVI
+or Matroska container states. Damage inside a frame, and a size that changes within a clip, show only with `decode`.
+"""
 
 from __future__ import annotations
 
