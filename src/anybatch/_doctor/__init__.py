@@ -99,66 +99,34 @@ from anybatch._doctor._sources import (
 )
 from anybatch._doctor._transforms import TransformCall, TransformStep, height_and_width, trace_transforms
 
-# TEMPORARY: the names that _toolkits.configs still uses.
-Call = TransformCall
-Case = CheckContext
-Exhibits = Previews
-ListFile = PaddleSegList
-Location = FilePath
-Options = DoctorOptions
-Pairs = ImageLabelPairs
-Remark = DatasetRemark
-Sample = SampleWithFlaws
-Step = TransformStep
-Track = ScannedField
-counted = pluralize
-scanned = scan_dataset
-sides = height_and_width
-summarise = summarise_fields
-trace = trace_transforms
-what_was_skipped = list_skipped
-white_files_to_one = white_label_files_fix
-
 __all__ = [
     "KINDS",
     "SEVERITIES",
     "USUAL_BATCH_SIZE",
-    "Call",
-    "Case",
     "CheckContext",
     "Cost",
     "DatasetRemark",
     "DoctorOptions",
-    "Exhibits",
     "FieldSummary",
     "FilePath",
     "Finding",
     "Flaw",
     "ImageFolder",
     "ImageLabelPairs",
-    "ListFile",
-    "Location",
-    "Options",
     "PaddleSegList",
-    "Pairs",
     "Previews",
-    "Remark",
     "Report",
-    "Sample",
     "SampleInspector",
     "SampleWithFlaws",
     "ScannedField",
     "Severity",
     "SizeTables",
     "Skipped",
-    "Step",
-    "Track",
     "TransformCall",
     "TransformStep",
     "check_failures",
     "check_forms",
     "check_values",
-    "counted",
     "examine",
     "files_in",
     "format_costs",
@@ -174,14 +142,8 @@ __all__ = [
     "run_checks",
     "scan",
     "scan_dataset",
-    "scanned",
-    "sides",
-    "summarise",
     "summarise_fields",
-    "trace",
     "trace_transforms",
-    "what_was_skipped",
-    "white_files_to_one",
     "white_label_files_fix",
     "with_fixes",
 ]

@@ -77,11 +77,6 @@ class CheckContext:
             path: ScannedField(path, groups, self.count) for path, groups in self.log.groups().items()
         }
 
-    # TEMPORARY: the names that _toolkits.configs still uses.
-    ledger = property(lambda self: self.log)
-    tracks = property(lambda self: self.fields)
-    all_tracks = property(lambda self: self.all_fields)
-
     @property
     def file_dataset(self) -> FileDataset | None:
         """The dataset, if the doctor made it from a path. The user's code then has not run."""

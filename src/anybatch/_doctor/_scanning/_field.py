@@ -135,10 +135,6 @@ class ScannedField:
         """A flag for each sample that has a row in `shapes`."""
         return self.shapes[:, 0] >= 0 if self.usual.rank else np.zeros(self.count, bool)
 
-    # TEMPORARY: the names that _toolkits.configs still uses.
-    table = property(lambda self: self.shapes)
-    known = property(lambda self: self.has_shape)
-
     def sides(self) -> Array:
         """Heights and widths as `[count, 2]`."""
         axes = (0, 1) if self.usual.kind == "picture" else spatial_axes(self.shapes.max(axis=0).tolist())
