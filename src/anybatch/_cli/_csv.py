@@ -16,6 +16,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from statistics import median_high
 from typing import NamedTuple
@@ -68,40 +69,28 @@ def read_csv(path: str, wanted: Sequence[str] | None) -> tuple[dict[str, Array],
     text = Path(path).read_text("utf-8-sig", errors="replace")
     if "\0" in text:
         raise BatchError(f"{path} is not text in UTF-8. Save it as CSV UTF-8.")
-    try:
-        # Lines are emptied and not removed, so that errors give the file's own line numbers.
-        text = _MARKUP.sub("", text)
-        separator = _find_separator(text)
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        rows = [_CsvRow(reader.line_num, list(map(str.strip, cells))) for cells in reader]
-    except csv.Error as error:
-        raise BatchError(f"{path} is not a CSV file: {error}") from error
-    header, rows = _split_header([row for row in rows if any(row.cells)], separator)
-    if not rows:
+    # Lines are emptied and not removed, so that errors give the file's own line numbers.
+    text = _MARKUP.sub("", text)
+    separator = _find_separator(text)
+    rows = _read_rows(text, separator, path)
+    header, first_rows = _split_header(list(islice(rows, _PROBED_ROWS)), separator)
+    if not first_rows:
         raise BatchError(
             f"{path} has no rows of numbers, so no column holds sizes. It needs one row a sample, all with the "
             "same number of cells:\n  height,width\n  480,640"
         )
 
     remarks: list[str] = []
-    names = list(map(_normalise, header)) or [f"column {n + 1}" for n in range(len(rows[0].cells))]
+    names = list(map(_normalise, header)) or [f"column {n + 1}" for n in range(len(first_rows[0].cells))]
     columns = [_CsvColumn(position, name) for position, name in enumerate(names)]
     if wanted:
         fields = [_named_columns(columns, field, path) for field in wanted]
     else:
-        fields = _size_columns(columns, rows, bool(header), path, remarks)
+        fields = _size_columns(columns, first_rows, bool(header), path, remarks)
 
-    used = [column for field in fields for column in field]
-    lengths = []
-    for row in _sample_rows(rows, header, used, path, remarks):
-        if any(row.cells[len(columns) :]):
-            raise BatchError(
-                f"{path}, line {row.line}: there are {len(row.cells)} cells, not {len(columns)}. Write numbers "
-                "without separators. If the comma separates columns, name each of them in the header."
-            )
-        lengths += [_parse_size(row, column, path) for column in used]
-    sizes = np.array(lengths, np.int64).reshape(-1, len(used))
-
+    used = list(chain.from_iterable(fields))
+    lengths = _read_sizes(chain(first_rows, rows), header, len(columns), used, path, remarks)
+    sizes = np.fromiter(lengths, np.int64).reshape(-1, len(used))
     by_field = {}
     for field in fields:
         name = " x ".join(column.name for column in field)
@@ -123,7 +112,7 @@ def _normalise(name: str) -> str:
 
 def _find_separator(text: str) -> str:
     # The sniffer needs lines that agree, so it gets some from the middle, away from titles and closing notes.
-    lines = [line for line in text.split("\n") if re.search(r"\d", line)]
+    lines = [line for line in text.split("\n", _PROBED_ROWS)[:_PROBED_ROWS] if re.search(r"\d", line)]
     third = len(lines) // 3
     sample = "\n".join(lines[third : len(lines) - third][:_SNIFFED_LINES])
     # It would count the separators in quoted text, and take an apostrophe for a quote.
@@ -136,9 +125,21 @@ def _find_separator(text: str) -> str:
         return ","  # A single column has none.
 
 
+def _read_rows(text: str, separator: str, path: str) -> Iterator[_CsvRow]:
+    """The rows that are not empty."""
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            row = _CsvRow(reader.line_num, list(map(str.strip, cells)))
+            if any(row.cells):
+                yield row
+    except csv.Error as error:
+        raise BatchError(f"{path} is not a CSV file: {error}") from error
+
+
 def _split_header(rows: list[_CsvRow], separator: str) -> tuple[list[str], list[_CsvRow]]:
     """The names of the columns, if there are any, and the rows below them."""
-    numeric = [row for row in rows[:_PROBED_ROWS] if row.count_numbers()]
+    numeric = [row for row in rows if row.count_numbers()]
     if not numeric:
         return [], []
     # For an array, pandas writes the header `0,1`, or `,0,1` above an index.
@@ -149,7 +150,7 @@ def _split_header(rows: list[_CsvRow], separator: str) -> tuple[list[str], list[
 
     # The data begins with the first row that is like most others, or with damaged rows right above that one.
     usual_shape = median_high((row.count_numbers(), len(row.cells)) for row in numeric)
-    start = [(row.count_numbers(), len(row.cells)) for row in rows[:_PROBED_ROWS]].index(usual_shape)
+    start = [(row.count_numbers(), len(row.cells)) for row in rows].index(usual_shape)
     first_usual = rows[start]
     while start > 0 and _may_be_sample(rows, start - 1):
         start -= 1
@@ -207,10 +208,10 @@ def _size_columns(
 ) -> list[list[_CsvColumn]]:
     """The columns of each field. Axes make one field; without any, each column of numbers is a field."""
     numeric = []
-    probed = rows[:_PROBED_ROWS]
+
     for column in columns:
-        numbers = sum(_is_numeric(row.cell(column.position)) for row in probed)
-        if 2 * numbers >= len(probed):
+        numbers = sum(_is_numeric(row.cell(column.position)) for row in rows)
+        if 2 * numbers >= len(rows):
             numeric.append(column)
 
     axes = numeric
@@ -240,34 +241,43 @@ def _axis_order(column: _CsvColumn) -> int:
     return _AXES.index(match["axis"]) if match and match["axis"] else 0
 
 
-def _sample_rows(
-    rows: list[_CsvRow], header: list[str], used: list[_CsvColumn], path: str, remarks: list[str]
-) -> Iterator[_CsvRow]:
-    """The rows apart from summaries, repeated headers and closing notes."""
+def _read_sizes(
+    rows: Iterator[_CsvRow],
+    header: list[str],
+    width: int,
+    used: list[_CsvColumn],
+    path: str,
+    remarks: list[str],
+) -> Iterator[int]:
+    """The sizes, row by row. Summaries, repeated headers and closing notes are skipped."""
     first_note = None
     for row in rows:
+        first_cell = row.cells[0]
+        cells = [row.cell(column.position) for column in used]
+        is_too_wide = any(row.cells[width:])
+        is_sentence = is_too_wide or (" " in first_cell and not any(cells[1:]))
         if row.cells == header:
             continue
-        first_cell = row.cells[0]
-        sizes = [row.cell(column.position) for column in used]
-        is_sentence = (" " in first_cell and not any(sizes[1:])) or 0 < len(header) < len(row.cells)
         if not first_cell.isdecimal() and _normalise(first_cell) in _SUMMARIES:
             remarks.append(f"Line {row.line} is a summary, and is not used.")
-        elif is_sentence and not any(map(_is_numeric, sizes)):
+        elif is_sentence and not any(map(_is_numeric, cells)):
             first_note = first_note or row.line
         elif first_note:
             raise BatchError(f"{path}, line {first_note}: there is text among the rows. Delete that line.")
+        elif is_too_wide:
+            raise BatchError(
+                f"{path}, line {row.line}: there are {len(row.cells)} cells, not {width}. Write numbers without "
+                "separators. If the comma separates columns, name each of them in the header."
+            )
         else:
-            yield row
+            for cell, column in zip(cells, used):
+                is_plain = cell.isdecimal() and len(cell) < 10
+                yield int(cell) if is_plain else _parse_size(cell, f"{path}, line {row.line}: {column.name}")
     if first_note:
         remarks.append(f"From line {first_note} on there is only text, which is not used.")
 
 
-def _parse_size(row: _CsvRow, column: _CsvColumn, path: str) -> int:
-    cell = row.cell(column.position)
-    if cell.isdecimal() and len(cell) < 10:
-        return int(cell)
-    where = f"{path}, line {row.line}: {column.name}"
+def _parse_size(cell: str, where: str) -> int:
     if not cell:
         raise BatchError(f"{where} is empty. Fill it in, or delete the row.")
     if re.fullmatch(r"\+?\d{1,3}[.,]\d{3}", cell):

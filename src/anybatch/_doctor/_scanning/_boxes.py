@@ -150,6 +150,7 @@ def _typed(boxes: list[BoxNumbers], box_format: str, well_formed: list[BoxNumber
 def _untyped(
     boxes: list[BoxNumbers], size: ImageSize | None, well_formed: list[BoxNumbers]
 ) -> Iterator[Flaw]:
+    """Boxes of unknown format. The third and fourth numbers are a far corner, or a width and a height."""
     if not boxes:
         return
     firsts, seconds, thirds, fourths = zip(*boxes)
@@ -159,6 +160,7 @@ def _untyped(
     # A corner may lie a little before the image, or far if the box has been moved with a crop.
     far_out = size is not None and min(left, top) < -max(size)
     well_formed.append((left, top, right, bottom) if far_out else (0, 0, right, bottom))
+    # No coordinate can exceed the limit. Without an image, boxes in pixels show nothing about their format.
     limit = 0.0
     if max(right, bottom) <= 1 + _OVERHANG:
         limit = 1 + _OVERHANG

@@ -61,7 +61,7 @@ class TransformStep:
         return self.name if self.position is None else f"{self.name} (step {self.position} of its list)"
 
 
-class _Reachable(NamedTuple):
+class _HeldObject(NamedTuple):
     """An object that can be reached from the dataset. `source` is an expression for it, if there is a public one."""
 
     value: object
@@ -76,9 +76,9 @@ class TransformPipeline:
     def __init__(self, dataset: object) -> None:
         self.steps: list[TransformStep] = []
         self._generators: list[object] = []
-        queue = deque([_Reachable(dataset, "dataset")])
+        queue = deque([_HeldObject(dataset, "dataset")])
         for method in ("__getitem__", "__iter__"):
-            queue.extend(map(_Reachable, _used_by(getattr(type(dataset), method, None))))
+            queue.extend(map(_HeldObject, _used_by(getattr(type(dataset), method, None))))
         visited: dict[int, object] = {}  # It holds the objects, so that no id is reused.
         while queue and len(visited) < _MOST_OBJECTS:
             value, source, position, list_source = queue.popleft()
@@ -127,7 +127,7 @@ def _restorer(value: Any) -> Callable[[], object] | None:
     return None
 
 
-def _parts(value: object, source: str | None) -> Iterator[_Reachable]:
+def _parts(value: object, source: str | None) -> Iterator[_HeldObject]:
     """What `value` holds. A long list or dict is data, and is not entered."""
     if isinstance(value, (list, tuple, dict)) and len(value) > _LONGEST_PIPELINE:
         return
@@ -135,30 +135,30 @@ def _parts(value: object, source: str | None) -> Iterator[_Reachable]:
         is_attribute = source and not source.endswith("]") and source != "dataset"
         for position, item in enumerate(value):
             item_source = f"{source}[{position}]" if source else None
-            yield _Reachable(item, item_source, position, source if is_attribute else None)
+            yield _HeldObject(item, item_source, position, source if is_attribute else None)
     elif isinstance(value, dict):
         for key, item in value.items():
             if not isinstance(key, str):
-                yield _Reachable(item)
+                yield _HeldObject(item)
                 continue
             item_source = f"{source}[{key!r}]" if source else None
             # The steps of a torch.nn.Sequential are kept under "0", "1" and so on.
-            yield _Reachable(item, item_source, int(key) if key.isdecimal() else None)
+            yield _HeldObject(item, item_source, int(key) if key.isdecimal() else None)
     elif isinstance(value, (FunctionType, MethodType, partial)):
-        yield from map(_Reachable, _used_by(value))
+        yield from map(_HeldObject, _used_by(value))
     elif type(getattr(value, "__dict__", None)) is dict:
         yield from _attributes(value, source)
 
 
-def _attributes(owner: object, source: str | None) -> Iterator[_Reachable]:
+def _attributes(owner: object, source: str | None) -> Iterator[_HeldObject]:
     # MONAI's transforms share one generator, which their base class holds.
     for base in type(owner).__mro__[:-1]:
         for value in vars(base).values():
             if isinstance(value, (list, random.Random, np.random.RandomState, np.random.Generator)):
-                yield _Reachable(value)
+                yield _HeldObject(value)
     for name, value in vars(owner).items():
         is_public = source and name.isidentifier() and not name.startswith("_")
-        yield _Reachable(value, f"{source}.{name}" if is_public else None)
+        yield _HeldObject(value, f"{source}.{name}" if is_public else None)
 
 
 def _used_by(function: object) -> list[object]:
