@@ -76,8 +76,8 @@ def read_csv(path: str, wanted: Sequence[str] | None) -> tuple[dict[str, Array],
     header, first_rows = _split_header(list(islice(rows, _PROBED_ROWS)), separator)
     if not first_rows:
         raise BatchError(
-            f"{path} has no rows of numbers, so no column holds sizes. It needs one row a sample, all with the "
-            "same number of cells:\n  height,width\n  480,640"
+            f"{path} has no rows of numbers, so no column holds sizes. Its separator was taken to be "
+            f"{separator!r}. It needs one row a sample, all with the same number of cells:\n  height,width\n  480,640"
         )
 
     remarks: list[str] = []
