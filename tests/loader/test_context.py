@@ -11,7 +11,8 @@ from torch.utils import data
 import anybatch as ab
 from anybatch._collate import Context, collate_samples
 from anybatch._loader._foreign import _torch
-from anybatch.torch import DataLoader, _loader_pinning
+from anybatch.torch import DataLoader
+from anybatch.torch._loader._pinning import BatchToPin
 from tests.loader.datasets import Images, check
 
 WORKERS = pytest.mark.parametrize("num_workers", [0, 1])
@@ -90,5 +91,5 @@ class Pinnable:
 
 def test_the_tensors_of_a_dataclass_are_pinned():
     batch = {"clips": [Clip({"inner": Clip(Pinnable(), "a")}, ["b"])], "plain": Pinnable()}
-    pinned = data._utils.pin_memory.pin_memory(_loader_pinning.ToPin(batch))
+    pinned = data._utils.pin_memory.pin_memory(BatchToPin(batch))
     assert pinned == {"clips": [Clip({"inner": Clip("pinned", "a")}, ["b"])], "plain": "pinned"}

@@ -14,7 +14,8 @@ import weakref
 import numpy as np
 import pytest
 
-from anybatch.paddle import DataLoader, _workers
+from anybatch.paddle import DataLoader
+from anybatch.paddle._loader import _workers
 from tests.paddle.datasets import Rows, Stream, ids
 from tests.support import run_python
 
@@ -195,7 +196,7 @@ def test_an_abandoned_pass_is_freed_without_the_garbage_collector():
 
 
 def test_a_read_that_blocks_holds_up_neither_the_break_nor_the_next_pass(monkeypatch):
-    monkeypatch.setattr(_workers, "_SAMPLE_PATIENCE", 0.1)
+    monkeypatch.setattr(_workers, "_SAMPLE_WAIT_SECONDS", 0.1)
     blocked, released = threading.Event(), threading.Event()
 
     class BlocksOnce(Rows):
@@ -228,9 +229,10 @@ atexit.register(check_threads)
 
 import numpy as np
 import paddle
-from anybatch.paddle import DataLoader, _workers
+from anybatch.paddle import DataLoader
+from anybatch.paddle._loader import _workers
 
-_workers._SAMPLE_PATIENCE = 0.3
+_workers._SAMPLE_WAIT_SECONDS = 0.3
 
 class Indexed(paddle.io.Dataset):
     def __len__(self):
@@ -280,7 +282,7 @@ for case in json.loads(sys.argv[1]):
         reading = multiprocessing.Event()
         reads, *arguments = case.split()
         # Only a thread that is blocked uses up this time.
-        _workers._THREAD_PATIENCE = 0.1 if reads == "blocked" else 10
+        _workers._THREAD_WAIT_SECONDS = 0.1 if reads == "blocked" else 10
         train(*arguments)
         sys.exit()
     statuses[case] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

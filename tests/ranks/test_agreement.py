@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils import data
 
 import anybatch as ab
-from anybatch._loader import _agreement
+from anybatch._loader._ranks import _agreement
 from anybatch.torch import DataLoader
 from tests.ranks.job import Refused, attempt, clips, flat, indices, lengths, planned, run_ranks
 
@@ -120,7 +120,7 @@ def test_a_pass_that_all_ranks_left_early_does_not_cover_for_a_later_one_alone(b
 
 
 def test_a_rank_with_fewer_steps_names_the_difference_while_the_other_waits_in_a_collective(monkeypatch):
-    monkeypatch.setattr(_agreement, "_SECONDS_OF_A_LOOK", 0.5)
+    monkeypatch.setattr(_agreement, "_PEEK_SECONDS", 0.5)
 
     def train(rank):
         for step, _ in enumerate(planned(clips(400 if rank == 0 else 41))):
@@ -133,7 +133,7 @@ def test_a_rank_with_fewer_steps_names_the_difference_while_the_other_waits_in_a
 
 
 def test_epochs_that_are_cut_short_add_up_until_different_plans_are_found(monkeypatch):
-    monkeypatch.setattr(_agreement, "_SECONDS_OF_A_LOOK", 0.3)
+    monkeypatch.setattr(_agreement, "_PEEK_SECONDS", 0.3)
 
     def train(rank):
         loader = planned(clips(seed=rank))

@@ -85,7 +85,7 @@ def test_a_dataset_that_reads_a_connection_keeps_its_data_and_is_asked_for_dtype
 
 @forks
 def test_a_dataset_that_waits_for_a_thread_is_cloned_or_refused_and_never_hangs(monkeypatch):
-    monkeypatch.setattr(_copy, "_PATIENCE", 0.2)
+    monkeypatch.setattr(_copy, "_STALL_SECONDS", 0.2)
     requests, answers = queue.Queue(), queue.Queue()
 
     def serve():
@@ -165,7 +165,7 @@ def test_a_copy_that_is_given_up_leaves_the_datasets_lock_free(monkeypatch):
             with self.lock:
                 time.sleep(60)
 
-    monkeypatch.setattr(_copy, "_PATIENCE", 0.2)
+    monkeypatch.setattr(_copy, "_STALL_SECONDS", 0.2)
     dataset = Locking()
     dataset.lock = multiprocessing.get_context("fork").Lock()
     DataLoader(dataset, 2)

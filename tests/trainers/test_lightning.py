@@ -29,6 +29,22 @@ def test_each_rank_trains_on_its_whole_share_in_a_new_order_each_epoch(ranks):
         assert ranks["fabric"][rank] == three_epochs(rank, 2)
 
 
+def test_fabric_goes_on_from_a_loaded_state():
+    def build():
+        return DataLoader([[1.0] * (1 + index * 7 % 23) for index in range(40)], 4, True, bucket=True, seed=1)
+
+    loader = build()
+    loader.set_epoch(2)
+    batches = iter(loader)
+    next(batches)
+    resumed = build()
+    resumed.load_state_dict(loader.state_dict())
+    wrapped = need("lightning").Fabric(accelerator="cpu", devices=1).setup_dataloaders(resumed)
+    for uninterrupted in (batches, loader, loader):
+        assert [batch.tolist() for batch in wrapped] == [batch.tolist() for batch in uninterrupted]
+    assert resumed.state_dict() == loader.state_dict()
+
+
 def test_every_epoch_validates_each_sample_once(ranks):
     validated = [step for rank in ranks["fit_and_resume"] for step in rank["whole"]["validated"]]
     assert all(once_each(batch for at, batch in validated if at == epoch) for epoch in range(3))

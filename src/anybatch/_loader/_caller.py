@@ -1,11 +1,14 @@
-"""How a loader tells the collator its context, though a function of the user's may stand between them.
+"""How a loader passes the collator its context, though a function of the user's may stand between them.
 
-    def own_collate(samples):
-        samples.sort(key=len)
-        return collate(samples)
+The context is each sample's dataset index, for errors to name, which samples are fillers, and the memory to write
+the batch into. A `collate_fn` takes only the samples, so the loader puts a `Caller` in a context variable for the
+length of the call. The collator then recognises the samples by identity, in whatever order they reach it:
 
-A `collate_fn` takes one argument, so the loader announces itself in a context variable for the length of
-the call. The collator then recognises the samples that it gets by identity, in whatever order they come.
+    >>> def longest_first(samples):
+    ...     samples.sort(key=len, reverse=True)
+    ...     return current_caller().context(samples, needs_fillers=False).indices
+    >>> call_collate_fn(longest_first, Fetched([[1.0], [2.0, 3.0]], indices=[40, 41]), private_memory)
+    [41, 40]
 """
 
 from __future__ import annotations
@@ -17,27 +20,33 @@ from dataclasses import dataclass
 from typing import Any
 
 from anybatch._collate import PRIVATE_MEMORY, Allocator, Collator, Context, collate_samples
-from anybatch._core import BatchError, Filler, first_few
+from anybatch._core import BatchError, Filler, Tree, first_few
 
 Indices = Sequence[Hashable]
+CollateFn = Callable[[Tree], Tree]
+"""From what a dataset gave for one batch, usually a list of samples, to the batch."""
 
-_announced: ContextVar[Caller | None] = ContextVar("anybatch_caller", default=None)
+_MOST_INDICES_SHOWN = 16
+
+_current_caller: ContextVar[Caller | None] = ContextVar("anybatch_caller", default=None)
 
 
 @dataclass(slots=True)
 class Fetched:
     """What a dataset gave for one batch, usually a list of samples, with the indices that were asked for."""
 
-    samples: Any
+    samples: Tree
     indices: Indices | None
 
     def describe(self) -> str:
         """What an error calls these samples."""
-        return "a batch" if self.indices is None else f"dataset indices {first_few(self.indices, 16)}"
+        if self.indices is None:
+            return "a batch"
+        return f"dataset indices {first_few(self.indices, _MOST_INDICES_SHOWN)}"
 
-    def collate(self, collator: Collator) -> Any:
+    def collate(self, collator: Collator) -> Tree:
         """The batch in private memory, for a loader that takes no `collate_fn`."""
-        return collate_samples(collator, self.samples, Context(self.indices, _fillers(self.indices)))
+        return collate_samples(collator, self.samples, Context(self.indices, _filler_positions(self.indices)))
 
 
 def private_memory() -> Allocator:
@@ -67,18 +76,19 @@ class Caller:
         self._in_order = in_order
         self._originals = originals
 
-    def context(self, samples: list[Any], *, needs_fillers: bool) -> Context:
+    def context(self, samples: list[Tree], *, needs_fillers: bool) -> Context:
         """The context of the samples that have reached the collator."""
         allocator = self._new_allocator()
         indices = self._indices_of(samples)
         if indices is not None:
-            return Context(indices, _fillers(indices), allocator)
+            return Context(indices, _filler_positions(indices), allocator)
 
-        # The samples are new objects. The planner's fillers come in a batch of their own, so that is no loss.
-        fetched_fillers = _fillers(self._indices)
+        # The samples are new objects. The planner's fillers come in a batch of their own, so they are still known.
+        fetched_fillers = _filler_positions(self._indices)
         if not fetched_fillers:
             return Context(allocator=allocator)
-        if len(fetched_fillers) == len(self._indices or ()):
+        all_are_fillers = len(fetched_fillers) == len(self._indices or ())
+        if all_are_fillers:
             return Context(None, frozenset(range(len(samples))), allocator)
         if needs_fillers:
             raise BatchError(
@@ -88,16 +98,17 @@ class Caller:
             )
         return Context(allocator=allocator)
 
-    def deliver(self, batch: Any) -> Any:
+    def deliver(self, batch: Tree) -> Tree:
         """What the collator returns for a finished batch."""
         return batch
 
-    def fail(self, error: Exception) -> Any:
-        """What the collator does with an error."""
+    def fail(self, error: Exception) -> Tree:
+        """Raise the collator's error, or return a value that carries it to the training loop."""
         raise error
 
-    def _indices_of(self, samples: list[Any]) -> Indices | None:
-        indices, originals = self._indices, self._originals
+    def _indices_of(self, samples: list[Tree]) -> Indices | None:
+        indices = self._indices
+        originals = self._originals
         if indices is None:
             return None
         if len(samples) == len(indices):
@@ -113,26 +124,24 @@ class Caller:
         return [index_by_identity[id(sample)] for sample in samples]
 
 
-def call_collate_fn(
-    collate_fn: Callable[[Any], Any], fetched: Fetched, new_allocator: Callable[[], Allocator]
-) -> Any:
-    """`collate_fn(samples)`, during which any collator of ours is told the samples' context."""
+def call_collate_fn(collate_fn: CollateFn, fetched: Fetched, new_allocator: Callable[[], Allocator]) -> Tree:
+    """`collate_fn(samples)`, during which any collator of ours gets the samples' context."""
     if isinstance(collate_fn, Collator):
         caller = Caller(fetched.indices, new_allocator, in_order=True)
     else:
         # A copy, since the function may sort its list in place.
         originals = tuple(fetched.samples) if isinstance(fetched.samples, list) else ()
         caller = Caller(fetched.indices, new_allocator, originals=originals)
-    token = _announced.set(caller)
+    token = _current_caller.set(caller)
     try:
         return collate_fn(fetched.samples)
     finally:
-        _announced.reset(token)
+        _current_caller.reset(token)
 
 
-def announced_caller() -> Caller | None:
+def current_caller() -> Caller | None:
     """The loader of ours that is calling its `collate_fn` in this thread, if one is."""
-    return _announced.get()
+    return _current_caller.get()
 
 
 def as_indices(request: Any) -> Indices | None:
@@ -145,7 +154,7 @@ def as_indices(request: Any) -> Indices | None:
     return indices
 
 
-def _fillers(indices: Indices | None) -> frozenset[int]:
+def _filler_positions(indices: Indices | None) -> frozenset[int]:
     if indices is None or Filler not in map(type, indices):
         return frozenset()
     return frozenset(position for position, index in enumerate(indices) if type(index) is Filler)

@@ -1,21 +1,16 @@
-"""The public collator: it finds out who is calling, and hands that to the pure `collate_samples`."""
+"""The public collator. It finds the loader that is calling, and passes its context to the pure `collate_samples`."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 from anybatch._collate import Collator, Context, as_samples, collate_samples
-from anybatch._loader._caller import Caller, Fetched, announced_caller
-
-# The module that each stock loader lives in, and ours that knows that loader.
-_STOCK_LOADERS = {
-    "paddle.io": "anybatch._loader._foreign._paddle",
-    "torch.utils.data": "anybatch._loader._foreign._torch",
-}
+from anybatch._core import Tree
+from anybatch._loader import _foreign
+from anybatch._loader._caller import Caller, Fetched, current_caller
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,8 +40,8 @@ class Collate(Collator):
         ((2, 3, 5, 6), [7, 8], [[3, 4, 6], [3, 5, 2]])
     """
 
-    def __call__(self, samples: Iterable[Any] | Mapping[Any, Any]) -> Any:
-        caller = announced_caller() or _stock_caller(self)
+    def __call__(self, samples: Iterable[Tree] | Mapping[Any, Tree]) -> Tree:
+        caller = current_caller() or _find_framework_caller(self)
         if caller is None:
             return collate_samples(self, as_samples(samples), Context())
         try:
@@ -57,24 +52,23 @@ class Collate(Collator):
             return caller.fail(error)
 
 
-def collate_under_stock_loader(collator: Collate, fetched: Fetched) -> Any:
-    """For code that knows the indices, but runs inside a stock loader that would hang on an error."""
-    caller = _stock_caller(collator) or Caller(None)
+def collate_under_stock_loader(collator: Collate, fetched: Fetched) -> Tree:
+    """For code that knows the indices, but runs inside a framework's own loader, which would hang on an error."""
+    caller = _find_framework_caller(collator) or Caller(None)
     try:
         return fetched.collate(collator)
     except Exception as error:
         return caller.fail(error)
 
 
-def _stock_caller(collator: Collate) -> Caller | None:
-    """A framework's own loader, if one is calling. It announces nothing, so the call stack is asked."""
-    for theirs, ours in _STOCK_LOADERS.items():
-        if theirs in sys.modules:
-            module = sys.modules.get(ours) or import_module(ours)
-            caller: Caller | None = module.find_caller(collator)
-            if caller is not None:
-                return caller
-    return None
+def _find_framework_caller(collator: Collate) -> Caller | None:
+    """A framework's own loader, if one is calling. It sets no `Caller`, so the call stack is searched."""
+    caller = None
+    if "paddle.io" in sys.modules:
+        caller = _foreign.find_paddle_caller(collator)
+    if caller is None and "torch.utils.data" in sys.modules:
+        caller = _foreign.find_torch_caller(collator)
+    return caller
 
 
 collate = Collate()

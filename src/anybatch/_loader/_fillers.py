@@ -1,4 +1,9 @@
-"""Whether the TensorFlow and JAX loaders add filler rows, and what they say where doing without has a price."""
+"""Whether the TensorFlow and JAX loaders complete a short batch with filler rows.
+
+Filler rows keep shapes static, but a training loop must leave them out, and Keras would count them in its loss.
+So by default, batches in the form that Keras reads get none, and other batches do. The user's `fillers=` overrides
+that. This module makes the choice, and warns where doing without has a cost or is not possible.
+"""
 
 import warnings
 from dataclasses import replace
@@ -8,15 +13,18 @@ from anybatch._core import BatchWarning
 from anybatch._loader._collate_fn import Collate
 from anybatch._plan import ShortBatches
 
-PACKED = "packed fields have static totals"
-ONE_SHAPE_A_STEP = "all processes need one shape at each step"
+# Why batches cannot do without filler rows.
+_PACKED = "packed fields have static totals"
+_ONE_SHAPE_PER_STEP = "all processes need one shape at each step"
 RANK_LEFT_OVER = "a rank has no sample left at the last step"
-_INSTEAD = {
-    PACKED: "Pad those fields instead, or leave short batches out:\n  drop_last=True",
-    ONE_SHAPE_A_STEP: "Train with drop_last=True, and evaluate all samples in each process:\n  world_size=1",
-    RANK_LEFT_OVER: "Train with drop_last=True, and evaluate all samples in each process:\n  world_size=1",
+_EVALUATE_UNSHARDED = "Train with drop_last=True, and evaluate all samples in each process:\n  world_size=1"
+_ALTERNATIVES = {
+    _PACKED: "Pad those fields instead, or leave short batches out:\n  drop_last=True",
+    _ONE_SHAPE_PER_STEP: _EVALUATE_UNSHARDED,
+    RANK_LEFT_OVER: _EVALUATE_UNSHARDED,
 }
 
+# Why batches without filler rows may have more shapes than max_shapes.
 UNKNOWN_COUNTS = "the number of samples of each shape is not known beforehand"
 SPLIT_FOR_RANKS = "some batches are split so that all ranks take the same number of steps"
 
@@ -33,20 +41,22 @@ def checked_fillers(fillers: object) -> bool | None:
 def decide_fillers(
     collator: Collate, sample: object, *, max_shapes: int | None, drop_last: bool, one_shape: bool = False
 ) -> Collate:
-    """The collator with its choice made. With no `sample` it may stay open, and each batch makes it.
+    """The collator with the choice made. With no `sample` it may be left to each batch.
 
     `one_shape` says that several ranks must have the same static shape at each step.
     """
     layouts = (collator.layouts or {}).values()
     packs = max_shapes is not None and any(isinstance(layout, Pack) for layout in layouts)
     if sample is None and collator._fillers is None:
-        return replace(collator, _fillers=True) if packs else collator
+        if packs:
+            return replace(collator, _fillers=True)
+        return collator
     if collator._adds_fillers(sample):
         return replace(collator, _fillers=True)
     if max_shapes is not None and (packs or one_shape):
         if drop_last:
             return replace(collator, _fillers=True)
-        reason = PACKED if packs else ONE_SHAPE_A_STEP
+        reason = _PACKED if packs else _ONE_SHAPE_PER_STEP
         return with_needed_fillers(collator, reason, forbidden=collator._fillers is False)
     return replace(collator, _fillers=False)
 
@@ -54,7 +64,7 @@ def decide_fillers(
 def with_needed_fillers(collator: Collate, reason: str, *, forbidden: bool) -> Collate:
     """For batches that should have no filler rows, and cannot do without."""
     problem = f"These batches need filler rows, since {reason}."
-    advice = f"{_INSTEAD[reason]}\n{_OWN_LOOP}"
+    advice = f"{_ALTERNATIVES[reason]}\n{_OWN_LOOP}"
     if forbidden:
         raise ValueError(f"fillers=False cannot be kept. {problem} {advice}")
     _warn(f"{problem} Keras would count them in its loss, its metrics and its predictions. {advice}")
@@ -69,7 +79,7 @@ def warn_of_more_shapes(reason: str) -> None:
 
 
 def warn_of_price(short: ShortBatches) -> None:
-    """Say so if doing without filler rows gives up the bound on shapes, or over half of the batch size."""
+    """Warn if doing without filler rows gives up the bound on shapes, or over half of the batch size."""
     if not short.bounded:
         warn_of_more_shapes(UNKNOWN_COUNTS)
     size = short.options.batch_size

@@ -1,64 +1,57 @@
-"""From a dataset and a loader's options to a schedule and the collator that matches it, in any framework."""
+"""From a dataset and a loader's options to a way of loading and the collator that matches it, in any framework.
+
+There are three ways of loading:
+
+    no planning option                     the framework's own order
+    sizes that are known, or can be found  a `BatchSampler` plans batches of indices
+    a stream, or sizes that change         a `Regroup` groups the samples after they are loaded
+
+    >>> import numpy as np
+    >>> dataset = [np.ones(length, np.float32) for length in (5, 90, 6, 91)]
+    >>> request = Request(options={"bucket": True, "multiple_of": 8}, batch_size=2)
+    >>> with DatasetCopy(dataset) as copy:
+    ...     loading = prepare_loading(copy, Collate(), request)
+    >>> [loading.collator([dataset[index] for index in batch]).shape for batch in loading.sampler]
+    [(2, 96), (2, 8)]
+"""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from anybatch._collate import Pack, Pad, refuse_table
-from anybatch._core import BatchError, BatchWarning, PathSpec, format_path
-from anybatch._loader._arguments import any_may_meet, given_options, wants_plan
+from anybatch._collate import Layout, Pack, Pad, refuse_table
+from anybatch._core import BatchError, BatchWarning
+from anybatch._loader._caller import CollateFn
 from anybatch._loader._collate_fn import Collate
-from anybatch._loader._fitting import find_multiples, fit_collator, link_field, match_fields
-from anybatch._loader._pack_advice import no_packed_field
-from anybatch._loader._ranks import FindJob, RankSource, torch_job
+from anybatch._loader._epochs import PlannedSchedule, RandomSource, Schedule
+from anybatch._loader._fitting import fit_collator, no_packed_field
+from anybatch._loader._options import Request, given_options, wants_plan
+from anybatch._loader._planned_fields import PlannedField, fields_by_path, find_multiples, match_fields
+from anybatch._loader._ranks import RankSource
 from anybatch._loader._regroup import Regroup
 from anybatch._loader._sampler import BatchSampler
-from anybatch._loader._schedule import PlannedSchedule, Schedule
-from anybatch._loader._seeds import Generator
 from anybatch._loader._streams import has_length
 from anybatch._plan import ShortBatches, check_integer, fit_short_batches, read_table
-from anybatch._sizes import PROBED, READ_IT_HERE, DatasetCopy, Reader, SizesChange, load_sizes, probe
-
-CollateFn = Callable[[Any], Any]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What a loader has been asked for, apart from its dataset and its collator."""
-
-    options: Mapping[str, Any]
-    """A `Planning`. None stands for an option that was not given."""
-    batch_size: int | None
-    """None if the user gave none, so that a budget alone decides."""
-    shuffle: bool = False
-    drop_last: bool = False
-    stream: bool = False
-    """Whether the dataset is to be iterated, not indexed."""
-    probe: int = PROBED
-    """With 0, no sample is read if sizes are given and no layout has to be fitted to them."""
-    num_workers: int = 0
-    """Processes to use, should every sample have to be loaded."""
-    bucket_by: Sequence[PathSpec] = ()
-    find_job: FindJob = torch_job
-    generator: Generator | None = None
-    """What shuffles where no seed is given. Without one that seed is 0."""
-    counting_seed: int = 0
-    """The seed that then fixes the number of steps."""
-    fillers: bool = True
-    """Whether short batches get filler rows. If not, their shapes count towards `max_shapes`."""
-    one_shape_a_step: bool = False
-    """Whether the ranks run one program, whose arrays have the same shapes on all of them."""
+from anybatch._sizes import (
+    PROBED,
+    READ_IN_PROCESS,
+    DatasetCopy,
+    Reader,
+    SizesChange,
+    load_sizes,
+    read_hints,
+)
 
 
 @dataclass(frozen=True)
 class Loading:
-    """How to load: by a `sampler` of index batches, by a `regroup` of loaded samples, or in the stock order."""
+    """How to load: by a `sampler`, by a `regroup`, or with neither in the framework's own order."""
 
     collator: Any
+    """Our collator, fitted to the plan. A `collate_fn` of the user's, or None, comes back as it was given."""
     schedule: Schedule
     sampler: BatchSampler | None = None
     regroup: Regroup | None = None
@@ -71,8 +64,7 @@ def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Re
     check_integer("probe", request.probe, 0)
     refuse_table(copy.dataset)
     if isinstance(collate_fn, Collate) and not request.stream:
-        mixed = any_may_meet(request.options, batch_size=request.batch_size, shuffle=request.shuffle)
-        collate_fn = probe(copy, collate_fn, count=request.probe, mixed=mixed)
+        collate_fn = probe_dataset(copy, collate_fn, count=request.probe, mixed=request.any_two_may_meet)
     elif request.probe not in (0, PROBED):
         raise ValueError("probe teaches anybatch's own collator about a dataset with indices. Leave it out.")
 
@@ -87,46 +79,63 @@ def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Re
             "SIZES are then those after the dataset's transforms:\n"
             "  batch_sampler=ab.BatchSampler(SIZES, batch_size=BATCH_SIZE, max_shapes=MAX_SHAPES)"
         )
-    loading = plan_loading(copy, Collate(), request)
-    return Loading(collate_fn, loading.schedule, loading.sampler, loading.regroup)
+    return replace(plan_loading(copy, Collate(), request), collator=collate_fn)
+
+
+def probe_dataset(
+    copy: DatasetCopy, collator: Collate, *, count: int = PROBED, mixed: bool = False
+) -> Collate:
+    """A collator that knows the dtypes and empty shapes of `count` samples of a dataset with indices.
+
+    `mixed` says that any two samples may share a batch, so an error in batching these is raised now.
+    If no sample can be read, the collator asks for `dtype=` where it would have needed a sample.
+    """
+    if not count or not hasattr(copy.dataset, "__len__"):
+        return collator
+    hints = read_hints(copy, collator, count, mixed)
+    if hints is None:
+        return replace(collator, _probe_failed=True)
+    return replace(collator, _hints=hints)
 
 
 def plan_loading(copy: DatasetCopy, collator: Collate, request: Request) -> Loading:
     """Find the sizes, plan, and fit the collator's layouts to the plan."""
-    counted = [name for name in ("budget", "max_shapes", "pack") if request.options.get(name) is not None]
-    if collator._rules.flattens and counted:
-        raise ValueError(
-            f"{counted[0]} counts the dataset's items, and under Flatten() each is several samples. Use batch_size."
-        )
-    planning = _Planning(copy, collator, request)
+    for name in ("budget", "max_shapes", "pack"):
+        if collator._rules.flattens and request.options.get(name) is not None:
+            raise ValueError(
+                f"{name} counts the dataset's items, and under Flatten() each is several samples. Use batch_size."
+            )
+    builder = _LoadingBuilder(copy, collator, request)
     if request.stream:
-        return planning.for_stream()
-    return planning.for_indices()
+        return builder.for_stream()
+    return builder.for_indexed_dataset()
 
 
-class _Planning:
-    """`options` are those of a `BatchSampler`, less its sizes and ranks."""
+class _LoadingBuilder:
+    """Completes the user's options step by step. `options` are a `BatchSampler`'s, less its sizes and ranks."""
 
     def __init__(self, copy: DatasetCopy, collator: Collate, request: Request) -> None:
-        self.copy, self.collator, self.request = copy, collator, request
+        self.copy = copy
+        self.collator = collator
+        self.request = request
+
         options = given_options(request.options)
         options.pop("bucket", None)
         self.sizes = options.pop("sizes", None)
         self.buffer_size = options.pop("buffer_size", None)
-        self.rank, self.world_size = options.pop("rank", None), options.pop("world_size", None)
+        self.rank = options.pop("rank", None)
+        self.world_size = options.pop("world_size", None)
 
-        self.generator = None
+        self.generator: RandomSource | None = None
         if "seed" not in options:
-            options["seed"] = request.counting_seed
-            self.generator = request.generator if request.shuffle else None
+            options["seed"] = request.default_seed
+            if request.shuffle:
+                self.generator = request.generator
         batch_size = request.batch_size
-        if batch_size is None and not options.keys() & {"budget", "pack"}:
+        if batch_size is None and "budget" not in options and "pack" not in options:
             batch_size = 1
-        self.options: dict[str, Any] = options | {
-            "batch_size": batch_size,
-            "shuffle": request.shuffle,
-            "drop_last": request.drop_last,
-        }
+        options.update(batch_size=batch_size, shuffle=request.shuffle, drop_last=request.drop_last)
+        self.options = options
 
     def for_stream(self) -> Loading:
         if self.sizes is not None:
@@ -138,22 +147,21 @@ class _Planning:
                 "The dataset is a stream, so rank and world_size cannot be planned. Share it out in the dataset."
             )
         regroup = Regroup(self.collator, self.options, self.buffer_size, bucket_by=self.request.bucket_by)
-        uneven = None
-        if not regroup.counted:
-            uneven = {
-                name: repr(self.options.get(name)) for name in ("batch_size", "budget", "pack", "shuffle")
-            }
+        uneven_stream = None
+        if not regroup.has_fixed_batch_size:
+            compared = ("batch_size", "budget", "pack", "shuffle")
+            uneven_stream = {name: repr(self.options.get(name)) for name in compared}
         schedule = Schedule(
             self._ranks(),
             seed=regroup.options.seed,
             generator=self.generator,
-            uneven=uneven,
+            uneven_stream=uneven_stream,
             finite=has_length(self.copy.dataset),
         )
         return Loading(regroup.collator, schedule, regroup=regroup)
 
-    def for_indices(self) -> Loading:
-        options, ranks = self.options, self._ranks()
+    def for_indexed_dataset(self) -> Loading:
+        ranks = self._ranks()
         if self.sizes is not None:
             self._read_given_sizes()
         reader = self._reader()
@@ -161,92 +169,35 @@ class _Planning:
             sampler = self._sampler(ranks)
             return Loading(self.collator, sampler._schedule, sampler)
 
-        only = Pack if "pack" in options else Pad if "max_shapes" in options else None
-        if only is Pack and not reader.probed.choose(only=Pack):
-            raise no_packed_field(reader.probed)
-        if only is Pad and reader.all_kept:
-            raise ValueError("max_shapes pads to static shapes, but the layouts keep every array as it is.")
-        if self.sizes is None:
-            try:
-                minor = only is not None or "cost" in options
-                survey, fields = reader.find(self.request.num_workers, minor=minor, only=only)
-            except SizesChange as change:
-                return self._after_loading(ranks, reader.count, change)
-            self.sizes = survey.sizes(fields)
-            schema, columns = read_table(self.sizes)
-            links = [link_field(survey, format_path(path), path, axes) for path, axes in fields.items()]
-        else:
+        planned_layout = self._planned_layout(reader)
+        if self.sizes is not None:
             survey = reader.probed
             schema, columns = read_table(self.sizes)
-            links = match_fields(survey, schema, columns[:, reader.indices])
-        if "pack" in options and options["batch_size"] is None:
-            rows = [link.layout.rows for link in links if isinstance(link.layout, Pack)]
-            options["batch_size"] = rows[0] if rows else None
+            fields = match_fields(survey, schema, columns[:, reader.indices])
+        else:
+            # Rows, static shapes and a cost function depend on small fields too.
+            minor = planned_layout is not None or "cost" in self.options
+            try:
+                survey, axes_by_path = reader.find(self.request.num_workers, minor=minor, only=planned_layout)
+            except SizesChange as change:
+                return self._for_changing_sizes(ranks, reader.count, change)
+            self.sizes = survey.sizes(axes_by_path)
+            schema, columns = read_table(self.sizes)
+            fields = fields_by_path(survey, axes_by_path)
 
-        multiples = find_multiples(schema, columns, links, survey, options.pop("multiple_of", 1))
-        by_field = {field.name: multiples[field.axes].tolist() for field in schema.fields}
+        self._take_rows_from_layouts(fields)
+        multiples = find_multiples(schema, columns, fields, survey, self.options.pop("multiple_of", 1))
+        multiples_by_name = {entry.name: multiples[entry.axes].tolist() for entry in schema.fields}
         if (multiples > 1).any():
-            options["multiple_of"] = by_field if schema.named else by_field[None]
-        sampler, collator, short = self._sampler(ranks), self.collator, None
-        if "max_shapes" in options and not (self.request.fillers or self.request.drop_last):
-            short = fit_short_batches(sampler._planner)
-            if short.options != sampler._planner.options:
-                options |= {"max_shapes": short.options.max_shapes, "batch_size": short.options.batch_size}
-                sampler = self._sampler(ranks)
+            self.options["multiple_of"] = multiples_by_name if schema.named else multiples_by_name[None]
+
+        sampler, short_batches = self._sampler_within_max_shapes(ranks)
+        collator = self.collator
         if not reader.all_kept:
-            collator = fit_collator(collator, sampler, links, by_field, survey)
-        return Loading(collator, sampler._schedule, sampler, short_batches=short)
+            collator = fit_collator(collator, sampler, fields, multiples_by_name, survey)
+        return Loading(collator, sampler._schedule, sampler, short_batches=short_batches)
 
-    def _ranks(self) -> RankSource:
-        return RankSource(self.rank, self.world_size, self.request.find_job)
-
-    def _read_given_sizes(self) -> None:
-        if isinstance(self.sizes, (str, os.PathLike)):
-            self.sizes = load_sizes(self.sizes)
-        rows, dataset = read_table(self.sizes)[1].shape[1], self.copy.dataset
-        if hasattr(dataset, "__len__") and rows != len(dataset):
-            raise BatchError(
-                f"sizes has {rows:,} rows, but the dataset has {len(dataset):,} samples. For a "
-                "subset take its rows, or find them again, with the loader's layouts if it has any:\n"
-                "  sizes=ab.find_sizes(dataset)"
-            )
-
-    def _reader(self) -> Reader | None:
-        """None if the plan can do without reading a sample, and either may not or cannot read one."""
-        if self.sizes is None:
-            return Reader(self.copy, self.collator)
-        fitted = sorted(self.options.keys() & {"multiple_of", "max_shapes", "pack"})
-        if not fitted and not self.request.probe:
-            return None
-        try:
-            return Reader(self.copy, self.collator)
-        except (BatchError, TypeError) as error:
-            # If the dataset is at fault, and not just unreadable outside a worker, loading will say so.
-            if not fitted:
-                return None
-            if isinstance(error, TypeError):
-                raise
-            raise BatchError(
-                f"{fitted[0]} is fitted to a few samples, which could not be read from a copy of the dataset. "
-                f"{str(error).splitlines()[0]}\n"
-                "Open connections and start threads on first use, not in the dataset's constructor. Or have "
-                f"the dataset itself read:\n  {READ_IT_HERE}"
-            ) from error
-
-    def _sampler(self, ranks: RankSource) -> BatchSampler:
-        if self.buffer_size is not None:
-            raise ValueError(
-                "buffer_size is for a stream, or for sizes that change on every read. These batches are "
-                "planned from a table of sizes, so leave it out."
-            )
-        sampler = BatchSampler(self.sizes, **self.options, rank=0, world_size=1)
-        dataset = self.copy.dataset if hasattr(self.copy.dataset, "__len__") else None
-        sampler._schedule = PlannedSchedule(
-            sampler._planner, ranks, generator=self.generator, dataset=dataset
-        )
-        return sampler
-
-    def _after_loading(self, ranks: RankSource, count: int, change: SizesChange) -> Loading:
+    def _for_changing_sizes(self, ranks: RankSource, count: int, change: SizesChange) -> Loading:
         regroup = Regroup(
             self.collator,
             self.options,
@@ -263,3 +214,90 @@ class _Planning:
             regroup.planner, ranks, generator=self.generator, dataset=self.copy.dataset
         )
         return Loading(regroup.collator, schedule, regroup=regroup)
+
+    def _ranks(self) -> RankSource:
+        return RankSource(self.rank, self.world_size, self.request.find_job)
+
+    def _read_given_sizes(self) -> None:
+        if isinstance(self.sizes, (str, os.PathLike)):
+            self.sizes = load_sizes(self.sizes)
+        _, columns = read_table(self.sizes)
+        rows = columns.shape[1]
+        dataset = self.copy.dataset
+        if hasattr(dataset, "__len__") and rows != len(dataset):
+            raise BatchError(
+                f"sizes has {rows:,} rows, but the dataset has {len(dataset):,} samples. For a "
+                "subset take its rows, or find them again, with the loader's layouts if it has any:\n"
+                "  sizes=ab.find_sizes(dataset)"
+            )
+
+    def _reader(self) -> Reader | None:
+        """None if the plan needs no sample, and either `probe=0` forbids reading one or none can be read."""
+        if self.sizes is None:
+            return Reader(self.copy, self.collator)
+        options_needing_samples = sorted(self.options.keys() & {"multiple_of", "max_shapes", "pack"})
+        if not options_needing_samples and not self.request.probe:
+            return None
+        try:
+            return Reader(self.copy, self.collator)
+        except (BatchError, TypeError) as error:
+            # If the dataset is broken, and not just unreadable outside a worker, loading it will raise.
+            if not options_needing_samples:
+                return None
+            if isinstance(error, TypeError):
+                raise
+            raise BatchError(
+                f"{options_needing_samples[0]} is fitted to a few samples, which could not be read from a copy of "
+                f"the dataset. {str(error).splitlines()[0]}\n"
+                "Open connections and start threads on first use, not in the dataset's constructor. Or have "
+                f"the dataset itself read:\n  {READ_IN_PROCESS}"
+            ) from error
+
+    def _planned_layout(self, reader: Reader) -> type[Layout] | None:
+        """The only kind of field that these options can plan over. None if they can plan over any."""
+        if "pack" in self.options:
+            if not reader.probed.choose(only=Pack):
+                raise no_packed_field(reader.probed)
+            return Pack
+        if "max_shapes" in self.options:
+            if reader.all_kept:
+                raise ValueError(
+                    "max_shapes pads to static shapes, but the layouts keep every array as it is."
+                )
+            return Pad
+        return None
+
+    def _take_rows_from_layouts(self, fields: list[PlannedField]) -> None:
+        """With `pack` and no `batch_size`, the first packed field's `Pack(rows=...)` stands for it."""
+        if "pack" not in self.options or self.options["batch_size"] is not None:
+            return
+        for field in fields:
+            if isinstance(field.layout, Pack):
+                self.options["batch_size"] = field.layout.rows
+                return
+
+    def _sampler_within_max_shapes(self, ranks: RankSource) -> tuple[BatchSampler, ShortBatches | None]:
+        """Without filler rows a short batch has a shape of its own, for which the plan must leave room."""
+        sampler = self._sampler(ranks)
+        if "max_shapes" not in self.options or self.request.fillers or self.request.drop_last:
+            return sampler, None
+        short_batches = fit_short_batches(sampler._planner)
+        fitted = short_batches.options
+        if fitted != sampler._planner.options:
+            self.options.update(max_shapes=fitted.max_shapes, batch_size=fitted.batch_size)
+            sampler = self._sampler(ranks)
+        return sampler, short_batches
+
+    def _sampler(self, ranks: RankSource) -> BatchSampler:
+        if self.buffer_size is not None:
+            raise ValueError(
+                "buffer_size is for a stream, or for sizes that change on every read. These batches are "
+                "planned from a table of sizes, so leave it out."
+            )
+        sampler = BatchSampler(self.sizes, **self.options, rank=0, world_size=1)
+        # The public constructor knows only PyTorch's ranks, and takes no generator.
+        dataset = self.copy.dataset if hasattr(self.copy.dataset, "__len__") else None
+        sampler._schedule = PlannedSchedule(
+            sampler._planner, ranks, generator=self.generator, dataset=dataset
+        )
+        return sampler

@@ -1,4 +1,17 @@
-"""Grouping samples after they are loaded: for streams, and for sizes that change on every read."""
+"""Grouping samples after they are loaded: for streams, and for sizes that change on every read.
+
+No plan can be made from sizes that are not known yet. So each worker fills a buffer with loaded samples, and
+batches those of similar size:
+
+    >>> import numpy as np
+    >>> stream = (np.ones(length, np.float32) for length in (5, 90, 6, 91))
+    >>> regroup = Regroup(Collate(), {"batch_size": 2, "shuffle": False}, buffer_size=4)
+    >>> sorted(sorted(fetched.indices) for fetched in regroup.from_stream(stream, Share()))
+    [[0, 2], [1, 3]]
+
+A dataset with indices is first divided among the ranks and workers in random batches. With a fixed batch size, a
+buffer of those is regrouped into the same number of batches. `len` is then exact, and all ranks keep in step.
+"""
 
 from __future__ import annotations
 
@@ -6,44 +19,52 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from anybatch._collate import Pack
-from anybatch._core import BatchError, Path, PathSpec, first_few, format_path, parse_path
+from anybatch._core import BatchError, Path, PathSpec, Tree, first_few, format_path, parse_path
 from anybatch._loader._caller import Fetched
 from anybatch._loader._collate_fn import Collate
-from anybatch._loader._layouts import Link
-from anybatch._loader._pack_advice import no_packed_field
-from anybatch._loader._passes import Share
+from anybatch._loader._epochs import Share
+from anybatch._loader._fitting import no_packed_field
+from anybatch._loader._planned_fields import fields_by_path
 from anybatch._loader._streams import count_batches
 from anybatch._plan import Planner, PlanOptions, StreamBuckets, check_integer, stack_sizes
-from anybatch._sizes import Axes, Seen, Survey, elements, look, read_batch, size_of
+from anybatch._sizes import Axes, MapDataset, Seen, Survey, measure_sample, planned_size, read_batch
 
+# By default a buffer is full at this many samples or elements, but never with fewer than this many batches.
 _BUFFER_SAMPLES = 1024
 _BUFFER_ELEMENTS = 1 << 28
 _BUFFER_BATCHES = 4
+
 _LARGEST_SIZES = "the largest size that each sample can have after its transforms:\n  sizes=LARGEST_SIZES"
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class _LoadedSample:
     index: Hashable
-    sample: Any
-    seen: dict[Path, Seen]
+    sample: Tree
+    fields: dict[Path, Seen]
+
+    def count_elements(self) -> int:
+        return sum(prod(field.shape) for field in self.fields.values())
 
 
 class Regroup:
-    """Picklable, and run in each worker. Both methods yield samples that are ready for `collator`.
-
-    For a dataset with indices, `planner` deals random batches to the ranks. Under a count alone they are
-    regrouped one for one, so there are as many of them. A stream then makes full batches up to its last.
+    """Yields batches of samples that are ready for `collator`. It is pickled, and runs in each worker.
 
     Args:
+        options: Those of a `BatchSampler`, less its sizes and ranks.
         count: The length of a dataset with indices.
         reason: Why samples are grouped after loading, for errors to say.
         bucket_by: The fields to group by, in place of all large ones.
+
+    Attributes:
+        planner: Divides a dataset with indices among the ranks. None for a stream.
     """
 
     def __init__(
@@ -56,34 +77,29 @@ class Regroup:
         reason: str = "The dataset is a stream",
         bucket_by: Sequence[PathSpec] = (),
     ) -> None:
-        options = dict(options)
-        impossible = ["max_shapes", "worst_first", "groups", "multiple_of"]
-        if not count:
-            impossible.append("weights")
-        if refused := [name for name in impossible if name in options]:
-            fix = f"Leave that out, or give {_LARGEST_SIZES}" if count else "Leave that out."
-            raise ValueError(
-                f"{reason}, so {first_few(refused)} cannot be planned. {fix}\n"
-                "Multiples and static shapes can go in a field's layout, where AXES are those of one sample "
-                "that get padded, such as height and width but not channels:\n"
-                "  Pad(axes=AXES, multiple_of=MULTIPLE)\n  Pad(axes=AXES, shapes=SHAPES)"
-            )
-        weights = options.pop("weights", None)
-        self.options = PlanOptions(**options)
-        self.buffer_size = buffer_size
+        _refuse_options_that_need_sizes(options, reason, has_indices=bool(count))
+        plan_options = dict(options)
+        weights = plan_options.pop("weights", None)
+        self.options = PlanOptions(**plan_options)
         if buffer_size is not None:
-            self.buffer_size = check_integer("buffer_size", buffer_size, self.options.batch_size or 1)
-        self.collator = collator if self.options.pack is None else self._packing(collator)
-        self.counted = self.options.budget is None and self.options.pack is None and self.options.mixing != 0
+            buffer_size = check_integer("buffer_size", buffer_size, self.options.batch_size or 1)
+        self.buffer_size = buffer_size
+        self.collator = collator
+        if self.options.pack is not None:
+            self.collator = self._with_rows(collator)
         self.planner: Planner | None = None
         if count:
-            same = {name: getattr(self.options, name) for name in ("shuffle", "drop_last", "seed")}
-            dealing = PlanOptions(batch_size=self.options.batch_size if self.counted else 1, mixing=1, **same)
-            self.planner = Planner(np.ones(count, np.uint8), dealing, weights)
-        self._reason, self._bucket_by = reason, bucket_by
+            self.planner = self._random_planner(count, weights)
+        self._reason = reason
+        self._bucket_by = bucket_by
+
+    @property
+    def has_fixed_batch_size(self) -> bool:
+        """If not, the number of batches depends on the samples' sizes."""
+        return self.options.budget is None and self.options.pack is None and self.options.mixing != 0
 
     def check_ranks(self, world_size: int) -> None:
-        if self.planner is not None and not self.counted and world_size > 1:
+        if self.planner is not None and not self.has_fixed_batch_size and world_size > 1:
             raise ValueError(
                 f"{self._reason}, so the ranks would take different numbers of steps and wait for each other "
                 f"for ever. Use batch_size with bucket=True, or give {_LARGEST_SIZES}"
@@ -91,128 +107,184 @@ class Regroup:
 
     def length(self, dataset: object, *, world_size: int, workers: int = 0) -> int:
         """The number of batches. Raises TypeError where that is not certain."""
-        if not self.counted:
+        if not self.has_fixed_batch_size:
             raise TypeError(f"{self._reason}, so the number of batches is not known beforehand.")
         if self.planner is not None:
             return self.planner.steps(world_size)
-        size = self.options.batch_size or 1
-        return count_batches(dataset, size, drop_last=self.options.drop_last, workers=workers)
+        batch_size = self.options.batch_size or 1
+        return count_batches(dataset, batch_size, drop_last=self.options.drop_last, workers=workers)
 
-    def from_stream(self, samples: Iterable[Any], share: Share, *, full: bool = True) -> Iterator[Fetched]:
-        """Batches of one worker's stream. The indices are positions in it.
+    def from_stream(self, samples: Iterable[Tree], share: Share, *, full: bool = True) -> Iterator[Fetched]:
+        """The batches of one worker's stream. The indices are positions in it.
 
-        Without `full`, a buffer need not hold a whole number of batches, and short ones may come at any time.
+        With `full` and a fixed batch size, only the last batch is short. Without, short ones may come at any time.
         """
-        loaded = (self._loaded(position, sample) for position, sample in enumerate(samples))
-        unit = self.options.batch_size if self.counted and full else None
-        return self._bucket(loaded, share, unit or 1)
+        loaded = (self._measure(position, sample) for position, sample in enumerate(samples))
+        buffer_multiple = 1
+        if full and self.has_fixed_batch_size:
+            buffer_multiple = self.options.batch_size or 1
+        return self._bucket(loaded, share, buffer_multiple)
 
     def from_dataset(
-        self, dataset: Any, share: Share, *, worker: tuple[int, int] = (0, 1)
+        self, dataset: MapDataset, share: Share, *, worker: int = 0, workers: int = 1
     ) -> Iterator[Fetched]:
-        """One worker's part of this rank's batches. `worker` is its number and how many there are."""
+        """One worker's part of this rank's batches."""
         assert self.planner is not None
         plan = self.planner.plan(share.epoch, share.world_size, share.seed)
-        requests = (plan.indices(step, share.rank) for step in range(worker[0], len(plan.slots), worker[1]))
-        batches = (self._read(dataset, indices) for indices in requests)
-        if not self.counted:
-            yield from self._bucket(chain.from_iterable(batches), share, 1)
+        steps = range(worker, len(plan.slots), workers)
+        batches = (self._load(dataset, plan.indices(step, share.rank)) for step in steps)
+        if not self.has_fixed_batch_size:
+            yield from self._bucket(chain.from_iterable(batches), share, buffer_multiple=1)
             return
-        rng = np.random.default_rng([share.seed, share.epoch, worker[0]])
-        pool: list[Loaded] = []
-        wanted = held = 0
-        for batch in chain(batches, [[]]):
-            pool += batch
-            wanted, held = wanted + bool(batch), held + sum(elements(one.seen) for one in batch)
-            if pool and (not batch or self._is_full(len(pool), held)):
-                yield from self._regroup(pool, wanted, rng)
-                pool, wanted, held = [], 0, 0
 
-    def _read(self, dataset: Any, indices: list[int]) -> list[Loaded]:
+        rng = np.random.default_rng([share.seed, share.epoch, worker])
+        buffer: list[_LoadedSample] = []
+        batch_count = 0
+        elements = 0
+        for batch in batches:
+            buffer += batch
+            batch_count += 1
+            elements += sum(loaded.count_elements() for loaded in batch)
+            if self._is_full(len(buffer), elements):
+                yield from self._regroup(buffer, batch_count, rng)
+                buffer = []
+                batch_count = 0
+                elements = 0
+        if buffer:
+            yield from self._regroup(buffer, batch_count, rng)
+
+    def _random_planner(self, count: int, weights: ArrayLike | None) -> Planner:
+        """A planner that takes all samples for equal, so that its batches are random."""
+        options = PlanOptions(
+            batch_size=self.options.batch_size if self.has_fixed_batch_size else 1,
+            mixing=1,
+            shuffle=self.options.shuffle,
+            drop_last=self.options.drop_last,
+            seed=self.options.seed,
+        )
+        return Planner(np.ones(count, np.uint8), options, weights)
+
+    def _with_rows(self, collator: Collate) -> Collate:
+        """The collator with the length and the number of rows in each `Pack` layout."""
+        layouts = dict(collator.layouts or {})
+        packed = {spec: layout for spec, layout in layouts.items() if isinstance(layout, Pack)}
+        if not packed:
+            raise no_packed_field()
+        truncate = self.options.oversize == "truncate"
+        for spec, layout in packed.items():
+            capacity = self.options.pack
+            if isinstance(capacity, Mapping):
+                capacity = capacity.get(format_path(parse_path(spec)))
+            layouts[spec] = replace(layout, length=capacity, rows=self.options.batch_size, truncate=truncate)
+        return replace(collator, layouts=layouts)
+
+    def _load(self, dataset: MapDataset, indices: list[int]) -> list[_LoadedSample]:
         samples = read_batch(dataset, indices)
         if not isinstance(samples, list) or len(samples) != len(indices):
             # Its `__getitems__` gives a finished batch, which cannot be taken apart.
             samples = [dataset[index] for index in indices]
-        return list(map(self._loaded, indices, samples))
+        return list(map(self._measure, indices, samples))
 
-    def _loaded(self, index: Hashable, sample: Any) -> Loaded:
-        seen = look(self.collator, sample, index)
-        return Loaded(index, sample, seen or look(Collate(), sample, index))
+    def _measure(self, index: Hashable, sample: Tree) -> _LoadedSample:
+        fields = measure_sample(self.collator, sample, index)
+        if not fields:
+            # The layouts keep every array as it is, for a model that pads its inputs itself.
+            fields = measure_sample(Collate(), sample, index)
+        return _LoadedSample(index, sample, fields)
 
-    def _is_full(self, samples: int, held: int, unit: int = 1) -> bool:
-        """Whether a buffer that holds a multiple of `unit` samples can take no more."""
-        if samples % unit:
+    def _is_full(self, samples: int, elements: int, multiple: int = 1) -> bool:
+        """Whether a buffer that must hold a multiple of `multiple` samples can take no more."""
+        if samples % multiple:
             return False
         if self.buffer_size:
-            return samples + unit > self.buffer_size
-        least = _BUFFER_BATCHES * (self.options.batch_size or 1)
-        return samples >= least and (samples >= _BUFFER_SAMPLES or held >= _BUFFER_ELEMENTS)
+            return samples + multiple > self.buffer_size
+        if samples < _BUFFER_BATCHES * (self.options.batch_size or 1):
+            return False
+        return samples >= _BUFFER_SAMPLES or elements >= _BUFFER_ELEMENTS
 
-    def _settle(self, head: list[Loaded]) -> tuple[dict[Path, Axes], PlanOptions]:
-        """The fields to plan over, judged by the first buffer, and the options with their multiples."""
-        survey = Survey.of([one.seen for one in head], [one.index for one in head])
+    def _choose_fields(self, buffer: list[_LoadedSample]) -> tuple[dict[Path, Axes], PlanOptions]:
+        """The fields to group by, as a buffer of samples shows them, and the options with their multiples."""
+        survey = Survey.of([loaded.fields for loaded in buffer], [loaded.index for loaded in buffer])
         packs = self.options.pack is not None
-        fields = survey.choose(minor=packs or self.options.cost is not None, only=Pack if packs else None)
         if self._bucket_by:
-            fields = survey.named(self._bucket_by)
-        if not fields:
+            axes_by_path = survey.named(self._bucket_by)
+        elif packs:
+            axes_by_path = survey.choose(minor=True, only=Pack)
+        else:
+            axes_by_path = survey.choose(minor=self.options.cost is not None)
+        if not axes_by_path:
             raise BatchError(
                 "The samples hold no arrays, images or lists of numbers to take sizes from. Group them "
                 "in the dataset, where SIZE_OF gives the size that a sample will be padded from:\n"
                 "  ab.bucket(samples, key=SIZE_OF, batch_size=BATCH_SIZE)"
             )
         if packs:
-            return fields, self.options
-        links = (
-            Link(format_path(p), p, axes, survey.tables[p].shape[1], survey.layout(p))
-            for p, axes in fields.items()
-        )
-        return fields, replace(self.options, multiple_of={link.name: link.multiples() for link in links})
+            return axes_by_path, self.options
+        multiples = {field.name: field.multiples() for field in fields_by_path(survey, axes_by_path)}
+        return axes_by_path, replace(self.options, multiple_of=multiples)
 
-    def _bucket(self, stream: Iterator[Loaded], share: Share, unit: int) -> Iterator[Fetched]:
-        head: list[Loaded] = []
-        held = 0
-        for one in stream:
-            head.append(one)
-            if self._is_full(len(head), held := held + elements(one.seen), unit):
+    def _bucket(
+        self, stream: Iterator[_LoadedSample], share: Share, buffer_multiple: int
+    ) -> Iterator[Fetched]:
+        """Batches from a buffer that is filled again as they leave. The first fill decides its size."""
+        first_fill: list[_LoadedSample] = []
+        elements = 0
+        is_full = False
+        for loaded in stream:
+            first_fill.append(loaded)
+            elements += loaded.count_elements()
+            is_full = self._is_full(len(first_fill), elements, buffer_multiple)
+            if is_full:
                 break
-        if not head:
+        if not first_fill:
             return
-        fields, options = self._settle(head)
+        buffer_size = len(first_fill)
+        if not is_full:
+            buffer_size += 1  # The stream has ended, and all of it is to be batched at once.
+
+        axes_by_path, options = self._choose_fields(first_fill)
         seed = int(np.random.SeedSequence([share.seed, share.epoch]).generate_state(1)[0])
-        room = len(head) + (not self._is_full(len(head), held, unit))
-        # Popped, so that the first buffer is not kept alive for the whole pass.
-        again = (head.pop(0) for _ in range(len(head)))
-        for batch in StreamBuckets(
-            chain(again, stream), partial(_size, fields), replace(options, seed=seed), room
-        ):
+        options = replace(options, seed=seed)
+        # Popped, so that the first samples are not kept alive for the whole pass.
+        replayed = (first_fill.pop(0) for _ in range(len(first_fill)))
+        size_of = partial(_size_of, axes_by_path)
+        for batch in StreamBuckets(chain(replayed, stream), size_of, options, buffer_size):
             if not options.drop_last or len(batch) == options.batch_size:
-                yield _apart(batch)
+                yield _as_fetched(batch)
 
-    def _regroup(self, pool: list[Loaded], wanted: int, rng: np.random.Generator) -> Iterator[Fetched]:
-        fields, options = self._settle(pool)
-        planner = Planner(
-            stack_sizes([_size(fields, one) for one in pool]), replace(options, mixing=options.mixing or 1)
+    def _regroup(
+        self, buffer: list[_LoadedSample], batch_count: int, rng: np.random.Generator
+    ) -> Iterator[Fetched]:
+        """All of a buffer's samples, in exactly `batch_count` batches."""
+        axes_by_path, options = self._choose_fields(buffer)
+        sizes = stack_sizes([_size_of(axes_by_path, loaded) for loaded in buffer])
+        planner = Planner(sizes, replace(options, mixing=options.mixing or 1))
+        batches = planner.batches_of(planner.usable(), rng).split_to(batch_count)
+        order = rng.permutation(batch_count) if options.shuffle else np.arange(batch_count)
+        for number in order.tolist():
+            yield _as_fetched([buffer[position] for position in batches[number].tolist()])
+
+
+def _refuse_options_that_need_sizes(options: Mapping[str, object], reason: str, *, has_indices: bool) -> None:
+    impossible = ["max_shapes", "worst_first", "groups", "multiple_of"]
+    if has_indices:
+        fix = f"Leave that out, or give {_LARGEST_SIZES}"
+    else:
+        impossible.append("weights")
+        fix = "Leave that out."
+    refused = [name for name in impossible if name in options]
+    if refused:
+        raise ValueError(
+            f"{reason}, so {first_few(refused)} cannot be planned. {fix}\n"
+            "Multiples and static shapes can go in a field's layout, where AXES are those of one sample "
+            "that get padded, such as height and width but not channels:\n"
+            "  Pad(axes=AXES, multiple_of=MULTIPLE)\n  Pad(axes=AXES, shapes=SHAPES)"
         )
-        batches = planner.batches_of(planner.usable(), rng).split_to(wanted)
-        for batch in rng.permutation(wanted).tolist() if options.shuffle else range(wanted):
-            yield _apart([pool[at] for at in batches[batch].tolist()])
-
-    def _packing(self, collator: Collate) -> Collate:
-        pack, layouts = self.options.pack, dict(collator.layouts or {})
-        packed = {given: layout for given, layout in layouts.items() if isinstance(layout, Pack)}
-        if not packed:
-            raise no_packed_field()
-        truncate = self.options.oversize == "truncate"
-        for given, layout in packed.items():
-            capacity = pack.get(format_path(parse_path(given))) if isinstance(pack, Mapping) else pack
-            layouts[given] = replace(layout, length=capacity, rows=self.options.batch_size, truncate=truncate)
-        return replace(collator, layouts=layouts)
 
 
-def _size(fields: Mapping[Path, Axes], one: Loaded) -> dict[Any, tuple[int, ...]]:
-    return size_of({path: seen.shape for path, seen in one.seen.items()}, fields, one.index)
+def _size_of(axes_by_path: Mapping[Path, Axes], loaded: _LoadedSample) -> Mapping[Hashable, tuple[int, ...]]:
+    return planned_size(loaded.fields, axes_by_path, loaded.index)
 
 
-def _apart(batch: list[Loaded]) -> Fetched:
-    return Fetched([one.sample for one in batch], [one.index for one in batch])
+def _as_fetched(batch: list[_LoadedSample]) -> Fetched:
+    return Fetched([loaded.sample for loaded in batch], [loaded.index for loaded in batch])

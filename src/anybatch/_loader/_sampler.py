@@ -1,4 +1,8 @@
-"""The batch sampler: a plan, seen from one rank and one position."""
+"""The public batch sampler: a plan, seen from one rank and one position.
+
+Our own loaders take their batches straight from its schedule. Whoever iterates over the sampler itself is
+therefore a framework's loader or a trainer, and the sampler must find out what that caller will do with them.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +12,15 @@ from typing import Any, TypeVar
 from numpy.typing import ArrayLike
 
 from anybatch._core import Filler, Shapes
-from anybatch._loader._foreign import _accelerate, _lightning, _transformers
-from anybatch._loader._foreign._stack import running_methods
+from anybatch._loader._epochs import AccelerateEpochs, PlannedSchedule
+from anybatch._loader._foreign import (
+    AccelerateCall,
+    find_accelerate_call,
+    refuse_gathered_evaluation,
+    refuse_second_sharding,
+    running_methods,
+)
 from anybatch._loader._ranks import RankSource
-from anybatch._loader._schedule import PlannedSchedule
 from anybatch._plan import (
     CostFunction,
     Multiples,
@@ -36,25 +45,29 @@ class BatchSampler:
     Args:
         sizes: Each sample's length `[N]`, its shape `[N, D]`, or a mapping from field to either.
         batch_size: The most samples in a batch; with `pack`, the rows in a batch.
-        budget: The most that a batch may cost: its count times its padded size, summed over fields.
+        budget: The most that a batch may cost. By default the cost is its number of samples times its padded
+            size, summed over the fields.
         cost: `cost(count, size)` in place of that, where `size` is padded and looks like one entry of
             `sizes`: a number, a tuple or a dict. It must not fall as either grows.
-        multiple_of: What the collator rounds axes up to: one number, one an axis, or either by field.
-        max_shapes: Pad to at most this many static shapes, found in `shapes`.
-        pack: Pack sequences into rows of this capacity, or of one capacity a field.
-        oversize: For a sample over the budget or the row: "raise", "alone" (a batch of its own),
+        multiple_of: What the collator rounds axes up to: one number, one for each axis, or either by field.
+        max_shapes: Pad to at most this many static shapes. The attribute `shapes` lists them.
+        pack: Pack sequences into rows of this capacity, or of one capacity for each field.
+        oversize: What to do with a sample over the budget or the row: "raise", "alone" (a batch of its own),
             "skip", or with `pack` "truncate". `stats` counts them.
-        shuffle: False gives the tightest plan, costliest batch first. See `restore_order`.
-        mixing: The number of random pools that are planned apart. More gives more random batch mates
-            and more padding; 1 is tightest, and 0 batches equal shapes only. The default is 8, or
-            fewer for a small dataset. With `max_shapes`, more pools would mix no better, so there is one.
+        shuffle: False gives the tightest plan, with the costliest batch first. See `restore_order`.
+        mixing: The number of random pools that are planned separately. More pools give more random batches
+            and more padding. With 1 the plan is tightest, and with 0 only equal shapes share a batch. The
+            default is 8, or fewer for a small dataset. With `max_shapes` there is one pool, since more would
+            mix no better.
         weights: Draw each epoch's N samples in proportion to these, with repeats.
-        groups: A label for each sample. A step holds samples of one label, on all ranks.
+        groups: A label for each sample. A step then holds samples of one label, on all ranks.
         worst_first: Start each epoch with the batches most likely to run out of memory. No batch of a
             later epoch costs more than the first of epoch 0.
         drop_last: Leave out the few samples that do not make full batches of `batch_size` on all ranks.
-        seed: Must be the same on all ranks. They check that they hold one plan.
-        rank, world_size: By default the data-parallel ones of the job, or 0 and 1.
+        seed: The seed of the plan. It must be the same on all ranks, and they check that it is.
+        rank: Which share of the batches this process gets. By default its data-parallel rank in
+            `torch.distributed`, or 0. In a job of another framework, give both this and `world_size`.
+        world_size: The number of shares. By default that of `torch.distributed`, or 1.
 
     Examples:
         >>> import anybatch as ab
@@ -109,18 +122,21 @@ class BatchSampler:
         planner = Planner(sizes, options, weights, groups)
         planner.require_samples()
         self._schedule = PlannedSchedule(planner, ranks)
-        self._prepared_epochs = _accelerate.EpochCounter()
+        self._accelerate_epochs = AccelerateEpochs()
 
     @property
     def rank(self) -> int:
+        """The share that this process gets."""
         return self._schedule.ranks.find().rank
 
     @property
     def world_size(self) -> int:
+        """The number of shares."""
         return self._schedule.ranks.find().world_size
 
     @property
     def epoch(self) -> int:
+        """The epoch whose plan the sampler yields."""
         return self._schedule.epoch
 
     @property
@@ -131,7 +147,8 @@ class BatchSampler:
     @property
     def shapes(self) -> Shapes | dict[Any, Shapes] | None:
         """The static shapes for `Pad(shapes=...)`, by field if `sizes` was; None without `max_shapes`."""
-        static, schema = self._planner.static, self._planner.schema
+        static = self._planner.static
+        schema = self._planner.schema
         if static is None:
             return None
         rows = self._planner.static_rows(static)
@@ -139,50 +156,52 @@ class BatchSampler:
         return shapes if schema.named else shapes[None]
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Naming the epoch of a loaded state keeps its position."""
-        prepared = _accelerate.find_prepared()
-        if prepared is not None and self._schedule.ranks.find().processes > 1:
-            _accelerate.refuse_dispatch(prepared)
-        if prepared is not None and prepared.epoch is not None:
-            self._prepared_epochs.expect_pass()
-            return
-        if prepared is not None and epoch != self.epoch:
-            _accelerate.discard_early_pass(prepared)
-        self._schedule.name_epoch(epoch)
+        """Choose the epoch of the next pass. Choosing the epoch of a loaded state keeps its position."""
+        accelerate = find_accelerate_call()
+        if accelerate is not None:
+            if self._schedule.ranks.find().processes > 1:
+                accelerate.refuse_dispatch()
+            if accelerate.epoch is not None:
+                self._accelerate_epochs.expect_pass()
+                return
+            if epoch != self.epoch:
+                accelerate.discard_early_pass()
+        self._schedule.set_epoch(epoch)
 
     def __len__(self) -> int:
-        if self._is_sharded_again(_accelerate.find_prepared()):
+        if self._is_sharded_again(find_accelerate_call()):
             return self._schedule.steps() * self.world_size
         return self._schedule.steps()
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, because loaders call iter() more than once and use only the last result.
-        # Our own loaders take their batches from the schedule, so whoever calls here has told us nothing.
-        schedule, prepared = self._schedule, _accelerate.find_prepared()
-        sharded_again = self._is_sharded_again(prepared)
-        if prepared is not None:
-            _accelerate.check_wrapper(prepared, self, schedule.steps() if sharded_again else None)
-            self._prepared_epochs.choose_epoch(schedule, prepared)
+        schedule = self._schedule
+        accelerate = find_accelerate_call()
+        sharded_again = self._is_sharded_again(accelerate)
+        if accelerate is not None:
+            accelerate.check_wrapper(self, schedule.steps() if sharded_again else None)
+            self._accelerate_epochs.choose_epoch(schedule, accelerate)
         if self.world_size > 1:
-            _transformers.refuse_gathered_evaluation()
+            refuse_gathered_evaluation()
 
-        loaded = any(running_methods("torch.utils.data.dataloader"))
-        this_pass = schedule.begin_pass(loaded=loaded, repeatable=prepared is not None)
-        plan, share = this_pass.plan, this_pass.share
-        assert plan is not None
-        # Whoever shards again gets the batches of all ranks in turn, and so keeps just this rank's.
-        ranks = range(share.world_size) if sharded_again else [share.rank]
+        by_loader = any(running_methods("torch.utils.data.dataloader"))
+        this_pass = schedule.begin_pass(by_loader=by_loader, resumes_by_skipping=accelerate is not None)
+        assert this_pass.plan is not None
+        ranks = [this_pass.share.rank]
+        if sharded_again:
+            # Accelerate gets the batches of all ranks in turn, and so keeps just this rank's.
+            ranks = list(range(this_pass.share.world_size))
         for taken, step in enumerate(schedule.draw_steps(this_pass)):
             this_pass.before_batch(taken)
-            self._prepared_epochs.drawn = taken + 1
+            self._accelerate_epochs.steps_drawn = taken + 1
             for rank in ranks:
-                yield plan.indices(step, rank)
+                yield this_pass.plan.indices(step, rank)
         this_pass.at_end(len(this_pass.steps))
 
     def stats(self) -> Stats:
         """Measure this epoch's plan over all ranks. Print the result, or read its attributes."""
-        following = self._schedule.plan(later=1)
-        return measure_plan(self._planner, self._plan(), following)
+        next_plan = self._schedule.plan(epochs_ahead=1)
+        return measure_plan(self._planner, self._plan(), next_plan)
 
     def worst_batches(self) -> list[list[int]]:
         """This epoch's few batches, on any rank, that are most likely to run out of memory.
@@ -194,10 +213,10 @@ class BatchSampler:
         return [batches[batch].tolist() for batch in self._planner.worst(batches)]
 
     def restore_order(self, *results: Iterable[T]) -> list[T | None]:
-        """Put one result a sample, in the order this epoch yields them, back in dataset order.
+        """Put results back in dataset order.
 
-        With several ranks, give each rank's results in turn. Results of fillers are dropped, and a
-        sample that was left out gets None.
+        Give one result for each index, in the order that this epoch yields them. With several ranks, give each
+        rank's results in turn. Results of fillers are dropped, and a sample that was left out gets None.
 
         Examples:
             >>> import anybatch as ab
@@ -238,10 +257,13 @@ class BatchSampler:
         self._schedule.load_state_dict(state)
 
     def __repr__(self) -> str:
-        options, default = self._planner.options, PlanOptions(batch_size=1)
-        given = {k: v for k, v in vars(options).items() if k == "batch_size" or v is not getattr(default, k)}
-        shown = "".join(f", {name}={value!r}" for name, value in given.items() if value is not None)
-        return f"BatchSampler({self._planner.count:,} samples{shown})"
+        defaults = PlanOptions(batch_size=1)
+        parts = [f"{self._planner.count:,} samples"]
+        for name, value in vars(self._planner.options).items():
+            is_default = name != "batch_size" and value is getattr(defaults, name)
+            if value is not None and not is_default:
+                parts.append(f"{name}={value!r}")
+        return f"BatchSampler({', '.join(parts)})"
 
     @property
     def _planner(self) -> Planner:
@@ -250,14 +272,15 @@ class BatchSampler:
     def _plan(self) -> Plan:
         return self._schedule.plan()
 
-    def _is_sharded_again(self, prepared: _accelerate.Prepared | None) -> bool:
-        """Whether Accelerate will divide what this sampler yields. If so, the sampler takes its ranks."""
-        ranks = self._schedule.ranks
-        if prepared is None or prepared.shard is None:
+    def _is_sharded_again(self, accelerate: AccelerateCall | None) -> bool:
+        """Whether Accelerate will divide what this sampler yields. If so, the sampler takes Accelerate's ranks."""
+        if accelerate is None or accelerate.shard is None:
             if self.world_size > 1:
-                _lightning.refuse_second_sharding()
+                refuse_second_sharding()
             return False
-        if ranks.given and self.world_size == 1 and prepared.shard.batch_sampler is not self:
-            return False  # The user's wrapper has been promised the whole dataset, as one rank's.
-        ranks.follow(prepared.shard.process_index, prepared.shard.num_processes)
+        ranks = self._schedule.ranks
+        shard = accelerate.shard
+        if ranks.given and self.world_size == 1 and shard.batch_sampler is not self:
+            return False  # The user's wrapper expects the whole dataset, as one rank's.
+        ranks.follow_trainer(shard.process_index, shard.num_processes)
         return True

@@ -1,4 +1,16 @@
-"""A Python dataset's batches by epoch and step, for frameworks whose loaders map a function over a range."""
+"""A Python dataset's batches by epoch and step, for TensorFlow and JAX.
+
+Their pipelines have no batch sampler. They map a function over a range of steps, in several threads or processes,
+and resume at any step. So each batch must be loadable by itself:
+
+    >>> dataset = [np.ones(length, np.float32) for length in (5, 90, 6, 91)]
+    >>> with DatasetCopy(dataset) as copy:
+    ...     steps = Steps(copy, Collate(), Request(options={"bucket": True}, batch_size=2))
+    >>> len(steps), steps.fetch(epoch=0, step=1).collate(steps.collator).shape
+    (2, (2, 6))
+
+That is not possible for a stream, or for sizes that change on every read. `groups` yields their batches in turn.
+"""
 
 from __future__ import annotations
 
@@ -9,29 +21,36 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from anybatch._collate import learn
-from anybatch._core import BatchError
-from anybatch._loader import _fillers
-from anybatch._loader._agreement import PlanCheck
-from anybatch._loader._arguments import wants_plan
+from anybatch._core import BatchError, Tree
 from anybatch._loader._caller import Fetched
 from anybatch._loader._collate_fn import Collate
-from anybatch._loader._passes import Pass, Share
-from anybatch._loader._planning import Request, prepare_loading
-from anybatch._loader._ranks import RankSource
-from anybatch._loader._schedule import require_length
-from anybatch._loader._streams import Stream, count_batches
+from anybatch._loader._epochs import Pass, Share, require_length
+from anybatch._loader._fillers import (
+    RANK_LEFT_OVER,
+    SPLIT_FOR_RANKS,
+    UNKNOWN_COUNTS,
+    decide_fillers,
+    warn_of_more_shapes,
+    warn_of_price,
+    with_needed_fillers,
+)
+from anybatch._loader._options import Request, wants_plan
+from anybatch._loader._planning import prepare_loading
+from anybatch._loader._ranks import PlanCheck, RankSource
+from anybatch._loader._streams import PeekableStream, chunk_stream, count_batches
 from anybatch._plan import IndexBatches, Plan, check_integer, full_batch_first
-from anybatch._sizes import PROBED, CannotCopy, DatasetCopy, load_sample, read_spread
+from anybatch._sizes import PROBED, CannotCopy, DatasetCopy, MapDataset, load_sample, read_spread
 
-_DEALING = ("seed", "rank", "world_size")
-_MOST_CANDIDATES = 1024
-_PLANNING = threading.Lock()
+# In TensorFlow and JAX, these also apply to batches that are not planned.
+_ORDER_OPTIONS = ("seed", "rank", "world_size")
+_MOST_EXAMPLE_CANDIDATES = 1024
+
+_planning_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -49,7 +68,9 @@ class Chunks:
 
     def steps(self, count: int, world_size: int) -> int:
         full, rest = divmod(count, self.batch_size * world_size)
-        return full + bool(rest and not self.drop_last)
+        if rest and not self.drop_last:
+            return full + 1
+        return full
 
     def plan(self, count: int, epoch: int, world_size: int) -> Plan:
         rng = np.random.default_rng([self.seed, epoch])
@@ -63,56 +84,64 @@ class Chunks:
 
 
 class Steps:
-    """One rank's batches. If `indexed`, any of them can be loaded by itself; if not, `groups` yields them.
-
-    `examples` are a few samples by index, and `example` is one that a batch could hold. For a stream they
-    are known after `learn_from_head`. A dataset that cannot be copied has none until `read_one_early`.
+    """One rank's batches.
 
     Args:
-        copy: Of anything with `len` and indexing, an iterable, or a function that returns one.
+        copy: A copy of anything with `len` and indexing, of an iterable, or of a function that returns one.
+
+    Attributes:
+        indexed: Whether `fetch` can load any batch by itself. If not, `groups` yields them.
+        examples: A few samples by index. A stream has none before `learn_from_head`, and a dataset that
+            cannot be copied has none before `read_one_early`.
+        example: One sample that a batch could hold, known at the same time.
+        chunks: The batches if there is neither a `sampler` nor a `regroup`.
     """
 
     def __init__(self, copy: DatasetCopy, collator: Collate, request: Request) -> None:
-        self.dataset, options = copy.dataset, request.options
-        self.stream = Stream(self.dataset) if request.stream else None
-        self.count = 0 if request.stream else len(self.dataset)
-        if not request.stream and not self.count:
-            raise _empty()
-        planning = {name: value for name, value in options.items() if name not in _DEALING}
-        planned = wants_plan(planning)
-        rank, world_size = options.get("rank"), options.get("world_size")
-        if request.stream and ((request.shuffle and not planned) or rank or world_size not in (None, 1)):
-            raise ValueError("A stream has no indices to shuffle or to share out. Do that before batching.")
-        self._ranks = RankSource(rank, world_size, request.find_job)
-        ranks = self._ranks.find()
-        self.rank, self.world_size = ranks.rank, ranks.world_size
+        self.dataset = copy.dataset
+        self._request = request
+        self._fillers_forbidden = collator._fillers is False
+        self._plans: dict[int, Plan] = {}
+        self._read_early: dict[int, Tree] = {}
+        self.stream: PeekableStream | None = None
+        self.count = 0
+        if request.stream:
+            self.stream = PeekableStream(self.dataset)
+        else:
+            self.count = len(self.dataset)
+            if not self.count:
+                raise _empty_dataset()
 
-        size = 1 if request.batch_size is None else check_integer("batch_size", request.batch_size, 1)
-        seed = check_integer("seed", options.get("seed") or 0, 0)
-        self.chunks = Chunks(size, request.shuffle, request.drop_last, seed)
-        self.examples: dict[int, Any] = {}
+        planning = {name: value for name, value in request.options.items() if name not in _ORDER_OPTIONS}
+        planned = wants_plan(planning)
+        self._ranks = _rank_source(request, planned)
+        ranks = self._ranks.find()
+        self.rank = ranks.rank
+        self.world_size = ranks.world_size
+        self.chunks = _chunks(request)
+
+        self.examples: dict[int, Tree] = {}
         if self.stream is None:
             with suppress(CannotCopy):
                 self.examples = copy.call(read_spread, PROBED)
-        self._request, self._fillers_forbidden = request, collator._fillers is False
         collator = self._decide_fillers(collator)
         request = replace(request, fillers=collator._fillers is not False)
-        loading = prepare_loading(copy, collator, request if planned else replace(request, options=planning))
+        if not planned:
+            request = replace(request, options=planning)
+        loading = prepare_loading(copy, collator, request)
         self.collator: Collate = loading.collator
-        self.sampler, self.regroup, self._schedule = loading.sampler, loading.regroup, loading.schedule
-        self.indexed = self.stream is None and self.regroup is None
-        self._plans: dict[int, Plan] = {}
-        self._read_early: dict[int, Any] = {}
+        self.sampler = loading.sampler
+        self.regroup = loading.regroup
         self.short_batches = loading.short_batches
+        self._schedule = loading.schedule
+        self.indexed = self.stream is None and self.regroup is None
         if self.collator._fillers is False:
             self._do_without_fillers()
-        self.example: Fetched | None = None
-        if self.examples:
-            self._copy_example(copy)
+        self.example = self._find_example(copy)
 
     @property
     def avoids_fillers(self) -> bool:
-        """Whether the plan is another than it would be with filler rows."""
+        """Whether the plan differs from the one that it would be with filler rows."""
         return self.short_batches is not None or self.chunks.split
 
     def __len__(self) -> int:
@@ -130,30 +159,25 @@ class Steps:
         if not self.indexed or self.sampler is not None or len(self.dataset) == self.count:
             return self
         steps = copying.copy(self)
-        steps.count, steps._plans = len(self.dataset), {}
+        steps.count = len(self.dataset)
+        steps._plans = {}
         return steps
 
     def plan(self, epoch: int) -> Plan:
-        # Threads read ahead across the end of an epoch, so two plans are kept.
-        with _PLANNING:
+        with _planning_lock:
             if epoch not in self._plans:
+                # Threads read ahead across the end of an epoch, so the latest plan is kept too.
                 self._plans = dict(list(self._plans.items())[-1:])
-                if self.sampler is not None:
-                    plan = self.sampler._planner.plan(epoch, self.world_size)
-                    if self.short_batches is not None:
-                        plan = full_batch_first(self.sampler._planner, plan)
-                    self._plans[epoch] = plan
-                elif self.regroup is not None and self.regroup.planner is not None:
-                    self._plans[epoch] = self.regroup.planner.plan(epoch, self.world_size)
-                else:
-                    self._plans[epoch] = self.chunks.plan(self.count, epoch, self.world_size)
+                self._plans[epoch] = self._make_plan(epoch)
             return self._plans[epoch]
 
     def identity(self) -> dict[str, Any]:
         """What decides the batches of an epoch, as JSON values. It is the same on all ranks."""
         if self.sampler is not None:
             identity = self.sampler._schedule.identity()
-            return identity if self.short_batches is None else identity | {"fillers": False}
+            if self.short_batches is not None:
+                identity["fillers"] = False
+            return identity
         identity = {"samples": self.count, **vars(self.chunks), "world_size": self.world_size}
         if not self.chunks.split:
             del identity["split"]  # Version 1 checkpoints hold the checksum of an identity without it.
@@ -170,9 +194,10 @@ class Steps:
 
     def begin_pass(self, epoch: int, first_step: int) -> Pass:
         """The checks that the ranks agree on an epoch, or for a stream on all of its epochs together."""
-        ranks, share = self._ranks.find(), self._share(epoch)
+        ranks = self._ranks.find()
+        share = self._share(epoch)
         if self.stream is not None:
-            return Pass(share, step_check=self._schedule.check_steps(ranks))
+            return Pass(share, step_check=self._schedule.begin_step_check(ranks))
         if ranks.store is None or ranks.members == 1:
             return Pass(share)
         plan = self.plan(epoch)
@@ -199,17 +224,17 @@ class Steps:
         if self.regroup is not None:
             yield from self.regroup.from_stream(samples, self._share(epoch), full=full)
             return
-        size, start = self.chunks.batch_size, 0
-        while (group := list(islice(samples, size))) and (len(group) == size or not self.chunks.drop_last):
-            yield Fetched(group, range(start, start + len(group)))
-            start += size
+        start = 0
+        for chunk in chunk_stream(samples, self.chunks.batch_size, drop_last=self.chunks.drop_last):
+            yield Fetched(chunk, range(start, start + len(chunk)))
+            start += self.chunks.batch_size
 
     def learn_from_head(self) -> None:
-        """Learn dtypes from a stream's first samples, which its next pass will still yield."""
+        """Infer dtypes from a stream's first samples, which its next pass will still yield."""
         assert self.stream is not None
         self.examples = dict(enumerate(self.stream.peek(PROBED)))
         if not self.examples:
-            raise _empty()
+            raise _empty_dataset()
         self.example = _first_present(self.examples)
         self.collator = learn(self.collator, list(self.examples.values()))
         if self.regroup is not None:
@@ -217,7 +242,7 @@ class Steps:
 
     def read_one_early(self) -> None:
         """Take the example from the dataset itself. Its first batch gets that sample, and does not read it again."""
-        for index in self._candidates():
+        for index in self._example_candidates():
             self._read_early[index] = self.dataset[index]
             if self._read_early[index] is not None:
                 break
@@ -228,9 +253,19 @@ class Steps:
             if self.collator._fillers is False:
                 self._do_without_fillers()
 
+    def _make_plan(self, epoch: int) -> Plan:
+        if self.sampler is not None:
+            plan = self.sampler._planner.plan(epoch, self.world_size)
+            if self.short_batches is not None:
+                return full_batch_first(self.sampler._planner, plan)
+            return plan
+        if self.regroup is not None and self.regroup.planner is not None:
+            return self.regroup.planner.plan(epoch, self.world_size)
+        return self.chunks.plan(self.count, epoch, self.world_size)
+
     def _decide_fillers(self, collator: Collate) -> Collate:
         first = _first_present(self.examples)
-        return _fillers.decide_fillers(
+        return decide_fillers(
             collator,
             None if first is None else first.samples[0],
             max_shapes=self._request.options.get("max_shapes"),
@@ -239,49 +274,46 @@ class Steps:
         )
 
     def _do_without_fillers(self) -> None:
-        """Give every rank real samples at each step, and warn of what the plan cannot promise."""
-        request = self._request
-        short, most = self.short_batches, request.options.get("max_shapes")
-        if short is not None:
-            _fillers.warn_of_price(short)
-        if most is not None and self.collator.skip_none:
-            _fillers.warn_of_more_shapes(_fillers.UNKNOWN_COUNTS)
-        if self.stream is not None or self.world_size == 1 or request.drop_last:
+        """Warn of what the plan cannot promise without filler rows, and give every rank real samples."""
+        if self.short_batches is not None:
+            warn_of_price(self.short_batches)
+        if self._request.options.get("max_shapes") is not None and self.collator.skip_none:
+            warn_of_more_shapes(UNKNOWN_COUNTS)
+        if self.stream is not None or self.world_size == 1 or self._request.drop_last:
             return
-        if self.sampler is None and self.regroup is None and not request.one_shape_a_step:
-            uneven = -(-self.count // self.chunks.batch_size) % self.world_size > 0
-            self.chunks = replace(self.chunks, split=uneven)
+
+        if self.sampler is None and self.regroup is None and not self._request.one_shape_a_step:
+            batch_count = self.chunks.steps(self.count, world_size=1)
+            self.chunks = replace(self.chunks, split=batch_count % self.world_size > 0)
         plan = self.plan(0)
-        if (plan.slots < 0).any():
-            self.collator = _fillers.with_needed_fillers(
-                self.collator, _fillers.RANK_LEFT_OVER, forbidden=self._fillers_forbidden
+        has_idle_rank = (plan.slots < 0).any()
+        if has_idle_rank:
+            self.collator = with_needed_fillers(
+                self.collator, RANK_LEFT_OVER, forbidden=self._fillers_forbidden
             )
-        elif (
-            short is not None
-            and self.sampler is not None
-            and len(plan.batches) > self.sampler._planner.steps(1)
-        ):
-            self.short_batches = replace(short, bounded=False, rows=None)
-            _fillers.warn_of_more_shapes(_fillers.SPLIT_FOR_RANKS)
+        elif self.short_batches is not None and self.sampler is not None:
+            was_split = len(plan.batches) > self.sampler._planner.steps(1)
+            if was_split:
+                self.short_batches = replace(self.short_batches, bounded=False, rows=None)
+                warn_of_more_shapes(SPLIT_FOR_RANKS)
 
-    def _copy_example(self, copy: DatasetCopy) -> None:
+    def _find_example(self, copy: DatasetCopy) -> Fetched | None:
+        if not self.examples or self.sampler is None:
+            return _first_present(self.examples)
+        # The plan may leave out a sample that is too large.
         try:
-            found = self.examples
-            if self.sampler is not None:
-                # The plan may leave out a sample that is too large.
-                found = copy.call(_read_until_present, self._candidates())
+            return _first_present(copy.call(_read_until_present, self._example_candidates()))
         except CannotCopy:
-            return
-        self.example = _first_present(found)
+            return None
 
-    def _candidates(self) -> Sequence[int]:
+    def _example_candidates(self) -> Sequence[int]:
         """Some indices that a batch holds."""
         if self.sampler is None:
-            return range(min(self.count, _MOST_CANDIDATES))
-        indices: list[int] = self.plan(0).batches.samples[:_MOST_CANDIDATES].tolist()
+            return range(min(self.count, _MOST_EXAMPLE_CANDIDATES))
+        indices: list[int] = self.plan(0).batches.samples[:_MOST_EXAMPLE_CANDIDATES].tolist()
         return indices
 
-    def _read(self, index: int) -> Any:
+    def _read(self, index: int) -> Tree:
         if index in self._read_early:
             return self._read_early.pop(index)
         try:
@@ -295,7 +327,25 @@ class Steps:
         return Share(epoch, self.chunks.seed, self.rank, self.world_size)
 
 
-def _read_until_present(dataset: Any, indices: Sequence[int]) -> dict[int, Any]:
+def _rank_source(request: Request, planned: bool) -> RankSource:
+    rank = request.options.get("rank")
+    world_size = request.options.get("world_size")
+    shuffles_indices = request.shuffle and not planned
+    shards_indices = rank or world_size not in (None, 1)
+    if request.stream and (shuffles_indices or shards_indices):
+        raise ValueError("A stream has no indices to shuffle or to share out. Do that before batching.")
+    return RankSource(rank, world_size, request.find_job)
+
+
+def _chunks(request: Request) -> Chunks:
+    batch_size = 1
+    if request.batch_size is not None:
+        batch_size = check_integer("batch_size", request.batch_size, 1)
+    seed = check_integer("seed", request.options.get("seed") or 0, 0)
+    return Chunks(batch_size, request.shuffle, request.drop_last, seed)
+
+
+def _read_until_present(dataset: MapDataset, indices: Sequence[int]) -> dict[int, Tree]:
     for index in indices:
         sample = load_sample(dataset, index, seed=index)
         if sample is not None:
@@ -303,12 +353,13 @@ def _read_until_present(dataset: Any, indices: Sequence[int]) -> dict[int, Any]:
     return {}
 
 
-def _first_present(samples: dict[int, Any]) -> Fetched | None:
+def _first_present(samples: dict[int, Tree]) -> Fetched | None:
+    """The first sample that is not None."""
     for index, sample in samples.items():
         if sample is not None:
             return Fetched([sample], [index])
     return None
 
 
-def _empty() -> BatchError:
+def _empty_dataset() -> BatchError:
     return BatchError("The dataset is empty, so there is nothing to batch.")

@@ -1,4 +1,8 @@
-"""A forked process that runs functions on its own copy of a dataset. Nothing of the dataset is pickled."""
+"""A forked process that runs functions on its own copy of a dataset. Nothing of the dataset is pickled.
+
+A fork has none of the program's threads, so a dataset that waits for one would wait for ever. The parent takes
+the child for stalled when it neither sends a heartbeat nor uses the CPU, and can then try another kind of copy.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,6 @@ import os
 import pickle
 import signal
 import sys
-import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -18,27 +21,24 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from anybatch._core import BatchError, _InWorker
+from anybatch._sizes._read import start_heartbeats
 
 AVAILABLE = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
 
 _IDLE_SHARE = 0.02
 """A process that uses less of a core than this, and reads no sample, is waiting for something."""
-_SECONDS_BETWEEN_SIGNS = 0.5
-_SIGN_OF_LIFE = b""
-
-_parent: Connection | None = None
-_last_sign = 0.0
+_HEARTBEAT = b""
 
 
-class Stuck(Exception):
+class ForkStalledError(Exception):
     """The process waits, most likely for one of the program's threads: a fork has none of them."""
 
 
-class NoAnswer(Exception):
+class ForkFailedError(Exception):
     """The process could not give its answer. The message says why."""
 
 
-class Died(NoAnswer):
+class ForkDiedError(ForkFailedError):
     """The process has died."""
 
 
@@ -67,15 +67,17 @@ class ForkedDataset:
         with suppress(ConnectionError):  # `receive` reports a process that has died.
             self._connection.send_bytes(pickle.dumps((function, arguments)))
 
-    def receive(self, patience: float) -> Any:
-        """The next result, or its error. Raises `Stuck` after `patience` seconds without progress."""
-        message = _SIGN_OF_LIFE
+    def receive(self, stall_seconds: float) -> Any:
+        """The next result, or its error. Raises `ForkStalledError` after `stall_seconds` seconds without progress."""
+        message = _HEARTBEAT
         try:
-            while message == _SIGN_OF_LIFE:
-                self._wait(patience)
+            while message == _HEARTBEAT:
+                self._wait(stall_seconds)
                 message = self._connection.recv_bytes()
         except (EOFError, OSError) as error:
-            raise Died("the process that read it died: a decoder crashed, or memory ran out") from error
+            raise ForkDiedError(
+                "the process that read it died: a decoder crashed, or memory ran out"
+            ) from error
         result, error_raised, trace = pickle.loads(message)
         if error_raised is not None:
             raise error_raised from _InWorker(f"\n{trace}")
@@ -88,37 +90,31 @@ class ForkedDataset:
             os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
 
-    def _wait(self, patience: float) -> None:
+    def _wait(self, stall_seconds: float) -> None:
         used = self._cpu_seconds()
-        while not self._connection.poll(patience):
-            before, used = used, self._cpu_seconds()
-            if used - before < _IDLE_SHARE * patience:
-                raise Stuck
+        while not self._connection.poll(stall_seconds):
+            used_before = used
+            used = self._cpu_seconds()
+            if used - used_before < _IDLE_SHARE * stall_seconds:
+                raise ForkStalledError
 
     def _cpu_seconds(self) -> float:
         after_name = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
-        user_ticks, system_ticks = after_name[11:13]
+        user_ticks, system_ticks = after_name[11:13]  # utime and stime in proc(5).
         return (int(user_ticks) + int(system_ticks)) / os.sysconf("SC_CLK_TCK")
 
 
-def report_progress() -> None:
-    """In the forked process, say that a sample has been read. A slow disk is then not taken for a hang."""
-    global _last_sign
-    if _parent is not None and time.monotonic() - _last_sign > _SECONDS_BETWEEN_SIGNS:
-        _last_sign = time.monotonic()
-        _parent.send_bytes(_SIGN_OF_LIFE)
-
-
 def _serve(dataset: object, parent: Connection) -> NoReturn:
-    global _parent
     try:
+        # Imported here because it needs fcntl, which Windows lacks.
         from anybatch._sizes._isolate import isolate
 
         gc.freeze()
         gc.enable()
         isolate(keep=parent.fileno())
-        _parent = parent
-        if torch := sys.modules.get("torch"):
+        start_heartbeats(lambda: parent.send_bytes(_HEARTBEAT))
+        torch = sys.modules.get("torch")
+        if torch is not None:
             # A forked process hangs in the thread pool that it inherits.
             torch.set_num_threads(1)
         while True:
@@ -130,9 +126,10 @@ def _serve(dataset: object, parent: Connection) -> NoReturn:
 
 
 def _answer(function: Callable[..., object], dataset: object, arguments: tuple[object, ...]) -> bytes:
+    """The pickle of the result, the error and its traceback."""
     try:
         return pickle.dumps((function(dataset, *arguments), None, ""), pickle.HIGHEST_PROTOCOL)
     except BatchError as error:
         return pickle.dumps((None, error, traceback.format_exc()))
     except Exception as error:
-        return pickle.dumps((None, NoAnswer(f"reading it raised {error!r}"), traceback.format_exc()))
+        return pickle.dumps((None, ForkFailedError(f"reading it raised {error!r}"), traceback.format_exc()))

@@ -6,13 +6,18 @@ import os
 import struct
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from anybatch._core import import_optional
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".avif")
 
 _ORIENTATION_TAG = 0x0112
+_QUARTER_TURNS = (5, 6, 7, 8)
+"""The EXIF orientations that swap height and width."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +33,7 @@ class Header:
     """Whether more pictures follow the first, as in an animation or a stack of slices."""
 
     @classmethod
-    def of(cls, image: Any) -> Header:
+    def of(cls, image: Image) -> Header:
         """The header of a Pillow image, which need not be loaded."""
         # Asking a PNG for EXIF data that is not in its header would decode it. Pillow turns TIFFs itself.
         orientation = None
@@ -47,7 +52,9 @@ class Header:
     @property
     def upright(self) -> tuple[int, int]:
         """The height and width that viewers, OpenCV and `ImageOps.exif_transpose` give."""
-        return (self.width, self.height) if 5 <= self.orientation <= 8 else (self.height, self.width)
+        if self.orientation in _QUARTER_TURNS:
+            return self.width, self.height
+        return self.height, self.width
 
 
 def is_image_path(value: object) -> bool:

@@ -6,7 +6,7 @@ both. After `isolate`:
 
     open files             can be read from the same position, which is now the child's own
     pipes, sockets, logs   swallow what is written, and fail when they are read
-    shared memory          is copied on write; if it has no file, as a lock has not, it is copied at once
+    shared memory          is copied on write; if it has no file, like a lock, it is copied at once
 """
 
 import ctypes
@@ -20,10 +20,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
-_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
-_MREMAP_TO_ADDRESS = 1 | 2
+# Linux's constants, which Python does not export.
+_MAP_FIXED = 0x10
+_MAP_NORESERVE = 0x4000
+_MREMAP_MAYMOVE = 1
+_MREMAP_FIXED = 2
 _PR_SET_PDEATHSIG = 1
+
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MOST_COPIED_BYTES = 1 << 28
 _PLAIN_MEMORY = ("/dev/shm/", "/dev/zero", "/SYSV")
 _STANDARD_STREAMS = (0, 1, 2)
@@ -45,15 +49,15 @@ def isolate(keep: int) -> None:
     del targets[keep]
     _copy_shared_memory_on_write(libc, targets)
 
-    nowhere = os.open(os.devnull, os.O_WRONLY)
+    devnull = os.open(os.devnull, os.O_WRONLY)
     for descriptor in targets:
         try:
             shared = not _make_private(descriptor)
         except OSError:
             shared = True
         if shared:
-            os.dup2(nowhere, descriptor, inheritable=os.get_inheritable(descriptor))
-    sys.stdout = sys.stderr = os.fdopen(nowhere, "w", encoding="utf-8", errors="replace")
+            os.dup2(devnull, descriptor, inheritable=os.get_inheritable(descriptor))
+    sys.stdout = sys.stderr = os.fdopen(devnull, "w", encoding="utf-8", errors="replace")
 
 
 def _make_private(descriptor: int) -> bool:
@@ -66,19 +70,26 @@ def _make_private(descriptor: int) -> bool:
     flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
     if not stat.S_ISREG(mode) or flags & (os.O_WRONLY | os.O_APPEND):
         return False
-    again = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+    reopened = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
     try:
-        os.lseek(again, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-        os.dup2(again, descriptor, inheritable=os.get_inheritable(descriptor))
+        os.lseek(reopened, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))
     finally:
-        os.close(again)
+        os.close(reopened)
     return True
 
 
 def _copy_shared_memory_on_write(libc: ctypes.CDLL, targets: Mapping[int, str]) -> None:
     """Map each writable shared file again in place, privately: shared tensors and counters, and memmaps."""
     libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.mmap.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_long,
+    ]
     # Shared memory is usually deleted at once, and can then be reached only through its descriptor.
     open_files = {}
     for descriptor, target in targets.items():
@@ -112,4 +123,5 @@ def _replace_with_copy(libc: ctypes.CDLL, start: int, size: int) -> None:
     if copy != ctypes.c_void_p(-1).value:
         ctypes.memmove(copy, start, size)
         length = ctypes.c_size_t(size)
-        libc.mremap(ctypes.c_void_p(copy), length, length, _MREMAP_TO_ADDRESS, ctypes.c_void_p(start))
+        flags = _MREMAP_MAYMOVE | _MREMAP_FIXED
+        libc.mremap(ctypes.c_void_p(copy), length, length, flags, ctypes.c_void_p(start))

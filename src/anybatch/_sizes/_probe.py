@@ -1,40 +1,51 @@
-"""Learning dtypes and empty shapes from a few samples, before the first batch."""
+"""Inferring dtypes and empty shapes from a few samples, before the first batch.
+
+If no sample of a batch has any boxes, the batch alone cannot say that boxes are `float32 [n, 4]`. Other samples of
+the dataset can, so the collator gets hints from a few of them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from anybatch._collate import Collator, Hint, learn, options_of, rehearse
-from anybatch._core import Path
-from anybatch._sizes._copy import CannotCopy, DatasetCopy, load_sample
+from anybatch._core import Path, Tree
+from anybatch._sizes._copy import CannotCopy, DatasetCopy
+from anybatch._sizes._read import MapDataset, load_sample
 
 AnyCollator = TypeVar("AnyCollator", bound=Collator)
 
 PROBED = 8
+"""How many samples a loader reads by default."""
 
 
 def probe(
     copy: DatasetCopy, collator: AnyCollator, *, count: int = PROBED, mixed: bool = False
 ) -> AnyCollator:
-    """A collator that has seen `count` samples of a map-style dataset.
-
-    `mixed` says that any two samples may share a batch, so that a fault among these is raised now.
-    If no sample can be read, the collator asks for `dtype=` where it would have needed one.
-    """
+    """The collator with the hints of `read_hints`."""
     if not count or not hasattr(copy.dataset, "__len__"):
         return collator
-    try:
-        hints = copy.call(_learn_hints, Collator(**options_of(collator)), count, mixed)
-    except CannotCopy:
-        hints = None
+    hints = read_hints(copy, collator, count, mixed)
     if hints is None:
         return replace(collator, _probe_failed=True)
     return replace(collator, _hints=hints)
 
 
-def read_spread(dataset: Any, count: int) -> dict[int, Any]:
+def read_hints(copy: DatasetCopy, collator: Collator, count: int, mixed: bool) -> Mapping[Path, Hint] | None:
+    """What `count` samples show about each field. None if no sample can be read.
+
+    With `mixed`, this raises the error that batching these samples together would raise.
+    """
+    try:
+        # A plain Collator, since a subclass of the user's may not pickle.
+        return copy.call(_infer_hints, Collator(**options_of(collator)), count, mixed)
+    except CannotCopy:
+        return None
+
+
+def read_spread(dataset: MapDataset, count: int) -> dict[int, Tree]:
     """Evenly spaced samples of a copy, by index. One that cannot be read is left for the loader to report."""
     found = {}
     length = _length(dataset)
@@ -44,12 +55,12 @@ def read_spread(dataset: Any, count: int) -> dict[int, Any]:
         try:
             found[index] = load_sample(dataset, index, seed=index)
         except Exception as error:
-            if "CUDA" in str(error):
+            if "CUDA" in str(error):  # It cannot be used in a fork, so a clone is to be tried.
                 raise CannotCopy(str(error)) from error
     return found
 
 
-def _length(dataset: Any) -> int:
+def _length(dataset: Sized) -> int:
     try:
         return len(dataset)
     except Exception:
@@ -57,10 +68,13 @@ def _length(dataset: Any) -> int:
         return 0
 
 
-def _learn_hints(dataset: Any, collator: Collator, count: int, mixed: bool) -> Mapping[Path, Hint] | None:
+def _infer_hints(
+    dataset: MapDataset, collator: Collator, count: int, mixed: bool
+) -> Mapping[Path, Hint] | None:
     found = read_spread(dataset, count)
     if not found:
-        return None if _length(dataset) else {}
+        is_empty = _length(dataset) == 0
+        return {} if is_empty else None
     samples = list(found.values())
     collator = learn(collator, samples)
     if mixed:

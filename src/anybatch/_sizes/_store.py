@@ -1,4 +1,9 @@
-"""Size tables on disk."""
+"""Size tables on disk.
+
+A file is a NumPy archive. `anybatch_sizes` is a JSON header with the format's version and the fields' names, or
+null for sizes without names. `arr_0`, `arr_1` and so on hold one field each. Users keep these files, so every later
+version must read them (tests/plan/stored).
+"""
 
 from __future__ import annotations
 
@@ -20,6 +25,10 @@ VERSION = 1
 def save_sizes(sizes: Sizes, path: str | os.PathLike[str]) -> None:
     """Write sizes to a NumPy archive at exactly `path`. Ranks may all write it at once.
 
+    Args:
+        sizes: Each sample's length `[N]`, its shape `[N, D]`, or a mapping from field to either.
+        path: The file to write. No suffix is added.
+
     Examples:
         >>> import tempfile, anybatch as ab
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -28,8 +37,15 @@ def save_sizes(sizes: Sizes, path: str | os.PathLike[str]) -> None:
         [[480, 640], [640, 427]]
     """
     schema, columns = read_table(sizes)
-    header = {"version": VERSION, "fields": [field.name for field in schema.fields] if schema.named else None}
-    tables = [columns[field.axes][0] if field.flat else columns[field.axes].T for field in schema.fields]
+    names = None
+    if schema.named:
+        names = [field.name for field in schema.fields]
+    header = {"version": VERSION, "fields": names}
+    tables = []
+    for field in schema.fields:
+        table = columns[field.axes].T
+        tables.append(table[:, 0] if field.flat else table)
+    # Written under another name and then renamed, so that no rank reads half a file.
     draft = Path(f"{os.fspath(path)}.{uuid.uuid4().hex}.part")
     try:
         with draft.open("wb") as file:
@@ -40,16 +56,17 @@ def save_sizes(sizes: Sizes, path: str | os.PathLike[str]) -> None:
 
 
 def load_sizes(path: str | os.PathLike[str]) -> Array | dict[Any, Array]:
-    """Read what `save_sizes` wrote: int64 arrays, alone or by field. Nothing is unpickled."""
+    """Read what `save_sizes` wrote: int64 arrays, alone or by field. Nothing is unpickled.
+
+    Args:
+        path: The file to read. A loader also takes it directly, as `sizes=path`.
+    """
     with open(path, "rb") as file:
         try:
             archive: Mapping[str, Array] = np.lib.npyio.NpzFile(file, allow_pickle=False)
             header = json.loads(archive["anybatch_sizes"].item())
             if header["version"] <= VERSION:
-                if header["fields"] is None:
-                    return archive["arr_0"].astype(np.int64)
-                names = [tuple(name) if isinstance(name, list) else name for name in header["fields"]]
-                return {name: archive[f"arr_{at}"].astype(np.int64) for at, name in enumerate(names)}
+                return _read_tables(archive, header["fields"])
         except Exception as error:  # A damaged archive fails in many ways, from zlib's to the tokenizer's.
             raise ValueError(
                 f"{os.fspath(path)} is damaged, or was not written by save_sizes ({error}). Read a table of "
@@ -58,3 +75,14 @@ def load_sizes(path: str | os.PathLike[str]) -> Array | dict[Any, Array]:
                 "  ab.save_sizes(ab.find_sizes(dataset), PATH)"
             ) from error
     raise newer_format(os.fspath(path), header["version"], VERSION)
+
+
+def _read_tables(archive: Mapping[str, Array], names: list[object] | None) -> Array | dict[Any, Array]:
+    if names is None:
+        return archive["arr_0"].astype(np.int64)
+    tables = {}
+    for position, name in enumerate(names):
+        if isinstance(name, list):
+            name = tuple(name)  # A path that JSON has turned into a list.
+        tables[name] = archive[f"arr_{position}"].astype(np.int64)
+    return tables

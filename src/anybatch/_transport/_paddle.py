@@ -1,24 +1,30 @@
-"""What the queue of Paddle's loader can carry, for the stock loader and for ours."""
+"""What the queue of Paddle's loader can carry, for Paddle's own loader and for ours.
+
+Paddle takes the NumPy arrays out of a batch, and sends them through a C++ queue that makes tensors of them. The
+rest of the batch is pickled. Whatever fails on the way fails in a thread of Paddle's, and the training loop then
+hangs. So a batch is checked here, before it is handed over.
+"""
 
 import gc
 import os
 import pickle
-from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import numpy as np
 import paddle
 
 from anybatch._backends import Backend, check_paddle_dtype, get_backend
 from anybatch._collate import Allocator, Unsendable
-from anybatch._core import Array, BatchError, Path, check_depth, children, rebuild, storage_dtype
-from anybatch._transport._failure import Failure
+from anybatch._core import Array, BatchError, Path, Tree, storage_dtype
+from anybatch._transport._errors import CapturedError
+from anybatch._transport._walker import map_nested
 
-TOKEN = np.zeros(1, np.float32)
-"""Something for the queue to carry: to Paddle, a batch with no array is the end of the epoch."""
+DUMMY_ARRAY = np.zeros(1, np.float32)
+"""Something for the queue to carry, since Paddle takes a batch with no array for the end of the epoch."""
 
 PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None)})
+
+_PADDLE = get_backend("paddle")
 
 
 def in_paddle_worker() -> bool:
@@ -26,19 +32,20 @@ def in_paddle_worker() -> bool:
 
 
 @cache
-def protect_children() -> None:
-    """A forked process that collects an old iterator hangs, waiting in C++ for threads that it does not have.
+def freeze_gc_in_forks() -> None:
+    """From now on, no forked process collects the garbage that it inherits.
 
-    So it keeps what it inherits. Collection pauses over the fork, since earlier hooks run before ours.
+    One that collects an old iterator of Paddle's hangs, waiting in C++ for threads that it does not have.
+    Collection also pauses during the fork, since other hooks run in the child before ours.
     """
-    enabled: list[bool] = []
+    was_enabled: list[bool] = []
 
     def pause() -> None:
-        enabled.append(gc.isenabled())
+        was_enabled.append(gc.isenabled())
         gc.disable()
 
     def resume() -> None:
-        if enabled and enabled.pop():
+        if was_enabled and was_enabled.pop():
             gc.enable()
 
     if hasattr(os, "register_at_fork"):
@@ -46,31 +53,15 @@ def protect_children() -> None:
         os.register_at_fork(before=pause, after_in_parent=resume, after_in_child=resume)
 
 
-def failure_of(error: BaseException) -> Failure:
-    """An error in Paddle's thread or worker, as a value for the caller. Ctrl-C still ends a worker."""
+def capture_error(error: BaseException) -> CapturedError:
+    """An error in Paddle's thread or worker, as a value for the training loop. Ctrl-C still ends a worker."""
     if isinstance(error, KeyboardInterrupt) and in_paddle_worker():
         raise error
     if isinstance(error, StopIteration):
         cause = error
         error = BatchError("The dataset or collate_fn raised StopIteration, which would end the epoch.")
         error.__cause__ = cause
-    return Failure(error)
-
-
-def add_note(error: BaseException, text: str) -> None:
-    """Add a line to an error's traceback, on Python 3.11 and later."""
-    if hasattr(error, "add_note"):
-        error.add_note(text)
-
-
-def map_nested(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
-    """`node` with `function(path, leaf)` for each leaf, inside lists too. Unchanged parts are not copied."""
-    inside = None if isinstance(node, np.ndarray) else children(node, lists=True)
-    if inside is None:
-        return function(path, node)
-    check_depth(path)
-    items = {key: map_nested(function, value, (*path, key)) for key, value in inside.items()}
-    return node if all(items[key] is value for key, value in inside.items()) else rebuild(node, items)
+    return CapturedError(error)
 
 
 class QueueAllocator(Allocator):
@@ -81,49 +72,56 @@ class QueueAllocator(Allocator):
     def __init__(self) -> None:
         self.carries_gradients = not in_paddle_worker()
         self.written: set[int] = set()
+        """The ids of the arrays that the collator has written, which need no further check."""
 
-    def keep(self, values: list[Any]) -> list[Any]:
+    def keep(self, values: list[Tree]) -> list[Tree]:
         if in_paddle_worker() and not PLAIN_TYPES.issuperset(map(type, values)):
-            # Left to the queue's own thread, this error would only be printed, and the caller would hang.
-            reasons = {at: reason for at, value in enumerate(values) if (reason := _why_unsendable(value))}
-            if reasons:
-                raise Unsendable(reasons)
+            _check_pickles(values)
         return values
 
-    def export(self, buffer: Array, dtype: str, backend: Backend) -> Any:
-        _check_queueable(dtype)
+    def export(self, buffer: Array, dtype: str, backend: Backend) -> Array:
+        _check_dtype(dtype)
         self.written.add(id(buffer))
         return buffer
 
 
-def _check_queueable(dtype: str) -> None:
+def as_queue_array(array: Array | paddle.Tensor) -> Array:
+    """An array or a tensor as Paddle's queue takes it. Raises ValueError if it would not arrive unchanged.
+
+    A tensor must become an array: from a worker, Paddle 3.3 sends it after freeing it, and ignores its strides.
+    """
+    is_tensor = _PADDLE.owns(array)
+    dtype = _PADDLE.dtype_name(array) if is_tensor else array.dtype.name
+    _check_dtype(dtype)
+    if hasattr(type(array), "recordmask"):
+        raise ValueError("the mask of a masked array would be lost")
+    if is_tensor:
+        array = _PADDLE.to_numpy(array)
+    if dtype == "bfloat16":
+        array = array.view(storage_dtype(dtype))
+    return np.asarray(array, storage_dtype(dtype), order="C")
+
+
+def _check_dtype(dtype: str) -> None:
     check_paddle_dtype(dtype)
     if dtype.startswith("float8"):
         raise ValueError(f"Paddle's loader cannot carry {dtype}")
 
 
-def _why_unsendable(value: Any) -> str:
-    try:
-        if type(value) is not np.ndarray or value.dtype.hasobject:
-            # Tensors leave as arrays. Paddle 2.6 could not pickle them.
-            pickle.dumps(
-                map_nested(lambda _, leaf: None if get_backend("paddle").owns(leaf) else leaf, value)
-            )
-    except Exception as error:
-        return str(error) or type(error).__name__
-    return ""
+def _check_pickles(values: list[Tree]) -> None:
+    """Left to the queue's own thread, an error in pickling would only be printed, and the loop would hang."""
+    reasons = {}
+    for position, value in enumerate(values):
+        if type(value) is np.ndarray and not value.dtype.hasobject:
+            continue
+        try:
+            pickle.dumps(map_nested(_without_tensor, value))
+        except Exception as error:
+            reasons[position] = str(error) or type(error).__name__
+    if reasons:
+        raise Unsendable(reasons)
 
 
-def for_queue(array: Any) -> Array:
-    """An array or a tensor as Paddle's queue takes it. Raises ValueError if it would not arrive as it is.
-
-    From a worker, Paddle 3.3 sends a tensor after freeing it, and ignores its strides.
-    """
-    name = get_backend("paddle").dtype_name(array) if get_backend("paddle").owns(array) else array.dtype.name
-    _check_queueable(name)
-    if hasattr(type(array), "recordmask"):
-        raise ValueError("the mask of a masked array would be lost")
-    array = get_backend("paddle").to_numpy(array) if get_backend("paddle").owns(array) else array
-    return np.asarray(
-        array.view(storage_dtype(name)) if name == "bfloat16" else array, storage_dtype(name), order="C"
-    )
+def _without_tensor(path: Path, leaf: object) -> object:
+    """Tensors leave as arrays. Paddle 2.6 could not pickle them."""
+    return None if _PADDLE.owns(leaf) else leaf

@@ -2,7 +2,7 @@
 
     worker                                     caller
     take() -> Lease, write the batch
-    pickle: state = LENT, send descriptor  ->  map it; every array is a view of one Window
+    pickle: state = LENT, send descriptor  ->  map it; all arrays refer to one SegmentView
     its own views die                          the last view dies: state = FREE, unmap
     take() finds it FREE, and reuses it
 
@@ -29,13 +29,20 @@ from anybatch._core import Array
 
 AVAILABLE = hasattr(os, "memfd_create")
 
+# The first page of a segment holds its state, in one byte that both processes see.
 _HEADER = mmap.PAGESIZE
 _FREE, _LENT, _RETIRED = 0, 1, 2
 # Enough for deep prefetching. A caller that keeps more batches than this keeps their segments for good.
 _POOL_SIZE = 32
 # Free segments beyond these few are given back once they have gone unused for this long.
-_SPARE_SEGMENTS, _IDLE_SECONDS = 2, 2.0
-_POPULATE_READ, _POPULATE_WRITE = 22, 23
+_SPARE_SEGMENTS = 2
+_IDLE_SECONDS = 2.0
+# A segment shrinks once it is this many times too large and over this size, to give back what one huge batch took.
+_SHRINK_FACTOR = 32
+_NEVER_SHRUNK_BYTES = 1 << 28
+# Linux's advice values for madvise.
+_POPULATE_READ = 22
+_POPULATE_WRITE = 23
 
 
 @cache
@@ -43,7 +50,14 @@ def _libc() -> ctypes.CDLL:
     # Python's own mmap keeps a descriptor open for each mapping.
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.mmap.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_int,
+        ctypes.c_long,
+    ]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
@@ -57,7 +71,8 @@ class _Mapping:
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), f"Cannot map {size:,} bytes of shared memory for a batch")
         self.address: int = address
-        self.size, self._populated = size, 0
+        self.size = size
+        self._populated = 0
         self.state = ctypes.c_uint8.from_address(address)
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
 
@@ -69,12 +84,13 @@ class _Mapping:
             self._populated = size
 
 
-class Window:
+class SegmentView:
     """One batch's bytes. It lives exactly as long as some array made from it."""
 
     def __init__(self, mapping: _Mapping, size: int) -> None:
         self._mapping = mapping
-        self.address, self.size = mapping.address + _HEADER, size
+        self.address = mapping.address + _HEADER
+        self.size = size
         self.__array_interface__ = {
             "version": 3,
             "shape": (size,),
@@ -100,22 +116,25 @@ class _Segment:
         self.mapping = _Mapping(self.descriptor, 2 * size)
 
     def is_free(self) -> bool:
-        return (self.lease is None or self.lease() is None) and self.mapping.state.value == _FREE
+        viewed_by_worker = self.lease is not None and self.lease() is not None
+        return not viewed_by_worker and self.mapping.state.value == _FREE
 
 
-class Lease(Window):
-    """The worker's window on a segment. Pickling it lends the segment, and gives a `Window` on arrival."""
+class Lease(SegmentView):
+    """The worker's view of a segment. Pickling it lends the segment, and gives a `SegmentView` on arrival."""
 
     def __init__(self, segment: _Segment, size: int) -> None:
         super().__init__(segment.mapping, size)
-        self._segment, self._sent = segment, False
+        self._segment = segment
+        self._sent = False
         segment.lease = weakref.ref(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if self._sent:
             # With two borrowers, the first to finish would free it under the other.
             _pool.retire(self._segment)
-        self._sent, self._mapping.state.value = True, _LENT
+        self._sent = True
+        self._mapping.state.value = _LENT
         return _borrow, (reduction.DupFd(self._segment.descriptor), self.size)
 
 
@@ -131,17 +150,15 @@ class _Pool:
         needed = _HEADER + size
         with self._lock:
             self._drop_retired()
-            # The most recent one is the likeliest to be in the cache.
-            segment = next((segment for segment in reversed(self._segments) if segment.is_free()), None)
+            segment = self._pop_free()
             if segment is None:
                 segment = _Segment(needed)
-            else:
-                self._segments.remove(segment)
-                # Shrinking gives back what one huge batch took.
-                if not needed <= segment.mapping.size <= max(32 * needed, 1 << 28):
-                    segment.resize(needed)
-            self._segments = [*self._segments[1 - _POOL_SIZE :], segment]
-            lease, segment.free_since = Lease(segment, size), None
+            elif not needed <= segment.mapping.size <= max(_SHRINK_FACTOR * needed, _NEVER_SHRUNK_BYTES):
+                segment.resize(needed)
+            self._segments.append(segment)
+            del self._segments[:-_POOL_SIZE]
+            segment.free_since = None
+            lease = Lease(segment, size)
             if self._trimmer is None and len(self._segments) > _SPARE_SEGMENTS:
                 self._trimmer = threading.Thread(target=self._trim, name="anybatch-trim", daemon=True)
                 self._trimmer.start()
@@ -151,6 +168,14 @@ class _Pool:
     def retire(self, segment: _Segment) -> None:
         with self._lock:
             self._segments = [other for other in self._segments if other is not segment]
+
+    def _pop_free(self) -> _Segment | None:
+        # The most recent one is the likeliest to be in the cache.
+        for segment in reversed(self._segments):
+            if segment.is_free():
+                self._segments.remove(segment)
+                return segment
+        return None
 
     def _drop_retired(self) -> None:
         self._segments = [segment for segment in self._segments if segment.mapping.state.value != _RETIRED]
@@ -167,7 +192,8 @@ class _Pool:
             self._drop_retired()
             free = [segment for segment in self._segments if segment.is_free()]
             for segment in free[:-_SPARE_SEGMENTS]:
-                segment.free_since = segment.free_since or now
+                if segment.free_since is None:
+                    segment.free_since = now
                 if now - segment.free_since >= _IDLE_SECONDS:
                     self._segments.remove(segment)
             if len(self._segments) <= _SPARE_SEGMENTS:
@@ -176,6 +202,7 @@ class _Pool:
 
 _pool = _Pool()
 _forks = 0
+"""How often this process has forked."""
 
 
 def take(size: int) -> Lease:
@@ -183,20 +210,20 @@ def take(size: int) -> Lease:
     return _pool.take(size)
 
 
-def _borrow(handle: Any, size: int) -> Window:
+def _borrow(handle: Any, size: int) -> SegmentView:
     descriptor = handle.detach()
     try:
         mapping = _Mapping(descriptor, _HEADER + size)
     finally:
         os.close(descriptor)
     mapping.populate(_HEADER + size, _POPULATE_READ)
-    window = Window(mapping, size)
-    weakref.finalize(window, _give_back, mapping, _forks).atexit = False
-    return window
+    view = SegmentView(mapping, size)
+    weakref.finalize(view, _give_back, mapping, _forks).atexit = False
+    return view
 
 
-def _give_back(mapping: _Mapping, forks: int) -> None:
-    mapping.state.value = _FREE if forks == _forks else _RETIRED
+def _give_back(mapping: _Mapping, forks_when_borrowed: int) -> None:
+    mapping.state.value = _FREE if forks_when_borrowed == _forks else _RETIRED
 
 
 def _before_fork() -> None:

@@ -9,9 +9,9 @@ from torch.utils.data import get_worker_info
 
 from anybatch._backends import Backend
 from anybatch._collate import Allocator, ArraySpec, Unsendable
-from anybatch._core import Array, BatchWarning
-from anybatch._transport._shipment import Shipment
-from anybatch._transport._torch_pickling import OutboundList, outbound, survey, tie_memory
+from anybatch._core import Array, BatchWarning, Tree
+from anybatch._transport._batch_buffer import BatchBuffer
+from anybatch._transport._torch_pickling import OutboundList, mark_outbound, measure_arrays, tie_memory
 
 _MANY_SHAPES = 64
 _shapes: set[tuple[int, ...]] = set()
@@ -20,21 +20,23 @@ _shapes: set[tuple[int, ...]] = set()
 def torch_allocator(*, pin: bool = False) -> Allocator:
     """The allocator for one batch in this process."""
     if get_worker_info() is not None:
-        return WorkerAllocator()
+        return _WorkerAllocator()
     if pin and torch.cuda.is_available():
-        return PinningAllocator()
+        return _PinningAllocator()
     if torch.backends.cudnn.benchmark:
-        return WatchingAllocator()
+        return _ShapeCountingAllocator()
     return _IN_PROCESS
 
 
-def _watch(specs: list[ArraySpec]) -> None:
+def _count_shapes(specs: list[ArraySpec]) -> None:
     """Count the shapes of each batch's largest field while cuDNN tunes itself for every new one."""
     if not torch.backends.cudnn.benchmark or len(_shapes) > _MANY_SHAPES:
         return
-    if dense := [tuple(shape) for shape, _ in specs if len(shape) > 2]:
-        _shapes.add(max(dense, key=prod))
-    if len(_shapes) > _MANY_SHAPES and getattr(get_worker_info(), "id", 0) == 0:
+    convolvable = [tuple(shape) for shape, _ in specs if len(shape) > 2]
+    if convolvable:
+        _shapes.add(max(convolvable, key=prod))
+    is_first_worker = getattr(get_worker_info(), "id", 0) == 0
+    if len(_shapes) > _MANY_SHAPES and is_first_worker:
         message = (
             f"Batches have had over {_MANY_SHAPES} shapes while torch.backends.cudnn.benchmark is on. On a GPU, "
             "cuDNN then times every convolution again for each new shape. Turn it off, or give our loader few shapes:\n"
@@ -43,12 +45,12 @@ def _watch(specs: list[ArraySpec]) -> None:
         warnings.warn(message, BatchWarning, stacklevel=2)
 
 
-class InProcessAllocator(Allocator):
-    """The caller's own process."""
+class _InProcessAllocator(Allocator):
+    """Private memory, for a loader without workers."""
 
     adopts = True
 
-    def adopt(self, array: Any, backend: Backend) -> Any:
+    def adopt(self, array: Any, backend: Backend) -> object:
         if backend.module is not torch:
             return array
         try:
@@ -60,74 +62,78 @@ class InProcessAllocator(Allocator):
         tie_memory(tensor, buffer)
         return tensor
 
-    def export(self, buffer: Array, dtype: str, backend: Backend) -> Any:
+    def export(self, buffer: Array, dtype: str, backend: Backend) -> object:
         array = backend.from_numpy(buffer, dtype)
         if backend.module is torch:
             tie_memory(array, buffer)
         return array
 
 
-_IN_PROCESS = InProcessAllocator()
+_IN_PROCESS = _InProcessAllocator()
 
 
-class WatchingAllocator(InProcessAllocator):
-    """The caller's own process, while cuDNN's autotuning is on."""
+class _ShapeCountingAllocator(_InProcessAllocator):
+    """The same, while cuDNN's autotuning is on."""
 
     adopts = False
 
     def allocate(self, specs: list[ArraySpec]) -> list[Array]:
-        _watch(specs)
+        _count_shapes(specs)
         return super().allocate(specs)
 
 
-class WorkerAllocator(Allocator):
-    """Writes the batch straight into the buffer that the caller will read."""
+class _WorkerAllocator(Allocator):
+    """Writes the batch straight into the buffer that the main process will read."""
 
     carries_gradients = False
 
     def __init__(self) -> None:
-        self._shipment = Shipment()
+        self._batch_buffer = BatchBuffer()
         self._kept_bytes: list[int] = []
 
-    def keep(self, values: list[Any]) -> list[Any]:
+    def keep(self, values: list[Tree]) -> list[Tree]:
         try:
-            self._kept_bytes += survey(values)
+            self._kept_bytes += measure_arrays(values)
         except Exception as error:
-            # Left to the queue's own thread, this error would only be printed, and the caller would hang.
-            reasons = {at: reason for at, value in enumerate(values) if (reason := _why_unsendable(value))}
-            raise Unsendable(reasons or {0: str(error)}) from error
-        return OutboundList(values, self._shipment)
+            # Left to the queue's own thread, this error would only be printed, and the loop would hang.
+            raise Unsendable(_pickling_errors(values) or {0: str(error)}) from error
+        return OutboundList(values, self._batch_buffer)
 
     def allocate(self, specs: list[ArraySpec]) -> list[Array]:
-        _watch(specs)
-        return self._shipment.allocate(specs, self._kept_bytes)
+        _count_shapes(specs)
+        return self._batch_buffer.allocate(specs, self._kept_bytes)
 
-    def export(self, buffer: Array, dtype: str, backend: Backend) -> Any:
-        return outbound(super().export(buffer, dtype, backend), self._shipment)
-
-
-def _why_unsendable(value: Any) -> str:
-    try:
-        survey([value])
-    except Exception as error:
-        return str(error) or type(error).__name__
-    return ""
+    def export(self, buffer: Array, dtype: str, backend: Backend) -> object:
+        return mark_outbound(super().export(buffer, dtype, backend), self._batch_buffer)
 
 
-class PinningAllocator(Allocator):
+def _pickling_errors(values: list[Tree]) -> dict[int, str]:
+    """Why each value that cannot be pickled cannot, by position."""
+    reasons = {}
+    for position, value in enumerate(values):
+        try:
+            measure_arrays([value])
+        except Exception as error:
+            reasons[position] = str(error) or type(error).__name__
+    return reasons
+
+
+class _PinningAllocator(Allocator):
     """Writes the batch into pinned memory, so that the loader's pinning step has nothing to copy."""
 
     def allocate(self, specs: list[ArraySpec]) -> list[Array]:
-        _watch(specs)
-        pinned = [
-            torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True) for shape, dtype in specs
-        ]
-        buffers = [tensor.numpy() for tensor in pinned]
-        self._tensors = {id(buffer): tensor for buffer, tensor in zip(buffers, pinned)}
+        _count_shapes(specs)
+        self._tensors: dict[int, torch.Tensor] = {}
+        buffers = []
+        for shape, dtype in specs:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
+            buffer = tensor.numpy()
+            self._tensors[id(buffer)] = tensor
+            buffers.append(buffer)
         return buffers
 
-    def export(self, buffer: Array, dtype: str, backend: Backend) -> Any:
+    def export(self, buffer: Array, dtype: str, backend: Backend) -> object:
         if backend.module is not torch:
             return super().export(buffer, dtype, backend)
-        # The allocator guards copies in flight only for its own tensors, not for ones made from NumPy.
+        # PyTorch's pinned allocator guards copies in flight only for its own tensors, not for ones made from NumPy.
         return self._tensors[id(buffer)].view(getattr(torch, dtype))

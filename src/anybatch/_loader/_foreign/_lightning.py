@@ -1,4 +1,4 @@
-"""Lightning and Fabric (2.6; tests/trainers), which tell the data-parallel rank only to a sampler of their own."""
+"""Lightning and Fabric (2.6; tests/trainers), which give the data-parallel rank only to a sampler of their own."""
 
 import sys
 
@@ -8,7 +8,7 @@ _TRAINERS = ("lightning", "pytorch_lightning")
 _PACKAGES = (*_TRAINERS, "lightning_fabric")
 
 
-def processes_per_share() -> int | None:
+def lightning_processes_per_share() -> int | None:
     """How many processes take the same data under `ModelParallelStrategy`. None if Lightning does not say."""
     if not any(package in sys.modules for package in _PACKAGES):
         return None
@@ -38,11 +38,23 @@ def _tensor_parallel_size() -> int | None:
 
 
 def refuse_second_sharding() -> None:
-    """For several ranks. Lightning lists a sampler that it does not know, and divides the list again."""
+    """Call this on several ranks. Lightning lists a sampler that it does not know, and divides the list again."""
+    if _is_running("_DatasetSamplerWrapper"):
+        raise ValueError(
+            "Lightning would share this rank's batches among all ranks again, and lose the others. "
+            "Each rank has its share already, so pass:\n  use_distributed_sampler=False"
+        )
+
+
+def fabric_is_setting_epoch() -> bool:
+    """Whether the caller is the wrapper from `setup_dataloaders`, which sets the epoch to its count of passes."""
+    return _is_running("_FabricDataLoader")
+
+
+def _is_running(class_name: str) -> bool:
+    """Whether a method of this class of Lightning's is on the call stack."""
     for package in _PACKAGES:
         for _, owner in running_methods(package):
-            if type(owner).__name__ == "_DatasetSamplerWrapper":
-                raise ValueError(
-                    "Lightning would share this rank's batches among all ranks again, and lose the others. "
-                    "Each rank has its share already, so pass:\n  use_distributed_sampler=False"
-                )
+            if type(owner).__name__ == class_name:
+                return True
+    return False

@@ -1,11 +1,19 @@
 """Paddle's own loader: who is calling the collator, and how a batch or an error gets through its queue.
 
-The loader collates in a thread or a worker, takes the arrays out of the batch, and sends them through a
-C++ queue. The caller's thread puts them back. An error on the way kills the thread, and the caller waits
-for ever. Paddle has no hook for any of this, so the workarounds here lean on `paddle.io.dataloader`;
-tests/paddle/test_stock_loader.py and test_padded.py cover each. Where its frames are not found, the collator
-is a plain call and nothing is guarded.
+    Paddle's thread or worker                       the training loop's thread
+    fetch: read the samples, call collate_fn
+    replace each array by a placeholder string
+    push the arrays into a C++ queue          ->    walk the batch, and put a tensor in each placeholder's place
+
+An error on the left kills that thread, and the loop waits for ever. A batch with no array ends the epoch. Paddle
+has no hook for either. But on the right it calls `startswith` on each string, to see if it is a placeholder. So
+the collator returns a subclass of `str` whose `startswith` raises the error, or removes a dummy array.
+
+All of this depends on the internals of `paddle.io.dataloader`; tests/paddle/test_stock_loader.py and
+test_padded.py cover each part. Where its frames are not found, the collator is a plain call and nothing is guarded.
 """
+
+from __future__ import annotations
 
 import sys
 import threading
@@ -22,42 +30,44 @@ from paddle.io.dataloader.collate import default_collate_fn
 
 from anybatch._backends import DenseTensor, DenseTensorArray, get_backend
 from anybatch._collate import ArraySpec, Collator, Unsendable
-from anybatch._core import Array, BatchError, Path, check_depth, children, format_path, is_dataclass
-from anybatch._loader._caller import Caller, Fetched, Indices, as_indices
+from anybatch._core import Array, BatchError, Path, Tree, check_depth, children, format_path, is_dataclass
+from anybatch._loader._caller import Caller, CollateFn, Fetched, Indices, as_indices
 from anybatch._transport import (
+    DUMMY_ARRAY,
     PLAIN_TYPES,
-    TOKEN,
-    Failure,
+    BatchBuffer,
+    CapturedError,
     QueueAllocator,
-    Shipment,
     add_note,
-    failure_of,
-    for_queue,
+    as_queue_array,
+    capture_error,
+    freeze_gc_in_forks,
     in_paddle_worker,
     map_nested,
-    protect_children,
 )
 
 _PADDLE = get_backend("paddle")
 _PLACEHOLDER = "_paddle_field_"
-_WORTH_LENDING = 1 << 17
+_SMALLEST_UNCOPIED_BYTES = 1 << 17
 
 
-def find_caller(collator: object) -> Caller | None:
+def find_paddle_caller(collator: object) -> Caller | None:
+    """None if Paddle's loader is not fetching in this thread."""
     fetch = _fetch_frame()
     if fetch is None:
         return None
     if in_paddle_worker():
-        _mend_empty_arrays()
-    given = fetch.f_locals["self"].collate_fn
-    if isinstance(given, _GuardedCollate):
-        given = given.collate_fn
-    if given is not collator or "data" not in fetch.f_locals or _nested_call(fetch):
-        return _WrappedCaller(fetch)
-    return _StockCaller(fetch)
+        _send_empty_arrays_by_value()
+    collate_fn = fetch.f_locals["self"].collate_fn
+    if isinstance(collate_fn, _GuardedCollate):
+        collate_fn = collate_fn.collate_fn
+    has_read_samples = "data" in fetch.f_locals
+    if collate_fn is not collator or not has_read_samples or _is_indirect_call(fetch):
+        return _IndirectCaller(fetch)
+    return _DirectCaller(fetch)
 
 
-def guard_stock_loader(dataset: object, stack: Callable[[Fetched], Any]) -> Callable[[BaseException], Any]:
+def guard_stock_loader(dataset: object, stack: Callable[[Fetched], Tree]) -> Callable[[BaseException], Tree]:
     """Make the stock loader that is reading `dataset`, if one is, raise every error in the caller's loop.
 
     The guards go on the fetcher, which belongs to one pass. `stack` takes the place of Paddle's default collator.
@@ -74,7 +84,9 @@ def guard_stock_loader(dataset: object, stack: Callable[[Fetched], Any]) -> Call
     read_by_fetcher = fetcher.dataset is dataset
     if not _is_stream(fetcher):
         fetcher.dataset = _GuardedDataset(fetcher.dataset)
-    return failure_of if read_by_fetcher else _WrappedCaller(fetch).fail
+    if read_by_fetcher:
+        return capture_error
+    return _IndirectCaller(fetch).fail
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -95,18 +107,20 @@ def _is_stream(fetcher: object) -> bool:
 
 
 def _indices(fetch: FrameType) -> Indices | None:
-    names = fetch.f_locals
-    if "data" in names and names["self"].auto_collate_batch and not _is_stream(names["self"]):
-        return as_indices(names["batch_indices"])
+    variables = fetch.f_locals
+    if "data" in variables and variables["self"].auto_collate_batch and not _is_stream(variables["self"]):
+        return as_indices(variables["batch_indices"])
     return None
 
 
-def _around(fetch: FrameType, name: str) -> Any:
+def _loop_variable(fetch: FrameType, name: str) -> Any:
     """A variable of the loop that fetches: the thread's, or the worker's."""
-    return fetch.f_back.f_locals.get(name) if fetch.f_back else None
+    if fetch.f_back is None:
+        return None
+    return fetch.f_back.f_locals.get(name)
 
 
-def _nested_call(fetch: FrameType) -> bool:
+def _is_indirect_call(fetch: FrameType) -> bool:
     """Whether the collator was called by something between it and the fetcher, such as the dataset."""
     frame: Any = sys._getframe(1)
     while frame is not fetch and frame.f_globals["__name__"].startswith("anybatch."):
@@ -118,36 +132,38 @@ class _StockAllocator(QueueAllocator):
     def __init__(self) -> None:
         super().__init__()
         self.kept: set[int] = set()
+        """The ids of the lists of kept fields."""
 
-    def keep(self, values: list[Any]) -> list[Any]:
+    def keep(self, values: list[Tree]) -> list[Tree]:
         self.kept.add(id(values))
         return super().keep(values)
 
     def allocate(self, specs: list[ArraySpec]) -> list[Array]:
-        # Paddle copies the batch and drops it. Segments are used again, which spares the faults of fresh pages.
-        return Shipment().allocate(specs, [])
+        # Paddle copies the batch and drops it. Segments are used again, which spares the page faults of fresh memory.
+        return BatchBuffer().allocate(specs, later=[])
 
 
-class _StockCaller(Caller):
+class _DirectCaller(Caller):
     """`paddle.io.DataLoader` is calling, and takes what the collator returns."""
 
     def __init__(self, fetch: FrameType) -> None:
-        self._allocator = allocator = _StockAllocator()
+        allocator = _StockAllocator()
+        self._allocator = allocator
         super().__init__(_indices(fetch), lambda: allocator, in_order=True)
-        self._shared = bool(_around(fetch, "use_shared_memory"))
-        self._arrays = 0
+        self._uses_shared_memory = bool(_loop_variable(fetch, "use_shared_memory"))
+        self._array_count = 0
 
-    def deliver(self, batch: Any) -> Any:
+    def deliver(self, batch: Tree) -> Tree:
         return self._with_an_array(self._prepare(batch, (), kept=False))
 
-    def deliver_foreign(self, batch: Any) -> Any:
+    def deliver_unchecked(self, batch: Tree) -> Tree:
         """As `deliver`, for a batch that no collator of ours has made or checked."""
         if in_paddle_worker():
-            _mend_empty_arrays()
+            _send_empty_arrays_by_value()
             map_nested(self._check_pickles, batch)
         return self._with_an_array(self._prepare(batch, (), kept=True))
 
-    def _check_pickles(self, path: Path, value: Any) -> Any:
+    def _check_pickles(self, path: Path, value: object) -> object:
         try:
             self._allocator.keep([value])
         except Unsendable as error:
@@ -157,8 +173,9 @@ class _StockCaller(Caller):
             ) from error
         return value
 
-    def _with_an_array(self, batch: Any) -> Any:
-        if self._arrays:
+    def _with_an_array(self, batch: Tree) -> Tree:
+        """A batch with no array gets a dummy in place of its first field, which is restored on arrival."""
+        if self._array_count:
             return batch
         if not (isinstance(batch, (dict, list)) and batch):
             raise BatchError(
@@ -166,38 +183,43 @@ class _StockCaller(Caller):
                 "  anybatch.paddle.DataLoader(dataset, ...)"
             )
         key = next(iter(batch)) if isinstance(batch, dict) else 0
-        batch[key] = [_PutsBack.of(key, batch[key]), TOKEN]
+        batch[key] = [_RestoringString.of(key, batch[key]), DUMMY_ARRAY]
         return batch
 
-    def fail(self, error: BaseException) -> Any:
-        return [_Raises.of(error), TOKEN]
+    def fail(self, error: BaseException) -> Tree:
+        return [_RaisingString.of(error), DUMMY_ARRAY]
 
-    def _prepare(self, node: Any, path: Path, *, kept: bool) -> Any:
-        """Dicts and lists, as Paddle would make them, around values that it carries unharmed."""
+    def _prepare(self, node: Tree, path: Path, *, kept: bool) -> Tree:
+        """Dicts and lists, as Paddle would make them, around values that it carries unharmed.
+
+        This is no `TreeWalker`, because whether a dataclass is entered depends on the list that it is in.
+        """
         if isinstance(node, str):
-            return _Text(node) if node.startswith(_PLACEHOLDER) else node
+            return _EscapedString(node) if node.startswith(_PLACEHOLDER) else node
         if type(node) in PLAIN_TYPES:
             return node
         if isinstance(node, (np.ndarray, paddle.Tensor)):
-            self._arrays += 1
+            self._array_count += 1
             return self._array(node, path)
         check_depth(path)
         kept = kept or id(node) in self._allocator.kept
         # Paddle does not look inside a dataclass, so its arrays would stay NumPy.
         if isinstance(node, Mapping) or (is_dataclass(node) and not kept):
-            inside = children(node) or {}
-            return {key: self._prepare(value, (*path, key), kept=kept) for key, value in inside.items()}
+            items = children(node) or {}
+            return {key: self._prepare(value, (*path, key), kept=kept) for key, value in items.items()}
         if isinstance(node, (list, tuple)):
-            return [self._prepare(value, (*path, at), kept=kept) for at, value in enumerate(node)]
+            return [self._prepare(value, (*path, position), kept=kept) for position, value in enumerate(node)]
         return node
 
-    def _array(self, array: Any, path: Path) -> Any:
+    def _array(self, array: Any, path: Path) -> Array | paddle.Tensor:
         if id(array) in self._allocator.written:
-            return _Uncopied.of(array) if self._shared and array.nbytes >= _WORTH_LENDING else array
+            if self._uses_shared_memory and array.nbytes >= _SMALLEST_UNCOPIED_BYTES:
+                return _UncopiedTensor.of(array)
+            return array
         if _PADDLE.owns(array) and not array.place.is_cpu_place():
             return array
         try:
-            return for_queue(array)
+            return as_queue_array(array)
         except ValueError as error:
             raise BatchError(
                 f"Cannot batch {format_path(path)!r}: Paddle's loader makes a tensor of every array, and {error}.\n"
@@ -214,33 +236,35 @@ class _GuardedDataset:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Tree:
         try:
             return self._dataset[index]
         except BaseException as error:
-            return failure_of(error)
+            return capture_error(error)
 
 
 class _GuardedCollate:
     """The loader's `collate_fn`, whose batch or error then gets through the queue as the collator's does."""
 
-    def __init__(self, collate_fn: Callable[[Any], Any], stack: Callable[[Fetched], Any]) -> None:
-        self.collate_fn, self._stack = collate_fn, stack
+    def __init__(self, collate_fn: CollateFn, stack: Callable[[Fetched], Tree]) -> None:
+        self.collate_fn = collate_fn
+        self._stack = stack
 
-    def __call__(self, samples: Any) -> Any:
+    def __call__(self, samples: Tree) -> Tree:
         fetch = sys._getframe(1)
-        caller = _StockCaller(fetch)
-        for sample in samples if isinstance(samples, list) else [samples]:
-            if isinstance(sample, Failure):
+        caller = _DirectCaller(fetch)
+        listed = samples if isinstance(samples, list) else [samples]
+        for sample in listed:
+            if isinstance(sample, CapturedError):
                 return caller.fail(sample.error)
         if isinstance(self.collate_fn, Collator):
             return self.collate_fn(samples)
         try:
-            return caller.deliver_foreign(self._collate(Fetched(samples, _indices(fetch))))
+            return caller.deliver_unchecked(self._collate(Fetched(samples, _indices(fetch))))
         except BaseException as error:
             return caller.fail(error)
 
-    def _collate(self, fetched: Fetched) -> Any:
+    def _collate(self, fetched: Fetched) -> Tree:
         if self.collate_fn is default_collate_fn:
             return self._stack(fetched)
         try:
@@ -250,106 +274,114 @@ class _GuardedCollate:
             raise
 
 
-class _Uncopied(paddle.Tensor):  # type: ignore[misc]
+class _UncopiedTensor(paddle.Tensor):  # type: ignore[misc]
     """A worker copies an array twice on its way to shared memory, but asks a tensor for what to put there."""
 
     array: Array
 
     @classmethod
-    def of(cls, array: Array) -> "_Uncopied":
+    def of(cls, array: Array) -> _UncopiedTensor:
         tensor = cls()
         tensor.array = array
         return tensor
 
-    def get_tensor(self) -> Any:
-        return _dense(self.array, copy=False)
+    def get_tensor(self) -> object:
+        return _dense_tensor(self.array, copy=False)
 
 
-# While it puts the arrays back, Paddle asks each string in the batch whether it is a placeholder.
-# That call is the only one that a batch gets in the caller's thread.
-
-
-class _Text(str):
+class _EscapedString(str):
     """A user's string that only looks like a placeholder."""
 
     def startswith(self, prefix: Any, *bounds: Any) -> bool:
         return prefix != _PLACEHOLDER and super().startswith(prefix, *bounds)
 
 
-class _Raises(str):
-    failure: Failure
+class _RaisingString(str):
+    """Raises an error in the training loop's thread."""
+
+    captured: CapturedError
 
     @classmethod
-    def of(cls, error: BaseException) -> "_Raises":
+    def of(cls, error: BaseException) -> _RaisingString:
         hook = cls(error)
-        hook.failure = failure_of(error)
+        hook.captured = capture_error(error)
         return hook
 
-    def startswith(self, *args: Any) -> bool:
+    def startswith(self, *args: object) -> bool:
         # With workers, Paddle counts a batch only after this step, and would wait for it again at the end.
         iterator = sys._getframe(3).f_locals.get("self")
-        getattr(iterator, "_on_output_batch", tuple)()
+        if iterator is not None and hasattr(iterator, "_on_output_batch"):
+            iterator._on_output_batch()
         # The traceback will hold the iterator in a cycle, which the next pass's workers must not collect.
-        protect_children()
-        self.failure.throw()
+        freeze_gc_in_forks()
+        self.captured.reraise()
 
 
-class _PutsBack(str):
-    """Replaces the list that holds it and the token with the field that belongs there."""
+class _RestoringString(str):
+    """Replaces the list that holds it and the dummy array with the field that belongs there."""
 
-    item: tuple[Hashable, Any]
+    item: tuple[Hashable, Tree]
 
     @classmethod
-    def of(cls, key: Hashable, value: Any) -> "_PutsBack":
+    def of(cls, key: Hashable, value: Tree) -> _RestoringString:
         hook = cls()
         hook.item = key, value
         return hook
 
-    def startswith(self, *args: Any) -> bool:
-        sys._getframe(2).f_locals["structure"][self.item[0]] = self.item[1]
+    def startswith(self, *args: object) -> bool:
+        key, value = self.item
+        batch = sys._getframe(2).f_locals["structure"]
+        batch[key] = value
         return False
 
 
-class _WrappedCaller(Caller):
+class _IndirectCaller(Caller):
     """The user's code stands between Paddle and the collator, so errors are raised as anywhere else."""
 
     def __init__(self, fetch: FrameType) -> None:
         super().__init__(_indices(fetch))
-        self._iterator = _around(fetch, "self")
+        self._iterator = _loop_variable(fetch, "self")
 
-    def fail(self, error: BaseException) -> Any:
+    def fail(self, error: BaseException) -> Tree:
         # A worker reports its own errors. Without workers, one that nobody catches ends this thread.
         if hasattr(self._iterator, "_thread_done_event"):
             watched = hasattr(self._iterator, "_anybatch_error")
             self._iterator._anybatch_error = error
             if not watched:
                 arguments = threading.current_thread(), self._iterator
-                threading.Thread(target=_report_death, args=arguments, daemon=True).start()
+                threading.Thread(target=_raise_in_loop_if_thread_dies, args=arguments, daemon=True).start()
         raise error
 
 
-def _report_death(thread: threading.Thread, iterator: Any) -> None:
+def _raise_in_loop_if_thread_dies(thread: threading.Thread, iterator: Any) -> None:
+    """If the user's code does not catch the error, push a batch that raises it, in place of the dead thread."""
     thread.join()
     if iterator._thread_done_event.is_set():
         return
-    with suppress(Exception):  # The caller may leave at any moment, and close the queue.
+    with suppress(Exception):  # The loop may leave at any moment, and close the queue.
         arrays = DenseTensorArray()
-        arrays.append(_dense(TOKEN))
-        iterator._structure_infos.append([_Raises.of(iterator._anybatch_error)])
+        arrays.append(_dense_tensor(DUMMY_ARRAY))
+        iterator._structure_infos.append([_RaisingString.of(iterator._anybatch_error)])
         iterator._blocking_queue.push(arrays)
     iterator._exit_thread_expectedly()
 
 
-def _dense(array: Array, copy: bool = True) -> Any:
+def _dense_tensor(array: Array, copy: bool = True) -> object:
     tensor = DenseTensor()
     tensor.set(array, paddle.CPUPlace(), not copy)
     return tensor
 
 
 @cache
-def _mend_empty_arrays() -> None:
+def _send_empty_arrays_by_value() -> None:
     """In this worker, send an array with no elements by value: shared memory drops its shape, and fails."""
-    if shared := getattr(ForkingPickler, "_extra_reducers", {}).get(DenseTensor):
-        ForkingPickler.register(
-            DenseTensor, lambda t: (_dense, (np.array(t),)) if 0 in t.shape() else shared(t)
-        )
+    reduce_to_shared_memory = getattr(ForkingPickler, "_extra_reducers", {}).get(DenseTensor)
+    if reduce_to_shared_memory is None:
+        return
+
+    def reduce(tensor: Any) -> Any:
+        if 0 in tensor.shape():
+            return _dense_tensor, (np.array(tensor),)
+        return reduce_to_shared_memory(tensor)
+
+    ForkingPickler.register(DenseTensor, reduce)

@@ -1,6 +1,6 @@
-"""PyTorch's own loader, which does not tell its `collate_fn` the dataset indices.
+"""PyTorch's own loader, which does not pass its `collate_fn` the dataset indices.
 
-They are read from a local of its private fetcher (torch 2.13 and 2.14; test_errors_name_dataset_indices).
+They are read from a local variable of its private fetcher (torch 2.13 and 2.14; test_errors_name_dataset_indices).
 """
 
 from __future__ import annotations
@@ -14,17 +14,19 @@ from torch.utils.data import get_worker_info
 from anybatch._loader._caller import Caller, Indices, as_indices
 from anybatch._transport import torch_allocator
 
+_FETCHER_MODULE = "torch.utils.data._utils.fetch"
+
 
 @dataclass(frozen=True)
-class StockFetch:
-    """A batch that the stock loader is collating. `direct` says that no other function stands between."""
+class TorchFetch:
+    """A batch that PyTorch's loader is collating. `direct` says that no function of the user's stands between."""
 
     indices: Indices | None
     direct: bool
 
 
-def find_caller(collator: object) -> Caller | None:
-    fetch = find_fetch(collator)
+def find_torch_caller(collator: object) -> Caller | None:
+    fetch = find_torch_fetch(collator)
     if fetch is not None:
         return Caller(fetch.indices, torch_allocator, in_order=fetch.direct)
     if get_worker_info() is not None:
@@ -32,7 +34,7 @@ def find_caller(collator: object) -> Caller | None:
     return None
 
 
-def find_fetch(collate_fn: object) -> StockFetch | None:
+def find_torch_fetch(collate_fn: object) -> TorchFetch | None:
     """The fetch during which `collate_fn` is being called, if there is one."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -42,15 +44,12 @@ def find_fetch(collate_fn: object) -> StockFetch | None:
     return None
 
 
-_FETCHER_MODULE = "torch.utils.data._utils.fetch"
-
-
-def _read_fetch(frame: FrameType, collate_fn: object) -> StockFetch | None:
-    names = frame.f_locals
-    if "data" not in names:
+def _read_fetch(frame: FrameType, collate_fn: object) -> TorchFetch | None:
+    variables = frame.f_locals
+    if "data" not in variables:
         return None  # The dataset is still being read, and is itself the one that collates.
-    fetcher = names["self"]
+    fetcher = variables["self"]
     direct = fetcher.collate_fn is collate_fn
     if hasattr(fetcher, "dataset_iter"):
-        return StockFetch(None, direct)
-    return StockFetch(as_indices(names["possibly_batched_index"]), direct)
+        return TorchFetch(None, direct)
+    return TorchFetch(as_indices(variables["possibly_batched_index"]), direct)

@@ -4,7 +4,7 @@ from anybatch._loader._foreign._stack import running_methods
 
 
 def refuse_gathered_evaluation() -> None:
-    """For several ranks. The Trainer gathers each step's results as tensors of one size."""
+    """Call this on several ranks. The Trainer gathers each step's results as tensors of one size."""
     if any(name == "evaluation_loop" for name, _ in running_methods("transformers")):
         raise ValueError(
             "The Trainer evaluates on several ranks only if their batches have one size, and planned batches "

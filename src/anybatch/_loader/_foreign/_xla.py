@@ -3,22 +3,18 @@
 import sys
 
 
-def is_running() -> bool:
-    """Whether the runtime is up. Asking for a rank any earlier would start it, and `xmp.spawn` would then fail."""
-    if "torch_xla.runtime" not in sys.modules:
-        return False
-    return bool(sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized())
-
-
-def processes() -> tuple[int, int]:
+def xla_processes() -> tuple[int, int]:
     """The number of this process, and how many there are. Without SPMD, each device counts as one."""
-    runtime = sys.modules["torch_xla.runtime"]
+    runtime = sys.modules.get("torch_xla.runtime")
+    # Asking for a rank before the runtime is up would start it, and `xmp.spawn` would then fail.
+    if runtime is None or not sys.modules["torch_xla"]._XLAC._xla_runtime_is_initialized():
+        return 0, 1
     if runtime.is_spmd():
         return runtime.process_index(), runtime.process_count()
     return runtime.global_ordinal(), runtime.world_size()
 
 
-def doubt() -> str | None:
+def xla_share_error() -> str | None:
     """Under SPMD, what a host must load depends on an option of a loader that is built after ours."""
     if not sys.modules["torch_xla.runtime"].is_spmd():
         return None

@@ -7,7 +7,7 @@ from anybatch._loader import Ranks
 
 
 def paddle_job() -> Ranks:
-    """The launcher tells a process its rank from the start. The store is there after `init_parallel_env`."""
+    """The launcher gives a process its rank from the start. The store is there after `init_parallel_env`."""
     environment = paddle.distributed.ParallelEnv()
     if environment.world_size == 1:
         return Ranks()
@@ -17,7 +17,7 @@ def paddle_job() -> Ranks:
 
 
 class NumpyGenerator:
-    """NumPy's global generator, from which Paddle's `RandomSampler` draws."""
+    """NumPy's global generator, from which Paddle's `RandomSampler` draws, as a `RandomSource`."""
 
     def draw(self) -> int:
         return int(np.random.randint(2**63 - 1, dtype=np.int64))

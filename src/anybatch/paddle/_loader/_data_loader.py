@@ -1,4 +1,4 @@
-"""Paddle's DataLoader, for samples of any shape."""
+"""The public `DataLoader`: its options, its epochs and its state."""
 
 from __future__ import annotations
 
@@ -13,9 +13,12 @@ import paddle
 
 from anybatch._backends import in_auto_data_parallel_mode
 from anybatch._collate import Layout
+from anybatch._core import Tree
 from anybatch._loader import (
+    BatchCounter,
     BatchSampler,
     Collate,
+    Pass,
     Progress,
     Request,
     Share,
@@ -26,11 +29,10 @@ from anybatch._loader import (
     wants_plan,
     warn_of_stock_order,
 )
-from anybatch._loader import Pass as PlannedPass
 from anybatch._sizes import PROBED, DatasetCopy
-from anybatch.paddle._fetch import Fetch, Turn
-from anybatch.paddle._job import NumpyGenerator, paddle_job
-from anybatch.paddle._pass import Engine, Pass
+from anybatch.paddle._loader._fetch import BatchFetcher, StreamRequest
+from anybatch.paddle._loader._iterator import BatchIterator, InnerLoader
+from anybatch.paddle._loader._job import NumpyGenerator, paddle_job
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -38,11 +40,11 @@ if TYPE_CHECKING:
     from anybatch._plan import CostFunction, Multiples, Oversize, Sizes
 
 _NOT_GIVEN: Any = ...
-"""In place of the stock batch size of 1, which must not cap the batches of a budget."""
+"""Stands for Paddle's default batch size of 1. Unlike a 1 that the user gives, it does not limit a budget's batches."""
 
 _HAS_READER_BUFFER_SIZE = "reader_buffer_size" in inspect.signature(paddle.io.DataLoader).parameters
 
-_passes = count()
+_pass_numbers = count()
 
 
 def _with_installed_positions(init: Callable[..., None]) -> Callable[..., None]:
@@ -68,8 +70,8 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
     The arguments up to `persistent_workers` are Paddle's own, with the meanings and positions that they have
     in the installed version. Older versions have no `reader_buffer_size`.
 
-    An error in the dataset, the sampler or `collate_fn` is raised by the loop, in its turn, with or without
-    workers. Batches with empty arrays, or none at all, arrive like any other.
+    An error in the dataset, the sampler or `collate_fn` is raised by the loop, after the batches before it, with
+    or without workers. Batches with empty arrays, or with none at all, arrive like any other.
 
     Args:
         layouts: A layout for some fields, by path, as in `Collate`. This option and the next four configure the
@@ -118,8 +120,8 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
     def __init__(
         self,
         dataset: Any,
-        feed_list: Sequence[Any] | None = None,
-        places: Any = None,
+        feed_list: Sequence[paddle.Tensor] | None = None,
+        places: object = None,
         return_list: bool = True,
         batch_sampler: Iterable[Any] | None = None,
         batch_size: int | None = _NOT_GIVEN,
@@ -176,53 +178,63 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
             "rank": rank,
             "world_size": world_size,
         }
-        planned, stream = wants_plan(options), isinstance(dataset, paddle.io.IterableDataset)
+        planned = wants_plan(options)
         if planned and batch_sampler is not None:
             raise ValueError(
                 "bucket, budget and sizes choose the batches, so they cannot go with batch_sampler. Leave that "
                 "out: each rank gets its share without a DistributedBatchSampler, and weights=... draws by weight."
             )
-        size = 1 if batch_size is _NOT_GIVEN else batch_size
-        batching = planned or size is not None or batch_sampler is not None
-        own = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
-        asked = is_configured(own, collate_fn)
-        if collate_fn is None and batching:
-            collate_fn = own
-        elif collate_fn is None and asked:
+        makes_batches = planned or batch_size is not None or batch_sampler is not None
+        own_collator = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
+        has_collator_options = is_configured(own_collator, collate_fn)
+        if has_collator_options and not makes_batches:
             raise ValueError("With batch_size=None nothing is collated, so layouts and fill have no effect.")
+        if collate_fn is None and makes_batches:
+            collate_fn = own_collator
         request = Request(
             options=options,
             batch_size=None if batch_size is _NOT_GIVEN else batch_size,
             shuffle=shuffle,
             drop_last=drop_last,
-            stream=stream,
-            probe=probe if batching else 0,
+            stream=isinstance(dataset, paddle.io.IterableDataset),
+            probe=probe if makes_batches else 0,
             num_workers=num_workers,
             find_job=paddle_job,
             generator=NumpyGenerator(),
         )
         with DatasetCopy(dataset) as copy:
             loading = prepare_loading(copy, collate_fn, request)
-        collate_fn, self._regroup = loading.collator, loading.regroup
+
         if planned:
-            batch_sampler, size, shuffle, drop_last = loading.sampler, 1, False, False
+            # The plan has taken these over, and Paddle wants them at their defaults.
+            batch_size, shuffle, drop_last = 1, False, False
+            batch_sampler = loading.sampler
+        elif batch_size is _NOT_GIVEN:
+            batch_size = 1
+        self._regroup = loading.regroup
         if isinstance(batch_sampler, BatchSampler):
-            self._progress = Progress(batch_sampler._schedule, batch_sampler._schedule)
+            self._progress = Progress(batch_sampler._schedule, planned=batch_sampler._schedule)
         else:
-            self._progress = Progress(loading.schedule, None, dataset if stream else None)
-        if self._planned and in_auto_data_parallel_mode():
+            self._progress = Progress(loading.schedule, stream=dataset if request.stream else None)
+        if self._is_planned and in_auto_data_parallel_mode():
             raise ValueError(
                 "Automatic data parallelism replaces the batch sampler, so batches cannot be planned. Leave out "
                 "bucket, budget and sizes, or train with paddle.DataParallel, where each rank gets its share."
             )
-        self._engine: Engine | None = None
-        stock = feed_list, places, return_list, batch_sampler, size, shuffle, drop_last, collate_fn
+        self._persistent_inner: InnerLoader | None = None
         newer_arguments = {}
         if _HAS_READER_BUFFER_SIZE:
             newer_arguments["reader_buffer_size"] = reader_buffer_size
         super().__init__(
             dataset,
-            *stock,
+            feed_list=feed_list,
+            places=places,
+            return_list=return_list,
+            batch_sampler=batch_sampler,
+            batch_size=batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            collate_fn=loading.collator,
             num_workers=num_workers,
             use_buffer_reader=use_buffer_reader,
             prefetch_factor=prefetch_factor,
@@ -235,10 +247,13 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
         if len(self.places) > 1:
             raise ValueError("A loader feeds one device: places=places[0]. Start a process for each other.")
 
-    def __iter__(self) -> Iterator[Any]:
-        return self._progress.track(self._start, self.__len__) if self._planned else self._start()
+    def __iter__(self) -> Iterator[Tree]:
+        if self._is_planned:
+            return _PlannedPaddleIterator(self)
+        return self._start(None)
 
     def __len__(self) -> int:
+        """The number of batches in an epoch. Raises TypeError for a stream where that is not certain."""
         # For a stream, Paddle's ValueError would stop `list(loader)`, which asks for a length first.
         if self._regroup is not None:
             world_size = self._progress.schedule.ranks.find().world_size
@@ -251,47 +266,80 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next planned pass, of a `DistributedBatchSampler`, or of a streaming dataset."""
         self._progress.set_epoch(epoch)
-        if not self._planned and hasattr(self.batch_sampler, "set_epoch"):
+        if not self._is_planned and hasattr(self.batch_sampler, "set_epoch"):
             self.batch_sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the batches that the loop has received, as JSON values. The same on all ranks."""
+        """The epoch and the number of batches that the loop has received, as JSON values, alike on all ranks."""
         return self._progress.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position. Only planned batches have one."""
+        """Make the next pass go on from a saved position. Without a plan, it starts the saved epoch again."""
         self._progress.load_state_dict(state)
-        if not self._planned:
+        if not self._is_planned:
             warn_of_stock_order()
 
     @property
-    def _planned(self) -> bool:
+    def _is_planned(self) -> bool:
         return self._progress.planned is not None or self._regroup is not None
 
-    def _start(self, planned: PlannedPass | None = None) -> Pass:
-        dynamic = paddle.in_dynamic_mode()
-        engine = self._engine
-        if engine is None or not engine.reusable():
-            fetch = Fetch(
-                self.dataset,
-                self.collate_fn,
-                batched=self.auto_collate_batch,
-                stream_batches=(self.batch_size, self.drop_last),
-                regroup=self._regroup,
-                worker_init_fn=self.worker_init_fn,
-                queued=not (dynamic and self.places[0].is_cpu_place()),
-                shared_memory=self.use_shared_memory,
-                stream_epoch=self._progress.stream_epoch,
-            )
-            engine = Engine(vars(self) | {"_engine": None}, fetch)
-            self._engine = engine if engine.persistent else None
-        source: Iterable[Any] | Turn
+    def _start(self, planned_pass: Pass | None) -> BatchIterator:
+        inner = self._inner_loader()
+        requests = self._requests(planned_pass)
+        feed_names = None
+        if not paddle.in_dynamic_mode() and not self.return_list:
+            feed_names = [variable.name for variable in self.feed_list]
+        return BatchIterator(inner, requests, self.__len__, feed_names)
+
+    def _inner_loader(self) -> InnerLoader:
+        """The one whose workers have persisted from the last pass, or else a new one."""
+        if self._persistent_inner is not None and self._persistent_inner.is_reusable():
+            return self._persistent_inner
+        makes_cpu_tensors = paddle.in_dynamic_mode() and self.places[0].is_cpu_place()
+        fetcher = BatchFetcher(
+            self.dataset,
+            self.collate_fn,
+            makes_batches=self.auto_collate_batch,
+            batch_size=self.batch_size,
+            drop_last=self.drop_last,
+            regroup=self._regroup,
+            worker_init_fn=self.worker_init_fn,
+            uses_queue=not makes_cpu_tensors,
+            uses_shared_memory=self.use_shared_memory,
+            stream_epoch=self._progress.stream_epoch,
+        )
+        inner = InnerLoader(vars(self) | {"_persistent_inner": None}, fetcher)
+        self._persistent_inner = inner if inner.is_persistent else None
+        return inner
+
+    def _requests(self, planned_pass: Pass | None) -> Iterable[object] | StreamRequest:
+        """What the fetcher is asked for in this pass."""
         if self._regroup is not None or isinstance(self.dataset, paddle.io.IterableDataset):
-            share = Share() if planned is None else planned.share
-            source = Turn(next(_passes), share, self._progress.stream_epoch)
-        elif planned is not None and self._progress.planned is not None:
-            source = self._progress.planned.draw_batches(planned)
-        else:
-            source = self.batch_sampler if self.auto_collate_batch else range(len(self.dataset))
-        named = not (dynamic or self.return_list)
-        return Pass(engine, source, self.__len__, [each.name for each in self.feed_list] if named else None)
+            share = Share() if planned_pass is None else planned_pass.share
+            return StreamRequest(next(_pass_numbers), share, self._progress.stream_epoch)
+        if planned_pass is not None and self._progress.planned is not None:
+            return self._progress.planned.draw_batches(planned_pass)
+        if not self.auto_collate_batch:
+            return range(len(self.dataset))
+        batch_sampler: Iterable[object] = self.batch_sampler
+        return batch_sampler
+
+
+class _PlannedPaddleIterator(Iterator[Tree]):
+    """Counts the batches of a pass. It is no generator, since it must go on after a batch that raised."""
+
+    _counter: BatchCounter
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+        self._batches: BatchIterator | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Tree:
+        if self._batches is None:
+            self._counter = self._loader._progress.begin_pass(self._loader.__len__)
+            self._batches = self._loader._start(self._counter.this_pass.without_checks())
+        with self._counter:
+            return next(self._batches)

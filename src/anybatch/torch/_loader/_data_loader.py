@@ -1,4 +1,4 @@
-"""PyTorch's DataLoader, for samples of any shape."""
+"""The public `DataLoader`: its options, its epochs and its state."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-import torch.utils.data as stock
+import torch.utils.data as torch_data
 
 from anybatch._collate import Layout
+from anybatch._core import Tree
 from anybatch._loader import (
+    BatchCounter,
     BatchSampler,
     Collate,
+    Loading,
     Pass,
     Progress,
     RankSource,
@@ -28,11 +31,10 @@ from anybatch._loader import (
     warn_of_stock_order,
 )
 from anybatch._sizes import PROBED, DatasetCopy
-from anybatch.torch._loader_collate import LoaderCollate
-from anybatch.torch._loader_fetch import StreamEpoch, with_stand_ins
-from anybatch.torch._loader_sampler import CurrentBatches, NoIndices, PlannedIndices
-from anybatch.torch._loader_seed import TorchGenerator
-from anybatch.torch._loader_stream import Regrouped
+from anybatch.torch._loader._fetch import LoaderCollate, SharedStreamEpoch, copy_for_iterator
+from anybatch.torch._loader._generator import TorchGenerator
+from anybatch.torch._loader._regrouped import RegroupedDataset
+from anybatch.torch._loader._samplers import CurrentBatches, NoIndices, PlannedIndices
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
@@ -44,18 +46,18 @@ if TYPE_CHECKING:
 _Sample = TypeVar("_Sample", covariant=True)
 
 
-class _NotGiven(int):
-    """The stock batch size of 1, which must not cap the batches of a budget."""
+class _DefaultBatchSize(int):
+    """PyTorch's default of 1. Unlike a 1 that the user gives, it does not limit the batches of a budget."""
 
 
-_ONE = _NotGiven(1)
+_DEFAULT_BATCH_SIZE = _DefaultBatchSize(1)
 
-_FITTED = "_fitted_collate"
+_FITTED_COLLATOR = "_fitted_collate"
 """To predict, Lightning calls the constructor again with the first arguments, less the batch size, and a
 copy of the first loader's batch sampler. This attribute of it holds the collator that matches its plan."""
 
 
-class DataLoader(stock.DataLoader[_Sample]):
+class DataLoader(torch_data.DataLoader[_Sample]):
     """`torch.utils.data.DataLoader` for samples of any shape. Its batches hold tensors.
 
     The arguments up to `in_order` are PyTorch's own, with the same meanings and positions. Without a plan,
@@ -107,7 +109,7 @@ class DataLoader(stock.DataLoader[_Sample]):
     def __init__(
         self,
         dataset: Any,
-        batch_size: int | None = _ONE,
+        batch_size: int | None = _DEFAULT_BATCH_SIZE,
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[Any] | None = None,
@@ -147,8 +149,8 @@ class DataLoader(stock.DataLoader[_Sample]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        own = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
-        asked = is_configured(own, collate_fn)
+        own_collator = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
+        has_collator_options = is_configured(own_collator, collate_fn)
         options = {
             "bucket": bucket,
             "sizes": sizes,
@@ -168,9 +170,13 @@ class DataLoader(stock.DataLoader[_Sample]):
             "world_size": world_size,
         }
         planned = wants_plan(options)
-        if planned and not isinstance(batch_sampler, BatchSampler) and hasattr(batch_sampler, _FITTED):
-            planned, options = False, {}
-            collate_fn = LoaderCollate(getattr(batch_sampler, _FITTED))
+        rebuilt_to_predict = hasattr(batch_sampler, _FITTED_COLLATOR) and not isinstance(
+            batch_sampler, BatchSampler
+        )
+        if planned and rebuilt_to_predict:
+            planned = False
+            options = {}
+            collate_fn = LoaderCollate(getattr(batch_sampler, _FITTED_COLLATOR))
         if planned and (sampler is not None or batch_sampler is not None):
             raise ValueError(
                 "bucket, budget and sizes choose the batches, so they cannot go with sampler or batch_sampler. "
@@ -179,50 +185,52 @@ class DataLoader(stock.DataLoader[_Sample]):
                 "  WeightedRandomSampler: pass weights=...\n"
                 "  SubsetRandomSampler: pass Subset(dataset, indices) and shuffle=True"
             )
-        batching = planned or batch_size is not None or batch_sampler is not None
-        stream = isinstance(dataset, stock.IterableDataset)
-        if collate_fn is None and (batching or asked):
-            collate_fn = replace(own, framework="torch")
+
+        makes_batches = planned or batch_size is not None or batch_sampler is not None
+        if not makes_batches:
+            probe = 0
+        if isinstance(collate_fn, LoaderCollate):
+            # It comes from a loader that is being rebuilt, and has probed the dataset already.
+            collate_fn = collate_fn.collate
+            probe = 0
+        elif collate_fn is None and (makes_batches or has_collator_options):
+            collate_fn = replace(own_collator, framework="torch")
         request = Request(
             options=options,
-            batch_size=None if isinstance(batch_size, _NotGiven) else batch_size,
+            batch_size=None if isinstance(batch_size, _DefaultBatchSize) else batch_size,
             shuffle=bool(shuffle),
             drop_last=drop_last,
-            stream=stream,
-            probe=probe if batching else 0,
+            stream=isinstance(dataset, torch_data.IterableDataset),
+            probe=probe,
             num_workers=num_workers,
             generator=TorchGenerator(generator),
-            counting_seed=_counting_seed(generator, options),
+            default_seed=_default_seed(generator, rank, world_size) if planned else 0,
         )
-        if isinstance(collate_fn, LoaderCollate):
-            # It comes from a loader that is being rebuilt, and has seen the dataset already.
-            collate_fn = collate_fn.collate
-            request = replace(request, probe=0)
         with DatasetCopy(dataset) as copy:
             loading = prepare_loading(copy, collate_fn, request)
 
         if planned:
-            batch_size, shuffle, drop_last, batch_sampler = 1, None, False, loading.sampler
-        if isinstance(batch_sampler, BatchSampler):
-            self._progress = Progress(batch_sampler._schedule, batch_sampler._schedule)
-        elif isinstance(dataset, Regrouped):
-            self._progress = dataset._progress
-        else:
-            self._progress = Progress(loading.schedule, None, dataset if stream else None)
+            # The plan has taken these over, and PyTorch wants them at their defaults.
+            batch_size, shuffle, drop_last = 1, None, False
+            batch_sampler = loading.sampler
+        elif isinstance(batch_size, _DefaultBatchSize):
+            batch_size = 1
+        self._progress = _progress_of(dataset, batch_sampler, loading)
         if loading.sampler is not None:
-            setattr(loading.sampler, _FITTED, loading.collator)
+            setattr(loading.sampler, _FITTED_COLLATOR, loading.collator)
         elif loading.regroup is not None:
-            dataset, batch_size = Regrouped(dataset, loading.regroup, self._progress, num_workers), None
+            dataset = RegroupedDataset(dataset, loading.regroup, self._progress, num_workers)
+            batch_size = None
         self._current_batches = CurrentBatches()
-        self._stream_epoch: StreamEpoch | None = None
+        self._stream_epoch: SharedStreamEpoch | None = None
         super().__init__(
             dataset,
-            1 if isinstance(batch_size, _NotGiven) else batch_size,
+            batch_size,
             shuffle,
             sampler,
             batch_sampler,
             num_workers,
-            loading.collator and LoaderCollate(loading.collator),
+            None if loading.collator is None else LoaderCollate(loading.collator),
             pin_memory,
             drop_last,
             timeout=timeout,
@@ -234,24 +242,26 @@ class DataLoader(stock.DataLoader[_Sample]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        # Not by assignment, which PyTorch's loader refuses once it has been built.
         if isinstance(batch_sampler, BatchSampler):
             vars(self)["sampler"] = PlannedIndices(batch_sampler)
-        elif isinstance(dataset, Regrouped):
+        elif isinstance(dataset, RegroupedDataset):
             vars(self)["sampler"] = NoIndices(self._progress)
         if self.persistent_workers and self._progress.stream is not None:
-            self._stream_epoch = StreamEpoch(self._progress.stream)
+            self._stream_epoch = SharedStreamEpoch(self._progress.stream)
 
     def __iter__(self) -> Any:
-        if self._planned:
-            return self._progress.track(self._start, self.__len__)
-        return self._iterate()
+        if self._is_planned:
+            return _PlannedTorchIterator(self)
+        return self._torch_iterator()
 
     def __len__(self) -> int:
-        if isinstance(self.dataset, Regrouped):
-            return self.dataset._steps(self.num_workers)
+        """The number of batches in an epoch. Raises TypeError for a stream where that is not certain."""
+        if isinstance(self.dataset, RegroupedDataset):
+            return self.dataset._count_batches(self.num_workers)
         if self._progress.planned is not None:
             return self._progress.planned.steps()
-        if isinstance(self.dataset, stock.IterableDataset):
+        if isinstance(self.dataset, torch_data.IterableDataset):
             size = self.batch_size or 1
             return count_batches(self.dataset, size, drop_last=self.drop_last, workers=self.num_workers)
         return super().__len__()
@@ -259,54 +269,90 @@ class DataLoader(stock.DataLoader[_Sample]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next planned pass. Without this, each pass takes the next one.
 
-        A sampler or a streaming dataset that has a `set_epoch` of its own is told too.
+        The call is passed on to a sampler or an iterable dataset that has a `set_epoch` of its own.
         """
         self._progress.set_epoch(epoch)
-        for part in () if self._planned else (self.sampler, self.batch_sampler):
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)  # type: ignore[union-attr]
+        if self._is_planned:
+            return
+        for sampler in (self.sampler, self.batch_sampler):
+            set_epoch = getattr(sampler, "set_epoch", None)
+            if set_epoch is not None:
+                set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch and the batches that the loop has received, as JSON values. The same on all ranks."""
+        """The epoch and the number of batches that the loop has received, as JSON values.
+
+        It is the same on all ranks. With `in_order=False` and several workers, a count does not say which
+        batches were received, so saving in the middle of an epoch raises.
+        """
         state = self._progress.state_dict()
-        part_way = self._progress.planned is not None and 0 < state["position"] < len(self)
-        if part_way and not self.in_order and self.num_workers > 1:
+        mid_epoch = self._progress.planned is not None and 0 < state["position"] < len(self)
+        if mid_epoch and not self.in_order and self.num_workers > 1:
             raise ValueError("With in_order=False a count does not say which batches were received.")
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position. Only planned batches have one."""
+        """Make the next pass go on from a saved position. Without a plan, it starts the saved epoch again."""
         self._progress.load_state_dict(state)
-        if not self._planned:
+        if not self._is_planned:
             warn_of_stock_order()
 
     @property
-    def _planned(self) -> bool:
-        return self._progress.planned is not None or isinstance(self.dataset, Regrouped)
+    def _is_planned(self) -> bool:
+        return self._progress.planned is not None or isinstance(self.dataset, RegroupedDataset)
 
-    def _start(self, this_pass: Pass) -> Iterator[Any]:
-        if isinstance(self.dataset, Regrouped):
-            self.dataset._begin(this_pass.share)
+    def _start_planned(self, this_pass: Pass) -> Iterator[Tree]:
+        if isinstance(self.dataset, RegroupedDataset):
+            self.dataset._begin_pass(this_pass.share)
         elif self._progress.planned is not None:
             if this_pass.share.world_size > 1:
                 refuse_gathered_evaluation()
             self._current_batches.draw = partial(self._progress.planned.draw_batches, this_pass)
-        return self._iterate()
+        return self._torch_iterator()
 
-    def _iterate(self) -> Iterator[Any]:
+    def _torch_iterator(self) -> Iterator[Tree]:
         if self._stream_epoch is not None:
             self._stream_epoch.publish(self._progress.stream_epoch)
         return super().__iter__()
 
     def _get_iterator(self) -> Any:
         """PyTorch's hook for making an iterator, private in 2.14: tests/loader/test_context.py."""
-        batches = None if self._progress.planned is None else self._current_batches
-        return stock.DataLoader._get_iterator(with_stand_ins(self, batches, self._stream_epoch))
+        batch_sampler = None if self._progress.planned is None else self._current_batches
+        return torch_data.DataLoader._get_iterator(copy_for_iterator(self, batch_sampler, self._stream_epoch))
 
 
-def _counting_seed(generator: torch.Generator | None, options: Mapping[str, Any]) -> int:
+class _PlannedTorchIterator(Iterator[Tree]):
+    """Counts the batches of PyTorch's iterator. It is no generator, since it must go on after a batch that raised."""
+
+    _counter: BatchCounter
+
+    def __init__(self, loader: DataLoader[Tree]) -> None:
+        self._loader = loader
+        self._batches: Iterator[Tree] | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Tree:
+        if self._batches is None:
+            self._counter = self._loader._progress.begin_pass(self._loader.__len__)
+            self._batches = self._loader._start_planned(self._counter.this_pass.without_checks())
+        with self._counter:
+            return next(self._batches)
+
+
+def _progress_of(dataset: object, batch_sampler: object, loading: Loading) -> Progress:
+    if isinstance(batch_sampler, BatchSampler):
+        return Progress(batch_sampler._schedule, planned=batch_sampler._schedule)
+    if isinstance(dataset, RegroupedDataset):
+        return dataset._progress  # A trainer is rebuilding a loader.
+    if isinstance(dataset, torch_data.IterableDataset):
+        return Progress(loading.schedule, stream=dataset)
+    return Progress(loading.schedule)
+
+
+def _default_seed(generator: torch.Generator | None, rank: int | None, world_size: int | None) -> int:
     """In one process, a generator's seed plans just as `seed=` would. Ranks often give theirs different ones."""
-    if generator is None or not wants_plan(options):
+    if generator is None or RankSource(rank, world_size).find().world_size > 1:
         return 0
-    alone = RankSource(options.get("rank"), options.get("world_size")).find().world_size == 1
-    return generator.initial_seed() if alone else 0
+    return generator.initial_seed()

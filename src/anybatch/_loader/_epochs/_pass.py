@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from anybatch._loader._agreement import PlanCheck, StepCheck
-from anybatch._loader._ranks import Ranks
-from anybatch._loader._seeds import Seeds
+from anybatch._loader._epochs._seeds import SeedChooser
+from anybatch._loader._ranks import PlanCheck, Ranks, StepCheck
 from anybatch._plan import Plan
 
 
@@ -24,48 +23,50 @@ class Share(NamedTuple):
 class Pass:
     """`steps` are the steps of `plan` that are left. A stream has neither.
 
-    Only the loop's iterator holds this object, so its end tells the other ranks that the pass was left.
+    Only the training loop's iterator may hold this object. When it is collected, the other ranks learn that the
+    loop has left the pass.
     """
 
     share: Share
     plan: Plan | None = None
     steps: range = range(0)
-    seeds: Seeds | None = None
+    seeds: SeedChooser | None = None
     ranks: Ranks = field(default_factory=Ranks)
     plan_check: PlanCheck | None = None
     step_check: StepCheck | None = None
 
     def __post_init__(self) -> None:
         if self.seeds is not None:
-            self.seeds.shared.note_open(self)
+            self.seeds.shared.register_open_pass(self)
 
     def without_checks(self) -> Pass:
-        """What may be kept after the loop has left, or be pickled."""
+        """A copy that may be pickled, or kept after the loop has left."""
         return Pass(self.share, self.plan, self.steps)
 
     def before_batch(self, taken: int) -> None:
         """Call this before the loop gets a batch, with the number that it has had in this pass."""
-        # A first batch may be no more than one rank's look at the data, even if it is the only one.
+        # A first batch may be no more than one rank's peek at the data, even if it is the only one.
         if not taken:
             return
         if taken == len(self.steps) - 1:
             self._finish()
             return
         if self.seeds is not None:
-            self.seeds.shared.use_up(self.ranks)
+            self.seeds.shared.consume_slot(self.ranks)
         if self.plan_check is not None:
-            self.plan_check.look()
+            self.plan_check.check_without_waiting()
 
     def at_end(self, taken: int) -> None:
-        """Call this when the batches have run out."""
+        """Call this when the batches have run out. A second call does nothing."""
         self._finish()
-        check, self.step_check = self.step_check, None
-        if check is not None:
-            check.at_end(taken)
+        step_check = self.step_check
+        self.step_check = None
+        if step_check is not None:
+            step_check.at_end(taken)
 
     def _finish(self) -> None:
         if self.seeds is not None:
-            self.seeds.shared.use_up(self.ranks)
+            self.seeds.shared.consume_slot(self.ranks)
             self.seeds.note_last_batch()
         if self.plan_check is not None:
             self.plan_check.finish()
