@@ -20,6 +20,7 @@ from anybatch._transport import _segments
 from anybatch.torch import DataLoader
 from tests.loader.datasets import Images, as_tuples, check
 from tests.loader.resources import segments
+from tests.support import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="buffers are recycled on Linux only")
 
@@ -204,3 +205,12 @@ def test_equal_shapes_take_the_shortcut_and_their_views_outlive_a_queue(loader, 
     assert all((images == labels[:, None, None, None]).all() for images, labels in kept)
     queue.close()
     queue.join_thread()
+
+
+def test_buffers_are_shared_on_a_python_built_without_memfd_create():
+    program = (
+        "import os; vars(os).pop('memfd_create', None); from anybatch._transport import _segments;"
+        "lease = _segments.take(1 << 20); print(_segments.AVAILABLE, os.get_inheritable(lease._segment.descriptor));"
+        "print('memfd:anybatch' in open('/proc/self/maps').read())"
+    )
+    assert run_python(["-c", program]).stdout.split() == ["True", "False", "True"]

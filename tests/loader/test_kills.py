@@ -65,7 +65,7 @@ def test_a_stopped_job_leaves_no_worker_and_no_shared_memory(stop):
     with subprocess.Popen([sys.executable, "-c", restore], cwd=ROOT, start_new_session=True, **pipes) as job:
         try:
             assert job.stdout.readline() == "running\n"
-            workers = psutil.Process(job.pid).children()
+            workers = psutil.Process(job.pid).children(recursive=True)
             mapped = [entry.path for worker in workers for entry in worker.memory_maps()]
             (os.killpg if stop == signal.SIGINT else os.kill)(job.pid, stop)
             # The pipes close only once the workers have gone too.
@@ -76,6 +76,24 @@ def test_a_stopped_job_leaves_no_worker_and_no_shared_memory(stop):
     assert any("memfd:anybatch" in path for path in mapped)
     assert [path for path in mapped if path.startswith("/dev/shm") and os.path.exists(path)] == []
     assert stop == signal.SIGKILL or "KeyboardInterrupt" in errors
+
+
+def test_workers_of_a_forkserver_end_with_a_killed_job():
+    program = (
+        "import time; from anybatch.torch import DataLoader;"
+        "batches = iter(DataLoader(range(100), 2, num_workers=1, multiprocessing_context='forkserver'));"
+        "next(batches); print('running', flush=True); time.sleep(600)"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, start_new_session=True, **pipes) as job:
+        try:
+            assert job.stdout.readline() == "running\n"
+            job.kill()
+            # The pipes close only once the worker and the server have gone too.
+            job.communicate(timeout=60)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
 
 
 def test_a_batch_larger_than_dockers_dev_shm_arrives():

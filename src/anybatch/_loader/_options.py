@@ -19,22 +19,8 @@ from anybatch._sizes import PROBED
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-# Any of these turns the planner on. The others only say how it plans.
+# Any of these turns the planner on. The other planning options only say how it plans.
 _OPTIONS_THAT_PLAN = ("bucket", "sizes", "budget", "max_shapes", "pack")
-_PLANNING_OPTIONS = (
-    *_OPTIONS_THAT_PLAN,
-    "buffer_size",
-    "cost",
-    "multiple_of",
-    "oversize",
-    "mixing",
-    "weights",
-    "groups",
-    "worst_first",
-    "seed",
-    "rank",
-    "world_size",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,7 +82,6 @@ def _refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
 
 def wants_plan(options: Mapping[str, object]) -> bool:
     """Whether these planning options turn the planner on. An option that would be ignored raises."""
-    _refuse_unknown(options, _PLANNING_OPTIONS)
     if not isinstance(options.get("bucket") or False, (bool, np.bool_)):
         raise TypeError(f"bucket is True or False; got {options['bucket']!r}.")
     given = given_options(options)

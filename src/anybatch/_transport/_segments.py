@@ -16,6 +16,7 @@ the size of /dev/shm does not limit them. A mapping outlives its descriptor, so 
 import ctypes
 import mmap
 import os
+import sys
 import threading
 import time
 import weakref
@@ -27,7 +28,8 @@ import numpy as np
 
 from anybatch._core import Array
 
-AVAILABLE = hasattr(os, "memfd_create")
+# Asked of the C library, since conda builds Python without `os.memfd_create`.
+AVAILABLE = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "memfd_create")
 
 # The first page of a segment holds its state, in one byte that both processes see.
 _HEADER = mmap.PAGESIZE
@@ -40,7 +42,8 @@ _IDLE_SECONDS = 2.0
 # A segment shrinks once it is this many times too large and over this size, to give back what one huge batch took.
 _SHRINK_FACTOR = 32
 _NEVER_SHRUNK_BYTES = 1 << 28
-# Linux's advice values for madvise.
+# Linux's constants for memfd_create and madvise.
+_MFD_CLOEXEC = 1
 _POPULATE_READ = 22
 _POPULATE_WRITE = 23
 
@@ -60,6 +63,7 @@ def _libc() -> ctypes.CDLL:
     ]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+    libc.memfd_create.argtypes = [ctypes.c_char_p, ctypes.c_uint]
     return libc
 
 
@@ -104,7 +108,10 @@ class SegmentView:
 
 class _Segment:
     def __init__(self, size: int) -> None:
-        self.descriptor = os.memfd_create("anybatch")
+        self.descriptor: int = _libc().memfd_create(b"anybatch", _MFD_CLOEXEC)
+        if self.descriptor == -1:
+            code = ctypes.get_errno()
+            raise OSError(code, f"Cannot create shared memory for a batch: {os.strerror(code)}")
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self.lease: weakref.ref[Lease] | None = None
         self.free_since: float | None = None

@@ -13,9 +13,13 @@ is made from a copy of the loader, whose dataset and `collate_fn` are wrapped:
 from __future__ import annotations
 
 import copy
+import multiprocessing
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -51,17 +55,30 @@ def copy_for_iterator(
             attributes["dataset"] = _DatasetWithIndices(loader.dataset)
     if stream_epoch is not None:
         attributes["dataset"] = _StreamWithEpoch(loader.dataset, stream_epoch)
-    if wrapped.dataset is not loader.dataset:
-        attributes["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
+    attributes["worker_init_fn"] = partial(_start_worker, loader.worker_init_fn)
     return wrapped
 
 
 def _start_worker(worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
     """Put the user's own dataset into `get_worker_info()`, and then run their `worker_init_fn`."""
-    info: Any = torch_data.get_worker_info()
-    object.__setattr__(info, "dataset", info.dataset.dataset)
+    info = torch_data.get_worker_info()
+    if info is not None and isinstance(info.dataset, (_DatasetWithIndices, _StreamWithEpoch)):
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+    main_process = multiprocessing.parent_process()
+    if main_process is not None and main_process.pid != os.getppid():
+        threading.Thread(target=_exit_after, args=(main_process,), name="anybatch-watch", daemon=True).start()
     if worker_init_fn is not None:
         worker_init_fn(worker)
+
+
+def _exit_after(main_process: BaseProcess) -> None:
+    """End this worker once the main process is killed.
+
+    PyTorch 2.14 watches only the worker's parent. Under forkserver that is the server, which outlives the main
+    process for as long as its workers do: test_workers_of_a_forkserver_end_with_a_killed_job.
+    """
+    main_process.join()
+    os._exit(0)
 
 
 class _DatasetWithIndices:
