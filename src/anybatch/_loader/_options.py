@@ -3,7 +3,7 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any, ParamSpec, TypeVar
@@ -64,20 +64,20 @@ def suggests_option_names(function: Callable[_Parameters, _Result]) -> Callable[
 
     @functools.wraps(function)
     def checked(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-        _refuse_unknown(kwargs, known)
+        for name in kwargs:
+            if name not in known:
+                raise _no_such_option(name, known)
         return function(*args, **kwargs)
 
     return checked
 
 
-def _refuse_unknown(names: Iterable[str], known: Collection[str]) -> None:
-    for name in names:
-        if name not in known:
-            message = f"There is no option {name!r}."
-            nearest = get_close_matches(name, known, 1)
-            if nearest:
-                message += f" Did you mean {nearest[0]!r}?"
-            raise TypeError(message)
+def _no_such_option(name: str, known: Iterable[str]) -> TypeError:
+    message = f"There is no option {name!r}."
+    nearest = get_close_matches(name, known, 1)
+    if nearest:
+        message += f" Did you mean {nearest[0]!r}?"
+    return TypeError(message)
 
 
 def wants_plan(options: Mapping[str, object]) -> bool:

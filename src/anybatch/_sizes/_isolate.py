@@ -6,7 +6,7 @@ both. After `isolate`:
 
     open files             can be read from the same position, which is now the child's own
     pipes, sockets, logs   swallow what is written, and fail when they are read
-    shared memory          is copied on write; if it has no file, like a lock, it is copied at once
+    shared memory          is copied on write; if it has no file, like a lock, it is copied at once, up to 256 MB
 """
 
 import ctypes

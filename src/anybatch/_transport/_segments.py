@@ -11,6 +11,7 @@ is done. That segment becomes RETIRED instead: the worker lets go of it, and it 
 
 Segments are anonymous files (`memfd_create`). They have no name to leak when a process is killed, and
 the size of /dev/shm does not limit them. A mapping outlives its descriptor, so the caller holds none.
+Other systems than Linux have no such files. There, PyTorch's tensors travel by PyTorch's own shared memory.
 """
 
 import ctypes

@@ -9,6 +9,9 @@ An error on the left kills that thread, and the loop waits for ever. A batch wit
 has no hook for either. But on the right it calls `startswith` on each string, to see if it is a placeholder. So
 the collator returns a subclass of `str` whose `startswith` raises the error, or removes a dummy array.
 
+If a function of the user's calls the collator, errors are raised in that function as usual. Left uncaught, they
+reach the loop without workers. With workers, Paddle prints them and raises SystemError.
+
 All of this depends on the internals of `paddle.io.dataloader`; tests/paddle/test_stock_loader.py and
 test_padded.py cover each part. Where its frames are not found, the collator is a plain call and nothing is guarded.
 """

@@ -7,6 +7,8 @@ begins while the pass is open:
 
     rank 0   peek (slot 0)   train (slot 0)   next loader (slot 1)
     rank 1                   train (slot 0)   next loader (slot 1)
+
+Any other rank must wait for rank 0's choice, so it can peek alone only if the loader has a `seed`, or no `shuffle`.
 """
 
 from __future__ import annotations

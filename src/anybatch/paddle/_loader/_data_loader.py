@@ -70,8 +70,14 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
     The arguments up to `persistent_workers` are Paddle's own, with the meanings and positions that they have
     in the installed version. Older versions have no `reader_buffer_size`.
 
-    An error in the dataset, the sampler or `collate_fn` is raised by the loop, after the batches before it, with
-    or without workers. Batches with empty arrays, or with none at all, arrive like any other.
+    Every array that Paddle can hold arrives as a tensor, also from kept lists and from your own `collate_fn`. On
+    the CPU, tensors view the memory that the collator wrote. Tuples and dataclasses keep their types. Batches with
+    empty arrays, or with none at all, arrive like any other.
+
+    An error in the dataset, the sampler, `collate_fn` or `worker_init_fn` is raised by the loop, after the batches
+    before it, with its own type and traceback. The iterator can then go on. A worker that dies ends the pass with
+    a RuntimeError, and the next pass starts new workers. A `break` ends the workers too. Without workers, it
+    waits up to five seconds for the sample that is being read.
 
     Args:
         layouts: A layout for some fields, by path, as in `Collate`. This option and the next four configure the
@@ -93,7 +99,8 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
             change on every read. By default 1,024, or fewer if they are large.
         cost: `cost(count, size)`, the cost of a batch in place of its padded elements. See `BatchSampler`.
         multiple_of: Round padded axes up to this: one number, one for each axis, or either by field.
-        max_shapes: Pad all batches to at most this many static shapes.
+        max_shapes: Pad all batches to at most this many static shapes. A `collate_fn` must then be a
+            `Collate`, so that it can be given the shapes.
         pack: Pack the fields with a `Pack` layout into rows of this capacity, or of one capacity for each field.
         oversize: What to do with a sample over the budget or the row: "raise" (the default), "alone" (a batch
             of its own), "skip", or with `pack` "truncate".

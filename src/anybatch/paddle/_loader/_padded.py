@@ -44,7 +44,11 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
 
     PaddleSeg's `train` and PaddleDetection's readers build their own loaders, which call `np.stack`.
     Given this dataset, each batch is padded to its own largest sample. Other attributes are the dataset's.
+    An array that a batch transform replaces is stacked as usual.
+
     An error in reading or stacking a sample is raised by the loop over that loader, which would otherwise hang.
+    The sampler's errors are not. Nor is one in a worker's very first read, if a dataset such as `Subset` wraps
+    this one: Paddle prints it and raises SystemError.
 
     Args:
         dataset: MapDatasetthing with `len` and indexing.

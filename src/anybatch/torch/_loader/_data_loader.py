@@ -63,6 +63,10 @@ class DataLoader(torch_data.DataLoader[_Sample]):
     The arguments up to `in_order` are PyTorch's own, with the same meanings and positions. Without a plan,
     the samples come in the same order as from PyTorch's loader.
 
+    A `BatchError` reads the same with and without workers, and has the worker's traceback as its cause. A value
+    that cannot be pickled is such an error, where PyTorch's loader would hang. So is a `StopIteration` from the
+    dataset or `collate_fn`, which would end the epoch. `pin_memory` also pins the tensors in a dataclass.
+
     Args:
         layouts: A layout for some fields, by path, as in `Collate`. This option and the next four configure the
             loader's own collator, so they cannot go with `collate_fn`.
@@ -83,7 +87,8 @@ class DataLoader(torch_data.DataLoader[_Sample]):
             change on every read. By default 1,024, or fewer if they are large.
         cost: `cost(count, size)`, the cost of a batch in place of its padded elements. See `BatchSampler`.
         multiple_of: Round padded axes up to this: one number, one for each axis, or either by field.
-        max_shapes: Pad all batches to at most this many static shapes.
+        max_shapes: Pad all batches to at most this many static shapes. A `collate_fn` must then be a
+            `Collate`, so that it can be given the shapes.
         pack: Pack the fields with a `Pack` layout into rows of this capacity, or of one capacity for each field.
         oversize: What to do with a sample over the budget or the row: "raise" (the default), "alone" (a batch
             of its own), "skip", or with `pack` "truncate".
@@ -282,8 +287,9 @@ class DataLoader(torch_data.DataLoader[_Sample]):
     def state_dict(self) -> dict[str, Any]:
         """The epoch and the number of batches that the loop has received, as JSON values.
 
-        It is the same on all ranks. With `in_order=False` and several workers, a count does not say which
-        batches were received, so saving in the middle of an epoch raises.
+        It is the same on all ranks. After an error, such as a killed worker, it resumes with the batch that
+        failed, unless the loop has received a later one. With `in_order=False` and several workers, a count
+        does not say which batches were received, so saving in the middle of an epoch raises.
         """
         state = self._progress.state_dict()
         mid_epoch = self._progress.planned is not None and 0 < state["position"] < len(self)
@@ -292,7 +298,11 @@ class DataLoader(torch_data.DataLoader[_Sample]):
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from a saved position. Without a plan, it starts the saved epoch again."""
+        """Make the next pass go on from a saved position. Without a plan, it starts the saved epoch again.
+
+        Calling `set_epoch` with the state's own epoch keeps the position. A state is refused if the sizes, the
+        options or the world size have changed, or if this version of NumPy would shuffle its epoch differently.
+        """
         self._progress.load_state_dict(state)
         if not self._is_planned:
             warn_of_stock_order()
