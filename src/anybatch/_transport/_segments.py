@@ -107,7 +107,7 @@ class SegmentView:
         return np.ndarray(shape, dtype, np.asarray(self), offset)
 
 
-class _Segment:
+class _SharedSegment:
     def __init__(self, size: int) -> None:
         self.descriptor: int = _libc().memfd_create(b"anybatch", _MFD_CLOEXEC)
         if self.descriptor == -1:
@@ -131,7 +131,7 @@ class _Segment:
 class Lease(SegmentView):
     """The worker's view of a segment. Pickling it lends the segment, and gives a `SegmentView` on arrival."""
 
-    def __init__(self, segment: _Segment, size: int) -> None:
+    def __init__(self, segment: _SharedSegment, size: int) -> None:
         super().__init__(segment.mapping, size)
         self._segment = segment
         self._sent = False
@@ -150,7 +150,7 @@ class _Pool:
     """This process's segments, least recently taken first."""
 
     def __init__(self) -> None:
-        self._segments: list[_Segment] = []
+        self._segments: list[_SharedSegment] = []
         self._lock = threading.Lock()
         self._trimmer: threading.Thread | None = None
 
@@ -160,7 +160,7 @@ class _Pool:
             self._drop_retired()
             segment = self._pop_free()
             if segment is None:
-                segment = _Segment(needed)
+                segment = _SharedSegment(needed)
             elif not needed <= segment.mapping.size <= max(_SHRINK_FACTOR * needed, _NEVER_SHRUNK_BYTES):
                 segment.resize(needed)
             self._segments.append(segment)
@@ -173,11 +173,11 @@ class _Pool:
         segment.mapping.populate(needed, _POPULATE_WRITE)
         return lease
 
-    def retire(self, segment: _Segment) -> None:
+    def retire(self, segment: _SharedSegment) -> None:
         with self._lock:
             self._segments = [other for other in self._segments if other is not segment]
 
-    def _pop_free(self) -> _Segment | None:
+    def _pop_free(self) -> _SharedSegment | None:
         # The most recent one is the likeliest to be in the cache.
         for segment in reversed(self._segments):
             if segment.is_free():

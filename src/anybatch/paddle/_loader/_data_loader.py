@@ -31,7 +31,7 @@ from anybatch._loader import (
 )
 from anybatch._sizes import PROBED, DatasetCopy
 from anybatch.paddle._loader._fetch import BatchFetcher, StreamRequest
-from anybatch.paddle._loader._iterator import BatchIterator, InnerLoader
+from anybatch.paddle._loader._iterator import InnerLoader, PassIterator
 from anybatch.paddle._loader._job import NumpyGenerator, paddle_job
 
 if TYPE_CHECKING:
@@ -290,13 +290,13 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
     def _is_planned(self) -> bool:
         return self._progress.planned is not None or self._regroup is not None
 
-    def _start(self, planned_pass: Pass | None) -> BatchIterator:
+    def _start(self, planned_pass: Pass | None) -> PassIterator:
         inner = self._inner_loader()
         requests = self._requests(planned_pass)
         feed_names = None
         if not paddle.in_dynamic_mode() and not self.return_list:
             feed_names = [variable.name for variable in self.feed_list]
-        return BatchIterator(inner, requests, self.__len__, feed_names)
+        return PassIterator(inner, requests, self.__len__, feed_names)
 
     def _inner_loader(self) -> InnerLoader:
         """The one whose workers have persisted from the last pass, or else a new one."""
@@ -339,7 +339,7 @@ class _PlannedPaddleIterator(Iterator[Tree]):
 
     def __init__(self, loader: DataLoader) -> None:
         self._loader = loader
-        self._batches: BatchIterator | None = None
+        self._batches: PassIterator | None = None
 
     def __len__(self) -> int:
         return len(self._loader)

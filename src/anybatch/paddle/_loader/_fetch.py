@@ -68,7 +68,7 @@ class UndeliveredBatch(CapturedError):
     """A batch that was made but could not be unpickled, most often because its worker has died since."""
 
 
-class ArrayPlaceholder:
+class ArrayReference:
     """Stands for an array of a batch, by its position among those in Paddle's queue or those in the `FlatBatch`."""
 
     def __init__(self, position: int, in_queue: bool) -> None:
@@ -78,7 +78,7 @@ class ArrayPlaceholder:
 
 @dataclass
 class FlatBatch:
-    """A batch's `structure`, with placeholders for its arrays, and the arrays that bypass Paddle's queue."""
+    """A batch's `structure`, with references in place of its arrays, and the arrays that bypass Paddle's queue."""
 
     structure: Tree
     arrays: list[Array]
@@ -188,7 +188,7 @@ class BatchFetcher:
             in_queue = self.uses_queue and array.size > 0
             arrays = queued if in_queue else bypassing
             arrays.append(array)
-            return ArrayPlaceholder(len(arrays) - 1, in_queue)
+            return ArrayReference(len(arrays) - 1, in_queue)
 
         structure = map_nested(take_array, batch)
         if not queued:

@@ -4,7 +4,7 @@ Paddle's iterator runs the thread and the workers, over an inner loader that can
 
     _Requests, its batch sampler   yields one request for each batch, and then `EndOfPass`
     BatchFetcher, its dataset      answers each with a `FlatBatch`, a `CapturedError` or `EndOfPass`
-    BatchIterator                  makes tensors of the first, raises the second, and stops at the third
+    PassIterator                   makes tensors of the first, raises the second, and stops at the third
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from anybatch._backends import get_backend
 from anybatch._core import Array, Path, Tree
 from anybatch._transport import CapturedError, map_nested
 from anybatch.paddle._loader._fetch import (
-    ArrayPlaceholder,
+    ArrayReference,
     BatchFetcher,
     EndOfPass,
     FlatBatch,
@@ -160,7 +160,7 @@ class InnerLoader:
         self.close()
 
 
-class BatchIterator(Iterator[Tree]):
+class PassIterator(Iterator[Tree]):
     """Yields batches, raises each error in its turn, and can go on after one.
 
     Args:
@@ -217,7 +217,7 @@ class BatchIterator(Iterator[Tree]):
         tensors = []
 
         def put_back(path: Path, leaf: object) -> object:
-            if not isinstance(leaf, ArrayPlaceholder):
+            if not isinstance(leaf, ArrayReference):
                 return leaf
             if leaf.in_queue:
                 tensor = queued[leaf.position]

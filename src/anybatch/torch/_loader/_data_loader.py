@@ -46,11 +46,11 @@ if TYPE_CHECKING:
 _Sample = TypeVar("_Sample", covariant=True)
 
 
-class _DefaultBatchSize(int):
+class _TorchDefaultBatchSize(int):
     """PyTorch's default of 1. Unlike a 1 that the user gives, it does not limit the batches of a budget."""
 
 
-_DEFAULT_BATCH_SIZE = _DefaultBatchSize(1)
+_DEFAULT_BATCH_SIZE = _TorchDefaultBatchSize(1)
 
 _FITTED_COLLATOR = "_fitted_collate"
 """To predict, Lightning calls the constructor again with the first arguments, less the batch size, and a
@@ -202,7 +202,7 @@ class DataLoader(torch_data.DataLoader[_Sample]):
             collate_fn = replace(own_collator, framework="torch")
         request = Request(
             options=options,
-            batch_size=None if isinstance(batch_size, _DefaultBatchSize) else batch_size,
+            batch_size=None if isinstance(batch_size, _TorchDefaultBatchSize) else batch_size,
             shuffle=bool(shuffle),
             drop_last=drop_last,
             stream=isinstance(dataset, torch_data.IterableDataset),
@@ -218,7 +218,7 @@ class DataLoader(torch_data.DataLoader[_Sample]):
             # The plan has taken these over, and PyTorch wants them at their defaults.
             batch_size, shuffle, drop_last = 1, None, False
             batch_sampler = loading.sampler
-        elif isinstance(batch_size, _DefaultBatchSize):
+        elif isinstance(batch_size, _TorchDefaultBatchSize):
             batch_size = 1
         self._progress = _progress_of(dataset, batch_sampler, loading)
         if loading.sampler is not None:
