@@ -7,6 +7,7 @@ In a jaxpr, BatchNorm updates them by plain arithmetic:
 The mean of no samples is 0, which would pull `new` towards zero, while a loop over no samples changes nothing. Flax
 linen and Equinox return `new` as an ordinary output, so the update is recognised by its form: the sum of two scaled
 tensors, of which just one is a statistic of the batch. Where the batch has no real row, its result is `old`.
+If `old` is a NumPy array, its product is not in the jaxpr, and the update is not recognised.
 """
 
 from collections.abc import Sequence

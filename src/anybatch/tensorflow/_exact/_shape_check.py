@@ -8,7 +8,8 @@ the plain calls also record each comparison of a length, and the trace is accept
     has had both answers, in calls that agreed with the trace, or
     only validates the input: given the other answer, the model raises `AssertionError` or `ValueError`.
 
-Where results cannot be compared, as with random numbers, only the second kind is accepted.
+Where results cannot be compared, as with random numbers, only the second kind is accepted. A length that has
+gone through `int()` or NumPy is no longer watched, so only the made-up samples test a comparison of it.
 """
 
 from __future__ import annotations
