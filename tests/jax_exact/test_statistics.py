@@ -180,6 +180,8 @@ def test_a_batch_of_filler_rows_alone_leaves_the_statistics_as_they_were():
         return exact(partial(norm.apply, variables, mutable=["batch_stats"]))(batch, sizes)[1]
 
     assert_close(step(variables, batch, sizes)["batch_stats"], variables["batch_stats"])
+    on_host = partial(norm.apply, jax.tree.map(np.asarray, variables), mutable=["batch_stats"])
+    assert_close(exact(on_host)(batch, sizes)[1]["batch_stats"], variables["batch_stats"])
 
     module = nnx.BatchNorm(3, momentum=0.5, rngs=nnx.Rngs(0))
     exact(module)(batch, sizes)

@@ -21,7 +21,8 @@ def check_padding(
     """Compare a plain padded batch with each sample alone, and name the first layer or operation that differs.
 
     Layers of Flax, Equinox and Keras are named wherever the function calls them.
-    Code between layers is given by its operation and line.
+    Code between layers is given by its operation and line, and its `Leak.module` is "". A scan counts as one
+    operation.
 
     Args:
         model: A function of a batch, as for `predict`.

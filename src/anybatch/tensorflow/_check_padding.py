@@ -38,7 +38,7 @@ def check_padding(
     """Compare a plain padded batch with each sample alone, and name the first layer or module that differs.
 
     The model runs eagerly with `training=False`, and its variables are left as they were.
-    A Keras layer is named by its `name`, and a `tf.Module` by its attribute.
+    `Leak.module` names a Keras layer by its `name`, and a `tf.Module` by its attribute.
 
     Args:
         model: A Keras model, a `tf.Module`, a function of a batch, or `exact` of one.

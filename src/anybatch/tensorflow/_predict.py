@@ -89,6 +89,8 @@ def predict(
 ) -> Results | tuple[Results, PredictReport]:
     """Each sample's output, in order: `model(sample[None])` less the batch axis, but computed in batches.
 
+    The model is traced once, and that trace serves all sizes.
+
     Args:
         model: A Keras model, a `tf.Module`, a function of a batch, or `exact` of one. If it takes `training`, that
             is False.

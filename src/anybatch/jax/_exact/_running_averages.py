@@ -5,13 +5,13 @@ In a jaxpr, BatchNorm updates them by plain arithmetic:
     new = momentum * old + (1 - momentum) * mean_of_batch
 
 The mean of no samples is 0, which would pull `new` towards zero, while a loop over no samples changes nothing. Flax
-linen and Equinox return `new` as an ordinary output, so the update is recognised by its form: the sum of two scaled
-tensors, of which just one is a statistic of the batch. Where the batch has no real row, its result is `old`.
-If `old` is a NumPy array, its product is not in the jaxpr, and the update is not recognised.
+linen and Equinox return `new` as an ordinary output, so the update is recognised by its form: a scaled
+statistic of the batch, plus a tensor that is no such statistic. Where the batch has no real row, its result is `old`.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import permutations
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,8 @@ class RunningAverages:
     """Follows the equations of one trace."""
 
     def __init__(self) -> None:
-        self._unscaled: dict[traced.Operand, traced.Computed] = {}
-        """For each product of a scalar and a shared tensor, that tensor."""
+        self._factors: dict[traced.Operand, tuple[traced.Operand, traced.Computed]] = {}
+        """For each product of a scalar and a shared tensor, those two."""
         self._spans_devices = False
 
     def follow(
@@ -41,28 +41,38 @@ class RunningAverages:
             # Statistics that are averaged over devices must move alike on all, though one has no real row.
             self._spans_devices |= not all(isinstance(axis, int) for axis in equation.params["axes"])
         elif name == "mul":
-            tensors = [x for x in operands if x.rank]
-            if len(tensors) == 1 and isinstance(tensors[0], traced.Computed):
-                self._unscaled[result] = tensors[0]
+            scalar, tensor = sorted(operands, key=lambda x: x.rank)
+            if not scalar.rank and tensor.rank and isinstance(tensor, traced.Computed):
+                self._factors[result] = (scalar, tensor)
         elif (
             name == "add"
             and isinstance(result, traced.Computed)
             and result.pooled
             and not self._spans_devices
         ):
-            old = self._old_value(operands, result)
+            old = self._old_value(builder, operands, result)
             if old is not None:
                 (kept,) = builder.step(_unless_batch_is_empty, [result, old], [result.spec])
                 return replace(kept, pooled=True)
         return result
 
-    def _old_value(self, terms: Sequence[traced.Operand], new: traced.Computed) -> traced.Computed | None:
-        if not all(term in self._unscaled for term in terms):
-            return None
-        for term in terms:
-            tensor = self._unscaled[term]
-            if not tensor.pooled and tensor.shape == new.shape:
-                return tensor
+    def _old_value(
+        self, builder: traced.Builder, terms: Sequence[traced.Operand], new: traced.Computed
+    ) -> traced.Computed | None:
+        """None unless this sum updates a running average."""
+        for update, decayed in permutations(terms):
+            is_decayed = (
+                isinstance(decayed, traced.Computed) and not decayed.pooled and decayed.shape == new.shape
+            )
+            if not is_decayed or update not in self._factors:
+                continue
+            if decayed in self._factors:
+                return self._factors[decayed][1]
+            # If `old` is a NumPy array, the jaxpr has only its product with the momentum.
+            rate, _ = self._factors[update]
+            if isinstance(rate, traced.Known) and 0 < rate.numbers.item() < 1:
+                momentum = traced.Known(1 - rate.numbers.item(), new.dtype)
+                return builder.pointwise("div", jnp.divide, [decayed, momentum])
         return None
 
 
