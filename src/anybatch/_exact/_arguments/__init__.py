@@ -1,9 +1,17 @@
 """The arguments of a call of `exact`, and what its `sizes` says about them.
 
-_conventions  what a framework is asked        _given_sizes  which entry of sizes belongs to which argument
-_tables       checks of an entry               _misreading   left padding and masks that sizes do not mention
-_containers   the conventions for `Arrays`     _call         all of it, for a framework that traces its models
-_left_padding moving samples to the start
+All four frameworks use these, in this order:
+
+    _conventions    how a framework's tensors and containers are recognised and read
+    _given_sizes    which entry of `sizes` belongs to which argument
+    _tables         checking each entry against the shape of its tensor
+    _misreading     refusing left padding, and masks, that the sizes do not mention
+
+The rest is for JAX, TensorFlow and Paddle. PyTorch has its own in `anybatch.torch._exact`.
+
+    _containers     their `Conventions`
+    _left_padding   moving left padding to the end
+    _call           all of the above for one call, which gives batches, shared arrays and a template of the rest
 """
 
 from anybatch._exact._arguments._call import Arguments

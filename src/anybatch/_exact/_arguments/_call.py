@@ -10,11 +10,11 @@ A trace of the model depends on the template, and not on what fills it.
 """
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from anybatch._core import WILDCARD, Array, BatchError, Path, is_dataclass
+from anybatch._core import WILDCARD, Array, BatchError, Children, Path, Tree, is_dataclass
 from anybatch._exact._arguments._containers import ArrayConventions, with_items
 from anybatch._exact._arguments._given_sizes import EACH, SHARED, GivenSizes, no_tensor, take_sizes
 from anybatch._exact._arguments._left_padding import (
@@ -43,14 +43,14 @@ class _ArrayPlaceholder(NamedTuple):
     position: int
 
 
-class _Container(NamedTuple):
+class _ContainerTemplate(NamedTuple):
     """In the template, a container. `like` is of the type that it gets back."""
 
-    like: Any
+    like: Tree
     items: dict[Hashable, "_Template"]
 
 
-class _Constant:
+class _ConstantTemplate:
     """In the template, any other value. Plain values are equal if they print alike, and objects if identical."""
 
     __slots__ = ("_identity", "value")
@@ -67,16 +67,16 @@ class _Constant:
         return hash(self._identity)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constant) and self._identity == other._identity
+        return isinstance(other, _ConstantTemplate) and self._identity == other._identity
 
 
-_Template = _ArrayPlaceholder | _Container | _Constant
+_Template = _ArrayPlaceholder | _ContainerTemplate | _ConstantTemplate
 
 
 class Arguments:
     """The arguments of one call of `exact`, sizes included, checked against each other."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], arrays: Arrays) -> None:
+    def __init__(self, args: tuple[Tree, ...], kwargs: dict[str, Tree], arrays: Arrays) -> None:
         args, kwargs, given = take_sizes(args, kwargs)
         self.batches: list[Tensor] = []
         """The framework's arrays with a row for each sample, padded at the end of their axes."""
@@ -86,7 +86,7 @@ class Arguments:
         """What messages call each batch."""
         self.shared: list[Tensor] = []
         """The framework's arrays that go to every sample as they are."""
-        self.objects: list[Any] = []
+        self.objects: list[object] = []
         """The values that are neither arrays, containers nor plain. `key` holds them by identity."""
 
         self._conventions = ArrayConventions(arrays)
@@ -96,6 +96,7 @@ class Arguments:
         self._starts: dict[Path, Array] = {}
         self._unsized: dict[Path, Tensor] = {}
         self._unchecked: set[Path] = set()
+        """The batches whose left padding is traced, so that their contents cannot be checked against it."""
         self.rows: int | None = self._count_rows()
         """The number of samples, filler rows included. None where a trace leaves it open."""
         self._args = [self._template(value, (position,), False) for position, value in enumerate(args)]
@@ -110,14 +111,14 @@ class Arguments:
         """Equal for two calls that differ only in the arrays of `batches` and `shared`."""
 
     def holding(
-        self, batches: Sequence[Any], shared: Sequence[Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self, batches: Sequence[Tree], shared: Sequence[Tree]
+    ) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         """The model's arguments, in fresh containers, with other values in the places of the arrays."""
 
-        def filled(template: _Template) -> Any:
-            if isinstance(template, _Constant):
+        def filled(template: _Template) -> Tree:
+            if isinstance(template, _ConstantTemplate):
                 return template.value
-            if isinstance(template, _Container):
+            if isinstance(template, _ContainerTemplate):
                 return with_items(template.like, {key: filled(item) for key, item in template.items.items()})
             if template.is_shared:
                 return shared[template.position]
@@ -160,8 +161,8 @@ class Arguments:
                 return rows
         return None
 
-    def _template(self, node: Any, path: Path, is_shared: bool) -> _Template:
-        """`node` with holes. What goes into them is appended to `batches` and `shared`."""
+    def _template(self, node: Tree, path: Path, is_shared: bool) -> _Template:
+        """`node` with placeholders. The arrays that they stand for are appended to `batches` and `shared`."""
         conventions = self._conventions
         is_shared = is_shared or self._sizes.lists.get(path) == SHARED
         if conventions.is_tensor(node):
@@ -176,10 +177,10 @@ class Arguments:
         if items is None or (is_shared and is_dataclass(node) and not isinstance(node, dict)):
             if not isinstance(node, _PLAIN):
                 self.objects.append(node)
-            return _Constant(node)
+            return _ConstantTemplate(node)
         templates = {key: self._template(item, (*path, key), is_shared) for key, item in items.items()}
         # Without its arrays, the template can be kept.
-        return _Container(_emptied(node, items), templates)
+        return _ContainerTemplate(_emptied(node, items), templates)
 
     def _converted(self, array: Tensor) -> Tensor:
         if isinstance(array, np.ndarray):
@@ -187,7 +188,8 @@ class Arguments:
         return array
 
     def _add_batch(self, array: Tensor, path: Path) -> _ArrayPlaceholder:
-        conventions, sizes = self._conventions, self._sizes
+        conventions = self._conventions
+        sizes = self._sizes
         shape = conventions.shape(array)
         if not may_be_equal(shape[0], self.rows) or self.rows == 0:
             raise self._no_row_for_each(path, shape)
@@ -227,7 +229,7 @@ class Arguments:
                     "Pad that field into an array, or leave it out of the arguments."
                 )
 
-    def _refuse_if_per_sample(self, node: Any, path: Path) -> None:
+    def _refuse_if_per_sample(self, node: Tree, path: Path) -> None:
         """Raise for a list that may have an entry for each sample, since every sample would get all of it."""
         is_list = isinstance(node, list) or (isinstance(node, np.ndarray) and node.ndim > 0)
         if not is_list or len(node) != self.rows or self.rows == 1 or path in self._sizes.structures:
@@ -261,13 +263,13 @@ class Arguments:
         )
 
 
-def _emptied(node: Any, items: Any) -> Any:
+def _emptied(node: Tree, items: Children) -> Tree:
     """A container of the same type, with None in place of each item."""
     return with_items(node, dict.fromkeys(items))
 
 
 def _key(template: _Template) -> object:
-    if not isinstance(template, _Container):
+    if not isinstance(template, _ContainerTemplate):
         return template
-    items = tuple((_Constant(key), _key(item)) for key, item in template.items.items())
+    items = tuple((_ConstantTemplate(key), _key(item)) for key, item in template.items.items())
     return type(template.like), items

@@ -1,13 +1,12 @@
-"""How arguments are read in the frameworks that trace their models, all of which have an array backend."""
+"""The `Conventions` of the frameworks that trace their models, written on their `Arrays`."""
 
 import copy
 import dataclasses
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import numpy as np
 
-from anybatch._core import Array, is_dataclass, is_namedtuple, rebuild
+from anybatch._core import Array, Children, Tree, is_dataclass, is_namedtuple, rebuild
 from anybatch._exact._arguments._conventions import Conventions, Shape, is_due
 from anybatch._exact._ir import Arrays, Tensor
 
@@ -32,7 +31,7 @@ class ArrayConventions(Conventions):
             return tuple(tensor.shape)
         return tuple(self.arrays.static_shape(tensor))
 
-    def children(self, node: Any) -> Mapping[Hashable, Any] | None:
+    def children(self, node: Tree) -> Children | None:
         if isinstance(node, Mapping):
             return node
         if is_namedtuple(node):
@@ -42,7 +41,7 @@ class ArrayConventions(Conventions):
         if not _is_record(node):
             return None
         names = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
-        fields: dict[Hashable, Any] = {name: getattr(node, name) for name in names}
+        fields: dict[Hashable, Tree] = {name: getattr(node, name) for name in names}
         if any(self.is_tensor(leaf) for _, leaf in self.leaves_with_paths(fields)):
             return fields
         return None
@@ -68,7 +67,7 @@ class ArrayConventions(Conventions):
             return None
         return table
 
-    def table_rank(self, sizes: Any) -> int:
+    def table_rank(self, sizes: object) -> int:
         if self.is_tensor(sizes) and self.read_table(sizes) is None:
             return len(self.shape(sizes))
         return super().table_rank(sizes)
@@ -108,7 +107,7 @@ def _is_record(node: object) -> bool:
     return is_dataclass(node) and not callable(node) and type(type(node)) is type
 
 
-def with_items(node: Any, items: dict[Hashable, Any]) -> Any:
+def with_items(node: Tree, items: dict[Hashable, Tree]) -> Tree:
     """A container of the same type as `node` that holds `items`."""
     if type(node) is dict:
         return items

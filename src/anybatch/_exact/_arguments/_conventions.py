@@ -1,4 +1,4 @@
-"""What reading a call's arguments has to ask of a framework."""
+"""How a framework's tensors and containers are recognised and read, among the arguments of a call."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -13,9 +13,9 @@ from anybatch._exact._ir import Tensor
 Shape = tuple[Any, ...]
 """The lengths of a tensor's axes. Where a trace leaves one open, it is None."""
 
-# Reading a device waits for its queue. A pipeline pads every batch in the same way, so a few looks are enough.
-_FIRST_LOOKS = 3
-_CALLS_BETWEEN_LOOKS = 128
+# Reading a device waits for its queue. A pipeline pads every batch in the same way, so a few reads are enough.
+_FIRST_READS = 3
+_CALLS_BETWEEN_READS = 128
 device_calls: Counter[Hashable] = Counter()
 
 
@@ -23,11 +23,11 @@ def is_due(key: Hashable) -> bool:
     """Whether this call is one of the few on which the check that `key` names may read a device."""
     earlier_calls = device_calls[key]
     device_calls[key] += 1
-    return earlier_calls < _FIRST_LOOKS or earlier_calls % _CALLS_BETWEEN_LOOKS == 0
+    return earlier_calls < _FIRST_READS or earlier_calls % _CALLS_BETWEEN_READS == 0
 
 
 class Conventions(TreeWalker, ABC):
-    """Which values are tensors and which are containers, and how to look into a tensor."""
+    """Which values are tensors, and how to read one. As a tree walker, it also says which are containers."""
 
     limits_depth = False
     shares_tensors = False
@@ -73,7 +73,7 @@ class Conventions(TreeWalker, ABC):
         """Whether a value is a tensor with axes."""
         return self.is_tensor(node) and len(self.shape(node)) > 0
 
-    def integers(self, sizes: Any) -> Array | None:
+    def integers(self, sizes: object) -> Array | None:
         """A copy of a table of integers as int64. None for anything else, and for a table that is traced."""
         try:
             table = self._array(sizes)
@@ -83,14 +83,14 @@ class Conventions(TreeWalker, ABC):
             return None
         return table.astype(np.int64, order="C")
 
-    def table_rank(self, sizes: Any) -> int:
+    def table_rank(self, sizes: object) -> int:
         """The number of axes of a table of integers, or 0 for anything else."""
         table = self.integers(sizes)
         if table is None:
             return 0
         return table.ndim
 
-    def _array(self, sizes: Any) -> Array:
+    def _array(self, sizes: object) -> Array:
         if self.is_tensor(sizes):
             return np.asarray(self.read_table(sizes))
         if isinstance(sizes, (list, tuple)):

@@ -1,18 +1,24 @@
 """Matching the entries of `sizes` with the model's arguments.
 
 `sizes` is one table, a tuple with an entry for each argument, or a mapping by path. All three become entries at
-paths that start with an argument's position or keyword. Each entry remembers how the user's code reaches it, so
-that an error can print sizes that work when pasted.
+paths that start with an argument's position or keyword:
+
+    fast(images, table)                         (0,)          table
+    fast(images, labels, (table, None))         (0,)          table
+    fast({"x": images}, {"x": table})           (0, "x")      table
+    fast(x=images, sizes={"x": table})          ("x",)        table
+
+Each entry remembers how the user's code reaches it, so that an error can print sizes that work when pasted.
 """
 
 from collections.abc import Hashable, Mapping
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from anybatch._collate import DROPPED_BEFORE, LEFT_PADDING, PACKED_ROW
-from anybatch._core import WILDCARD, BatchError, Path, format_path, nearest_path, parse_path
+from anybatch._core import WILDCARD, BatchError, Children, Path, Tree, format_path, nearest_path, parse_path
 from anybatch._exact._arguments._conventions import Conventions
 from anybatch._exact._ir import Tensor
 
@@ -24,18 +30,19 @@ USAGE = """Pass each sample's shape before padding as the last argument, for exa
   exact(model)(batch["image"], sizes["image"])"""
 
 PAD_FIX = """  Collate({FIELD: Pad(fill=0)}, with_sizes=True)
-For FIELD, put its path. Any fill will do, since the model never sees it."""
+For FIELD, put its path. Tree fill will do, since the model never sees it."""
 
 
 class SizeEntry(NamedTuple):
     """What `sizes` gives for one tensor."""
 
     tensor: Tensor
-    value: Any
+    value: object
     keys: tuple[Hashable, ...]
-    """The keys that offset from `sizes` to the value."""
+    """The keys that lead from `sizes` to the value."""
 
     def source(self) -> str:
+        """The expression that gives the value in the user's code."""
         return "sizes" + "".join(f"[{_quoted(key)}]" for key in self.keys)
 
 
@@ -43,28 +50,30 @@ class GivenSizes:
     """What `sizes` says about the arguments, by their paths."""
 
     def __init__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], sizes: Any, conventions: Conventions
+        self, args: tuple[Tree, ...], kwargs: dict[str, Tree], sizes: Tree, conventions: Conventions
     ) -> None:
         self.conventions = conventions
         self.tables: dict[Path, SizeEntry] = {}
-        self.left_padding: dict[Path, Any] = {}
+        self.left_padding: dict[Path, Tree] = {}
         self.lists: dict[Path, str] = {}
         """`EACH` or `SHARED`, for the lists and other values that have such an entry."""
         self.each_counts: list[int] = []
+        """The length of each list whose entry is `EACH`."""
         self.structures: set[Path] = set()
         """The containers that have an entry for something inside them."""
         self.by_path = isinstance(sizes, Mapping)
         self.one_argument = len(args) == 1
-        self.arguments: dict[Hashable, Any] = dict(enumerate(args))
+        self.arguments: dict[Hashable, Tree] = dict(enumerate(args))
         self.arguments.update(kwargs.items())
-        self._bare = self.one_argument and not self.by_path and not self._is_boxed(sizes, args[0])
-        self._unmatched: dict[Path, Any] = {}
-        if self._bare:
-            self._take((0,), args[0], sizes, ())
+        self._is_bare = self.one_argument and not self.by_path and not self._is_wrapped(sizes, args[0])
+        """Whether `sizes` is the entry of the only argument, with no tuple or mapping around it."""
+        self._unmatched: dict[Path, object] = {}
+        if self._is_bare:
+            self._add_entry((0,), args[0], sizes, ())
         elif self.by_path:
-            self._take_paths(sizes)
+            self._add_by_path(sizes)
         elif isinstance(sizes, (tuple, list)) and not conventions.is_shape(sizes):
-            self._take_inside((), self.arguments, dict(enumerate(sizes)), ())
+            self._add_children((), self.arguments, dict(enumerate(sizes)), ())
         else:
             raise BatchError(
                 f"The model gets {len(args) or len(kwargs)} inputs, so say whose sizes these are. Give one "
@@ -93,7 +102,7 @@ class GivenSizes:
         """The user's sizes with further entries, each given as source code, as a line to paste."""
         if self.by_path:
             entries = ["**sizes"]
-        elif self._bare:
+        elif self._is_bare:
             entries = ['"": sizes']
         else:
             entries = [f"**{self.conventions.sizes_by_position}"]
@@ -106,7 +115,7 @@ class GivenSizes:
             return path[1:]
         return path
 
-    def _take_paths(self, sizes: Mapping[Any, Any]) -> None:
+    def _add_by_path(self, sizes: Children) -> None:
         """Paths start inside the only positional argument, if there is one, or else at the arguments."""
         root: Path = (0,)
         first = self.arguments.get(0)
@@ -128,22 +137,22 @@ class GivenSizes:
                 if self._follow((), self.arguments, candidate, value, (key,)):
                     break
             else:
-                self._leave(steps, value)
+                self._add_unmatched(steps, value)
 
-    def _take_inside(self, path: Path, node: Any, entries: Mapping[Any, Any], keys: Path) -> None:
+    def _add_children(self, path: Path, node: Tree, entries: Children, keys: Path) -> None:
         self.structures.add(path)
         for key, value in entries.items():
             steps = _steps(key)
             if not self._follow(path, node, steps, value, (*keys, key)):
-                self._leave((*path, *steps), value)
+                self._add_unmatched((*path, *steps), value)
 
-    def _follow(self, path: Path, node: Any, steps: Path, value: Any, keys: Path) -> bool:
-        """Give `value` to whatever `steps` offset to from `node`. False if they offset nowhere."""
+    def _follow(self, path: Path, node: Tree, steps: Path, value: object, keys: Path) -> bool:
+        """Give `value` to whatever `steps` reach from `node`. False if they reach nothing."""
         if not steps:
-            self._take(path, node, value, keys)
+            self._add_entry(path, node, value, keys)
             return True
         if self.conventions.is_tensor(node):
-            return self._take_placement(path, steps, value)
+            return self._add_placement(path, steps, value)
         items = self.conventions.children(node) or {}
         found = False
         for key in _matching(steps[0], items):
@@ -152,7 +161,8 @@ class GivenSizes:
                 found = True
         return found
 
-    def _take_placement(self, path: Path, steps: Path, value: Any) -> bool:
+    def _add_placement(self, path: Path, steps: Path, value: object) -> bool:
+        """Take a key such as "image.left_padding", which goes on past the tensor. False for any other."""
         if steps == (PACKED_ROW,):
             raise _packed(self.name(path))
         if steps != (LEFT_PADDING,):
@@ -161,7 +171,7 @@ class GivenSizes:
             self.left_padding[path] = value
         return True
 
-    def _take(self, path: Path, node: Any, value: Any, keys: Path) -> None:
+    def _add_entry(self, path: Path, node: Tree, value: object, keys: Path) -> None:
         if value is None:
             return
         if isinstance(value, str) and value == SHARED and self.conventions.shares_tensors:
@@ -169,18 +179,19 @@ class GivenSizes:
         elif self.conventions.is_batch(node) and not isinstance(value, Mapping):
             self.tables[path] = SizeEntry(node, value, keys)
         elif isinstance(value, str) and isinstance(node, (list, tuple)):
-            self._take_list(path, node, value)
+            self._add_list(path, node, value)
         elif isinstance(node, np.ndarray) and not self.conventions.is_tensor(node):
             raise BatchError(
                 f"exact takes tensors, but {self.name(path)} is a NumPy array. Collate with:\n"
                 '  Collate(..., framework="torch")'
             )
-        elif (entries := self.conventions.children(value)) is not None:
-            self._take_inside(path, node, entries, keys)
         else:
-            raise self._no_input(path)
+            entries = self.conventions.children(value)
+            if entries is None:
+                raise self._no_input(path)
+            self._add_children(path, node, entries, keys)
 
-    def _take_list(self, path: Path, node: Any, word: str) -> None:
+    def _add_list(self, path: Path, node: Tree, word: str) -> None:
         if word not in (EACH, SHARED):
             raise BatchError(
                 f'The entry of sizes for the list {self.name(path)} must be "{EACH}", if it has an entry for '
@@ -190,11 +201,11 @@ class GivenSizes:
         if word == EACH:
             self.each_counts.append(len(node))
 
-    def _leave(self, path: Path, value: Any) -> None:
+    def _add_unmatched(self, path: Path, value: object) -> None:
         if value is not None:
             self._unmatched[path] = value
 
-    def _is_of_unused_mask(self, path: Path, value: Any) -> bool:
+    def _is_of_unused_mask(self, path: Path, value: object) -> bool:
         """Whether an entry can be that of a mask which the model does not get, and cannot be a typing error."""
         if path[-1:] == (LEFT_PADDING,):
             return path[:-1] in self._unmatched
@@ -218,7 +229,7 @@ class GivenSizes:
                     return True
         return False
 
-    def _is_boxed(self, sizes: Any, argument: Any) -> bool:
+    def _is_wrapped(self, sizes: Tree, argument: Tree) -> bool:
         """Whether the sizes of an only argument come as a tuple of one table."""
         if not isinstance(sizes, (tuple, list)) or len(sizes) != 1:
             return False
@@ -245,7 +256,9 @@ class GivenSizes:
         )
 
 
-def take_sizes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+def take_sizes(
+    args: tuple[Tree, ...], kwargs: dict[str, Tree]
+) -> tuple[tuple[Tree, ...], dict[str, Tree], Tree]:
     """A call of `exact` as the model's arguments and the sizes."""
     sizes = None
     if "sizes" in kwargs:
@@ -281,7 +294,8 @@ def _steps(key: Hashable) -> Path:
     return (key,)
 
 
-def _matching(step: Hashable, items: Mapping[Hashable, Any]) -> list[Hashable]:
+def _matching(step: Hashable, items: Children) -> list[Hashable]:
+    """The keys that one step of a path names."""
     if step in items:
         return [step]
     if step == WILDCARD:

@@ -5,8 +5,6 @@
 Each row is rolled. That permutes the elements, so gradients find their way back.
 """
 
-from typing import Any
-
 import numpy as np
 
 from anybatch._core import Array, Path, dtype_name
@@ -65,14 +63,14 @@ def moved_by_traced_starts(
     return batch
 
 
-def _as_flag(conventions: ArrayConventions, left_padding: Any) -> Any:
+def _as_flag(conventions: ArrayConventions, left_padding: object) -> object:
     """True or False in place of an array that holds one of them, as after a move to a device."""
     if _is_flag_array(conventions, left_padding) and not conventions.is_traced(left_padding):
         return bool(conventions.read(left_padding))
     return left_padding
 
 
-def _is_flag_array(conventions: ArrayConventions, value: Any) -> bool:
+def _is_flag_array(conventions: ArrayConventions, value: Tensor) -> bool:
     if not conventions.is_tensor(value) or conventions.shape(value):
         return False
     return dtype_name(value.dtype) == "bool"

@@ -16,8 +16,12 @@ from anybatch._exact._arguments._conventions import Conventions
 from anybatch._exact._arguments._given_sizes import GivenSizes
 from anybatch._exact._ir import Tensor
 
-# Left padding is refused only if real data would start with such runs less often than this.
 _CHANCE = 1e-3
+"""Left padding is refused only if real data would start with such runs less often than this."""
+_CHANCE_FOR_FLOATS = 0.02
+"""The chance of one repeat, for floats that never repeat in the data."""
+_MASKED_SCORE = -1e4
+"""An additive mask has this or less where it hides a position."""
 
 
 def refuse_misread(
@@ -42,6 +46,7 @@ def refuse_misread(
 
 
 def _shows_left_padding(conventions: Conventions, tensor: Tensor, shapes: Array, path: Path) -> bool:
+    """Look at one line of the sample with the most padding, and at the whole batch only if that is suspicious."""
     padding = conventions.shape(tensor)[1:] - shapes
     if not padding.size:
         return False
@@ -70,6 +75,7 @@ def _shows_left_padding(conventions: Conventions, tensor: Tensor, shapes: Array,
 
 
 def _same(first: complex, second: complex) -> bool:
+    """Equality, for which NaN equals itself."""
     return first == second or (first != first and second != second)
 
 
@@ -81,13 +87,15 @@ def _equal(first: Array, second: Array) -> Array:
 def _is_left_padded(batch: Array, shapes: Array, column: int) -> bool:
     """Whether along one axis the samples start with as much fill as they have padding, and end with none."""
     full = batch.shape[column + 1]
+    # Each sample as it would lie if it were padded on the left, as `[steps, features]`, and its padding.
     samples = []
     widths = []
     all_constant = True
     for row, shape in zip(batch, shapes.tolist()):
         if 0 in shape:
             continue
-        margin = np.moveaxis(row, column, 0)[: full - shape[column]]
+        width = full - shape[column]
+        margin = np.moveaxis(row, column, 0)[:width]
         if not _equal(margin, margin[:1]).all():
             return False
         from_start = row[tuple(map(slice, shape))]
@@ -95,7 +103,7 @@ def _is_left_padded(batch: Array, shapes: Array, column: int) -> bool:
         region = [slice(-length, None) for length in shape]
         region[column] = slice(None)
         samples.append(np.moveaxis(row[tuple(region)], column, 0).reshape(full, -1))
-        widths.append(full - shape[column])
+        widths.append(width)
     padded = [(sample, width) for sample, width in zip(samples, widths) if width]
     # Samples that are each one value start with a run of any length, whatever follows them.
     if all_constant or _ends_with_fill(padded):
@@ -105,12 +113,14 @@ def _is_left_padded(batch: Array, shapes: Array, column: int) -> bool:
     exact_runs = 0
     repeats = 0
     for sample, width in padded:
-        exact_runs += not _equal(sample[: width + 2], sample[:1]).all()
+        if not _equal(sample[: width + 2], sample[:1]).all():
+            exact_runs += 1
         repeats += width - 1
     if 2 * exact_runs <= len(padded):
         return False
     # Zeros are the usual fill, so even a margin of one step counts, unless every sample starts with them.
-    if not any(sample[0].any() for sample, _ in padded) and any(sample[0].any() for sample in samples):
+    margins_are_zeros = not any(sample[0].any() for sample, _ in padded)
+    if margins_are_zeros and any(sample[0].any() for sample in samples):
         repeats += len(padded)
     return bool(_chance_of_repeat(samples, widths) ** repeats < _CHANCE)
 
@@ -140,8 +150,7 @@ def _chance_of_repeat(samples: list[Array], widths: list[int]) -> float:
             as_fill += int(_equal(data, fill).all(axis=1).sum())
     matches = max(as_fill, as_neighbour)
     if not matches and fill.dtype.kind in "fc":
-        # Floats that never repeat in the data do not repeat by chance.
-        return 0.02
+        return _CHANCE_FOR_FLOATS
     return (matches + 1) / (steps + 2)
 
 
@@ -161,7 +170,8 @@ def _refuse_if_left_mask(
     path: Path, tables: Mapping[Path, Array], starts: Mapping[Path, Array], sizes: GivenSizes
 ) -> None:
     """Raise if the tensor at `path` is a mask that marks its own padding as being on the left."""
-    mask, shapes = sizes.tables[path].tensor, tables[path]
+    mask = sizes.tables[path].tensor
+    shapes = tables[path]
     conventions = sizes.conventions
     padding = conventions.shape(mask)[1:] - shapes
     if len(tables) == 1 or not _has_flags_at_corners(conventions, mask, shapes, padding, (path, "left")):
@@ -170,8 +180,8 @@ def _refuse_if_left_mask(
     partners = [other for other, table in tables.items() if np.array_equal(table, shapes)]
     # One short sample in half of its row has the left mask as the inverse of its right one.
     is_ambiguous = _marks(values, shapes, np.zeros_like(padding))
-    is_said = any(other in starts and starts[other].any() for other in partners)
-    if not _marks(values, shapes, padding) or (is_ambiguous and not is_said):
+    is_declared = any(other in starts and starts[other].any() for other in partners)
+    if not _marks(values, shapes, padding) or (is_ambiguous and not is_declared):
         return
     flags = [(*other, LEFT_PADDING) for other in partners if other not in starts]
     raise BatchError(
@@ -223,7 +233,8 @@ def _without_outer_ones(shape: tuple[int, ...]) -> tuple[int, tuple[int, ...], i
     long_axes = [axis for axis, length in enumerate(shape) if length != 1]
     if not long_axes:
         return 0, (), 0
-    start, stop = long_axes[0], long_axes[-1] + 1
+    start = long_axes[0]
+    stop = long_axes[-1] + 1
     return start, shape[start:stop], len(shape) - stop
 
 
@@ -240,15 +251,17 @@ def _has_flags_at_corners(
     if (first == 0) == (last == 0):
         return False
     other = first + last
-    return other == 1 or other.real <= -1e4
+    return other == 1 or other.real <= _MASKED_SCORE
 
 
 def _marks(values: Array, lengths: Array, starts: Array) -> bool:
+    """Whether a mask has one value on samples of these lengths and starts, and another everywhere else."""
     real = np.zeros(values.shape, bool)
     for row, own_starts, own_lengths in zip(real, starts.tolist(), lengths.tolist()):
         region = [slice(start, start + length) for start, length in zip(own_starts, own_lengths)]
         row[tuple(region)] = True
-    inner, outer = values[real], values[~real]
+    inner = values[real]
+    outer = values[~real]
     if not inner.size:
         return False
     return bool((inner == inner[0]).all() and (outer == outer[0]).all() and inner[0] != outer[0])

@@ -1,7 +1,5 @@
 """Checking tables of sizes and of left padding against the shape of their tensor."""
 
-from typing import Any
-
 import numpy as np
 
 from anybatch._collate import LEFT_PADDING
@@ -33,7 +31,7 @@ def checked_shapes(sizes: GivenSizes, path: Path) -> Array:
     return table
 
 
-def checked_starts(sizes: GivenSizes, path: Path, shapes: Array, left_padding: Any) -> Array:
+def checked_starts(sizes: GivenSizes, path: Path, shapes: Array, left_padding: object) -> Array:
     """Where each sample starts along each axis. `left_padding` is that table, or True for all the padding."""
     name = sizes.name(path)
     shape = sizes.conventions.shape(sizes.tables[path].tensor)
@@ -92,7 +90,9 @@ def left_padding_without_sizes(name: str) -> BatchError:
 
 
 def _padded_lengths(shape: Shape) -> Array:
-    return np.array([_ANY_LENGTH if length is None else length for length in shape[1:]], np.int64)
+    """Any size fits a length that a trace leaves open."""
+    lengths = [_ANY_LENGTH if length is None else length for length in shape[1:]]
+    return np.array(lengths, np.int64)
 
 
 def _listed(table: Array, misfits: Array) -> str:

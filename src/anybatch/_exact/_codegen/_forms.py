@@ -1,9 +1,12 @@
-"""A lowering's steps in the three forms that samples can take.
+"""A lowering's steps in the three forms that a batch can take.
 
-    form        lengths 3 and 1, logical [1, t, C]      steps
-    padded      [2, 3, C]                               as the rule wrote them
-    unpadded    [1, 3, C], and then [1, 1, C]           without those that are only for the padding
-    packed      [4, 1, C]                               the same, on one row for each real position
+A rule writes its steps once, for a padded batch. The same steps serve the other two forms once those that deal with
+padding are taken out. For two samples of logical shape `[1, t, C]`, with `t` 3 and 1:
+
+    form        physical shapes                 steps
+    padded      [2, 3, C]                       as the rule wrote them
+    unpadded    [1, 3, C], and then [1, 1, C]   without the fills, and the framework's own function where a rule has it
+    packed      [4, 1, C]                       the unpadded ones, on one row for each real position
 
 A packed tensor is a batch of samples whose ragged axes all have length 1. So steps that treat each position alone
 run on it as they are, wherever its ragged axes lie.
@@ -27,7 +30,7 @@ from anybatch._exact._ir import (
 
 
 class BatchForm(Enum):
-    """The values are places among the arguments of `Tape.either`."""
+    """Each value is the position of that form's result among the arguments of `Tape.either`."""
 
     PADDED = 0
     UNPADDED = 1
@@ -35,16 +38,17 @@ class BatchForm(Enum):
 
 
 def in_form(lowering: Lowering, form: BatchForm) -> Lowering:
-    found: Lowering | None = lowering.derived.get(form)
-    if found is None:
-        found = lowering.derived[form] = _in_form(lowering, form)
-    return found
+    """The lowering with only the steps of one form."""
+    if form not in lowering.forms:
+        lowering.forms[form] = _in_form(lowering, form)
+    return lowering.forms[form]
 
 
 def _in_form(lowering: Lowering, form: BatchForm) -> Lowering:
     packed: set[Slot] = set()
     if form is BatchForm.PACKED:
         packed.update(slot for slot, is_packed in zip(lowering.operands, lowering.packable) if is_packed)
+    # What stands in for the result of each step that is taken out. For a region, that is None.
     names: dict[Slot, Any] = {}
     steps = []
     for original in lowering.steps:
@@ -70,11 +74,15 @@ def _in_form(lowering: Lowering, form: BatchForm) -> Lowering:
 
 
 def _on_positions(step: Step) -> Step:
-    def for_one_position(argument: Any) -> Any:
+    """The step for packed tensors, whose ragged axes have length 1."""
+
+    def for_one_position(argument: object) -> object:
         if isinstance(argument, PaddedLength):
             return 1
-        # Of these steps only a reshape names its rows.
-        return -1 if argument is ROWS else argument
+        # Among steps that can run packed, only a reshape takes the number of rows.
+        if argument is ROWS:
+            return -1
+        return argument
 
     args, kwargs = map_arguments(for_one_position, (step.args, step.kwargs))
     return replace(step, args=args, kwargs=kwargs)

@@ -1,6 +1,14 @@
-"""From a run of lowered operations to the steps of one program. A pass takes steps and gives steps.
+"""Linking lowered operations into one list of steps, and the passes that improve that list.
 
-No pass changes a result, and none runs the model's Python.
+Each operation is lowered alone, so each builds its own mask and fills its own copy of an operand. When two
+convolutions read the same tensor, the passes leave one mask and one fill, which works in place if that is safe:
+
+    m1 = region(h, w)                   m1 = region(h, w)
+    a = fill(x, m1, 0)                  a = zero_in_place(x, m1)
+    y = convolve(a, ...)        ->      y = convolve(a, ...)
+    m2 = region(h, w)                   z = convolve(a, ...)
+    b = fill(x, m2, 0)
+    z = convolve(b, ...)
 """
 
 from collections import Counter
@@ -8,12 +16,8 @@ from collections.abc import Hashable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
 
-from anybatch._exact._ir import Lowering, MayOverwrite, Slot, Step, live_steps, rename_slots, slots_read
-
-Wiring = tuple[tuple[Lowering, tuple[int, ...]], ...]
-"""Operations with their operands. Results are numbered from 0 as they come, and inputs from -1 downward."""
+from anybatch._exact._ir import MayOverwrite, Slot, Step, Wiring, live_steps, rename_slots, slots_read
 
 
 @dataclass(frozen=True)
@@ -23,28 +27,29 @@ class StepList:
     outputs: list[Slot]
 
 
-def link_and_optimise(wiring: Wiring, inputs: int, outputs: Sequence[int]) -> StepList:
-    steps = link(wiring, inputs, outputs)
-    for improve in (reuse_equal_steps, drop_unread_steps, find_spare_memory):
-        steps = improve(steps)
-    return steps
+def link_and_optimise(wiring: Wiring, input_count: int, outputs: Sequence[int]) -> StepList:
+    steps = _link(wiring, input_count, outputs)
+    steps = _reuse_equal_steps(steps)
+    steps = replace(steps, steps=live_steps(steps.outputs, steps.steps))
+    return _overwrite_in_place(steps)
 
 
-def link(wiring: Wiring, count: int, outputs: Sequence[int]) -> StepList:
-    """Lay the operations' steps end to end, each with variables of its own."""
-    slots = {-1 - index: Slot() for index in range(count)}
-    inputs, steps = list(slots.values()), []
+def _link(wiring: Wiring, input_count: int, outputs: Sequence[int]) -> StepList:
+    """Lay the operations' steps end to end. One lowering may occur many times, so each gets new variables."""
+    inputs = [Slot() for _ in range(input_count)]
+    slots = {-1 - index: slot for index, slot in enumerate(inputs)}
+    steps = []
     for lowering, operands in wiring:
         names = {slot: slots[number] for slot, number in zip(lowering.operands, operands)}
         for step in lowering.steps:
             names[step.result] = copy(step.result)
             steps.append(rename_slots(step, names))
         for result in lowering.results:
-            slots[len(slots) - count] = names[result]
+            slots[len(slots) - input_count] = names[result]
     return StepList(steps, inputs, [slots[number] for number in outputs])
 
 
-def reuse_equal_steps(program: StepList) -> StepList:
+def _reuse_equal_steps(program: StepList) -> StepList:
     """Make each mask once, and fill the padding of a tensor once for all its readers."""
     names: dict[Slot, Slot] = {}
     made: dict[Hashable, Slot] = {}
@@ -55,9 +60,8 @@ def reuse_equal_steps(program: StepList) -> StepList:
             names[step.result] = step.args[0]
             continue
         if step.reusable:
-            first = made.setdefault(
-                (step.function, step.mode, _frozen((step.args, step.kwargs))), step.result
-            )
+            key = (step.function, step.mode, _hashable((step.args, step.kwargs)))
+            first = made.setdefault(key, step.result)
             if first is not step.result:
                 names[step.result] = first
                 continue
@@ -65,29 +69,27 @@ def reuse_equal_steps(program: StepList) -> StepList:
     return StepList(steps, program.inputs, [names.get(slot, slot) for slot in program.outputs])
 
 
-def drop_unread_steps(program: StepList) -> StepList:
-    return replace(program, steps=live_steps(program.outputs, program.steps))
-
-
-def find_spare_memory(program: StepList) -> StepList:
-    """Answer each `MayOverwrite`, so that fills and operations in place copy only what something else reads."""
+def _overwrite_in_place(program: StepList) -> StepList:
+    """Decide each `MayOverwrite`, so that fills and operations in place copy only what something else reads."""
     reads = [list(slots_read(step)) for step in program.steps]
     readers = Counter(chain(program.outputs, *reads))
     read_so_far: set[Slot] = set()
-    steps, may_be_kept = [], False
+    is_saved_for_backward = False
+    steps = []
     for step, slots in zip(program.steps, reads):
-        spare = {slot for slot in slots if slot.fresh and readers[slot] == 1}
-        if _writes_zeros(step) and (source := step.args[0]).fresh:
+        overwritable = {slot for slot in slots if slot.fresh and readers[slot] == 1}
+        if _writes_zeros(step) and step.args[0].fresh:
+            source = step.args[0]
             # No other reader minds zeros in the padding, unless a later step takes the result for its own memory.
-            is_harmless = source in spare or not step.result.fresh
+            is_harmless = source in overwritable or not step.result.fresh
             if is_harmless and source.refillable and source not in read_so_far:
                 step = replace(step, function="zero_in_place", args=step.args[:2])
-            elif is_harmless and not may_be_kept:
-                # A backward pass rejects any other write to what an earlier step has kept, which may be a view.
-                spare.add(source)
-        may_be_kept |= step.differentiated
+            elif is_harmless and not is_saved_for_backward:
+                # A backward pass rejects any other write to what an earlier step has saved, which may be a view.
+                overwritable.add(source)
+        is_saved_for_backward |= step.differentiated
         read_so_far.update(slots)
-        steps.append(_answered(step, spare))
+        steps.append(_with_decisions(step, overwritable))
     return replace(program, steps=steps)
 
 
@@ -95,21 +97,23 @@ def _writes_zeros(step: Step) -> bool:
     return step.function == "fill" and step.args[2] == 0
 
 
-def _answered(step: Step, spare: set[Slot]) -> Step:
+def _with_decisions(step: Step, overwritable: set[Slot]) -> Step:
+    """The step with True or False in place of each `MayOverwrite`."""
     if not any(isinstance(argument, MayOverwrite) for argument in step.args):
         return step
-    args = [
-        argument.slot in spare if isinstance(argument, MayOverwrite) else argument for argument in step.args
-    ]
+    args = list(step.args)
+    for index, argument in enumerate(args):
+        if isinstance(argument, MayOverwrite):
+            args[index] = argument.slot in overwritable
     return replace(step, args=tuple(args))
 
 
-def _frozen(argument: Any) -> tuple[Any, ...]:
+def _hashable(argument: object) -> Hashable:
     if isinstance(argument, dict):
         argument = list(argument.items())
     if isinstance(argument, slice):
         argument = [slice, argument.start, argument.stop, argument.step]
     if isinstance(argument, (list, tuple)):
-        return tuple(map(_frozen, argument))
+        return tuple(map(_hashable, argument))
     # 1, 1.0 and True are equal, but fill a tensor differently.
     return type(argument), argument

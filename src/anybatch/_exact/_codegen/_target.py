@@ -5,15 +5,15 @@ from typing import Any, Protocol
 
 
 class CodeTarget(Hashable, Protocol):
-    """What it takes to write steps as a function."""
+    """A framework's kernels, and how to write its modes as source code."""
 
     kernels: Mapping[str, Callable[..., Any]]
     """What each name that a rule emits does."""
-    namespace: Mapping[str, Any]
+    namespace: Mapping[str, object]
     """The names that `spell_mode` uses."""
 
     def spell_mode(self, mode: Any, outer: Any) -> str:
-        """The source of the context managers that offset from one mode to another."""
+        """The source of the context managers that switch from one mode to another."""
 
     def method_name(self, function: Callable[..., Any]) -> str | None:
         """The name of a function that is a method of arrays."""

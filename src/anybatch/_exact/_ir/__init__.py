@@ -1,10 +1,24 @@
-"""."""
+"""The intermediate representation: how `exact` describes sizes, tensors and the work on a padded batch.
 
-from anybatch._exact._ir._arrays import Arrays, DType, Length, LoopBody, Tensor
+Each module builds on those above it:
+
+    _symbols    sizes as formulas, such as `(h + 1) // 2`
+    _probes     guesses about a formula, from its values for many sizes
+    _spec       a tensor without its data: its shape in formulas, and what its padding holds
+    _steps      one call of a kernel, and what may stand in its arguments
+    _tape       the recorder to which a rule adds its steps and guards
+    _call       what a rule is told about its operation, and the registry of rules
+    _lowering   the result of applying a rule to one operation
+
+`_arrays` stands apart. It is the interface to an array library, on which the shared kernels are written.
+"""
+
+from anybatch._exact._ir._arrays import Arrays, Length, LoopBody, Tensor
 from anybatch._exact._ir._call import KINDS, Call, Outcome, register_rule
 from anybatch._exact._ir._lowering import (
     Circumstances,
     Lowering,
+    Wiring,
     entering,
     leaving,
     lower,
@@ -12,7 +26,7 @@ from anybatch._exact._ir._lowering import (
     value_of,
 )
 from anybatch._exact._ir._probes import probe, probed_range, seems_to_rise, surely_nonnegative, surely_rises
-from anybatch._exact._ir._spec import Category, Elements, Padding, Spec, respec, spec_of
+from anybatch._exact._ir._spec import Category, DType, Elements, Padding, Spec, respec, spec_of
 from anybatch._exact._ir._steps import (
     FRAME,
     ROWS,
@@ -22,7 +36,8 @@ from anybatch._exact._ir._steps import (
     PerSample,
     Slot,
     Step,
-    arguments_of,
+    host_key,
+    leaves_of,
     live_steps,
     map_arguments,
     padded,
@@ -36,9 +51,11 @@ from anybatch._exact._ir._symbols import (
     Dim,
     Expr,
     Memo,
+    Number,
     apply,
     as_text,
     batch_axis,
+    ceil_divide,
     evaluate,
     in_floating_point,
     is_real,
@@ -49,7 +66,7 @@ from anybatch._exact._ir._symbols import (
     symbol,
     symbols_in,
 )
-from anybatch._exact._ir._tape import Declined, Tape, Value, form
+from anybatch._exact._ir._tape import Declined, Tape, Value, are_shared, form
 
 __all__ = [
     "BATCH",
@@ -72,6 +89,7 @@ __all__ = [
     "Lowering",
     "MayOverwrite",
     "Memo",
+    "Number",
     "Outcome",
     "PaddedLength",
     "Padding",
@@ -82,15 +100,19 @@ __all__ = [
     "Tape",
     "Tensor",
     "Value",
+    "Wiring",
     "apply",
-    "arguments_of",
+    "are_shared",
     "as_text",
     "batch_axis",
+    "ceil_divide",
     "entering",
     "evaluate",
     "form",
+    "host_key",
     "in_floating_point",
     "is_real",
+    "leaves_of",
     "leaving",
     "live_steps",
     "lower",

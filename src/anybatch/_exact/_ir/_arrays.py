@@ -1,18 +1,18 @@
-"""The array functions that a framework supplies, so that the kernels can be written once."""
+"""The array functions that JAX, TensorFlow and Paddle each supply, so that their kernels can be written once."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from anybatch._core import Array
-from anybatch._exact._ir._spec import Category
+from anybatch._exact._ir._spec import Category, DType
 
 Tensor: TypeAlias = Any
-"""One of the framework's arrays. It has `dtype`, basic indexing and Python's operators."""
-DType: TypeAlias = Any
+"""One of the framework's arrays. It has `shape`, `dtype`, basic indexing and Python's operators."""
 Length: TypeAlias = Any
 """An int or, in a graph whose shapes are known only when it runs, an integer tensor without axes."""
 LoopBody = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+"""`carries, outputs = body(carries, items)`, for one step of a scan."""
 
 
 class Arrays(ABC):
@@ -28,7 +28,7 @@ class Arrays(ABC):
         """Whether this is one of the framework's arrays, traced or not."""
 
     @abstractmethod
-    def asarray(self, value: Any, dtype: DType | None = None) -> Tensor:
+    def asarray(self, value: Tensor | Array | complex, dtype: DType | None = None) -> Tensor:
         """From a number, a NumPy array or a tensor."""
 
     @abstractmethod
@@ -78,7 +78,7 @@ class Arrays(ABC):
         """`length` elements of an axis, which has that many from `start` on."""
 
     @abstractmethod
-    def pad(self, x: Tensor, sides: Sequence[tuple[Length, Length]], value: Any) -> Tensor:
+    def pad(self, x: Tensor, sides: Sequence[tuple[Length, Length]], value: complex) -> Tensor:
         """With a number, and a pair of amounts for every axis. No amount is negative."""
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Arrays(ABC):
         """`x[tuple(indices)]` for indices of one shape. Out of bounds, it does what the framework does."""
 
     @abstractmethod
-    def where(self, condition: Tensor, chosen: Any, other: Any) -> Tensor:
+    def where(self, condition: Tensor, chosen: Tensor | complex, other: Tensor | complex) -> Tensor:
         """All three broadcast. One of the choices may be a plain number, which takes the other's type."""
 
     @abstractmethod
@@ -155,8 +155,11 @@ class Arrays(ABC):
         Gives the last carries, and the outputs stacked in the order of the sequences. A framework that traces
         replaces this Python loop.
         """
+        order = range(length)
+        if reverse:
+            order = order[::-1]
         steps = []
-        for index in reversed(range(length)) if reverse else range(length):
+        for index in order:
             carries, outputs = body(carries, [sequence[index] for sequence in sequences])
             steps.append([output[None] for output in outputs])
         if reverse:

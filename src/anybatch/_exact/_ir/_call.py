@@ -1,4 +1,4 @@
-"""The kinds of operation. Each has one rule, whatever the framework; a reader maps its functions onto them."""
+"""What a rule is told about the operation that it lowers, and the registry of rules."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ RuleBody = TypeVar("RuleBody", bound=Callable[..., Any])
 
 
 class Outcome(NamedTuple):
-    """One tensor that the framework's own function gives for the example."""
+    """The shape and the element type of one result, as the framework's own function gives it for the example."""
 
     shape: tuple[int, ...]
     """A reader of a symbolic trace has no example's result. It gives what its rule reads of this, if anything."""
@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """One operation of the model."""
+    """One operation of the model. It is the first argument of every rule."""
 
     tape: Tape
     function: Callable[..., Any]
@@ -34,18 +34,21 @@ class Call:
     pools: bool = False
     """Whether it takes statistics over all the samples of the batch."""
     has_fillers: bool = False
-    """Whether some rows may be fillers, which such statistics leave out. The `Frame` says which."""
+    """Whether some rows may be fillers, which such statistics leave out. The `FRAME` says which."""
 
     @property
     def result(self) -> Outcome:
         return self.results[0]
 
     def typed(self, slot: Slot) -> Slot:
-        """A result in the type that the function gave the example."""
+        """A step that casts a result to the dtype that the framework's function gives."""
         return self.tape.emit("cast", slot, self.result.elements.dtype)
 
     def on_batch(self, x: Slot, offset: int, *args: Any, **kwargs: Any) -> Slot:
-        """Call the function itself, which takes a batch axis first, with arguments that samples share."""
+        """Call the framework's function on all samples at once. The other arguments must be shared.
+
+        The function takes one batch axis. With offset 1 there are two, so they are merged for the call.
+        """
         args, kwargs = map_arguments(self.tape.weight, (args, kwargs))
         if offset:
             return self.tape.emit("folded", self.function, x, *args, **kwargs)
@@ -53,11 +56,11 @@ class Call:
 
 
 KINDS: dict[str, Callable[..., Any]] = {}
-"""The rule of each kind, by name."""
+"""Every rule, by name. The tests check that their generated programs reach each."""
 
 
 def register_rule(rule: RuleBody) -> RuleBody:
-    """Declare a kind by its rule, which takes the `Call` and the operands, and returns one `Value` or a list."""
+    """List a rule. It takes the `Call` and the operands, and returns one `Value` or a list of them."""
     assert rule.__name__ not in KINDS
     KINDS[rule.__name__] = rule
     return rule

@@ -1,12 +1,19 @@
-"""One operation as steps on a padded batch. This is all that `exact` keeps from one call to the next."""
+"""Lowering: applying a rule to one operation of the model, which gives the steps for a padded batch.
+
+A `Lowering` depends only on the operation's function, its plain arguments, the framework's mode and the `Spec` of
+each operand. It holds no tensor and nothing else of the model's, so it can be kept from one call to the next and
+never goes stale.
+
+`lower` does what all rules have in common. Before the rule, it clears padding that could poison a backward pass.
+After it, it works out what each result's padding holds, unless the rule has said so.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any
 
 from anybatch._exact._ir._call import Outcome
-from anybatch._exact._ir._spec import Padding, Spec, respec, spec_of
+from anybatch._exact._ir._spec import Elements, Padding, Spec, respec, spec_of
 from anybatch._exact._ir._steps import Slot, Step
 from anybatch._exact._ir._symbols import UNIT, Dim, Expr
 from anybatch._exact._ir._tape import Tape, Value
@@ -14,10 +21,13 @@ from anybatch._exact._ir._tape import Tape, Value
 
 @dataclass(eq=False)
 class Lowering:
+    """The steps of one operation, with the variables that they read and write."""
+
     steps: list[Step]
     operands: list[Slot]
     results: list[Slot]
     specs: list[Spec]
+    """Those of the results."""
     guards: dict[Expr, bool]
     """What must be true of a sample's sizes."""
     effect: bool
@@ -31,10 +41,14 @@ class Lowering:
     is_packed: bool = False
     """Whether its results are packed."""
     products: Sequence[tuple[Dim, ...]] = ()
-    turns: Dim = 0
+    sequential_calls: Dim = 0
     """`Tape` explains these two."""
-    derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
-    """What has been worked out from it, such as its steps in each form."""
+    forms: "dict[Hashable, Lowering]" = field(default_factory=dict, init=False)
+    """A cache of its versions for padded, unpadded and packed samples."""
+
+
+Wiring = tuple[tuple[Lowering, tuple[int, ...]], ...]
+"""Lowered operations, each with the numbers of its operands. Results count from 0 up, and inputs from -1 down."""
 
 
 @dataclass(frozen=True)
@@ -58,58 +72,91 @@ def lower(
     record: Callable[[Tape, list[Value]], Sequence[Value]],
     operands: Sequence[Spec],
     tape: Tape,
-    known: Circumstances,
+    context: Circumstances,
 ) -> Lowering:
-    """Apply a rule to operands of these specs. Raises `Declined` if it does not cover them."""
+    """Apply a rule, `record(tape, values)`, to operands of these specs. Raises `Declined` if it does not cover them."""
     slots = [Slot() for _ in operands]
     values = []
     for slot, spec in zip(slots, operands):
         value = value_of(slot, spec)
-        if known.differentiated and spec.padding is Padding.ANYTHING:
+        if context.differentiated and spec.padding is Padding.ANYTHING:
             value = tape.zeroed(value)
         values.append(value)
-    results = list(record(tape, values))
-    tape.require(len(results) == len(known.outcomes))
+    recorded = record(tape, values)
+    tape.require(len(recorded) == len(context.outcomes))
 
-    bounded = not known.has_infinity and all(value.bounded for value in values)
-    spoiled = any(value.padding is Padding.ANYTHING for value in values)
+    are_bounded = not context.has_infinity and all(value.bounded for value in values)
+    has_finite_padding = all(value.padding is not Padding.ANYTHING for value in values)
+    results = []
     specs = []
-    for index, (outcome, traits) in enumerate(zip(known.outcomes, known.traits)):
-        if known.has_example:
-            tape.require(tuple(map(tape.example, results[index].shape)) == outcome.shape)
-        result = results[index] = _without_empty_formulas(tape, results[index])
-        if result.shared:
-            result = results[index] = tape.view(result, tape.tensor(result, 1), result.shape, 1)
-        is_bounded = bounded if result.bounded is None else result.bounded
-        padding = result.padding or (Padding.FINITE if is_bounded and not spoiled else Padding.ANYTHING)
-        if outcome.elements.category in ("bool", "int"):
-            is_bounded = True
-            padding = Padding.FINITE if padding is Padding.ANYTHING else padding
-        options: dict[str, Any] = {"lead": result.lead, "padding": padding, "bounded": is_bounded}
-        options["nonnegative"] = result.nonnegative
-        specs.append(spec_of(_marked(result.shape), outcome.elements, traits=traits, **options))
+    for result, outcome, traits in zip(recorded, context.outcomes, context.traits):
+        if context.has_example:
+            tape.require(tuple(map(tape.example, result.shape)) == outcome.shape)
+        result = tape.unshared(_without_empty_formulas(tape, result))
+        results.append(result)
+        specs.append(_result_spec(result, outcome.elements, traits, are_bounded, has_finite_padding))
 
-    steps = [replace(step, mode=known.mode, differentiated=known.differentiated) for step in tape.steps]
+    steps = [replace(step, mode=context.mode, differentiated=context.differentiated) for step in tape.steps]
     effect = any(step.effect for step in steps)
     return Lowering(
-        steps,
-        slots,
-        [result.slot for result in results],
-        specs,
-        tape.guards,
-        effect,
-        known.movable and not effect,
-        operands,
-        known.mode,
-        _packable(slots, results),
+        steps=steps,
+        operands=slots,
+        results=[result.slot for result in results],
+        specs=specs,
+        guards=tape.guards,
+        effect=effect,
+        movable=context.movable and not effect,
+        operand_specs=operands,
+        mode=context.mode,
+        packable=_packable(slots, results),
         products=tape.products,
-        turns=tape.turns,
+        sequential_calls=tape.sequential_calls,
+    )
+
+
+def _result_spec(
+    result: Value, elements: Elements, traits: Hashable, are_bounded: bool, has_finite_padding: bool
+) -> Spec:
+    """What the rule has left open follows from the operands, which the two flags describe."""
+    bounded = result.bounded
+    if bounded is None:
+        bounded = are_bounded
+    padding = result.padding
+    if padding is None:
+        padding = Padding.FINITE if bounded and has_finite_padding else Padding.ANYTHING
+    if elements.category in ("bool", "int"):
+        bounded = True
+        if padding is Padding.ANYTHING:
+            padding = Padding.FINITE
+    # Only a first axis can be UNIT.
+    shape = list(result.shape)
+    for axis in range(1, len(shape)):
+        if shape[axis] is UNIT:
+            shape[axis] = 1
+    return spec_of(
+        shape,
+        elements,
+        lead=result.lead,
+        padding=padding,
+        bounded=bounded,
+        nonnegative=result.nonnegative,
+        traits=traits,
     )
 
 
 def value_of(slot: Slot, spec: Spec) -> Value:
-    known = spec.shared, spec.padding, spec.bounded, spec.nonnegative
-    return Value(slot, spec.shape, spec.lead, spec.elements, *known, follows=frozenset([slot]))
+    """An operand, as a rule sees it."""
+    return Value(
+        slot,
+        spec.shape,
+        spec.lead,
+        spec.elements,
+        shared=spec.shared,
+        padding=spec.padding,
+        bounded=spec.bounded,
+        nonnegative=spec.nonnegative,
+        follows=frozenset([slot]),
+    )
 
 
 def _packable(operands: Sequence[Slot], results: Sequence[Value]) -> tuple[bool, ...]:
@@ -122,20 +169,17 @@ def _packable(operands: Sequence[Slot], results: Sequence[Value]) -> tuple[bool,
 
 
 def _without_empty_formulas(tape: Tape, value: Value) -> Value:
-    """Rules rely on ragged lengths of at least `tape.shortest`. Other samples go their own way."""
+    """Make a length of 0 a constant, with a guard. Rules rely on ragged lengths of at least `tape.shortest`."""
     empty = [axis for axis in value.ragged() if not tape.is_occupied(value.shape[axis])]
     return tape.fixed(value, empty)
-
-
-def _marked(shape: Sequence[Dim]) -> list[Dim]:
-    return [1 if length is UNIT and axis else length for axis, length in enumerate(shape)]
 
 
 def lower_plainly(
     record: Callable[[Tape, Value], Slot], operand: Spec, result: Spec, mode: Hashable
 ) -> Lowering:
-    """Steps of our own on one tensor, which are right for all sizes."""
-    tape, slot = Tape(lambda size: size, operand.elements), Slot()
+    """Lower a function of one tensor that is no operation of the model. Its steps must be right for all sizes."""
+    tape = Tape(lambda size: size, operand.elements)
+    slot = Slot()
     made = record(tape, value_of(slot, operand))
     steps = [replace(step, mode=mode) for step in tape.steps]
     return Lowering(
@@ -145,14 +189,14 @@ def lower_plainly(
 
 @lru_cache(maxsize=1024)
 def entering(spec: Spec, mode: Hashable) -> Lowering:
-    """An input gets zeros in place of whatever its padding holds."""
+    """The first operation on each input of the model. It writes zeros over whatever the padding holds."""
     result = respec(spec, padding=Padding.ZEROS)
     return lower_plainly(lambda tape, value: tape.zeroed(value).slot, spec, result, mode)
 
 
 @lru_cache(maxsize=1024)
 def leaving(spec: Spec, mode: Hashable) -> Lowering:
-    """An output gets zeros in its padding, and memory of its own."""
-    lead = 1 if spec.shared else spec.lead
-    result = respec(spec, padding=Padding.ZEROS, shared=False, lead=lead)
-    return lower_plainly(lambda tape, value: tape.writable(tape.zeroed(value), lead), spec, result, mode)
+    """The last operation on each output of the model. It gives zeros in the padding, and memory of its own."""
+    offset = 1 if spec.shared else spec.lead
+    result = respec(spec, padding=Padding.ZEROS, shared=False, lead=offset)
+    return lower_plainly(lambda tape, value: tape.writable(tape.zeroed(value), offset), spec, result, mode)

@@ -1,9 +1,15 @@
 """What a formula seems to do, judged from its values for many sizes.
 
-    probed_range((h + 1) // 2 * 2 - h) == (0, 1)
+Some questions are hard to answer by algebra, such as how many zeros "SAME" padding can add. Evaluating the formula
+for a thousand sizes answers them well:
+
+    >>> from anybatch._exact._ir import symbol
+    >>> h = symbol(0)
+    >>> probed_range((h + 1) // 2 * 2 - h)
+    (0, 1)
 
 This is evidence and no proof. Whoever acts on it adds a guard, so a wrong guess refuses a sample and never changes
-a result.
+a result. The functions named `surely_...` do prove their answer, from the form of the formula.
 """
 
 from functools import lru_cache
@@ -14,6 +20,9 @@ from anybatch._core import Array
 from anybatch._exact._ir._symbols import Dim, Expr, Memo, evaluate, symbols_in
 
 _PROBES = 1024
+
+_LARGE_ENOUGH = 2048
+"""A length that no model finds too short."""
 
 
 @lru_cache(maxsize=256)
@@ -27,7 +36,7 @@ def _sizes_for(number: int) -> Array:
 
 @lru_cache(maxsize=1024)
 def probe(formula: Dim) -> Array:
-    """Its values. Those of different formulas at one position are for the same sizes."""
+    """The formula's values for the probe sizes. One position holds the same sizes for every formula."""
     memo: Memo = {}
     for symbol in symbols_in([formula]):
         memo[symbol] = _sizes_for(symbol.args[0])
@@ -45,7 +54,7 @@ def seems_to_rise(formula: Expr) -> bool:
     symbols = symbols_in([formula])
     base: Memo = {}
     for symbol in symbols:
-        base[symbol] = _sizes_for(symbol.args[0])[: _PROBES // 2] + 2048
+        base[symbol] = _sizes_for(symbol.args[0])[: _PROBES // 2] + _LARGE_ENOUGH
     with np.errstate(all="ignore"):
         before = evaluate(formula, dict(base))
         for symbol in symbols:
@@ -72,5 +81,7 @@ def surely_nonnegative(formula: Dim, shortest: int) -> bool:
     if not isinstance(formula, Expr) or formula.real:
         return False
     least: Memo = dict.fromkeys(symbols_in([formula]), shortest)
-    constant = dict(formula.args).get((), 0) if formula.op == "polynomial" else 0
+    constant = 0
+    if formula.op == "polynomial":
+        constant = dict(formula.args).get((), 0)
     return surely_rises(formula - constant) and bool(evaluate(formula, least) >= 0)

@@ -1,23 +1,29 @@
 """What is known of a tensor without its data.
 
-The model sees a *logical* tensor, the one that it would have at batch size 1. Behind it is a *physical* tensor
-with all the samples, padded at the end of each ragged axis, in one of two forms:
+The model sees a *logical* tensor, the one that it would have at batch size 1. Behind it is a *physical* tensor that
+holds all B samples, padded at the end of each ragged axis. The samples lie along a new first axis, or else along the
+logical first axis, if that has length 1:
 
-    logical [1, C, h, w]     lead 1: physical [B, 1, C, H, W]     lead 0: physical [B, C, H, W]
+    logical [1, C, h, w]     offset 1: physical [B, 1, C, H, W]
+                             offset 0: physical [B, C, H, W]
 
-So logical axis `a` is physical axis `a + lead`. A tensor that is the same for all samples, such as a weight, is
-*shared*, and is its own physical tensor.
+So logical axis `a` is physical axis `a + offset`, and `Spec.axis_offset` says which of the two a tensor has. Offset 1
+suits any tensor. Offset 0 is what the framework's own convolution or pooling expects.
+
+A tensor that is the same for all samples, such as a weight, is *shared*, and is its own physical tensor.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 from anybatch._exact._ir._symbols import Dim, Expr
 
 Category = Literal["bool", "int", "float", "complex"]
+DType: TypeAlias = Any
+"""One of the framework's dtypes."""
 
 
 class Padding(Enum):
@@ -31,7 +37,7 @@ class Padding(Enum):
 class Elements(NamedTuple):
     """What a tensor is made of. The dtype and the device are the framework's own."""
 
-    dtype: Any
+    dtype: DType
     category: Category
     device: Any
 
@@ -43,11 +49,13 @@ class Spec:
     shape: tuple[Dim, ...]
     elements: Elements
     lead: int
+    """0 or 1. Logical axis `a` is physical axis `a` plus this."""
     shared: bool
     padding: Padding
     bounded: bool
     """False if real elements may be infinite on purpose, as in a mask of logits, and so may spread into padding."""
     nonnegative: bool
+    """Whether no real element is negative, as after a ReLU."""
     traits: Hashable
     """What else the framework's reader needs to know."""
     formulas: tuple[Expr, ...]
@@ -68,6 +76,7 @@ def spec_of(
     nonnegative: bool = False,
     traits: Hashable = None,
 ) -> Spec:
+    """The one `Spec` with these fields."""
     shape = tuple(shape)
     formulas = tuple(length for length in shape if isinstance(length, Expr))
     if not formulas:
@@ -79,6 +88,7 @@ def spec_of(
 
 
 def respec(spec: Spec, **changes: Any) -> Spec:
+    """A spec with some fields changed. It is not `nonnegative` unless the changes say so."""
     fields = {**vars(spec), "nonnegative": False, **changes}
     del fields["formulas"]
     return spec_of(**fields)

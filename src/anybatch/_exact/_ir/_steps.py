@@ -1,4 +1,18 @@
-"""The steps that run on a padded batch, and what may stand in their arguments."""
+"""The steps that run on a padded batch, and the placeholders that may stand in their arguments.
+
+A step is one call, `result = function(*args, **kwargs)`. It is recorded once and serves many batches, so its
+arguments cannot hold tensors or sizes. They hold placeholders, which the generated program replaces in each run.
+For two samples of heights 5 and 9:
+
+    placeholder             the kernel gets
+    a Slot                  the result of an earlier step, or an operand
+    PerSample(h // 2)       the tensor [2, 4]
+    PaddedLength(h // 2)    the int 4
+    HostKey(h // 2)         a key, for which `frame.lengths(key)` is the list [2, 4]
+    MayOverwrite(slot)      True if nothing else reads the slot's memory
+    ROWS                    2
+    FRAME                   the frame
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +22,7 @@ from anybatch._exact._ir._symbols import Dim, Expr
 
 
 class Slot:
-    """A variable. It is assigned once, and nothing writes to its memory unless a `MayOverwrite` allows that."""
+    """A variable of the program. It is assigned once, and only a step with a `MayOverwrite` writes to its memory."""
 
     fresh = False
     """Whether it owns its memory, and the step that made it needs that memory no more than the model's own would."""
@@ -40,7 +54,7 @@ class PaddedLength:
 
 @dataclass(frozen=True)
 class HostKey:
-    """As an argument: the number under which `Frame.lengths` gives a formula's values on the host."""
+    """As an argument: the number under which `frame.lengths` gives a formula's values on the host."""
 
     size: Expr
 
@@ -75,16 +89,33 @@ class Step:
     """The framework's settings when the model issued the operation, such as whether gradients are on."""
 
 
-def per_sample(size: Any) -> Any:
-    return PerSample(size) if isinstance(size, Expr) else size
+def per_sample(size: object) -> object:
+    """A step's argument for each sample's value of a formula. A plain number stays one."""
+    if isinstance(size, Expr):
+        return PerSample(size)
+    return size
 
 
-def padded(size: Dim) -> Any:
-    return PaddedLength(size) if isinstance(size, Expr) else int(size)
+def padded(size: Dim) -> PaddedLength | int:
+    """A step's argument for the physical length of an axis."""
+    if isinstance(size, Expr):
+        return PaddedLength(size)
+    return int(size)
+
+
+def host_key(size: Dim) -> HostKey | None:
+    """A step's argument for reading a length on the host. None for a constant."""
+    if isinstance(size, Expr):
+        return HostKey(size)
+    return None
 
 
 def map_arguments(function: Callable[[Any], Any], argument: Any) -> Any:
-    """A copy of nested lists, tuples, dicts and slices, with `function(leaf)` in place of each leaf."""
+    """A copy of nested lists, tuples, dicts and slices, with `function(leaf)` in place of each leaf.
+
+    Unlike the tree walker, it enters slices, and treats subclasses as leaves: these are the containers that the code
+    generator can write as literals.
+    """
     kind = type(argument)
     if kind is tuple or kind is list:
         return kind([map_arguments(function, item) for item in argument])
@@ -95,21 +126,26 @@ def map_arguments(function: Callable[[Any], Any], argument: Any) -> Any:
     return function(argument)
 
 
-def arguments_of(step: Step) -> list[Any]:
-    leaves: list[Any] = []
-    map_arguments(leaves.append, (step.args, step.kwargs))
+def leaves_of(arguments: object) -> list[object]:
+    """The leaves that `map_arguments` visits."""
+    leaves: list[object] = []
+    map_arguments(leaves.append, arguments)
     return leaves
 
 
 def slots_read(step: Step) -> Iterator[Slot]:
-    return (leaf for leaf in arguments_of(step) if isinstance(leaf, Slot))
+    return (leaf for leaf in leaves_of((step.args, step.kwargs)) if isinstance(leaf, Slot))
 
 
-def rename_slots(step: Step, names: Mapping[Slot, Any]) -> Step:
-    def rename(argument: Any) -> Any:
+def rename_slots(step: Step, names: Mapping[Slot, Slot]) -> Step:
+    """A copy of the step that reads and writes other variables."""
+
+    def rename(argument: object) -> object:
+        if isinstance(argument, Slot):
+            return names.get(argument, argument)
         if isinstance(argument, MayOverwrite):
             return MayOverwrite(names.get(argument.slot, argument.slot))
-        return names.get(argument, argument) if isinstance(argument, Slot) else argument
+        return argument
 
     args, kwargs = map_arguments(rename, (step.args, step.kwargs))
     return replace(step, args=args, kwargs=kwargs, result=names.get(step.result, step.result))
@@ -117,7 +153,8 @@ def rename_slots(step: Step, names: Mapping[Slot, Any]) -> Step:
 
 def live_steps(results: Iterable[Slot], steps: Sequence[Step]) -> list[Step]:
     """The steps that these results depend on, and those that must run anyway."""
-    needed, kept = set(results), []
+    needed = set(results)
+    kept = []
     for step in reversed(steps):
         # Every group must come to a pooled step, whichever of them reads its result.
         if step.effect or step.pooled or step.result in needed:

@@ -1,7 +1,20 @@
 """Sizes that differ between samples, as formulas over the sizes of the inputs.
 
-Integer formulas are kept as polynomials in one normal form and interned. Two ways of computing the same size,
-such as the two branches of a residual block, thus give the same object, and need no check when the model runs.
+The model computes with a sample's height as if it were a number. `exact` gives it a symbol, and arithmetic on the
+symbol builds a formula, which is later evaluated for all samples at once:
+
+    >>> h = symbol(0)
+    >>> after_stride_2 = (h + 2 * 1 - 3) // 2 + 1
+    >>> evaluate(after_stride_2, {h: np.array([5, 8])}).tolist()
+    [3, 4]
+
+Integer formulas are kept as polynomials in one normal form, and are interned. Two ways to compute the same size,
+such as the two branches of a residual block, thus give the same object and need no check when the model runs:
+
+    >>> after_stride_2 is -(-h // 2)
+    True
+
+The factors of a polynomial's terms are called atoms. An atom is a symbol or a function such as a floor division.
 """
 
 import itertools
@@ -12,12 +25,24 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from anybatch._core import Array
+
 Dim: TypeAlias = "int | Expr"
+"""The length of an axis: a constant, or a formula if it differs between samples."""
+Number: TypeAlias = "int | float | Expr"
+"""A plain number, or a formula for a number that differs between samples."""
 Terms: TypeAlias = "dict[tuple[Expr, ...], int]"
+"""A polynomial: the integer weight of each product of atoms. The constant term has the key `()`."""
 Memo: TypeAlias = "dict[Expr, Any]"
+"""The values of formulas: numbers, or arrays with an entry for each sample. `evaluate` adds those that it computes."""
 
 _interned: "WeakValueDictionary[Hashable, Expr]" = WeakValueDictionary()
 _serials = itertools.count()
+
+_LONGEST_DIVISION = 64
+"""The number of steps after which a polynomial long division gives up."""
+_SMALL_WEIGHT = 128
+"""A length times a weight up to this fits into 32 bits."""
 
 
 class _BatchAxis(int):
@@ -38,8 +63,14 @@ class Expr:
     """A symbol, a polynomial, or a NumPy function of other formulas. Equal formulas are one object."""
 
     def __init__(self, op: Any, args: tuple[Any, ...], real: bool) -> None:
-        self.op, self.args, self.real = op, args, real
+        self.op = op
+        """`"symbol"`, `"polynomial"`, or the function that is applied to `args`."""
+        self.args = args
+        """For a symbol its number and `real`, for a polynomial the items of its `Terms`, and else the operands."""
+        self.real = real
+        """Whether the values are floats."""
         self.serial = next(_serials)
+        """Orders the atoms of a term, and the terms of a polynomial."""
 
     def __add__(self, other: Dim) -> Dim:
         terms = _terms(self)
@@ -49,9 +80,10 @@ class Expr:
 
     def __mul__(self, other: Dim) -> Dim:
         terms: Terms = {}
-        for (left, a), (right, b) in itertools.product(_terms(self).items(), _terms(other).items()):
-            factors = tuple(sorted(left + right, key=lambda atom: atom.serial))
-            terms[factors] = terms.get(factors, 0) + a * b
+        for left, left_weight in _terms(self).items():
+            for right, right_weight in _terms(other).items():
+                factors = tuple(sorted(left + right, key=lambda atom: atom.serial))
+                terms[factors] = terms.get(factors, 0) + left_weight * right_weight
         return _polynomial(terms)
 
     __radd__ = __add__
@@ -67,17 +99,16 @@ class Expr:
         return -self + other
 
     def __floordiv__(self, other: Dim) -> Dim:
-        if isinstance(other, int):
-            if other < 0:
-                return -self // -other
-            return _over_constant(self, other) if other else apply(np.floor_divide, self, other)
-        quotient = _quotient(self, other)
-        (factors, weight), *others = _terms(other).items()
-        if quotient is None and not others and weight != 1:
-            # (b * n) // (2 * b) is n // 2.
-            reduced = _quotient(self, _polynomial({factors: 1}))  # type: ignore[arg-type]
-            quotient = None if reduced is None else reduced // weight
-        return apply(np.floor_divide, self, other) if quotient is None else quotient
+        quotient: Dim | None = None
+        if isinstance(other, Expr):
+            quotient = _divide_by_formula(self, other)
+        elif other < 0:
+            quotient = -self // -other
+        elif other > 0:
+            quotient = _divide_by_constant(self, other)
+        if quotient is None:
+            quotient = apply(np.floor_divide, self, other)
+        return quotient
 
     def __rfloordiv__(self, other: int) -> Dim:
         quotient: Dim = apply(np.floor_divide, other, self)
@@ -97,31 +128,44 @@ def _intern(op: Any, args: tuple[Any, ...], real: bool) -> Expr:
 
 
 def symbol(index: int, *, real: bool = False) -> Expr:
+    """The symbol with this number. With `real`, it stands for floats."""
     return _intern("symbol", (index, real), real)
 
 
 def apply(function: Callable[..., Any], *args: Any, real: bool = False) -> Any:
-    """`function(*args)`: a number if the arguments are, else a formula. It must work on arrays."""
+    """`function(*args)`: a number if all arguments are numbers, and else a formula.
+
+    The function must accept NumPy arrays. `real` says that it gives floats.
+    """
     if not any(isinstance(arg, Expr) for arg in args):
         return np.asarray(function(*args)).item()
     return _intern(function, args, real)
 
 
 def min_or_max(function: np.ufunc, a: Dim, b: Dim) -> Dim:
-    """The minimum or the maximum, with a number last, so that both orders give one formula."""
+    """`np.minimum` or `np.maximum` of two lengths. A constant goes last, so that both orders give one formula."""
     if not isinstance(a, Expr):
         a, b = b, a
-    formula: Dim = apply(function, a, b if isinstance(b, Expr) else int(b))
+    if not isinstance(b, Expr):
+        b = int(b)
+    formula: Dim = apply(function, a, b)
     return formula
 
 
-def is_real(number: Any) -> bool:
-    return number.real if isinstance(number, Expr) else isinstance(number, float)
+def is_real(number: object) -> bool:
+    """Whether a number or a formula is a float."""
+    if isinstance(number, Expr):
+        return number.real
+    return isinstance(number, float)
 
 
-def product(dims: Any) -> Dim:
+def product(dims: Iterable[Dim]) -> Dim:
     total: Dim = math.prod(dims)
     return total
+
+
+def ceil_divide(length: Dim, divisor: Dim) -> Dim:
+    return -(-length // divisor)
 
 
 def batch_axis(shape: Sequence[Dim]) -> int | None:
@@ -129,63 +173,74 @@ def batch_axis(shape: Sequence[Dim]) -> int | None:
     for axis, length in enumerate(shape):
         if length is BATCH:
             return axis
-    return 0 if shape and shape[0] is UNIT else None
+    if shape and shape[0] is UNIT:
+        return 0
+    return None
 
 
-def round_down(value: Any) -> Any:
-    return np.floor(value).astype(np.int64)
+def round_down(value: float | Array) -> Array:
+    """The floor as an integer, for use in formulas."""
+    rounded: Array = np.floor(value).astype(np.int64)
+    return rounded
 
 
-def evaluate(size: Any, memo: Memo) -> Any:
+def evaluate(size: Number, memo: Memo) -> Any:
     """The value of a formula, given numbers or arrays for its symbols in `memo`."""
     if not isinstance(size, Expr):
         return size
-    if size not in memo:
-        if size.op == "polynomial":
-            memo[size] = sum(
-                math.prod((evaluate(atom, memo) for atom in factors), start=weight)
-                for factors, weight in size.args
-            )
-        else:
-            memo[size] = size.op(*(evaluate(arg, memo) for arg in size.args))
-    return memo[size]
+    if size in memo:
+        return memo[size]
+    if size.op == "polynomial":
+        value = 0
+        for factors, term in size.args:
+            for atom in factors:
+                term = term * evaluate(atom, memo)
+            value = value + term
+    else:
+        value = size.op(*[evaluate(arg, memo) for arg in size.args])
+    memo[size] = value
+    return value
 
 
-def substitute(size: Any, replacements: dict[Expr, Any]) -> Any:
-    """A formula with numbers or other formulas in place of some symbols. `replacements` gains its parts."""
-    if not isinstance(size, Expr) or (size.op == "symbol" and size not in replacements):
+def substitute(size: Number, replacements: dict[Expr, Number]) -> Any:
+    """A formula with numbers or other formulas in place of some symbols. `replacements` serves as a cache."""
+    if not isinstance(size, Expr):
         return size
-    if size not in replacements:
-        if size.op == "polynomial":
-            total = 0
-            for factors, weight in size.args:
-                total += math.prod([substitute(atom, replacements) for atom in factors], start=weight)
-            replacements[size] = total
+    if size in replacements:
+        return replacements[size]
+    if size.op == "symbol":
+        return size
+    if size.op == "polynomial":
+        result = 0
+        for factors, weight in size.args:
+            result += math.prod([substitute(atom, replacements) for atom in factors], start=weight)
+    else:
+        args = [substitute(arg, replacements) for arg in size.args]
+        if size.op is np.floor_divide and not size.real:
+            # The operator brings the quotient into the normal form.
+            result = args[0] // args[1]
         else:
-            args = [substitute(arg, replacements) for arg in size.args]
-            is_whole_division = size.op is np.floor_divide and not size.real
-            replacements[size] = (
-                args[0] // args[1] if is_whole_division else apply(size.op, *args, real=size.real)
-            )
-    return replacements[size]
+            result = apply(size.op, *args, real=size.real)
+    replacements[size] = result
+    return result
 
 
-def in_floating_point(size: Any) -> Any:
+def in_floating_point(size: Number) -> Number:
     """A polynomial as a real formula, if its terms could overflow 32 bits."""
     if not isinstance(size, Expr) or size.op != "polynomial":
         return size
-    if all(len(factors) < 2 and abs(weight) <= 128 for factors, weight in size.args):
+    if all(len(factors) < 2 and abs(weight) <= _SMALL_WEIGHT for factors, weight in size.args):
         return size
-    total: Any = 0.0
+    total: Number = 0.0
     for factors, weight in size.args:
-        term: Any = float(weight)
+        term: Number = float(weight)
         for atom in factors:
             term = apply(np.multiply, term, atom, real=True)
         total = apply(np.add, total, term, real=True)
     return total
 
 
-def as_text(size: Any, names: dict[Expr, str]) -> str:
+def as_text(size: Number, names: dict[Expr, str]) -> str:
     """A formula for a message. Symbols without a name are called size0, size1 and so on."""
     if not isinstance(size, Expr):
         return str(size)
@@ -196,11 +251,13 @@ def as_text(size: Any, names: dict[Expr, str]) -> str:
     terms = []
     for factors, weight in reversed(size.args):
         parts = [as_text(atom, names) for atom in factors]
-        terms.append("*".join(parts if parts and weight == 1 else [str(weight), *parts]))
+        if weight != 1 or not parts:
+            parts.insert(0, str(weight))
+        terms.append("*".join(parts))
     return " + ".join(terms).replace("+ -", "- ")
 
 
-def symbols_in(formulas: Iterable[Any]) -> list[Expr]:
+def symbols_in(formulas: Iterable[object]) -> list[Expr]:
     """The symbols that these formulas are made of, in the order of their numbers."""
     seen: set[Expr] = set()
     waiting = list(formulas)
@@ -217,58 +274,97 @@ def symbols_in(formulas: Iterable[Any]) -> list[Expr]:
 def _terms(size: Dim) -> Terms:
     if not isinstance(size, Expr):
         return {(): int(size)}
-    return dict(size.args) if size.op == "polynomial" else {(size,): 1}
+    if size.op == "polynomial":
+        return dict(size.args)
+    return {(size,): 1}
 
 
-def _order(factors: tuple[Expr, ...]) -> tuple[int, list[int]]:
+def _term_order(term: tuple[tuple[Expr, ...], int]) -> tuple[int, list[int]]:
+    """Sorts terms by their degree, and then by their atoms."""
+    factors, _ = term
     return len(factors), [atom.serial for atom in factors]
 
 
 def _polynomial(terms: Terms) -> Dim:
-    kept = sorted(((factors, w) for factors, w in terms.items() if w), key=lambda term: _order(term[0]))
-    if not kept or not kept[-1][0]:
-        return kept[0][1] if kept else 0
-    if len(kept) == 1 and len(kept[0][0]) == 1 and kept[0][1] == 1:
-        return kept[0][0][0]
+    """The normal form: a constant, a single atom, or the sorted terms whose weight is not 0."""
+    kept = [(factors, weight) for factors, weight in terms.items() if weight]
+    if not kept:
+        return 0
+    if len(kept) == 1:
+        factors, weight = kept[0]
+        if not factors:
+            return weight
+        if len(factors) == 1 and weight == 1:
+            return factors[0]
+    kept.sort(key=_term_order)
     return _intern("polynomial", tuple(kept), False)
 
 
-def _over_constant(size: Expr, divisor: int) -> Dim:
+def _divide_by_constant(size: Expr, divisor: int) -> Dim:
+    """`size // divisor` in the normal form, for a positive divisor."""
     terms = _terms(size)
-    uneven = [weight for factors, weight in terms.items() if factors and weight % divisor]
-    if uneven and max(uneven) < 0:
+    indivisible = [weight for factors, weight in terms.items() if factors and weight % divisor]
+    if indivisible and max(indivisible) < 0:
         # Rounding up is written both as -(-h // 2) and as (h + 1) // 2.
         return -((divisor - 1 - size) // divisor)
+
+    # (5 * h + 3) // 2 is 2 * h + 1 + (h + 1) // 2.
     whole = _polynomial({factors: weight // divisor for factors, weight in terms.items()})
     rest = {factors: weight % divisor for factors, weight in terms.items() if weight % divisor}
     varying = [factors for factors in rest if factors]
     if not varying:
         return whole
+
+    # (2 * h + 1) // 4 is h // 2.
     common = math.gcd(divisor, *(rest[factors] for factors in varying))
-    rest, divisor = {factors: weight // common for factors, weight in rest.items()}, divisor // common
+    rest = {factors: weight // common for factors, weight in rest.items()}
+    divisor //= common
+
+    # (h // 2 + 1) // 3 is (h + 2) // 6.
     atom, *others = varying[0]
-    if len(varying) == 1 and not others and rest[varying[0]] == 1 and atom.op is np.floor_divide:
-        inner, by = atom.args
-        if isinstance(by, int) and by > 0:
-            nested: Dim = (inner + rest.get((), 0) * by) // (by * divisor)
+    is_one_atom = len(varying) == 1 and not others and rest[varying[0]] == 1
+    if is_one_atom and atom.op is np.floor_divide:
+        dividend, inner_divisor = atom.args
+        if isinstance(inner_divisor, int) and inner_divisor > 0:
+            nested: Dim = (dividend + rest.get((), 0) * inner_divisor) // (inner_divisor * divisor)
             return whole + nested
     part: Dim = apply(np.floor_divide, _polynomial(rest), divisor)
     return whole + part
 
 
-def _quotient(size: Dim, divisor: Expr) -> "Dim | None":
-    """Polynomial long division, or None where it leaves a remainder."""
-    leading, weight = max(_terms(divisor).items(), key=lambda term: _order(term[0]))
+def _divide_by_formula(size: Expr, divisor: Expr) -> "Dim | None":
+    """`size // divisor`, if the divisor's atoms cancel."""
+    terms = _terms(divisor)
+    quotient = _long_division(size, terms)
+    if quotient is not None or len(terms) > 1:
+        return quotient
+    # (b * n) // (2 * b) is n // 2.
+    ((factors, weight),) = terms.items()
+    if weight == 1:
+        return None
+    reduced = _long_division(size, {factors: 1})
+    if reduced is None:
+        return None
+    return reduced // weight
+
+
+def _long_division(size: Dim, divisor_terms: Terms) -> "Dim | None":
+    """Polynomial long division. None if it leaves a remainder."""
+    divisor = _polynomial(divisor_terms)
+    divisor_factors, divisor_weight = max(divisor_terms.items(), key=_term_order)
     quotient: Dim = 0
-    for _ in range(64):
+    for _ in range(_LONGEST_DIVISION):
         if size == 0:
             return quotient
-        factors, amount = max(_terms(size).items(), key=lambda term: _order(term[0]))
-        left = list(factors)
-        if amount % weight or any(left.count(atom) < leading.count(atom) for atom in leading):
+        factors, weight = max(_terms(size).items(), key=_term_order)
+        if weight % divisor_weight:
             return None
-        for atom in leading:
-            left.remove(atom)
-        term = _polynomial({tuple(left): amount // weight})
-        quotient, size = quotient + term, size - divisor * term
+        remaining = list(factors)
+        for atom in divisor_factors:
+            if atom not in remaining:
+                return None
+            remaining.remove(atom)
+        term = _polynomial({tuple(remaining): weight // divisor_weight})
+        quotient = quotient + term
+        size = size - divisor * term
     return None

@@ -1,21 +1,34 @@
-"""What a rule writes on: the steps that do one operation of the model to a whole batch.
+"""The recorder to which a rule adds the steps that do one operation of the model to a whole batch.
 
-A rule for `x.amax(-1)`, with `x` of logical shape `[1, C, t]`:
+A rule gets its operands as `Value`s, which have shapes but no data. It calls methods of the `Tape`, which append
+steps. Here is `x.amax(2)` for a logical shape `[1, 4, t]`:
 
-    source = tape.filled(x, 0, -inf, [2])          # [B, C, T], with -inf after each sample's own t
-    slot = tape.emit("amax", source, [2])
-    return tape.value(slot, x.shape[:2], 0)
+    >>> from anybatch._exact._ir import symbol
+    >>> t = symbol(0)
+    >>> floats = Elements("float32", "float", "cpu")
+    >>> x = Value(Slot(), (BATCH, 4, t), 0, floats)
+    >>> tape = Tape(lambda formula: True, floats)
+    >>> source = tape.filled(x, 0, -np.inf, [2])  # [B, 4, T], with -inf after each sample's own t
+    >>> result = tape.value(tape.emit("amax", source, 2), x.shape[:2], 0)
+    >>> [step.function for step in tape.steps]
+    ['region', 'fill', 'amax']
 
-Rules keep three invariants:
+The methods, by purpose:
+
+    add a step                    emit, unpack
+    get a physical tensor         tensor, filled, writable, weight, operand, region, region_if_ragged
+    describe a result             value, view, zeroed, unshared
+    ask about sizes, with guards  holds, equal, at_least, is_occupied
+    make shapes agree             common, conform, fixed, broadcast, towards
+    give up                       require
+    buy speed                     multiplies, by_position, following, either
+
+Every rule keeps four invariants:
 
 - The physical length of an axis depends on its formula alone (see `PaddedLength`).
 - A rule that would read the padding fills it first, and leaves finite numbers there if it found them.
 - The gradient that arrives at padding is zero, unless the padding holds `ZEROS`. The step that wrote those drops it.
-
-A rule never writes to an operand. For an operation in place it returns the new value, and the reader sees to views.
-
-The rest only buys speed. `multiplies` tells the cost model of heavy arithmetic, `by_position` lets the steps run
-packed, and `either` gives cheaper steps for samples without padding.
+- A rule never writes to an operand. For an operation in place it returns the new value, and the reader updates views.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -24,28 +37,18 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._ir._spec import Category, Elements, Padding
-from anybatch._exact._ir._steps import (
-    FRAME,
-    ROWS,
-    HostKey,
-    MayOverwrite,
-    PaddedLength,
-    PerSample,
-    Slot,
-    Step,
-    padded,
-)
-from anybatch._exact._ir._symbols import BATCH, UNIT, Dim, Expr, apply, product
+from anybatch._exact._ir._spec import Category, DType, Elements, Padding
+from anybatch._exact._ir._steps import FRAME, ROWS, MayOverwrite, Slot, Step, host_key, padded, per_sample
+from anybatch._exact._ir._symbols import BATCH, UNIT, Dim, Expr, Number, apply, product
 
 
 class Declined(Exception):
-    """A rule does not cover these arguments."""
+    """A rule does not cover these arguments. The operation then runs for one sample at a time."""
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A logical tensor, as a rule sees it. `_spec` explains `lead` and `shared`."""
+    """A logical tensor, as a rule sees it. `Spec` explains the fields that it shares."""
 
     slot: Slot
     shape: tuple[Dim, ...]
@@ -70,7 +73,12 @@ class Value:
         return len(self.shape)
 
     @property
-    def dtype(self) -> Any:
+    def natural_offset(self) -> int:
+        """The offset in which the physical tensor is stored. A shared one takes 1, which suits any shape."""
+        return 1 if self.shared else self.lead
+
+    @property
+    def dtype(self) -> DType:
         return self.elements.dtype
 
     @property
@@ -78,24 +86,34 @@ class Value:
         return self.elements.category
 
     def ragged(self, axes: Iterable[int] | None = None) -> tuple[int, ...]:
+        """Those of the given axes, or of all, whose length differs between samples."""
         among = range(self.rank) if axes is None else sorted(axes)
         return tuple(axis for axis in among if isinstance(self.shape[axis], Expr))
 
-    def axis(self, dim: Any, extra: int = 0) -> int:
+    def axis(self, dim: object, extra: int = 0) -> int:
+        """An axis that may count from the end, as one that does not. `extra` is how many axes the result gains."""
         if not isinstance(dim, int) or self.rank + extra == 0:
             raise Declined
         return dim % (self.rank + extra)
 
 
 def form(*values: Value, axes: Iterable[int] = ()) -> int:
-    """The offset for an operation that works along `axes`: 0 if it leaves a first axis of length 1 alone."""
+    """The axis offset for an operation that works along `axes` of these operands.
+
+    It is 0 if each has a first axis of length 1 that the operation leaves alone, so that it can hold the samples.
+    """
     return int(0 in axes or any(value.shape[:1] != (1,) for value in values))
+
+
+def are_shared(*values: Value | None) -> bool:
+    """Whether all those that are given are the same for all samples."""
+    return all(value is None or value.shared for value in values)
 
 
 class Tape:
     """Steps, and the guards: what must be true of a sample's sizes for the steps to be right for it."""
 
-    def __init__(self, example: Callable[[Any], Any], elements: Elements, shortest: int = 1) -> None:
+    def __init__(self, example: Callable[[Number], Any], elements: Elements, shortest: int = 1) -> None:
         self.shortest = shortest
         """The least ragged length: 1, or 0 if the kernels take samples that are empty along an axis."""
         self.steps: list[Step] = []
@@ -104,7 +122,7 @@ class Tape:
         """The value of a formula for one sample. A rule that acts on it adds a guard, as `holds` does."""
         self.products: list[tuple[Dim, ...]] = []
         """Each is the factors of a number of multiplications for one sample."""
-        self.turns: Dim = 0
+        self.sequential_calls: Dim = 0
         """How many calls the framework makes one after another inside these steps, as along a sequence."""
         self._elements = elements
 
@@ -112,38 +130,43 @@ class Tape:
         self,
         function: str | Callable[..., Any],
         /,
-        *args: Any,
+        *args: object,
         host: bool = False,
         effect: bool = False,
         reusable: bool = False,
         for_padding: bool = False,
         pooled: bool = False,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> Slot:
-        """Add a call. `Step` explains the options."""
+        """Add a call of the kernel with this name, or of a function. `Step` explains the options."""
         step = Step(function, args, kwargs, Slot(), host, effect, reusable, for_padding, pooled)
         self.steps.append(step)
         return step.result
 
     def unpack(self, slot: Slot, count: int) -> list[Slot]:
+        """The entries of a step's result, if that is a list or a tuple."""
         return [self.emit("getitem", slot, index) for index in range(count)]
 
     def either(self, padded: Slot, *, unpadded: Slot | None = None, packed: Slot | None = None) -> Slot:
-        """One result, with other steps for samples of one size or for packed ones. `_forms` takes one of them."""
+        """One result, with other steps for samples of one size or for packed ones. A program keeps one of them."""
         return self.emit("either", padded, unpadded or padded, packed or unpadded or padded)
 
     def multiplies(self, *factors: Dim) -> None:
+        """Tell the cost model of a matrix product. The factors multiply to its multiplications for one sample."""
         self.products.append(factors)
 
     def by_position(self, result: Value, *sources: Value, provided: bool = True) -> Value:
-        """Say that each position of `result` reads only that position of the sources, in the same order.
+        """Say that each position of `result` reads only that position of the sources, so that it may run packed.
 
-        A source without ragged axes serves all its sample's positions.
+        A source without ragged axes serves all its sample's positions. Nothing is said unless `provided` is true.
         """
+        if not provided:
+            return result
         own = [source for source in sources if not source.shared]
-        if provided and {source.positions for source in own if source.ragged()} == {result.positions}:
-            return self.following(result, *own)
-        return result
+        positions = {source.positions for source in own if source.ragged()}
+        if positions != {result.positions}:
+            return result
+        return self.following(result, *own)
 
     def following(self, result: Value, *sources: Value) -> Value:
         """Say that the steps for packed samples take these sources packed, and give `result` packed."""
@@ -154,8 +177,8 @@ class Tape:
             follows |= source.follows
         return replace(result, follows=follows)
 
-    def holds(self, test: Callable[..., Any], *args: Any) -> bool:
-        """Test sizes on the example, and keep the steps to samples for which the answer is the same."""
+    def holds(self, test: Callable[..., object], *args: Number) -> bool:
+        """Test sizes on the example. The answer becomes a guard: the steps serve only samples that give the same."""
         condition = apply(test, *args)
         if not isinstance(condition, Expr):
             return bool(condition)
@@ -169,10 +192,12 @@ class Tape:
 
     def is_occupied(self, length: Dim) -> bool:
         """Whether the example has elements along an axis. If so, the steps serve all that have `shortest` or more."""
-        is_lenient = isinstance(length, Expr) and self.example(length) >= 1
-        return self.at_least(length, self.shortest if is_lenient else 1)
+        if isinstance(length, Expr) and self.example(length) >= 1:
+            return self.at_least(length, self.shortest)
+        return self.at_least(length, 1)
 
     def require(self, condition: bool) -> None:
+        """Give up unless the condition holds."""
         if not condition:
             raise Declined
 
@@ -187,7 +212,10 @@ class Tape:
         bounded: bool | None = None,
         elements: Elements | None = None,
     ) -> Value:
-        """A result. Unless told, it has the elements of the operation's first result. `Slot` explains the flags."""
+        """A result with this logical shape. By default it has the elements of the operation's first result.
+
+        `Slot` explains `fresh` and `refillable`, and `Spec` explains `bounded`. The defaults are always safe.
+        """
         slot.fresh |= fresh or refillable
         slot.refillable |= refillable
         return Value(slot, tuple(shape), offset, elements or self._elements, bounded=bounded)
@@ -197,41 +225,72 @@ class Tape:
         return Value(slot, tuple(shape), offset, base.elements, padding=base.padding, bounded=base.bounded)
 
     def tensor(self, value: Value, offset: int) -> Slot:
-        """The physical tensor in the given form."""
+        """The physical tensor with this offset, whatever its padding holds. A shared one is repeated for each row."""
         if value.shared:
             return self.emit("spread", value.slot, ROWS, offset, reusable=True)
         if value.lead == offset:
             return value.slot
         return self.emit("unsqueeze" if offset else "squeeze", value.slot, 1, reusable=True)
 
+    def unshared(self, value: Value) -> Value:
+        """`value` with a row for each sample, even if it is shared."""
+        if not value.shared:
+            return value
+        return self.view(value, self.tensor(value, 1), value.shape, 1)
+
+    def operand(self, value: Value, offset: int) -> Slot:
+        """The physical tensor for a kernel that broadcasts. A shared one stays as it is."""
+        if value.shared:
+            return value.slot
+        return self.tensor(value, offset)
+
     def writable(self, value: Value, offset: int) -> Slot:
         """The physical tensor in memory that a step may overwrite. It is copied only if something else reads it."""
         source = self.tensor(value, offset)
         return self.emit("writable", source, MayOverwrite(source))
 
-    def weight(self, value: Any) -> Any:
-        """An argument that must be the same for all samples."""
-        if isinstance(value, Expr) or (isinstance(value, Value) and not value.shared):
+    def weight(self, value: object) -> Any:
+        """An argument that must be the same for all samples: a shared tensor, a number or None."""
+        if isinstance(value, Expr):
             raise Declined
-        return value.slot if isinstance(value, Value) else value
+        if not isinstance(value, Value):
+            return value
+        self.require(value.shared)
+        return value.slot
 
     def region(self, value: Value, offset: int, axes: Sequence[int]) -> Slot:
-        """Where the physical tensor is real along some of its ragged axes."""
-        sizes: list[Any] = [value.shape[axis] for axis in axes]
-        physical = tuple(axis + offset for axis in axes)
-        lengths = [*map(PerSample, sizes)], [*map(PaddedLength, sizes)], FRAME, tuple(map(HostKey, sizes))
+        """The mask of the real elements along some ragged axes of the physical tensor, for a kernel."""
+        lengths = [value.shape[axis] for axis in axes]
         return self.emit(
-            "region", value.rank + offset, physical, *lengths, value.elements.device, reusable=True
+            "region",
+            value.rank + offset,
+            tuple(axis + offset for axis in axes),
+            [per_sample(length) for length in lengths],
+            [padded(length) for length in lengths],
+            FRAME,
+            tuple(host_key(length) for length in lengths),
+            value.elements.device,
+            reusable=True,
         )
 
-    def filled(self, value: Value, offset: int, fill: Any, axes: Iterable[int] | None = None) -> Slot:
+    def region_if_ragged(self, value: Value, offset: int, axes: Iterable[int] | None = None) -> Slot | None:
+        """The `region` of the ragged ones among the given axes, or among all. None if there are none."""
+        ragged = value.ragged(axes)
+        if not ragged:
+            return None
+        return self.region(value, offset, ragged)
+
+    def filled(
+        self, value: Value, offset: int, fill: complex | Slot, axes: Iterable[int] | None = None
+    ) -> Slot:
         """The physical tensor with `fill` in the padding of the given axes, or of all."""
         ragged = value.ragged(axes)
         source = self.tensor(value, offset)
         if not ragged or (fill == 0 and value.padding is Padding.ZEROS):
             return source
         where = self.region(value, offset, ragged)
-        fill = bool(fill) if value.category == "bool" else fill
+        if value.category == "bool":
+            fill = bool(fill)
         return self.emit("fill", source, where, fill, MayOverwrite(source), reusable=True, for_padding=True)
 
     def zeroed(self, value: Value) -> Value:
@@ -243,7 +302,7 @@ class Tape:
         return replace(value, slot=slot, padding=Padding.ZEROS)
 
     def conform(self, value: Value, shape: Sequence[Dim]) -> Value:
-        """`value` under other formulas for the same sizes, padded as those formulas are."""
+        """`value` with other formulas for the same sizes, padded as those are. A guard checks that they are equal."""
         changed = [axis for axis in range(value.rank) if value.shape[axis] != shape[axis]]
         if not changed:
             return value
@@ -255,7 +314,7 @@ class Tape:
         return self.view(value, slot, shape, offset)
 
     def fixed(self, value: Value, axes: Iterable[int]) -> Value:
-        """`value` with constant lengths along axes that the model's weights determine."""
+        """`value` with the example's lengths along some axes, such as the channels. A guard checks them."""
         shape = list(value.shape)
         for axis in axes:
             if isinstance(shape[axis], Expr):
@@ -263,16 +322,21 @@ class Tape:
         return self.conform(value, shape)
 
     def common(self, dims: Sequence[Dim], *, broadcast: bool = False) -> Dim:
-        """One formula for lengths that must agree."""
+        """One of some lengths that must agree. With `broadcast`, those of 1 yield to the others."""
         if broadcast:
-            stretched = any(self.example(n) != 1 for n in dims)
-            dims = [n for n in dims if (self.example(n) != 1 if stretched else n != 1)] or dims
-        return min(dims, key=lambda n: (n is not BATCH, n is not UNIT, isinstance(n, Expr)))
+            longer = [length for length in dims if self.example(length) != 1]
+            formulas = [length for length in dims if length != 1]
+            dims = longer or formulas or dims
+        return min(dims, key=_preference)
 
     def broadcast(self, shapes: Sequence[Sequence[Dim]]) -> tuple[Dim, ...]:
+        """The shape that these broadcast to."""
         rank = max(map(len, shapes))
-        columns = ([shape[a] for shape in shapes if len(shape) >= -a] for a in range(-rank, 0))
-        return tuple(self.common(dims, broadcast=True) for dims in columns)
+        result = []
+        for axis in range(-rank, 0):
+            lengths = [shape[axis] for shape in shapes if len(shape) >= -axis]
+            result.append(self.common(lengths, broadcast=True))
+        return tuple(result)
 
     def towards(self, value: Value, shape: Sequence[Dim]) -> Value:
         """`value`, ready to broadcast to `shape`: each axis has that formula or the constant 1."""
@@ -280,11 +344,24 @@ class Tape:
         for length, wanted in zip(value.shape, shape[len(shape) - value.rank :]):
             if length == 1:
                 own.append(length)
+            elif self.example(length) == self.example(wanted):
+                own.append(wanted)
             else:
-                own.append(wanted if self.example(length) == self.example(wanted) else 1)
+                own.append(1)
         value = self.conform(value, own)
         extra = len(shape) - value.rank
         if value.shared or not extra:
             return value
         slot = self.emit("getitem", self.tensor(value, 1), (slice(None), *[None] * extra))
         return self.following(self.view(value, slot, (1,) * extra + value.shape, 1), value)
+
+
+def _preference(length: Dim) -> int:
+    """Of equal lengths, the markers come first, so that they are carried on. A constant beats a formula."""
+    if length is BATCH:
+        return 0
+    if length is UNIT:
+        return 1
+    if isinstance(length, Expr):
+        return 3
+    return 2

@@ -1,11 +1,26 @@
 """`predict`, as far as it is the same in every framework: running a model over a dataset as at batch size 1.
 
-_stream     reading, and giving results in order   _runner        planning and running one window of samples
-_items      a sample that is ready to run          _kinds         why samples cannot share a batch
-_signature  which fields the model gets, and how   _axes          where a result's batch axis is
-_report     what ran in batches, and why not       _fixes         errors and their advice
-_padding    samples to batches and back, on the host
-_array_runner, _static_shapes    the runner of the frameworks that trace their models
+A dataset may not fit into memory, so it is read in windows of up to 1,024 samples. Within a window, samples that
+differ only in the lengths and values of their tensors are of one *kind*. Each kind is sorted into batches of similar
+size, which run through `exact`. The results are split into samples again, and are given in the order of the dataset.
+
+A sample goes through these modules:
+
+    _stream          reads windows, and gives their results in order
+    _signature       picks the fields that the model gets, and tells options from data
+    _items           the prepared sample, and its kind
+    _kinds           groups a window by kind, and words why samples cannot share a batch
+    _runner          plans and runs the batches of one window, and recovers from errors
+    _axes            finds the batch axis of each result, to take it out
+    _report          counts what ran in batches, and why the rest did not
+    _fixes           words the errors about a sample
+
+PyTorch has its own subclass of `WindowRunner`. JAX, TensorFlow and Paddle share one:
+
+    _array_runner    their runner
+    _padding         pads samples and crops results on the host
+    _static_shapes   plans batches of few shapes, for JAX, which compiles each
+    _equal_shapes    splits and checks plain batches, for Paddle 2.6, which has no `exact`
 """
 
 from anybatch._exact._predict._array_runner import ArrayRunner

@@ -5,18 +5,25 @@ is no `exact`, only samples of equal shapes share a batch, which is a plain call
 could still mix its samples, so the first batch of each kind is compared with two of its samples alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 
 from anybatch._backends import backend_of, get_backend
-from anybatch._core import BatchError, dtype_kind, evaluating, storage_dtype
+from anybatch._core import Array, BatchError, Tree, dtype_kind, evaluating, storage_dtype
+from anybatch._exact._ir import Tensor
 from anybatch._exact._predict._axes import Axes, KnownAxes, Shapes, unknown_axis
 from anybatch._exact._predict._equal_shapes import require_same, row_of
 from anybatch._exact._predict._fixes import failure_text, inputs_advice, no_tensor
-from anybatch._exact._predict._items import MODEL_IO, Item, Kind, count_elements, identity_of
+from anybatch._exact._predict._items import (
+    MODEL_IO,
+    Item,
+    Kind,
+    count_elements,
+    identity_of,
+    rows_within_budget,
+)
 from anybatch._exact._predict._padding import HostArray, as_data, on_host, own_part, pad, sizes_by_path
 from anybatch._exact._predict._runner import Output, WindowRunner
 from anybatch._exact._predict._signature import SignatureReader
@@ -32,7 +39,7 @@ class ArrayRunner(WindowRunner):
 
     def __init__(
         self,
-        model: Any,
+        model: Callable[..., Tree],
         exact: Exact | None,
         *,
         batch_size: int,
@@ -49,20 +56,22 @@ class ArrayRunner(WindowRunner):
             # A warning is for the caller of `predict`, and a batch of one loses nothing by a fallback.
             exact.warns = False
         self._keep_batch_axis = keep_batch_axis
-        self._max_shapes = None if max_shapes is None else check_integer("max_shapes", max_shapes, 1)
+        if max_shapes is not None:
+            max_shapes = check_integer("max_shapes", max_shapes, 1)
+        self._max_shapes = max_shapes
         self._planners: dict[Kind, StaticShapePlanner] = {}
         self._static_shape: StaticShape | None = None
         """That of the planned batch which is running."""
         self._axes = KnownAxes()
         self._compared: set[Kind] = set()
         self._slowdowns: dict[str, bool] = {}
-        """Why samples of a batch ran one at a time, and whether the user has been told."""
+        """Why samples of a batch ran one at a time, and whether the user has been warned."""
 
-    def call_model(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call_model(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
         """A plain call in evaluation mode."""
         return self.model(*args, **kwargs)
 
-    def evaluating(self) -> AbstractContextManager[Any]:
+    def evaluating(self) -> AbstractContextManager[object]:
         return evaluating(self.model)
 
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -73,17 +82,19 @@ class ArrayRunner(WindowRunner):
         error.args = (text, *error.args[1:])
         return error
 
-    def to_framework(self, values: Any, dtype: str) -> Any:
+    def to_framework(self, values: Array, dtype: str) -> Tensor:
         """A NumPy array that nothing else holds, as an input or a result."""
         return get_backend(self.framework).from_numpy(values, dtype)
 
-    def surely_runs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def surely_runs(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> bool:
         """True if there is a cheaper way than a plain call to tell that the model takes these arguments."""
         return False
 
-    def prepare(self, position: int, sample: Any) -> Item:
+    def prepare(self, position: int, sample: Tree) -> Item:
         value = MODEL_IO.map(as_data, self._reader.taken(sample))
-        arrays, outline, constants = [], [], []
+        arrays = []
+        outline = []
+        constants = []
         for path, leaf in MODEL_IO.leaves_with_paths(value):
             if isinstance(leaf, HostArray):
                 arrays.append(leaf)
@@ -95,7 +106,7 @@ class ArrayRunner(WindowRunner):
         shapes = [array.shape for array in arrays]
         return Item(position, sample, value, arrays, shapes, Kind(tuple(outline), tuple(constants)))
 
-    def count_bytes(self, values: Any) -> int:
+    def count_bytes(self, values: Tree) -> int:
         total = 0
         for _, leaf in MODEL_IO.leaves_with_paths(values):
             backend = backend_of(leaf)
@@ -117,51 +128,48 @@ class ArrayRunner(WindowRunner):
 
     def _planner(self, item: Item, max_shapes: int) -> StaticShapePlanner:
         # Other values, such as a text, may make every sample a kind of its own, but do not change the shapes.
-        arrays = Kind(item.kind.tensors)
-        if arrays not in self._planners:
-            has_tokens = all(len(array.shape) < 2 for array in item.tensors)
-            has_tokens = has_tokens and any(
-                array.shape and dtype_kind(array.dtype) in "iu" for array in item.tensors
-            )
-            self._planners[arrays] = StaticShapePlanner(
+        key = Kind(item.kind.tensors)
+        if key not in self._planners:
+            has_tokens = _holds_tokens(item)
+            self._planners[key] = StaticShapePlanner(
                 self.batch_size, self._budget, max_shapes, has_tokens=has_tokens
             )
-        return self._planners[arrays]
+        return self._planners[key]
 
     def _plan_equal_shapes(self, items: list[Item]) -> Iterator[list[Item]]:
         by_shape: dict[tuple[tuple[int, ...], ...], list[Item]] = {}
         for item in items:
             by_shape.setdefault(tuple(item.shapes), []).append(item)
         for equal in by_shape.values():
-            rows = self.batch_size
-            if self._budget is not None:
-                rows = min(rows, max(int(self._budget // max(count_elements(equal[:1]), 1)), 1))
+            rows = rows_within_budget(self.batch_size, self._budget, count_elements(equal[:1]))
             for start in range(0, len(equal), rows):
                 yield equal[start : start + rows]
 
     def _width(self, batch: list[Item], why_alone: str | None) -> tuple[int, str]:
         width, reason = super()._width(batch, why_alone)
-        if self._exact is None and len(batch) == 1 and not (why_alone or self._refusal):
+        if self._exact is None and len(batch) == 1 and not (why_alone or self._batch_failure):
             reason = "only equal shapes share a batch, and no other sample of this shape was left"
         return width, reason
 
     def _fallbacks(self) -> Sequence[str]:
-        return () if self._exact is None else self._exact.fallbacks
+        if self._exact is None:
+            return ()
+        return self._exact.fallbacks
 
     def _alone(self, item: Item) -> Output:
-        if self._exact is None or self._refusal is not None:
+        if self._exact is None or self._batch_failure is not None:
             return self._call(item), None
         try:
             return self._through_exact([item])[0]
         except Exception as error:
             failure = error
-        # If the sample is at fault, this raises the model's own error.
+        # If the model rejects the sample, this raises the model's own error.
         output = self._call(item)
         if self._strict and not self.is_out_of_memory(failure):
             raise failure
         return output, None
 
-    def _call(self, item: Item) -> Any:
+    def _call(self, item: Item) -> Tree:
         try:
             return self._call_on_equal_shapes([item])
         except Exception as error:
@@ -184,17 +192,16 @@ class ArrayRunner(WindowRunner):
                 self._call(item)
             self._model_has_run = True
 
-    def _stacked_arguments(self, items: Sequence[Item]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _stacked_arguments(self, items: Sequence[Item]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         batches = []
         for column in zip(*(item.tensors for item in items)):
             batches.append(self.to_framework(np.stack([array.values for array in column]), column[0].dtype))
-        return self._reader.arguments(_holding(items[0], batches))
+        return self._reader.arguments(_with_arrays(items[0], batches))
 
-    def _call_on_equal_shapes(self, items: Sequence[Item]) -> Any:
+    def _call_on_equal_shapes(self, items: Sequence[Item]) -> Tree:
         """The output of a plain call, on the host."""
-        return MODEL_IO.map(
-            lambda leaf: on_host(leaf) or leaf, self.call_model(*self._stacked_arguments(items))
-        )
+        output = self.call_model(*self._stacked_arguments(items))
+        return MODEL_IO.map(lambda leaf: on_host(leaf) or leaf, output)
 
     def _batched(self, items: list[Item]) -> Sequence[Output]:
         if self._exact is not None:
@@ -202,6 +209,10 @@ class ArrayRunner(WindowRunner):
             for reason in self._exact.fallbacks:
                 self._slowdowns.setdefault(reason, False)
             return outputs
+        return self._without_exact(items)
+
+    def _without_exact(self, items: list[Item]) -> list[Output]:
+        """A plain batch of equal shapes. The first of each kind is compared with two of its samples alone."""
         output = self._call_on_equal_shapes(items)
         first = items[0]
         if first.kind not in self._compared:
@@ -221,23 +232,25 @@ class ArrayRunner(WindowRunner):
         if self._static_shape is not None:
             room = self._fits / max(self._static_shape.row_elements, 1)
             rows = max(rows, int(min(self._static_shape.rows, room)))
-        batches, tables = [], {}
-        for index, column in enumerate(zip(*(item.tensors for item in items))):
-            shape = [max(lengths) for lengths in zip(*(item.shapes[index] for item in items))]
-            batch, sizes = pad(column, shape, rows)
+        batches = []
+        tables = {}
+        for index in range(len(items[0].tensors)):
+            samples = [item.tensors[index] for item in items]
+            shapes = [item.shapes[index] for item in items]
+            batch, sizes = pad(samples, [max(lengths) for lengths in zip(*shapes)], rows)
             batches.append(self.to_framework(batch.values, batch.dtype))
             tables[id(batches[-1])] = sizes
-        args, kwargs = self._reader.arguments(_holding(items[0], batches))
+        args, kwargs = self._reader.arguments(_with_arrays(items[0], batches))
         if "sizes" in kwargs:
             raise BatchError("The model takes an argument named sizes, which exact keeps for itself.")
         kwargs = {**kwargs, "sizes": sizes_by_path(args, kwargs, tables)}
-        results: dict[int, Any] = {}
+        results: dict[int, Tree] = {}
         for group, outputs in self._exact.run_groups(args, kwargs, np.arange(rows) < len(items)):
-            places = np.flatnonzero(group < len(items)).tolist()
-            results.update(zip(group[places].tolist(), self._split(outputs, places)))
+            positions = np.flatnonzero(group < len(items)).tolist()
+            results.update(zip(group[positions].tolist(), self._split(outputs, positions)))
         return [(results[row], {}) for row in range(len(items))]
 
-    def _split(self, outputs: Outputs, rows: list[int]) -> Iterator[Any]:
+    def _split(self, outputs: Outputs, rows: list[int]) -> Iterator[Tree]:
         batches = [on_host(leaf.tensor) for leaf in outputs.leaves]
         for row in rows:
             if None in batches:
@@ -251,7 +264,7 @@ class ArrayRunner(WindowRunner):
                 arrays.append(self.to_framework(values, batch.dtype))
             yield outputs.structure.rebuild(arrays)
 
-    def _result(self, item: Item, output: Output, *, was_batched: bool) -> Any:
+    def _result(self, item: Item, output: Output, *, was_batched: bool) -> Tree:
         value, axes = output
         if self._keep_batch_axis:
             axes = {}
@@ -260,13 +273,14 @@ class ArrayRunner(WindowRunner):
         leaves = []
         for path, leaf in MODEL_IO.leaves_with_paths(value):
             if isinstance(leaf, HostArray):
-                axis = axes.get(path)
-                values = leaf.values if axis is None else leaf.values.squeeze(axis)
+                values = leaf.values
+                if axes.get(path) is not None:
+                    values = values.squeeze(axes[path])
                 leaf = self.to_framework(np.array(values, order="C"), leaf.dtype)
             leaves.append(leaf)
         return MODEL_IO.with_leaves(value, leaves)
 
-    def _find_axes(self, item: Item, output: Any) -> Axes:
+    def _find_axes(self, item: Item, output: Tree) -> Axes:
         """For the output of a plain call on one sample."""
         shapes = _shapes(output)
         self._axes.check(item, shapes)
@@ -280,22 +294,37 @@ class ArrayRunner(WindowRunner):
         return self._axes.add_measured(item, shapes, _shapes(doubled))
 
     def _warnings(self, window: list[Item]) -> Iterator[str]:
-        if self._refusal is not None:
-            self._slowdowns.setdefault(self._refusal, False)
-        for reason, is_told in self._slowdowns.items():
-            if not is_told:
+        if self._batch_failure is not None:
+            self._slowdowns.setdefault(self._batch_failure, False)
+        for reason, has_warned in self._slowdowns.items():
+            if not has_warned:
                 self._slowdowns[reason] = True
                 yield f"Samples run one at a time, which is slower: {reason}."
         yield from super()._warnings(window)
 
 
-def _holding(item: Item, arrays: Sequence[Any]) -> Any:
+def _holds_tokens(item: Item) -> bool:
+    """Whether a sample is made of rows, of which one at least holds integers."""
+    if any(len(array.shape) > 1 for array in item.tensors):
+        return False
+    return any(array.shape and dtype_kind(array.dtype) in "iu" for array in item.tensors)
+
+
+def _with_arrays(item: Item, arrays: Sequence[Tensor]) -> Tree:
     """The item's value with other arrays."""
-    supply = iter(arrays)
-    return MODEL_IO.map(lambda leaf: next(supply) if isinstance(leaf, HostArray) else leaf, item.value)
+    remaining = iter(arrays)
+
+    def replaced(leaf: object) -> object:
+        if isinstance(leaf, HostArray):
+            return next(remaining)
+        return leaf
+
+    return MODEL_IO.map(replaced, item.value)
 
 
-def _shapes(output: Any) -> Shapes:
-    return {
-        path: leaf.shape for path, leaf in MODEL_IO.leaves_with_paths(output) if isinstance(leaf, HostArray)
-    }
+def _shapes(output: Tree) -> Shapes:
+    shapes = {}
+    for path, leaf in MODEL_IO.leaves_with_paths(output):
+        if isinstance(leaf, HostArray):
+            shapes[path] = leaf.shape
+    return shapes

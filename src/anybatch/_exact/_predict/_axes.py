@@ -40,7 +40,7 @@ class KnownAxes:
         """The axes of a sample's output, or None if they have yet to be found."""
         if not any(1 in shape for shape in shapes.values()):
             return {}
-        axes = self._tracked.get(item.kind, {}).get(_form(shapes))
+        axes = self._tracked.get(item.kind, {}).get(_unit_axes(shapes))
         if axes is None:
             axes = self.measured(item.kind, shapes)
         return axes
@@ -55,13 +55,12 @@ class KnownAxes:
             return
         for path, axis in self._measured[item.kind].get(_ranks(shapes), {}).items():
             if axis is not None and shapes[path][axis] != 1:
-                seen = (
-                    f"axis {axis} was the batch axis for another sample, but here its shape is {shapes[path]}"
-                )
+                shape = shapes[path]
+                seen = f"axis {axis} was the batch axis for another sample, but here its shape is {shape}"
                 raise unknown_axis(item, path, seen)
 
     def add_tracked(self, kind: Kind, shapes: Shapes, axes: Axes) -> None:
-        _entry(self._tracked, kind)[_form(shapes)] = axes
+        _entry(self._tracked, kind)[_unit_axes(shapes)] = axes
 
     def add_measured(self, item: Item, shapes: Shapes, doubled_shapes: Shapes) -> Axes:
         """Compare the outputs for one and for two copies of a sample."""
@@ -73,13 +72,13 @@ class KnownAxes:
             grown = [axis for axis, lengths in enumerate(zip(shape, other)) if lengths == (1, 2)]
             if len(grown) > 1:
                 raise unknown_axis(item, path, f"its shape is {shape} for one copy and {other} for two")
-            axes[path] = next(iter(grown), None)
+            axes[path] = grown[0] if grown else None
         _entry(self._measured, item.kind)[_ranks(shapes)] = axes
         return axes
 
 
 def have_same_form(shapes: Shapes, other: Shapes) -> bool:
-    return _form(shapes) == _form(other)
+    return _unit_axes(shapes) == _unit_axes(other)
 
 
 def unknown_axis(item: Item, path: Path, seen: str) -> BatchError:
@@ -102,7 +101,7 @@ def _ranks(shapes: Shapes) -> Hashable:
     return tuple((path, len(shape)) for path, shape in shapes.items())
 
 
-def _form(shapes: Shapes) -> Hashable:
+def _unit_axes(shapes: Shapes) -> Hashable:
     """The paths, and which axes have length 1: only those can be a batch axis."""
     form = []
     for path, shape in shapes.items():

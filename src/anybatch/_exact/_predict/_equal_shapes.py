@@ -1,19 +1,19 @@
 """Splitting the output of a plain call on samples of equal shapes, and checking that this is right."""
 
-from typing import Any
-
 import numpy as np
 
-from anybatch._core import BatchError, Path, decode_raw, dtype_kind, format_path, storage_dtype
+from anybatch._core import BatchError, Path, Tree, decode_raw, dtype_kind, format_path, storage_dtype
 from anybatch._exact._predict._axes import Axes
 from anybatch._exact._predict._items import MODEL_IO
 from anybatch._exact._predict._padding import HostArray
 
-_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
+_TOLERANCE = 1e-3
 """Rounding, even in TF32, moves a result by less than this share of its scale."""
+_HALF_TOLERANCE = 5e-2
+"""The same in half precision."""
 
 
-def row_of(output: Any, axes: Axes, row: int, rows: int) -> Any:
+def row_of(output: Tree, axes: Axes, row: int, rows: int) -> Tree:
     """One sample's output as a batch of one. Raises unless every array has a row for each sample."""
     leaves = []
     for path, leaf in MODEL_IO.leaves_with_paths(output):
@@ -28,7 +28,7 @@ def row_of(output: Any, axes: Axes, row: int, rows: int) -> Any:
     return MODEL_IO.with_leaves(output, leaves)
 
 
-def require_same(alone: Any, batched: Any) -> None:
+def require_same(alone: Tree, batched: Tree) -> None:
     """Raise if a sample's output depends on the others in its batch."""
     found = dict(MODEL_IO.leaves_with_paths(batched))
     for path, leaf in MODEL_IO.leaves_with_paths(alone):
@@ -39,7 +39,8 @@ def require_same(alone: Any, batched: Any) -> None:
 def _is_close(alone: HostArray, batched: HostArray) -> bool:
     if alone.shape != batched.shape:
         return False
-    expected, found = decode_raw(alone.values, alone.dtype), decode_raw(batched.values, batched.dtype)
+    expected = decode_raw(alone.values, alone.dtype)
+    found = decode_raw(batched.values, batched.dtype)
     if dtype_kind(alone.dtype) not in "fc":
         # Rounding may tip a few classes of an argmax.
         return bool(np.count_nonzero(expected != found) <= _TOLERANCE * expected.size)

@@ -1,7 +1,6 @@
-"""Errors about a sample that the model cannot take, and what to pass as `inputs` to mend them."""
+"""Errors about a sample that the model cannot take, and what to pass as `inputs` to fix them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from anybatch._core import Path, format_path
 from anybatch._exact._predict._items import Item
@@ -14,11 +13,12 @@ def choose_inputs(paths: Sequence[Path]) -> str:
     lines = []
     for path in paths[:_MOST_CHOICES]:
         is_position = len(path) == 1 and isinstance(path[0], int)
-        lines.append(f"  inputs={path[0] if is_position else format_path(path)!r}")
+        selector = path[0] if is_position else format_path(path)
+        lines.append(f"  inputs={selector!r}")
     return "\n".join(lines)
 
 
-def no_tensor(position: int, sample: Any) -> TypeError:
+def no_tensor(position: int, sample: object) -> TypeError:
     return TypeError(
         f"Sample {position} is a {type(sample).__name__} with no tensor or array in it. Give the "
         "function that turns a sample into the model's input:\n"

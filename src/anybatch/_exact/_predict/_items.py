@@ -2,10 +2,11 @@
 
 from collections.abc import Hashable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anybatch._core import Children, Path, Tree, TreeWalker, children, is_dataclass
 from anybatch._exact._arguments import with_items
+from anybatch._exact._ir import Tensor
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes)
 
@@ -13,7 +14,7 @@ _PLAIN = (type(None), type(...), bool, int, float, complex, str, bytes)
 class Option:
     """A value that reaches the model as it is. The box keeps it from being taken for a sample's data."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
 
@@ -50,16 +51,16 @@ class Item(NamedTuple):
     """One sample, ready to run."""
 
     position: int
-    sample: Any
-    value: Any
+    sample: Tree
+    value: Tree
     """What the model gets of the sample."""
-    tensors: list[Any]
+    tensors: list[Tensor]
     shapes: list[tuple[int, ...]]
     """The shapes that the model will work on, to plan from."""
     kind: Kind
 
 
-def identity_of(value: Any, plain: tuple[type, ...] = _PLAIN) -> Hashable:
+def identity_of(value: object, plain: tuple[type, ...] = _PLAIN) -> Hashable:
     """Equal for two values only if the model cannot tell them apart. `plain` are the types that cannot change."""
     # Unlike ==, the text tells 1 from True and 0.0 from -0.0, and finds NaN equal to itself.
     if isinstance(value, Option):
@@ -70,7 +71,18 @@ def identity_of(value: Any, plain: tuple[type, ...] = _PLAIN) -> Hashable:
 
 
 def count_elements(items: Sequence[Item]) -> int:
-    return sum(prod(shape) for item in items for shape in item.shapes)
+    total = 0
+    for item in items:
+        total += sum(map(prod, item.shapes))
+    return total
+
+
+def rows_within_budget(batch_size: int, budget: float | None, elements: int) -> int:
+    """How many samples of so many elements a batch may hold. It is at least one."""
+    if budget is None:
+        return batch_size
+    fitting = int(budget // max(elements, 1))
+    return min(batch_size, max(fitting, 1))
 
 
 def size_table(items: Sequence[Item]) -> dict[str, list[tuple[int, ...]]]:

@@ -1,9 +1,8 @@
 """Which samples of a window can share a batch, and what to tell the user about those that cannot."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
 
-from anybatch._core import Path, first_few, format_path
+from anybatch._core import Path, Tree, first_few, format_path
 from anybatch._exact._predict._items import Item, Kind
 
 
@@ -26,7 +25,9 @@ def differing_fields(kinds: list[Kind]) -> dict[Kind, tuple[Path, ...]]:
             common.intersection_update(kind.constants)
         fields: dict[Path, None] = {}
         for kind in family:
-            fields.update((path[:1], None) for path, value in kind.constants if (path, value) not in common)
+            for path, value in kind.constants:
+                if (path, value) not in common:
+                    fields[path[:1]] = None
         differing.update(dict.fromkeys(family, tuple(fields)))
     return differing
 
@@ -55,7 +56,7 @@ def field_names(fields: Sequence[Path]) -> str:
     return first_few([repr(format_path(field)) for field in fields])
 
 
-def _leaving_out(value: Any, fields: Sequence[Path]) -> str:
+def _leaving_out(value: Tree, fields: Sequence[Path]) -> str:
     """The source of a function that gives a sample without these fields."""
     if not isinstance(value, dict):
         return "FUNCTION_THAT_PICKS_THE_REST"

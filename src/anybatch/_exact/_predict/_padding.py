@@ -4,14 +4,14 @@ On a device, each new shape of a slice would be one more compilation in JAX, and
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from anybatch._backends import backend_of
 from anybatch._collate import LEFT_PADDING
-from anybatch._core import Array, Path, is_number
+from anybatch._core import Array, Path, Tree, is_number
 from anybatch._exact._arguments import SHARED
+from anybatch._exact._ir import Tensor
 from anybatch._exact._predict._items import MODEL_IO
 from anybatch._exact._traced import Output
 
@@ -32,12 +32,7 @@ class HostArray:
         return self.values.shape
 
 
-class Padded(NamedTuple):
-    batch: HostArray
-    sizes: Array
-
-
-def on_host(array: Any) -> HostArray | None:
+def on_host(array: Tensor) -> HostArray | None:
     """None for anything but an array of numbers, of any framework."""
     backend = backend_of(array)
     if backend is None or isinstance(array, np.generic):
@@ -51,7 +46,7 @@ def on_host(array: Any) -> HostArray | None:
     return HostArray(values, dtype)
 
 
-def as_data(value: Any) -> Any:
+def as_data(value: object) -> object:
     """An array, a number or a list of numbers as a `HostArray`. Anything else stays as it is."""
     if isinstance(value, np.generic):
         return on_host(np.asarray(value)) or value
@@ -63,37 +58,34 @@ def as_data(value: Any) -> Any:
     return on_host(value) or value
 
 
-def pad(samples: Sequence[HostArray], shape: Sequence[int], rows: int) -> Padded:
-    """A batch with zeros in its padding. Rows beyond the samples are fillers, of size 0."""
+def pad(samples: Sequence[HostArray], shape: Sequence[int], rows: int) -> tuple[HostArray, Array]:
+    """A batch with zeros in its padding, and its sizes. Rows beyond the samples are fillers, of size 0."""
     values = np.zeros((rows, *shape), samples[0].values.dtype)
     sizes = np.zeros((rows, len(shape)), np.int64)
     for row, sample in enumerate(samples):
-        region: list[Any] = [row, *map(slice, sample.shape)]
+        region: list[int | slice] = [row, *map(slice, sample.shape)]
         values[tuple(region)] = sample.values
         sizes[row] = sample.shape
-    return Padded(HostArray(values, samples[0].dtype), sizes)
+    return HostArray(values, samples[0].dtype), sizes
 
 
 def own_part(batch: Array, output: Output, row: int, *, keep_batch_axis: bool) -> Array:
     """A copy of one sample's part of an output, whose values are `batch`."""
-    if output.axis is None:
-        return np.array(batch, order="C")
-    assert isinstance(output.shapes, np.ndarray)
-    index: list[Any] = [slice(length) for length in output.shapes[row].tolist()]
-    index.insert(output.axis, slice(row, row + 1) if keep_batch_axis and output.has_batch_axis else row)
-    return np.array(batch[tuple(index)], order="C")
+    if output.axis is not None:
+        batch = batch[output.index_of(row, keep_batch_axis=keep_batch_axis)]
+    return np.array(batch, order="C")
 
 
 def sizes_by_path(
-    args: tuple[Any, ...], kwargs: dict[str, Any], tables: Mapping[int, Array]
-) -> dict[Path, Any]:
+    args: tuple[Tree, ...], kwargs: dict[str, Tree], tables: Mapping[int, Array]
+) -> dict[Path, object]:
     """The `sizes` of a call of `exact`. `tables` has those of the batches, by the id of each."""
-    root: Any = kwargs or args
+    root: Tree = kwargs or args
     if len(args) == 1:
         root = args[0]
-    sizes: dict[Path, Any] = {}
+    sizes: dict[Path, object] = {}
 
-    def add(node: Any, path: Path) -> None:
+    def add(node: Tree, path: Path) -> None:
         if id(node) in tables:
             sizes[path] = None
             if tables[id(node)].shape[1]:

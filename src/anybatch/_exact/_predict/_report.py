@@ -8,9 +8,12 @@ from anybatch._core import first_few
 
 @dataclass
 class PredictReport:
-    """What `predict` has done so far. Print it, or read its attributes.
+    """What `predict(..., with_report=True)` has done so far. Print it, or read its attributes.
+
+    With `lazy=True` it grows as the results are read.
 
     Attributes:
+        samples: The number of samples that have run, which is the sum of the next three.
         batched: The samples that ran in a batch from start to end.
         partly_batched: The samples of batches in which `exact` ran some or all of the model one sample at a time.
         alone: The samples that ran on their own.
@@ -40,9 +43,8 @@ class PredictReport:
         for reason, count in sorted(self.reasons.items(), key=lambda entry: -entry[1]):
             lines.append(f"  {count:,}: {reason}")
         if self.left_out:
-            lines.append(
-                f"Left out, since the model does not take them: {first_few(list(map(repr, self.left_out)))}"
-            )
+            keys = first_few([repr(key) for key in self.left_out])
+            lines.append(f"Left out, since the model does not take them: {keys}")
         return "\n".join(lines)
 
 

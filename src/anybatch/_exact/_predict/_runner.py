@@ -1,12 +1,21 @@
-"""Running one window of samples: which share a batch, how many run at once, and why some run alone."""
+"""Running one window of samples: which share a batch, how many run at once, and why some run alone.
+
+A batch can fail for three reasons, and each has its answer:
+
+    it runs out of memory           half as many samples run at once, from then on
+    the model rejects a sample      each sample runs alone, and that one raises the model's own error
+    every sample runs alone         all later samples run alone, or `strict` raises
+
+If the very first call fails, the model's signature may have been misread. The window then runs once more, with every
+field given to the model.
+"""
 
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
-from anybatch._core import BatchWarning, Path
+from anybatch._core import BatchWarning, Path, Tree
 from anybatch._exact._predict._axes import Axes
 from anybatch._exact._predict._items import Item, count_elements, size_table
 from anybatch._exact._predict._kinds import by_kind, differing_fields, field_names, warning_of_fields
@@ -15,7 +24,7 @@ from anybatch._exact._predict._signature import SignatureReader
 from anybatch._loader import BatchSampler
 from anybatch._plan import check_integer
 
-Output = tuple[Any, Axes | None]
+Output = tuple[Tree, Axes | None]
 """What the model gives for a sample as a batch of one, and where its batch axes are, if that is known."""
 
 _USER_FRAME = 5
@@ -23,10 +32,7 @@ _USER_FRAME = 5
 
 
 class WindowRunner(ABC):
-    """A framework says how samples run. What is learned about memory in one window serves the next.
-
-    If a batch fails though each of its samples runs alone, all later ones run alone, or `strict` raises.
-    """
+    """Runs the windows of one call of `predict`. A framework's subclass says how samples run."""
 
     def __init__(
         self, reader: SignatureReader, batch_size: int, budget: float | None, *, strict: bool
@@ -38,7 +44,7 @@ class WindowRunner(ABC):
         self._reader = reader
         self._budget = budget
         self._strict = strict
-        self._refusal: str | None = None
+        self._batch_failure: str | None = None
         """Why a batch has failed whose samples each ran alone."""
         self._fits = float("inf")
         """Fewer elements than any batch that ran out of memory."""
@@ -46,31 +52,34 @@ class WindowRunner(ABC):
         self._warned_of_fields = False
 
     @abstractmethod
-    def prepare(self, position: int, sample: Any) -> Item: ...
+    def prepare(self, position: int, sample: Tree) -> Item:
+        """A sample as the model will get it, with its kind and its shapes."""
 
     @abstractmethod
-    def evaluating(self) -> AbstractContextManager[Any]:
+    def evaluating(self) -> AbstractContextManager[object]:
         """The context in which a window runs."""
 
     @abstractmethod
-    def count_bytes(self, values: Any) -> int:
+    def count_bytes(self, values: Tree) -> int:
         """Of the tensors among them."""
 
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
     @abstractmethod
-    def _call(self, item: Item) -> Any:
+    def _call(self, item: Item) -> Tree:
         """A plain call of the model on a batch of one. Its error names the sample."""
 
     @abstractmethod
-    def _alone(self, item: Item) -> Output: ...
+    def _alone(self, item: Item) -> Output:
+        """Run one sample as a batch of one."""
 
     @abstractmethod
-    def _batched(self, items: list[Item]) -> Sequence[Output]: ...
+    def _batched(self, items: list[Item]) -> Sequence[Output]:
+        """Run two or more samples as one batch, and give the output of each."""
 
     @abstractmethod
-    def _result(self, item: Item, output: Output, *, was_batched: bool) -> Any:
+    def _result(self, item: Item, output: Output, *, was_batched: bool) -> Tree:
         """What `predict` gives for a sample. It holds on to no batch."""
 
     @abstractmethod
@@ -81,11 +90,11 @@ class WindowRunner(ABC):
         """How many samples of a planned batch are worth running together."""
         return len(batch)
 
-    def _has_run(self, items: list[Item], results: list[Any]) -> None:  # noqa: B027
+    def _has_run(self, items: list[Item], results: list[Tree]) -> None:  # noqa: B027
         """Called after each run of the model."""
 
-    def run(self, window: list[Item], advance: Callable[[int], Any]) -> list[Any]:
-        """The results, in order."""
+    def run(self, window: list[Item], advance: Callable[[int], object]) -> list[Tree]:
+        """The results, in order. `advance(count)` is called whenever so many more samples have run."""
         try:
             results = self._run(window, advance)
         except Exception as error:
@@ -103,15 +112,16 @@ class WindowRunner(ABC):
             warnings.warn(message, BatchWarning, stacklevel=_USER_FRAME)
         return results
 
-    def _run(self, window: list[Item], advance: Callable[[int], Any]) -> list[Any]:
-        results: dict[int, Any] = {}
+    def _run(self, window: list[Item], advance: Callable[[int], object]) -> list[Tree]:
+        results: dict[int, Tree] = {}
         groups = by_kind(window)
         differing = differing_fields(list(groups))
         for kind, items in groups.items():
             why_alone = self._why_all_alone(items, differing[kind], len(window))
             for batch in self._plan(items):
                 for part, found in self._run_batch(batch, why_alone):
-                    results.update(zip((item.position for item in part), found))
+                    for item, result in zip(part, found):
+                        results[item.position] = result
                     advance(len(part))
         return [results[item.position] for item in window]
 
@@ -144,7 +154,7 @@ class WindowRunner(ABC):
         for rows in sampler:
             yield sorted((items[row] for row in rows), key=lambda item: -count_elements([item]))
 
-    def _run_batch(self, batch: list[Item], why_alone: str | None) -> Iterator[tuple[list[Item], list[Any]]]:
+    def _run_batch(self, batch: list[Item], why_alone: str | None) -> Iterator[tuple[list[Item], list[Tree]]]:
         """Run a planned batch, whole or in parts. Gives each part with its results."""
         while batch:
             width, reason = self._width(batch, why_alone)
@@ -162,7 +172,7 @@ class WindowRunner(ABC):
 
     def _width(self, batch: list[Item], why_alone: str | None) -> tuple[int, str]:
         """How many samples to run next, and the reason to give if that is one."""
-        why_alone = why_alone or self._refusal
+        why_alone = why_alone or self._batch_failure
         if why_alone is not None:
             return 1, why_alone
         width = len(batch)
@@ -178,16 +188,20 @@ class WindowRunner(ABC):
             reason = "left over when the batches were made, or too large to share the budget"
         return int(min(width, room)), reason
 
-    def _results(self, items: list[Item]) -> list[Any] | None:
+    def _results(self, items: list[Item]) -> list[Tree] | None:
         """The results, or None if fewer samples must run at once."""
-        outputs = [self._alone(items[0])] if len(items) == 1 else self._together(items)
+        outputs: Sequence[Output] | None
+        if len(items) == 1:
+            outputs = [self._alone(items[0])]
+        else:
+            outputs = self._try_batch(items)
         if outputs is None:
             return None
         self._model_has_run = True
         was_batched = len(items) > 1
         return [self._result(item, output, was_batched=was_batched) for item, output in zip(items, outputs)]
 
-    def _together(self, items: list[Item]) -> Sequence[Output] | None:
+    def _try_batch(self, items: list[Item]) -> Sequence[Output] | None:
         try:
             return self._batched(items)
         except Exception as error:
@@ -195,11 +209,11 @@ class WindowRunner(ABC):
                 self._fits = len(items) // 2 * max(count_elements(items[:1]), 1)
                 return None
             failure = error
-        # The sample at fault raises as it would alone. If none does, the fault is the batch's.
+        # A sample that the model rejects raises as it would alone. If none does, batching is the cause.
         self._try_each(items)
         if self._strict:
             raise failure
-        self._refusal = f"a batch failed: {failure!r:.200}"
+        self._batch_failure = f"a batch failed: {failure!r:.200}"
         return None
 
     def _try_each(self, items: list[Item]) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping
 from inspect import Parameter
 from typing import Any
 
-from anybatch._core import TreeWalker, argument_binder, rebuild, signature_of
+from anybatch._core import Tree, TreeWalker, argument_binder, rebuild, signature_of
 from anybatch._exact._predict._items import MODEL_IO, Option
 
 NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -26,24 +26,24 @@ _MAPPING_TYPE = re.compile(r"^(<class ')?(\w+\.)*(dict|Dict|Mapping|MutableMappi
 
 
 class SignatureReader:
-    """Reads samples for one model."""
+    """Turns samples into the arguments of one model."""
 
     walker: TreeWalker = MODEL_IO
     """Walks the model's arguments."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Callable[..., Tree]) -> None:
         self._arguments = argument_binder(model)
         self._signature = signature_of(model)
         parameters = self._signature.parameters.values()
-        self._named = {each.name: each for each in parameters if each.kind in NAMED}
-        self._positional = [each for each in parameters if each.kind in _POSITIONAL]
-        self._takes_any_keyword = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
+        self._named = {parameter.name: parameter for parameter in parameters if parameter.kind in NAMED}
+        self._positional = [parameter for parameter in parameters if parameter.kind in _POSITIONAL]
+        self._takes_any_keyword = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
         self._follows_signature = True
         self._signature_mattered = False
         self.left_out: dict[Hashable, None] = {}
         """The keys of the fields that the model did not get, in order."""
 
-    def taken(self, sample: Any) -> Any:
+    def taken(self, sample: Tree) -> Tree:
         """The model's part of a sample, with its options boxed."""
         if self._follows_signature and isinstance(sample, Mapping):
             return self._read_keywords(sample)
@@ -51,7 +51,7 @@ class SignatureReader:
             return self._read_positional(sample)
         return sample
 
-    def arguments(self, value: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def arguments(self, value: Tree) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         """The call for what `taken` gave, once its data has a batch axis."""
         args, kwargs = self._map_leaves(_unboxed, self._arguments(value))
         return args, kwargs
@@ -60,7 +60,7 @@ class SignatureReader:
         """From now on give the model every field, and every number as a tensor. False if that changes nothing.
 
         A signature can mislead: `forward(self, x)` may want the dict that has the key "x", and
-        `forward(self, x, scale=1.0)` a scale for each sample.
+        `forward(self, x, scale=1.0)` a scale for parameter sample.
         """
         changes = self._follows_signature and self._signature_mattered
         if changes:
@@ -68,7 +68,7 @@ class SignatureReader:
             self.left_out.clear()
         return changes
 
-    def _read_keywords(self, sample: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    def _read_keywords(self, sample: Mapping[Any, Tree]) -> Mapping[Any, Tree]:
         taken = {key: value for key, value in sample.items() if self._takes(key, value)}
         if not taken or not self._binds((), taken):
             return sample
@@ -81,39 +81,41 @@ class SignatureReader:
             taken[key] = self._boxed_if_option(value, self._parameter(key), is_keyword=True)
         return taken
 
-    def _read_positional(self, sample: tuple[Any, ...]) -> Any:
+    def _read_positional(self, sample: tuple[Tree, ...]) -> Tree:
         if not self._binds(sample, {}):
             return sample
         values = list(sample)
         for index, parameter in enumerate(self._positional[: len(sample)]):
             values[index] = self._boxed_if_option(values[index], parameter, is_keyword=False)
-        return rebuild(sample, dict(zip(getattr(sample, "_fields", range(len(sample))), values)))
+        keys = getattr(sample, "_fields", range(len(sample)))
+        return rebuild(sample, dict(zip(keys, values)))
 
-    def _takes(self, key: Hashable, value: Any) -> bool:
+    def _takes(self, key: Hashable, value: object) -> bool:
         if key in self._named:
             return True
         if not self._takes_any_keyword or not isinstance(key, str):
             return False
         return self._takes_other_keyword(key, value)
 
-    def _takes_other_keyword(self, key: str, value: Any) -> bool:
+    def _takes_other_keyword(self, key: str, value: object) -> bool:
         """Whether a model that has `**kwargs` gets a field for which it names no parameter."""
         return True
 
     def _parameter(self, key: str) -> Parameter | None:
         return self._named.get(key)
 
-    def _map_leaves(self, function: Callable[[Any], Any], node: Any) -> Any:
+    def _map_leaves(self, function: Callable[[Tree], Tree], node: Tree) -> Tree:
         return self.walker.map(function, node)
 
-    def _binds(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    def _binds(self, args: tuple[Tree, ...], kwargs: Mapping[str, Tree]) -> bool:
         try:
             self._signature.bind(*args, **kwargs)
         except TypeError:
             return False
         return True
 
-    def _asks_for_mapping(self, sample: Mapping[Any, Any]) -> bool:
+    def _asks_for_mapping(self, sample: Mapping[Any, Tree]) -> bool:
+        """Whether the first parameter is annotated as a mapping, and so wants the whole sample."""
         if not self._positional or not self._binds((sample,), {}):
             return False
         name = self._positional[0].name
@@ -121,14 +123,14 @@ class SignatureReader:
             return False
         return bool(_MAPPING_TYPE.match(str(self._positional[0].annotation)))
 
-    def _boxed_if_option(self, value: Any, parameter: Parameter | None, *, is_keyword: bool) -> Any:
+    def _boxed_if_option(self, value: object, parameter: Parameter | None, *, is_keyword: bool) -> Tree:
         if not _is_option(value, parameter, is_keyword):
             return value
         self._signature_mattered = True
         return Option(value)
 
 
-def _is_option(value: Any, parameter: Parameter | None, is_keyword: bool) -> bool:
+def _is_option(value: object, parameter: Parameter | None, is_keyword: bool) -> bool:
     """Whether Python numbers are to stay so. NumPy's numbers, like its arrays, are always data."""
     is_sequence = isinstance(value, (list, tuple))
     if not is_sequence and type(value) not in _NUMBERS:
@@ -148,13 +150,13 @@ def _is_option(value: Any, parameter: Parameter | None, is_keyword: bool) -> boo
     return type(parameter.default) in _NUMBERS or (isinstance(value, bool) and parameter.default is None)
 
 
-def _unboxed(leaf: Any) -> Any:
+def _unboxed(leaf: object) -> object:
     if isinstance(leaf, Option):
         return leaf.value
     return leaf
 
 
-def _holds_only_numbers(value: Any) -> bool:
+def _holds_only_numbers(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return all(map(_holds_only_numbers, value))
     return type(value) in _NUMBERS

@@ -7,16 +7,18 @@ into arithmetic on sizes. For 200 images of 20 to 60 pixels one shape is cheapes
 Shapes that an earlier window compiled are free, so a stream soon compiles nothing more.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from math import prod
 from typing import NamedTuple
 
 from anybatch._core import BatchError
-from anybatch._exact._predict._items import Item, count_elements, size_table
+from anybatch._exact._predict._items import Item, count_elements, rows_within_budget, size_table
 from anybatch._loader import BatchSampler
 
 _ELEMENTS_FOR_A_COMPILATION = 1e7
 _CALLS_FOR_A_COMPILATION = 1000
+"""Calling a compiled function so many times costs as much as compiling it."""
 _ELEMENTS_FOR_A_TOKEN = 1000
 """A sample that is a row of integers holds tokens, each of which costs as much as this many pixels' values."""
 
@@ -64,10 +66,10 @@ class StaticShapePlanner:
                 yield shape, members[start : start + shape.rows]
 
     def _candidates(self, items: Sequence[Item]) -> Iterator[Assignment]:
-        housed, homeless = _assigned(items, self._compiled)
-        if housed:
-            for assignment in self._with_new_shapes(homeless):
-                yield _merged(housed, assignment)
+        fitting, unassigned = _assigned(items, self._compiled)
+        if fitting:
+            for assignment in self._with_new_shapes(unassigned):
+                yield _merged(fitting, assignment)
         yield from self._with_new_shapes(items)
 
     def _with_new_shapes(self, items: Sequence[Item]) -> Iterator[Assignment]:
@@ -80,10 +82,11 @@ class StaticShapePlanner:
             if self._compiled:
                 # Without room to spare, each new longest sample of a stream would be compiled for.
                 shapes = [self._with_room(shape) for shape in shapes]
-            assignment, homeless = _assigned(items, shapes)
+            assignment, unassigned = _assigned(items, shapes)
             # What fits no shape within the budget runs at its own.
-            own = {tuple(item.shapes) for item in homeless}
-            assignment = _merged(assignment, _assigned(homeless, list(map(self._shape, own)))[0])
+            own = {tuple(item.shapes) for item in unassigned}
+            oversized, _ = _assigned(unassigned, list(map(self._shape, own)))
+            assignment = _merged(assignment, oversized)
             if not self._compiled:
                 assignment = _without_needless_rows(assignment)
             yield assignment
@@ -115,19 +118,18 @@ class StaticShapePlanner:
         return chosen
 
     def _shape(self, shapes: tuple[tuple[int, ...], ...]) -> StaticShape:
-        rows = self._batch_size
-        if self._budget is not None:
-            rows = min(rows, max(int(self._budget // max(sum(map(prod, shapes)), 1)), 1))
+        rows = rows_within_budget(self._batch_size, self._budget, sum(map(prod, shapes)))
         return StaticShape(shapes, rows)
 
     def _with_room(self, shape: StaticShape) -> StaticShape:
         """A quarter longer along each axis on which it outgrows all that was compiled."""
         grown = []
         for index, lengths in enumerate(shape.shapes):
-            longest = [max(column) for column in zip(*(other.shapes[index] for other in self._compiled))]
-            grown.append(
-                tuple(length + (length > most) * (length // 4) for length, most in zip(lengths, longest))
-            )
+            own = list(lengths)
+            for axis, length in enumerate(lengths):
+                if all(length > other.shapes[index][axis] for other in self._compiled):
+                    own[axis] += length // 4
+            grown.append(tuple(own))
         roomy = self._shape(tuple(grown))
         if self._budget is not None and roomy.row_elements > self._budget:
             return shape
@@ -137,7 +139,7 @@ class StaticShapePlanner:
         """In elements of input."""
         cost = 0.0
         for shape, members in assignment.items():
-            batches = -(-len(members) // shape.rows)
+            batches = math.ceil(len(members) / shape.rows)
             cost += batches * (shape.rows * shape.row_elements + self._compilation / _CALLS_FOR_A_COMPILATION)
             if shape not in self._compiled:
                 cost += self._compilation
@@ -148,14 +150,15 @@ def _assigned(items: Sequence[Item], shapes: Sequence[StaticShape]) -> tuple[Ass
     """Each sample in the smallest shape that holds it, and the samples that none does."""
     ordered = sorted(shapes, key=lambda shape: (shape.row_elements, shape))
     assignment: Assignment = {}
-    homeless = []
+    unassigned = []
     for item in items:
-        shape = next((shape for shape in ordered if shape.holds(item)), None)
-        if shape is None:
-            homeless.append(item)
+        for shape in ordered:
+            if shape.holds(item):
+                assignment.setdefault(shape, []).append(item)
+                break
         else:
-            assignment.setdefault(shape, []).append(item)
-    return assignment, homeless
+            unassigned.append(item)
+    return assignment, unassigned
 
 
 def _merged(first: Assignment, second: Assignment) -> Assignment:
@@ -169,6 +172,6 @@ def _without_needless_rows(assignment: Assignment) -> Assignment:
     """As few rows as give the same number of batches: 17 samples run as 9 and 8, rather than as 16 and 1."""
     trimmed = {}
     for shape, members in assignment.items():
-        batches = -(-len(members) // shape.rows)
-        trimmed[shape._replace(rows=-(-len(members) // batches))] = members
+        batches = math.ceil(len(members) / shape.rows)
+        trimmed[shape._replace(rows=math.ceil(len(members) / batches))] = members
     return trimmed

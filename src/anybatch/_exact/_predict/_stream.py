@@ -1,19 +1,21 @@
 """Reading samples a window at a time, and giving the results in order."""
 
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
-from anybatch._core import InputSelector, read_inputs
+from anybatch._core import InputSelector, Tree, read_inputs
 from anybatch._exact._predict._items import Item
 from anybatch._exact._predict._report import PredictReport
 from anybatch._exact._predict._runner import WindowRunner
 from anybatch._plan import check_integer
 from anybatch._sizes import progress_bar
 
-_WINDOW_SAMPLES, _WINDOW_BYTES = 1024, 1 << 30
+_WINDOW_SAMPLES = 1024
+_WINDOW_BYTES = 1 << 30
 
-Results = list[Any] | Iterator[Any]
+Results = list[Tree] | Iterator[Tree]
 
 
 def run(
@@ -42,34 +44,58 @@ def run(
 
 def _results(
     runner: WindowRunner,
-    stream: Iterator[Any],
+    stream: Iterator[Tree],
     total: int | None,
-    limit: int | None,
+    buffer_size: int | None,
     lazy: bool,
     progress: bool,
-) -> Iterator[Any]:
+) -> Iterator[Tree]:
     items = (runner.prepare(position, sample) for position, sample in enumerate(stream))
     # Until some results are there, nothing says how large they are: a mask for each detection can be 100 MB.
     room = 2 * runner.batch_size if lazy else _WINDOW_SAMPLES
-    with progress_bar(total, "Predicting") if progress else nullcontext() as bar:
-        while window := _window(runner, items, limit or room, None if limit else runner.batch_size):
+    with _progress(total, shown=progress) as advance:
+        while True:
+            if buffer_size is None:
+                window = _read_window(runner, items, room)
+            else:
+                window = list(islice(items, buffer_size))
+            if not window:
+                return
             with runner.evaluating():
-                results = runner.run(window, bar.update if bar is not None else lambda count: None)
+                results = runner.run(window, advance)
             if lazy:
-                each = runner.count_bytes(results) / len(results)
-                room = max(runner.batch_size, min(_WINDOW_SAMPLES, int(_WINDOW_BYTES / (each or 1))))
+                room = _room_for(runner, results)
+            # Hold on to no sample, and to no result that has been given.
             del window
             results.reverse()
             while results:
                 yield results.pop()
 
 
-def _window(runner: WindowRunner, items: Iterator[Item], most: int, least: int | None) -> list[Item]:
-    """Up to `most` samples. With `least`, fewer if they are large, but at least that many."""
-    window, held = [], 0
-    for item in items:
+@contextmanager
+def _progress(total: int | None, *, shown: bool) -> Iterator[Callable[[int], object]]:
+    """Gives the function to call with each number of samples that have run."""
+    if not shown:
+        yield lambda count: None
+        return
+    with progress_bar(total, "Predicting") as bar:
+        yield bar.update
+
+
+def _room_for(runner: WindowRunner, results: list[Tree]) -> int:
+    """How many samples the next window may hold, if its results are as large as these."""
+    bytes_each = runner.count_bytes(results) / len(results)
+    fitting = int(_WINDOW_BYTES / (bytes_each or 1))
+    return max(runner.batch_size, min(_WINDOW_SAMPLES, fitting))
+
+
+def _read_window(runner: WindowRunner, items: Iterator[Item], most: int) -> list[Item]:
+    """Up to `most` samples. Fewer if they are large, but at least a batch."""
+    window = []
+    held = 0
+    for item in islice(items, most):
         window.append(item)
         held += runner.count_bytes(item.tensors)
-        if len(window) == most or (least and len(window) >= least and held >= _WINDOW_BYTES):
+        if len(window) >= runner.batch_size and held >= _WINDOW_BYTES:
             break
     return window

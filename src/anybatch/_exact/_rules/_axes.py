@@ -4,28 +4,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from anybatch._exact._ir import BATCH, UNIT, Call, Dim, Expr, Value, form, padded, register_rule
-from anybatch._exact._rules._lengths import checked_length, offset_for_shape, smaller, with_unit
+from anybatch._exact._rules._lengths import checked_length, offset_for_shape, smaller, with_unit, without_axes
 
 
 @register_rule
 def permute(call: Call, x: Value, order: Sequence[int]) -> Value:
     tape = call.tape
-    offset = form(x) if order and order[0] == 0 else 1
-    physical = [0, *(axis + offset for axis in order[1 - offset :])]
-    slot = tape.emit("permute", tape.tensor(x, offset), physical)
-    keeps_order = tuple(axis for axis in order if axis in x.ragged()) == x.ragged()
-    return tape.by_position(
-        tape.view(x, slot, [x.shape[axis] for axis in order], offset), x, provided=keeps_order
-    )
+    keeps_first = bool(order) and order[0] == 0
+    offset = form(x) if keeps_first else 1
+    physical_order = [axis + offset for axis in order]
+    if offset:
+        physical_order.insert(0, 0)
+    slot = tape.emit("permute", tape.tensor(x, offset), physical_order)
+    result = tape.view(x, slot, [x.shape[axis] for axis in order], offset)
+    ragged_order = tuple(axis for axis in order if axis in x.ragged())
+    return tape.by_position(result, x, provided=ragged_order == x.ragged())
 
 
 @register_rule
 def unsqueeze(call: Call, x: Value, axis: int) -> Value:
-    tape, offset = call.tape, form(x, axes=[axis])
+    tape = call.tape
+    offset = form(x, axes=[axis])
     slot = tape.emit("unsqueeze", tape.tensor(x, offset), axis + offset)
-    return tape.by_position(
-        tape.view(x, slot, [*x.shape[:axis], 1 if axis else UNIT, *x.shape[axis:]], offset), x
-    )
+    shape = list(x.shape)
+    shape.insert(axis, UNIT if axis == 0 else 1)
+    return tape.by_position(tape.view(x, slot, shape, offset), x)
 
 
 @register_rule
@@ -36,9 +39,7 @@ def squeeze(call: Call, x: Value, among: Sequence[int]) -> Value:
     x = tape.fixed(x, axes)
     offset = form(x, axes=axes)
     slot = tape.emit("squeeze", tape.tensor(x, offset), tuple(axis + offset for axis in axes))
-    return tape.by_position(
-        tape.view(x, slot, [n for axis, n in enumerate(x.shape) if axis not in axes], offset), x
-    )
+    return tape.by_position(tape.view(x, slot, without_axes(x.shape, axes), offset), x)
 
 
 @register_rule
@@ -47,16 +48,19 @@ def expand(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     tape = call.tape
     own = [1] * (len(size) - x.rank) + list(x.shape)
     lengths = []
-    for have, wanted in zip(own, size):
-        keeps = wanted == -1 or (wanted == 1 == have and wanted is not BATCH)
-        lengths.append(have if keeps else checked_length(tape, wanted))
+    for length, wanted in zip(own, size):
+        # A plain 1 must not replace the marker of the batch axis.
+        stays_one = wanted == 1 and length == 1 and wanted is not BATCH
+        if wanted == -1 or stays_one:
+            lengths.append(length)
+        else:
+            lengths.append(checked_length(tape, wanted))
     shape = with_unit(lengths)
-    if x.shared:
-        x = tape.view(x, tape.tensor(x, 1), x.shape, 1)
-    x = tape.towards(x, shape)
+    x = tape.towards(tape.unshared(x), shape)
     offset = offset_for_shape(shape)
     slot = tape.emit("expand", tape.tensor(x, offset), [-1, *map(padded, shape[1 - offset :])])
-    if any(isinstance(wanted, Expr) and have == 1 for have, wanted in zip(x.shape, shape)):
+    # An axis that is stretched to a ragged length repeats real elements in its padding.
+    if any(isinstance(wanted, Expr) and length == 1 for length, wanted in zip(x.shape, shape)):
         return tape.value(slot, shape, offset)
     return tape.by_position(tape.view(x, slot, shape, offset), x)
 
@@ -64,7 +68,8 @@ def expand(call: Call, x: Value, size: Sequence[Dim]) -> Value:
 @register_rule
 def alias(call: Call, x: Value) -> Value:
     """Another view of each element: without its gradient, or its real part, or its parts along a new last axis."""
-    tape, offset = call.tape, 1 if x.shared else x.lead
+    tape = call.tape
+    offset = x.natural_offset
     shape = (*x.shape, *call.result.shape[x.rank :])
     view = tape.view(x, tape.emit(call.function, tape.tensor(x, offset)), shape, offset)
     return tape.by_position(replace(view, elements=call.result.elements), x)
@@ -82,7 +87,8 @@ def as_complex(call: Call, x: Value) -> Value:
 @register_rule
 def unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
     """Sliding windows along an axis. Their elements make a new last axis."""
-    tape, offset = call.tape, form(x, axes=[axis])
+    tape = call.tape
+    offset = form(x, axes=[axis])
     tape.require(tape.at_least(x.shape[axis], size))
     shape = [*x.shape, size]
     shape[axis] = (shape[axis] - size) // step + 1
@@ -92,11 +98,12 @@ def unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
 @register_rule
 def diagonal(call: Call, x: Value, diagonal_index: int, first: int, second: int) -> Value:
     """Replace two axes by one of their diagonals, as a new last axis."""
-    tape, offset = call.tape, form(x, axes=[first, second])
+    tape = call.tape
+    offset = form(x, axes=[first, second])
     length = smaller(x.shape[first] + min(diagonal_index, 0), x.shape[second] - max(diagonal_index, 0))
     if not tape.at_least(length, 1):
         length = 0
-    shape = [n for axis, n in enumerate(x.shape) if axis not in (first, second)] + [length]
+    shape = [*without_axes(x.shape, (first, second)), length]
     slot = tape.emit("diagonal", tape.tensor(x, offset), diagonal_index, first + offset, second + offset)
     slot = tape.emit("fit", slot, len(shape) - 1 + offset, padded(length))
     return tape.view(x, slot, shape, offset)

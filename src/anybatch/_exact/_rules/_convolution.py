@@ -1,10 +1,13 @@
 """Convolutions. Zeros in the padding are the same zeros that the convolution would add to a sample alone.
 
-Inputs are `[N, C, *spatial]` or `[C, *spatial]`. Weights may be shared, or one a sample.
+For a window of 3 with one zero at each end, the last real output of the short sample reads the first padded element:
+
+    alone       0 a b c 0            in the batch    0 a b c 0 0 0
+
+Inputs are `[N, C, *spatial]` or `[C, *spatial]`. Weights may be shared, or each sample may have its own.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 from anybatch._exact._ir import (
     Call,
@@ -13,6 +16,7 @@ from anybatch._exact._ir import (
     Slot,
     Tape,
     Value,
+    are_shared,
     form,
     padded,
     per_sample,
@@ -53,11 +57,14 @@ def convolution(
     options = {"stride": strides, "padding": padding, "dilation": dilations}
     slot, offset = _convolve(call, x, weight, bias, reads_padding, groups, options)
     shape = [*x.shape[: first - 1], weight.shape[0], *spatial]
-    inputs = weight.shape[1] if groups == 1 else max(tape.example(weight.shape[1]), _NARROWEST_GROUP)
+    inputs = weight.shape[1]
+    if groups != 1:
+        inputs = max(tape.example(inputs), _NARROWEST_GROUP)
     tape.multiplies(*shape, inputs, *weight.shape[2:])
     # Along a sequence, a window of one is a linear layer. Packed pixels would have their channels turned around.
     is_linear = weight.shape[2:] == (1,) and groups == strides[0] == 1 and not reads_padding
-    if not (is_linear and weight.shared and (bias is None or bias.shared) and x.ragged() == (first,)):
+    can_pack = is_linear and are_shared(weight, bias) and x.ragged() == (first,)
+    if not can_pack:
         return tape.value(slot, shape, offset, refillable=True, bounded=True)
     packed = tape.emit("convolve_positions", tape.tensor(x, offset), weight.slot, tape.weight(bias))
     result = tape.value(tape.either(slot, packed=packed), shape, offset, refillable=True, bounded=True)
@@ -85,13 +92,15 @@ def transposed_convolution(
     spatial = []
     extras = []
     for index, extra in enumerate(output_padding):
-        stride, dilation = strides[index], dilations[index]
+        stride = strides[index]
+        dilation = dilations[index]
         most = max(stride, dilation) - 1
         tape.require(tape.at_least(extra, 0) and tape.at_least(most, extra))
         reach = dilation * (weight.shape[2 + index] - 1)
         length = (x.shape[first + index] - 1) * stride - 2 * padding[index] + reach + extra + 1
         tape.require(tape.at_least(length, 1))
         spatial.append(length)
+        # Where samples differ, the batch gets the most that any can have, and is cut afterwards.
         extras.append(most if isinstance(extra, Expr) else extra)
     options = {"stride": strides, "padding": padding, "output_padding": extras, "dilation": dilations}
     slot, offset = _convolve(call, x, weight, bias, range(first, x.rank), groups, options)
@@ -125,8 +134,10 @@ def image_patches(
     slot = tape.emit("unfold_images", source, window, dilations, padding, strides)
     total = product(counts)
     if isinstance(counts[1], Expr):
+        # The windows are flattened row by row, which leaves padding after each row.
+        width = counts[1]
         slot = tape.emit(
-            "close_rows", slot, per_sample(counts[1]), padded(counts[1]), padded(total), for_padding=True
+            "close_rows", slot, per_sample(width), padded(width), padded(total), for_padding=True
         )
     return tape.value(slot, [*x.shape[:-3], x.shape[-3] * product(window), total], offset)
 
@@ -145,10 +156,11 @@ def _convolve(
     bias: Value | None,
     axes: Iterable[int],
     groups: int,
-    options: dict[str, Any],
+    options: Mapping[str, object],
 ) -> tuple[Slot, int]:
+    """The result and its offset. `axes` are those whose padding the convolution reads."""
     tape = call.tape
-    if weight.shared and (bias is None or bias.shared):
+    if are_shared(weight, bias):
         # Without a batch axis of its own, the samples' axis serves as one.
         offset = 1 if x.rank < weight.rank else form(x)
         source = tape.filled(x, offset, 0, axes)

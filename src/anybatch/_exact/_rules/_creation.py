@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from anybatch._core import Array
 from anybatch._exact._ir import (
     BATCH,
     FRAME,
@@ -15,6 +16,7 @@ from anybatch._exact._ir import (
     Elements,
     Expr,
     HostKey,
+    Number,
     Padding,
     Tape,
     Value,
@@ -27,11 +29,11 @@ from anybatch._exact._ir import (
 )
 from anybatch._exact._rules._lengths import checked_length, offset_for_shape, with_unit
 
-Number = int | float | Expr
 
-
-def _new(call: Call, kernel: str | Callable[..., Any], size: Sequence[Dim], *args: Any) -> Value:
-    tape, elements = call.tape, call.result.elements
+def _new(call: Call, kernel: str | Callable[..., Any], size: Sequence[Dim], *args: object) -> Value:
+    """A tensor from `kernel(physical_shape, dtype, device, *args)`."""
+    tape = call.tape
+    elements = call.result.elements
     shape = with_unit([checked_length(tape, length) for length in size])
     offset = offset_for_shape(shape)
     physical = [ROWS, *map(padded, shape[1 - offset :])]
@@ -46,34 +48,37 @@ def full(call: Call, size: Sequence[Dim], number: Number | Value) -> Value:
         call.tape.require(number.rank == 0)
         return _new(call, "full", size, call.tape.tensor(number, 1))
     result = _new(call, "full", size, per_sample(number))
-    return replace(result, padding=Padding.ZEROS) if number == 0 else result
+    if number == 0:
+        return replace(result, padding=Padding.ZEROS)
+    return result
 
 
 @register_rule
-def uniform(call: Call, size: Sequence[Dim], generator: Any = None) -> Value:
+def uniform(call: Call, size: Sequence[Dim], generator: object = None) -> Value:
     return _new(call, "uniform", size, generator)
 
 
 @register_rule
-def normal(call: Call, size: Sequence[Dim], generator: Any = None) -> Value:
+def normal(call: Call, size: Sequence[Dim], generator: object = None) -> Value:
     return _new(call, "normal", size, generator)
 
 
 @register_rule
-def random_integers(call: Call, size: Sequence[Dim], low: Dim, high: Dim, generator: Any = None) -> Value:
+def random_integers(call: Call, size: Sequence[Dim], low: Dim, high: Dim, generator: object = None) -> Value:
     call.tape.require(call.tape.at_least(high, low + 1))
     return _new(call, "random_integers", size, per_sample(low), per_sample(high), generator)
 
 
 @register_rule
-def draw(call: Call, size: Sequence[Dim], *args: Any) -> Value:
+def draw(call: Call, size: Sequence[Dim], *args: object) -> Value:
     """Random numbers from `function(physical_shape, dtype, device, *args)`, with arguments that samples share."""
     return _new(call, call.function, size, *map(call.tape.weight, args))
 
 
 @register_rule
 def identity_matrix(call: Call, height: Dim, width: Dim) -> Value:
-    tape, elements = call.tape, call.result.elements
+    tape = call.tape
+    elements = call.result.elements
     shape = [checked_length(tape, height), checked_length(tape, width)]
     slot = tape.emit("identity_matrix", ROWS, *map(padded, shape), elements.dtype, elements.device)
     return tape.value(slot, shape, 1, fresh=True)
@@ -82,11 +87,12 @@ def identity_matrix(call: Call, height: Dim, width: Dim) -> Value:
 @register_rule
 def arange(call: Call, start: Any, end: Any, step: Any, *, exact_up_to: int | None) -> Value:
     """`exact_up_to` is the largest integer that the result's type holds without rounding. None for integer types."""
-    tape, elements = call.tape, call.result.elements
-    has_reals = any(map(is_real, (start, end, step)))
-    if has_reals:
+    tape = call.tape
+    elements = call.result.elements
+    has_floats = any(map(is_real, (start, end, step)))
+    if has_floats:
         tape.require(elements.category == "float")
-        count = apply(_count, start, end, step)
+        count = apply(_float_range_length, start, end, step)
     elif tape.at_least(step, 1):
         count = -((start - end) // step)
     else:
@@ -97,22 +103,25 @@ def arange(call: Call, start: Any, end: Any, step: Any, *, exact_up_to: int | No
         count = 0
     if end is BATCH and count == 1:
         count = BATCH
-    if has_reals or (exact_up_to is not None and not _within(tape, start, end, exact_up_to)):
+    if has_floats or _may_round(tape, start, end, exact_up_to):
         return line(call, [start, end, step], count)
     slot = tape.emit("progression", per_sample(start), per_sample(step), padded(count), ROWS, elements.device)
     return tape.value(call.typed(slot), [count], 1, fresh=True)
 
 
-def _count(start: Any, end: Any, step: Any) -> Any:
+def _float_range_length(start: Array, end: Array, step: Array) -> Array:
     return -round_down((start - end) / step)
 
 
-def _within(tape: Tape, start: Dim, end: Dim, limit: int) -> bool:
-    return limit > 0 and tape.holds(_are_within, start, end, limit)
+def _may_round(tape: Tape, start: Dim, end: Dim, exact_up_to: int | None) -> bool:
+    if exact_up_to is None:
+        return False
+    return exact_up_to <= 0 or not tape.holds(_are_within, start, end, exact_up_to)
 
 
-def _are_within(start: Any, end: Any, limit: int) -> Any:
-    return np.abs(start) + np.abs(end) <= limit
+def _are_within(start: Array, end: Array, limit: int) -> Array:
+    within: Array = np.abs(start) + np.abs(end) <= limit
+    return within
 
 
 @register_rule
@@ -122,7 +131,8 @@ def line(call: Call, numbers: Sequence[Number], count: Dim) -> Value:
     How they are rounded depends on the framework's kernel, and a model that truncates them to indices sees the last
     bit. So the function itself runs, once for each distinct set of numbers.
     """
-    tape, elements = call.tape, call.result.elements
+    tape = call.tape
+    elements = call.result.elements
     count = checked_length(tape, count)
     varies = [isinstance(number, Expr) for number in numbers]
     arguments = [HostKey(number) if isinstance(number, Expr) else number for number in numbers]
@@ -138,7 +148,7 @@ def from_numbers(
     """A tensor from plain numbers, sizes and 0-d tensors, in row-major order. It passes no gradient."""
     tape = call.tape
     tape.require(bool(numbers))
-    columns = []
+    columns: list[object] = []
     for number in numbers:
         if isinstance(number, Value):
             tape.require(number.rank == 0)

@@ -1,7 +1,6 @@
-"""A function of which the user has said what its padding must hold, and what shape it gives."""
+"""A custom function for which the user has declared what its padding must hold, and what shape it gives."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from anybatch._exact._ir import Call, Dim, Expr, Value, form, padded, register_rule
 
@@ -10,12 +9,14 @@ from anybatch._exact._ir import Call, Dim, Expr, Value, form, padded, register_r
 def declared(
     call: Call,
     x: Value,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
     fill: float | None,
     shape: Sequence[Dim],
 ) -> Value:
-    tape, offset = call.tape, form(x)
+    """`function(x, *args, **kwargs)` on the whole batch, with `fill` in the padding unless that is None."""
+    tape = call.tape
+    offset = form(x)
     tape.require(not call.writes and shape[0] == x.shape[0])
     shape = [x.shape[0], *shape[1:]]
     source = tape.tensor(x, offset) if fill is None else tape.filled(x, offset, fill)

@@ -14,7 +14,8 @@ def grouped_product(call: Call, x: Value, weight: Value, ends: Value, **options:
     """`x` is [rows, in], `weight` is [experts, in, out], and `ends` says where each expert's rows end."""
     tape = call.tape
     tape.require((x.rank, weight.rank, ends.rank) == (2, 3, 1))
-    x, ends = tape.fixed(x, [1]), tape.fixed(ends, [0])
+    x = tape.fixed(x, [1])
+    ends = tape.fixed(ends, [0])
     operands = tape.tensor(x, 1), per_sample(x.shape[0]), tape.weight(weight), tape.tensor(ends, 1)
     slot = tape.emit("grouped_product", call.function, *operands, **options)
     tape.multiplies(x.shape[0], *weight.shape[1:])

@@ -14,7 +14,8 @@ def grid_sample(call: Call, x: Value, grid: Value, mode: str, outside: str, alig
     images = tape.common([x.shape[0], grid.shape[0]])
     x = tape.conform(x, [images, *x.shape[1:]])
     grid = tape.conform(grid, [images, *grid.shape[1:-1], x.rank - 2])
-    source, points = tape.filled(x, 1, 0, [0, 1]), tape.filled(grid, 1, 0)
+    source = tape.filled(x, 1, 0, [0, 1])
+    points = tape.filled(grid, 1, 0)
     slot = tape.emit("grid_sample", source, points, mode, outside, align_corners)
     if x.ragged(range(2, x.rank)):
         sizes = [*map(per_sample, x.shape[2:])]

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from anybatch._exact._ir import BATCH, Call, Expr, Slot, Tape, Value, form, padded, per_sample, register_rule
+from anybatch._exact._rules._lengths import without_axes
 
 
-def _indices(tape: Tape, index: Value, x: Value, axis: int, *, wraps: bool) -> Slot:
+def _checked_indices(tape: Tape, index: Value, x: Value, axis: int, *, wraps: bool) -> Slot:
     """An index tensor for one axis of `x`, with offset 1 and on the device of `x`."""
-    slot, size = tape.filled(index, 1, 0), x.shape[axis]
+    slot = tape.filled(index, 1, 0)
+    size = x.shape[axis]
     tape.require(size != 0)
     if index.elements.device != x.elements.device:
         slot = tape.emit("convert", slot, x.elements.device, index.dtype)
@@ -29,22 +31,23 @@ def lookup(
     shape = tape.broadcast([index.shape for index in indices])
     slots = []
     for axis, index in zip(axes, indices):
-        if index.shared:
-            index = tape.view(index, tape.tensor(index, 1), index.shape, 1)
-        slots.append(_indices(tape, tape.towards(index, shape), x, axis, wraps=wraps))
-    neighbours = axes[-1] - axes[0] == len(axes) - 1
-    place = axes[0] if neighbours else 0
-    source = x.slot if x.shared else tape.tensor(x, 1)
-    slot = tape.emit("lookup", source, x.shared, list(axes), slots, place)
-    kept = [n for axis, n in enumerate(x.shape) if axis not in axes]
-    return tape.value(slot, [*kept[:place], *shape, *kept[place:]], 1, elements=x.elements)
+        index = tape.towards(tape.unshared(index), shape)
+        slots.append(_checked_indices(tape, index, x, axis, wraps=wraps))
+    are_neighbours = axes[-1] - axes[0] == len(axes) - 1
+    position = axes[0] if are_neighbours else 0
+    source = tape.operand(x, 1)
+    slot = tape.emit("lookup", source, x.shared, list(axes), slots, position)
+    kept = without_axes(x.shape, axes)
+    return tape.value(slot, [*kept[:position], *shape, *kept[position:]], 1, elements=x.elements)
 
 
 @register_rule
 def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
+    """`take_along_axis`: each element of `index` picks one element of `x` along `axis`."""
     tape = call.tape
     tape.require(index.rank == x.rank)
-    source, shape = tape.tensor(x, 1), list(index.shape)
+    source = tape.tensor(x, 1)
+    shape = list(index.shape)
     for other in range(x.rank):
         if other == axis:
             continue
@@ -54,13 +57,14 @@ def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
         elif x.shape[other] is BATCH:
             shape[other] = BATCH
     # Along a constant axis, the framework's own check of the indices serves.
-    slot = _indices(tape, index, x, axis, wraps=not x.ragged([axis]))
+    slot = _checked_indices(tape, index, x, axis, wraps=not x.ragged([axis]))
     return tape.value(tape.emit("gather", source, axis + 1, slot), shape, 1, fresh=True)
 
 
 @register_rule
 def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value:
-    tape, offset = call.tape, form(indices)
+    tape = call.tape
+    offset = form(indices)
     options = {name: tape.weight(option) for name, option in options.items()}
     slot = tape.emit(call.function, tape.filled(indices, offset, 0), tape.weight(table), **options)
     result = tape.value(slot, [*indices.shape, *table.shape[1:]], offset, refillable=True, bounded=True)
@@ -69,6 +73,7 @@ def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value
 
 @register_rule
 def one_hot(call: Call, indices: Value, classes: int) -> Value:
-    tape, offset = call.tape, form(indices)
+    tape = call.tape
+    offset = form(indices)
     slot = tape.emit(call.function, tape.filled(indices, offset, 0), classes)
     return tape.value(slot, [*indices.shape, classes], offset, fresh=True)

@@ -3,24 +3,27 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from anybatch._exact._ir import Call, Dim, Expr, Padding, Value, form, padded, per_sample, register_rule
+from anybatch._exact._ir import Call, Dim, Expr, Padding, Tape, Value, form, padded, per_sample, register_rule
+from anybatch._exact._rules._lengths import any_ragged, with_length
 
 
 @register_rule
 def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
     tape = call.tape
-    shape = [tape.common(dims) for dims in zip(*(piece.shape for piece in pieces))]
-    pieces = [tape.conform(piece, [*shape[:axis], piece.shape[axis], *shape[axis + 1 :]]) for piece in pieces]
+    shape = [tape.common(lengths) for lengths in zip(*(piece.shape for piece in pieces))]
+    pieces = [tape.conform(piece, with_length(shape, axis, piece.shape[axis])) for piece in pieces]
     sizes = [piece.shape[axis] for piece in pieces]
     occupied = [size for size in sizes if size != 0]
+    # A sum would lose the marker of the batch axis.
     shape[axis] = occupied[0] if len(occupied) == 1 else sum(sizes)
     offset = form(*pieces, axes=[axis])
     slot = tape.emit("concatenate", [tape.tensor(piece, offset) for piece in pieces], axis + offset)
     if any(piece.dtype != call.result.elements.dtype for piece in pieces):
         slot = call.typed(slot)
-    if any(isinstance(size, Expr) for size in occupied[:-1]):
-        rooms = [(per_sample(size), padded(size)) for size in occupied[:-1]]
-        closed = tape.emit("close_gaps", slot, axis + offset, rooms, padded(shape[axis]))
+    if any_ragged(occupied[:-1]):
+        # The padding of one piece now lies in front of the next: [a b . .][c d .] must become [a b c d . . .].
+        lengths = [(per_sample(size), padded(size)) for size in occupied[:-1]]
+        closed = tape.emit("close_gaps", slot, axis + offset, lengths, padded(shape[axis]))
         return tape.value(tape.either(closed, unpadded=slot), shape, offset, refillable=True)
     result = tape.value(slot, shape, offset, refillable=True)
     result = tape.by_position(result, *pieces, provided=not result.ragged([axis]))
@@ -32,11 +35,11 @@ def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
 @register_rule
 def split(call: Call, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
     """Consecutive pieces of a constant axis."""
-    tape, offset = call.tape, form(x, axes=[axis])
+    tape = call.tape
+    offset = form(x, axes=[axis])
     tape.require(sum(lengths) == x.shape[axis])
-    slots = tape.unpack(
-        tape.emit("split", tape.tensor(x, offset), list(lengths), axis + offset), len(lengths)
-    )
+    parts = tape.emit("split", tape.tensor(x, offset), list(lengths), axis + offset)
+    slots = tape.unpack(parts, len(lengths))
     pieces = []
     for slot, length in zip(slots, lengths):
         shape = list(x.shape)
@@ -48,7 +51,8 @@ def split(call: Call, x: Value, axis: int, lengths: Sequence[int]) -> list[Value
 
 @register_rule
 def unbind(call: Call, x: Value, axis: int) -> list[Value]:
-    tape, offset = call.tape, form(x, axes=[axis])
+    tape = call.tape
+    offset = form(x, axes=[axis])
     tape.require(not x.ragged([axis]))
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     slots = tape.unpack(tape.emit("unbind", tape.tensor(x, offset), axis + offset), len(call.results))
@@ -58,28 +62,43 @@ def unbind(call: Call, x: Value, axis: int) -> list[Value]:
 @register_rule
 def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, number: float = 0) -> Value:
     """Add elements before and after some axes. The mode is constant, reflect, replicate or circular."""
-    tape, shape = call.tape, list(x.shape)
+    tape = call.tape
     sides = {axis: pair for axis, pair in sides.items() if pair != (0, 0)}
+    shape = list(x.shape)
     for axis, (before, after) in sides.items():
-        size = shape[axis]
-        for amount in (before, after):
-            tape.require(tape.at_least(amount, -size if mode == "constant" else 0))
-            if mode in ("reflect", "circular"):
-                tape.require(tape.at_least(size - 1 if mode == "reflect" else size, amount))
-        shape[axis] = size + before + after
+        _check_amount(tape, before, shape[axis], mode)
+        _check_amount(tape, after, shape[axis], mode)
+        shape[axis] = shape[axis] + before + after
         tape.require(tape.is_occupied(shape[axis]))
     offset = form(x, axes=sides)
+
     # Where every sample starts at the same place, the padding that is already there serves as the new elements.
-    plain = [axis for axis in sides if mode == "constant" and not isinstance(sides[axis][0], Expr)]
-    slot = tape.filled(x, offset, number, plain)
-    if plain or not sides:
-        extents = [(axis + offset, sides[axis][0], padded(shape[axis])) for axis in plain]
+    aligned = []
+    if mode == "constant":
+        aligned = [axis for axis, (before, _) in sides.items() if not isinstance(before, Expr)]
+    slot = tape.filled(x, offset, number, aligned)
+    if aligned or not sides:
+        extents = [(axis + offset, sides[axis][0], padded(shape[axis])) for axis in aligned]
         slot = tape.emit("extend", slot, extents, number)
-    for axis in sorted(sides.keys() - plain):
+    for axis in sorted(sides.keys() - aligned):
         tape.require(x.shape[axis] != 0)
-        extent = per_sample(sides[axis][0]), per_sample(x.shape[axis]), padded(shape[axis])
-        slot = tape.emit("pad_each", slot, axis + offset, *extent, mode, number)
-    if mode != "constant" and sides and all(isinstance(n, int) for pair in sides.values() for n in pair):
+        before, _ = sides[axis]
+        lengths = per_sample(before), per_sample(x.shape[axis]), padded(shape[axis])
+        slot = tape.emit("pad_each", slot, axis + offset, *lengths, mode, number)
+
+    if mode != "constant" and sides and not any(map(any_ragged, sides.values())):
         amounts = [sides.get(axis, (0, 0)) for axis in range(min(sides), x.rank)]
         slot = tape.either(slot, unpadded=tape.emit("pad_alike", tape.tensor(x, offset), amounts, mode))
     return tape.value(slot, shape, offset, fresh=True)
+
+
+def _check_amount(tape: Tape, amount: Dim, size: Dim, mode: str) -> None:
+    """Guard against an amount that the framework would reject for an axis of this size."""
+    if mode == "constant":
+        tape.require(tape.at_least(amount, -size))
+    else:
+        tape.require(tape.at_least(amount, 0))
+    if mode == "reflect":
+        tape.require(tape.at_least(size - 1, amount))
+    elif mode == "circular":
+        tape.require(tape.at_least(size, amount))

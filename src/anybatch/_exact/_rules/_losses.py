@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from anybatch._exact._ir import Call, Padding, Value, per_sample, register_rule
+from anybatch._exact._rules._lengths import offset_for_shape
 
 _AN_EXPONENTIAL = 20
-"""As so many multiplications of a matrix product."""
+"""For the cost model, an exponential counts as this many multiplications of a matrix product."""
 
 
 @register_rule
@@ -16,13 +17,15 @@ def pointwise_loss(
 ) -> Value:
     """A loss of each element. It and its derivatives are finite where `x` and `target` are both `safe`."""
     tape = call.tape
-    shape = tape.broadcast([operand.shape for operand in (x, target, *weights.values())])
-    offset = int(shape[:1] != (1,))
-    operands = [tape.towards(operand, shape) for operand in (x, target, *weights.values())]
+    operands = [x, target, *weights.values()]
+    shape = tape.broadcast([operand.shape for operand in operands])
+    offset = offset_for_shape(shape)
+    operands = [tape.towards(operand, shape) for operand in operands]
     slots = [operand.slot if operand.shared else tape.filled(operand, offset, safe) for operand in operands]
     device = call.result.elements.device
     slot = tape.emit("pointwise_loss", call.function, slots, tuple(weights), device, **options)
-    return tape.zeroed(tape.by_position(tape.value(call.typed(slot), shape, offset), *operands))
+    result = tape.value(call.typed(slot), shape, offset)
+    return tape.zeroed(tape.by_position(result, *operands))
 
 
 @register_rule
@@ -58,7 +61,8 @@ def alignment_loss(
     tape.require((x.rank, steps.rank, counts.rank) == (3, 1, 1) and labels.rank in (1, 2))
     x = tape.fixed(x, [1, 2])
     sequences = x.shape[1]
-    steps, counts = tape.conform(steps, [sequences]), tape.conform(counts, [sequences])
+    steps = tape.conform(steps, [sequences])
+    counts = tape.conform(counts, [sequences])
     if labels.rank == 2:
         labels = tape.conform(labels, [sequences, labels.shape[1]])
     operands = [tape.tensor(operand, 1) for operand in (x, labels, steps, counts)]

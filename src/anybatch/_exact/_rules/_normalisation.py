@@ -15,6 +15,7 @@ from anybatch._exact._ir import (
     Slot,
     Tape,
     Value,
+    are_shared,
     form,
     per_sample,
     product,
@@ -39,10 +40,9 @@ def layer_norm(
     axes = range(first, x.rank)
     for axis, length in zip(axes, last):
         tape.require(tape.equal(x.shape[axis], length))
-    if not _are_shared(weight, bias):
-        return _scaled_by_sample(
-            call, layer_norm(call, x, last, None, None, eps=eps, centre=centre), weight, bias
-        )
+    if not are_shared(weight, bias):
+        normalised = layer_norm(call, x, last, None, None, eps=eps, centre=centre)
+        return _scaled_by_sample(call, normalised, weight, bias)
     if weight is not None or bias is not None:
         x = tape.fixed(x, axes)
     if x.ragged(axes):
@@ -60,10 +60,9 @@ def group_norm(
 ) -> Value:
     tape = call.tape
     x = tape.fixed(x, [1])
-    if not _are_shared(weight, bias):
-        return _scaled_by_sample(
-            call, group_norm(call, x, groups, None, None, eps=eps), weight, bias, x.rank - 2
-        )
+    if not are_shared(weight, bias):
+        normalised = group_norm(call, x, groups, None, None, eps=eps)
+        return _scaled_by_sample(call, normalised, weight, bias, x.rank - 2)
     axes = range(1, x.rank)
     _require_finite_padding(tape, x, axes, eps)
     offset = form(x)
@@ -90,45 +89,58 @@ def batch_norm(
     """`running` holds the mean and the variance. In training, statistics span the batch if `call.pools`."""
     tape = call.tape
     x = tape.fixed(x, [1])
-    if not _are_shared(weight, bias):
-        plain = batch_norm(call, x, running, None, None, training=training, momentum=momentum, eps=eps)
-        return _scaled_by_sample(call, plain, weight, bias, x.rank - 2)
-    others = [0, *range(2, x.rank)]
-    count = product(x.shape[axis] for axis in others)
-    if training and not _are_shared(*running):
+    if not are_shared(weight, bias):
+        normalised = batch_norm(call, x, running, None, None, training=training, momentum=momentum, eps=eps)
+        return _scaled_by_sample(call, normalised, weight, bias, x.rank - 2)
+    if training and not are_shared(*running):
         # Statistics that the model makes anew for each sample, as adaptive instance normalisation does, are scratch.
         running = (None, None)
-    moves = training and running[0] is not None
+    updates_running = training and running[0] is not None
     if training and not call.pools:
-        # A loop would move the running statistics once for each sample.
-        tape.require(not moves and tape.at_least(count, 2))
-        if not x.ragged(others) and form(x) == 0:
-            channels = x.shape[1]
-            assert isinstance(channels, int)
-            return group_norm(call, x, channels, weight, bias, eps=eps)
-        return _standardised(call, x, others, eps, weight, bias, trailing=x.rank - 2)
+        # A loop would update the running statistics once for each sample.
+        tape.require(not updates_running)
+        return _with_own_statistics(call, x, weight, bias, eps)
     options = [tape.weight(option) for option in (*running, weight, bias, momentum, eps)]
+    if training:
+        return _with_pooled_statistics(call, x, options, updates_running=updates_running)
     offset = form(x)
-    if not training:
-        slot = tape.emit("normalise_batch", tape.tensor(x, offset), offset, *options)
-        return tape.by_position(_normalised(tape, slot, x, offset), x)
+    slot = tape.emit("normalise_batch", tape.tensor(x, offset), offset, *options)
+    return tape.by_position(_normalised(tape, slot, x, offset), x)
+
+
+def _with_own_statistics(call: Call, x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
+    """BatchNorm in training, as each sample would get it in a batch of one."""
+    tape = call.tape
+    axes = [0, *range(2, x.rank)]
+    tape.require(tape.at_least(product(x.shape[axis] for axis in axes), 2))
+    if not x.ragged(axes) and form(x) == 0:
+        channels = x.shape[1]
+        assert isinstance(channels, int)
+        return group_norm(call, x, channels, weight, bias, eps=eps)
+    return _standardised(call, x, axes, eps, weight, bias, trailing=x.rank - 2)
+
+
+def _with_pooled_statistics(
+    call: Call, x: Value, options: Sequence[object], *, updates_running: bool
+) -> Value:
+    """BatchNorm in training, with statistics over the real elements of all samples."""
+    tape = call.tape
+    offset = form(x)
     channels_second = x
     if offset:
         swapped = tape.emit("swap_channels", tape.tensor(x, 1))
         channels_second = tape.view(x, swapped, [1, x.shape[1], x.shape[0], *x.shape[2:]], 0)
-    where = tape.region(channels_second, 0, channels_second.ragged()) if x.ragged() else None
-    frame: dict[str, Any] = {"frame": FRAME} if call.has_fillers else {}
+    where = tape.region_if_ragged(channels_second, 0)
+    keywords: dict[str, Any] = {}
+    if call.has_fillers:
+        keywords["frame"] = FRAME
+    # A pooled step takes and gives a list with an entry for each group of samples.
     parts = [(tape.tensor(channels_second, 0), where)]
-    (slot,) = tape.unpack(
-        tape.emit("normalise_pooled", parts, *options, effect=moves, pooled=True, **frame), 1
-    )
+    results = tape.emit("normalise_pooled", parts, *options, effect=updates_running, pooled=True, **keywords)
+    (slot,) = tape.unpack(results, 1)
     if offset:
         slot = tape.emit("swap_channels", slot)
     return replace(_normalised(tape, slot, x, offset), padding=Padding.ZEROS)
-
-
-def _are_shared(*values: Value | None) -> bool:
-    return all(value is None or value.shared for value in values)
 
 
 def _normalised(tape: Tape, slot: Slot, x: Value, offset: int) -> Value:
@@ -153,9 +165,7 @@ def _standardised(
     tape = call.tape
     _require_finite_padding(tape, x, axes, eps)
     offset = form(x, axes=axes)
-    where = None
-    if x.ragged(axes):
-        where = tape.region(x, offset, x.ragged(axes))
+    where = tape.region_if_ragged(x, offset, axes)
     count = product(x.shape[axis] for axis in axes) // options.get("groups", 1)
     physical = [axis + offset for axis in axes]
     arguments = physical, per_sample(count), *map(tape.weight, (eps, weight, bias))

@@ -1,4 +1,9 @@
-"""Operations on single elements, with broadcasting. Padding stays padding, so it only has to stay finite."""
+"""Operations on single elements, with broadcasting. Padding stays padding, so it only has to stay finite.
+
+That takes care. `log` of a zero in the padding is -inf, and the backward pass multiplies its infinite derivative by
+a gradient of zero, which is NaN. So each function that is not finite everywhere has a safe value in `SAFE_AT`, and
+its operands' padding is filled with that first.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +12,17 @@ from typing import Any
 from anybatch._exact._ir import (
     Call,
     Dim,
+    DType,
     Expr,
     MayOverwrite,
     Padding,
     PerSample,
     Slot,
+    Tape,
     Value,
+    are_shared,
     form,
+    leaves_of,
     map_arguments,
     per_sample,
     product,
@@ -26,18 +35,19 @@ from anybatch._exact._rules._lengths import offset_for_shape
 class Elementwise:
     """What a reader knows of one call of a function on single elements."""
 
-    working_type: Any = None
+    working_type: DType | None = None
     """The type in which the operands meet. A 0-d operand yields to it, which it would not with a batch axis.
 
     None if the framework converts nothing by itself.
     """
-    size_type: Any = None
+    size_type: DType | None = None
     """The type for sizes among the operands."""
     safe: float | None = None
     """A value for the padding at which the function and its derivative are finite. None if any will do."""
     first_is_safe: bool = False
     """Whether the first operand may hold any finite padding all the same, as a dividend may."""
     bounded: bool | None = None
+    """True if every result is finite, False if some may be infinite, and None if that follows the operands."""
     copies: bool = True
     """False if the function may return its operand."""
     keeps_zeros: bool = False
@@ -46,7 +56,7 @@ class Elementwise:
 
     @classmethod
     def named(cls, name: str) -> "Elementwise":
-        """Those of the function with this name in the tables below. Any other must be finite everywhere."""
+        """What the tables below say of a function. One that they do not list must be finite everywhere."""
         return cls(
             safe=SAFE_AT.get(name),
             first_is_safe=name in DIVISIONS,
@@ -77,50 +87,50 @@ _KEEP_ZEROS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardswi
 
 
 @register_rule
-def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: Elementwise) -> Value:
-    tape, device = call.tape, call.result.elements.device
-    leaves: list[Any] = []
-    map_arguments(leaves.append, (tuple(args), kwargs))
+def pointwise(call: Call, args: Sequence[object], kwargs: dict[str, Any], traits: Elementwise) -> Value:
+    """`function(*args, **kwargs)`, where tensors and sizes may be anywhere among the arguments."""
+    tape = call.tape
+    leaves = leaves_of((tuple(args), kwargs))
     values = [leaf for leaf in leaves if isinstance(leaf, Value)]
     has_sizes = any(isinstance(leaf, Expr) for leaf in leaves)
     tape.require(bool(values))
     first = values[0]
-    shape = first.shape if call.writes else tape.broadcast([value.shape for value in values])
+    if call.writes:
+        shape = first.shape
+    else:
+        shape = tape.broadcast([value.shape for value in values])
     tape.require(all(value.rank <= len(shape) for value in values))
-    offset = first.lead if call.writes and not first.shared else offset_for_shape(shape)
+    if call.writes and not first.shared:
+        offset = first.lead
+    else:
+        offset = offset_for_shape(shape)
     # A random function of shared operands draws for each sample.
-    all_shared = not has_sizes and all(value.shared for value in values)
-    waiting = [first]
-    sources = []
+    all_shared = not has_sizes and are_shared(*values)
+    sources: list[Value] = []
 
-    def operand(leaf: Any) -> Any:
+    def physical(leaf: object) -> object:
         if isinstance(leaf, Expr):
+            device = call.result.elements.device
             return tape.emit("numbers", PerSample(leaf), len(shape) + offset, traits.size_type, device)
         if not isinstance(leaf, Value):
             return leaf
         # The first operand may appear again, and is then an operand like any other.
-        is_first = bool(waiting)
-        waiting.clear()
+        is_first = not sources
         safe = None if is_first and traits.first_is_safe else traits.safe
         if is_first and call.writes:
             sources.append(leaf)
-            return _target(call, leaf, offset, safe)
+            return _target(tape, leaf, offset, safe)
         value = leaf
         if is_first and all_shared:
-            value = tape.view(leaf, tape.tensor(leaf, 1), leaf.shape, 1)
+            value = tape.unshared(value)
         value = tape.towards(value, shape)
         sources.append(value)
         if value.shared:
             return value.slot
-        slot = tape.tensor(value, offset) if safe is None else tape.filled(value, offset, safe)
-        keeps_type = leaf.rank or leaf.category == "bool" or traits.working_type is None
-        dtype = leaf.dtype if keeps_type else traits.working_type
-        if dtype != leaf.dtype or leaf.elements.device != device:
-            return tape.emit("convert", slot, device, dtype)
-        return slot
+        return _promoted(call, leaf, _with_safe_padding(tape, value, offset, safe), traits)
 
-    args, kwargs = map_arguments(operand, (tuple(args), kwargs))
-    slot = tape.emit(call.function, *args, **kwargs)
+    physical_args, physical_kwargs = map_arguments(physical, (tuple(args), kwargs))
+    slot = tape.emit(call.function, *physical_args, **physical_kwargs)
     # Sizes, and 0-d operands with a batch axis, may have widened the type.
     if not call.writes and (has_sizes or any(not value.rank for value in values)):
         slot = call.typed(slot)
@@ -135,22 +145,37 @@ def pointwise(call: Call, args: Sequence[Any], kwargs: dict[str, Any], traits: E
     return tape.by_position(result, *sources, provided=not has_sizes)
 
 
-def _has_zeros_like(source: Value, result: Value) -> bool:
-    return (
-        source.padding is Padding.ZEROS and source.rank == result.rank and source.ragged() == result.ragged()
-    )
-
-
-def _target(call: Call, x: Value, offset: int, safe: float | None) -> Slot:
-    """The operand to overwrite, with `safe` in its padding."""
+def _with_safe_padding(tape: Tape, x: Value, offset: int, safe: float | None) -> Slot:
     if safe is None:
-        return call.tape.writable(x, offset)
-    slot = call.tape.filled(x, offset, safe)
-    return call.tape.emit("writable", slot, MayOverwrite(slot))
+        return tape.tensor(x, offset)
+    return tape.filled(x, offset, safe)
+
+
+def _promoted(call: Call, x: Value, slot: Slot, traits: Elementwise) -> Slot:
+    """The physical tensor of `x` on the result's device, and in the type that the framework would give `x` alone."""
+    dtype = x.dtype
+    if x.rank == 0 and x.category != "bool" and traits.working_type is not None:
+        dtype = traits.working_type
+    device = call.result.elements.device
+    if dtype == x.dtype and device == x.elements.device:
+        return slot
+    return call.tape.emit("convert", slot, device, dtype)
+
+
+def _has_zeros_like(source: Value, result: Value) -> bool:
+    """Whether an operand holds zeros wherever the result has padding."""
+    has_same_padding = source.rank == result.rank and source.ragged() == result.ragged()
+    return has_same_padding and source.padding is Padding.ZEROS
+
+
+def _target(tape: Tape, x: Value, offset: int, safe: float | None) -> Slot:
+    """The operand to overwrite, with `safe` in its padding."""
+    slot = _with_safe_padding(tape, x, offset, safe)
+    return tape.emit("writable", slot, MayOverwrite(slot))
 
 
 @register_rule
-def classify(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
+def classify(call: Call, x: Value, *args: object, **kwargs: Any) -> Value:
     """A function that looks each element up in tables that all samples share."""
     tape = call.tape
     args, kwargs = map_arguments(tape.weight, (args, kwargs))
@@ -159,9 +184,11 @@ def classify(call: Call, x: Value, *args: Any, **kwargs: Any) -> Value:
 
 
 @register_rule
-def convert(call: Call, x: Value, *, copies: bool, layout: Any = None) -> Value:
+def convert(call: Call, x: Value, *, copies: bool, layout: object = None) -> Value:
     """The same numbers in the result's type, on its device, and in a layout of the framework's, if one is given."""
-    tape, elements, offset = call.tape, call.result.elements, form(x)
+    tape = call.tape
+    elements = call.result.elements
+    offset = form(x)
     slot = tape.emit("convert", tape.tensor(x, offset), elements.device, elements.dtype, copies, layout)
     result = tape.by_position(tape.value(slot, x.shape, offset, refillable=copies), x)
     if x.padding is Padding.ZEROS:
@@ -170,15 +197,18 @@ def convert(call: Call, x: Value, *, copies: bool, layout: Any = None) -> Value:
 
 
 @register_rule
-def drop_channels(call: Call, x: Value, *args: Any) -> Value:
-    tape, offset = call.tape, form(x)
+def drop_channels(call: Call, x: Value, *args: object) -> Value:
+    """Dropout of whole channels."""
+    tape = call.tape
+    offset = form(x)
     source = tape.writable(x, offset) if call.writes else tape.tensor(x, offset)
     return tape.value(call.on_batch(source, offset, *args), x.shape, offset)
 
 
 @register_rule
 def prelu(call: Call, x: Value, weight: Value) -> Value:
-    tape, offset = call.tape, form(x)
+    tape = call.tape
+    offset = form(x)
     tape.require(x.rank > 1)
     if product(weight.shape) != 1:
         x = tape.fixed(x, [1])

@@ -1,4 +1,8 @@
-"""Max, average and adaptive pooling over the last axes of `[N, C, *spatial]` or `[C, *spatial]`."""
+"""Max, average and adaptive pooling over the last axes of `[N, C, *spatial]` or `[C, *spatial]`.
+
+A window reads the padding only if it overhangs the sample's end, which takes `padding` or `ceil_mode`. The padding is
+then filled with what the pooling ignores. An average must also be divided by the sample's own count of elements.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,12 +17,14 @@ from anybatch._exact._ir import (
     Tape,
     Value,
     apply,
+    ceil_divide,
     form,
     padded,
     per_sample,
     register_rule,
 )
 from anybatch._exact._rules._convolution import window_count
+from anybatch._exact._rules._lengths import any_ragged
 from anybatch._exact._rules._reductions import averaged, extreme
 
 
@@ -42,11 +48,13 @@ def max_pool(
     overhangs = ceil_mode or any(padding)
     # Of equal maxima the first wins, and a window starts on a real cell. So the padding wins no tie.
     # A dilated window may hold no real cell at all.
-    lowest = 0 if x.nonnegative and max(dilations) == 1 else -math.inf
-    source, offset = _source(tape, x, count, lowest if overhangs else None)
+    fill = None
+    if overhangs:
+        fill = 0 if x.nonnegative and max(dilations) == 1 else -math.inf
+    source, offset = _source(tape, x, count, fill)
     options = window, strides, padding, dilations, ceil_mode
     if with_indices:
-        slot, places = tape.unpack(tape.emit("pool_maxima_with_indices", source, *options), 2)
+        slot, indices = tape.unpack(tape.emit("pool_maxima_with_indices", source, *options), 2)
     else:
         slot = tape.emit("pool_maxima", source, *options)
     maxima = tape.value(slot, shape, offset, refillable=True)
@@ -55,8 +63,8 @@ def max_pool(
     if not with_indices:
         return maxima
     spatial = x.shape[-count:]
-    places = tape.emit("own_indices", places, [*map(per_sample, spatial)], [*map(padded, spatial)])
-    return [maxima, tape.value(places, shape, offset, elements=call.results[1].elements)]
+    indices = tape.emit("own_indices", indices, [*map(per_sample, spatial)], [*map(padded, spatial)])
+    return [maxima, tape.value(indices, shape, offset, elements=call.results[1].elements)]
 
 
 @register_rule
@@ -83,16 +91,8 @@ def average_pool(
     for index, axis in enumerate(range(x.rank - count, x.rank)):
         length = x.shape[axis]
         if isinstance(length, Expr):
-            ragged.append(
-                (
-                    axis + offset,
-                    per_sample(length),
-                    padded(length),
-                    window[index],
-                    strides[index],
-                    padding[index],
-                )
-            )
+            sliding = window[index], strides[index], padding[index]
+            ragged.append((axis + offset, per_sample(length), padded(length), *sliding))
     if divisors_vary and ragged:
         slot = tape.emit("redivide", slot, ragged, count_padding, for_padding=True)
     return tape.value(slot, shape, offset, refillable=True)
@@ -107,9 +107,9 @@ def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool)
     shape = [*x.shape[:first], *wanted]
     tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
     source, own_offset = _source(tape, x, len(wanted), None)
-    plain = tape.emit("pool_to_size", source, [*map(padded, wanted)], average)
-    if not any(isinstance(length, Expr) for length in (*wanted, *x.shape[first:])):
-        return tape.value(plain, shape, own_offset, fresh=True)
+    unpadded = tape.emit("pool_to_size", source, [*map(padded, wanted)], average)
+    if not any_ragged((*wanted, *x.shape[first:])):
+        return tape.value(unpadded, shape, own_offset, fresh=True)
     offset = form(x)
     if average and all(length == 1 for length in wanted):
         return tape.value(averaged(call, x, offset, axes, keepdim=True), shape, offset, fresh=True)
@@ -117,12 +117,16 @@ def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool)
     slot = tape.tensor(x, offset)
     # From the last axis, so that among equal maxima the first in memory order gets the gradient.
     for axis in reversed(axes):
-        old, new = x.shape[axis], shape[axis]
-        width = old if new == 1 else apply(np.minimum, old, -(-old // new) + 1)
+        old = x.shape[axis]
+        new = shape[axis]
+        # No window is wider than this.
+        width = old
+        if new != 1:
+            width = apply(np.minimum, old, ceil_divide(old, new) + 1)
         sizes = per_sample(old), per_sample(new), padded(new), padded(width)
         slot = tape.emit("pool_axis", slot, axis + offset, *sizes, lowest)
-    plain = tape.tensor(tape.value(plain, shape, own_offset), offset)
-    return tape.zeroed(tape.value(tape.either(call.typed(slot), unpadded=plain), shape, offset))
+    unpadded = tape.tensor(tape.value(unpadded, shape, own_offset), offset)
+    return tape.zeroed(tape.value(tape.either(call.typed(slot), unpadded=unpadded), shape, offset))
 
 
 def _pooled_shape(

@@ -1,14 +1,13 @@
 """Functions of which nothing is known, except that they treat each place along some first axes alone."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, padded, register_rule
 
 
 @register_rule
 def each_position(
-    call: Call, operands: Sequence[Value], outer: int, inner_shapes: Sequence[Sequence[Dim]], *args: Any
+    call: Call, operands: Sequence[Value], outer: int, inner_shapes: Sequence[Sequence[Dim]], *args: object
 ) -> list[Value]:
     """`function(tensors, shapes, *args)`, which gives a list of results with the physical `shapes`.
 
@@ -23,7 +22,7 @@ def each_position(
         x = tape.conform(x, [*common, *x.shape[outer:]])
         tensors.append(with_first_repeated(tape, x, x.ragged()))
     shapes = [[*common, *inner] for inner in inner_shapes]
-    physical = [[*map(padded, shape)] for shape in shapes]
+    physical = [list(map(padded, shape)) for shape in shapes]
     slot = tape.emit(call.function, tensors, physical, *map(tape.weight, args))
     results = []
     for part, shape, outcome in zip(tape.unpack(slot, len(shapes)), shapes, call.results):

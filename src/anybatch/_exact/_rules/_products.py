@@ -5,7 +5,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._ir import Call, Dim, Expr, Slot, Tape, Value, form, per_sample, register_rule
+from anybatch._exact._ir import (
+    Call,
+    Dim,
+    Expr,
+    Slot,
+    Tape,
+    Value,
+    are_shared,
+    form,
+    per_sample,
+    register_rule,
+)
+from anybatch._exact._rules._lengths import offset_for_shape, with_length
 
 
 @register_rule
@@ -15,20 +27,22 @@ def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     if weight.shared:
         x = tape.fixed(x, [-1])
         offset = form(x, axes=[x.rank - 1])
-        fused = bias is None or bias.shared
-        slot = tape.emit("affine", tape.tensor(x, offset), weight.slot, tape.weight(bias) if fused else None)
+        is_fused = are_shared(bias)
+        fused_bias = tape.weight(bias) if is_fused else None
+        slot = tape.emit("affine", tape.tensor(x, offset), weight.slot, fused_bias)
         result = tape.value(slot, [*x.shape[:-1], *weight.shape[:-1]], offset, refillable=True, bounded=True)
         tape.multiplies(*x.shape, *weight.shape[:-1])
-        if fused:
+        if is_fused:
             return tape.by_position(result, x)
     else:
         x, weight = _with_common_length(tape, x, -1, weight, -1)
-        result = einsum(call, "...i,oi->...o" if weight.rank == 2 else "...i,i->...", [x, weight])
+        equation = "...i,oi->...o" if weight.rank == 2 else "...i,i->..."
+        result = einsum(call, equation, [x, weight])
     if bias is None:
         return result
     tape.require(bias.rank <= result.rank)
     bias = tape.towards(bias, result.shape)
-    slot = tape.emit("add_bias", tape.tensor(result, 1), bias.slot if bias.shared else tape.tensor(bias, 1))
+    slot = tape.emit("add_bias", tape.tensor(result, 1), tape.operand(bias, 1))
     return tape.value(slot, result.shape, 1, fresh=True)
 
 
@@ -44,7 +58,7 @@ def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
     if not broadcasts:
         a, b = _with_common_length(tape, a, 0, b, 0)
     a, b, outer = _broadcast_matrices(tape, a, b)
-    offset = int(outer[:1] != (1,))
+    offset = offset_for_shape(outer)
     left = _factor(tape, a, offset, [a.rank - 1])
     right = _factor(tape, b, offset, [b.rank - 2])
     slot = tape.emit("matrix_product", left, right)
@@ -57,33 +71,33 @@ def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
 def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) -> Value:
     """The `options` are for the framework's kernel."""
     tape = call.tape
+    # The samples' axis gets a letter of its own.
     batch, *unused = [letter for letter in string.ascii_letters if letter not in equation]
-    terms, output = _spelled_out(equation, factors, unused)
-    found: dict[str, list[Dim]] = defaultdict(list)
+    terms, output = _parse_equation(equation, factors, unused)
+    sizes = _letter_sizes(tape, terms, factors)
+    conformed = []
     for term, factor in zip(terms, factors):
-        tape.require(len(set(term)) == len(term))
-        for letter, length in zip(term, factor.shape):
-            found[letter].append(length)
-    sizes = {letter: tape.common(dims, broadcast=True) for letter, dims in found.items()}
+        conformed.append(tape.towards(factor, [sizes[letter] for letter in term]))
+
+    ragged_output = [letter for letter in output if isinstance(sizes[letter], Expr)]
+    keeps_positions = True
     slots = []
     inputs = []
-    factors = [
-        tape.towards(factor, [sizes[letter] for letter in term]) for term, factor in zip(terms, factors)
-    ]
-    ragged = [letter for letter in output if isinstance(sizes[letter], Expr)]
-    keeps_positions = True
-    for term, factor in zip(terms, factors):
-        keeps_positions &= factor.shared or [term[axis] for axis in factor.ragged()] == ragged
+    for term, factor in zip(terms, conformed):
         summed = [axis for axis, letter in enumerate(term) if letter not in output]
         slots.append(_factor(tape, factor, 1, summed))
-        inputs.append(term if factor.shared else batch + term)
-    physical = f"{','.join(inputs)}->{batch}{output}"
-    slot = tape.emit("contract", physical, slots, call.result.elements.dtype, **options)
-    shape = [sizes[letter] for letter in output]
+        if factor.shared:
+            inputs.append(term)
+        else:
+            inputs.append(batch + term)
+            keeps_positions &= [term[axis] for axis in factor.ragged()] == ragged_output
+    physical_equation = f"{','.join(inputs)}->{batch}{output}"
+    slot = tape.emit("contract", physical_equation, slots, call.result.elements.dtype, **options)
     if len(factors) == 2:
         tape.multiplies(*sizes.values())
-    result = tape.value(slot, shape, 1, bounded=True if len(factors) > 1 else None)
-    return tape.by_position(result, *factors, provided=keeps_positions)
+    bounded = True if len(factors) > 1 else None
+    result = tape.value(slot, [sizes[letter] for letter in output], 1, bounded=bounded)
+    return tape.by_position(result, *conformed, provided=keeps_positions)
 
 
 @register_rule
@@ -103,23 +117,34 @@ def distances(call: Call, a: Value, b: Value, *, order: float, products_above: f
     return tape.value(slot, [*outer, *rows], 1, bounded=True)
 
 
-def _spelled_out(equation: str, factors: Sequence[Value], unused: Sequence[str]) -> tuple[list[str], str]:
+def _parse_equation(equation: str, factors: Sequence[Value], unused: Sequence[str]) -> tuple[list[str], str]:
     """The letters of each factor and of the result, with unused ones in place of an ellipsis."""
     given, arrow, output = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     unnamed = [factor.rank - len(term.replace("...", "")) for term, factor in zip(terms, factors)]
-    dots = "".join(unused[: max(unnamed)])
-    terms = [term.replace("...", dots[len(dots) - count :]) for term, count in zip(terms, unnamed)]
+    ellipsis = "".join(unused[: max(unnamed)])
+    terms = [term.replace("...", ellipsis[len(ellipsis) - count :]) for term, count in zip(terms, unnamed)]
     if arrow:
-        return terms, output.replace("...", dots)
+        return terms, output.replace("...", ellipsis)
     once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
-    return terms, dots + "".join(once)
+    return terms, ellipsis + "".join(once)
+
+
+def _letter_sizes(tape: Tape, terms: Sequence[str], factors: Sequence[Value]) -> dict[str, Dim]:
+    """The length that each letter stands for. A letter twice in one factor, a diagonal, is declined."""
+    found: dict[str, list[Dim]] = defaultdict(list)
+    for term, factor in zip(terms, factors):
+        tape.require(len(set(term)) == len(term))
+        for letter, length in zip(term, factor.shape):
+            found[letter].append(length)
+    return {letter: tape.common(lengths, broadcast=True) for letter, lengths in found.items()}
 
 
 def _with_common_length(tape: Tape, a: Value, axis_a: int, b: Value, axis_b: int) -> tuple[Value, Value]:
-    shape_a, shape_b = list(a.shape), list(b.shape)
-    shape_a[axis_a] = shape_b[axis_b] = tape.common([a.shape[axis_a], b.shape[axis_b]])
-    return tape.conform(a, shape_a), tape.conform(b, shape_b)
+    length = tape.common([a.shape[axis_a], b.shape[axis_b]])
+    a = tape.conform(a, with_length(a.shape, axis_a, length))
+    b = tape.conform(b, with_length(b.shape, axis_b, length))
+    return a, b
 
 
 def _broadcast_matrices(tape: Tape, a: Value, b: Value) -> tuple[Value, Value, tuple[Dim, ...]]:
@@ -128,4 +153,6 @@ def _broadcast_matrices(tape: Tape, a: Value, b: Value) -> tuple[Value, Value, t
 
 
 def _factor(tape: Tape, x: Value, offset: int, summed: Sequence[int]) -> Slot:
-    return x.slot if x.shared else tape.filled(x, offset, 0, summed)
+    if x.shared:
+        return x.slot
+    return tape.filled(x, offset, 0, summed)

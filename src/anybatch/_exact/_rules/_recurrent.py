@@ -1,9 +1,8 @@
 """LSTM, GRU and plain recurrent layers. Each sequence stops at its own last step."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from anybatch._exact._ir import FRAME, Call, Expr, HostKey, Value, product, register_rule
+from anybatch._exact._ir import FRAME, Call, Value, host_key, product, register_rule
 
 
 @register_rule
@@ -14,7 +13,7 @@ def recurrent(
     weights: Sequence[Value],
     *,
     batch_first: bool,
-    settings: Sequence[Any],
+    settings: Sequence[object],
 ) -> list[Value]:
     """The outputs and the last states. A state is `[layers, sequences, features]`.
 
@@ -23,27 +22,26 @@ def recurrent(
     """
     tape = call.tape
     tape.require(x.rank == 3 and 0 not in x.shape)
-    across = 0 if batch_first else 1
-    sequences = tape.common([x.shape[across], *(state.shape[1] for state in states)])
+    sequence_axis = 0 if batch_first else 1
+    sequences = tape.common([x.shape[sequence_axis], *(state.shape[1] for state in states)])
     shape = list(x.shape)
-    shape[across] = sequences
+    shape[sequence_axis] = sequences
     x = tape.fixed(tape.conform(x, shape), [2])
-    steps = shape[1 - across]
+    steps = shape[1 - sequence_axis]
     shapes = [(*shape[:2], call.result.shape[2])]
     initial = []
     for state in states:
         state = tape.fixed(state, [0, 2])
         shapes.append((state.shape[0], sequences, state.shape[2]))
         initial.append(tape.tensor(tape.conform(state, shapes[-1]), 1))
-    key = HostKey(steps) if isinstance(steps, Expr) else None
+
     arguments = initial, [*map(tape.weight, weights)], [*map(tape.weight, settings)], batch_first
     source = tape.tensor(x, 1)
-    slot = tape.either(
-        tape.emit("recur", call.function, source, *arguments, FRAME, key, host=True),
-        unpadded=tape.emit("recur", call.function, source, *arguments, FRAME, None, host=True),
-    )
+    ragged = tape.emit("recur", call.function, source, *arguments, FRAME, host_key(steps), host=True)
+    unpadded = tape.emit("recur", call.function, source, *arguments, FRAME, None, host=True)
+    slot = tape.either(ragged, unpadded=unpadded)
     tape.multiplies(steps, sequences, sum(product(weight.shape) for weight in weights))
-    tape.turns = steps * len(weights)
+    tape.sequential_calls = steps * len(weights)
     results = []
     for part, own_shape, outcome in zip(tape.unpack(slot, len(shapes)), shapes, call.results):
         # Under autocast, packed sequences may come out in another type.

@@ -1,5 +1,7 @@
 """Reductions, softmax and other operations along axes. The padding is filled with what the reduction ignores.
 
+    sum     [a b 0 0]           max, softmax    [a b -inf -inf]           mean    the sum, over the sample's own count
+
 `axes` may count from the end, and None means all of them.
 """
 
@@ -25,7 +27,7 @@ from anybatch._exact._ir import (
 
 
 class Reduction:
-    """Which axes go, and the shape that is left."""
+    """What all reductions share: which axes go, their physical numbers, and the shape that is left."""
 
     def __init__(self, call: Call, x: Value, axes: Sequence[int] | None, keepdim: bool) -> None:
         self._call = call
@@ -35,7 +37,9 @@ class Reduction:
             keepdim = False
         self.x = x
         self.keepdim = keepdim
-        self.axes = list(range(x.rank)) if axes is None else sorted(map(x.axis, axes))
+        if axes is None:
+            axes = range(x.rank)
+        self.axes = sorted(map(x.axis, axes))
         self.offset = form(x, axes=self.axes)
         self.physical = [axis + self.offset for axis in self.axes]
         self.count = product(x.shape[axis] for axis in self.axes)
@@ -46,15 +50,16 @@ class Reduction:
             elif keepdim:
                 self.shape.append(1 if axis else UNIT)
 
-    def filled(self, fill: Any) -> Slot:
+    def filled(self, fill: float | Slot) -> Slot:
         return self._call.tape.filled(self.x, self.offset, fill, self.axes)
 
     def result(self, slot: Slot, index: int = 0) -> Value:
-        tape, elements = self._call.tape, self._call.results[index].elements
+        tape = self._call.tape
+        elements = self._call.results[index].elements
         return tape.by_position(tape.value(slot, self.shape, self.offset, elements=elements), self.x)
 
 
-def extreme(tape: Tape, x: Value, *, largest: bool) -> Any:
+def extreme(tape: Tape, x: Value, *, largest: bool) -> float | Slot:
     """The largest or the smallest value that an element of `x` can have, as an argument of a step."""
     if x.category == "bool":
         return largest
@@ -69,7 +74,12 @@ def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdi
     tape = call.tape
     reduction = Reduction(call, x, axes, keepdim)
     is_extreme = how in ("max", "min")
-    fill = extreme(tape, x, largest=how == "min") if is_extreme else int(how in ("prod", "all"))
+    if is_extreme:
+        fill = extreme(tape, x, largest=how == "min")
+    elif how in ("prod", "all"):
+        fill = 1
+    else:
+        fill = 0
     options = reduction.physical, reduction.keepdim, call.result.elements.dtype
     slot = tape.emit("reduce_axes", reduction.filled(fill), how, *options)
     if is_extreme and x.category == "float" and reduction.x.ragged(reduction.axes):
@@ -87,17 +97,18 @@ def mean(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> 
 
 
 def averaged(call: Call, x: Value, offset: int, axes: Sequence[int], keepdim: bool) -> Slot:
+    """The physical mean of each sample's real elements along some axes."""
     tape = call.tape
     physical = [axis + offset for axis in axes]
     dtype = call.result.elements.dtype
-    plain = tape.emit("reduce_axes", tape.tensor(x, offset), "mean", physical, keepdim, dtype)
+    unpadded = tape.emit("reduce_axes", tape.tensor(x, offset), "mean", physical, keepdim, dtype)
     if not x.ragged(axes):
-        return plain
+        return unpadded
     count = product(x.shape[axis] for axis in axes)
     ragged = tape.emit(
         "ragged_mean", tape.filled(x, offset, 0, axes), physical, keepdim, per_sample(count), dtype
     )
-    return tape.either(ragged, unpadded=plain)
+    return tape.either(ragged, unpadded=unpadded)
 
 
 @register_rule
@@ -131,10 +142,9 @@ def variance(
     tape = call.tape
     tape.require(x.category == "float")
     reduction = Reduction(call, x, axes, keepdim)
-    x, offset = reduction.x, reduction.offset
-    where = None
-    if x.ragged(reduction.axes):
-        where = tape.region(x, offset, x.ragged(reduction.axes))
+    x = reduction.x
+    offset = reduction.offset
+    where = tape.region_if_ragged(x, offset, reduction.axes)
     options = (
         reduction.physical,
         per_sample(reduction.count),
@@ -182,7 +192,7 @@ def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
         return tape.zeroed(result)
     if x.bounded:
         return result
-    # A line that the model masks entirely is NaN, in the padding too, and the model mends only the real part.
+    # A line that the model masks entirely is NaN, in the padding too, and the model repairs only the real part.
     return replace(result, padding=Padding.ANYTHING)
 
 

@@ -9,16 +9,19 @@ from anybatch._exact._ir import (
     FRAME,
     Call,
     Dim,
-    Expr,
-    HostKey,
     Value,
     apply,
+    ceil_divide,
     form,
+    host_key,
     padded,
     per_sample,
     register_rule,
     round_down,
 )
+
+_LARGEST_DENOMINATOR = 1024
+"""A factor such as 0.25 is a small fraction. One such as 0.3 has a denominator that would overflow."""
 
 
 @register_rule
@@ -46,13 +49,16 @@ def resample(
     slot = tape.tensor(x, offset)
     end = first + len(wanted)
     for axis in reversed(range(first, end)):
-        old, new, factor = x.shape[axis], wanted[axis - first], factors[axis - first]
+        old = x.shape[axis]
+        new = wanted[axis - first]
+        factor = factors[axis - first]
         # An antialiasing filter widens with the reduction.
         widening = None
-        if antialias:
-            widening = padded(-(-old // new) if factor is None else math.ceil(1 / factor))
-        keys = [HostKey(length) if isinstance(length, Expr) else None for length in (old, new)]
-        sizes = [per_sample(old), per_sample(new)], FRAME, keys, padded(new)
+        if antialias and factor is None:
+            widening = padded(ceil_divide(old, new))
+        elif antialias and factor is not None:
+            widening = math.ceil(1 / factor)
+        sizes = [per_sample(old), per_sample(new)], FRAME, [host_key(old), host_key(new)], padded(new)
         options = factor, method, align_corners, widening
         slot = tape.emit("resample_axis", slot, axis + offset, *sizes, *options)
     return tape.value(call.typed(slot), [*x.shape[:first], *wanted, *x.shape[end:]], offset, refillable=True)
@@ -60,8 +66,8 @@ def resample(
 
 def scaled_length(length: Dim, factor: float) -> Dim:
     """`floor(length * factor)`, as a polynomial where the factor allows it."""
-    top, bottom = float(factor).as_integer_ratio()
-    if bottom <= 1024:
-        return length * top // bottom
+    numerator, denominator = float(factor).as_integer_ratio()
+    if denominator <= _LARGEST_DENOMINATOR:
+        return length * numerator // denominator
     scaled: Dim = apply(round_down, apply(np.multiply, length, factor, real=True))
     return scaled

@@ -1,4 +1,13 @@
-"""Reshaping. Where ragged axes merge or split, the real elements move so that the padding stays at the end."""
+"""Reshaping. Where ragged axes merge or split, the real elements move so that the padding stays at the end.
+
+Flattening an image of 2 by 2 that is padded to 2 by 3 would leave padding between its rows:
+
+    a b .       a plain reshape    a b . c d .
+    c d .       this rule          a b c d . .
+
+The old and the new axes are matched in groups that hold the same elements. Only a group with a ragged axis after its
+first has to move. If there is none, the result is a view.
+"""
 
 from collections.abc import Sequence
 
@@ -8,6 +17,7 @@ from anybatch._exact._ir import (
     Call,
     Dim,
     Expr,
+    Tape,
     Value,
     padded,
     per_sample,
@@ -15,7 +25,7 @@ from anybatch._exact._ir import (
     register_rule,
 )
 from anybatch._exact._rules._axes import expand
-from anybatch._exact._rules._lengths import offset_for_shape, with_unit
+from anybatch._exact._rules._lengths import any_ragged, offset_for_shape, with_length, with_unit, without_axes
 
 AxisGroup = tuple[list[Dim], list[Dim]]
 """Neighbouring axes before a reshape, and the axes that hold the same elements after it."""
@@ -24,38 +34,55 @@ AxisGroup = tuple[list[Dim], list[Dim]]
 @register_rule
 def reshape(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     """One length may be -1, and then takes what the others leave."""
-    tape, target, total = call.tape, list(size), product(x.shape)
+    tape = call.tape
+    shape = _target_shape(tape, x, size)
+    offset = offset_for_shape(shape)
+    slot = tape.tensor(x, x.natural_offset)
+    groups = _axis_groups(_without_ones(x.shape), _without_ones(shape))
+    physical = [ROWS, *map(padded, shape[1 - offset :])]
+    around = _around_positions(x.shape)
+    keeps_positions = around is not None and around == _around_positions(shape)
+    unpadded = tape.emit("reshape", slot, physical)
+    if all(map(_is_plain_reshape, groups)):
+        return tape.by_position(tape.view(x, unpadded, shape, offset), x, provided=keeps_positions)
+
+    slot = tape.emit("merge_axes", slot, [list(map(padded, before)) for before, _ in groups])
+    for axis, group in enumerate(groups, start=1):
+        if not _is_plain_reshape(group):
+            before, after = group
+            slot = tape.emit("reflatten", slot, axis, _axis_lengths(before), _axis_lengths(after))
+    slot = tape.either(tape.emit("reshape", slot, physical), unpadded=unpadded)
+    result = tape.value(slot, shape, offset, elements=x.elements)
+    return tape.by_position(result, x, provided=keeps_positions)
+
+
+def _target_shape(tape: Tape, x: Value, size: Sequence[Dim]) -> tuple[Dim, ...]:
+    """The new shape, with a length in place of -1, and with the marker of the batch axis carried over."""
+    total = product(x.shape)
     tape.require(total != 0)
     inferred = None
     for axis, length in enumerate(size):
         if not tape.is_occupied(length):
             tape.require(inferred is None and tape.equal(length, -1))
             inferred = axis
+    target = list(size)
     if inferred is not None:
-        target[inferred] = total // product(target[:inferred] + target[inferred + 1 :])
+        target[inferred] = total // product(without_axes(target, [inferred]))
     tape.require(tape.equal(product(target), total))
-    shape = with_unit(_with_batch(x.shape, target, inferred))
-    offset = offset_for_shape(shape)
-    slot = tape.tensor(x, 1 if x.shared else x.lead)
-    groups = _groups([n for n in x.shape if n != 1], [n for n in shape if n != 1])
-    physical = [ROWS, *map(padded, shape[1 - offset :])]
-    keeps_positions = _around_positions(x.shape) == _around_positions(shape) is not None
-    if all(map(_stays, groups)):
-        view = tape.view(x, tape.emit("reshape", slot, physical), shape, offset)
-        return tape.by_position(view, x, provided=keeps_positions)
-    as_it_lies = tape.emit("reshape", slot, physical)
-    slot = tape.emit("merge_axes", slot, [[*map(padded, before)] for before, _ in groups])
-    for axis, group in enumerate(groups, start=1):
-        if not _stays(group):
-            layouts = [[(per_sample(n), padded(n)) for n in axes] for axes in group]
-            slot = tape.emit("reflatten", slot, axis, *layouts)
-    slot = tape.either(tape.emit("reshape", slot, physical), unpadded=as_it_lies)
-    return tape.by_position(tape.value(slot, shape, offset, elements=x.elements), x, provided=keeps_positions)
+    return with_unit(_with_batch(x.shape, target, inferred))
+
+
+def _without_ones(shape: Sequence[Dim]) -> list[Dim]:
+    return [length for length in shape if length != 1]
+
+
+def _axis_lengths(lengths: Sequence[Dim]) -> list[tuple[object, object]]:
+    return [(per_sample(length), padded(length)) for length in lengths]
 
 
 def _around_positions(shape: Sequence[Dim]) -> tuple[Dim, Dim] | None:
     """How many elements lie before the ragged axes and after them, if those are neighbours."""
-    lengths = [length for length in shape if length != 1]
+    lengths = _without_ones(shape)
     ragged = [axis for axis, length in enumerate(lengths) if isinstance(length, Expr)]
     if not ragged or ragged[-1] - ragged[0] >= len(ragged):
         return None
@@ -68,25 +95,30 @@ def _with_batch(before: Sequence[Dim], after: list[Dim], inferred: int | None) -
     if not sources or any(length is BATCH for length in after):
         return after
     in_front = product(before[: sources[0]])
-    places = [axis for axis, length in enumerate(after) if length == 1 and product(after[:axis]) == in_front]
-    if not places:
+    candidates = []
+    for axis, length in enumerate(after):
+        if length == 1 and product(after[:axis]) == in_front:
+            candidates.append(axis)
+    if not candidates:
         return after
-    place = inferred if inferred is not None and inferred in places else places[0]
-    return [*after[:place], BATCH, *after[place + 1 :]]
+    if inferred is not None and inferred in candidates:
+        return with_length(after, inferred, BATCH)
+    return with_length(after, candidates[0], BATCH)
 
 
-def _groups(before: list[Dim], after: list[Dim]) -> list[AxisGroup]:
+def _axis_groups(before: list[Dim], after: list[Dim]) -> list[AxisGroup]:
+    """Cut both shapes wherever they have the same number of elements on one side."""
     for i in range(1, len(before)):
         for j in range(1, len(after)):
             if product(before[:i]) == product(after[:j]) or product(before[i:]) == product(after[j:]):
-                return [(before[:i], after[:j]), *_groups(before[i:], after[j:])]
+                return [(before[:i], after[:j]), *_axis_groups(before[i:], after[j:])]
     return [(before, after)]
 
 
-def _stays(group: AxisGroup) -> bool:
+def _is_plain_reshape(group: AxisGroup) -> bool:
     """Whether a plain reshape is right: only the outermost axis is ragged, before and after."""
     before, after = group
-    return product(before) == product(after) and not any(isinstance(n, Expr) for n in before[1:] + after[1:])
+    return product(before) == product(after) and not any_ragged(before[1:] + after[1:])
 
 
 @register_rule
@@ -95,17 +127,22 @@ def tile(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
     tape = call.tape
     counts = [1] * (x.rank - len(counts)) + list(counts)
     own = [1] * (len(counts) - x.rank) + list(x.shape)
-    apart: list[Dim] = []
+    interleaved: list[Dim] = []
     stretched: list[Dim] = []
     shape: list[Dim] = []
     for count, length in zip(counts, own):
         tape.require(tape.at_least(count, 1))
-        apart += [1, length]
+        interleaved += [1, length]
         stretched += [count, length]
         if count is BATCH and length == 1:
             shape.append(BATCH)
+        elif count == 1:
+            shape.append(length)
         else:
-            shape.append(length if count == 1 else count * length)
-    tiled = reshape(call, expand(call, reshape(call, x, apart), stretched), shape)
+            shape.append(count * length)
+    # [h, w] -> [1, h, 1, w] -> [m, h, n, w] -> [m * h, n * w]
+    expanded = expand(call, reshape(call, x, interleaved), stretched)
+    tiled = reshape(call, expanded, shape)
+    # The result must be a copy even if every count is 1.
     slot = tape.emit("convert", tiled.slot, x.elements.device, x.dtype, True)
     return tape.value(slot, with_unit(shape), tiled.lead, fresh=True)

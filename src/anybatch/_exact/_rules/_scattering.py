@@ -10,7 +10,7 @@ An index outside its own sample is sent beyond the spare place, where it raises 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, padded, per_sample, register_rule
 
@@ -19,15 +19,12 @@ Writing = Literal["replace", "add", "fill", "multiply", "min", "max"]
 
 def _region(tape: Tape, like: Value, shape: Sequence[Dim]) -> Slot | None:
     """Where a tensor of this shape, on the device of `like`, is real. None if that is everywhere."""
-    shaped = replace(like, shape=tuple(shape))
-    if not shaped.ragged():
-        return None
-    return tape.region(shaped, 1, shaped.ragged())
+    return tape.region_if_ragged(replace(like, shape=tuple(shape)), 1)
 
 
 @register_rule
 def scatter(
-    call: Call, x: Value, axis: int, index: Value, source: Any, reduction: str | None, include_self: bool
+    call: Call, x: Value, axis: int, index: Value, source: object, reduction: str | None, include_self: bool
 ) -> Value:
     """Each element of `source`, a tensor or a number, goes to the place along `axis` that `index` names."""
     tape = call.tape
@@ -58,7 +55,7 @@ def put(
     x: Value,
     axis: int,
     indices: Sequence[Value],
-    values: Any,
+    values: object,
     writing: Writing,
     *,
     general: bool = True,
@@ -69,17 +66,24 @@ def put(
     """
     tape = call.tape
     indexed = x.shape[axis : axis + len(indices)]
-    picks = tape.broadcast([index.shape for index in indices])
-    shape = (*x.shape[:axis], *picks, *x.shape[axis + len(indices) :])
+    index_shape = tape.broadcast([index.shape for index in indices])
+    shape = (*x.shape[:axis], *index_shape, *x.shape[axis + len(indices) :])
     if isinstance(values, Value):
-        tape.require(values.rank <= len(shape) if general else values.rank == len(shape))
-        values = tape.towards(values, shape) if general else tape.conform(values, shape)
-        values = values.slot if values.shared else tape.tensor(values, 1)
-    slots = []
-    for index in indices:
-        index = tape.towards(index, picks)
-        slots.append(index.slot if index.shared else tape.tensor(index, 1))
-    places = slots, [*map(per_sample, indexed)], [*map(padded, picks)], _region(tape, x, picks), general
+        if general:
+            tape.require(values.rank <= len(shape))
+            values = tape.towards(values, shape)
+        else:
+            tape.require(values.rank == len(shape))
+            values = tape.conform(values, shape)
+        values = tape.operand(values, 1)
+    slots = [tape.operand(tape.towards(index, index_shape), 1) for index in indices]
+    places = (
+        slots,
+        [*map(per_sample, indexed)],
+        [*map(padded, index_shape)],
+        _region(tape, x, index_shape),
+        general,
+    )
     slot = tape.emit("put", tape.tensor(x, 1), axis + 1, *places, per_sample(values), writing)
     return tape.value(slot, x.shape, 1)
 
@@ -90,10 +94,7 @@ def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     tape = call.tape
     shape = x.shape if call.writes else tape.broadcast([x.shape, mask.shape])
     tape.require(source.rank == 1 and mask.rank <= len(shape))
-    slots = []
-    for operand in (x, mask):
-        operand = tape.towards(operand, shape)
-        slots.append(operand.slot if operand.shared else tape.tensor(operand, 1))
+    slots = [tape.operand(tape.towards(operand, shape), 1) for operand in (x, mask)]
     lengths = [*map(padded, shape)]
     size = source.shape[0]
     slot = tape.emit(

@@ -5,7 +5,7 @@ is the same in every sample, the batch is sliced. Where it is not, as in `x[...,
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anybatch._exact._ir import (
     BATCH,
@@ -44,7 +44,10 @@ class Span(NamedTuple):
         """Whether one slice of the physical tensor has these elements, and nothing else that is real."""
         if isinstance(self.start, Expr):
             return False
-        return not isinstance(self.length, Expr) or self.length == -((self.start - self.size) // self.step)
+        if not isinstance(self.length, Expr):
+            return True
+        length_to_the_end = -((self.start - self.size) // self.step)
+        return self.length == length_to_the_end
 
     @property
     def keeps_positions(self) -> bool:
@@ -54,13 +57,14 @@ class Span(NamedTuple):
         return not (isinstance(self.start, Expr) or isinstance(self.length, Expr))
 
     def physical(self) -> slice:
+        """The slice of the physical axis. Where samples start at different places, they are gathered afterwards."""
         if isinstance(self.start, Expr):
             return WHOLE
         stop = None if isinstance(self.length, Expr) else self.start + self.length * self.step
         return slice(int(self.start), stop, self.step)
 
 
-def _position(tape: Tape, at: Dim, size: Dim) -> Span:
+def _index_span(tape: Tape, at: Dim, size: Dim) -> Span:
     if not tape.at_least(at, 0):
         at = at + size
     tape.require(tape.at_least(at, 0) and tape.at_least(size, at + 1))
@@ -77,10 +81,12 @@ def _clamped(tape: Tape, count: Dim, size: Dim) -> Dim:
         return count if tape.at_least(size, count) else size
     if count >= _ENDLESS:
         return size
-    return count if count <= 1 else smaller(size, count)
+    if count <= 1:
+        return count
+    return smaller(size, count)
 
 
-def _range(tape: Tape, entry: slice, size: Dim) -> Span:
+def _slice_span(tape: Tape, entry: slice, size: Dim) -> Span:
     step = 1 if entry.step is None else entry.step
     tape.require(isinstance(step, int) and step > 0)
     # A start past the end, or a stop before the beginning, needs no clamp: the slice is empty either way.
@@ -103,13 +109,17 @@ def _range(tape: Tape, entry: slice, size: Dim) -> Span:
 
 
 def _spans(tape: Tape, x: Value, entries: Sequence[Entry]) -> list[Span]:
+    of_axes = [entry for entry in entries if entry is not None]
     spans = []
-    for entry, size in zip((entry for entry in entries if entry is not None), x.shape):
-        spans.append(_range(tape, entry, size) if isinstance(entry, slice) else _position(tape, entry, size))
+    for entry, size in zip(of_axes, x.shape):
+        if isinstance(entry, slice):
+            spans.append(_slice_span(tape, entry, size))
+        else:
+            spans.append(_index_span(tape, entry, size))
     return spans
 
 
-def _shape(entries: Sequence[Entry], spans: Sequence[Span]) -> list[Dim]:
+def _result_shape(entries: Sequence[Entry], spans: Sequence[Span]) -> list[Dim]:
     shape: list[Dim] = []
     remaining = iter(spans)
     for entry in entries:
@@ -123,10 +133,11 @@ def _shape(entries: Sequence[Entry], spans: Sequence[Span]) -> list[Dim]:
 
 
 def _read(tape: Tape, x: Value, entries: Sequence[Entry], spans: Sequence[Span]) -> Value:
+    """Slice all axes at once, gather along those whose start differs between samples, then add and remove axes."""
     keeps_first = bool(entries) and isinstance(entries[0], slice) and spans[0].length == 1
     offset = form(x) if keeps_first else 1
     # A shared table is cut before it is spread, or its gradient would be as large as a table for each sample.
-    slot = x.slot if x.shared else tape.tensor(x, offset)
+    slot = tape.operand(x, offset)
     if x.shared and offset:
         slot = tape.emit("unsqueeze", slot, 0)
     slot = tape.emit("getitem", slot, (WHOLE, *(span.physical() for span in spans[1 - offset :])))
@@ -141,15 +152,16 @@ def _read(tape: Tape, x: Value, entries: Sequence[Entry], spans: Sequence[Span])
                 "window", slot, axis + offset, per_sample(span.start), span.step, padded(span.length)
             )
     if not all(isinstance(entry, slice) for entry in entries):
-        rest = [_role(entry, new=None, removed=0) for entry in entries[1 - offset :]]
+        rest = [_axis_index(entry, new=None, removed=0) for entry in entries[1 - offset :]]
         slot = tape.emit("getitem", slot, (WHOLE, *rest))
     if all(span.is_view or not isinstance(span.length, Expr) for span in spans):
-        view = tape.view(x, slot, _shape(entries, spans), offset)
+        view = tape.view(x, slot, _result_shape(entries, spans), offset)
         return tape.by_position(view, x, provided=all(span.keeps_positions for span in spans))
-    return tape.value(slot, _shape(entries, spans), offset, elements=x.elements)
+    return tape.value(slot, _result_shape(entries, spans), offset, elements=x.elements)
 
 
-def _role(entry: Entry, *, new: int | None, removed: int | None) -> int | slice | None:
+def _axis_index(entry: Entry, *, new: int | None, removed: int | None) -> int | slice | None:
+    """An index that keeps the axis of a slice, and is `new` for a None and `removed` for an integer."""
     if entry is None:
         return new
     return WHOLE if isinstance(entry, slice) else removed
@@ -163,7 +175,8 @@ def read_slice(call: Call, x: Value, entries: Sequence[Entry]) -> Value:
 @register_rule
 def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
     """Exactly `length` elements of one axis. Unlike a slice, it never clamps."""
-    tape, size = call.tape, x.shape[axis]
+    tape = call.tape
+    size = x.shape[axis]
     if not tape.at_least(start, 0):
         start = start + size
     length = checked_length(tape, length)
@@ -177,11 +190,11 @@ def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
 
 
 @register_rule
-def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: Any) -> Value:
+def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: object) -> Value:
     """`x` with a number, a size or a tensor in the elements that the index picks."""
     tape = call.tape
     spans = _spans(tape, x, entries)
-    shape = _shape(entries, spans)
+    shape = _result_shape(entries, spans)
     source = value
     if isinstance(value, Value):
         if value.rank > len(shape):
@@ -189,25 +202,30 @@ def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: Any) -> V
         tape.require(value.rank <= len(shape))
         value = tape.towards(value, shape)
         source = tape.emit("getitem", tape.tensor(value, 1), (WHOLE, *[None] * (len(shape) - value.rank)))
-        roles = [_role(entry, new=0, removed=None) for entry in entries]
-        source = tape.emit("getitem", source, (WHOLE, *roles))
+        index = [_axis_index(entry, new=0, removed=None) for entry in entries]
+        source = tape.emit("getitem", source, (WHOLE, *index))
     elif isinstance(value, Expr):
         source = tape.emit("numbers", PerSample(value), x.rank + 1, x.dtype, x.elements.device)
     else:
         tape.require(isinstance(value, (int, float, complex)))
-    views, windows = [WHOLE], []
+    views = [WHOLE]
+    windows = []
     for axis, span in enumerate(spans, start=1):
-        views.append(span.physical() if span.is_view else WHOLE)
-        if not span.is_view:
+        if span.is_view:
+            views.append(span.physical())
+        else:
+            views.append(WHOLE)
             windows.append((axis, per_sample(span.start), per_sample(span.length), span.step))
-    offset = 1 if x.shared else x.lead
+    offset = x.natural_offset
     slot = tape.emit("write_slice", tape.writable(x, offset), offset, tuple(views), windows, source)
     return tape.value(slot, x.shape, offset, fresh=True, elements=x.elements)
 
 
 @register_rule
 def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
-    tape, offset = call.tape, form(x, axes=axes)
+    """Reverse some axes. Along a ragged one, each sample is read backward from its own last element."""
+    tape = call.tape
+    offset = form(x, axes=axes)
     ragged = x.ragged(axes)
     slot = tape.tensor(x, offset)
     if len(ragged) < len(axes) or not axes:
@@ -221,7 +239,8 @@ def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
 
 @register_rule
 def roll(call: Call, x: Value, shifts: Sequence[Dim], axes: Sequence[int]) -> Value:
-    tape, offset = call.tape, form(x, axes=axes)
+    tape = call.tape
+    offset = form(x, axes=axes)
     tape.require(bool(axes) and 0 not in x.shape)
     slot = tape.tensor(x, offset)
     for axis, shift in zip(axes, shifts):

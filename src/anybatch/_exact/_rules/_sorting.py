@@ -9,19 +9,20 @@ from anybatch._exact._ir import (
     Call,
     Dim,
     Expr,
-    HostKey,
     Slot,
     Value,
     form,
+    host_key,
     padded,
     per_sample,
     register_rule,
 )
+from anybatch._exact._rules._lengths import checked_count
 
 
 @register_rule
 def sort(call: Call, x: Value, axis: int, descending: bool, stable: bool) -> list[Value]:
-    """The sorted values and their places, or the places alone if the function has one result."""
+    """The sorted values and their indices, or the indices alone if the function has one result."""
     tape = call.tape
     offset = form(x, axes=[axis])
     source = tape.tensor(x, offset)
@@ -34,16 +35,15 @@ def sort(call: Call, x: Value, axis: int, descending: bool, stable: bool) -> lis
 
 @register_rule
 def top(call: Call, x: Value, axis: int, count: Dim, largest: bool, ordered: bool) -> list[Value]:
-    """The `count` largest or smallest values, and their places."""
-    tape, size = call.tape, x.shape[axis]
+    """The `count` largest or smallest values, and their indices."""
+    tape = call.tape
+    size = x.shape[axis]
     tape.require(tape.at_least(size, count))
-    if not tape.at_least(count, 1):
-        tape.require(tape.equal(count, 0))
-        count = 0
+    count = checked_count(tape, count)
     offset = form(x, axes=[axis])
     source = tape.tensor(x, offset)
     if isinstance(size, Expr) or isinstance(count, Expr):
-        keys = [HostKey(n) if isinstance(n, Expr) else None for n in (size, count)]
+        keys = [host_key(size), host_key(count)]
         lengths = per_sample(size), padded(count), FRAME, keys
         slot = tape.emit("ragged_top", source, axis + offset, *lengths, largest, ordered)
     else:

@@ -9,7 +9,7 @@ No amount is right for both. So each sample is moved by its own, and the operati
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,7 +54,7 @@ def windows(
     call: Call,
     x: Value,
     sliding: Mapping[int, Window],
-    *args: Any,
+    *args: object,
     fill: float = 0,
     lengths: Mapping[int, int] | None = None,
 ) -> Value:
@@ -73,7 +73,7 @@ def windows(
         extent = (x.shape[axis] - 1) * window.spacing + 1
         shape[axis] = window_count(tape, extent, window.before + window.after - window.size, window.stride)
         settled[axis] = window._replace(
-            before=_constant(tape, window.before), after=_constant(tape, window.after)
+            before=_constant_if_possible(tape, window.before), after=_constant_if_possible(tape, window.after)
         )
 
     offset = form(x)
@@ -81,15 +81,15 @@ def windows(
     reads_padding = [axis for axis, window in settled.items() if _overhangs(window)]
     slot = tape.filled(x, offset, fill, reads_padding)
     sides = []
-    moves = []
+    shifts = []
     for axis, window in settled.items():
         if isinstance(window.before, Expr) or isinstance(window.after, Expr):
-            moves.append((axis + offset, *_move(tape, window, shape[axis])))
+            shifts.append((axis + offset, *_shift(tape, window, shape[axis])))
             sides.append((0, 0))
         else:
             sides.append((int(window.before), int(window.after)))
-    if moves:
-        slot = tape.emit("shift_axes", slot, moves, fill)
+    if shifts:
+        slot = tape.emit("shift_axes", slot, shifts, fill)
     slot = call.on_batch(slot, offset, sides, *args)
     if math.isfinite(fill):
         return tape.value(slot, shape, offset, bounded=True if args else None)
@@ -100,15 +100,17 @@ def _overhangs(window: Window) -> bool:
     return isinstance(window.after, Expr) or window.after > 0
 
 
-def _constant(tape: Tape, amount: Dim) -> Dim:
+def _constant_if_possible(tape: Tape, amount: Dim) -> Dim:
     """A number in place of a formula that always has the same value."""
     if not isinstance(amount, Expr):
         return amount
     least, most = probed_range(amount)
-    return least if least == most and tape.equal(amount, least) else amount
+    if least == most and tape.equal(amount, least):
+        return least
+    return amount
 
 
-def _move(tape: Tape, window: Window, count: Dim) -> tuple[Any, int, int, Any]:
+def _shift(tape: Tape, window: Window, count: Dim) -> tuple[object, int, int, object]:
     """Each sample's amount in front, the least and the most of those, and the length that the last window needs."""
     tape.require(window.spacing == 1)
     least, most = probed_range(window.before)

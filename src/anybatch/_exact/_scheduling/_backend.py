@@ -1,4 +1,4 @@
-"""What the core asks of a framework, beside its reader."""
+"""What the scheduler needs from a framework: moving rows between batches, and what work costs on its device."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from anybatch._core import Array
 from anybatch._exact._codegen import CodeTarget
-from anybatch._exact._ir import Tensor
+from anybatch._exact._ir import DType, Tensor
 
 Portion = tuple[Sequence[int], Mapping[int, int]]
 """Some rows of a physical tensor, and a length for each of its ragged axes."""
@@ -32,6 +32,8 @@ class Rates(NamedTuple):
 
 
 class Effort(NamedTuple):
+    """What one kernel costs, beside its matrix products."""
+
     calls: float
     """How many kernels it starts. A view counts for a part of one."""
     passes: float
@@ -41,6 +43,8 @@ class Effort(NamedTuple):
 
 
 class ExactBackend(CodeTarget, Protocol):
+    """One framework on one device."""
+
     def mode(self) -> Hashable:
         """The settings that change what an operation does, such as whether gradients are on."""
 
@@ -67,5 +71,5 @@ class ExactBackend(CodeTarget, Protocol):
     def effort(self, function: str | Callable[..., Any]) -> Effort:
         """What a kernel, or a function of the framework, does beside multiplying matrices."""
 
-    def itemsize(self, dtype: Any) -> int:
+    def itemsize(self, dtype: DType) -> int:
         """The bytes of one element."""

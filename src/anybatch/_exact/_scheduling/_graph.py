@@ -2,7 +2,13 @@
 
 Usually that is once, when the model returns, and they all run as one program. An operation is issued for a
 `Scope`, the samples that are still on the same path through the model. A scope that narrows takes its waiting
-operations with it, so nothing is computed for a sample that will run again.
+operations with it, so nothing is computed for a sample that will run again. Consecutive operations for the same
+samples make a segment, and each segment takes a route of its own:
+
+    conv, relu                  samples 0 1 2       a segment
+    pad                         samples 0 2         a segment, from the branch of `if h % 2:`
+    merge                                           a `Task`, which joins the rows again
+    conv, mean                  samples 0 1 2       a segment
 
 The reader holds a `Variable` for each tensor, and operations hold only its `TensorCell`. So when the model drops a
 tensor, the graph can tell that no one will ask for it, and a program frees it or never computes it.
@@ -15,25 +21,27 @@ from itertools import groupby
 from typing import Any, NamedTuple
 from weakref import ref
 
-from anybatch._exact._codegen import BatchForm, Wiring
-from anybatch._exact._ir import Lowering, Spec, Tensor
+from anybatch._exact._codegen import BatchForm
+from anybatch._exact._ir import Lowering, Spec, Tensor, Wiring
 from anybatch._exact._scheduling._backend import ExactBackend
 from anybatch._exact._scheduling._routes import Estimate, RouteName, choose_route
 from anybatch._exact._scheduling._running import program_arguments, programs_for
 from anybatch._exact._scheduling._sizes import Rows, SizeTable
 
 Job = tuple[Callable[..., list[Tensor]], tuple[Any, ...]]
+"""A function that runs a program, and its arguments."""
 Jobs = Generator[Job, list[Tensor], None]
 """Yields each program for the caller to call, so that a compiler which wraps the caller sees only those."""
 
 
 class TensorCell:
-    """The place of a physical tensor, and the samples whose rows it has. A shared tensor has no rows."""
+    """Holds a physical tensor once it is computed, and the samples whose rows it has. A shared tensor has no rows."""
 
     __slots__ = ("rows", "spec", "tensor", "variable")
 
     def __init__(self, spec: Spec, variable: "Variable") -> None:
-        self.spec, self.variable = spec, ref(variable)
+        self.spec = spec
+        self.variable = ref(variable)
         self.tensor: Tensor = None
         self.rows: Rows | None = None
 
@@ -44,8 +52,10 @@ class Variable:
     __slots__ = ("__weakref__", "cell", "origin", "spec")
 
     def __init__(self, spec: Spec, tensor: Tensor = None, rows: Rows | None = None) -> None:
-        self.spec, self.cell = spec, TensorCell(spec, self)
-        self.cell.tensor, self.cell.rows = tensor, rows
+        self.spec = spec
+        self.cell = TensorCell(spec, self)
+        self.cell.tensor = tensor
+        self.cell.rows = rows
         self.origin: Any = None
         """The reader's note of what it was computed from."""
 
@@ -91,11 +101,14 @@ class Task:
 
 class Graph:
     def __init__(self, table: SizeTable, backend: ExactBackend, route: RouteName) -> None:
-        self.table, self.backend, self.route = table, backend, route
+        self.table = table
+        self.backend = backend
+        self.route = route
         self.estimate = Estimate()
         self.waiting: list[PendingOperation | Task] = []
 
     def add(self, lowering: Lowering, operands: Iterable[Variable], scope: Scope) -> list[Variable]:
+        """Let an operation wait, and give its results, which have no data yet."""
         results = [Variable(spec) for spec in lowering.specs]
         cells = [variable.cell for variable in operands]
         made = [variable.cell for variable in results]
@@ -114,7 +127,10 @@ class Graph:
         """The samples that a cell has or will have, where that is known."""
         if cell.tensor is not None:
             return cell.rows
-        return next((_rows_of(entry) for entry in reversed(self.waiting) if cell in entry.results), None)
+        for entry in reversed(self.waiting):
+            if cell in entry.results:
+                return _rows_of(entry)
+        return None
 
     def run_ahead(self, cells: Iterable[TensorCell]) -> Jobs:
         """Compute these cells alone, if that takes only operations that may run out of turn."""
@@ -145,61 +161,64 @@ class Graph:
         yield from self._run(chosen[::-1], compiled)
 
     def _run(self, entries: list[PendingOperation | Task], compiled: bool) -> Jobs:
-        pieces: list[_Segment | Task] = []
         # A compiler decides for itself what to compute again.
-        for (rows, checkpoint), run in groupby(entries, partial(_piece_of, checkpoints=not compiled)):
-            if rows is None:
-                pieces += [entry for entry in run if isinstance(entry, Task)]
-            else:
-                operations = [entry for entry in run if isinstance(entry, PendingOperation)]
-                pieces.append(_Segment(rows, operations, is_checkpointed=checkpoint is not None))
-        del entries
+        segments = _segments(entries, checkpoints=not compiled)
+
         readers: Counter[TensorCell] = Counter()
-        for reader in (*pieces, *self.waiting):
+        for reader in (*segments, *self.waiting):
             readers.update(reader.operands)
-        while piece := next((piece for piece in pieces if piece.is_ready()), None):
-            pieces.remove(piece)
-            if isinstance(piece, Task):
-                piece.run()
+
+        while (segment := _pop_ready(segments)) is not None:
+            if isinstance(segment, Task):
+                segment.run()
             else:
-                yield from self._run_piece(piece, readers, compiled)
-            for cell in piece.operands:
+                yield from self._run_segment(segment, readers, compiled)
+            for cell in segment.operands:
                 if readers[cell] > 1:
                     readers[cell] -= 1
                 else:
                     readers.pop(cell, None)
-        stuck: list[PendingOperation | Task] = []
-        for piece in pieces:
-            stuck += [piece] if isinstance(piece, Task) else piece.operations
-        self.waiting[:0] = stuck
 
-    def _run_piece(self, piece: "_Segment", readers: Counter[TensorCell], compiled: bool) -> Jobs:
+        blocked: list[PendingOperation | Task] = []
+        for segment in segments:
+            if isinstance(segment, Task):
+                blocked.append(segment)
+            else:
+                blocked += segment.operations
+        self.waiting[:0] = blocked
+
+    def _run_segment(self, segment: "_Segment", readers: Counter[TensorCell], compiled: bool) -> Jobs:
         outputs = []
-        for number, cell in enumerate(piece.results):
+        for number, cell in enumerate(segment.results):
             if cell in readers or cell.variable() is not None:
                 outputs.append(number)
-        backend, sizes = self.backend, self.table.of(piece.rows)
-        programs = programs_for(piece.wiring, tuple(outputs), backend.mode(), backend)
-        inputs = [self.tensor(cell, piece.rows) for cell in piece.operands]
+        backend = self.backend
+        sizes = self.table.of(segment.rows)
+        programs = programs_for(segment.wiring, tuple(outputs), backend.mode(), backend)
+        inputs = [self.tensor(cell, segment.rows) for cell in segment.operands]
         if compiled:
             # Groups would be compiled again for each new number of them.
             program = programs.program(BatchForm.PADDED)
             tensors = yield program.function(compiled), program_arguments(program, inputs, sizes, backend)
         else:
             route = choose_route(programs.costs(backend.rates()), sizes, self.route, self.estimate)
-            run = partial(programs.run, route, self.table, piece.rows)
-            if piece.is_checkpointed:
-                run = partial(backend.checkpointed, run, [cell.spec.shared for cell in piece.operands])
+            run = partial(programs.run, route, self.table, segment.rows)
+            if segment.is_checkpointed:
+                run = partial(backend.checkpointed, run, [cell.spec.shared for cell in segment.operands])
             tensors = yield run, (inputs,)
         for number, tensor in zip(outputs, tensors):
-            piece.results[number].tensor, piece.results[number].rows = tensor, piece.rows
+            cell = segment.results[number]
+            cell.tensor = tensor
+            cell.rows = segment.rows
 
 
 class _Segment:
-    """Operations in a row for the same samples, which take one route."""
+    """Consecutive operations for the same samples, which take one route."""
 
     def __init__(self, rows: Rows, operations: list[PendingOperation], *, is_checkpointed: bool) -> None:
-        self.rows, self.operations, self.is_checkpointed = rows, operations, is_checkpointed
+        self.rows = rows
+        self.operations = operations
+        self.is_checkpointed = is_checkpointed
         self.operands: list[TensorCell] = []
         self.results: list[TensorCell] = []
         numbers: dict[TensorCell, int] = {}
@@ -219,18 +238,40 @@ class _Segment:
         return all(cell.tensor is not None for cell in self.operands)
 
 
+def _segments(entries: list[PendingOperation | Task], *, checkpoints: bool) -> list[_Segment | Task]:
+    segments: list[_Segment | Task] = []
+    for (rows, checkpoint), run in groupby(entries, partial(_segment_key, checkpoints=checkpoints)):
+        if rows is None:
+            segments += [entry for entry in run if isinstance(entry, Task)]
+        else:
+            operations = [entry for entry in run if isinstance(entry, PendingOperation)]
+            segments.append(_Segment(rows, operations, is_checkpointed=checkpoint is not None))
+    return segments
+
+
+def _pop_ready(segments: list[_Segment | Task]) -> _Segment | Task | None:
+    """Take out the first segment whose operands are all computed."""
+    for index, segment in enumerate(segments):
+        if segment.is_ready():
+            return segments.pop(index)
+    return None
+
+
 def _rows_of(entry: PendingOperation | Task) -> Rows | None:
-    return None if isinstance(entry, Task) else entry.scope.outermost().rows
+    if isinstance(entry, Task):
+        return None
+    return entry.scope.outermost().rows
 
 
-def _piece_of(entry: PendingOperation | Task, *, checkpoints: bool) -> tuple[Rows | None, Hashable]:
+def _segment_key(entry: PendingOperation | Task, *, checkpoints: bool) -> tuple[Rows | None, Hashable]:
     if isinstance(entry, Task):
         return None, None
-    return entry.scope.outermost().rows, entry.checkpoint if checkpoints else None
+    checkpoint = entry.checkpoint if checkpoints else None
+    return entry.scope.outermost().rows, checkpoint
 
 
 def finish(jobs: Jobs) -> None:
-    """Call each program at once."""
+    """Call each program at once, and send its results back to the graph."""
     try:
         function, arguments = next(jobs)
         while True:

@@ -2,6 +2,15 @@
 
 A group is sorted along each of its ragged axes in turn, and cut where the two sides together are cheapest. Then
 each side is tried in the same way. So portraits and landscapes part first, and large samples end up alone.
+
+Here a call costs as much as 50 positions, and a group pays for its longest sample once for each sample:
+
+    >>> def price(groups):
+    ...     seconds = 50 + groups.longest[0] * groups.counts
+    ...     return seconds, seconds
+    >>> lengths = np.array([[10, 200, 12, 9]])
+    >>> [group.tolist() for group in tight_groups(lengths, lengths, price)]
+    [[1], [0, 2, 3]]
 """
 
 from collections.abc import Callable
@@ -25,18 +34,28 @@ class Candidates(NamedTuple):
 
 
 Price = Callable[[Candidates], tuple[Array, Array]]
-"""Gives the seconds for each group as it is, and those that it may come to by being cut into smaller ones."""
+"""Gives the seconds for each group as one batch, and the least that it could take if it were cut further."""
+
+_PREFERENCE_FOR_EVEN_CUTS = 1e-4
 
 
 def tight_groups(lengths: Array, amounts: Array, price: Price, *, must_split: bool = False) -> list[Array]:
-    """The samples of each group, in rising order. `lengths` and `amounts` have a column for each sample."""
-    waiting, groups = [np.arange(lengths.shape[1])], []
+    """The samples of each group, in rising order.
+
+    `lengths` has a row for each symbol, and `amounts` one for each quantity that `price` needs the sum of. Both have
+    a column for each sample. With `must_split`, the first cut is made whatever it costs.
+    """
+    waiting = [np.arange(lengths.shape[1])]
+    groups = []
     while waiting:
         rows = waiting.pop()
-        sides = _best_cut(lengths[:, rows], amounts[:, rows], price, must_split) if len(rows) > 1 else []
+        sides = []
+        if len(rows) > 1:
+            sides = _best_cut(lengths[:, rows], amounts[:, rows], price, must_split)
         must_split = False
-        waiting += [rows[side] for side in sides]
-        if not sides:
+        if sides:
+            waiting += [rows[side] for side in sides]
+        else:
             groups.append(np.sort(rows))
     return groups
 
@@ -53,7 +72,7 @@ def _best_cut(lengths: Array, amounts: Array, price: Price, must_split: bool) ->
     count = lengths.shape[1]
     orders = _orders(lengths)
     both_ways = np.concatenate([orders, orders[:, ::-1]])
-    # Every start of every order is a candidate.
+    # Every prefix of every order is a candidate. The two sides of a cut are prefixes of opposite orders.
     longest = np.maximum.accumulate(lengths[:, both_ways], axis=2)
     shortest = np.minimum.accumulate(lengths[:, both_ways], axis=2)
     candidates = Candidates(
@@ -62,13 +81,13 @@ def _best_cut(lengths: Array, amounts: Array, price: Price, must_split: bool) ->
         np.tile(np.arange(1, count + 1), len(both_ways)),
         (longest == shortest).all(axis=0).ravel(),
     )
-    as_it_is, at_best = price(candidates)
+    uncut, at_best = price(candidates)
     fronts, backs = at_best.reshape(2, len(orders), count)
     # Of cuts that cost about the same, the most even needs the fewest further ones.
     unevenness = np.abs(np.arange(1, count) / count - 0.5)
-    seconds = (fronts[:, :-1] + backs[:, -2::-1]) * (1 + 1e-4 * unevenness)
+    seconds = (fronts[:, :-1] + backs[:, -2::-1]) * (1 + _PREFERENCE_FOR_EVEN_CUTS * unevenness)
     order, last = np.unravel_index(seconds.argmin(), seconds.shape)
-    if not (must_split or seconds[order, last] < as_it_is[count - 1]):
+    if not (must_split or seconds[order, last] < uncut[count - 1]):
         return []
     return [orders[order, : last + 1], orders[order, last + 1 :]]
 

@@ -12,8 +12,9 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import NamedTuple
 
-from anybatch._exact._codegen import BatchForm, Wiring, in_form
+from anybatch._exact._codegen import BatchForm, in_form
 from anybatch._exact._ir import (
     Expr,
     Lowering,
@@ -21,6 +22,7 @@ from anybatch._exact._ir import (
     Spec,
     Tape,
     Value,
+    Wiring,
     lower_plainly,
     product,
     respec,
@@ -28,41 +30,56 @@ from anybatch._exact._ir import (
 )
 
 _WIDENS_MUCH = 8
+"""A result with so many times the features of its operands is not worth the copy that unpacks it."""
 
 
 def operations_to_pack(wiring: Wiring, *, everything: bool) -> set[int]:
-    """The places of the operations to run packed. With `everything`, also where that does not pay."""
-    makers = [place for place, (lowering, _) in enumerate(wiring) for _ in lowering.results]
-    sources: dict[int, list[int]] = {}
-    for place, (lowering, operands) in enumerate(wiring):
-        if lowering.packable:
-            taken = [number for number, is_packed in zip(operands, lowering.packable) if is_packed]
-            sources[place] = [makers[number] for number in taken if number >= 0 and makers[number] in sources]
+    """The indices of the operations to run packed. With `everything`, also those for which it does not pay."""
+    sources = _packable_sources(wiring)
     if everything:
         return set(sources)
 
-    neighbours: dict[int, list[int]] = {place: [] for place in sources}
+    # Link each operation with its sources, from the last to the first, and note the matrix products.
+    neighbours: dict[int, list[int]] = {index: [] for index in sources}
     feeds_a_product: set[int] = set()
-    waiting = []
-    for place in reversed(sources):
-        lowering = wiring[place][0]
-        if lowering.products and place not in feeds_a_product and _is_too_wide_to_copy(lowering):
-            del neighbours[place]
+    products = []
+    for index in reversed(sources):
+        lowering, _ = wiring[index]
+        if lowering.products and index not in feeds_a_product and _is_too_wide_to_copy(lowering):
+            del neighbours[index]
             continue
         if lowering.products:
-            waiting.append(place)
-        for source in sources[place]:
-            neighbours[place].append(source)
-            neighbours[source].append(place)
-            if lowering.products or place in feeds_a_product:
+            products.append(index)
+        for source in sources[index]:
+            neighbours[index].append(source)
+            neighbours[source].append(index)
+            if lowering.products or index in feeds_a_product:
                 feeds_a_product.add(source)
+
+    # A stretch is all that is connected to a product.
     chosen: set[int] = set()
+    waiting = products
     while waiting:
-        place = waiting.pop()
-        if place in neighbours and place not in chosen:
-            chosen.add(place)
-            waiting += neighbours[place]
+        index = waiting.pop()
+        if index in neighbours and index not in chosen:
+            chosen.add(index)
+            waiting += neighbours[index]
     return chosen
+
+
+def _packable_sources(wiring: Wiring) -> dict[int, list[int]]:
+    """For each operation that can run packed, the other such operations whose results it would take packed."""
+    producers: list[int] = []
+    sources: dict[int, list[int]] = {}
+    for index, (lowering, operands) in enumerate(wiring):
+        if lowering.packable:
+            own = []
+            for number, is_packed in zip(operands, lowering.packable):
+                if is_packed and number >= 0 and producers[number] in sources:
+                    own.append(producers[number])
+            sources[index] = own
+        producers += [index] * len(lowering.results)
+    return sources
 
 
 def _is_too_wide_to_copy(lowering: Lowering) -> bool:
@@ -79,24 +96,32 @@ def _width(spec: Spec) -> int:
 
 def pack_operations(wiring: Wiring, outputs: Sequence[int], chosen: set[int]) -> tuple[Wiring, list[int]]:
     """The operations with the chosen ones packed, and the new numbers of the outputs, which are padded."""
-    rewired = _Rewired()
-    for place, (lowering, operands) in enumerate(wiring):
-        if place in chosen:
-            rewired.add_packed(lowering, operands)
+    rewriter = _Rewriter()
+    for index, (lowering, operands) in enumerate(wiring):
+        if index in chosen:
+            rewriter.add_packed(lowering, operands)
         else:
-            rewired.add_padded(lowering, operands)
-    numbers = [rewired.output(number) for number in outputs]
-    return tuple(rewired.wiring), numbers
+            rewriter.add_padded(lowering, operands)
+    numbers = [rewriter.output(number) for number in outputs]
+    return tuple(rewriter.wiring), numbers
 
 
-class _Rewired:
-    """New operations, and under which number each old result is found in either form."""
+class _MovedResult(NamedTuple):
+    """Where a result of the original operations is among the new ones."""
+
+    number: int
+    spec: Spec
+    mode: Hashable
+    is_packed: bool
+
+
+class _Rewriter:
+    """Copies operations one by one, and inserts a conversion wherever an operand is in the other form."""
 
     def __init__(self) -> None:
         self.wiring: list[tuple[Lowering, tuple[int, ...]]] = []
         self._count = 0
-        self._made: list[tuple[int, Spec, Hashable, bool]] = []
-        """For each old result: its new number, its spec, the mode that it was made in, and whether it is packed."""
+        self._results: list[_MovedResult] = []
         self._converted: dict[Hashable, int] = {}
 
     def add_padded(self, lowering: Lowering, operands: Sequence[int]) -> None:
@@ -105,18 +130,21 @@ class _Rewired:
     def add_packed(self, lowering: Lowering, operands: Sequence[int]) -> None:
         numbers = []
         for number, spec, is_packed in zip(operands, lowering.operand_specs, lowering.packable):
-            numbers.append(self._packed(number, spec, lowering) if is_packed else self._padded(number))
+            if is_packed:
+                numbers.append(self._packed(number, spec, lowering))
+            else:
+                numbers.append(self._padded(number))
         self._add_old(in_form(lowering, BatchForm.PACKED), numbers)
 
     def output(self, number: int) -> int:
         """Unpacking lays the positions outermost, and a caller may count on `view`."""
-        _, spec, mode, _ = self._made[number]
-        return self._converting(_in_order(spec, mode), self._padded(number))
+        result = self._results[number]
+        return self._convert(_contiguous(result.spec, result.mode), self._padded(number))
 
     def _add_old(self, lowering: Lowering, operands: list[int]) -> None:
         first = self._add(lowering, operands)
         for number, spec in enumerate(lowering.specs, start=first):
-            self._made.append((number, spec, lowering.mode, lowering.is_packed))
+            self._results.append(_MovedResult(number, spec, lowering.mode, lowering.is_packed))
 
     def _add(self, lowering: Lowering, operands: list[int]) -> int:
         self.wiring.append((lowering, tuple(operands)))
@@ -126,23 +154,25 @@ class _Rewired:
     def _padded(self, old: int) -> int:
         if old < 0:
             return old
-        number, spec, mode, is_packed = self._made[old]
-        return self._converting(_unpacking(spec, mode), number) if is_packed else number
+        result = self._results[old]
+        if result.is_packed:
+            return self._convert(_unpacking(result.spec, result.mode), result.number)
+        return result.number
 
-    def _packed(self, old: int, spec: Spec, reader: Lowering) -> int:
-        if old >= 0 and self._made[old][3]:
-            return self._made[old][0]
+    def _packed(self, old: int, spec: Spec, consumer: Lowering) -> int:
+        if old >= 0 and self._results[old].is_packed:
+            return self._results[old].number
         if spec.formulas:
-            return self._converting(_packing(spec, reader.mode), self._padded(old))
-        return self._converting(_repeating(spec, reader.specs[0], reader.mode), self._padded(old))
+            return self._convert(_packing(spec, consumer.mode), self._padded(old))
+        return self._convert(_repeating(spec, consumer.specs[0], consumer.mode), self._padded(old))
 
-    def _converting(self, lowering: Lowering, number: int) -> int:
+    def _convert(self, lowering: Lowering, number: int) -> int:
         if (lowering, number) not in self._converted:
             self._converted[lowering, number] = self._add(lowering, [number])
         return self._converted[lowering, number]
 
 
-def _where(tape: Tape, spec: Spec) -> Slot:
+def _region(tape: Tape, spec: Spec) -> Slot:
     value = value_of(Slot(), spec)
     return tape.region(value, value.lead, value.ragged())
 
@@ -150,7 +180,7 @@ def _where(tape: Tape, spec: Spec) -> Slot:
 @lru_cache(maxsize=1024)
 def _packing(spec: Spec, mode: Hashable) -> Lowering:
     def record(tape: Tape, value: Value) -> Slot:
-        slot = tape.emit("pack", value.slot, _where(tape, spec))
+        slot = tape.emit("pack", value.slot, _region(tape, spec))
         slot.fresh = True
         return slot
 
@@ -160,7 +190,7 @@ def _packing(spec: Spec, mode: Hashable) -> Lowering:
 @lru_cache(maxsize=1024)
 def _unpacking(spec: Spec, mode: Hashable) -> Lowering:
     def record(tape: Tape, value: Value) -> Slot:
-        slot = tape.emit("unpack", value.slot, _where(tape, spec))
+        slot = tape.emit("unpack", value.slot, _region(tape, spec))
         slot.fresh = slot.unpacked = True
         return slot
 
@@ -172,12 +202,12 @@ def _repeating(spec: Spec, like: Spec, mode: Hashable) -> Lowering:
     """A tensor without ragged axes, with each sample's row once for each of its positions."""
 
     def record(tape: Tape, value: Value) -> Slot:
-        return tape.emit("repeat_for_positions", value.slot, _where(tape, like))
+        return tape.emit("repeat_for_positions", value.slot, _region(tape, like))
 
     result = respec(spec, shape=(*spec.shape, product(like.formulas)))
     return replace(lower_plainly(record, spec, result, mode), is_packed=True)
 
 
 @lru_cache(maxsize=1024)
-def _in_order(spec: Spec, mode: Hashable) -> Lowering:
+def _contiguous(spec: Spec, mode: Hashable) -> Lowering:
     return lower_plainly(lambda tape, value: tape.emit("contiguous", value.slot), spec, spec, mode)

@@ -1,4 +1,13 @@
-"""The chooser: in which groups some samples run, and each group in which form. All routes give the same results."""
+"""Choosing a route: the groups in which some samples run, and the form of each group.
+
+    "padded"    one padded batch, as it came
+    "packed"    one batch, with every operation packed that can be
+    "groups"    at least two groups of similar size
+    "fastest"   whatever the cost model expects to take the least time
+
+All routes give the same results. With "fastest", the search for groups is skipped if the batch as it came is already
+about as cheap as its samples' own work.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,8 +29,8 @@ _WORTH_A_CHANGE = 0.97
 
 
 class RouteGroup(NamedTuple):
-    places: Sequence[int]
-    """Its samples, by their places among those that run."""
+    positions: Sequence[int]
+    """Its samples, by their positions among those that run."""
     form: BatchForm
 
 
@@ -57,40 +66,59 @@ class Estimate:
 
 
 def choose_route(costs: Costs, sizes: SampleSizes, name: RouteName, estimate: Estimate) -> Route:
+    """The route for these samples. What a loop over them would cost is added to `estimate`."""
     count = len(sizes.rows)
+    everyone = range(count)
     lengths, extents = costs.measure(sizes)
-    totals = extents[:, :-1].sum(axis=1)
-    loop = costs.looped(extents[:, :-1])
+    # The last column is that of the padded input.
+    padded_lengths = lengths[:, -1:]
+    lengths = lengths[:, :-1]
+    extents = extents[:, :-1]
+    loop = costs.loop_cost(extents)
     estimate.add(loop, count)
     if name == "padded":
-        return Route([RouteGroup(range(count), BatchForm.PADDED)], is_as_given=True)
+        return Route([RouteGroup(everyone, BatchForm.PADDED)], is_as_given=True)
     if name == "packed":
-        return Route([RouteGroup(range(count), BatchForm.PACKED)], is_as_given=True, packs_everything=True)
+        return Route([RouteGroup(everyone, BatchForm.PACKED)], is_as_given=True, packs_everything=True)
 
-    forms = [form for form in costs.forms if name == "fastest" or form is not BatchForm.PACKED]
-    is_even = np.array([(lengths == lengths[:, -1:]).all()])
-    as_given = Candidates(lengths[:, -1:], totals[:, None], np.array([count]), is_even)
+    forms = costs.forms
+    if name == "groups":
+        forms = [form for form in forms if form is not BatchForm.PACKED]
+    is_even = np.array([(lengths == padded_lengths).all()])
+    as_given = Candidates(padded_lengths, extents.sum(axis=1)[:, None], np.array([count]), is_even)
     seconds, form = _best_form(costs, as_given, forms)
-    unchanged = Route([RouteGroup(range(count), form)], is_as_given=True)
+    unchanged = Route([RouteGroup(everyone, form)], is_as_given=True)
     is_near_the_limit = _WORTH_A_CHANGE * seconds <= loop.work + loop.fixed
     if name == "fastest" and (is_near_the_limit or costs.rates.keeps_shapes):
         return unchanged
 
-    def price(groups: Candidates) -> tuple[Array, Array]:
-        as_it_is, at_best = costs.seconds(groups, forms)
-        return as_it_is.min(axis=0), at_best.min(axis=0)
+    groups, group_seconds = _split(costs, lengths, extents, forms, must_split=name == "groups")
+    if name == "groups" or group_seconds < _WORTH_A_CHANGE * seconds:
+        return Route(groups)
+    return unchanged
 
-    lengths, extents = lengths[:, :-1], extents[:, :-1]
-    groups, total = [], 0.0
-    for places in tight_groups(lengths, extents, price, must_split=name == "groups"):
-        own, form = _best_form(costs, candidate(lengths[:, places], extents[:, places]), forms)
-        groups.append(RouteGroup(places.tolist(), form))
-        total += own
-    return Route(groups) if name == "groups" or total < _WORTH_A_CHANGE * seconds else unchanged
+
+def _split(
+    costs: Costs, lengths: Array, extents: Array, forms: Sequence[BatchForm], *, must_split: bool
+) -> tuple[list[RouteGroup], float]:
+    """The best groups that the search finds, and the seconds that they take together."""
+
+    def price(groups: Candidates) -> tuple[Array, Array]:
+        uncut, at_best = costs.seconds(groups, forms)
+        return uncut.min(axis=0), at_best.min(axis=0)
+
+    groups = []
+    total = 0.0
+    for positions in tight_groups(lengths, extents, price, must_split=must_split):
+        seconds, form = _best_form(costs, candidate(lengths[:, positions], extents[:, positions]), forms)
+        groups.append(RouteGroup(positions.tolist(), form))
+        total += seconds
+    return groups, total
 
 
 def _best_form(costs: Costs, group: Candidates, forms: Sequence[BatchForm]) -> tuple[float, BatchForm]:
     if group.is_even[0]:
         forms = [BatchForm.UNPADDED]
-    seconds = costs.seconds(group, forms)[0][:, 0]
+    uncut, _ = costs.seconds(group, forms)
+    seconds = uncut[:, 0]
     return float(seconds.min()), forms[int(seconds.argmin())]

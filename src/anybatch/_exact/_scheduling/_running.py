@@ -1,7 +1,7 @@
 """Running some operations along a route: the program of each form, and the groups in turn.
 
 Each group's results go into the batch as soon as they are there, so only one group's are ever held twice. Where
-BatchNorm needs all the samples, the groups go from one such step to the next together.
+BatchNorm needs all the samples, the groups' programs run in lockstep from one such step to the next.
 """
 
 from collections.abc import Generator, Hashable, Iterator, Sequence
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._codegen import BatchForm, StepProgram, Wiring, in_form, link_and_optimise
-from anybatch._exact._ir import Spec, Tensor
+from anybatch._exact._codegen import BatchForm, StepProgram, in_form, link_and_optimise
+from anybatch._exact._ir import Spec, Tensor, Wiring
 from anybatch._exact._scheduling._backend import ExactBackend, Rates
 from anybatch._exact._scheduling._costs import Costs
 from anybatch._exact._scheduling._packing import operations_to_pack, pack_operations
@@ -20,29 +20,33 @@ from anybatch._exact._scheduling._sizes import HostFrame, Rows, SampleSizes, Siz
 
 
 class Programs:
-    """All that has been made for one run of operations. Each is made when a route first needs it."""
+    """The programs and the cost model of one run of operations. Each is made when a route first needs it."""
 
     def __init__(
         self, wiring: Wiring, outputs: tuple[int, ...], mode: Hashable, backend: ExactBackend
     ) -> None:
-        self._wiring, self._outputs, self._mode, self._backend = wiring, outputs, mode, backend
+        self._wiring = wiring
+        self._outputs = outputs
+        self._mode = mode
+        self._backend = backend
         operands: dict[int, Spec] = {}
+        results: list[Spec] = []
         for lowering, numbers in wiring:
             operands.update(zip(numbers, lowering.operand_specs))
+            results += lowering.specs
         self._input_specs = [operands[number] for number in sorted(operands, reverse=True) if number < 0]
-        results = [spec for lowering, _ in wiring for spec in lowering.specs]
         self._output_specs = [results[number] for number in outputs]
         self._programs: dict[Hashable, StepProgram] = {}
         self._costs: dict[Rates, Costs] = {}
 
     def program(
-        self, form: BatchForm, *, shares: bool = False, packs_everything: bool = False
+        self, form: BatchForm, *, in_groups: bool = False, packs_everything: bool = False
     ) -> StepProgram:
-        key = form, shares, packs_everything
+        key = form, in_groups, packs_everything
         if key not in self._programs:
             wiring, outputs = self._in_form(form, packs_everything)
             steps = link_and_optimise(wiring, len(self._input_specs), outputs)
-            self._programs[key] = StepProgram(steps, self._mode, self._backend, shares=shares)
+            self._programs[key] = StepProgram(steps, self._mode, self._backend, in_groups=in_groups)
         return self._programs[key]
 
     def costs(self, rates: Rates) -> Costs:
@@ -50,11 +54,15 @@ class Programs:
             forms = [BatchForm.PADDED, BatchForm.UNPADDED]
             if operations_to_pack(self._wiring, everything=False):
                 forms.append(BatchForm.PACKED)
-            lowerings = {form: [lowering for lowering, _ in self._in_form(form)[0]] for form in forms}
+            lowerings = {}
+            for form in forms:
+                wiring, _ = self._in_form(form)
+                lowerings[form] = [lowering for lowering, _ in wiring]
             self._costs[rates] = Costs(lowerings, rates, self._backend)
         return self._costs[rates]
 
     def run(self, route: Route, table: SizeTable, rows: Rows, inputs: list[Tensor]) -> list[Tensor]:
+        """The outputs as padded batches of `rows`, whatever the route."""
         whole = table.of(rows)
         if route.is_as_given:
             program = self.program(route.groups[0].form, packs_everything=route.packs_everything)
@@ -65,25 +73,30 @@ class Programs:
         for group in route.groups:
             parts = next(results)
             for index, extent in enumerate(extents):
-                batches[index] = self._backend.put(batches[index], parts[index], group.places, extent)
+                batches[index] = self._backend.put(batches[index], parts[index], group.positions, extent)
                 parts[index] = None
         return batches
 
     def _results(
         self, route: Route, table: SizeTable, rows: Rows, inputs: list[Tensor]
     ) -> Iterator[list[Tensor]]:
+        """The outputs of each group in turn."""
         groups = route.groups
-        sizes = [table.of(tuple(rows[place] for place in group.places), tight=True) for group in groups]
+        sizes = []
+        for group in groups:
+            group_rows = tuple(rows[position] for position in group.positions)
+            sizes.append(table.of(group_rows, tight=True))
+        # For each input, its part for each group.
         columns = []
         for tensor, spec in zip(inputs, self._input_specs):
             if spec.shared:
                 columns.append([tensor] * len(groups))
             else:
-                portions = [(group.places, own.lengths(spec)) for group, own in zip(groups, sizes)]
-                columns.append(self._backend.split(tensor, portions))
+                slices = [(group.positions, own.lengths(spec)) for group, own in zip(groups, sizes)]
+                columns.append(self._backend.split(tensor, slices))
         paused = []
         for index, group in enumerate(groups):
-            program = self.program(group.form, shares=len(groups) > 1)
+            program = self.program(group.form, in_groups=len(groups) > 1)
             parts = [column[index] for column in columns]
             arguments = program_arguments(program, parts, sizes[index], self._backend)
             result: Any = program.function(False)(*arguments)
@@ -91,14 +104,14 @@ class Programs:
                 paused.append(result)
             else:
                 yield result
-        yield from _in_step(paused)
+        yield from _run_in_lockstep(paused)
 
     def _in_form(self, form: BatchForm, packs_everything: bool = False) -> tuple[Wiring, Sequence[int]]:
         if form is BatchForm.PACKED:
-            return pack_operations(
-                self._wiring, self._outputs, operations_to_pack(self._wiring, everything=packs_everything)
-            )
-        return tuple((in_form(lowering, form), numbers) for lowering, numbers in self._wiring), self._outputs
+            chosen = operations_to_pack(self._wiring, everything=packs_everything)
+            return pack_operations(self._wiring, self._outputs, chosen)
+        wiring = tuple((in_form(lowering, form), numbers) for lowering, numbers in self._wiring)
+        return wiring, self._outputs
 
 
 def program_arguments(
@@ -122,7 +135,7 @@ def programs_for(wiring: Wiring, outputs: tuple[int, ...], mode: Hashable, backe
     return Programs(wiring, outputs, mode, backend)
 
 
-def _in_step(runs: Sequence[Generator[Any, Any, list[Tensor]]]) -> Iterator[list[Tensor]]:
+def _run_in_lockstep(runs: Sequence[Generator[Any, Any, list[Tensor]]]) -> Iterator[list[Tensor]]:
     """Take programs that pause from one pooled step to the next, and give the results of each."""
     replies: list[Any] = [None] * len(runs)
     while runs:

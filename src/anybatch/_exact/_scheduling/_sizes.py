@@ -1,7 +1,17 @@
 """The values of the symbols in one call, and so of every formula.
 
-Each array here has an entry for each sample and a last one for the padded input. With two images of heights 5
-and 9, padded to 12, the symbol `h` is `[5, 9, 12]` and the formula `h // 2` is `[2, 4, 6]`.
+Each array here has an entry for each sample and a last one for the padded input. For two images of heights 5 and 9,
+padded to 12:
+
+    >>> table = SizeTable(2)
+    >>> h = table.add([5, 9], table.rows, padded=12)
+    >>> table.of(table.rows).values(h // 2).tolist()
+    [2, 4, 6]
+
+A part of the batch is padded only as far as its own samples need:
+
+    >>> table.of((0,)).padded(h // 2)
+    2
 """
 
 from collections.abc import Sequence
@@ -10,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._ir import Dim, Expr, Memo, Spec, evaluate, symbol
+from anybatch._exact._ir import Dim, Expr, Memo, Number, Spec, evaluate, symbol
 
 Rows = tuple[int, ...]
 """Some samples, by their positions in the batch, in rising order."""
@@ -22,9 +32,10 @@ class SampleSizes:
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self.memo: Memo = {}
-        self.symbols = 0
+        self.symbol_count = 0
+        """How many of the table's symbols `memo` holds."""
 
-    def values(self, size: Any) -> Array:
+    def values(self, size: Number) -> Array:
         if not isinstance(size, Expr):
             return np.full(len(self.rows) + 1, size)
         values: Array | None = self.memo.get(size)
@@ -34,12 +45,15 @@ class SampleSizes:
                 values = evaluate(size, self.memo)
         return values
 
-    def of_each(self, size: Any) -> list[Any]:
+    def of_each(self, size: Number) -> list[Any]:
+        """Each sample's value, as an int, a float or a bool."""
         values: list[Any] = self.values(size)[:-1].tolist()
         return values
 
     def padded(self, size: Dim) -> int:
-        return max(self.values(size).tolist()) if isinstance(size, Expr) else int(size)
+        if isinstance(size, Expr):
+            return int(max(self.values(size).tolist()))
+        return int(size)
 
     def lengths(self, spec: Spec) -> dict[int, int]:
         """The padded length of each ragged axis of a physical tensor."""
@@ -58,6 +72,7 @@ class SizeTable:
     def __init__(self, count: int) -> None:
         self.rows: Rows = tuple(range(count))
         self._symbols: list[tuple[Expr, Array, int | None]] = []
+        """Each symbol, its value for each sample, and the length of the padded input if it has one."""
         self._subsets: dict[tuple[Rows, bool], SampleSizes] = {}
 
     def add(
@@ -76,13 +91,13 @@ class SizeTable:
         sizes = self._subsets.get((rows, is_as_given))
         if sizes is None:
             sizes = self._subsets[rows, is_as_given] = SampleSizes(rows)
-        while sizes.symbols < len(self._symbols):
-            size, values, padded = self._symbols[sizes.symbols]
+        while sizes.symbol_count < len(self._symbols):
+            size, values, padded = self._symbols[sizes.symbol_count]
             own = values[list(rows)].tolist()
             if padded is None or not is_as_given:
                 padded = max(own)
             sizes.memo[size] = np.array([*own, padded], values.dtype)
-            sizes.symbols += 1
+            sizes.symbol_count += 1
         return sizes
 
     def formula_for(self, lengths: list[int], rows: Rows, candidates: Sequence[Dim]) -> Dim:
@@ -97,11 +112,13 @@ class SizeTable:
 
 
 class HostFrame:
-    """The sizes of one run, for kernels that read them on the host."""
+    """What a kernel gets for `FRAME`: the sizes of one run, to read on the host."""
 
     def __init__(self, sizes: SampleSizes, keys: list[Expr]) -> None:
         self.rows = len(sizes.rows)
-        self._sizes, self._keys = sizes, keys
+        self._sizes = sizes
+        self._keys = keys
 
     def lengths(self, key: int) -> list[int]:
+        """Each sample's value of the formula of a `HostKey`."""
         return self._sizes.of_each(self._keys[key])

@@ -1,15 +1,32 @@
 """`exact` for the frameworks that give a symbolic trace: JAX, TensorFlow and Paddle.
 
-A framework supplies        _arrays      its array functions          _reader      a walk over its trace
-A reader uses               _builder     rules, applied to tensors    _operands    tensors and known numbers
-                            _statistics  BatchNorm as arithmetic      _loops       loops along a ragged axis
-                            _branches    conditionals
-A call goes through         _driver      plans for the samples        _plans       attempts at a trace
-                            _guards      what a trace assumes         _runs        a plan on a batch
-                            _routine     steps as a function          _kernels     what the steps do
-                            _run_sizes   the formulas' values         _alone       samples without a plan
-                            _grouping    each sample's plan           _outputs     what the call gives
-                            _attempts    what to try next             _batch_sizes the symbols of a call
+Each of them traces the model with an unknown batch size and unknown lengths, into a jaxpr, a concrete graph or PIR.
+The framework's *reader* walks that trace, and applies the rules through a `Builder`. It holds no rule of its own. The
+result is a *plan*: a function of padded batches, and the guards that a sample's sizes must pass. The batch always
+stays padded here. There are no groups by size and no packing.
+
+A call goes through these modules, from the top:
+
+    _driver       the call itself, which chooses among the cases below
+    _batch_sizes  a symbol for each axis that has sizes
+    _grouping     with sizes on the host: which plan each sample gets
+    _plans        tracing and lowering the model, again and again until it works
+    _attempts     what to assume about the sizes after a trace has failed
+    _runs         running a plan on a batch, with filler rows and the check of traced sizes
+    _run_sizes    the values of the formulas in that run
+    _routine      the steps as a function
+    _kernels      what each step does, written once for all three frameworks
+    _alone        plain calls, for samples that have no plan
+    _outputs      padded outputs, and each sample's part of them
+
+A framework supplies a subclass of `Reader` (in `_reader`) and one of `Arrays`. Its reader uses these:
+
+    _builder      applies a rule to the operands of one operation
+    _operands     those operands: tensors that will be computed, and numbers that are known
+    _guards       answers questions about sizes, and remembers the answers
+    _statistics   recognises BatchNorm where it is written as plain arithmetic
+    _loops        scans and while loops, whose bodies become nested routines
+    _branches     conditionals, likewise
 """
 
 from anybatch._exact._ir import Arrays, DType, Length, LoopBody, Tensor

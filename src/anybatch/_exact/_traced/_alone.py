@@ -1,11 +1,14 @@
-"""Samples that have no plan, as plain calls of the model."""
+"""Running samples that have no plan, each in a plain call of the model.
 
-from collections.abc import Sequence
-from typing import Any
+No rule has then followed the batch axis through the model, and a shape such as `[1, 4]` does not show whether there is
+one. So the model also runs on two copies of a sample, and the batch axis is the one that grows from 1 to 2.
+"""
+
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from anybatch._core import BatchError
+from anybatch._core import BatchError, Tree
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._outputs import Output, Outputs
@@ -14,35 +17,46 @@ from anybatch._exact._traced._reader import Reader
 
 def run_alone(reader: Reader, arguments: Arguments, rows: Sequence[int]) -> list[Outputs]:
     """Each sample's outputs, as those of a batch of one."""
-    found = [reader.flatten(_call(reader, arguments, row, copies=1)) for row in rows]
-    forms = [(tuple(structure.paths), tuple(len(x.shape) for x in tensors)) for tensors, structure in found]
-    axes: dict[Any, list[int | None]] = {}
-    for row, form, (tensors, _) in zip(rows, forms, found):
-        if form not in axes:
-            axes[form] = _batch_axes(reader, arguments, row, tensors)
+    calls = [reader.flatten(_call(reader, arguments, row, copies=1)) for row in rows]
+    signatures = []
+    axes: dict[Hashable, list[int | None]] = {}
+    for row, (tensors, structure) in zip(rows, calls):
+        ranks = tuple(len(x.shape) for x in tensors)
+        signature = tuple(structure.paths), ranks
+        signatures.append(signature)
+        if signature not in axes:
+            axes[signature] = _batch_axes(reader, arguments, row, tensors)
         # A count of what a sample holds also doubles, but it is not 1 in every sample.
-        axes[form] = [
-            None if axis is None or x.shape[axis] != 1 else axis for x, axis in zip(tensors, axes[form])
-        ]
+        for index, (x, axis) in enumerate(zip(tensors, axes[signature])):
+            if axis is not None and x.shape[axis] != 1:
+                axes[signature][index] = None
+
     outputs = []
-    for form, (tensors, structure) in zip(forms, found):
-        leaves = []
-        for x, axis in zip(tensors, axes[form]):
-            shape = [length for own, length in enumerate(x.shape) if own != axis]
-            table = np.array(shape, np.int64)[None]
-            leaves.append(Output(x[None], 0, False, table) if axis is None else Output(x, axis, True, table))
+    for signature, (tensors, structure) in zip(signatures, calls):
+        leaves = [_as_output(x, axis) for x, axis in zip(tensors, axes[signature])]
         outputs.append(Outputs(leaves, structure))
     return outputs
 
 
-def _call(reader: Reader, arguments: Arguments, row: int, *, copies: int) -> Any:
+def _as_output(x: Tensor, axis: int | None) -> Output:
+    shape = [length for own, length in enumerate(x.shape) if own != axis]
+    shapes = np.array(shape, np.int64)[None]
+    if axis is None:
+        return Output(x[None], 0, has_batch_axis=False, shapes=shapes)
+    return Output(x, axis, has_batch_axis=True, shapes=shapes)
+
+
+def _call(reader: Reader, arguments: Arguments, row: int, *, copies: int) -> Tree:
     samples = []
     for batch, table in zip(arguments.batches, arguments.tables):
-        lengths = [] if table is None else table[row].tolist()
-        sample = batch[(slice(row, row + 1), *[slice(0, length) for length in lengths])]
+        index = [slice(row, row + 1)]
+        if table is not None:
+            index += [slice(0, length) for length in table[row].tolist()]
+        sample = batch[tuple(index)]
         samples.append(reader.kernels.arrays.concatenate([sample] * copies, 0))
+    call = reader.call if copies == 1 else reader.probe
     try:
-        return reader.call(*arguments.holding(samples, arguments.shared))
+        return call(*arguments.holding(samples, arguments.shared))
     except Exception as error:
         shapes = " and ".join(str(tuple(sample.shape[1:])) for sample in samples)
         raise BatchError(

@@ -1,7 +1,18 @@
-"""The symbols of one call: one for each axis of each batch that has sizes."""
+"""The symbols of one call: one for each axis of each batch that has sizes.
+
+For images padded to `[2, 12, 16, 3]` with the sizes `[[5, 16, 3], [9, 7, 3]]`:
+
+    axis    symbol    column     limit
+    0       size0     [5, 9]     12
+    1       size1     [16, 7]    16
+    2       size2     [3, 3]     3
+
+The table does not say that the last axis holds channels. `_plans` finds that out.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -12,6 +23,7 @@ from anybatch._exact._traced._reader import InputAxis
 
 def limit_of(size: Expr) -> Expr:
     """The symbol for the length that an input's axis is padded to."""
+    # The lengths count from 0 up, and `SAMPLES` is -1.
     return symbol(-2 - size.args[0])
 
 
@@ -33,9 +45,9 @@ class BatchSizes:
     ) -> "BatchSizes":
         shapes = [arrays.shape(batch) for batch in batches]
         rows = shapes[0][0]
-        is_static = all(isinstance(length, int) for shape in shapes for length in shape)
+        is_static = all(isinstance(length, int) for length in chain(*shapes))
         on_host = is_static and all(table is None or isinstance(table, np.ndarray) for table in tables)
-        sizes = cls({}, {}, {}, [], rows, on_host)
+        sizes = cls(symbols={}, columns={}, limits={}, given=[], rows=rows, on_host=on_host)
         for index, (shape, table) in enumerate(zip(shapes, tables)):
             if table is not None and not on_host:
                 table = arrays.cast(arrays.asarray(table), arrays.index_dtype)
@@ -60,9 +72,12 @@ class BatchSizes:
 
     def sample(self, row: int) -> dict[Expr, int]:
         """The values for one sample, on the host."""
-        return {
-            size: int(value[row]) if np.ndim(value) else int(value) for size, value in self.values().items()
-        }
+        sample = {}
+        for size, value in self.values().items():
+            if np.ndim(value):
+                value = value[row]
+            sample[size] = int(value)
+        return sample
 
     def real_rows(self) -> Array:
         """On the host. A filler row has only zeros for sizes."""

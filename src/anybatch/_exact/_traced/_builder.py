@@ -1,20 +1,26 @@
-"""What a reader writes on: the operations of a symbolic trace, each lowered by its rule.
+"""The builder, through which a reader lowers the operations of a trace one by one.
 
 A reader of `y = relu(x @ weight)` does this:
 
-    weight = builder.constant(array)
+    weight = builder.constant(array, dtype)
     product = builder.apply(rules.matmul, x, weight)
     y = builder.pointwise("relu", framework.relu, [product])
+    routine = builder.finish([y])
+
+Nothing is computed yet. Each call adds a lowering, and gives a `Computed` that names its result.
 
 Operations on shared tensors alone, such as weights, need no rule: `builder.shared` runs them once, as they are.
+An operation that has no rule can go through `builder.each_sample`, if nothing about it is ragged.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from anybatch._core import Array, Tree
 from anybatch._exact import _rules as rules
 from anybatch._exact._ir import (
     BATCH,
@@ -27,6 +33,7 @@ from anybatch._exact._ir import (
     Elements,
     Expr,
     Lowering,
+    Number,
     Outcome,
     Padding,
     Slot,
@@ -35,25 +42,27 @@ from anybatch._exact._ir import (
     Tensor,
     Value,
     in_floating_point,
+    leaves_of,
     lower,
     map_arguments,
     spec_of,
 )
 from anybatch._exact._traced._guards import Guards
 from anybatch._exact._traced._kernels import Kernels
-from anybatch._exact._traced._operands import Computed, Known, Operand
+from anybatch._exact._traced._operands import Computed, Operand
 from anybatch._exact._traced._routine import Routine
 
 # A sum of two such numbers overflows in float32, so they count as infinite.
 _HUGE = 1e30
 _FEW_ELEMENTS = 1 << 16
+"""A constant up to this size is read to see if it holds infinities. A larger one is taken for finite weights."""
 
 ResultType = tuple[Sequence[Dim], DType]
-"""The shape and the type of a shared result."""
+"""The shape and the dtype of a result."""
 
 
 class Builder:
-    """Rules raise `Declined` for what they do not cover, and so may a reader."""
+    """Collects the lowered operations of one routine. Rules raise `Declined` for what they do not cover."""
 
     def __init__(self, kernels: Kernels, guards: Guards, *, pools: bool, shortest: int = 1) -> None:
         self.kernels = kernels
@@ -75,7 +84,9 @@ class Builder:
     def nested(self, *, pools: bool = True) -> "Builder":
         """A builder for a routine that a step of this one runs. It sees none of this one's tensors."""
         inner = Builder(self.kernels, self.guards, pools=self.pools and pools, shortest=self.shortest)
-        inner.place, inner.routines, inner.pooled_places = self.place, self.routines, self.pooled_places
+        inner.place = self.place
+        inner.routines = self.routines
+        inner.pooled_places = self.pooled_places
         return inner
 
     def input(self, spec: Spec) -> Computed:
@@ -91,7 +102,8 @@ class Builder:
         return [self.input_like(x) if isinstance(x, Computed) else x for x in operands]
 
     def finish(self, outputs: Sequence[Computed]) -> Routine:
-        numbers, specs = [x.number for x in outputs], [x.spec for x in outputs]
+        numbers = [x.number for x in outputs]
+        specs = [x.spec for x in outputs]
         routine = Routine(tuple(self._wiring), self._inputs, numbers, specs, self.kernels)
         self.routines.append(routine)
         return routine
@@ -99,16 +111,16 @@ class Builder:
     def elements(self, dtype: DType) -> Elements:
         return Elements(dtype, self.arrays.category(dtype), None)
 
-    def holds(self, test: Callable[..., Any], *sizes: Any) -> bool:
+    def holds(self, test: Callable[..., object], *sizes: Number) -> bool:
         """Test sizes with a NumPy function, such as `np.less`. The answer becomes a guard."""
         return self.guards.holds(self.place, test, *sizes)
 
     def apply(
         self,
-        rule: Callable[..., Any],
+        rule: Callable[..., Value | list[Value]],
         /,
-        *args: Any,
-        function: Callable[..., Any] | None = None,
+        *args: object,
+        function: Callable[..., object] | None = None,
         dtype: DType | None = None,
         **kwargs: Any,
     ) -> Computed:
@@ -123,11 +135,11 @@ class Builder:
 
     def apply_several(
         self,
-        rule: Callable[..., Any],
+        rule: Callable[..., Value | list[Value]],
         dtypes: Sequence[DType],
         /,
-        *args: Any,
-        function: Callable[..., Any] | None = None,
+        *args: object,
+        function: Callable[..., object] | None = None,
         outcome_shape: Sequence[int] = (),
         **kwargs: Any,
     ) -> list[Computed]:
@@ -138,20 +150,24 @@ class Builder:
         call = Call(tape, function or rule, rule.__name__, outcomes, pools=self.pools, has_fillers=True)
 
         def record(tape: Tape, values: list[Value]) -> Sequence[Value]:
-            waiting = iter(values)
-            own_args, own_kwargs = map_arguments(
-                lambda leaf: next(waiting) if isinstance(leaf, Operand) else leaf, (args, kwargs)
-            )
-            results = rule(call, *own_args, **own_kwargs)
-            return results if isinstance(results, list) else [results]
+            rule_args, rule_kwargs = _with_operands((args, kwargs), values)
+            results = rule(call, *rule_args, **rule_kwargs)
+            if isinstance(results, list):
+                return results
+            return [results]
 
-        numbers: list[Any] = []
-        map_arguments(numbers.append, (args, kwargs))
-        has_infinity = any(isinstance(number, float) and not abs(number) < _HUGE for number in numbers)
-        known = Circumstances(None, outcomes, [None] * len(outcomes), True, has_infinity, has_example=False)
+        context = Circumstances(
+            mode=None,
+            outcomes=outcomes,
+            traits=[None] * len(outcomes),
+            differentiated=True,
+            has_infinity=any(map(_is_huge, leaves_of((args, kwargs)))),
+            has_example=False,
+        )
         try:
-            lowering = lower(record, [x.spec for x in operands], tape, known)
+            lowering = lower(record, [x.spec for x in operands], tape, context)
         finally:
+            # If the rule declines, its last guard shows which other sizes it might accept.
             for condition, expected in tape.guards.items():
                 self.guards.add(condition, expected, self.place)
         if any(step.pooled for step in lowering.steps):
@@ -162,8 +178,10 @@ class Builder:
         return results
 
     def add(self, lowering: Lowering, operands: Sequence[Computed]) -> list[Computed]:
+        """Append an operation that is lowered already, and give its results."""
         self._wiring.append((lowering, tuple(x.number for x in operands)))
-        first, self._results = self._results, self._results + len(lowering.specs)
+        first = self._results
+        self._results += len(lowering.specs)
         return [Computed(number, spec) for number, spec in enumerate(lowering.specs, start=first)]
 
     def step(
@@ -182,7 +200,8 @@ class Builder:
         tape = Tape(self.guards.example, Elements(None, "float", None))
         slots = [Slot() for _ in operands]
         results = tape.unpack(tape.emit(function, FRAME, slots, effect=effect), len(specs))
-        return self.add(Lowering(tape.steps, slots, results, list(specs), {}, effect, False), operands)
+        lowering = Lowering(tape.steps, slots, results, list(specs), guards={}, effect=effect, movable=False)
+        return self.add(lowering, operands)
 
     def shared(
         self,
@@ -206,26 +225,30 @@ class Builder:
         ]
         return self.step(lambda frame, values: function(*values), tensors, specs, effect=effect)
 
-    def constant(self, value: Any, dtype: DType) -> Computed:
+    def constant(self, value: Tensor | Array | complex, dtype: DType) -> Computed:
         """A number, a NumPy array or a tensor, as a shared tensor."""
-        shape = tuple(value.shape) if hasattr(value, "shape") else ()
-        bounded = True
-        if self.arrays.category(dtype) == "float":
-            numbers = value
-            if self.arrays.is_array(value):
-                numbers = self.arrays.on_host(value) if np.prod(shape) <= _FEW_ELEMENTS else None
-            bounded = numbers is None or bool((np.abs(np.asarray(numbers, np.float64)) < _HUGE).all())
-        return self.shared(
+        shape = tuple(getattr(value, "shape", ()))
+        bounded = self.arrays.category(dtype) != "float" or self._is_bounded(value, shape)
+        (result,) = self.shared(
             lambda: [self.arrays.asarray(value, dtype)], [], [(shape, dtype)], bounded=bounded
-        )[0]
+        )
+        return result
+
+    def _is_bounded(self, value: Tensor | Array | complex, shape: Sequence[int]) -> bool:
+        if self.arrays.is_array(value):
+            if np.prod(shape) > _FEW_ELEMENTS:
+                return True
+            value = self.arrays.on_host(value)
+        return value is None or bool((np.abs(np.asarray(value, np.float64)) < _HUGE).all())
 
     def tensor(self, operand: Operand) -> Computed:
+        """The operand as a tensor that steps can read. Known numbers become a constant, or a tensor of sizes."""
         if isinstance(operand, Computed):
             return operand
         if operand.shared:
             return self.constant(np.array(operand.numbers.tolist()).reshape(operand.shape), operand.dtype)
         elements = self.elements(operand.dtype)
-        numbers = [int(number) if number is BATCH else number for number in operand.lengths()]
+        numbers: list[Number] = [int(number) if number is BATCH else number for number in operand.lengths()]
         if elements.category == "float":
             numbers = [in_floating_point(number) for number in numbers]
         return self.apply(_from_numbers, numbers, operand.shape, elements, dtype=operand.dtype)
@@ -250,17 +273,20 @@ class Builder:
         if not all(x.shared for x in tensors):
             return self.apply(rules.pointwise, tensors, {}, traits, function=function, dtype=dtype)
         shape = np.broadcast_shapes(*[x.shape for x in tensors])  # type: ignore[arg-type]
-        return self.shared(
+        (result,) = self.shared(
             lambda *values: [function(*values)], tensors, [(shape, dtype)], bounded=traits.bounded
-        )[0]
+        )
+        return result
 
     def conform(self, x: Operand, shape: Sequence[Dim]) -> Computed:
         """`x` under other formulas, or numbers, for its lengths. A guard holds samples to their being equal."""
         x = self.tensor(x)
-        return x if x.shape == tuple(shape) else self.apply(_conformed, x, shape)
+        if x.shape == tuple(shape):
+            return x
+        return self.apply(_conformed, x, shape)
 
     def converted(self, x: Operand, spec: Spec) -> Computed:
-        """`x` as a tensor that keeps what `spec` promises, but for `bounded`."""
+        """`x` with the shape, the offset and the padding that `spec` promises. `bounded` is taken on trust."""
         x = self.tensor(x)
         if spec.shared or x.spec is spec:
             assert x.shared == spec.shared
@@ -271,7 +297,7 @@ class Builder:
         self,
         function: Callable[..., Sequence[Tensor]],
         operands: Sequence[Operand],
-        results: Sequence[tuple[Sequence[Dim], DType]],
+        results: Sequence[ResultType],
     ) -> list[Computed]:
         """Any `function(*tensors)` for one sample at a time. It is declined if anything is ragged."""
         tensors = [self.tensor(operand) for operand in operands]
@@ -280,24 +306,46 @@ class Builder:
 
         def on_rows(batches: list[Tensor], shapes: object, *weights: Tensor) -> list[Tensor]:
             def on_one(*rows: Tensor) -> Sequence[Tensor]:
-                own_values, shared_values = iter(rows), iter(weights)
-                return function(*[next(shared_values if x.shared else own_values) for x in tensors])
+                own_values = iter(rows)
+                shared_values = iter(weights)
+                values = []
+                for x in tensors:
+                    source = shared_values if x.shared else own_values
+                    values.append(next(source))
+                return function(*values)
 
             return self.arrays.map_rows(on_one, batches)
 
-        shapes, dtypes = [shape for shape, _ in results], [dtype for _, dtype in results]
-        if not own or not results or any(isinstance(length, Expr) for shape in shapes for length in shape):
+        shapes = [shape for shape, _ in results]
+        dtypes = [dtype for _, dtype in results]
+        if not own or not results or any(isinstance(length, Expr) for length in chain(*shapes)):
             raise Declined
         return self.apply_several(rules.each_position, dtypes, own, 0, shapes, *shared, function=on_rows)
 
 
-def _operands_in(arguments: Any) -> list[Operand]:
-    leaves: list[Any] = []
-    map_arguments(leaves.append, arguments)
-    return [leaf for leaf in leaves if isinstance(leaf, (Computed, Known))]
+def _operands_in(arguments: object) -> list[Operand]:
+    return [leaf for leaf in leaves_of(arguments) if isinstance(leaf, Operand)]
+
+
+def _with_operands(arguments: Tree, values: Sequence[Value]) -> Tree:
+    """The arguments with the rule's view of each operand in its place."""
+    remaining = iter(values)
+
+    def replaced(leaf: object) -> object:
+        if isinstance(leaf, Operand):
+            return next(remaining)
+        return leaf
+
+    return map_arguments(replaced, arguments)
+
+
+def _is_huge(argument: object) -> bool:
+    """NaN counts too."""
+    return isinstance(argument, float) and not abs(argument) < _HUGE
 
 
 def _holds_batch(result: Computed, operands: Sequence[Computed], *, merges: bool) -> bool:
+    """Whether the batch axis is merged into the result's first axis. `merges` is for a reshape, which can do that."""
     if not result.rank or any(length is BATCH for length in result.shape):
         return False
     for x in operands:
@@ -308,7 +356,7 @@ def _holds_batch(result: Computed, operands: Sequence[Computed], *, merges: bool
     return False
 
 
-def _from_numbers(call: Call, numbers: Sequence[Any], shape: Sequence[int], elements: Elements) -> Value:
+def _from_numbers(call: Call, numbers: Sequence[Number], shape: Sequence[int], elements: Elements) -> Value:
     """The shape is no batch's, even if it begins with 1."""
     return replace(rules.from_numbers(call, numbers, shape, elements), shape=tuple(shape))
 
@@ -322,4 +370,6 @@ def _converted(call: Call, x: Value, spec: Spec) -> Value:
     tape = call.tape
     x = _conformed(call, x, spec.shape)
     x = tape.view(x, tape.tensor(x, spec.lead), spec.shape, spec.lead)
-    return tape.zeroed(x) if spec.padding is Padding.ZEROS else x
+    if spec.padding is Padding.ZEROS:
+        return tape.zeroed(x)
+    return x

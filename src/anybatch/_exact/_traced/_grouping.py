@@ -21,47 +21,57 @@ PlanGroup = tuple[Array, TracePlan | TraceFailure]
 
 @dataclass
 class PlanCache:
-    """What is kept for calls that differ only in sizes and values."""
+    """The plans of calls that differ only in sizes and values."""
 
     plans: list[TracePlan | TraceFailure] = field(default_factory=list)
     constants: dict[Expr, int] | None = None
     """The lengths that all samples have had so far. A trace takes them for constants."""
 
 
-def group_by_plan(
-    planner: TracePlanner, traces: PlanCache, sizes: BatchSizes, real: Array
-) -> list[PlanGroup]:
+def group_by_plan(planner: TracePlanner, cache: PlanCache, sizes: BatchSizes, real: Array) -> list[PlanGroup]:
     """Each real row with the first plan whose guards it passes. New plans are made for the largest samples first."""
-    constants = {}
-    for size, column in sizes.columns.items():
-        length = int(column[real][0])
-        if (column[real] == length).all() and (
-            traces.constants is None or traces.constants.get(size) == length
-        ):
-            constants[size] = length
-    if constants != traces.constants:
-        traces.constants, traces.plans = constants, []
+    constants = _constant_lengths(cache, sizes, real)
+    if constants != cache.constants:
+        cache.constants = constants
+        cache.plans = []
 
-    values, waiting = sizes.values(), real.copy()
-    accepted = [passes_guards(plan.conditions, values, len(real)) & real for plan in traces.plans]
+    values = sizes.values()
+    waiting = real.copy()
     groups: list[PlanGroup] = []
-    for index in sorted(range(len(accepted)), key=lambda index: -int(accepted[index].sum())):
-        if (accepted[index] & waiting).any():
-            groups.append((np.flatnonzero(accepted[index] & waiting), traces.plans[index]))
-            waiting &= ~accepted[index]
+    # The plan that serves the most samples chooses first.
+    served = [(passes_guards(plan.conditions, values, len(real)) & real, plan) for plan in cache.plans]
+    served.sort(key=lambda entry: -int(entry[0].sum()))
+    for fitting, plan in served:
+        if (fitting & waiting).any():
+            groups.append((np.flatnonzero(fitting & waiting), plan))
+            waiting &= ~fitting
+
     while waiting.any():
         elements = np.prod([np.ones(len(real)), *sizes.columns.values()], axis=0)
         row = int(np.where(waiting, elements, -1).argmax())
         plan = planner.for_sample(row, frozenset(constants))
         fitting = passes_guards(plan.conditions, values, len(real)) & waiting
         if fitting[row]:
-            traces.plans = [*traces.plans[1 - _KEPT_PLANS :], plan]
+            cache.plans = [*cache.plans, plan][-_KEPT_PLANS:]
         else:
             reason = f"a sample does not fit {first_failed_guard(plan.conditions, sizes.sample(row))}"
-            plan, fitting = TraceFailure({}, reason, ValueError(reason)), np.arange(len(real)) == row
+            plan = TraceFailure({}, reason, ValueError(reason))
+            fitting = np.arange(len(real)) == row
         groups.append((np.flatnonzero(fitting), plan))
         waiting &= ~fitting
     return groups
+
+
+def _constant_lengths(cache: PlanCache, sizes: BatchSizes, real: Array) -> dict[Expr, int]:
+    """The symbols that have had one value in this call and in all earlier ones."""
+    constants = {}
+    for size, column in sizes.columns.items():
+        lengths = column[real]
+        length = int(lengths[0])
+        was_constant = cache.constants is None or cache.constants.get(size) == length
+        if was_constant and (lengths == length).all():
+            constants[size] = length
+    return constants
 
 
 def with_own_shapes(planner: TracePlanner, groups: list[PlanGroup], sizes: BatchSizes) -> list[PlanGroup]:

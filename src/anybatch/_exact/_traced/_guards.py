@@ -1,7 +1,17 @@
 """What a trace takes for granted about the sizes.
 
 A trace is lowered for one *example*, and every question about sizes is answered as for that. Each answer becomes a
-guard. With the example `h = 64`, adding tensors of heights `h` and `h // 2 * 2` leaves the guard that `h` is even.
+guard. With the example `h = 64`, adding tensors of heights `h` and `h // 2 * 2` leaves the guard that `h` is even:
+
+    >>> from anybatch._exact._ir import symbol
+    >>> h = symbol(0)
+    >>> guards = Guards({h: 64})
+    >>> guards.holds("add", np.equal, h, h // 2 * 2)
+    True
+    >>> passes_guards(guards.conditions, {h: np.array([10, 11])}, 2).tolist()
+    [True, False]
+    >>> first_failed_guard(guards.conditions, {h: 11})
+    'add'
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +20,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._exact._ir import Dim, Expr, Memo, apply, evaluate, min_or_max, probe, substitute, symbols_in
+from anybatch._exact._ir import (
+    Dim,
+    Expr,
+    Memo,
+    Number,
+    apply,
+    evaluate,
+    min_or_max,
+    probe,
+    substitute,
+    symbols_in,
+)
 from anybatch._exact._traced._operands import SAMPLES, counts_samples, for_one_sample
 
 _LONGEST_EXAMPLE = 1 << 14
@@ -31,15 +52,18 @@ class NeedsConstants(Exception):
 
 
 class Guards:
+    """The guards of one attempt at a trace."""
+
     def __init__(self, example: Mapping[Expr, int], assumed: Iterable[Expr] = ()) -> None:
         self.conditions: dict[Expr, Guard] = {}
         self.assumed = frozenset(assumed)
         """Differences of lengths that an earlier attempt has shown the model to need to be zero."""
-        self.doubted: list[Expr] = []
+        self.denied: list[Expr] = []
         """Differences that the framework has asked about, and was told are not zero. See `surely_equal`."""
         self._memo: Memo = {**example, SAMPLES: 1}
 
-    def example(self, size: Any) -> Any:
+    def example(self, size: Number) -> Any:
+        """The example's value of a formula. Whoever acts on it must add a guard."""
         if not isinstance(size, Expr):
             return size
         with np.errstate(all="ignore"):
@@ -73,14 +97,18 @@ class Guards:
         """The maximum, in the simplest formula."""
         if self.is_never_negative(place, a - b):
             return a
-        return b if self.is_never_negative(place, b - a) else min_or_max(np.maximum, a, b)
+        if self.is_never_negative(place, b - a):
+            return b
+        return min_or_max(np.maximum, a, b)
 
     def smaller(self, place: object, a: Dim, b: Dim) -> Dim:
         if self.is_never_negative(place, b - a):
             return a
-        return b if self.is_never_negative(place, a - b) else min_or_max(np.minimum, a, b)
+        if self.is_never_negative(place, a - b):
+            return b
+        return min_or_max(np.minimum, a, b)
 
-    def holds(self, place: object, test: Callable[..., Any], *args: Any) -> bool:
+    def holds(self, place: object, test: Callable[..., object], *args: Number) -> bool:
         """Test sizes on the example, and keep the trace to samples for which the answer is the same."""
         condition = apply(test, *args)
         if not isinstance(condition, Expr):
@@ -92,18 +120,18 @@ class Guards:
     def surely_equal(self, place: object, a: Dim, b: Dim) -> bool:
         """For a framework's own code, which is right for all sizes when it is told "no", unless it then raises.
 
-        So "no" needs no guard. After an error, the next attempt may assume one of the doubted equalities.
+        So "no" needs no guard. After an error, the next attempt may assume one of the denied equalities.
         """
         difference = a - b
         if not isinstance(difference, Expr):
             return difference == 0
         if difference in self.assumed or -difference in self.assumed:
             return self.holds(place, np.equal, difference, 0)
-        self.doubted.append(difference)
+        self.denied.append(difference)
         return False
 
 
-def passes_guards(conditions: Mapping[Expr, Guard], values: Mapping[Expr, Any], count: int) -> Array:
+def passes_guards(conditions: Mapping[Expr, Guard], values: Mapping[Expr, Array | int], count: int) -> Array:
     """For each of `count` samples, whether it passes all guards. The values are arrays or numbers."""
     memo: Memo = dict(values)
     passed = np.ones(count, bool)
@@ -116,15 +144,17 @@ def passes_guards(conditions: Mapping[Expr, Guard], values: Mapping[Expr, Any], 
 def nearest_example(
     conditions: Mapping[Expr, Guard], example: Mapping[Expr, int], wanted: Expr
 ) -> dict[Expr, int] | None:
-    """An example that passes the guards and makes `wanted` true, and has one other length than this one."""
+    """An example that passes the guards and makes `wanted` true.
+
+    It differs from this one in one symbol, or else in all that have that symbol's value.
+    """
     lengths = np.arange(1, _LONGEST_EXAMPLE)
     conditions = {**conditions, wanted: Guard(True, None)}
     for symbol in reversed(symbols_in([wanted])):
         alike = [other for other, length in example.items() if length == example[symbol]]
         for changed in ([symbol], alike):
-            found = lengths[
-                passes_guards(conditions, {**example, **dict.fromkeys(changed, lengths)}, len(lengths))
-            ]
+            values: dict[Expr, Array | int] = {**example, **dict.fromkeys(changed, lengths)}
+            found = lengths[passes_guards(conditions, values, len(lengths))]
             if found.size:
                 nearest = int(found[np.abs(found - example[symbol]).argmin()])
                 return {**example, **dict.fromkeys(changed, nearest)}

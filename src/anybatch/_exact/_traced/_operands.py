@@ -1,6 +1,10 @@
 """What a reader holds for each tensor of a trace: a tensor that steps will compute, or numbers that it knows.
 
-The batch is a symbol, `SAMPLES`, only in such numbers. In a shape it is `BATCH`, since rules see one sample.
+A trace computes shapes with tensors too, as in `reshape(x, [shape(x)[0], shape(x)[1] * 4])`. A rule needs them as
+formulas, so a reader works those out as it goes, and holds them in a `Known`.
+
+In such numbers the batch size is the symbol `SAMPLES`, so that a count such as `b * h * w` can be recognised. In a
+shape it is `BATCH`, which equals 1, since rules see one sample.
 """
 
 from dataclasses import dataclass
@@ -21,6 +25,7 @@ class Source(IntEnum):
 
     SIZES = 0
     FLAGS = 1
+    """Booleans or integers, such as a mask."""
     DATA = 2
 
 
@@ -68,7 +73,7 @@ class Computed:
 class Known:
     """A small tensor whose elements are numbers and formulas, such as a shape or a constant."""
 
-    def __init__(self, numbers: Any, dtype: DType) -> None:
+    def __init__(self, numbers: object, dtype: DType) -> None:
         self.numbers: Array = np.array(numbers, dtype=object)
         self.dtype = dtype
 
@@ -98,10 +103,13 @@ def for_one_sample(size: Any) -> Any:
         return BATCH
     if isinstance(size, np.generic):
         return size.item()
-    return substitute(size, {SAMPLES: 1}) if counts_samples(size) else size
+    if counts_samples(size):
+        return substitute(size, {SAMPLES: 1})
+    return size
 
 
-def counts_samples(size: Any) -> bool:
+def counts_samples(size: object) -> bool:
+    """Whether a formula depends on the batch size."""
     return isinstance(size, Expr) and SAMPLES in symbols_in([size])
 
 

@@ -1,12 +1,12 @@
 """A call's results: padded batches, and what each sample's part of them is."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from anybatch._core import Array, BatchError, format_path
+from anybatch._core import Array, BatchError, PathSpec, Tree, format_path
 from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._reader import Structure
@@ -14,6 +14,8 @@ from anybatch._exact._traced._reader import Structure
 
 @dataclass(frozen=True)
 class Output:
+    """One array of the model's output, for the whole batch."""
+
     tensor: Tensor
     """With zeros in its padding and in filler rows."""
     axis: int | None
@@ -23,71 +25,87 @@ class Output:
     shapes: Array | Tensor | None = None
     """Each sample's shape without that axis: a NumPy table if the sizes were on the host."""
 
+    def index_of(self, row: int, *, keep_batch_axis: bool) -> tuple[int | slice, ...]:
+        """The index of one sample's real elements. It needs a batch axis, and sizes on the host."""
+        assert self.axis is not None
+        assert isinstance(self.shapes, np.ndarray)
+        index: list[int | slice] = [slice(0, length) for length in self.shapes[row].tolist()]
+        if keep_batch_axis and self.has_batch_axis:
+            index.insert(self.axis, slice(row, row + 1))
+        else:
+            index.insert(self.axis, row)
+        return tuple(index)
+
 
 @dataclass(frozen=True)
 class Outputs:
+    """The model's whole output, for a batch or for a group of its rows."""
+
     leaves: Sequence[Output]
     structure: Structure
 
-    def whole(self) -> Any:
+    def whole(self) -> Tree:
+        """The padded batches in the model's own containers."""
         return self.structure.rebuild([leaf.tensor for leaf in self.leaves])
 
-    def sizes(self, kernels: Kernels) -> dict[Any, Tensor]:
-        tables = {}
+    def sizes(self, kernels: Kernels) -> dict[PathSpec, Tensor]:
+        """The table of each batch's shapes, by path."""
+        tables: dict[PathSpec, Tensor] = {}
         for path, leaf in zip(self.structure.paths, self.leaves):
             if leaf.axis is not None:
                 tables[format_path(path)] = kernels.integers(leaf.shapes)
         return tables
 
-    def of_sample(self, row: int, *, keep_batch_axis: bool = True) -> Any:
+    def of_sample(self, row: int, *, keep_batch_axis: bool = True) -> Tree:
         """What the model gives for one sample as a batch of one. It needs sizes on the host."""
         tensors = []
         for leaf in self.leaves:
             if leaf.axis is None:
                 tensors.append(leaf.tensor)
-                continue
-            assert isinstance(leaf.shapes, np.ndarray)
-            index: list[int | slice] = [slice(0, length) for length in leaf.shapes[row].tolist()]
-            index.insert(leaf.axis, slice(row, row + 1) if keep_batch_axis and leaf.has_batch_axis else row)
-            tensors.append(leaf.tensor[tuple(index)])
+            else:
+                tensors.append(leaf.tensor[leaf.index_of(row, keep_batch_axis=keep_batch_axis)])
         return self.structure.rebuild(tensors)
 
 
 def join_outputs(kernels: Kernels, parts: Sequence[tuple[Array, Outputs]], count: int) -> Outputs:
     """The outputs of some groups of rows as those of the batch. Rows that are in no group get zeros."""
-    arrays = kernels.arrays
     first_rows, first = parts[0]
     for rows, part in parts:
-        if _forms(part) != _forms(first) or not _have_equal_values(kernels, part, first):
+        if _signature(part) != _signature(first) or not _have_equal_values(kernels, part, first):
             raise BatchError(
                 f"The outputs of batch items {first_rows[0]} and {rows[0]} make no batch: they differ in structure, "
                 "rank or type, or in a value without a batch axis. To get each sample's own output, use "
                 "exact(model).per_sample(batch, sizes)."
             )
-    places = np.concatenate([rows for rows, _ in parts])
-    order = np.full(count, len(places))
-    order[places] = np.arange(len(places))
+    # The groups are concatenated, with a row of zeros after them. `order` picks each row of the batch from those.
+    concatenated_rows = np.concatenate([rows for rows, _ in parts])
+    order = np.full(count, len(concatenated_rows))
+    order[concatenated_rows] = np.arange(len(concatenated_rows))
     leaves = []
-    for column in zip(*[part.leaves for _, part in parts]):
-        axis = column[0].axis
-        if axis is None:
-            leaves.append(column[0])
-            continue
-        tables: list[Any] = [leaf.shapes for leaf in column]
-        shapes = np.concatenate([*tables, np.zeros_like(tables[0][:1])])[order]
-        pieces = []
-        for leaf in column:
-            piece = kernels.moved_axis(leaf.tensor, axis, 0)
-            for own_axis, length in enumerate(shapes.max(0).tolist(), start=1):
-                piece = kernels.fit(piece, own_axis, length)
-            pieces.append(piece)
-        stacked = kernels.pad_axis(arrays.concatenate(pieces, 0), 0, 0, 1, 0)
-        tensor = kernels.moved_axis(arrays.take(stacked, kernels.integers(order), 0), 0, axis)
-        leaves.append(replace(column[0], tensor=tensor, shapes=shapes))
+    for same_leaf in zip(*[part.leaves for _, part in parts]):
+        leaves.append(_join_leaf(kernels, same_leaf, order))
     return Outputs(leaves, first.structure)
 
 
-def _forms(outputs: Outputs) -> list[tuple[Any, ...]]:
+def _join_leaf(kernels: Kernels, parts: Sequence[Output], order: Array) -> Output:
+    arrays = kernels.arrays
+    axis = parts[0].axis
+    if axis is None:
+        return parts[0]
+    tables = [np.asarray(part.shapes) for part in parts]
+    shapes = np.concatenate([*tables, np.zeros_like(tables[0][:1])])[order]
+    pieces = []
+    for part in parts:
+        piece = kernels.moved_axis(part.tensor, axis, 0)
+        for own_axis, length in enumerate(shapes.max(0).tolist(), start=1):
+            piece = kernels.fit(piece, own_axis, length)
+        pieces.append(piece)
+    with_zeros = kernels.pad_axis(arrays.concatenate(pieces, 0), 0, 0, 1, 0)
+    ordered = arrays.take(with_zeros, kernels.integers(order), 0)
+    return replace(parts[0], tensor=kernels.moved_axis(ordered, 0, axis), shapes=shapes)
+
+
+def _signature(outputs: Outputs) -> list[Hashable]:
     leaves = zip(outputs.structure.paths, outputs.leaves)
     return [(path, leaf.axis, len(leaf.tensor.shape), leaf.tensor.dtype) for path, leaf in leaves]
 
@@ -96,10 +114,12 @@ def _have_equal_values(kernels: Kernels, one: Outputs, other: Outputs) -> bool:
     """In the leaves that hold no row for each sample."""
     for own, others in zip(one.leaves, other.leaves):
         if own.axis is None:
-            a, b = kernels.arrays.on_host(own.tensor), kernels.arrays.on_host(others.tensor)
+            a = kernels.arrays.on_host(own.tensor)
+            b = kernels.arrays.on_host(others.tensor)
             if own.tensor.shape != others.tensor.shape or not _are_equal(a, b):
                 return False
-    ours, theirs = one.structure.others, other.structure.others
+    ours = one.structure.others
+    theirs = other.structure.others
     return len(ours) == len(theirs) and all(map(_are_equal, ours, theirs))
 
 

@@ -11,7 +11,7 @@ Whatever is assumed is a guard of the result. So a wrong assumption refuses a sa
 """
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
@@ -26,6 +26,7 @@ from anybatch._exact._ir import (
     Dim,
     Expr,
     Padding,
+    Tensor,
     apply,
     entering,
     leaving,
@@ -36,17 +37,19 @@ from anybatch._exact._ir import (
     surely_rises,
     symbols_in,
 )
-from anybatch._exact._traced._attempts import Attempt, with_a_doubt_assumed, with_last_guard_true
+from anybatch._exact._traced._attempts import Attempt, with_an_equality_assumed, with_last_guard_true
 from anybatch._exact._traced._batch_sizes import BatchSizes, limit_of
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import Guard, Guards, NeedsConstants
-from anybatch._exact._traced._operands import Computed
+from anybatch._exact._traced._operands import Computed, Operand
 from anybatch._exact._traced._reader import Batched, NoRule, Reader, Reading
 from anybatch._exact._traced._routine import Routine
 
 _ATTEMPTS = 64
 _REVISIONS = 4
+"""How many assumptions are tried for one error."""
 _ROUND_LENGTHS = (256, 32, 8)
+"""The example's length for an axis whose padded length a graph does not know."""
 
 
 @dataclass(eq=False)
@@ -74,6 +77,8 @@ class TraceFailure:
 
 
 class TracePlanner:
+    """Makes plans for the arguments of one call."""
+
     def __init__(self, reader: Reader, arguments: Arguments, sizes: BatchSizes, *, pools: bool) -> None:
         self._reader = reader
         self._arguments = arguments
@@ -81,7 +86,8 @@ class TracePlanner:
         self._pools = pools
 
     def for_sample(self, row: int, fixed: frozenset[Expr]) -> TracePlan | TraceFailure:
-        return self._search(Attempt(self._sizes.sample(row), fixed), invents=False)
+        """A plan whose example is this sample, with the `fixed` symbols as constants."""
+        return self._search(Attempt(self._sizes.sample(row), fixed), may_change_example=False)
 
     def for_any_sizes(self) -> TracePlan | TraceFailure:
         """For traced sizes. The first example is the padded input, with a round number for an unknown length."""
@@ -105,19 +111,21 @@ class TracePlanner:
             if axis in self._sizes.symbols:
                 example[self._sizes.symbols[axis]] = length
                 fixed.add(self._sizes.symbols[axis])
-        first = self._search(Attempt(example, frozenset(fixed)), invents=True)
+        first = self._search(Attempt(example, frozenset(fixed)), may_change_example=True)
         for channels in self._possible_channels():
             if isinstance(first, TracePlan) or isinstance(first.error, NoRule):
                 break
             if not channels <= fixed:
-                found = self._search(Attempt(example, channels | fixed, why=first.reason), invents=True)
+                attempt = Attempt(example, channels | fixed, why=first.reason)
+                found = self._search(attempt, may_change_example=True)
                 if isinstance(found, TracePlan) or isinstance(found.error, NoRule):
                     return found
         return first
 
     def _possible_channels(self) -> Iterator[frozenset[Expr]]:
         """Python may need the number of channels in a way that shows us nothing but an error."""
-        last, first = set(), set()
+        last = set()
+        first = set()
         for (index, axis), size in self._sizes.symbols.items():
             rank = len(self._arguments.batches[index].shape) - 1
             if rank > 1 and isinstance(self._sizes.limits[size], int):
@@ -128,86 +136,55 @@ class TracePlanner:
         yield frozenset(last)
         yield frozenset(first)
 
-    def _search(self, attempt: Attempt, *, invents: bool) -> TracePlan | TraceFailure:
-        """With `invents`, the example is no real sample, and may be replaced by one that the model accepts."""
+    def _search(self, first: Attempt, *, may_change_example: bool) -> TracePlan | TraceFailure:
+        """Trace until an attempt works. An example that is no real sample may change into one that fits."""
         failure = None
-        asked: set[Expr] = set()
-        waiting: Iterator[Attempt] = iter([attempt])
+        questions_seen: set[Expr] = set()
+        waiting: Iterator[Attempt] = iter([first])
         for _ in range(_ATTEMPTS):
-            revised = next(waiting, None)
-            if revised is None:
+            attempt = next(waiting, None)
+            if attempt is None:
                 break
-            guards = Guards(revised.example, revised.assumed)
+            guards = Guards(attempt.example, attempt.assumed)
             builder = Builder(self._reader.kernels, guards, pools=self._pools, shortest=self._reader.shortest)
             try:
-                return self._plan(builder, revised)
+                return self._plan(builder, attempt)
             except BatchError:
                 raise
             except Exception as error:
                 latest = TraceFailure(guards.conditions, _reason(error, builder.place), error)
+
             cause = latest.error
             if isinstance(cause, NoRule):
                 return latest
-            if isinstance(cause, NeedsConstants) and not cause.symbols <= revised.fixed:
-                failure, waiting = (
-                    latest,
-                    iter(
-                        [
-                            replace(
-                                revised,
-                                fixed=revised.fixed | cause.symbols,
-                                why=revised.why or str(cause),
-                            )
-                        ]
-                    ),
-                )
+            if isinstance(cause, NeedsConstants) and not cause.symbols <= attempt.fixed:
+                fixed = attempt.fixed | cause.symbols
+                waiting = iter([replace(attempt, fixed=fixed, why=attempt.why or str(cause))])
             elif isinstance(cause, Declined):
-                failure, waiting = latest, with_last_guard_true(revised, builder) if invents else iter(())
-            elif (
-                failure is None
-                or _lines(cause) != _lines(failure.error)
-                or not asked.issuperset(guards.doubted)
-            ):
-                # Otherwise the revision has changed nothing, and the next is tried in its place.
-                failure, waiting = (
-                    latest,
-                    islice(with_a_doubt_assumed(revised, guards, self._sizes.rows, invents), _REVISIONS),
+                waiting = with_last_guard_true(attempt, builder) if may_change_example else iter(())
+            elif _is_same_error(cause, failure) and questions_seen.issuperset(guards.denied):
+                # This assumption has changed nothing, so the next one for the earlier error is tried in its place.
+                continue
+            else:
+                revisions = with_an_equality_assumed(
+                    attempt, guards, self._sizes.rows, may_change_example=may_change_example
                 )
-                asked.update(guards.doubted)
+                waiting = islice(revisions, _REVISIONS)
+                questions_seen.update(guards.denied)
+            failure = latest
         assert failure is not None
         return failure
 
     def _plan(self, builder: Builder, attempt: Attempt) -> TracePlan:
-        arrays = builder.arrays
-        batches = [self._input(builder, index) for index in range(len(self._arguments.batches))]
-        shared = []
-        for tensor in self._arguments.shared:
-            # A length that a graph does not know stays None.
-            shape: Any = arrays.static_shape(tensor)
-            shared.append(
-                builder.input(spec_of(shape, builder.elements(tensor.dtype), shared=True, bounded=True))
-            )
-        batches = [self._entered(builder, index, x, attempt) for index, x in enumerate(batches)]
-
+        """One attempt: trace the model, and lower it from its inputs to its outputs."""
+        batches = [self._batch_input(builder, index) for index in range(len(self._arguments.batches))]
+        shared = [_shared_input(builder, tensor) for tensor in self._arguments.shared]
+        batches = [self._guarded_input(builder, index, x, attempt) for index, x in enumerate(batches)]
         builder.place = "the model"
         reading = self._reader.read(builder, self._arguments, batches, shared)
         builder.place = "the model's output"
-        outputs = []
-        for operand in reading.outputs:
-            x = builder.tensor(operand)
-            if not (x.shared and (x.pooled or self._reader.keeps_shared_outputs)):
-                (x,) = builder.add(leaving(x.spec, None), [x])
-            outputs.append(x)
-        state = []
-        for x in map(builder.tensor, reading.state):
-            # A running total, as in a codebook, takes that of the whole batch.
-            if x.for_batch is not None and x.sums_batch:
-                builder.pooled_places.append("a sum that goes into the model's state")
-                x = x.for_batch
-            state.append(x)
-        if not all(x.shared for x in state):
-            raise NoRule("the model writes one sample's values into its state")
-        routine = builder.finish(outputs + state)
+        outputs = [self._output(builder, operand) for operand in reading.outputs]
+        routine = builder.finish(outputs + _new_state(builder, reading.state))
 
         each: dict[Expr, int] = {}
         padded: dict[Expr, int] = {}
@@ -216,17 +193,17 @@ class TracePlanner:
             padded |= part.program.tables["padded"]
         for formula in padded:
             _guard_padded_length(builder.guards, formula)
+        conditions = _unproven_conditions(builder.guards, builder.shortest)
         pooled_place = builder.pooled_places[0] if builder.pooled_places else None
-        return TracePlan(
-            _open_conditions(builder.guards, builder.shortest),
-            routine,
-            reading,
-            list(each),
-            list(padded),
-            pooled_place,
-        )
+        return TracePlan(conditions, routine, reading, list(each), list(padded), pooled_place)
 
-    def _input(self, builder: Builder, index: int) -> Computed:
+    def _output(self, builder: Builder, operand: Operand) -> Computed:
+        x = builder.tensor(operand)
+        if x.shared and (x.pooled or self._reader.keeps_shared_outputs):
+            return x
+        return builder.add(leaving(x.spec, None), [x])[0]
+
+    def _batch_input(self, builder: Builder, index: int) -> Computed:
         tensor = self._arguments.batches[index]
         shape: list[Dim] = [BATCH]
         for axis, length in enumerate(builder.arrays.shape(tensor)[1:]):
@@ -235,7 +212,8 @@ class TracePlanner:
         is_exact = elements.category in ("bool", "int")
         return builder.input(spec_of(shape, elements, padding=Padding.ANYTHING, bounded=is_exact))
 
-    def _entered(self, builder: Builder, index: int, x: Computed, attempt: Attempt) -> Computed:
+    def _guarded_input(self, builder: Builder, index: int, x: Computed, attempt: Attempt) -> Computed:
+        """The input with constants for the attempt's fixed lengths, and with zeros in its padding."""
         name = self._arguments.names[index]
         for axis, size in enumerate(x.shape[1:]):
             if size in attempt.fixed:
@@ -248,6 +226,31 @@ class TracePlanner:
                 if not builder.holds(np.greater_equal, size - builder.shortest, 0):
                     raise NoRule(f"axis {axis} of {name} is empty")
         return builder.add(entering(x.spec, None), [x])[0]
+
+
+def _shared_input(builder: Builder, tensor: Tensor) -> Computed:
+    # A length that a graph does not know stays None.
+    shape: Any = builder.arrays.static_shape(tensor)
+    return builder.input(spec_of(shape, builder.elements(tensor.dtype), shared=True, bounded=True))
+
+
+def _new_state(builder: Builder, operands: Sequence[Operand]) -> list[Computed]:
+    """What the model writes into its state, which cannot hold a value for each sample."""
+    state = []
+    for operand in operands:
+        x = builder.tensor(operand)
+        # A running total, as in a codebook, takes that of the whole batch.
+        if x.for_batch is not None and x.sums_batch:
+            builder.pooled_places.append("a sum that goes into the model's state")
+            x = x.for_batch
+        state.append(x)
+    if not all(x.shared for x in state):
+        raise NoRule("the model writes one sample's values into its state")
+    return state
+
+
+def _is_same_error(error: Exception, earlier: TraceFailure | None) -> bool:
+    return earlier is not None and _lines(error) == _lines(earlier.error)
 
 
 def _lines(error: Exception) -> list[tuple[str, int]]:
@@ -263,17 +266,26 @@ def _reason(error: Exception, place: object) -> str:
     return f"{place} cannot be traced with unknown sizes ({type(error).__name__}: {text:.300})"
 
 
-def _open_conditions(guards: Guards, shortest: int) -> dict[Expr, Guard]:
-    """Without those that follow from the inputs' shortest length. Traced sizes would compute each in every run."""
+def _unproven_conditions(guards: Guards, shortest: int) -> dict[Expr, Guard]:
+    """The guards without those that always hold. Traced sizes would compute each in every run."""
     kept = {}
     for condition, guard in guards.conditions.items():
-        if condition.op is np.greater_equal and condition.args[1] == 0 and not condition.args[0].real:
-            margin = condition.args[0] if guard.expected else -condition.args[0] - 1
-            is_of_input = getattr(margin + shortest, "op", None) == "symbol"
-            if surely_nonnegative(margin, shortest) and not is_of_input:
-                continue
-        kept[condition] = guard
+        if not _follows_from_shortest(condition, guard.expected, shortest):
+            kept[condition] = guard
     return kept
+
+
+def _follows_from_shortest(condition: Expr, expected: bool, shortest: int) -> bool:
+    """Whether a guard holds for all inputs whose lengths are at least `shortest`."""
+    if condition.op is not np.greater_equal:
+        return False
+    left, right = condition.args
+    if right != 0 or left.real:
+        return False
+    margin = left if expected else -left - 1
+    # The guard on an input's own length is what the others follow from.
+    is_of_input = getattr(margin + shortest, "op", None) == "symbol"
+    return surely_nonnegative(margin, shortest) and not is_of_input
 
 
 def _guard_padded_length(guards: Guards, formula: Expr) -> None:
@@ -281,6 +293,5 @@ def _guard_padded_length(guards: Guards, formula: Expr) -> None:
     if surely_rises(formula) or not seems_to_rise(formula):
         return
     at_limits = substitute(formula, {size: limit_of(size) for size in symbols_in([formula])})
-    guards.add(
-        apply(np.greater_equal, at_limits - formula, 0), True, "a length that shrinks as the input grows"
-    )
+    fits = apply(np.greater_equal, at_limits - formula, 0)
+    guards.add(fits, True, "a length that shrinks as the input grows")

@@ -1,12 +1,11 @@
-"""What `Exact` asks of a framework."""
+"""The interface that each tracing framework implements: how to trace a model, and how to call it plainly."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
-from anybatch._core import Path, TreeWalker
+from anybatch._core import Path, Tree, TreeWalker
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._builder import Builder
@@ -28,8 +27,8 @@ class Structure:
     """A model's output without its arrays."""
 
     paths: Sequence[Path]
-    rebuild: Callable[[Sequence[Tensor]], Any]
-    others: Sequence[Any] = ()
+    rebuild: Callable[[Sequence[Tensor]], Tree]
+    others: Sequence[Tree] = ()
     """The leaves that are no arrays."""
 
 
@@ -70,8 +69,12 @@ class Reader(ABC):
         """
 
     @abstractmethod
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
         """A plain call of the model."""
+
+    def probe(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
+        """A plain call that only finds the outputs' batch axes. It should leave no side effect."""
+        return self.call(args, kwargs)
 
     @abstractmethod
     def takes_batch_statistics(self, arguments: Arguments) -> bool:
@@ -96,11 +99,12 @@ class Reader(ABC):
         """
         return None
 
-    def flatten(self, output: Any) -> tuple[list[Tensor], Structure]:
+    def flatten(self, output: Tree) -> tuple[list[Tensor], Structure]:
+        """The arrays in a model's output, and how to put others in their places."""
         found: dict[Path, Tensor] = {}
-        others: list[Any] = []
+        others: list[Tree] = []
 
-        def without_array(path: Path, leaf: Any) -> Any:
+        def without_array(path: Path, leaf: Tree) -> Tree:
             if not self.kernels.arrays.is_array(leaf):
                 others.append(leaf)
                 return leaf
@@ -110,7 +114,7 @@ class Reader(ABC):
         template = _OUTPUT_WALKER.map_with_paths(without_array, output)
         paths = list(found)
 
-        def rebuilt(tensors: Sequence[Tensor]) -> Any:
+        def rebuilt(tensors: Sequence[Tensor]) -> Tree:
             by_path = dict(zip(paths, tensors))
             return _OUTPUT_WALKER.map_with_paths(by_path.get, template)
 

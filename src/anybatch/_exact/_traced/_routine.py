@@ -1,10 +1,9 @@
-"""Lowered operations as a function of physical tensors."""
+"""A routine: lowered operations as a function of physical tensors, which the framework may trace and differentiate."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
-from anybatch._exact._codegen import BatchForm, StepProgram, Wiring, in_form, link_and_optimise
-from anybatch._exact._ir import Spec, Tensor
+from anybatch._exact._codegen import BatchForm, StepProgram, in_form, link_and_optimise
+from anybatch._exact._ir import Spec, Tensor, Wiring
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._run_sizes import RunFrame, RunSizes
 
@@ -21,8 +20,8 @@ class Routine:
         steps = link_and_optimise(padded, inputs, outputs)
         self.effect = any(step.effect for step in steps.steps)
         """Whether it must run even if nothing reads its results."""
-        self.program = StepProgram(steps, None, _Speller(kernels))
-        self._function = self.program.own_function()
+        self.program = StepProgram(steps, None, _TraceTarget(kernels))
+        self._function = self.program.uncached_function()
 
     def run(self, sizes: RunSizes, inputs: Sequence[Tensor]) -> list[Tensor]:
         tables = self.program.tables
@@ -33,12 +32,14 @@ class Routine:
         return self._function(inputs, self.program.constants, frame, sizes.rows, ints, reals, padded)
 
 
-class _ByName(Mapping[str, Callable[..., Any]]):
+class _KernelsByName(Mapping[str, Callable[..., object]]):
+    """The methods of a `Kernels`, as the mapping that the code generator takes."""
+
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def __getitem__(self, name: str) -> Callable[..., Any]:
-        kernel: Callable[..., Any] = getattr(self._kernels, name)
+    def __getitem__(self, name: str) -> Callable[..., object]:
+        kernel: Callable[..., object] = getattr(self._kernels, name)
         return kernel
 
     def __iter__(self) -> Iterator[str]:
@@ -48,18 +49,18 @@ class _ByName(Mapping[str, Callable[..., Any]]):
         return len(dir(self._kernels))
 
 
-class _Speller:
+class _TraceTarget:
     """Steps from a trace all run in the caller's mode, and none is compiled by us."""
 
     def __init__(self, kernels: Kernels) -> None:
-        self.kernels: Mapping[str, Callable[..., Any]] = _ByName(kernels)
-        self.namespace: Mapping[str, Any] = {}
+        self.kernels: Mapping[str, Callable[..., object]] = _KernelsByName(kernels)
+        self.namespace: Mapping[str, object] = {}
 
-    def spell_mode(self, mode: Any, outer: Any) -> str:
+    def spell_mode(self, mode: Hashable, outer: Hashable) -> str:
         raise AssertionError("Steps from a trace have no mode.")
 
-    def method_name(self, function: Callable[..., Any]) -> None:
+    def method_name(self, function: Callable[..., object]) -> None:
         return None
 
-    def on_host(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_host(self, function: Callable[..., object]) -> Callable[..., object]:
         return function

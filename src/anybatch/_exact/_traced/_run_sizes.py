@@ -26,16 +26,21 @@ from anybatch._exact._ir import (
     symbols_in,
 )
 
+_GIVE_FLOATS = ("divide", "sqrt", "floor", "ceil", "log", "exp")
+
 
 class RunSizes(ABC):
-    """`real` is False for filler rows, and None if there are none. Those rows hold a copy of a real one."""
+    """The sizes of one run."""
 
     def __init__(self, arrays: Arrays, rows: Length, real: Tensor | None) -> None:
         self.arrays = arrays
         self.rows = rows
         self.real = real
+        """False for filler rows, which hold a copy of a real one. None if there are none."""
         self.each: dict[Expr, Tensor] = {}
+        """Each sample's value of a formula."""
         self.padded: dict[Expr, Length] = {}
+        """The physical length for a formula."""
 
     @abstractmethod
     def compute(self, each: Sequence[Expr], padded: Iterable[Expr]) -> None:
@@ -44,7 +49,8 @@ class RunSizes(ABC):
     def holding(self, formulas: Sequence[Expr], tensors: Sequence[Tensor], real: Tensor | None) -> "RunSizes":
         """A copy with other tensors, for a function that may not close over traced ones."""
         other = copy(self)
-        other.each, other.real = dict(zip(formulas, tensors)), real
+        other.each = dict(zip(formulas, tensors))
+        other.real = real
         return other
 
     def on_host(self, formula: Expr) -> list[Any]:
@@ -113,64 +119,76 @@ class TracedSizes(RunSizes):
                 self.padded[formula] = self._largest(formula)
 
     def _largest(self, formula: Expr) -> Length:
+        """The formula's largest value for any sample that fits into the padded input."""
         if surely_rises(formula) or seems_to_rise(formula):
             largest = evaluate(formula, self._at_limits)
-            return largest.tensor if isinstance(largest, Numbers) else int(largest)
+            if isinstance(largest, TracedNumbers):
+                return largest.tensor
+            return int(largest)
+        # Try every combination of lengths, with one axis of the grid for each symbol.
         symbols = symbols_in([formula])
+        is_static = all(isinstance(self._limits[symbol], int) for symbol in symbols)
         grid: Memo = {}
         for axis, symbol in enumerate(symbols):
             shape = [1] * len(symbols)
             shape[axis] = limit = self._limits[symbol]
-            if all(isinstance(self._limits[other], int) for other in symbols):
+            if is_static:
                 grid[symbol] = np.arange(1, limit + 1).reshape(shape)
             else:
-                grid[symbol] = Numbers(self.arrays, self.arrays.reshape(self.arrays.arange(limit) + 1, shape))
+                lengths = self.arrays.reshape(self.arrays.arange(limit) + 1, shape)
+                grid[symbol] = TracedNumbers(self.arrays, lengths)
         values = evaluate(formula, grid)
-        if isinstance(values, Numbers):
+        if isinstance(values, TracedNumbers):
             return self.arrays.reduce(values.tensor, "max", range(len(symbols)))
         return int(values.max())
 
 
-def as_numbers(arrays: Arrays, value: Any) -> Any:
-    return Numbers(arrays, value) if arrays.is_array(value) else value
+def as_numbers(arrays: Arrays, value: object) -> object:
+    """A tensor or a plain number as something that a formula can be evaluated on."""
+    if arrays.is_array(value):
+        return TracedNumbers(arrays, value)
+    return value
 
 
-class Numbers(NDArrayOperatorsMixin):
+class TracedNumbers(NDArrayOperatorsMixin):
     """A traced tensor that NumPy's functions accept, since those are what formulas are made of."""
 
     def __init__(self, arrays: Arrays, tensor: Tensor) -> None:
         self._arrays = arrays
         self.tensor = tensor
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **kwargs: Any) -> "Numbers":
-        arrays, name = self._arrays, ufunc.__name__
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *operands: Any, **kwargs: object
+    ) -> "TracedNumbers":
+        arrays = self._arrays
+        name = ufunc.__name__
         if name in ("add", "multiply") and type(operands[0]) is int and operands[0] == ufunc.identity:
             # A polynomial is summed from 0, and multiplied from its weight.
             return self
-        categories = set()
-        for operand in operands:
-            if isinstance(operand, Numbers):
-                categories.add(arrays.category(operand.tensor.dtype))
-            elif isinstance(operand, (float, np.floating)):
-                categories.add("float")
-        dtype = arrays.index_dtype
-        if "float" in categories or name in ("divide", "sqrt", "floor", "ceil", "log", "exp"):
-            dtype = arrays.real_dtype
+        dtype = None
+        if not name.startswith("logical"):
+            gives_floats = name in _GIVE_FLOATS or any(map(self._is_float, operands))
+            dtype = arrays.real_dtype if gives_floats else arrays.index_dtype
         tensors = []
         for operand in operands:
-            if not isinstance(operand, Numbers):
-                tensors.append(arrays.asarray(operand, None if name.startswith("logical") else dtype))
-            elif name.startswith("logical") or operand.tensor.dtype == dtype:
+            if not isinstance(operand, TracedNumbers):
+                tensors.append(arrays.asarray(operand, dtype))
+            elif dtype is None or operand.tensor.dtype == dtype:
                 tensors.append(operand.tensor)
             else:
                 tensors.append(arrays.cast(operand.tensor, dtype))
-        if name in ("floor_divide", "remainder") and isinstance(operands[1], Numbers):
+        if name in ("floor_divide", "remainder") and isinstance(operands[1], TracedNumbers):
             # The guards refuse a sample that divides by zero, but they are computed too.
             is_zero = arrays.elementwise("equal", tensors[1], arrays.asarray(0, dtype))
             tensors[1] = arrays.where(is_zero, 1, tensors[1])
-        return Numbers(arrays, arrays.elementwise(name, *tensors))
+        return TracedNumbers(arrays, arrays.elementwise(name, *tensors))
 
-    def astype(self, dtype: Any) -> "Numbers":
+    def _is_float(self, operand: object) -> bool:
+        if isinstance(operand, TracedNumbers):
+            return self._arrays.category(operand.tensor.dtype) == "float"
+        return isinstance(operand, (float, np.floating))
+
+    def astype(self, dtype: type[np.generic]) -> "TracedNumbers":
         arrays = self._arrays
         own = arrays.real_dtype if np.dtype(dtype).kind == "f" else arrays.index_dtype
-        return Numbers(arrays, arrays.cast(self.tensor, own))
+        return TracedNumbers(arrays, arrays.cast(self.tensor, own))

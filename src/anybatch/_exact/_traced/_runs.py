@@ -2,12 +2,14 @@
 
 A filler row runs as a copy of a real row, and its results are dropped. Zeros would not do: a model may divide by
 them, and a gradient of zero times an infinite derivative would put NaN into the weights' gradients.
+
+With traced sizes, the guards are computed inside the framework's graph, which raises for a sample that fails one.
+Such a sample runs as a filler. Its float outputs are NaN, in case a compiler drops the check.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -68,27 +70,29 @@ def run_traced(
         real = real | arrays.elementwise("not_equal", sizes.columns[size], kernels.integers(0))
     refused = None
     if checks:
-        passes = _checked(kernels, plan, sizes, real)
-        refused, real = ~passes, real & passes
+        passes = _check_guards(kernels, plan, sizes, real)
+        refused = ~passes
+        real = real & passes
 
+    # Fillers copy the first real row. If there is none, they are ones at the padded size.
     first = arrays.cast(arrays.argmax(kernels.cast(real, arrays.index_dtype), 0, True), arrays.index_dtype)
     is_source = real & arrays.elementwise("equal", arrays.arange(sizes.rows), first)
     values = {}
     for size, column in sizes.columns.items():
         values[size] = kernels.with_copies(column, real, is_source, kernels.integers(sizes.limits[size]))
-    inputs = [
-        kernels.with_copies(batch, real, is_source, arrays.asarray(1, batch.dtype)) for batch in batches
-    ]
+    inputs = []
+    for batch in batches:
+        inputs.append(kernels.with_copies(batch, real, is_source, arrays.asarray(1, batch.dtype)))
 
     run_sizes = TracedSizes(arrays, sizes.rows, real, values, sizes.limits)
     run_sizes.compute(plan.each, plan.padded)
     results = plan.routine.run(run_sizes, [*inputs, *shared])
-    return [
-        _as_batch(kernels, x, spec, real, refused) for x, spec in zip(results, plan.routine.specs)
-    ], run_sizes
+    outputs = [_as_batch(kernels, x, spec, real, refused) for x, spec in zip(results, plan.routine.specs)]
+    return outputs, run_sizes
 
 
-def _checked(kernels: Kernels, plan: TracePlan, sizes: BatchSizes, real: Tensor) -> Tensor:
+def _check_guards(kernels: Kernels, plan: TracePlan, sizes: BatchSizes, real: Tensor) -> Tensor:
+    """For each row, whether it passes the guards or is a filler. Computing this raises unless all are true."""
     arrays = kernels.arrays
     memo: Memo = {size: as_numbers(arrays, value) for size, value in sizes.values().items()}
     passes = real
@@ -98,18 +102,20 @@ def _checked(kernels: Kernels, plan: TracePlan, sizes: BatchSizes, real: Tensor)
         answer = evaluate(condition, memo).tensor
         passes = passes & (answer if guard.expected else ~answer)
     tables = [kernels.integers(value) for value in sizes.values().values()]
-    explain = partial(_refusal, plan.conditions, sizes.symbols, list(sizes.values()), sizes.given)
+    explain = partial(
+        _refusal_message, plan.conditions, list(sizes.values()), len(sizes.symbols), sizes.given
+    )
     return arrays.checked(passes | ~real, f"{_REFUSED}\n{_ADVICE}", explain, tables)
 
 
-def _refusal(
+def _refusal_message(
     conditions: dict[Expr, Guard],
-    symbols: dict[Any, Expr],
     order: list[Expr],
+    count: int,
     given: list[Expr],
     *tables: Array,
 ) -> str:
-    count = len(symbols)
+    """`tables` hold the values of the symbols in `order`: first `count` lengths, and then their limits."""
     limits = {size: int(np.max(table)) for size, table in zip(order[count:], tables[count:])}
     lines = []
     for row, lengths in enumerate(np.stack(tables[:count], axis=-1).reshape(-1, count).tolist()):
@@ -130,7 +136,8 @@ def _as_batch(kernels: Kernels, x: Tensor, spec: Spec, real: Tensor | None, refu
     """The samples along the model's batch axis, with zeros for the fillers."""
     if spec.shared:
         return x
-    arrays, rank = kernels.arrays, len(x.shape)
+    arrays = kernels.arrays
+    rank = len(x.shape)
     if real is not None:
         other = arrays.asarray(0, x.dtype)
         if refused is not None and spec.elements.category == "float":
@@ -170,7 +177,10 @@ def traced_outputs(
         if sizes is None:
             return None
         sizes.compute([length for length in lengths if isinstance(length, Expr)], [])
-        numbers = [sizes.each[length] if isinstance(length, Expr) else length for length in (0, *lengths)]
+        # The first column is dropped again. It is there for an output without axes, whose table has no column.
+        numbers = [0]
+        for length in lengths:
+            numbers.append(sizes.each[length] if isinstance(length, Expr) else length)
         shapes = kernels.from_numbers(numbers, [sizes.rows, len(numbers)], arrays.index_dtype, None)
         return arrays.where(kernels.column(sizes.real, 2), shapes[:, 1:], 0)
 

@@ -1,4 +1,4 @@
-"""Batch statistics in a trace that spells BatchNorm as plain arithmetic.
+"""Batch statistics in a trace where BatchNorm is plain arithmetic.
 
     mean = x.sum((0, 1, 2)) / (b * h * w)
 
@@ -6,7 +6,9 @@ A mean over the batch axis that keeps other axes is *pooled*: it spans the real 
 agree in the lengths that it keeps. Any other reduction is each sample's own, as in a loop.
 
 So a sum over the batch axis has two meanings until it is divided by a count, and so has a count, since
-`x.sum() / (b * h * w * c)` is one sample's mean. Each carries both, and steps that nothing reads are dropped later.
+`x.sum() / (b * h * w * c)` is one sample's mean. Both meanings are computed: a `Computed` is each sample's own value,
+and its `for_batch` is that of the whole batch. When a sum that has kept other axes meets a count, the operation takes
+the `for_batch` of both. The steps that nothing reads are dropped later.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,16 +16,18 @@ from dataclasses import replace
 from itertools import permutations
 
 from anybatch._exact import _rules as rules
-from anybatch._exact._ir import BATCH, Declined, Dim, DType, Expr, Tensor, product, spec_of, substitute
+from anybatch._exact._ir import BATCH, Declined, Dim, Expr, Tensor, product, spec_of, substitute
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import NeedsConstants
 from anybatch._exact._traced._operands import SAMPLES, Computed, Known, Operand, Source, counts_samples
 from anybatch._exact._traced._run_sizes import RunFrame
 
-Read = Callable[[list[Operand]], Sequence[Operand]]
+OperationReader = Callable[[list[Operand]], Sequence[Operand]]
 
 
-def read_operation(builder: Builder, place: object, operands: Sequence[Operand], read: Read) -> list[Operand]:
+def read_operation(
+    builder: Builder, place: object, operands: Sequence[Operand], read: OperationReader
+) -> list[Operand]:
     """`read(operands)`, for one operation of the trace. A reader passes each through here, but for calls and loops.
 
     `read` may be called with other operands than these, and twice.
@@ -31,44 +35,60 @@ def read_operation(builder: Builder, place: object, operands: Sequence[Operand],
     builder.place = place
     own = [x for x in operands if not x.shared]
     is_pooled = any(isinstance(x, Computed) and x.pooled for x in operands)
-    has_twins = builder.pools and bool(own) and all(map(_has_batch_meaning, own))
-    are_sums = builder.pools and bool(own) and all(_is_sum(x) or _is_count(x) for x in own)
-    if are_sums and (is_pooled or _make_a_mean(own)):
-        lengths = [length for x in own for length in x.shape if isinstance(length, Expr)]
-        if lengths:
-            raise NeedsConstants(lengths, f"{place} takes statistics of the batch")
-        if not has_twins:
+    may_pool = builder.pools and bool(own)
+    have_batch_meanings = may_pool and all(map(_has_batch_meaning, own))
+    are_sums_and_counts = may_pool and all(_is_sum(x) or _is_count(x) for x in own)
+    if are_sums_and_counts and (is_pooled or _make_a_mean(own)):
+        _require_constant_shapes(own, place)
+        if not have_batch_meanings:
             raise Declined
         builder.pooled_places.append(place)
-        operands, is_pooled = [_for_batch(builder, x) for x in operands], True
-    elif (
-        is_pooled and all(map(_is_one_value, own)) and any(isinstance(x, Computed) or not x.rank for x in own)
-    ):
+        operands = [_batch_meaning(builder, x) for x in operands]
+        is_pooled = True
+    elif is_pooled and _are_numbers_of_one_sample(own):
         # A statistic of the batch meets a number of one sample, and nothing says how the model means that.
         raise Declined
 
     results = list(read(list(operands)))
-    twins: Sequence[Operand | None] = [None] * len(results)
-    if has_twins and not is_pooled and all(isinstance(x, Computed) and not x.spec.formulas for x in results):
-        twins = read([_for_batch(builder, x) for x in operands])
-    source = max(map(_source, operands), default=Source.SIZES)
+    batch_results: Sequence[Operand | None] = [None] * len(results)
+    are_not_ragged = all(isinstance(x, Computed) and not x.spec.formulas for x in results)
+    if have_batch_meanings and not is_pooled and are_not_ragged:
+        batch_results = read([_batch_meaning(builder, x) for x in operands])
+
+    dependency = max(map(_dependency, operands), default=Source.SIZES)
     is_scaled_sum = any(map(_is_sum, own)) and all(_is_sum(x) or _is_one_value(x) for x in own)
-    for index, (x, twin) in enumerate(zip(results, twins)):
+    for index, (x, for_batch) in enumerate(zip(results, batch_results)):
         if not isinstance(x, Computed):
             continue
         if x.shared:
             results[index] = replace(x, pooled=x.pooled or is_pooled)
             continue
-        x = replace(x, source=min(source, Source.FLAGS) if x.category == "bool" else source)
-        if isinstance(twin, Computed) and twin.shared:
-            x = replace(x, for_batch=twin)
-        if is_scaled_sum and (x.for_batch is not None or not has_twins):
-            x = replace(x, sums_batch=True)
+        x = replace(x, source=dependency)
+        if x.category == "bool":
+            x.source = min(dependency, Source.FLAGS)
+        if isinstance(for_batch, Computed) and for_batch.shared:
+            x.for_batch = for_batch
+        if is_scaled_sum and (x.for_batch is not None or not have_batch_meanings):
+            x.sums_batch = True
         results[index] = x
     return results
 
 
-def _source(x: Operand) -> Source:
+def _require_constant_shapes(operands: Sequence[Operand], place: object) -> None:
+    ragged: list[Expr] = []
+    for x in operands:
+        ragged += [length for length in x.shape if isinstance(length, Expr)]
+    if ragged:
+        raise NeedsConstants(ragged, f"{place} takes statistics of the batch")
+
+
+def _are_numbers_of_one_sample(operands: Sequence[Operand]) -> bool:
+    """A list of lengths does not count, since it is a shape, as for a broadcast."""
+    has_number = any(isinstance(x, Computed) or not x.rank for x in operands)
+    return has_number and all(map(_is_one_value, operands))
+
+
+def _dependency(x: Operand) -> Source:
     if isinstance(x, Known):
         return Source.SIZES
     if x.shared:
@@ -92,7 +112,7 @@ def _is_count(x: Operand) -> bool:
 def _make_a_mean(operands: Sequence[Operand]) -> bool:
     """Whether one is a sum over the batch, and another counts elements: by sizes, or by a mask."""
     for total, count in permutations(operands, 2):
-        if _is_sum(total) and (_source(count) is Source.SIZES or _source(count) < _source(total)):
+        if _is_sum(total) and (_dependency(count) is Source.SIZES or _dependency(count) < _dependency(total)):
             return True
     return False
 
@@ -152,19 +172,20 @@ def _without_batch(x: Computed) -> list[Dim]:
 def _pooled_mean(
     builder: Builder, x: Computed, axes: Sequence[int], means: Computed, shape: Sequence[Dim]
 ) -> Computed:
-    kernels, dtype = builder.kernels, builder.arrays.widened(x.dtype)
+    """The mean of the samples' `means`, each weighted by its number of elements."""
+    kernels = builder.kernels
+    dtype = builder.arrays.widened(x.dtype)
     if x.category != "float":
         raise Declined
     count = Known(product(x.shape[axis] for axis in axes), dtype)
     totals = builder.pointwise("mul", lambda mean, n: kernels.widened(mean) * n, [means, count], dtype)
     parts = [_over_samples(builder, totals, shape), _over_samples(builder, builder.tensor(count), ())]
-    # A batch of filler rows alone has no elements.
-    return builder.pointwise(
-        "div",
-        lambda total, n: kernels.cast(total / builder.arrays.where(n < 1, 1, n), x.dtype),
-        parts,
-        x.dtype,
-    )
+
+    def divide(total: Tensor, elements: Tensor) -> Tensor:
+        # A batch of filler rows alone has no elements.
+        return kernels.cast(total / builder.arrays.where(elements < 1, 1, elements), x.dtype)
+
+    return builder.pointwise("div", divide, parts, x.dtype)
 
 
 def _over_samples(builder: Builder, x: Computed, shape: Sequence[Dim]) -> Computed:
@@ -194,17 +215,17 @@ def _has_batch_meaning(x: Operand) -> bool:
 
 
 def _parts_of_count(count: Expr) -> tuple[Dim, int] | None:
-    """What each sample adds to a count, and what it is with none. None unless it grows in that way."""
+    """For a count of the form `b * n + c`, such as `b * h * w - 1`: `n` and `c`. None for any other."""
     if not counts_samples(count) or count.real:
         return None
-    none = substitute(count, {SAMPLES: 0})
-    each = substitute(count, {SAMPLES: 1}) - none
-    if isinstance(none, Expr) or count is not SAMPLES * each + none:
+    constant = substitute(count, {SAMPLES: 0})
+    per_sample_count = substitute(count, {SAMPLES: 1}) - constant
+    if isinstance(constant, Expr) or count is not SAMPLES * per_sample_count + constant:
         return None
-    return each, none
+    return per_sample_count, constant
 
 
-def _for_batch(builder: Builder, x: Operand) -> Operand:
+def _batch_meaning(builder: Builder, x: Operand) -> Operand:
     if x.shared:
         return x
     if isinstance(x, Computed):
@@ -212,8 +233,7 @@ def _for_batch(builder: Builder, x: Operand) -> Operand:
         return x.for_batch
     parts = _parts_of_count(x.numbers.item())
     assert parts is not None
-    each, none = parts
-    dtype: DType = x.dtype
-    total = _over_samples(builder, builder.tensor(Known(each, dtype)), ())
+    per_sample_count, constant = parts
+    total = _over_samples(builder, builder.tensor(Known(per_sample_count, x.dtype)), ())
     # A batch of filler rows alone has no elements.
-    return builder.pointwise("add", lambda n: builder.arrays.where(n < 1, 1, n) + none, [total])
+    return builder.pointwise("add", lambda n: builder.arrays.where(n < 1, 1, n) + constant, [total])

@@ -1,8 +1,14 @@
-"""Moving elements to places that differ between samples."""
+"""Moving elements to places that differ between samples.
+
+Nearly all of these work in the same way. They compute, for each sample and each position of the result, the position
+that it comes from, and then gather once with `take`. To flip lengths 3 and 2:
+
+    a b c       index  2 1  0       c b a
+    d e .              1 0 -1       e d .       (`take` clamps the indices of the padding)
+"""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from anybatch._exact._ir import Length, Tensor
 from anybatch._exact._traced._kernels._padding import BasicKernels, SizeArgument
@@ -30,7 +36,7 @@ class MovingKernels(BasicKernels):
         return self.arrays.reshape(line, shape)
 
     def shift_axes(
-        self, x: Tensor, moves: Sequence[tuple[int, SizeArgument, int, int, Length]], fill: Any
+        self, x: Tensor, moves: Sequence[tuple[int, SizeArgument, int, int, Length]], fill: float
     ) -> Tensor:
         """`shift` along each of some axes."""
         for move in moves:
@@ -38,7 +44,7 @@ class MovingKernels(BasicKernels):
         return x
 
     def shift(
-        self, x: Tensor, axis: int, amount: SizeArgument, least: int, most: int, length: Length, fill: Any
+        self, x: Tensor, axis: int, amount: SizeArgument, least: int, most: int, length: Length, fill: float
     ) -> Tensor:
         """Put from `least` to `most` fills in front of each sample. Choosing among slices beats gathering."""
         x = self.extend(x, [(axis, most, length + most - least)], fill)
@@ -53,9 +59,12 @@ class MovingKernels(BasicKernels):
 
     def reflatten(self, x: Tensor, axis: int, before: AxisLengths, after: AxisLengths) -> Tensor:
         """Change what one axis is a flattening of."""
-        place = self.line(math.prod([length for _, length in after]))
-        rank = self.rebase(place, [length for _, length in after], [self.column(n, 2) for n, _ in after])
-        index = self.rebase(rank, [self.column(n, 2) for n, _ in before], [length for _, length in before])
+        old_lengths = [length for _, length in before]
+        new_lengths = [length for _, length in after]
+        position = self.line(math.prod(new_lengths))
+        # From the new padded layout to the sample's own flat order, and from that to the old padded layout.
+        flat = self.rebase(position, new_lengths, [self.column(size, 2) for size, _ in after])
+        index = self.rebase(flat, [self.column(size, 2) for size, _ in before], old_lengths)
         return self.take(x, axis, index)
 
     def rebase(self, index: Tensor, old: Sequence[SizeArgument], new: Sequence[SizeArgument]) -> Tensor:
@@ -97,7 +106,7 @@ class MovingKernels(BasicKernels):
         pieces = self.split(x, [1] * self.arrays.shape(x)[axis], axis)
         return [self.squeeze(piece, axis) for piece in pieces]
 
-    def extend(self, x: Tensor, extents: Sequence[tuple[int, int, Length]], number: Any) -> Tensor:
+    def extend(self, x: Tensor, extents: Sequence[tuple[int, int, Length]], number: float) -> Tensor:
         """Pad with a number. Each extent is an axis, the amount in front, and the length to reach."""
         shape = self.arrays.shape(x)
         sides: list[tuple[Length, Length]] = [(0, 0)] * len(shape)
@@ -118,14 +127,16 @@ class MovingKernels(BasicKernels):
         size: SizeArgument,
         length: Length,
         mode: str,
-        number: Any,
+        number: float,
     ) -> Tensor:
         """Beside the modes of `rules.pad`, it knows "symmetric", which repeats the edge when it reflects."""
         index = self.line(length) - self.column(before, 2)
         end = self.column(size, 2)
         if mode == "constant":
-            inside = self.along((index >= 0) & (index < end), len(x.shape), axis)
-            return self.arrays.where(inside, self.take(x, axis, index), self.arrays.asarray(number, x.dtype))
+            is_within = self.along((index >= 0) & (index < end), len(x.shape), axis)
+            return self.arrays.where(
+                is_within, self.take(x, axis, index), self.arrays.asarray(number, x.dtype)
+            )
         if mode == "circular":
             return self.take(x, axis, (index + end) % end)
         if mode == "replicate":
@@ -135,6 +146,7 @@ class MovingKernels(BasicKernels):
         return self.take(x, axis, self.smaller(index, 2 * end - 2 + edge - index))
 
     def window(self, x: Tensor, axis: int, start: SizeArgument, step: int, count: Length) -> Tensor:
+        """`count` elements along an axis, from each sample's own `start`."""
         return self.take(x, axis, self.line(count) * step + self.column(start, 2))
 
     def flip(self, x: Tensor, axes: Sequence[int]) -> Tensor:
@@ -150,7 +162,7 @@ class MovingKernels(BasicKernels):
         offset: int,
         views: tuple[slice, ...],
         windows: Sequence[tuple[int, SizeArgument, SizeArgument, int]],
-        source: Any,
+        source: Tensor | float,
     ) -> Tensor:
         """`x` with `source` in `x[views]`, but along the axes of `windows` from each sample's (start, count, step)."""
         target = x if offset else self.unsqueeze(x, 1)
@@ -161,12 +173,15 @@ class MovingKernels(BasicKernels):
                 stop = shape[axis] if view.stop is None else view.stop
                 spans.append((axis, view.start, (stop - view.start + view.step - 1) // view.step, view.step))
         is_tensor = self.arrays.is_array(source)
-        source = self.cast(source, x.dtype) if is_tensor else self.arrays.asarray(source, x.dtype)
+        if is_tensor:
+            source = self.cast(source, x.dtype)
+        else:
+            source = self.arrays.asarray(source, x.dtype)
         chosen = self.positions(len(shape), 0, 1) >= 0
         for axis, start, count, step in spans:
             distance = self.line(shape[axis]) - self.column(start, 2)
-            inside = (distance >= 0) & (distance < self.column(count, 2) * step) & (distance % step < 1)
-            chosen = chosen & self.along(inside, len(shape), axis)
+            is_within = (distance >= 0) & (distance < self.column(count, 2) * step) & (distance % step < 1)
+            chosen = chosen & self.along(is_within, len(shape), axis)
             if is_tensor and self.arrays.static_shape(source)[axis] not in (0, 1):
                 source = self.take(source, axis, distance // step)
         if is_tensor and 0 in self.arrays.static_shape(source):

@@ -1,8 +1,9 @@
 """Masks, fills, views and new tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from anybatch._core import Array
 from anybatch._exact._ir import Arrays, DType, Length, Tensor
 from anybatch._exact._traced._run_sizes import RunFrame
 
@@ -24,7 +25,7 @@ class BasicKernels:
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
 
-    def column(self, size: Any, rank: int) -> Any:
+    def column(self, size: SizeArgument, rank: int) -> Tensor:
         """One number a sample, shaped to broadcast against a tensor of this rank. A plain number stays one."""
         if not self.arrays.is_array(size):
             return size
@@ -36,15 +37,15 @@ class BasicKernels:
         shape[axis] = length
         return self.arrays.reshape(self.arrays.arange(length), shape)
 
-    def integers(self, size: Any) -> Tensor:
+    def integers(self, size: SizeArgument | Array) -> Tensor:
         return self.arrays.asarray(size, self.arrays.index_dtype)
 
-    def smaller(self, a: Any, b: Any) -> Any:
+    def smaller(self, a: SizeArgument, b: SizeArgument) -> Tensor:
         if isinstance(a, int) and isinstance(b, int):
             return min(a, b)
         return self.arrays.elementwise("minimum", self.integers(a), self.integers(b))
 
-    def larger(self, a: Any, b: Any) -> Any:
+    def larger(self, a: SizeArgument, b: SizeArgument) -> Tensor:
         if isinstance(a, int) and isinstance(b, int):
             return max(a, b)
         return self.arrays.elementwise("maximum", self.integers(a), self.integers(b))
@@ -68,7 +69,7 @@ class BasicKernels:
     def mask_of(self, where: Region) -> Tensor:
         return where.real
 
-    def fill(self, x: Tensor, where: Region, value: Any, spare: bool) -> Tensor:
+    def fill(self, x: Tensor, where: Region, value: float, spare: bool) -> Tensor:
         """`x` with `value` in its padding, which passes no gradient. A `spare` tensor may be overwritten."""
         if self.arrays.category(x.dtype) == "int":
             value = int(value)
@@ -85,7 +86,8 @@ class BasicKernels:
 
     def with_copies(self, x: Tensor, real: Tensor, is_source: Tensor, otherwise: Tensor) -> Tensor:
         """The source's row in those that are not real. A sum finds it, so that a sharded batch is not gathered."""
-        arrays, rank = self.arrays, len(x.shape)
+        arrays = self.arrays
+        rank = len(x.shape)
         alone = arrays.where(
             self.column(is_source, rank), arrays.stop_gradient(x), arrays.asarray(0, x.dtype)
         )
@@ -98,7 +100,7 @@ class BasicKernels:
         """No kernel here writes to a tensor."""
         return x
 
-    def fit(self, x: Tensor, axis: int, length: Length, value: Any = 0) -> Tensor:
+    def fit(self, x: Tensor, axis: int, length: Length, value: float = 0) -> Tensor:
         """Add or remove padding until an axis has this length."""
         have = self.arrays.shape(x)[axis]
         is_static = isinstance(have, int) and isinstance(length, int)
@@ -108,12 +110,12 @@ class BasicKernels:
             x = self.arrays.narrow(x, axis, 0, length)
         return x
 
-    def pad_axis(self, x: Tensor, axis: int, before: Length, after: Length, value: Any) -> Tensor:
+    def pad_axis(self, x: Tensor, axis: int, before: Length, after: Length, value: float) -> Tensor:
         sides = [(0, 0)] * len(x.shape)
         sides[axis] = (before, after)
         return self.arrays.pad(x, sides, value)
 
-    def getitem(self, x: Any, index: Any) -> Tensor:
+    def getitem(self, x: Tensor, index: object) -> Tensor:
         return x[index]
 
     def spread(self, x: Tensor, rows: Length, offset: int) -> Tensor:
@@ -144,7 +146,7 @@ class BasicKernels:
     def reshape(self, x: Tensor, shape: Sequence[Length]) -> Tensor:
         return self.arrays.reshape(x, shape)
 
-    def folded(self, function: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def folded(self, function: Callable[..., Tensor], x: Tensor, *args: object, **kwargs: object) -> Tensor:
         """Call a function that takes one batch axis on a tensor that has two."""
         rows, own, *rest = self.arrays.shape(x)
         result = function(self.arrays.reshape(x, [rows * own, *rest]), *args, **kwargs)
@@ -166,7 +168,7 @@ class BasicKernels:
         """One number a sample, as an operand of this rank."""
         return self.column(self.cast(size, dtype), rank)
 
-    def full(self, shape: Sequence[Length], dtype: DType, device: object, number: Any) -> Tensor:
+    def full(self, shape: Sequence[Length], dtype: DType, device: object, number: Tensor | float) -> Tensor:
         if self.arrays.is_array(number):
             number = self.column(self.cast(self.arrays.stop_gradient(number), dtype), len(shape))
         else:
@@ -180,7 +182,7 @@ class BasicKernels:
         return self.arrays.broadcast_to(line, [rows, count])
 
     def from_numbers(
-        self, numbers: Sequence[Any], shape: Sequence[Length], dtype: DType, device: object
+        self, numbers: Sequence[Tensor | float], shape: Sequence[Length], dtype: DType, device: object
     ) -> Tensor:
         columns = [self.full([shape[0], 1], dtype, device, number) for number in numbers]
         return self.arrays.reshape(self.arrays.concatenate(columns, 1), shape)
@@ -196,5 +198,5 @@ class BasicKernels:
         rank = len(x.shape)
         above = self.positions(rank, rank - 1, width) - self.positions(rank, rank - 2, height)
         edge = self.column(diagonal, rank)
-        inside = above >= edge if upper else above <= edge
-        return self.arrays.where(inside, x, self.arrays.asarray(0, x.dtype))
+        is_kept = above >= edge if upper else above <= edge
+        return self.arrays.where(is_kept, x, self.arrays.asarray(0, x.dtype))

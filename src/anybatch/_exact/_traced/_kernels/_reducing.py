@@ -20,11 +20,15 @@ class ReducingKernels(BasicKernels):
 
     def reduce_axes(self, x: Tensor, how: str, axes: list[int], keepdim: bool, dtype: DType) -> Tensor:
         if how == "count_nonzero":
-            x, how = self.arrays.elementwise("not_equal", x, self.arrays.asarray(0, x.dtype)), "sum"
+            x = self.arrays.elementwise("not_equal", x, self.arrays.asarray(0, x.dtype))
+            how = "sum"
         if how == "nansum":
-            x, how = self.arrays.where(self.arrays.elementwise("equal", x, x), x, 0), "sum"
+            x = self.arrays.where(self.arrays.elementwise("equal", x, x), x, 0)
+            how = "sum"
         x = self.cast(x, dtype)
-        return self.arrays.reduce(x, how, axes, keepdim) if axes else x
+        if not axes:
+            return x
+        return self.arrays.reduce(x, how, axes, keepdim)
 
     def exclude_padding_from_ties(
         self, result: Tensor, fill: float, count: Tensor, lengths: Sequence[Length]
@@ -53,12 +57,15 @@ class ReducingKernels(BasicKernels):
     def extremes(self, x: Tensor, axis: int, largest: bool, keepdim: bool) -> list[Tensor]:
         index = self.unsqueeze(self.arrays.argmax(x, axis, largest), axis)
         both = [self.arrays.take_along_axis(x, index, axis), index]
-        return both if keepdim else [self.squeeze(part, axis) for part in both]
+        if keepdim:
+            return both
+        return [self.squeeze(part, axis) for part in both]
 
     def index_of_extreme(self, x: Tensor, axes: list[int], largest: bool, keepdim: bool) -> Tensor:
         """The axes are neighbours, and count as one."""
         shape = self.arrays.shape(x)
-        first, end = axes[0], axes[-1] + 1
+        first = axes[0]
+        end = axes[-1] + 1
         flat = self.arrays.reshape(x, [*shape[:first], math.prod(shape[first:end]), *shape[end:]])
         index = self.arrays.argmax(flat, first, largest)
         if keepdim:
@@ -88,12 +95,16 @@ class ReducingKernels(BasicKernels):
         keepdim: bool,
         root: bool,
     ) -> list[Tensor]:
-        deviations, average = self.centred(x, None if where is None else where.real, axes, count)
+        """The variance, or with `root` the standard deviation; and the mean."""
+        real = None if where is None else where.real
+        deviations, average = self.centred(x, real, axes, count)
         freedom = self.cast(self.integers(count), average.dtype) - correction
         spread = self.divided(self.arrays.reduce(deviations * deviations, "sum", axes, True), freedom)
         if root:
             spread = self.root(spread, 2)
-        return [spread, average] if keepdim else [self.squeeze(spread, axes), self.squeeze(average, axes)]
+        if keepdim:
+            return [spread, average]
+        return [self.squeeze(spread, axes), self.squeeze(average, axes)]
 
     def root(self, x: Tensor, order: float) -> Tensor:
         """With no gradient at zero, where a line of padding would otherwise get NaN."""
@@ -109,6 +120,7 @@ class ReducingKernels(BasicKernels):
         return self.cast(self.root(self.arrays.reduce(x**order, "sum", axes, keepdim), order), dtype)
 
     def fill_logits(self, x: Tensor, everywhere: Region, along: Region) -> Tensor:
+        """-inf in the padding `along` the softmax. A line that is all padding gets zeros, since -inf would give NaN."""
         others = self.arrays.where(along.real, self.arrays.asarray(0, x.dtype), -math.inf)
         return self.arrays.where(everywhere.real, x, others)
 
@@ -134,12 +146,15 @@ class ReducingKernels(BasicKernels):
         if groups:
             first = axes[0]
             x = self.arrays.reshape(x, [*shape[:first], groups, shape[first] // groups, *shape[first + 1 :]])
-            real = None if real is None else self.unsqueeze(real, first)
+            if real is not None:
+                real = self.unsqueeze(real, first)
             axes = [axis + 1 for axis in axes]
         if centre:
-            x = self.centred(x, real, axes, count)[0]
+            x, _ = self.centred(x, real, axes, count)
+        elif real is None:
+            x = self.widened(x)
         else:
-            x = self.widened(x if real is None else self.arrays.where(real, x, 0))
+            x = self.widened(self.arrays.where(real, x, 0))
         variance = self.divided(self.arrays.reduce(x * x, "sum", axes, True), count)
         x = self.arrays.reshape(x * (variance + eps) ** -0.5, shape)
         if weight is not None:

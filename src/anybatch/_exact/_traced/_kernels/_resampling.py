@@ -1,11 +1,13 @@
 """Interpolation and pooling along one axis, with each sample's own scale."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from anybatch._exact._ir import DType, Length, Tensor
 from anybatch._exact._traced._kernels._moving import MovingKernels
 from anybatch._exact._traced._kernels._padding import SizeArgument
+
+_CUBIC_SHARPNESS = -0.75
+"""The coefficient of the cubic convolution filter."""
 
 
 class InterpolationKernels(MovingKernels):
@@ -43,24 +45,29 @@ class InterpolationKernels(MovingKernels):
         return total
 
     def taps(
-        self, place: Tensor, scale: Tensor, method: str, corners: bool
+        self, position: Tensor, scale: Tensor, method: str, corners: bool
     ) -> tuple[list[Tensor], list[Tensor]]:
-        """The elements that each place reads, and their weights. A single element has none.
+        """The elements that each position reads, and their weights. A single element has none.
 
         Beside the methods of `rules.resample` it knows "linear-asymmetric", which aligns the first corner alone.
         A framework whose positions are rounded in another way overrides this.
         """
         if method == "nearest-exact":
-            return [self.rounded_down((place + 0.5) * scale)], []
+            return [self.rounded_down((position + 0.5) * scale)], []
+        if method == "nearest" and corners:
+            return [self.rounded_down(position * scale + 0.5)], []
         if method == "nearest":
-            return [self.rounded_down(place * scale + 0.5 if corners else place * scale)], []
-        source = place * scale if corners or method == "linear-asymmetric" else (place + 0.5) * scale - 0.5
+            return [self.rounded_down(position * scale)], []
+        if corners or method == "linear-asymmetric":
+            source = position * scale
+        else:
+            source = (position + 0.5) * scale - 0.5
         index = self.rounded_down(source)
         part = source - self.cast(index, source.dtype)
         if method != "cubic":
             return [index, index + 1], [1 - part, part]
-        offsets = range(-1, 3)
-        return [index + step for step in offsets], [self.cubic(part - step, -0.75) for step in offsets]
+        steps = range(-1, 3)
+        return [index + step for step in steps], [self.cubic(part - step, _CUBIC_SHARPNESS) for step in steps]
 
     def rounded_down(self, numbers: Tensor) -> Tensor:
         return self.cast(self.arrays.elementwise("floor", numbers), self.arrays.index_dtype)
@@ -77,16 +84,15 @@ class InterpolationKernels(MovingKernels):
     ) -> Tensor:
         """Replace the divisors of the padded tensor's windows by those of each sample's."""
         precise: DType = self.arrays.widened(x.dtype)
-        factor: Any = 1
+        factor: Tensor = 1
         for axis, size, length, window, stride, padding in axes:
             start = self.line(self.arrays.shape(x)[axis]) * stride - padding
             edge = padding if count_padding else 0
             begin = self.larger(start, -edge)
             used = self.smaller(start + window, length + edge) - begin
             own = self.larger(self.smaller(start + window, self.column(size, 2) + edge) - begin, 1)
-            factor = (
-                self.along(self.cast(used, precise) / self.cast(own, precise), len(x.shape), axis) * factor
-            )
+            ratio = self.cast(used, precise) / self.cast(own, precise)
+            factor = self.along(ratio, len(x.shape), axis) * factor
         return self.cast(self.widened(x) * factor, x.dtype)
 
     def pool_axis(
@@ -97,21 +103,22 @@ class InterpolationKernels(MovingKernels):
         wanted: SizeArgument,
         length: Length,
         width: Length,
-        lowest: Any,
+        lowest: float | None,
     ) -> Tensor:
         """Gather each output's window, and reduce the part that belongs to it: by a mean if `lowest` is None."""
-        size, wanted = self.column(size, 2), self.column(wanted, 2)
-        place = self.line(length * width)
-        output = place // width
-        index = output * size // wanted + place % width
-        inside = self.along(index * wanted < (output + 1) * size, len(x.shape), axis)
+        size = self.column(size, 2)
+        wanted = self.column(wanted, 2)
+        position = self.line(length * width)
+        output = position // width
+        index = output * size // wanted + position % width
+        is_in_window = self.along(index * wanted < (output + 1) * size, len(x.shape), axis)
 
         def by_window(flat: Tensor) -> Tensor:
             shape = self.arrays.shape(flat)
             return self.arrays.reshape(flat, [*shape[:axis], length, width, *shape[axis + 1 :]])
 
-        windows = self.arrays.where(inside, self.take(x, axis, index), 0 if lowest is None else lowest)
+        windows = self.arrays.where(is_in_window, self.take(x, axis, index), 0 if lowest is None else lowest)
         if lowest is not None:
             return self.arrays.reduce(by_window(windows), "max", [axis + 1])
         total = self.arrays.reduce(by_window(self.widened(windows)), "sum", [axis + 1])
-        return total / self.arrays.reduce(by_window(self.cast(inside, total.dtype)), "sum", [axis + 1])
+        return total / self.arrays.reduce(by_window(self.cast(is_in_window, total.dtype)), "sum", [axis + 1])
