@@ -1,16 +1,68 @@
-"""Exact batches, as far as they are the same in every framework. docs/exact-internals.md follows a call through.
+"""Exact batches: running a model on a padded batch so that each sample gets the result that it would get alone.
 
-_symbols   sizes as formulas              _kinds, _rules   what each kind of operation needs and gives
-_spec      a tensor without its data      _tape, _steps    what a rule writes
-_sizes     the formulas' values           _lowering        one operation's steps, and their cache
-_graph     operations that wait to run    _forms           steps for padded, unpadded or packed samples
-_costs     how long each form would take  _packing         which operations run packed
-_groups    splitting samples by size      _passes          improvements to a run of steps
-_routes    the choice of groups and forms _program         steps as one function
-_running   programs along a route         _probes          guesses about formulas, which guards then check
+This package holds what is the same in every framework, and imports none. Each framework's own `_exact` package has a
+*reader*, which finds out what operations the model does and hands them to the rules here.
 
-_arguments reads a call's arguments and sizes, _predict is the driver of `predict`, and _traced applies the rules to
-the symbolic traces of JAX, TensorFlow and Paddle.
+One small model, followed through
+---------------------------------
+
+    y = conv1d(x, weight, bias, padding=1)      # x is [1, 2, t], and y is [1, 4, t]
+    return y.mean(2)
+
+Two samples of lengths 3 and 5 come as one tensor `[2, 2, 5]`. A plain call is wrong for the first of them: the
+convolution writes its bias into the padding, and the mean adds that up and divides by 5.
+
+1. `_arguments` matches the sizes with the tensors. The length that differs becomes a symbol, `t`.
+
+2. The model runs without data, on the *logical* shape `[1, 2, t]`, as if the batch size were 1. In PyTorch it runs on
+   stand-in tensors, and the other frameworks trace it. Either way, the reader meets a convolution and then a mean.
+
+3. Each operation is *lowered*: its rule in `_rules` records the steps that do it to the whole padded batch.
+
+        convolution     fill the padding of x with zeros, unless it holds zeros already; convolve
+        mean            fill the padding of y with zeros; sum; divide by each sample's own t
+
+   The rule also gives the result's shape, in formulas, and says what its padding holds. `_ir` has the types for all
+   this. Here is the mean:
+
+    >>> from anybatch._exact._ir import symbol
+    >>> t = symbol(0)
+    >>> floats = Elements("float32", "float", "cpu")
+    >>> y = Value(Slot(), (BATCH, 4, t), 0, floats, padding=Padding.FINITE)
+    >>> tape = Tape(lambda formula: 3, floats)
+    >>> call = Call(tape, None, "mean", (Outcome((1, 4), floats),))
+    >>> rules.mean(call, y, [2], keepdim=False).shape
+    (1, 4)
+    >>> [step.function for step in tape.steps]
+    ['reduce_axes', 'region', 'fill', 'ragged_mean', 'either']
+
+   The last step offers a choice: `ragged_mean` for a padded batch, or `reduce_axes` for samples of one size.
+
+4. `_codegen` makes that choice, links the steps of all operations, drops repeated masks and fills, and writes one
+   Python function. It calls the framework's kernels, so the framework computes the gradients as usual.
+
+5. The function runs on the batch, with `t = [3, 5]`. In PyTorch, `_scheduling` first decides whether groups of similar
+   size or packing would be faster. For JAX, TensorFlow and Paddle, `_traced` drives steps 2 to 5.
+
+`_predict` runs a whole dataset in this way. To support another operation, see `_rules`.
+
+Glossary
+--------
+
+    logical tensor   the tensor that the model would have at batch size 1
+    physical tensor  the padded tensor behind it, which holds all samples
+    offset           0 or 1: the number of a physical axis less that of the logical one (see `_ir._spec`)
+    ragged           of an axis: its length differs between samples
+    real             of an element or a row: not padding. Only of a formula does it mean floating-point
+    shared           of a tensor: the same for all samples, as a weight is
+    filler           a row that holds no sample, and only brings the batch to a fixed size
+    formula          a size as an expression of the symbols, such as `(h + 1) // 2`
+    example          the one sample whose sizes answer questions such as `h > 32` while the model is read
+    guard            such an answer, kept as a condition. The steps serve only samples that give the same answer
+    rule             the function that lowers one kind of operation, for every framework
+    step, kernel     one call in the generated function, and the array code that it calls
+    pooled           of statistics: taken over all samples of the batch, as by BatchNorm in training
+    fallback         running one sample at a time, where no rule covers an operation
 """
 
 from anybatch._exact import _arguments as arguments
@@ -49,11 +101,11 @@ from anybatch._exact._ir import (
     leaving,
     lower,
     lower_plainly,
+    lowering_rule,
     map_arguments,
     padded,
     per_sample,
     product,
-    register_rule,
     respec,
     round_down,
     spec_of,
@@ -139,12 +191,12 @@ __all__ = [
     "leaving",
     "lower",
     "lower_plainly",
+    "lowering_rule",
     "map_arguments",
     "padded",
     "per_sample",
     "prediction",
     "product",
-    "register_rule",
     "respec",
     "round_down",
     "rules",

@@ -14,7 +14,7 @@ Each module builds on those above it:
 """
 
 from anybatch._exact._ir._arrays import Arrays, Length, LoopBody, Tensor
-from anybatch._exact._ir._call import KINDS, Call, Outcome, register_rule
+from anybatch._exact._ir._call import KINDS, Call, Outcome, lowering_rule
 from anybatch._exact._ir._lowering import (
     Circumstances,
     Lowering,
@@ -117,6 +117,7 @@ __all__ = [
     "live_steps",
     "lower",
     "lower_plainly",
+    "lowering_rule",
     "map_arguments",
     "min_or_max",
     "padded",
@@ -124,7 +125,6 @@ __all__ = [
     "probe",
     "probed_range",
     "product",
-    "register_rule",
     "rename_slots",
     "respec",
     "round_down",

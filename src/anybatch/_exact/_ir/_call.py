@@ -59,7 +59,7 @@ KINDS: dict[str, Callable[..., Any]] = {}
 """Every rule, by name. The tests check that their generated programs reach each."""
 
 
-def register_rule(rule: RuleBody) -> RuleBody:
+def lowering_rule(rule: RuleBody) -> RuleBody:
     """List a rule. It takes the `Call` and the operands, and returns one `Value` or a list of them."""
     assert rule.__name__ not in KINDS
     KINDS[rule.__name__] = rule

@@ -29,8 +29,6 @@ from anybatch._core import Array
 
 Dim: TypeAlias = "int | Expr"
 """The length of an axis: a constant, or a formula if it differs between samples."""
-Number: TypeAlias = "int | float | Expr"
-"""A plain number, or a formula for a number that differs between samples."""
 Terms: TypeAlias = "dict[tuple[Expr, ...], int]"
 """A polynomial: the integer weight of each product of atoms. The constant term has the key `()`."""
 Memo: TypeAlias = "dict[Expr, Any]"
@@ -120,6 +118,10 @@ class Expr:
     def __rmod__(self, other: int) -> Dim:
         rest: Dim = other - other // self * self
         return rest
+
+
+Number: TypeAlias = int | float | Expr
+"""A plain number, or a formula for a number that differs between samples."""
 
 
 def _intern(op: Any, args: tuple[Any, ...], real: bool) -> Expr:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._ir import Call, Expr, Value, apply, per_sample, register_rule
+from anybatch._exact._ir import Call, Expr, Value, apply, lowering_rule, per_sample
 from anybatch._exact._rules._lengths import offset_for_shape, with_length
 
 
-@register_rule
+@lowering_rule
 def attention(
     call: Call,
     query: Value,

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from anybatch._exact._ir import BATCH, UNIT, Call, Dim, Expr, Value, form, padded, register_rule
+from anybatch._exact._ir import BATCH, UNIT, Call, Dim, Expr, Value, form, lowering_rule, padded
 from anybatch._exact._rules._lengths import checked_length, offset_for_shape, smaller, with_unit, without_axes
 
 
-@register_rule
+@lowering_rule
 def permute(call: Call, x: Value, order: Sequence[int]) -> Value:
     tape = call.tape
     keeps_first = bool(order) and order[0] == 0
@@ -21,7 +21,7 @@ def permute(call: Call, x: Value, order: Sequence[int]) -> Value:
     return tape.by_position(result, x, provided=ragged_order == x.ragged())
 
 
-@register_rule
+@lowering_rule
 def unsqueeze(call: Call, x: Value, axis: int) -> Value:
     tape = call.tape
     offset = form(x, axes=[axis])
@@ -31,7 +31,7 @@ def unsqueeze(call: Call, x: Value, axis: int) -> Value:
     return tape.by_position(tape.view(x, slot, shape, offset), x)
 
 
-@register_rule
+@lowering_rule
 def squeeze(call: Call, x: Value, among: Sequence[int]) -> Value:
     """Remove those of the given axes whose length is 1."""
     tape = call.tape
@@ -42,7 +42,7 @@ def squeeze(call: Call, x: Value, among: Sequence[int]) -> Value:
     return tape.by_position(tape.view(x, slot, without_axes(x.shape, axes), offset), x)
 
 
-@register_rule
+@lowering_rule
 def expand(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     """Stretch axes of length 1, and add axes at the front. A length of -1 keeps an axis as it is."""
     tape = call.tape
@@ -65,7 +65,7 @@ def expand(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     return tape.by_position(tape.view(x, slot, shape, offset), x)
 
 
-@register_rule
+@lowering_rule
 def alias(call: Call, x: Value) -> Value:
     """Another view of each element: without its gradient, or its real part, or its parts along a new last axis."""
     tape = call.tape
@@ -75,7 +75,7 @@ def alias(call: Call, x: Value) -> Value:
     return tape.by_position(replace(view, elements=call.result.elements), x)
 
 
-@register_rule
+@lowering_rule
 def as_complex(call: Call, x: Value) -> Value:
     """Read the last axis as the two parts of complex numbers."""
     tape = call.tape
@@ -84,7 +84,7 @@ def as_complex(call: Call, x: Value) -> Value:
     return tape.by_position(replace(view, elements=call.result.elements), x)
 
 
-@register_rule
+@lowering_rule
 def unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
     """Sliding windows along an axis. Their elements make a new last axis."""
     tape = call.tape
@@ -95,7 +95,7 @@ def unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
     return tape.value(tape.emit("unfold", tape.tensor(x, offset), axis + offset, size, step), shape, offset)
 
 
-@register_rule
+@lowering_rule
 def diagonal(call: Call, x: Value, diagonal_index: int, first: int, second: int) -> Value:
     """Replace two axes by one of their diagonals, as a new last axis."""
     tape = call.tape

@@ -18,17 +18,17 @@ from anybatch._exact._ir import (
     Value,
     are_shared,
     form,
+    lowering_rule,
     padded,
     per_sample,
     product,
-    register_rule,
 )
 
 _NARROWEST_GROUP = 8
 """A group with fewer channels, as in a depthwise convolution, takes about as long as one with so many."""
 
 
-@register_rule
+@lowering_rule
 def convolution(
     call: Call,
     x: Value,
@@ -71,7 +71,7 @@ def convolution(
     return tape.by_position(result, x)
 
 
-@register_rule
+@lowering_rule
 def transposed_convolution(
     call: Call,
     x: Value,
@@ -112,7 +112,7 @@ def transposed_convolution(
     return tape.value(slot, shape, offset, refillable=True, bounded=True)
 
 
-@register_rule
+@lowering_rule
 def image_patches(
     call: Call,
     x: Value,

@@ -22,9 +22,9 @@ from anybatch._exact._ir import (
     Value,
     apply,
     is_real,
+    lowering_rule,
     padded,
     per_sample,
-    register_rule,
     round_down,
 )
 from anybatch._exact._rules._lengths import checked_length, offset_for_shape, with_unit
@@ -41,7 +41,7 @@ def _new(call: Call, kernel: str | Callable[..., Any], size: Sequence[Dim], *arg
     return tape.value(slot, shape, offset, fresh=True)
 
 
-@register_rule
+@lowering_rule
 def full(call: Call, size: Sequence[Dim], number: Number | Value) -> Value:
     """One number everywhere. It may be a size or a 0-d tensor, which gets no gradient."""
     if isinstance(number, Value):
@@ -53,29 +53,29 @@ def full(call: Call, size: Sequence[Dim], number: Number | Value) -> Value:
     return result
 
 
-@register_rule
+@lowering_rule
 def uniform(call: Call, size: Sequence[Dim], generator: object = None) -> Value:
     return _new(call, "uniform", size, generator)
 
 
-@register_rule
+@lowering_rule
 def normal(call: Call, size: Sequence[Dim], generator: object = None) -> Value:
     return _new(call, "normal", size, generator)
 
 
-@register_rule
+@lowering_rule
 def random_integers(call: Call, size: Sequence[Dim], low: Dim, high: Dim, generator: object = None) -> Value:
     call.tape.require(call.tape.at_least(high, low + 1))
     return _new(call, "random_integers", size, per_sample(low), per_sample(high), generator)
 
 
-@register_rule
+@lowering_rule
 def draw(call: Call, size: Sequence[Dim], *args: object) -> Value:
     """Random numbers from `function(physical_shape, dtype, device, *args)`, with arguments that samples share."""
     return _new(call, call.function, size, *map(call.tape.weight, args))
 
 
-@register_rule
+@lowering_rule
 def identity_matrix(call: Call, height: Dim, width: Dim) -> Value:
     tape = call.tape
     elements = call.result.elements
@@ -84,7 +84,7 @@ def identity_matrix(call: Call, height: Dim, width: Dim) -> Value:
     return tape.value(slot, shape, 1, fresh=True)
 
 
-@register_rule
+@lowering_rule
 def arange(call: Call, start: Any, end: Any, step: Any, *, exact_up_to: int | None) -> Value:
     """`exact_up_to` is the largest integer that the result's type holds without rounding. None for integer types."""
     tape = call.tape
@@ -124,7 +124,7 @@ def _are_within(start: Array, end: Array, limit: int) -> Array:
     return within
 
 
-@register_rule
+@lowering_rule
 def line(call: Call, numbers: Sequence[Number], count: Dim) -> Value:
     """The `count` values that the function gives for these numbers.
 
@@ -141,7 +141,7 @@ def line(call: Call, numbers: Sequence[Number], count: Dim) -> Value:
     return tape.value(slot, [count], 1, fresh=True)
 
 
-@register_rule
+@lowering_rule
 def from_numbers(
     call: Call, numbers: Sequence[Number | Value], shape: Sequence[int], elements: Elements
 ) -> Value:

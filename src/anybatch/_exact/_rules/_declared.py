@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from anybatch._exact._ir import Call, Dim, Expr, Value, form, padded, register_rule
+from anybatch._exact._ir import Call, Dim, Expr, Value, form, lowering_rule, padded
 
 
-@register_rule
+@lowering_rule
 def declared(
     call: Call,
     x: Value,

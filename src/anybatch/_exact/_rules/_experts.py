@@ -6,10 +6,10 @@ so no weight is copied and no padding is multiplied.
 
 from typing import Any
 
-from anybatch._exact._ir import Call, Value, per_sample, register_rule
+from anybatch._exact._ir import Call, Value, lowering_rule, per_sample
 
 
-@register_rule
+@lowering_rule
 def grouped_product(call: Call, x: Value, weight: Value, ends: Value, **options: Any) -> Value:
     """`x` is [rows, in], `weight` is [experts, in, out], and `ends` says where each expert's rows end."""
     tape = call.tape

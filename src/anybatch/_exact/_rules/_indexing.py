@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._ir import BATCH, Call, Expr, Slot, Tape, Value, form, padded, per_sample, register_rule
+from anybatch._exact._ir import BATCH, Call, Expr, Slot, Tape, Value, form, lowering_rule, padded, per_sample
 from anybatch._exact._rules._lengths import without_axes
 
 
@@ -19,7 +19,7 @@ def _checked_indices(tape: Tape, index: Value, x: Value, axis: int, *, wraps: bo
     return slot
 
 
-@register_rule
+@lowering_rule
 def lookup(
     call: Call, x: Value, axes: Sequence[int], indices: Sequence[Value], *, wraps: bool = True
 ) -> Value:
@@ -41,7 +41,7 @@ def lookup(
     return tape.value(slot, [*kept[:position], *shape, *kept[position:]], 1, elements=x.elements)
 
 
-@register_rule
+@lowering_rule
 def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
     """`take_along_axis`: each element of `index` picks one element of `x` along `axis`."""
     tape = call.tape
@@ -61,7 +61,7 @@ def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
     return tape.value(tape.emit("gather", source, axis + 1, slot), shape, 1, fresh=True)
 
 
-@register_rule
+@lowering_rule
 def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value:
     tape = call.tape
     offset = form(indices)
@@ -71,7 +71,7 @@ def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value
     return tape.by_position(result, indices)
 
 
-@register_rule
+@lowering_rule
 def one_hot(call: Call, indices: Value, classes: int) -> Value:
     tape = call.tape
     offset = form(indices)

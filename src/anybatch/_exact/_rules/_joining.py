@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from anybatch._exact._ir import Call, Dim, Expr, Padding, Tape, Value, form, padded, per_sample, register_rule
+from anybatch._exact._ir import Call, Dim, Expr, Padding, Tape, Value, form, lowering_rule, padded, per_sample
 from anybatch._exact._rules._lengths import any_ragged, with_length
 
 
-@register_rule
+@lowering_rule
 def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
     tape = call.tape
     shape = [tape.common(lengths) for lengths in zip(*(piece.shape for piece in pieces))]
@@ -32,7 +32,7 @@ def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
     return result
 
 
-@register_rule
+@lowering_rule
 def split(call: Call, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
     """Consecutive pieces of a constant axis."""
     tape = call.tape
@@ -49,7 +49,7 @@ def split(call: Call, x: Value, axis: int, lengths: Sequence[int]) -> list[Value
     return pieces
 
 
-@register_rule
+@lowering_rule
 def unbind(call: Call, x: Value, axis: int) -> list[Value]:
     tape = call.tape
     offset = form(x, axes=[axis])
@@ -59,7 +59,7 @@ def unbind(call: Call, x: Value, axis: int) -> list[Value]:
     return [tape.by_position(tape.view(x, slot, shape, offset), x) for slot in slots]
 
 
-@register_rule
+@lowering_rule
 def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, number: float = 0) -> Value:
     """Add elements before and after some axes. The mode is constant, reflect, replicate or circular."""
     tape = call.tape

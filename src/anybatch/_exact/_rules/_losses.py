@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from anybatch._exact._ir import Call, Padding, Value, per_sample, register_rule
+from anybatch._exact._ir import Call, Padding, Value, lowering_rule, per_sample
 from anybatch._exact._rules._lengths import offset_for_shape
 
 _AN_EXPONENTIAL = 20
 """For the cost model, an exponential counts as this many multiplications of a matrix product."""
 
 
-@register_rule
+@lowering_rule
 def pointwise_loss(
     call: Call, x: Value, target: Value, safe: float, weights: Mapping[str, Value], options: Mapping[str, Any]
 ) -> Value:
@@ -28,7 +28,7 @@ def pointwise_loss(
     return tape.zeroed(tape.by_position(result, *operands))
 
 
-@register_rule
+@lowering_rule
 def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bool, **options: Any) -> Value:
     """The loss of each label. `x` is [C] or [N, C, ...], and the function `normalises` it if it takes logits.
 
@@ -52,7 +52,7 @@ def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bo
     return tape.by_position(result, x, target, provided=is_sequence)
 
 
-@register_rule
+@lowering_rule
 def alignment_loss(
     call: Call, x: Value, labels: Value, steps: Value, counts: Value, blank: int, zero_infinity: bool
 ) -> Value:

@@ -17,13 +17,13 @@ from anybatch._exact._ir import (
     Value,
     are_shared,
     form,
+    lowering_rule,
     per_sample,
     product,
-    register_rule,
 )
 
 
-@register_rule
+@lowering_rule
 def layer_norm(
     call: Call,
     x: Value,
@@ -54,7 +54,7 @@ def layer_norm(
     return tape.by_position(_normalised(tape, slot, x, offset), x)
 
 
-@register_rule
+@lowering_rule
 def group_norm(
     call: Call, x: Value, groups: int, weight: Value | None, bias: Value | None, *, eps: float
 ) -> Value:
@@ -74,7 +74,7 @@ def group_norm(
     return _normalised(tape, slot, x, offset)
 
 
-@register_rule
+@lowering_rule
 def batch_norm(
     call: Call,
     x: Value,

@@ -23,10 +23,10 @@ from anybatch._exact._ir import (
     are_shared,
     form,
     leaves_of,
+    lowering_rule,
     map_arguments,
     per_sample,
     product,
-    register_rule,
 )
 from anybatch._exact._rules._lengths import offset_for_shape
 
@@ -86,7 +86,7 @@ _BOUNDED = {
 _KEEP_ZEROS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardswish tanh")
 
 
-@register_rule
+@lowering_rule
 def pointwise(call: Call, args: Sequence[object], kwargs: dict[str, Any], traits: Elementwise) -> Value:
     """`function(*args, **kwargs)`, where tensors and sizes may be anywhere among the arguments."""
     tape = call.tape
@@ -174,7 +174,7 @@ def _target(tape: Tape, x: Value, offset: int, safe: float | None) -> Slot:
     return tape.emit("writable", slot, MayOverwrite(slot))
 
 
-@register_rule
+@lowering_rule
 def classify(call: Call, x: Value, *args: object, **kwargs: Any) -> Value:
     """A function that looks each element up in tables that all samples share."""
     tape = call.tape
@@ -183,7 +183,7 @@ def classify(call: Call, x: Value, *args: object, **kwargs: Any) -> Value:
     return tape.value(slot, x.shape, form(x), fresh=True)
 
 
-@register_rule
+@lowering_rule
 def convert(call: Call, x: Value, *, copies: bool, layout: object = None) -> Value:
     """The same numbers in the result's type, on its device, and in a layout of the framework's, if one is given."""
     tape = call.tape
@@ -196,7 +196,7 @@ def convert(call: Call, x: Value, *, copies: bool, layout: object = None) -> Val
     return result
 
 
-@register_rule
+@lowering_rule
 def drop_channels(call: Call, x: Value, *args: object) -> Value:
     """Dropout of whole channels."""
     tape = call.tape
@@ -205,7 +205,7 @@ def drop_channels(call: Call, x: Value, *args: object) -> Value:
     return tape.value(call.on_batch(source, offset, *args), x.shape, offset)
 
 
-@register_rule
+@lowering_rule
 def prelu(call: Call, x: Value, weight: Value) -> Value:
     tape = call.tape
     offset = form(x)
@@ -215,7 +215,7 @@ def prelu(call: Call, x: Value, weight: Value) -> Value:
     return tape.value(call.on_batch(tape.tensor(x, offset), offset, weight), x.shape, offset, fresh=True)
 
 
-@register_rule
+@lowering_rule
 def triangle(call: Call, x: Value, diagonal: Dim, *, upper: bool) -> Value:
     """Zeros on one side of a diagonal of the last two axes."""
     tape = call.tape

@@ -19,16 +19,16 @@ from anybatch._exact._ir import (
     apply,
     ceil_divide,
     form,
+    lowering_rule,
     padded,
     per_sample,
-    register_rule,
 )
 from anybatch._exact._rules._convolution import window_count
 from anybatch._exact._rules._lengths import any_ragged
 from anybatch._exact._rules._reductions import averaged, extreme
 
 
-@register_rule
+@lowering_rule
 def max_pool(
     call: Call,
     x: Value,
@@ -67,7 +67,7 @@ def max_pool(
     return [maxima, tape.value(indices, shape, offset, elements=call.results[1].elements)]
 
 
-@register_rule
+@lowering_rule
 def average_pool(
     call: Call,
     x: Value,
@@ -98,7 +98,7 @@ def average_pool(
     return tape.value(slot, shape, offset, refillable=True)
 
 
-@register_rule
+@lowering_rule
 def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool) -> Value:
     """Pool the last axes to the `wanted` lengths, with windows that follow each sample's own size."""
     tape = call.tape

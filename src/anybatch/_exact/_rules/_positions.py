@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, padded, register_rule
+from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, lowering_rule, padded
 
 
-@register_rule
+@lowering_rule
 def each_position(
     call: Call, operands: Sequence[Value], outer: int, inner_shapes: Sequence[Sequence[Dim]], *args: object
 ) -> list[Value]:

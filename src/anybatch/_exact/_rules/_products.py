@@ -14,13 +14,13 @@ from anybatch._exact._ir import (
     Value,
     are_shared,
     form,
+    lowering_rule,
     per_sample,
-    register_rule,
 )
 from anybatch._exact._rules._lengths import offset_for_shape, with_length
 
 
-@register_rule
+@lowering_rule
 def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     """`weight` is `[outputs, inputs]` or `[inputs]`. It and the bias may differ between samples."""
     tape = call.tape
@@ -46,7 +46,7 @@ def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     return tape.value(slot, result.shape, 1, fresh=True)
 
 
-@register_rule
+@lowering_rule
 def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
     """NumPy's matrix product. Unless it `broadcasts`, the first axes of the factors must be equal."""
     tape = call.tape
@@ -67,7 +67,7 @@ def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
     return tape.by_position(result, a, provided=b.shared and b.rank == 2)
 
 
-@register_rule
+@lowering_rule
 def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) -> Value:
     """The `options` are for the framework's kernel."""
     tape = call.tape
@@ -100,7 +100,7 @@ def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) 
     return tape.by_position(result, *conformed, provided=keeps_positions)
 
 
-@register_rule
+@lowering_rule
 def distances(call: Call, a: Value, b: Value, *, order: float, products_above: float) -> Value:
     """The distance from each row of `a` to each row of `b`.
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from anybatch._exact._ir import FRAME, Call, Value, host_key, product, register_rule
+from anybatch._exact._ir import FRAME, Call, Value, host_key, lowering_rule, product
 
 
-@register_rule
+@lowering_rule
 def recurrent(
     call: Call,
     x: Value,

@@ -19,10 +19,10 @@ from anybatch._exact._ir import (
     Tape,
     Value,
     form,
+    lowering_rule,
     padded,
     per_sample,
     product,
-    register_rule,
 )
 
 
@@ -68,7 +68,7 @@ def extreme(tape: Tape, x: Value, *, largest: bool) -> float | Slot:
     return math.inf if largest else -math.inf
 
 
-@register_rule
+@lowering_rule
 def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdim: bool) -> Value:
     """`how` is "sum", "nansum", "prod", "any", "all", "max", "min" or "count_nonzero"."""
     tape = call.tape
@@ -90,7 +90,7 @@ def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdi
     return reduction.result(slot)
 
 
-@register_rule
+@lowering_rule
 def mean(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
     reduction = Reduction(call, x, axes, keepdim)
     return reduction.result(averaged(call, reduction.x, reduction.offset, reduction.axes, reduction.keepdim))
@@ -111,7 +111,7 @@ def averaged(call: Call, x: Value, offset: int, axes: Sequence[int], keepdim: bo
     return tape.either(ragged, unpadded=unpadded)
 
 
-@register_rule
+@lowering_rule
 def extremum(call: Call, x: Value, axis: int, *, largest: bool, keepdim: bool) -> list[Value]:
     """The extreme values along one axis, and their indices. The first of equals wins, so never the padding."""
     tape = call.tape
@@ -122,7 +122,7 @@ def extremum(call: Call, x: Value, axis: int, *, largest: bool, keepdim: bool) -
     return [reduction.result(values), reduction.result(indices, 1)]
 
 
-@register_rule
+@lowering_rule
 def extremum_index(call: Call, x: Value, axis: int | None, *, largest: bool, keepdim: bool) -> Value:
     """Where the first extreme value is: along one axis, or in the flattened sample."""
     tape = call.tape
@@ -134,7 +134,7 @@ def extremum_index(call: Call, x: Value, axis: int | None, *, largest: bool, kee
     return reduction.result(slot)
 
 
-@register_rule
+@lowering_rule
 def variance(
     call: Call, x: Value, axes: Sequence[int] | None, *, correction: float, keepdim: bool, root: bool
 ) -> list[Value]:
@@ -156,7 +156,7 @@ def variance(
     return [tape.zeroed(reduction.result(call.typed(slot))) for slot in tape.unpack(both, 2)]
 
 
-@register_rule
+@lowering_rule
 def vector_norm(call: Call, x: Value, axes: Sequence[int] | None, *, order: float, keepdim: bool) -> Value:
     tape = call.tape
     # Zeros are not neutral for a negative order.
@@ -177,7 +177,7 @@ def logits(tape: Tape, x: Value, offset: int, axes: Iterable[int]) -> Slot:
     return tape.emit("fill_logits", tape.tensor(x, offset), *regions, for_padding=True)
 
 
-@register_rule
+@lowering_rule
 def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
     tape = call.tape
     tape.require(x.category == "float")
@@ -196,7 +196,7 @@ def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
     return replace(result, padding=Padding.ANYTHING)
 
 
-@register_rule
+@lowering_rule
 def logsumexp(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
     tape = call.tape
     tape.require(x.category == "float")
@@ -206,7 +206,7 @@ def logsumexp(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool
     return reduction.result(tape.emit("reduce_axes", source, "logsumexp", *options))
 
 
-@register_rule
+@lowering_rule
 def scan(call: Call, x: Value, axis: int, *, neutral: int, options: dict[str, Any]) -> Value | list[Value]:
     """A running total, `function(x, axis, **options)`. The padding comes last, so no real result reads it."""
     tape = call.tape
@@ -221,7 +221,7 @@ def scan(call: Call, x: Value, axis: int, *, neutral: int, options: dict[str, An
     return results
 
 
-@register_rule
+@lowering_rule
 def fourier_transform(call: Call, x: Value, axis: int, *, options: dict[str, Any]) -> Value:
     """The model's function along one axis, which must not be ragged. It may change the length of that axis."""
     tape = call.tape

@@ -14,9 +14,9 @@ from anybatch._exact._ir import (
     ceil_divide,
     form,
     host_key,
+    lowering_rule,
     padded,
     per_sample,
-    register_rule,
     round_down,
 )
 
@@ -24,7 +24,7 @@ _LARGEST_DENOMINATOR = 1024
 """A factor such as 0.25 is a small fraction. One such as 0.3 has a denominator that would overflow."""
 
 
-@register_rule
+@lowering_rule
 def resample(
     call: Call,
     x: Value,

@@ -19,10 +19,10 @@ from anybatch._exact._ir import (
     Expr,
     Tape,
     Value,
+    lowering_rule,
     padded,
     per_sample,
     product,
-    register_rule,
 )
 from anybatch._exact._rules._axes import expand
 from anybatch._exact._rules._lengths import any_ragged, offset_for_shape, with_length, with_unit, without_axes
@@ -31,7 +31,7 @@ AxisGroup = tuple[list[Dim], list[Dim]]
 """Neighbouring axes before a reshape, and the axes that hold the same elements after it."""
 
 
-@register_rule
+@lowering_rule
 def reshape(call: Call, x: Value, size: Sequence[Dim]) -> Value:
     """One length may be -1, and then takes what the others leave."""
     tape = call.tape
@@ -121,7 +121,7 @@ def _is_plain_reshape(group: AxisGroup) -> bool:
     return product(before) == product(after) and not any_ragged(before[1:] + after[1:])
 
 
-@register_rule
+@lowering_rule
 def tile(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
     """Repeat the whole of each axis. Counts and axes are matched from the end."""
     tape = call.tape

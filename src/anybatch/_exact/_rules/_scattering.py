@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, padded, per_sample, register_rule
+from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, lowering_rule, padded, per_sample
 
 Writing = Literal["replace", "add", "fill", "multiply", "min", "max"]
 
@@ -22,7 +22,7 @@ def _region(tape: Tape, like: Value, shape: Sequence[Dim]) -> Slot | None:
     return tape.region_if_ragged(replace(like, shape=tuple(shape)), 1)
 
 
-@register_rule
+@lowering_rule
 def scatter(
     call: Call, x: Value, axis: int, index: Value, source: object, reduction: str | None, include_self: bool
 ) -> Value:
@@ -49,7 +49,7 @@ def scatter(
     return tape.value(tape.emit("scatter", *operands, reduction, include_self), x.shape, 1)
 
 
-@register_rule
+@lowering_rule
 def put(
     call: Call,
     x: Value,
@@ -88,7 +88,7 @@ def put(
     return tape.value(slot, x.shape, 1)
 
 
-@register_rule
+@lowering_rule
 def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     """The elements of a one-dimensional `source` go, in order, to where `mask` is true."""
     tape = call.tape

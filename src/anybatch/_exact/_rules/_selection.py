@@ -1,10 +1,10 @@
 """Finding and counting elements by their values. The padding is given a value that is never found."""
 
-from anybatch._exact._ir import Call, Dim, Value, padded, register_rule
+from anybatch._exact._ir import Call, Dim, Value, lowering_rule, padded
 from anybatch._exact._rules._lengths import checked_count
 
 
-@register_rule
+@lowering_rule
 def nonzero(call: Call, x: Value, count: Dim, fill: int) -> Value:
     """The coordinates of the first `count` elements that are not zero, and then `fill`."""
     tape = call.tape
@@ -14,7 +14,7 @@ def nonzero(call: Call, x: Value, count: Dim, fill: int) -> Value:
     return tape.value(slot, [count, x.rank], 1)
 
 
-@register_rule
+@lowering_rule
 def histogram(call: Call, x: Value, bins: int, low: float, high: float) -> Value:
     """Counts in equal bins from `low` to `high`, or over each sample's own range if those are equal."""
     tape = call.tape

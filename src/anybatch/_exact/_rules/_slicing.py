@@ -18,9 +18,9 @@ from anybatch._exact._ir import (
     Tape,
     Value,
     form,
+    lowering_rule,
     padded,
     per_sample,
-    register_rule,
 )
 from anybatch._exact._rules._axes import squeeze
 from anybatch._exact._rules._lengths import checked_length, smaller
@@ -167,12 +167,12 @@ def _axis_index(entry: Entry, *, new: int | None, removed: int | None) -> int | 
     return WHOLE if isinstance(entry, slice) else removed
 
 
-@register_rule
+@lowering_rule
 def read_slice(call: Call, x: Value, entries: Sequence[Entry]) -> Value:
     return _read(call.tape, x, entries, _spans(call.tape, x, entries))
 
 
-@register_rule
+@lowering_rule
 def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
     """Exactly `length` elements of one axis. Unlike a slice, it never clamps."""
     tape = call.tape
@@ -189,7 +189,7 @@ def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
     return _read(tape, x, [WHOLE] * x.rank, spans)
 
 
-@register_rule
+@lowering_rule
 def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: object) -> Value:
     """`x` with a number, a size or a tensor in the elements that the index picks."""
     tape = call.tape
@@ -221,7 +221,7 @@ def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: object) -
     return tape.value(slot, x.shape, offset, fresh=True, elements=x.elements)
 
 
-@register_rule
+@lowering_rule
 def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
     """Reverse some axes. Along a ragged one, each sample is read backward from its own last element."""
     tape = call.tape
@@ -237,7 +237,7 @@ def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
     return tape.value(slot, x.shape, offset, fresh=True)
 
 
-@register_rule
+@lowering_rule
 def roll(call: Call, x: Value, shifts: Sequence[Dim], axes: Sequence[int]) -> Value:
     tape = call.tape
     offset = form(x, axes=axes)

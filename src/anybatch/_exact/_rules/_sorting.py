@@ -13,14 +13,14 @@ from anybatch._exact._ir import (
     Value,
     form,
     host_key,
+    lowering_rule,
     padded,
     per_sample,
-    register_rule,
 )
 from anybatch._exact._rules._lengths import checked_count
 
 
-@register_rule
+@lowering_rule
 def sort(call: Call, x: Value, axis: int, descending: bool, stable: bool) -> list[Value]:
     """The sorted values and their indices, or the indices alone if the function has one result."""
     tape = call.tape
@@ -33,7 +33,7 @@ def sort(call: Call, x: Value, axis: int, descending: bool, stable: bool) -> lis
     return _results(call, slot, list(x.shape), offset)
 
 
-@register_rule
+@lowering_rule
 def top(call: Call, x: Value, axis: int, count: Dim, largest: bool, ordered: bool) -> list[Value]:
     """The `count` largest or smallest values, and their indices."""
     tape = call.tape

@@ -21,10 +21,10 @@ from anybatch._exact._ir import (
     Value,
     apply,
     form,
+    lowering_rule,
     padded,
     per_sample,
     probed_range,
-    register_rule,
 )
 from anybatch._exact._rules._convolution import window_count
 
@@ -49,7 +49,7 @@ class Window(NamedTuple):
         return cls(size, stride, total // 2, total - total // 2)
 
 
-@register_rule
+@lowering_rule
 def windows(
     call: Call,
     x: Value,
