@@ -21,7 +21,7 @@ import numpy as np
 
 from anybatch._backends import FRAMEWORKS
 from anybatch._check_padding._batches import Fill, PaddedSamples
-from anybatch._check_padding._comparison import Snapshot, arrays_in, real_part, relative_error, row_of
+from anybatch._check_padding._comparison import HostCopy, arrays_in, real_part, relative_error, row_of
 from anybatch._check_padding._report import CAUSES, Leak
 from anybatch._core import BatchError, Tree, format_path
 
@@ -45,7 +45,7 @@ class Spot(NamedTuple):
 Visit = Callable[[Spot, Any], None]
 """Is shown each array that a run computes."""
 ModelRun = Callable[[Tree, Visit | None], Tree]
-"""Calls the model on a batch and gives its output. With a `Visit`, shows it the arrays between the layers, in order."""
+"""Calls the model on a batch and gives its output. A visitor is shown the arrays between the layers, in order."""
 
 
 class _Difference(NamedTuple):
@@ -107,7 +107,7 @@ class PaddingCheck:
             lines.append(advice() if callable(advice) else advice)
         return Leak(False, worst.error, worst.row, cause, module, module_error, "\n".join(lines))
 
-    def _compare_batch(self, alone: list[dict[Spot, Snapshot]]) -> list[_Difference]:
+    def _compare_batch(self, alone: list[dict[Spot, HostCopy]]) -> list[_Difference]:
         """For each sample, its worst output in the padded batch of all."""
         count = len(alone)
         batch = self._outputs(self._samples.padded(range(count)))
@@ -127,7 +127,7 @@ class PaddingCheck:
         return differences
 
     def _diagnose(
-        self, worst: _Difference, expected: Mapping[Spot, Snapshot], leaking_rows: list[int]
+        self, worst: _Difference, expected: Mapping[Spot, HostCopy], leaking_rows: list[int]
     ) -> tuple[str, _Difference | None]:
         """The cause, and the first array inside the model that differs, if the framework shows those."""
         samples = self._samples
@@ -159,7 +159,7 @@ class PaddingCheck:
         return first
 
     def _first_in_run(
-        self, row: int, expected: dict[Spot, Snapshot], batch: Tree, count: int
+        self, row: int, expected: dict[Spot, HostCopy], batch: Tree, count: int
     ) -> _Difference | None:
         """Compare each array as the model computes it, and drop it from `expected`, so that only one run is held."""
         first = None
@@ -169,7 +169,7 @@ class PaddingCheck:
             alone = expected.pop(location, None)
             if alone is None:
                 return
-            whole = Snapshot.of(array)
+            whole = HostCopy.of(array)
             padded = whole if count == 1 else row_of(whole, alone, row, count)
             if padded is None:
                 return
@@ -186,12 +186,12 @@ class PaddingCheck:
         location = leak.location
         alone = self._array_at(location, self._samples.alone(row))
 
-        def padded(*, margins: int = 0, odd: bool = False, noise: bool = False) -> Snapshot:
+        def padded(*, margins: int = 0, odd: bool = False, noise: bool = False) -> HostCopy:
             return self._array_at(
                 location, self._samples.padded([row], margins=margins, odd=odd, noise=noise)
             )
 
-        def differ(one: Snapshot, other: Snapshot) -> bool:
+        def differ(one: HostCopy, other: HostCopy) -> bool:
             one = one._replace(values=real_part(alone.values, one.values))
             other = other._replace(values=real_part(alone.values, other.values))
             return self._difference(row, location, one, other).is_leak
@@ -208,38 +208,38 @@ class PaddingCheck:
             return "content"
         return "amount"
 
-    def _outputs(self, batch: Tree) -> dict[Spot, Snapshot]:
+    def _outputs(self, batch: Tree) -> dict[Spot, HostCopy]:
         outputs = {}
         for path, array in arrays_in(self._run(batch, None)):
             label = f"output {format_path(path)!r}" if path else "the output"
-            outputs[Spot(None, label, path)] = Snapshot.of(array)
+            outputs[Spot(None, label, path)] = HostCopy.of(array)
         return outputs
 
-    def _intermediates(self, batch: Tree, only: Spot | None = None) -> dict[Spot, Snapshot]:
+    def _intermediates(self, batch: Tree, only: Spot | None = None) -> dict[Spot, HostCopy]:
         """The arrays between the model's layers, in the order in which it computes them."""
         arrays = {}
 
         def keep(location: Spot, array: object) -> None:
             if only is None or location == only:
-                arrays[location] = Snapshot.of(array)
+                arrays[location] = HostCopy.of(array)
 
         self._run(batch, keep)
         return arrays
 
-    def _array_at(self, location: Spot, batch: Tree) -> Snapshot:
+    def _array_at(self, location: Spot, batch: Tree) -> HostCopy:
         if location.module is None:
             return self._outputs(batch)[location]
         return self._intermediates(batch, only=location)[location]
 
     def _worst(
-        self, row: int, expected: Mapping[Spot, Snapshot], found: Mapping[Spot, Snapshot]
+        self, row: int, expected: Mapping[Spot, HostCopy], found: Mapping[Spot, HostCopy]
     ) -> _Difference:
         differences = []
         for location, alone in expected.items():
             differences.append(self._difference(row, location, alone, found.get(location)))
         return max(differences, key=_severity)
 
-    def _difference(self, row: int, location: Spot, alone: Snapshot, padded: Snapshot | None) -> _Difference:
+    def _difference(self, row: int, location: Spot, alone: HostCopy, padded: HostCopy | None) -> _Difference:
         error = math.inf
         if padded is not None:
             error = relative_error(alone.values, real_part(alone.values, padded.values))

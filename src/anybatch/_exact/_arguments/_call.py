@@ -99,15 +99,13 @@ class Arguments:
         """The batches whose left padding is traced, so that their contents cannot be checked against it."""
         self.rows: int | None = self._count_rows()
         """The number of samples, filler rows included. None where a trace leaves it open."""
-        self._args = [self._template(value, (position,), False) for position, value in enumerate(args)]
-        self._kwargs = {name: self._template(value, (name,), False) for name, value in kwargs.items()}
+        self._args = [self._template(value, (position,)) for position, value in enumerate(args)]
+        self._kwargs = {name: self._template(value, (name,)) for name, value in kwargs.items()}
         if not self.batches:
             raise no_tensor()
         self._refuse_misread()
-        self.key: Hashable = (
-            tuple(map(_key, self._args)),
-            tuple((name, _key(template)) for name, template in self._kwargs.items()),
-        )
+        keyword_keys = tuple((name, _key(template)) for name, template in self._kwargs.items())
+        self.key: Hashable = (tuple(map(_key, self._args)), keyword_keys)
         """Equal for two calls that differ only in the arrays of `batches` and `shared`."""
 
     def holding(
@@ -161,7 +159,7 @@ class Arguments:
                 return rows
         return None
 
-    def _template(self, node: Tree, path: Path, is_shared: bool) -> _Template:
+    def _template(self, node: Tree, path: Path, is_shared: bool = False) -> _Template:
         """`node` with placeholders. The arrays that they stand for are appended to `batches` and `shared`."""
         conventions = self._conventions
         is_shared = is_shared or self._sizes.lists.get(path) == SHARED

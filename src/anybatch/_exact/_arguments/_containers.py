@@ -53,10 +53,10 @@ class ArrayConventions(Conventions):
 
     def is_traced(self, value: object) -> bool:
         """Whether some of the numbers in a table, or in a list of shapes, are not known on the host."""
-        return any(
-            self.is_tensor(leaf) and self.read_table(leaf) is None
-            for _, leaf in self.leaves_with_paths(value)
-        )
+        for _, leaf in self.leaves_with_paths(value):
+            if self.is_tensor(leaf) and self.read_table(leaf) is None:
+                return True
+        return False
 
     def as_table(self, value: object) -> Tensor | None:
         """A traced table, or a list of traced shapes, as one array. None unless it holds integers."""

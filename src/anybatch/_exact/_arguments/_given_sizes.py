@@ -30,7 +30,7 @@ USAGE = """Pass each sample's shape before padding as the last argument, for exa
   exact(model)(batch["image"], sizes["image"])"""
 
 PAD_FIX = """  Collate({FIELD: Pad(fill=0)}, with_sizes=True)
-For FIELD, put its path. Tree fill will do, since the model never sees it."""
+For FIELD, put its path. Any fill will do, since the model never sees it."""
 
 
 class SizeEntry(NamedTuple):

@@ -18,10 +18,10 @@ from typing import Any
 
 from anybatch._exact._ir import (
     ROWS,
+    KernelStep,
     Lowering,
     PaddedLength,
     Slot,
-    Step,
     live_steps,
     map_arguments,
     rename_slots,
@@ -73,7 +73,7 @@ def _in_form(lowering: Lowering, form: BatchForm) -> Lowering:
     )
 
 
-def _on_positions(step: Step) -> Step:
+def _on_positions(step: KernelStep) -> KernelStep:
     """The step for packed tensors, whose ragged axes have length 1."""
 
     def for_one_position(argument: object) -> object:

@@ -17,12 +17,12 @@ from copy import copy
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from anybatch._exact._ir import MayOverwrite, Slot, Step, Wiring, live_steps, rename_slots, slots_read
+from anybatch._exact._ir import KernelStep, MayOverwrite, Slot, Wiring, live_steps, rename_slots, slots_read
 
 
 @dataclass(frozen=True)
 class StepList:
-    steps: list[Step]
+    steps: list[KernelStep]
     inputs: list[Slot]
     outputs: list[Slot]
 
@@ -93,11 +93,11 @@ def _overwrite_in_place(program: StepList) -> StepList:
     return replace(program, steps=steps)
 
 
-def _writes_zeros(step: Step) -> bool:
+def _writes_zeros(step: KernelStep) -> bool:
     return step.function == "fill" and step.args[2] == 0
 
 
-def _with_decisions(step: Step, overwritable: set[Slot]) -> Step:
+def _with_decisions(step: KernelStep, overwritable: set[Slot]) -> KernelStep:
     """The step with True or False in place of each `MayOverwrite`."""
     if not any(isinstance(argument, MayOverwrite) for argument in step.args):
         return step

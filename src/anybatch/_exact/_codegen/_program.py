@@ -29,10 +29,10 @@ from anybatch._exact._ir import (
     ROWS,
     Expr,
     HostKey,
+    KernelStep,
     PaddedLength,
-    PerSample,
+    PerSampleSize,
     Slot,
-    Step,
     Tensor,
     slots_read,
 )
@@ -105,7 +105,7 @@ class StepProgram:
         lines.append(f"{_INDENT}return {self._literal(program.outputs)}")
         return "\n".join(lines)
 
-    def _pause(self, step: Step, outer: Hashable) -> list[str]:
+    def _pause(self, step: KernelStep, outer: Hashable) -> list[str]:
         """The other groups run during a `yield`, so it stands outside of any block that sets a mode."""
         parts = Slot()
         self._names[parts] = "parts"
@@ -116,7 +116,7 @@ class StepProgram:
         own = self._literal(step.args[0])
         return ["    def pooled(parts):", f"        {body}", f"    {result} = yield pooled, {own}"]
 
-    def _call(self, step: Step) -> str:
+    def _call(self, step: KernelStep) -> str:
         args = [self._literal(arg) for arg in step.args]
         args += [f"{name}={self._literal(arg)}" for name, arg in step.kwargs.items()]
         function = step.function
@@ -136,7 +136,7 @@ class StepProgram:
             return str(self._table_index("keys", arg.size))
         if isinstance(arg, PaddedLength):
             return f"padded[{self._table_index('padded', arg.size)}]"
-        if isinstance(arg, PerSample):
+        if isinstance(arg, PerSampleSize):
             table = "reals" if arg.size.real else "ints"
             return f"{table}[{self._table_index(table, arg.size)}]"
         if type(arg) is list:

@@ -40,7 +40,7 @@ class Call:
     def result(self) -> Outcome:
         return self.results[0]
 
-    def typed(self, slot: Slot) -> Slot:
+    def cast_to_result(self, slot: Slot) -> Slot:
         """A step that casts a result to the dtype that the framework's function gives."""
         return self.tape.emit("cast", slot, self.result.elements.dtype)
 

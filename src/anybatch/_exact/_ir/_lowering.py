@@ -14,7 +14,7 @@ from functools import lru_cache
 
 from anybatch._exact._ir._call import Outcome
 from anybatch._exact._ir._spec import Elements, Padding, Spec, respec, spec_of
-from anybatch._exact._ir._steps import Slot, Step
+from anybatch._exact._ir._steps import KernelStep, Slot
 from anybatch._exact._ir._symbols import UNIT, Dim, Expr
 from anybatch._exact._ir._tape import Tape, Value
 
@@ -23,7 +23,7 @@ from anybatch._exact._ir._tape import Tape, Value
 class Lowering:
     """The steps of one operation, with the variables that they read and write."""
 
-    steps: list[Step]
+    steps: list[KernelStep]
     operands: list[Slot]
     results: list[Slot]
     specs: list[Spec]
@@ -74,7 +74,7 @@ def lower(
     tape: Tape,
     context: Circumstances,
 ) -> Lowering:
-    """Apply a rule, `record(tape, values)`, to operands of these specs. Raises `Declined` if it does not cover them."""
+    """Apply a rule, `record(tape, values)`, to operands of these specs. It may raise `Declined`."""
     slots = [Slot() for _ in operands]
     values = []
     for slot, spec in zip(slots, operands):

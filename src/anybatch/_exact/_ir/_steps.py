@@ -6,7 +6,7 @@ For two samples of heights 5 and 9:
 
     placeholder             the kernel gets
     a Slot                  the result of an earlier step, or an operand
-    PerSample(h // 2)       the tensor [2, 4]
+    PerSampleSize(h // 2)   the tensor [2, 4]
     PaddedLength(h // 2)    the int 4
     HostKey(h // 2)         a key, for which `frame.lengths(key)` is the list [2, 4]
     MayOverwrite(slot)      True if nothing else reads the slot's memory
@@ -39,7 +39,7 @@ FRAME = Slot()
 
 
 @dataclass(frozen=True)
-class PerSample:
+class PerSampleSize:
     """As an argument: a tensor with every sample's value of a formula."""
 
     size: Expr
@@ -67,7 +67,7 @@ class MayOverwrite:
 
 
 @dataclass(eq=False)
-class Step:
+class KernelStep:
     function: str | Callable[..., Any]
     """The name of one of the backend's kernels, or a function of the framework that the model itself called."""
     args: tuple[Any, ...]
@@ -92,7 +92,7 @@ class Step:
 def per_sample(size: object) -> object:
     """A step's argument for each sample's value of a formula. A plain number stays one."""
     if isinstance(size, Expr):
-        return PerSample(size)
+        return PerSampleSize(size)
     return size
 
 
@@ -133,11 +133,11 @@ def leaves_of(arguments: object) -> list[object]:
     return leaves
 
 
-def slots_read(step: Step) -> Iterator[Slot]:
+def slots_read(step: KernelStep) -> Iterator[Slot]:
     return (leaf for leaf in leaves_of((step.args, step.kwargs)) if isinstance(leaf, Slot))
 
 
-def rename_slots(step: Step, names: Mapping[Slot, Slot]) -> Step:
+def rename_slots(step: KernelStep, names: Mapping[Slot, Slot]) -> KernelStep:
     """A copy of the step that reads and writes other variables."""
 
     def rename(argument: object) -> object:
@@ -151,7 +151,7 @@ def rename_slots(step: Step, names: Mapping[Slot, Slot]) -> Step:
     return replace(step, args=args, kwargs=kwargs, result=names.get(step.result, step.result))
 
 
-def live_steps(results: Iterable[Slot], steps: Sequence[Step]) -> list[Step]:
+def live_steps(results: Iterable[Slot], steps: Sequence[KernelStep]) -> list[KernelStep]:
     """The steps that these results depend on, and those that must run anyway."""
     needed = set(results)
     kept = []

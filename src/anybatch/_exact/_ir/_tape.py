@@ -19,9 +19,9 @@ The methods, by purpose:
     get a physical tensor         tensor, filled, writable, weight, operand, region, region_if_ragged
     describe a result             value, view, zeroed, unshared
     ask about sizes, with guards  holds, equal, at_least, is_occupied
-    make shapes agree             common, conform, fixed, broadcast, towards
+    make shapes agree             common, conform, fixed, broadcast, broadcastable
     give up                       require
-    buy speed                     multiplies, by_position, following, either
+    buy speed                     multiplies, by_position, packs_with, either
 
 Every rule keeps four invariants:
 
@@ -38,7 +38,16 @@ from typing import Any
 import numpy as np
 
 from anybatch._exact._ir._spec import Category, DType, Elements, Padding
-from anybatch._exact._ir._steps import FRAME, ROWS, MayOverwrite, Slot, Step, host_key, padded, per_sample
+from anybatch._exact._ir._steps import (
+    FRAME,
+    ROWS,
+    KernelStep,
+    MayOverwrite,
+    Slot,
+    host_key,
+    padded,
+    per_sample,
+)
 from anybatch._exact._ir._symbols import BATCH, UNIT, Dim, Expr, Number, apply, product
 
 
@@ -116,7 +125,7 @@ class Tape:
     def __init__(self, example: Callable[[Number], Any], elements: Elements, shortest: int = 1) -> None:
         self.shortest = shortest
         """The least ragged length: 1, or 0 if the kernels take samples that are empty along an axis."""
-        self.steps: list[Step] = []
+        self.steps: list[KernelStep] = []
         self.guards: dict[Expr, bool] = {}
         self.example = example
         """The value of a formula for one sample. A rule that acts on it adds a guard, as `holds` does."""
@@ -138,8 +147,8 @@ class Tape:
         pooled: bool = False,
         **kwargs: object,
     ) -> Slot:
-        """Add a call of the kernel with this name, or of a function. `Step` explains the options."""
-        step = Step(function, args, kwargs, Slot(), host, effect, reusable, for_padding, pooled)
+        """Add a call of the kernel with this name, or of a function. `KernelStep` explains the options."""
+        step = KernelStep(function, args, kwargs, Slot(), host, effect, reusable, for_padding, pooled)
         self.steps.append(step)
         return step.result
 
@@ -166,9 +175,9 @@ class Tape:
         positions = {source.positions for source in own if source.ragged()}
         if positions != {result.positions}:
             return result
-        return self.following(result, *own)
+        return self.packs_with(result, *own)
 
-    def following(self, result: Value, *sources: Value) -> Value:
+    def packs_with(self, result: Value, *sources: Value) -> Value:
         """Say that the steps for packed samples take these sources packed, and give `result` packed."""
         follows: frozenset[Slot] = frozenset()
         for source in sources:
@@ -185,6 +194,7 @@ class Tape:
         return self.guards.setdefault(condition, bool(self.example(condition)))
 
     def equal(self, a: Dim, b: Dim) -> bool:
+        """Whether the example's lengths are equal. Like `holds`, it adds a guard."""
         return self.holds(np.equal, a - b, 0)
 
     def at_least(self, a: Dim, b: Dim) -> bool:
@@ -338,7 +348,7 @@ class Tape:
             result.append(self.common(lengths, broadcast=True))
         return tuple(result)
 
-    def towards(self, value: Value, shape: Sequence[Dim]) -> Value:
+    def broadcastable(self, value: Value, shape: Sequence[Dim]) -> Value:
         """`value`, ready to broadcast to `shape`: each axis has that formula or the constant 1."""
         own: list[Dim] = []
         for length, wanted in zip(value.shape, shape[len(shape) - value.rank :]):
@@ -353,7 +363,7 @@ class Tape:
         if value.shared or not extra:
             return value
         slot = self.emit("getitem", self.tensor(value, 1), (slice(None), *[None] * extra))
-        return self.following(self.view(value, slot, (1,) * extra + value.shape, 1), value)
+        return self.packs_with(self.view(value, slot, (1,) * extra + value.shape, 1), value)
 
 
 def _preference(length: Dim) -> int:

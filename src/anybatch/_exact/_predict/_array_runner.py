@@ -175,12 +175,7 @@ class ArrayRunner(WindowRunner):
         except Exception as error:
             text = failure_text(error, item)
             if not isinstance(item.value, HostArray):
-                paths = [
-                    path
-                    for path, leaf in MODEL_IO.leaves_with_paths(item.value)
-                    if isinstance(leaf, HostArray)
-                ]
-                text += inputs_advice(item, paths)
+                text += inputs_advice(item, list(_shapes(item.value)))
             named = self.named(error, text)
             if named is error:
                 raise

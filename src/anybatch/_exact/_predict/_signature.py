@@ -60,7 +60,7 @@ class SignatureReader:
         """From now on give the model every field, and every number as a tensor. False if that changes nothing.
 
         A signature can mislead: `forward(self, x)` may want the dict that has the key "x", and
-        `forward(self, x, scale=1.0)` a scale for parameter sample.
+        `forward(self, x, scale=1.0)` a scale for each sample.
         """
         changes = self._follows_signature and self._signature_mattered
         if changes:

@@ -47,13 +47,13 @@ def attention(
     keys = tape.common([key.shape[-2], value.shape[-2]])
     key = tape.conform(key, with_length(key.shape, -2, keys))
     value = tape.conform(value, with_length(value.shape, -2, keys))
-    query, key, value = [tape.towards(x, [*outer, *x.shape[-inner:]]) for x in (query, key, value)]
+    query, key, value = [tape.broadcastable(x, [*outer, *x.shape[-inner:]]) for x in (query, key, value)]
     queries = [*outer, *query.shape[-inner:-1]]
     offset = offset_for_shape(outer)
 
     mask_slot = None
     if mask is not None:
-        mask = tape.towards(mask, [*queries, keys])
+        mask = tape.broadcastable(mask, [*queries, keys])
         # A query in the padding may see every key, so that its result is finite.
         mask_slot = mask.slot if mask.shared else tape.filled(mask, offset, mask.category == "bool")
     operands = (
@@ -85,4 +85,4 @@ def attention(
     has_shared_mask = mask is not None and mask.shared
     packed = tape.emit("attend_packed", *operands, has_shared_mask, *regions, **options)
     result = tape.value(tape.either(masked, unpadded=unpadded, packed=packed), shape, offset, bounded=True)
-    return tape.following(result, query, key, value)
+    return tape.packs_with(result, query, key, value)

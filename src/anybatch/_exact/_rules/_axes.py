@@ -56,7 +56,7 @@ def expand(call: Call, x: Value, size: Sequence[Dim]) -> Value:
         else:
             lengths.append(checked_length(tape, wanted))
     shape = with_unit(lengths)
-    x = tape.towards(tape.unshared(x), shape)
+    x = tape.broadcastable(tape.unshared(x), shape)
     offset = offset_for_shape(shape)
     slot = tape.emit("expand", tape.tensor(x, offset), [-1, *map(padded, shape[1 - offset :])])
     # An axis that is stretched to a ragged length repeats real elements in its padding.

@@ -106,7 +106,7 @@ def arange(call: Call, start: Any, end: Any, step: Any, *, exact_up_to: int | No
     if has_floats or _may_round(tape, start, end, exact_up_to):
         return line(call, [start, end, step], count)
     slot = tape.emit("progression", per_sample(start), per_sample(step), padded(count), ROWS, elements.device)
-    return tape.value(call.typed(slot), [count], 1, fresh=True)
+    return tape.value(call.cast_to_result(slot), [count], 1, fresh=True)
 
 
 def _float_range_length(start: Array, end: Array, step: Array) -> Array:

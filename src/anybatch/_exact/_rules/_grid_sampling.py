@@ -20,5 +20,5 @@ def grid_sample(call: Call, x: Value, grid: Value, mode: str, outside: str, alig
     if x.ragged(range(2, x.rank)):
         sizes = [*map(per_sample, x.shape[2:])]
         ragged = tape.emit("ragged_grid_sample", source, sizes, points, mode, outside, align_corners)
-        slot = tape.either(call.typed(ragged), unpadded=slot)
+        slot = tape.either(call.cast_to_result(ragged), unpadded=slot)
     return tape.value(slot, [images, x.shape[1], *grid.shape[1:-1]], 1)

@@ -31,7 +31,7 @@ def lookup(
     shape = tape.broadcast([index.shape for index in indices])
     slots = []
     for axis, index in zip(axes, indices):
-        index = tape.towards(tape.unshared(index), shape)
+        index = tape.broadcastable(tape.unshared(index), shape)
         slots.append(_checked_indices(tape, index, x, axis, wraps=wraps))
     are_neighbours = axes[-1] - axes[0] == len(axes) - 1
     position = axes[0] if are_neighbours else 0

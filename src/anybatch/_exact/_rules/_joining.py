@@ -19,7 +19,7 @@ def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
     offset = form(*pieces, axes=[axis])
     slot = tape.emit("concatenate", [tape.tensor(piece, offset) for piece in pieces], axis + offset)
     if any(piece.dtype != call.result.elements.dtype for piece in pieces):
-        slot = call.typed(slot)
+        slot = call.cast_to_result(slot)
     if any_ragged(occupied[:-1]):
         # The padding of one piece now lies in front of the next: [a b . .][c d .] must become [a b c d . . .].
         lengths = [(per_sample(size), padded(size)) for size in occupied[:-1]]

@@ -20,11 +20,11 @@ def pointwise_loss(
     operands = [x, target, *weights.values()]
     shape = tape.broadcast([operand.shape for operand in operands])
     offset = offset_for_shape(shape)
-    operands = [tape.towards(operand, shape) for operand in operands]
+    operands = [tape.broadcastable(operand, shape) for operand in operands]
     slots = [operand.slot if operand.shared else tape.filled(operand, offset, safe) for operand in operands]
     device = call.result.elements.device
     slot = tape.emit("pointwise_loss", call.function, slots, tuple(weights), device, **options)
-    result = tape.value(call.typed(slot), shape, offset)
+    result = tape.value(call.cast_to_result(slot), shape, offset)
     return tape.zeroed(tape.by_position(result, *operands))
 
 

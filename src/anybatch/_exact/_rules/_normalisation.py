@@ -70,7 +70,7 @@ def group_norm(
     slot = tape.emit("normalise_groups", tape.tensor(x, offset), offset, groups, *options)
     if x.ragged(axes):
         ragged = _standardised(call, x, axes, eps, weight, bias, trailing=x.rank - 2, groups=groups)
-        slot = tape.either(ragged.slot, unpadded=call.typed(slot))
+        slot = tape.either(ragged.slot, unpadded=call.cast_to_result(slot))
     return _normalised(tape, slot, x, offset)
 
 
@@ -170,7 +170,7 @@ def _standardised(
     physical = [axis + offset for axis in axes]
     arguments = physical, per_sample(count), *map(tape.weight, (eps, weight, bias))
     slot = tape.emit("standardise", tape.tensor(x, offset), where, *arguments, **options)
-    return _normalised(tape, call.typed(slot), x, offset)
+    return _normalised(tape, call.cast_to_result(slot), x, offset)
 
 
 def _scaled_by_sample(
@@ -186,4 +186,4 @@ def _scaled_by_sample(
         else:
             slots.append(tape.tensor(tape.conform(value, x.shape[end - value.rank : end]), 1))
     slot = tape.emit("scale_each", tape.tensor(x, 1), *slots, trailing)
-    return _normalised(tape, call.typed(slot), x, 1)
+    return _normalised(tape, call.cast_to_result(slot), x, 1)

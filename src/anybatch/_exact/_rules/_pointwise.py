@@ -16,7 +16,7 @@ from anybatch._exact._ir import (
     Expr,
     MayOverwrite,
     Padding,
-    PerSample,
+    PerSampleSize,
     Slot,
     Tape,
     Value,
@@ -111,7 +111,7 @@ def pointwise(call: Call, args: Sequence[object], kwargs: dict[str, Any], traits
     def physical(leaf: object) -> object:
         if isinstance(leaf, Expr):
             device = call.result.elements.device
-            return tape.emit("numbers", PerSample(leaf), len(shape) + offset, traits.size_type, device)
+            return tape.emit("numbers", PerSampleSize(leaf), len(shape) + offset, traits.size_type, device)
         if not isinstance(leaf, Value):
             return leaf
         # The first operand may appear again, and is then an operand like any other.
@@ -123,7 +123,7 @@ def pointwise(call: Call, args: Sequence[object], kwargs: dict[str, Any], traits
         value = leaf
         if is_first and all_shared:
             value = tape.unshared(value)
-        value = tape.towards(value, shape)
+        value = tape.broadcastable(value, shape)
         sources.append(value)
         if value.shared:
             return value.slot
@@ -133,7 +133,7 @@ def pointwise(call: Call, args: Sequence[object], kwargs: dict[str, Any], traits
     slot = tape.emit(call.function, *physical_args, **physical_kwargs)
     # Sizes, and 0-d operands with a batch axis, may have widened the type.
     if not call.writes and (has_sizes or any(not value.rank for value in values)):
-        slot = call.typed(slot)
+        slot = call.cast_to_result(slot)
     # The derivative of a function that is not finite everywhere may divide by its result.
     refillable = traits.copies and traits.safe is None
     result = tape.value(

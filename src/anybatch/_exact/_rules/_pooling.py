@@ -126,7 +126,7 @@ def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool)
         sizes = per_sample(old), per_sample(new), padded(new), padded(width)
         slot = tape.emit("pool_axis", slot, axis + offset, *sizes, lowest)
     unpadded = tape.tensor(tape.value(unpadded, shape, own_offset), offset)
-    return tape.zeroed(tape.value(tape.either(call.typed(slot), unpadded=unpadded), shape, offset))
+    return tape.zeroed(tape.value(tape.either(call.cast_to_result(slot), unpadded=unpadded), shape, offset))
 
 
 def _pooled_shape(

@@ -41,7 +41,7 @@ def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
     if bias is None:
         return result
     tape.require(bias.rank <= result.rank)
-    bias = tape.towards(bias, result.shape)
+    bias = tape.broadcastable(bias, result.shape)
     slot = tape.emit("add_bias", tape.tensor(result, 1), tape.operand(bias, 1))
     return tape.value(slot, result.shape, 1, fresh=True)
 
@@ -77,7 +77,7 @@ def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) 
     sizes = _letter_sizes(tape, terms, factors)
     conformed = []
     for term, factor in zip(terms, factors):
-        conformed.append(tape.towards(factor, [sizes[letter] for letter in term]))
+        conformed.append(tape.broadcastable(factor, [sizes[letter] for letter in term]))
 
     ragged_output = [letter for letter in output if isinstance(sizes[letter], Expr)]
     keeps_positions = True
@@ -149,7 +149,7 @@ def _with_common_length(tape: Tape, a: Value, axis_a: int, b: Value, axis_b: int
 
 def _broadcast_matrices(tape: Tape, a: Value, b: Value) -> tuple[Value, Value, tuple[Dim, ...]]:
     outer = tape.broadcast([a.shape[:-2], b.shape[:-2]])
-    return tape.towards(a, [*outer, *a.shape[-2:]]), tape.towards(b, [*outer, *b.shape[-2:]]), outer
+    return tape.broadcastable(a, [*outer, *a.shape[-2:]]), tape.towards(b, [*outer, *b.shape[-2:]]), outer
 
 
 def _factor(tape: Tape, x: Value, offset: int, summed: Sequence[int]) -> Slot:

@@ -153,7 +153,7 @@ def variance(
         root,
     )
     both = tape.emit("spread_and_mean", tape.tensor(x, offset), where, *options)
-    return [tape.zeroed(reduction.result(call.typed(slot))) for slot in tape.unpack(both, 2)]
+    return [tape.zeroed(reduction.result(call.cast_to_result(slot))) for slot in tape.unpack(both, 2)]
 
 
 @lowering_rule

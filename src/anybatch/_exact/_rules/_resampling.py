@@ -61,7 +61,9 @@ def resample(
         sizes = [per_sample(old), per_sample(new)], FRAME, [host_key(old), host_key(new)], padded(new)
         options = factor, method, align_corners, widening
         slot = tape.emit("resample_axis", slot, axis + offset, *sizes, *options)
-    return tape.value(call.typed(slot), [*x.shape[:first], *wanted, *x.shape[end:]], offset, refillable=True)
+    return tape.value(
+        call.cast_to_result(slot), [*x.shape[:first], *wanted, *x.shape[end:]], offset, refillable=True
+    )
 
 
 def scaled_length(length: Dim, factor: float) -> Dim:

@@ -34,19 +34,17 @@ def scatter(
             tape.require(tape.at_least(x.shape[other], index.shape[other]))
     if isinstance(source, Value):
         tape.require(source.rank == x.rank)
-        for have, need in zip(source.shape, index.shape):
-            tape.require(tape.at_least(have, need))
+        for length, needed in zip(source.shape, index.shape):
+            tape.require(tape.at_least(length, needed))
         source = tape.tensor(source, 1)
     where = _region(tape, x, index.shape)
-    operands = (
-        tape.tensor(x, 1),
-        axis + 1,
-        per_sample(x.shape[axis]),
-        tape.tensor(index, 1),
-        where,
-        per_sample(source),
+    target = tape.tensor(x, 1)
+    indices = tape.tensor(index, 1)
+    size = per_sample(x.shape[axis])
+    slot = tape.emit(
+        "scatter", target, axis + 1, size, indices, where, per_sample(source), reduction, include_self
     )
-    return tape.value(tape.emit("scatter", *operands, reduction, include_self), x.shape, 1)
+    return tape.value(slot, x.shape, 1)
 
 
 @lowering_rule
@@ -71,12 +69,12 @@ def put(
     if isinstance(values, Value):
         if general:
             tape.require(values.rank <= len(shape))
-            values = tape.towards(values, shape)
+            values = tape.broadcastable(values, shape)
         else:
             tape.require(values.rank == len(shape))
             values = tape.conform(values, shape)
         values = tape.operand(values, 1)
-    slots = [tape.operand(tape.towards(index, index_shape), 1) for index in indices]
+    slots = [tape.operand(tape.broadcastable(index, index_shape), 1) for index in indices]
     places = (
         slots,
         [*map(per_sample, indexed)],
@@ -94,7 +92,7 @@ def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
     tape = call.tape
     shape = x.shape if call.writes else tape.broadcast([x.shape, mask.shape])
     tape.require(source.rank == 1 and mask.rank <= len(shape))
-    slots = [tape.operand(tape.towards(operand, shape), 1) for operand in (x, mask)]
+    slots = [tape.operand(tape.broadcastable(operand, shape), 1) for operand in (x, mask)]
     lengths = [*map(padded, shape)]
     size = source.shape[0]
     slot = tape.emit(

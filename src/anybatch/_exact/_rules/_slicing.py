@@ -14,7 +14,7 @@ from anybatch._exact._ir import (
     Call,
     Dim,
     Expr,
-    PerSample,
+    PerSampleSize,
     Tape,
     Value,
     form,
@@ -200,12 +200,12 @@ def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: object) -
         if value.rank > len(shape):
             value = squeeze(call, value, range(value.rank - len(shape)))
         tape.require(value.rank <= len(shape))
-        value = tape.towards(value, shape)
+        value = tape.broadcastable(value, shape)
         source = tape.emit("getitem", tape.tensor(value, 1), (WHOLE, *[None] * (len(shape) - value.rank)))
         index = [_axis_index(entry, new=0, removed=None) for entry in entries]
         source = tape.emit("getitem", source, (WHOLE, *index))
     elif isinstance(value, Expr):
-        source = tape.emit("numbers", PerSample(value), x.rank + 1, x.dtype, x.elements.device)
+        source = tape.emit("numbers", PerSampleSize(value), x.rank + 1, x.dtype, x.elements.device)
     else:
         tape.require(isinstance(value, (int, float, complex)))
     views = [WHOLE]

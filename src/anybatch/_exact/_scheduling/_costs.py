@@ -29,7 +29,7 @@ from anybatch._exact._ir import (
     Lowering,
     Memo,
     PaddedLength,
-    PerSample,
+    PerSampleSize,
     evaluate,
     leaves_of,
     symbols_in,
@@ -240,7 +240,7 @@ def _terms_of(lowering: Lowering, rates: Rates, backend: ExactBackend) -> _CostT
     # Samples count as being of one size only if they also agree in every formula that a step reads.
     for step in lowering.steps:
         for argument in leaves_of((step.args, step.kwargs)):
-            if isinstance(argument, (PerSample, PaddedLength, HostKey)):
+            if isinstance(argument, (PerSampleSize, PaddedLength, HostKey)):
                 terms.formulas.add(argument.size)
     return terms
 

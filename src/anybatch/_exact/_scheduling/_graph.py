@@ -187,7 +187,7 @@ class Graph:
                 blocked += segment.operations
         self.waiting[:0] = blocked
 
-    def _run_segment(self, segment: "_Segment", readers: Counter[TensorCell], compiled: bool) -> Jobs:
+    def _run_segment(self, segment: "_GraphSegment", readers: Counter[TensorCell], compiled: bool) -> Jobs:
         outputs = []
         for number, cell in enumerate(segment.results):
             if cell in readers or cell.variable() is not None:
@@ -212,7 +212,7 @@ class Graph:
             cell.rows = segment.rows
 
 
-class _Segment:
+class _GraphSegment:
     """Consecutive operations for the same samples, which take one route."""
 
     def __init__(self, rows: Rows, operations: list[PendingOperation], *, is_checkpointed: bool) -> None:
@@ -238,18 +238,18 @@ class _Segment:
         return all(cell.tensor is not None for cell in self.operands)
 
 
-def _segments(entries: list[PendingOperation | Task], *, checkpoints: bool) -> list[_Segment | Task]:
-    segments: list[_Segment | Task] = []
+def _segments(entries: list[PendingOperation | Task], *, checkpoints: bool) -> list[_GraphSegment | Task]:
+    segments: list[_GraphSegment | Task] = []
     for (rows, checkpoint), run in groupby(entries, partial(_segment_key, checkpoints=checkpoints)):
         if rows is None:
             segments += [entry for entry in run if isinstance(entry, Task)]
         else:
             operations = [entry for entry in run if isinstance(entry, PendingOperation)]
-            segments.append(_Segment(rows, operations, is_checkpointed=checkpoint is not None))
+            segments.append(_GraphSegment(rows, operations, is_checkpointed=checkpoint is not None))
     return segments
 
 
-def _pop_ready(segments: list[_Segment | Task]) -> _Segment | Task | None:
+def _pop_ready(segments: list[_GraphSegment | Task]) -> _GraphSegment | Task | None:
     """Take out the first segment whose operands are all computed."""
     for index, segment in enumerate(segments):
         if segment.is_ready():

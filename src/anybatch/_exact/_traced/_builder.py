@@ -90,6 +90,7 @@ class Builder:
         return inner
 
     def input(self, spec: Spec) -> Computed:
+        """A new input of the routine."""
         self._inputs += 1
         return Computed(-self._inputs, spec)
 
@@ -102,6 +103,7 @@ class Builder:
         return [self.input_like(x) if isinstance(x, Computed) else x for x in operands]
 
     def finish(self, outputs: Sequence[Computed]) -> Routine:
+        """The routine that computes these outputs from the inputs."""
         numbers = [x.number for x in outputs]
         specs = [x.spec for x in outputs]
         routine = Routine(tuple(self._wiring), self._inputs, numbers, specs, self.kernels)
@@ -124,7 +126,7 @@ class Builder:
         dtype: DType | None = None,
         **kwargs: Any,
     ) -> Computed:
-        """The one result of `rule(call, *args, **kwargs)`. It has the type of the first tensor, unless told.
+        """The one result of `rule(call, *args, **kwargs)`. It has the type of the first tensor by default.
 
         `function` becomes `call.function`, for the rules that emit the framework's own.
         """
@@ -220,9 +222,9 @@ class Builder:
         assert all(x.shared for x in tensors)
         if bounded is None:
             bounded = all(x.spec.bounded for x in tensors)
-        specs = [
-            spec_of(shape, self.elements(dtype), shared=True, bounded=bounded) for shape, dtype in results
-        ]
+        specs = []
+        for shape, dtype in results:
+            specs.append(spec_of(shape, self.elements(dtype), shared=True, bounded=bounded))
         return self.step(lambda frame, values: function(*values), tensors, specs, effect=effect)
 
     def constant(self, value: Tensor | Array | complex, dtype: DType) -> Computed:
@@ -248,9 +250,14 @@ class Builder:
         if operand.shared:
             return self.constant(np.array(operand.numbers.tolist()).reshape(operand.shape), operand.dtype)
         elements = self.elements(operand.dtype)
-        numbers: list[Number] = [int(number) if number is BATCH else number for number in operand.lengths()]
-        if elements.category == "float":
-            numbers = [in_floating_point(number) for number in numbers]
+        numbers: list[Number] = []
+        for length in operand.lengths():
+            if length is BATCH:
+                numbers.append(1)
+            elif elements.category == "float":
+                numbers.append(in_floating_point(length))
+            else:
+                numbers.append(length)
         return self.apply(_from_numbers, numbers, operand.shape, elements, dtype=operand.dtype)
 
     def pointwise(

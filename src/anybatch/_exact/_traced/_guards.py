@@ -74,6 +74,7 @@ class Guards:
         return counts_samples(size) and self.example(substitute(size, {SAMPLES: 2})) != self.example(size)
 
     def add(self, condition: Expr, expected: bool, place: object) -> None:
+        """Add a guard. `place` names, for messages, what has asked for it."""
         own = for_one_sample(condition)
         if isinstance(own, Expr):
             self.conditions.setdefault(own, Guard(expected, place))
