@@ -53,10 +53,8 @@ class ArrayConventions(Conventions):
 
     def is_traced(self, value: object) -> bool:
         """Whether some of the numbers in a table, or in a list of shapes, are not known on the host."""
-        for _, leaf in self.leaves_with_paths(value):
-            if self.is_tensor(leaf) and self.read_table(leaf) is None:
-                return True
-        return False
+        tensors = (leaf for _, leaf in self.leaves_with_paths(value) if self.is_tensor(leaf))
+        return any(self.read_table(tensor) is None for tensor in tensors)
 
     def as_table(self, value: object) -> Tensor | None:
         """A traced table, or a list of traced shapes, as one array. None unless it holds integers."""

@@ -149,7 +149,11 @@ def _with_common_length(tape: Tape, a: Value, axis_a: int, b: Value, axis_b: int
 
 def _broadcast_matrices(tape: Tape, a: Value, b: Value) -> tuple[Value, Value, tuple[Dim, ...]]:
     outer = tape.broadcast([a.shape[:-2], b.shape[:-2]])
-    return tape.broadcastable(a, [*outer, *a.shape[-2:]]), tape.towards(b, [*outer, *b.shape[-2:]]), outer
+    return (
+        tape.broadcastable(a, [*outer, *a.shape[-2:]]),
+        tape.broadcastable(b, [*outer, *b.shape[-2:]]),
+        outer,
+    )
 
 
 def _factor(tape: Tape, x: Value, offset: int, summed: Sequence[int]) -> Slot:

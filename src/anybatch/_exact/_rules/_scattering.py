@@ -75,14 +75,13 @@ def put(
             values = tape.conform(values, shape)
         values = tape.operand(values, 1)
     slots = [tape.operand(tape.broadcastable(index, index_shape), 1) for index in indices]
-    places = (
-        slots,
-        [*map(per_sample, indexed)],
-        [*map(padded, index_shape)],
-        _region(tape, x, index_shape),
-        general,
+    sizes = [per_sample(size) for size in indexed]
+    lengths = [padded(length) for length in index_shape]
+    where = _region(tape, x, index_shape)
+    target = tape.tensor(x, 1)
+    slot = tape.emit(
+        "put", target, axis + 1, slots, sizes, lengths, where, general, per_sample(values), writing
     )
-    slot = tape.emit("put", tape.tensor(x, 1), axis + 1, *places, per_sample(values), writing)
     return tape.value(slot, x.shape, 1)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._core import Array, BatchError, PathSpec, Tree, format_path
+from anybatch._core import Array, BatchError, Tree, format_path
 from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._reader import Structure
@@ -48,9 +48,9 @@ class Outputs:
         """The padded batches in the model's own containers."""
         return self.structure.rebuild([leaf.tensor for leaf in self.leaves])
 
-    def sizes(self, kernels: Kernels) -> dict[PathSpec, Tensor]:
+    def sizes(self, kernels: Kernels) -> dict[Hashable, Tensor]:
         """The table of each batch's shapes, by path."""
-        tables: dict[PathSpec, Tensor] = {}
+        tables: dict[Hashable, Tensor] = {}
         for path, leaf in zip(self.structure.paths, self.leaves):
             if leaf.axis is not None:
                 tables[format_path(path)] = kernels.integers(leaf.shapes)
