@@ -199,8 +199,8 @@ class Backend(ImageBackend):
         return self.module.asarray(value)
 
     def asarray(self, value: ArrayLike | NativeArray, dtype: str) -> NativeArray:
-        """As `cast`, for a value that may also be a Python number."""
-        return self.module.asarray(value, dtype=getattr(self.module, dtype))
+        """As `cast`, for a value that may also be a Python number. Only NumPy and TensorFlow need it."""
+        raise NotImplementedError
 
     def cast(self, array: NativeArray, dtype: str) -> NativeArray:
         return array.astype(dtype)

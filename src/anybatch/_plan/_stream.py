@@ -13,10 +13,10 @@ from __future__ import annotations
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,9 @@ T = TypeVar("T")
 
 SampleSize = Any
 """What a user's `key` returns: a length, a shape, or a mapping from field to either."""
+
+_Buffered = tuple[int, T, SampleSize]
+"""A position in the stream, its sample, and that sample's size."""
 
 _LONGEST_WAIT = 2
 """A sample's batch is yielded once this many buffers of later samples have been read."""
@@ -97,13 +100,6 @@ def bucket(
     return StreamBuckets(stream, key, options, buffer_size)
 
 
-@dataclass(slots=True)
-class _Buffered(Generic[T]):
-    position: int  # In the stream.
-    sample: T
-    size: SampleSize
-
-
 class StreamBuckets(Iterator[list[T]]):
     """The iterator of batches that `bucket` returns.
 
@@ -132,16 +128,16 @@ class StreamBuckets(Iterator[list[T]]):
         ended = False
         while not ended:
             left_over = len(buffer)
-            # A loop's variable would keep the last sample alive after its batch has been yielded.
+            # Not a for loop, whose variable would keep the last sample alive after its batch has been yielded.
             arriving = enumerate(islice(stream, buffer_size - left_over), samples_read)
-            buffer += (_Buffered(position, sample, key(sample)) for position, sample in arriving)
+            buffer += ((position, sample, key(sample)) for position, sample in arriving)
             samples_read += len(buffer) - left_over
             ended = len(buffer) < buffer_size
             if not buffer:
                 return
 
-            positions = np.array([entry.position for entry in buffer])
-            sizes = stack_sizes([entry.size for entry in buffer])
+            positions = np.array([position for position, _, _ in buffer])
+            sizes = stack_sizes([size for _, _, size in buffer])
             planner = Planner(sizes, options, name=partial(_name_stream_positions, positions))
             self._count_oversized(positions[left_over:][planner.too_large[left_over:]], options)
             usable = planner.usable()
@@ -193,7 +189,7 @@ def stack_sizes(sizes: Sequence[SampleSize]) -> Sizes:
 
 
 def _samples_at(buffer: list[_Buffered[T]], indices: Array) -> list[T]:
-    return [buffer[index].sample for index in indices.tolist()]
+    return [buffer[index][1] for index in indices.tolist()]
 
 
 def _name_stream_positions(positions: Array, rows: Sequence[int]) -> str:

@@ -38,7 +38,7 @@ def name_dataset_indices(rows: Sequence[int]) -> str:
 
 
 @dataclass(frozen=True)
-class FieldAxes:
+class SizeField:
     """Where one field's axes lie in a table. `flat` fields were given as `[N]`, not `[N, 1]`."""
 
     name: Hashable
@@ -57,7 +57,7 @@ class Schema:
     `named` says that the sizes were a mapping. Otherwise there is one field, whose name is None.
     """
 
-    fields: tuple[FieldAxes, ...]
+    fields: tuple[SizeField, ...]
     named: bool
 
     def volumes(self, shapes: Array) -> list[Array]:
@@ -111,12 +111,12 @@ def read_table(sizes: Sizes, name_rows: RowNamer = name_dataset_indices) -> tupl
         lengths = ", ".join(f"{name!r} has {len(table):,}" for name, table in tables.items())
         raise BatchError(f"Every field of sizes needs one row a sample, but {lengths}.")
 
-    fields: list[FieldAxes] = []
+    fields: list[SizeField] = []
     axes: list[Array] = []
     for name, table in tables.items():
         first_axis = len(axes)
         axes.extend(table.reshape(len(table), -1).T)
-        fields.append(FieldAxes(name, slice(first_axis, len(axes)), flat=table.ndim == 1))
+        fields.append(SizeField(name, slice(first_axis, len(axes)), flat=table.ndim == 1))
     longest = max(int(axis.max()) for axis in axes)
     columns = np.empty((len(axes), len(axes[0])), _narrowest_dtype(longest))
     for column, axis in zip(columns, axes):
