@@ -86,12 +86,10 @@ def cast_exactly(array: Array, name: str) -> Array:
 
 def _changed_by_cast(array: Array, result: Array, name: str) -> Array:
     """True where casting `array` to `result` did more than round a float."""
-    changed: Array
     if dtype_kind(name) not in "fc":
-        changed = (result != array) | (result.astype(array.dtype) != array)
-        return changed
+        return np.asarray((result != array) | (result.astype(array.dtype) != array))
     floats = decode_raw(result, name)
-    changed = np.isinf(floats) & ~np.isinf(array)
+    changed: Array = np.isinf(floats) & ~np.isinf(array)
     if array.dtype.kind in "iu" and not holds_every(name, array.dtype.name):
         # Compared as floats, an integer equals what it was rounded to. So they are compared as integers.
         changed |= floats.real.astype(array.dtype) != array
@@ -111,5 +109,4 @@ def _to_bfloat16(array: Array) -> Array:
     bits = array.astype(np.float32).view(np.uint32)
     is_odd = (bits >> 16) & 1
     rounded = (bits + (is_odd + np.uint32(0x7FFF))) >> 16
-    upper: Array = np.where(np.isnan(array), _BFLOAT16_NAN, rounded)
-    return upper.astype(np.uint16)
+    return np.where(np.isnan(array), _BFLOAT16_NAN, rounded).astype(np.uint16)
