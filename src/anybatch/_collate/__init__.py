@@ -40,7 +40,7 @@ To add a layout whose field becomes an array:
 7. Other packages branch on the class of a layout. `grep -rn "Nested" src` finds them all. Support it or refuse it in:
    - `tensorflow/`, whose `tf.data` graph is a second implementation of step 4. It also predicts the signature of
      the batches of a Python dataset.
-   - `_sizes/`, which tells the planner which axes of a field are padded.
+   - `_sizes/`, which tells the planner which axes of a field are padded. `bucket=True` and `budget=` need this.
    - `_loader/` and `jax/`, which give `Pad` and `Pack` the static shapes of a plan and leave other layouts alone.
 8. Add it to the table in `docs/layouts.md` and to `docs/reference.md`. Test it in `tests/collate/test_layouts.py`,
    add it to the round trip in `tests/collate/test_laws.py` and to `CASES` in `tests/memory/test_splitting.py`.

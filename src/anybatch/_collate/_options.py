@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Hashable, Iterable, Mapping
-from typing import SupportsIndex, TypeAlias
+from typing import TypeAlias
 
 from anybatch._core import Shapes, dtype_kind, dtype_name, is_number
 
@@ -13,7 +13,7 @@ StaticShapes: TypeAlias = "tuple[tuple[int, ...], ...] | dict[Hashable, StaticSh
 
 
 def integer(name: str, value: object, least: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer; got {value!r}.")
     number = operator.index(value)
     if least is not None and number < least:

@@ -27,16 +27,17 @@ def crop_rows(
     array: NativeArray, sizes: Array, axes: Sequence[SizedAxis], left: bool, name: str
 ) -> list[NativeArray]:
     """Each row of a padded array, without its padding."""
+    shape = tuple(array.shape)
     samples = []
     for item, size in enumerate(sizes.tolist()):
-        slices = [slice(None)] * (len(array.shape) - 1)
+        slices = [slice(None)] * (len(shape) - 1)
         for axis, column, stride in axes:
             length = -(-size[column] // stride)
-            full = array.shape[axis + 1]
+            full = shape[axis + 1]
             # Unpadded kernels make a feature map shorter than size / stride, so only stride 1 is strict.
             if length < 0 or (length > full and stride == 1):
                 raise BatchError(
-                    f"Cannot crop {name} {tuple(array.shape)} to batch item {item}'s size {tuple(size)}.\n"
+                    f"Cannot crop {name} {shape} to batch item {item}'s size {tuple(size)}.\n"
                     "For a model's output, name its padded axes and its stride:\n"
                     f"  uncollate(output, sizes[path], axes=AXES, stride=STRIDE)\n{_EXPLAIN_AXES}\n"
                     "For STRIDE, put the factor by which the model shrinks them."
