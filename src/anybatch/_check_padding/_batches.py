@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import backend_of, get_backend
-from anybatch._check_padding._comparison import HostCopy
+from anybatch._check_padding._comparison import ArraySnapshot
 from anybatch._core import (
     Array,
     BatchError,
@@ -134,7 +134,7 @@ def _arrays_of(sample: Tree) -> dict[Path, Array]:
     arrays = {}
     for path, value in leaves(sample):
         if backend_of(value):
-            arrays[path] = HostCopy.of(value).values
+            arrays[path] = ArraySnapshot.of(value).values
         elif is_number(value) or isinstance(value, list):
             array = np.array(value)
             if array.dtype.kind == "f":

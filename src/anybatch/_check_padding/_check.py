@@ -21,7 +21,7 @@ import numpy as np
 
 from anybatch._backends import FRAMEWORKS
 from anybatch._check_padding._batches import Fill, PaddedSamples
-from anybatch._check_padding._comparison import HostCopy, arrays_in, real_part, relative_error, row_of
+from anybatch._check_padding._comparison import ArraySnapshot, arrays_in, real_part, relative_error, row_of
 from anybatch._check_padding._report import CAUSES, Leak
 from anybatch._core import BatchError, Tree, format_path
 
@@ -107,7 +107,7 @@ class PaddingCheck:
             lines.append(advice() if callable(advice) else advice)
         return Leak(False, worst.error, worst.row, cause, module, module_error, "\n".join(lines))
 
-    def _compare_batch(self, alone: list[dict[Spot, HostCopy]]) -> list[_Difference]:
+    def _compare_batch(self, alone: list[dict[Spot, ArraySnapshot]]) -> list[_Difference]:
         """For each sample, its worst output in the padded batch of all."""
         count = len(alone)
         batch = self._outputs(self._samples.padded(range(count)))
@@ -127,7 +127,7 @@ class PaddingCheck:
         return differences
 
     def _diagnose(
-        self, worst: _Difference, expected: Mapping[Spot, HostCopy], leaking_rows: list[int]
+        self, worst: _Difference, expected: Mapping[Spot, ArraySnapshot], leaking_rows: list[int]
     ) -> tuple[str, _Difference | None]:
         """The cause, and the first array inside the model that differs, if the framework shows those."""
         samples = self._samples
@@ -159,7 +159,7 @@ class PaddingCheck:
         return first
 
     def _first_in_run(
-        self, row: int, expected: dict[Spot, HostCopy], batch: Tree, count: int
+        self, row: int, expected: dict[Spot, ArraySnapshot], batch: Tree, count: int
     ) -> _Difference | None:
         """Compare each array as the model computes it, and drop it from `expected`, so that only one run is held."""
         first = None
@@ -169,7 +169,7 @@ class PaddingCheck:
             alone = expected.pop(location, None)
             if alone is None:
                 return
-            whole = HostCopy.of(array)
+            whole = ArraySnapshot.of(array)
             padded = whole if count == 1 else row_of(whole, alone, row, count)
             if padded is None:
                 return
@@ -186,12 +186,12 @@ class PaddingCheck:
         location = leak.location
         alone = self._array_at(location, self._samples.alone(row))
 
-        def padded(*, margins: int = 0, odd: bool = False, noise: bool = False) -> HostCopy:
+        def padded(*, margins: int = 0, odd: bool = False, noise: bool = False) -> ArraySnapshot:
             return self._array_at(
                 location, self._samples.padded([row], margins=margins, odd=odd, noise=noise)
             )
 
-        def differ(one: HostCopy, other: HostCopy) -> bool:
+        def differ(one: ArraySnapshot, other: ArraySnapshot) -> bool:
             one = one._replace(values=real_part(alone.values, one.values))
             other = other._replace(values=real_part(alone.values, other.values))
             return self._difference(row, location, one, other).is_leak
@@ -208,38 +208,40 @@ class PaddingCheck:
             return "content"
         return "amount"
 
-    def _outputs(self, batch: Tree) -> dict[Spot, HostCopy]:
+    def _outputs(self, batch: Tree) -> dict[Spot, ArraySnapshot]:
         outputs = {}
         for path, array in arrays_in(self._run(batch, None)):
             label = f"output {format_path(path)!r}" if path else "the output"
-            outputs[Spot(None, label, path)] = HostCopy.of(array)
+            outputs[Spot(None, label, path)] = ArraySnapshot.of(array)
         return outputs
 
-    def _intermediates(self, batch: Tree, only: Spot | None = None) -> dict[Spot, HostCopy]:
+    def _intermediates(self, batch: Tree, only: Spot | None = None) -> dict[Spot, ArraySnapshot]:
         """The arrays between the model's layers, in the order in which it computes them."""
         arrays = {}
 
         def keep(location: Spot, array: object) -> None:
             if only is None or location == only:
-                arrays[location] = HostCopy.of(array)
+                arrays[location] = ArraySnapshot.of(array)
 
         self._run(batch, keep)
         return arrays
 
-    def _array_at(self, location: Spot, batch: Tree) -> HostCopy:
+    def _array_at(self, location: Spot, batch: Tree) -> ArraySnapshot:
         if location.module is None:
             return self._outputs(batch)[location]
         return self._intermediates(batch, only=location)[location]
 
     def _worst(
-        self, row: int, expected: Mapping[Spot, HostCopy], found: Mapping[Spot, HostCopy]
+        self, row: int, expected: Mapping[Spot, ArraySnapshot], found: Mapping[Spot, ArraySnapshot]
     ) -> _Difference:
         differences = []
         for location, alone in expected.items():
             differences.append(self._difference(row, location, alone, found.get(location)))
         return max(differences, key=_severity)
 
-    def _difference(self, row: int, location: Spot, alone: HostCopy, padded: HostCopy | None) -> _Difference:
+    def _difference(
+        self, row: int, location: Spot, alone: ArraySnapshot, padded: ArraySnapshot | None
+    ) -> _Difference:
         error = math.inf
         if padded is not None:
             error = relative_error(alone.values, real_part(alone.values, padded.values))

@@ -25,7 +25,7 @@ _COMPARED_FEATURES = 64
 _FAR_BETTER = 10
 
 
-class HostCopy(NamedTuple):
+class ArraySnapshot(NamedTuple):
     """A copy of an array on the host."""
 
     values: Array
@@ -33,7 +33,7 @@ class HostCopy(NamedTuple):
     """Whether it was in half precision, or less."""
 
     @classmethod
-    def of(cls, array: Any) -> "HostCopy":
+    def of(cls, array: Any) -> "ArraySnapshot":
         backend = backend_of(array)
         assert backend is not None
         dtype = backend.dtype_name(array)
@@ -58,13 +58,13 @@ def arrays_in(tree: Tree) -> Iterator[tuple[Path, Any]]:
             yield path, leaf
 
 
-def row_of(batch: HostCopy, alone: HostCopy | None, row: int, count: int) -> HostCopy | None:
+def row_of(batch: ArraySnapshot, alone: ArraySnapshot | None, row: int, count: int) -> ArraySnapshot | None:
     """One sample's part of an array, if it has an axis of `count` samples where the sample alone has 1."""
     if alone is None or alone.values.ndim != batch.values.ndim:
         return None
     for axis, lengths in enumerate(zip(alone.values.shape, batch.values.shape)):
         if lengths == (1, count):
-            return HostCopy(batch.values.take([row], axis), batch.is_half)
+            return ArraySnapshot(batch.values.take([row], axis), batch.is_half)
     return None
 
 

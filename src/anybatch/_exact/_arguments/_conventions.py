@@ -41,11 +41,9 @@ class Conventions(TreeWalker, ABC):
     @abstractmethod
     def shape(self, tensor: Tensor) -> Shape: ...
 
+    @abstractmethod
     def children(self, node: Tree) -> Children | None:
-        return self.inside(node)
-
-    def inside(self, node: object) -> Children | None:
-        raise NotImplementedError
+        """What a container holds, by key. None for a leaf."""
 
     @abstractmethod
     def read_table(self, tensor: Tensor) -> Array | None:

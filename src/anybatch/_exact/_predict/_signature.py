@@ -53,7 +53,7 @@ class SignatureReader:
 
     def arguments(self, value: Tree) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         """The call for what `taken` gave, once its data has a batch axis."""
-        args, kwargs = self._map_leaves(_unboxed, self._arguments(value))
+        args, kwargs = self.walker.map(_unboxed, self._arguments(value))
         return args, kwargs
 
     def ignore_signature(self) -> bool:
@@ -103,9 +103,6 @@ class SignatureReader:
 
     def _parameter(self, key: str) -> Parameter | None:
         return self._named.get(key)
-
-    def _map_leaves(self, function: Callable[[Tree], Tree], node: Tree) -> Tree:
-        return self.walker.map(function, node)
 
     def _binds(self, args: tuple[Tree, ...], kwargs: Mapping[str, Tree]) -> bool:
         try:

@@ -16,10 +16,10 @@ packed. All routes give the same results, and none runs the model's Python again
 """
 
 from anybatch._exact._scheduling._backend import Effort, Portion, Rates
-from anybatch._exact._scheduling._graph import Graph, Job, Jobs, Scope, Task, TensorCell, Variable, finish
+from anybatch._exact._scheduling._graph import Graph, Job, Jobs, Scope, Task, Variable, finish
 from anybatch._exact._scheduling._groups import Candidates, candidate, tight_groups
 from anybatch._exact._scheduling._routes import ROUTES, Estimate, RouteName
-from anybatch._exact._scheduling._sizes import HostFrame, Rows, SampleSizes, SizeTable
+from anybatch._exact._scheduling._sizes import HostFrame, Rows, SizeTable
 
 __all__ = [
     "ROUTES",
@@ -34,11 +34,9 @@ __all__ = [
     "Rates",
     "RouteName",
     "Rows",
-    "SampleSizes",
     "Scope",
     "SizeTable",
     "Task",
-    "TensorCell",
     "Variable",
     "candidate",
     "finish",
