@@ -78,7 +78,7 @@ class Arrays(ABC):
         """`length` elements of an axis, which has that many from `start` on."""
 
     @abstractmethod
-    def pad(self, x: Tensor, sides: Sequence[tuple[Length, Length]], value: complex) -> Tensor:
+    def pad(self, x: Tensor, sides: Sequence[tuple[Length, Length]], value: float) -> Tensor:
         """With a number, and a pair of amounts for every axis. No amount is negative."""
 
     @abstractmethod
