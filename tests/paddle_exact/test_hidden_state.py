@@ -327,6 +327,51 @@ def test_logging_and_an_unused_clock_cost_nothing():
     assert_exact(Module(lambda self, x: logger.warning("called") or x, clock=time.monotonic), SEQUENCES)
 
 
+def count_in_an_object(self, x):
+    self.held.gain += 1
+    return x * self.held.gain
+
+
+def count_in_a_list(self, x):
+    self.history.append(1)
+    return x * len(self.history)
+
+
+def count_in_an_array(self, x):
+    self.counts[0] += 1
+    return x * float(self.counts[0])
+
+
+def count_in_an_attribute(self, x):
+    self.calls += 1
+    return x * self.calls
+
+
+SIDE_EFFECTS = {
+    "an object": count_in_an_object,
+    "a list": count_in_a_list,
+    "an array": count_in_an_array,
+    "an attribute": count_in_an_attribute,
+    "a buffer": lambda self, x: x * self.total.add_(paddle.ones([1])).clone(),
+    "a generator of NumPy's": lambda self, x: x * self.rng.random(),
+    "a generator of Python's": lambda self, x: x * self.generator.random(),
+}
+
+
+@named(SIDE_EFFECTS)
+def test_a_trace_leaves_no_side_effect_of_its_own(function):
+    def make():
+        generators = {"rng": np.random.default_rng(0), "generator": random.Random(0)}
+        counters = {"counts": np.zeros(1), "calls": 0, "total": paddle.zeros([1])}
+        return Module(function, held=Slotted(), history=[], **counters, **generators)
+
+    looped, fast = make(), exact(make())
+    with pytest.warns(BatchWarning, match="a call changes|sets the attribute|writes to"):
+        results = fast.per_sample(*pad(SEQUENCES)) + fast.per_sample(*pad(SEQUENCES))
+    for result, sample in zip(results, SEQUENCES * 2):
+        np.testing.assert_allclose(result.numpy(), looped(paddle.to_tensor(sample[None])).numpy(), atol=1e-5)
+
+
 def test_what_another_thread_writes_during_a_trace_stays():
     requests, replies, written = queue.SimpleQueue(), queue.SimpleQueue(), []
 
