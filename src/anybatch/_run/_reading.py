@@ -2,6 +2,8 @@
 
 A framework's loader does not tell its collator which indices it has read. So the dataset's wrapper returns each sample
 together with its index, and the collator's wrapper takes the two apart again.
+
+Our PyTorch loader has wrappers of the same kind. These also serve Paddle, and name the sample that failed.
 """
 
 from __future__ import annotations

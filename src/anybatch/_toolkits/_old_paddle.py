@@ -71,7 +71,7 @@ class _OldNumpy(ModuleType):
         return getattr(np, name)
 
     @staticmethod
-    def reshape(a: Any, *args: Any, newshape: Any = None, **kwargs: Any) -> Any:
+    def reshape(a: Any, *args: Any, newshape: object = None, **kwargs: Any) -> object:
         if newshape is not None:
             args = (newshape, *args)
         return np.reshape(a, *args, **kwargs)

@@ -93,6 +93,7 @@ class SymbolicSize(Value):  # type: ignore[misc]
         on_whole = _ON_WHOLE_NUMBERS.get(function)
         if on_whole is not None and not any(map(is_real, numbers)):
             return self.sizes.of(on_whole(*numbers))
+        # A call on ones shows whether the result is a whole number.
         example = function(*[1.0 if is_real(number) else 1 for number in numbers])
         per_sample = map(traced.for_one_sample, numbers)
         return self.sizes.of(apply(function, *per_sample, real=example.dtype.kind == "f"))
@@ -118,7 +119,9 @@ class SymbolicSize(Value):  # type: ignore[misc]
         return self if self >= 0 else -self
 
     def __floor__(self) -> Value:
-        return self.sizes.of(apply(round_down, self.formula)) if is_real(self.formula) else self
+        if not is_real(self.formula):
+            return self
+        return self.sizes.of(apply(round_down, self.formula))
 
     def __ceil__(self) -> Value:
         return -(-self).__floor__()
@@ -126,7 +129,9 @@ class SymbolicSize(Value):  # type: ignore[misc]
     def __round__(self, digits: int | None = None) -> Value:
         if digits is not None:
             return round(self.sizes.plain(self.formula), digits)
-        return self.sizes.of(apply(_nearest, self.formula)) if is_real(self.formula) else self
+        if not is_real(self.formula):
+            return self
+        return self.sizes.of(apply(_nearest, self.formula))
 
     def __divmod__(self, other: object) -> tuple[Value, Value]:
         return self // other, self % other
@@ -195,6 +200,7 @@ def _arithmetic(name: str, *, is_reflected: bool) -> Callable[[SymbolicSize, obj
             return getattr(Value, method_name)(self, other)
         left, right = (number, self.formula) if is_reflected else (self.formula, number)
         if name == "pow" and type(right) is int and right >= 0:
+            # As a product, it stays a polynomial.
             return self.sizes.of(math.prod([left] * right))
         if on_whole is not None and not (is_real(left) or is_real(right)):
             return self.sizes.of(on_whole(left, right))

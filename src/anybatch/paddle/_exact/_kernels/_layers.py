@@ -131,16 +131,16 @@ class PaddleLayerKernels(CopyingKernels):
         return kernels.layer_norm(x, weight, bias, eps, x.ndim - len(last))
 
     def normalise_groups(
-        self, x: Tensor, lead: int, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+        self, x: Tensor, offset: int, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
     ) -> Tensor:
-        if lead:
+        if offset:
             return self.folded(self.normalise_groups, x, 0, groups, weight, bias, eps)
         return kernels.group_norm(x, weight, bias, eps, groups, "NCHW")
 
     def normalise_batch(
         self,
         x: Tensor,
-        lead: int,
+        offset: int,
         mean: Tensor,
         variance: Tensor,
         weight: Tensor | None,
@@ -149,7 +149,7 @@ class PaddleLayerKernels(CopyingKernels):
         eps: float,
     ) -> Tensor:
         """By the running statistics."""
-        if lead:
+        if offset:
             return self.folded(self.normalise_batch, x, 0, mean, variance, weight, bias, momentum, eps)
         return kernels.batch_norm(x, mean, variance, weight, bias, True, 1.0, eps, "NCHW", True, False)[0]
 
