@@ -22,7 +22,7 @@ import numpy as np
 
 from anybatch._core import Array, BatchError
 from anybatch._plan import IndexBatches, Planner, PlanOptions, Sizes, read_table
-from anybatch.torch._loader_seed import TorchGenerator
+from anybatch.torch._loader import TorchGenerator
 
 TINY = 1e-30
 """Stands in for a measure of 0 in a division."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from anybatch._core import BatchError, Tree, preserved_random_state
-from anybatch._loader import Collate, Loading, Request, plan_loading
+from anybatch._loader import Collate, Loading, Request, plan_loading, probe_dataset
 from anybatch._plan import Sizes
-from anybatch._sizes import DatasetCopy, probe, read_batch
+from anybatch._sizes import DatasetCopy, read_batch
 from anybatch.torch._out_of_memory import is_out_of_memory, other_cause_hint, release_memory
 from anybatch.torch._training._meters import CudaMeter, LiveTensorMeter, autotunes, tensor_leaves
 from anybatch.torch._training._snapshot import TrainingSnapshot
@@ -32,7 +32,7 @@ class TrialCollators:
         self.options = dict(options)
         self.collate = collate
         if isinstance(self.collate, Collate):
-            self.collate = probe(copy, self.collate)
+            self.collate = probe_dataset(copy, self.collate)
             loading = self._loading({"multiple_of": options.get("multiple_of")}, batch_size=1)
             assert loading.sampler is not None
             self.collate = loading.collator
