@@ -27,7 +27,7 @@ from anybatch.tensorflow._exact._internals import (
 )
 from anybatch.tensorflow._exact._kernels import KERNELS
 from anybatch.tensorflow._exact._raw_ops import trace
-from anybatch.tensorflow._exact._shape_check import ShapeCheck, TracingError, are_sizes_on_host
+from anybatch.tensorflow._exact._shape_check import TraceCheck, TracingError, are_sizes_on_host
 from anybatch.tensorflow._exact._shape_reads import ShapeReads, watching_shapes
 from anybatch.tensorflow._exact._variables import metric_variables_of, preserving_state, variables_of
 from anybatch.tensorflow._exact._walk import ROOT_SCOPE, Computed, GraphWalk, Item, Known, Resource
@@ -140,7 +140,7 @@ class TensorFlowReader(traced.Reader):
             # Another batch has other sizes to compare.
             self._keeps_traces = False
             builder.place = "the model"
-            check = ShapeCheck(model.function, model.shape_reads, partial(self._flat_call, arguments))
+            check = TraceCheck(model.function, model.shape_reads, partial(self._flat_call, arguments))
             check.run(arguments, builder, batches)
         return traced.Reading(outputs, model.structure)
 

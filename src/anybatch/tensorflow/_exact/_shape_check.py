@@ -41,7 +41,7 @@ def are_sizes_on_host(given: Arguments) -> bool:
     return are_static and all(table is None or isinstance(table, np.ndarray) for table in given.tables)
 
 
-class ShapeCheck:
+class TraceCheck:
     """`run` raises unless the traced `function` gives each sample the result of a plain call."""
 
     def __init__(
