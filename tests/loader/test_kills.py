@@ -35,14 +35,15 @@ from anybatch.torch import DataLoader
 assert shutil.disk_usage("/dev/shm").total == 64 << 20
 images = [torch.ones(3, 1000 + n, 1000) for n in range(8)]
 for loader in (DataLoader, torch.utils.data.DataLoader):
-    (batch,) = loader(images, 8, num_workers=1, collate_fn=ab.collate)
+    # Any other way of starting a worker sends the dataset itself through /dev/shm.
+    (batch,) = loader(images, 8, num_workers=1, collate_fn=ab.collate, multiprocessing_context="fork")
     print(batch.nbytes > 64 << 20, batch.count_nonzero().item())
 """
 
 
 def test_a_killed_worker_is_an_error_and_batches_already_received_stay_intact():
     before, others = segments(), set(psutil.Process().children())
-    batches = iter(DataLoader(Images(1000), 2, num_workers=1))
+    batches = iter(DataLoader(Images(1000), 2, num_workers=1, multiprocessing_context="fork"))
     first = next(batches)
     (worker,) = set(psutil.Process().children()) - others
 

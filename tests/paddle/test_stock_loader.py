@@ -32,7 +32,7 @@ def test_our_error_is_raised_in_its_turn_with_dataset_indices(workers):
     assert ids([next(batches), next(batches)]) == [[0, 1], [2, 3]]
     with pytest.raises(ab.BatchError, match=r"(?s)'image'.*dataset index 5 \(batch item 1\)") as caught:
         next(batches)
-    assert "in run_checks" in "".join(traceback.format_exception(caught.value))
+    assert "in check_shapes" in "".join(traceback.format_exception(caught.value))
     assert ids(batches) == [[6, 7]]
 
 
