@@ -38,11 +38,11 @@ from anybatch._core import (
     parse_path,
     path_matches,
 )
-from anybatch._loader import Collate, Fetched, call_collate_fn
+from anybatch._loader import Collate, Fetched, call_collate_fn, probe_dataset
 from anybatch._patching import OnceNotice, PatchOptions
 from anybatch._run._failing_fields import columns, failing_fields, find_varying_fields
 from anybatch._run._order import SamplingOrder
-from anybatch._sizes import CannotCopy, DatasetCopy, probe
+from anybatch._sizes import CannotCopy, DatasetCopy
 
 FailingFields: TypeAlias = Mapping[Path, list[Tree]]
 
@@ -85,7 +85,7 @@ class StockCollate:
                 if varying:
                     # This finds the dtypes that an empty field lacks. A real batch will report any error.
                     with suppress(BatchError):
-                        ours = probe(dataset_copy, ours, mixed=False)
+                        ours = probe_dataset(dataset_copy, ours, mixed=False)
         return cls(default_collate, ours, new_allocator, type(dataset).__name__, varying)
 
     def __call__(self, fetched: Fetched) -> Tree:

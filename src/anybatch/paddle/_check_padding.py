@@ -38,6 +38,9 @@ def check_padding(
         limit: How many of the first samples to use.
         tolerance: The `error` that still counts as equal. By default 1e-4, and 2e-2 in half precision.
 
+    Returns:
+        A `Leak`, whose `module` is the name of the first sublayer that differs.
+
     Examples:
         >>> import paddle
         >>> from paddle import nn

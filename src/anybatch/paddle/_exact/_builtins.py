@@ -1,6 +1,6 @@
 """Making `type(x)` and `isinstance(x, paddle.pir.Value)` answer in a trace as they do in an eager call.
 
-    if type(height) is int: ...         True in an eager call, but in a trace the height is a `SymbolicSize`
+    if type(height) is int: ...         True in an eager call, but in a trace the height is a `PirSize`
 
 An object can change what `isinstance` says of it through `__class__`, but it cannot hide its real class. So while the
 trace runs, the modules whose functions make such tests get globals that shadow the two builtins. In other threads,

@@ -11,7 +11,7 @@ from anybatch._exact import is_real, traced
 from anybatch.paddle._exact import _callers, _impure, _pir
 from anybatch.paddle._exact._operations import PirOperation, lower_operation
 from anybatch.paddle._exact._pir import Value
-from anybatch.paddle._exact._sizes import SymbolicSize, number_of
+from anybatch.paddle._exact._sizes import PirSize, number_of
 from anybatch.paddle._exact._tensor_methods import as_value, overwrite
 from anybatch.paddle._exact._trace import Original, PaddleTrace, replaces
 
@@ -50,7 +50,7 @@ def _in_dynamic_mode(trace: PaddleTrace, original: Original) -> bool:
 
 @replaces(paddle, "is_tensor")
 def _is_tensor(trace: PaddleTrace, original: Original, *args: object, **kwargs: object) -> bool:
-    is_size = SymbolicSize in map(type, [*args, *kwargs.values()])
+    is_size = PirSize in map(type, [*args, *kwargs.values()])
     if is_size and _callers.called_by_model():
         return False
     return bool(original(*args, **kwargs))
@@ -62,7 +62,7 @@ def _to_tensor(
 ) -> Value:
     items = data if isinstance(data, (list, tuple)) else [data]
     numbers = list(map(number_of, items))
-    if SymbolicSize in map(type, items) and None not in numbers:
+    if PirSize in map(type, items) and None not in numbers:
         inferred_dtype = paddle.float32 if any(map(is_real, numbers)) else paddle.int64
         content = numbers if items is data else numbers[0]
         data = trace.recorder.value(traced.Known(content, inferred_dtype))

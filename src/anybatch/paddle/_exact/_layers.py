@@ -16,7 +16,7 @@ from anybatch._exact import Padding, respec
 from anybatch.paddle._exact import _pir
 from anybatch.paddle._exact._holders import ABSENT
 from anybatch.paddle._exact._search import TensorAttributes
-from anybatch.paddle._exact._sizes import SymbolicSize
+from anybatch.paddle._exact._sizes import PirSize
 from anybatch.paddle._exact._trace import Original, PaddleTrace, replaces
 
 
@@ -125,8 +125,8 @@ def _is_plain(value: object) -> bool:
 def _holds_sizes(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         kinds = set(map(type, value))
-        return SymbolicSize in kinds and kinds <= {SymbolicSize, int}
-    return type(value) is SymbolicSize
+        return PirSize in kinds and kinds <= {PirSize, int}
+    return type(value) is PirSize
 
 
 def _is_same(old: object, new: object) -> bool:

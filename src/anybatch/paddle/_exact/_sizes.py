@@ -1,8 +1,8 @@
 """A length that differs between samples, as the model's Python sees it.
 
-In a trace, `x.shape` holds a `SymbolicSize` for each ragged axis. It behaves as an int where it can:
+In a trace, `x.shape` holds a `PirSize` for each ragged axis. It behaves as an int where it can:
 
-    h = x.shape[2]          a SymbolicSize with the formula h
+    h = x.shape[2]          a PirSize with the formula h
     (h + 1) // 2            another, computed as Python computes
     if h > 32:              the answer for an example sample, and a guard for the others
     x.reshape([-1, h])      to Paddle it is a value of the program, as `paddle.shape(x)[2]` would be
@@ -50,15 +50,15 @@ class SizeFactory:
 
     def __init__(self, recorder: PirRecorder) -> None:
         self.recorder = recorder
-        self._made: dict[Expr, SymbolicSize] = {}
+        self._made: dict[Expr, PirSize] = {}
 
     def of(self, number: object) -> Any:
-        """A `SymbolicSize` for a formula. A plain number stays one."""
+        """A `PirSize` for a formula. A plain number stays one."""
         if not isinstance(number, Expr):
             return number
         if number not in self._made:
             dtype = paddle.float32 if is_real(number) else paddle.int64
-            size = SymbolicSize(self.recorder.value(traced.Known(number, dtype)))
+            size = PirSize(self.recorder.value(traced.Known(number, dtype)))
             size.formula = number
             size.sizes = self
             self._made[number] = size
@@ -77,7 +77,7 @@ class SizeFactory:
         return number
 
 
-class SymbolicSize(Value):  # type: ignore[misc]
+class PirSize(Value):  # type: ignore[misc]
     """A number that differs between samples. It is a value of the program, so Paddle's functions take it."""
 
     formula: Expr
@@ -172,7 +172,7 @@ def _nearest(number: Array) -> Array:
 
 def eager_class(value: Value) -> type:
     """The class that the model would find in an eager call, in place of this value of the program."""
-    if type(value) is SymbolicSize:
+    if type(value) is PirSize:
         return float if is_real(value.formula) else int
     tensor_class: type = paddle.Tensor
     return tensor_class
@@ -181,18 +181,18 @@ def eager_class(value: Value) -> type:
 def number_of(value: Any) -> Any:
     """The formula of a size, or a plain number. None for anything else."""
     kind = type(value)
-    if kind is SymbolicSize:
+    if kind is PirSize:
         return value.formula
     if issubclass(kind, (np.integer, np.floating, np.bool_)):
         return value.item()
     return value if issubclass(kind, (int, float)) else None
 
 
-def _arithmetic(name: str, *, is_reflected: bool) -> Callable[[SymbolicSize, object], object]:
+def _arithmetic(name: str, *, is_reflected: bool) -> Callable[[PirSize, object], object]:
     on_whole, on_real = _ARITHMETIC[name]
     method_name = f"__r{name}__" if is_reflected else f"__{name}__"
 
-    def method(self: SymbolicSize, other: object) -> object:
+    def method(self: PirSize, other: object) -> object:
         number = number_of(other)
         if number is None:
             if name == "mul" and isinstance(other, (list, tuple)):
@@ -210,8 +210,8 @@ def _arithmetic(name: str, *, is_reflected: bool) -> Callable[[SymbolicSize, obj
     return method
 
 
-def _comparison(name: str) -> Callable[[SymbolicSize, object], object]:
-    def method(self: SymbolicSize, other: object) -> object:
+def _comparison(name: str) -> Callable[[PirSize, object], object]:
+    def method(self: PirSize, other: object) -> object:
         number = number_of(other)
         if number is None:
             return getattr(Value, f"__{name}__")(self, other)
@@ -223,7 +223,7 @@ def _comparison(name: str) -> Callable[[SymbolicSize, object], object]:
 
 
 for _name in _ARITHMETIC:
-    setattr(SymbolicSize, f"__{_name}__", _arithmetic(_name, is_reflected=False))
-    setattr(SymbolicSize, f"__r{_name}__", _arithmetic(_name, is_reflected=True))
+    setattr(PirSize, f"__{_name}__", _arithmetic(_name, is_reflected=False))
+    setattr(PirSize, f"__r{_name}__", _arithmetic(_name, is_reflected=True))
 for _name in _COMPARISONS:
-    setattr(SymbolicSize, f"__{_name}__", _comparison(_name))
+    setattr(PirSize, f"__{_name}__", _comparison(_name))

@@ -26,7 +26,7 @@ from anybatch.paddle._exact._operations import (
     write_index,
 )
 from anybatch.paddle._exact._pir import Value
-from anybatch.paddle._exact._sizes import SymbolicShape, SymbolicSize, eager_class, number_of
+from anybatch.paddle._exact._sizes import PirSize, SymbolicShape, eager_class, number_of
 from anybatch.paddle._exact._trace import Original, PaddleTrace, replaces
 
 _READS_VALUES = "reads a tensor's values in Python"
@@ -59,7 +59,7 @@ def overwrite(trace: PaddleTrace, target: Value, source: Value) -> Value:
 def _get_value_attribute(trace: PaddleTrace, original: Original, value: Value, name: str) -> object:
     if name == "__class__":
         return eager_class(value) if _callers.called_by_model() else type(value)
-    if type(value) is SymbolicSize:
+    if type(value) is PirSize:
         if name == "__array__":
             # NumPy then takes it for an object, and computes with its operators.
             raise AttributeError(name)
@@ -148,8 +148,8 @@ def _read_values(trace: PaddleTrace, original: Original, *args: object, **kwargs
     trace.recorder.stop(_READS_VALUES)
 
 
-@replaces(SymbolicSize, "__repr__", "__str__", "__format__")
-def _format_size(trace: PaddleTrace, original: Original, size: SymbolicSize, *format_spec: str) -> str:
+@replaces(PirSize, "__repr__", "__str__", "__format__")
+def _format_size(trace: PaddleTrace, original: Original, size: PirSize, *format_spec: str) -> str:
     return format(trace.sizes.plain(size.formula), *format_spec)
 
 
@@ -209,7 +209,7 @@ def _index_entries(trace: PaddleTrace, index: object) -> list[Value]:
 
 @replaces(Value, "__getitem__")
 def _get_item(trace: PaddleTrace, original: Original, value: Value, index: object) -> Value:
-    if type(value) is SymbolicSize:
+    if type(value) is PirSize:
         raise TypeError("A size is not subscriptable.")
     entries = _index_entries(trace, index)
 
