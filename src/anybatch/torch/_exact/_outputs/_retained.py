@@ -23,7 +23,7 @@ from anybatch.torch._exact._stand_ins import (
     Alias,
     ResolvedSize,
     SampleList,
-    SymbolicSize,
+    SizeStandIn,
     alias_of,
     own_attributes,
     read_variable,
@@ -71,7 +71,7 @@ class RetainedStandIns:
         earlier_count = len(self.tensors)
         has_sizes = False
         for item in live_stand_ins(trace, since):
-            if isinstance(item, SymbolicSize):
+            if isinstance(item, SizeStandIn):
                 values = trace.table.of(rows).of_each(item.formula)
                 if trace.has_custom_backward and len(set(values)) > 1:
                     trace.fall_back_module("keeps a ragged size for the backward pass of a weight")

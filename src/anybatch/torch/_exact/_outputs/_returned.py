@@ -14,7 +14,7 @@ from anybatch.torch._exact._nested import (
 )
 from anybatch.torch._exact._outputs._joining import GroupOutput, PerSampleEntries, StackedOutput, is_setting
 from anybatch.torch._exact._reader import TorchReader
-from anybatch.torch._exact._stand_ins import SampleList, SymbolicSize, alias_of, stacked_tensor
+from anybatch.torch._exact._stand_ins import SampleList, SizeStandIn, alias_of, stacked_tensor
 from anybatch.torch._exact._tracing import TorchTrace
 
 
@@ -34,7 +34,7 @@ def group_output_for(output: Tree, trace: TorchTrace, reader: TorchReader) -> Gr
             lowering = leaving(variable.spec, trace.backend.mode())
             (leaves[path],) = trace.graph.add(lowering, [variable], trace.scope)
             has_real_tensors |= is_real
-        elif isinstance(leaf, SymbolicSize):
+        elif isinstance(leaf, SizeStandIn):
             leaves[path] = trace.table.of(rows).of_each(leaf.formula)
         elif type(leaf) is SampleList:
             leaves[path] = PerSampleEntries(leaf.entries[row] for row in rows)

@@ -17,7 +17,7 @@ from anybatch._core import Tree
 from anybatch._exact import BATCH, Expr
 from anybatch.torch._exact._nested import IMMUTABLE_TYPES, Arguments, children_of, map_nested
 from anybatch.torch._exact._reader._function_info import FunctionInfo
-from anybatch.torch._exact._stand_ins import ALIAS, FloatSize, IntSize, ResolvedSize, SymbolicSize
+from anybatch.torch._exact._stand_ins import ALIAS, FloatSize, IntSize, ResolvedSize, SizeStandIn
 from anybatch.torch._exact._tracing import TorchTrace
 
 _TENSOR = object()
@@ -78,7 +78,7 @@ class InterceptedCall:
         def replace_leaf(leaf: object) -> object:
             if isinstance(leaf, Tensor):
                 return next(remaining)
-            if isinstance(leaf, SymbolicSize):
+            if isinstance(leaf, SizeStandIn):
                 return size(leaf.formula)
             if isinstance(leaf, ResolvedSize):
                 return leaf.value

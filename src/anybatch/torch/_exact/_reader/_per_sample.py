@@ -21,7 +21,7 @@ from anybatch.torch._exact._stand_ins import (
     AliasSet,
     ResolvedSize,
     SampleList,
-    SymbolicSize,
+    SizeStandIn,
     alias_of,
     from_samples,
     make_stand_in,
@@ -67,7 +67,7 @@ class PerSampleCalls:
         for leaf in self._leaves:
             if isinstance(leaf, Tensor):
                 leaf = next(tensors)
-            elif isinstance(leaf, SymbolicSize):
+            elif isinstance(leaf, SizeStandIn):
                 leaf = self._trace.table.of(self.rows).values(leaf.formula)[index].item()
             elif isinstance(leaf, ResolvedSize):
                 leaf = leaf.value
@@ -117,7 +117,7 @@ class PerSampleCalls:
         for variable in self.stand_in_variables:
             formulas += variable.spec.formulas
         for leaf in self._leaves:
-            if isinstance(leaf, SymbolicSize) and not leaf.formula.real:
+            if isinstance(leaf, SizeStandIn) and not leaf.formula.real:
                 formulas.append(leaf.formula)
         return formulas + self._trace.input_symbols
 

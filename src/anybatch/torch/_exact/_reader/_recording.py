@@ -28,7 +28,7 @@ from anybatch.torch._exact._nested import (
 )
 from anybatch.torch._exact._reader._function_info import FunctionInfo, FunctionRole
 from anybatch.torch._exact._reader._shared import NOT_FROM_DATA
-from anybatch.torch._exact._stand_ins import SymbolicSize, alias_of, wrap_size
+from anybatch.torch._exact._stand_ins import SizeStandIn, alias_of, wrap_size
 from anybatch.torch._exact._tracing import TorchTrace, union_of_rows
 
 
@@ -104,7 +104,7 @@ class Recording:
             self.is_complete = False
 
     def _describe_leaf(self, leaf: object) -> object:
-        if isinstance(leaf, SymbolicSize):
+        if isinstance(leaf, SizeStandIn):
             return leaf.formula
         if not isinstance(leaf, Tensor):
             return leaf

@@ -20,7 +20,7 @@ from anybatch.torch._exact._stand_ins._sizes import (
     FloatSize,
     IntSize,
     ResolvedSize,
-    SymbolicSize,
+    SizeStandIn,
     wrap_size,
 )
 from anybatch.torch._exact._stand_ins._tensors import (
@@ -52,7 +52,7 @@ __all__ = [
     "RefuseCarriedBatches",
     "ResolvedSize",
     "SampleList",
-    "SymbolicSize",
+    "SizeStandIn",
     "ViewStep",
     "alias_of",
     "alias_sets_of",

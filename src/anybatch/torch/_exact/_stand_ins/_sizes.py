@@ -41,10 +41,10 @@ _MOST_BITS = 62
 """Formulas are evaluated in int64."""
 
 SizeNumber: TypeAlias = Any
-"""An int or a float, or a `SymbolicSize` that passes for one."""
+"""An int or a float, or a `SizeStandIn` that passes for one."""
 
 
-class SymbolicSize:
+class SizeStandIn:
     """A ragged length, or a number computed from some. The operators are added at the end of this module."""
 
     def __init__(self, formula: Expr, trace: TorchTrace) -> None:
@@ -74,7 +74,7 @@ class SymbolicSize:
             raise AttributeError(name)
         return getattr(self.number(), name)
 
-    def __copy__(self, memo: object = None) -> "SymbolicSize":
+    def __copy__(self, memo: object = None) -> "SizeStandIn":
         return self
 
     __deepcopy__ = __pos__ = __copy__
@@ -151,11 +151,11 @@ class _EqualsBuiltinType(type):
 
 
 # PyTorch's argument parser accepts its own symbolic numbers, and hands them to the reader unevaluated.
-class IntSize(SymbolicSize, torch.SymInt, metaclass=_EqualsBuiltinType):  # type: ignore[misc]
+class IntSize(SizeStandIn, torch.SymInt, metaclass=_EqualsBuiltinType):  # type: ignore[misc]
     __class__ = property(lambda _: int)
 
 
-class FloatSize(SymbolicSize, torch.SymFloat, metaclass=_EqualsBuiltinType):  # type: ignore[misc]
+class FloatSize(SizeStandIn, torch.SymFloat, metaclass=_EqualsBuiltinType):  # type: ignore[misc]
     __class__ = property(lambda _: float)
 
 
@@ -182,13 +182,13 @@ def wrap_size(formula: Any, trace: TorchTrace) -> SizeNumber:
 
 
 def wrap_sizes(node: Tree, trace: TorchTrace) -> Tree:
-    """A copy of `node` with a `SymbolicSize` in place of each formula."""
+    """A copy of `node` with a `SizeStandIn` in place of each formula."""
     return map_nested(lambda leaf: wrap_size(leaf, trace), node)
 
 
 def _as_operand(other: object) -> Any:
     """The formula or the Python number that `other` stands for, or None if it is neither."""
-    if isinstance(other, SymbolicSize):
+    if isinstance(other, SizeStandIn):
         return other.formula
     if isinstance(other, ResolvedSize):
         return other.value
@@ -199,10 +199,10 @@ def _as_operand(other: object) -> Any:
 
 def _arithmetic(
     name: str, real_function: np.ufunc, swapped: bool
-) -> Callable[[SymbolicSize, object], SizeNumber]:
+) -> Callable[[SizeStandIn, object], SizeNumber]:
     """The method for the operator of this name. With `swapped`, the size is the right operand."""
 
-    def method(self: SymbolicSize, other: object) -> SizeNumber:
+    def method(self: SizeStandIn, other: object) -> SizeNumber:
         operand = _as_operand(other)
         if operand is None:
             return _with_other_type(self, other, name, swapped)
@@ -240,10 +240,10 @@ def _bits_of_power(base: Array, exponent: Array) -> Array:
     return bits
 
 
-def _comparison(name: str) -> Callable[[SymbolicSize, object], object]:
+def _comparison(name: str) -> Callable[[SizeStandIn, object], object]:
     test = getattr(operator, name)
 
-    def method(self: SymbolicSize, other: object) -> object:
+    def method(self: SizeStandIn, other: object) -> object:
         operand = _as_operand(other)
         if operand is None:
             return _with_other_type(self, other, name, swapped=False)
@@ -255,7 +255,7 @@ def _comparison(name: str) -> Callable[[SymbolicSize, object], object]:
     return method
 
 
-def _with_other_type(size: SymbolicSize, other: object, name: str, swapped: bool) -> object:
+def _with_other_type(size: SizeStandIn, other: object, name: str, swapped: bool) -> object:
     """Use Python's own arithmetic with another kind of number, such as a complex one. Defer to anything else."""
     if isinstance(other, torch.Tensor) or not hasattr(other, "imag"):
         return NotImplemented
@@ -290,7 +290,7 @@ for _name in ("and", "or", "xor", "lshift", "rshift"):
     _CONVERSIONS[_name] = getattr(operator, f"__{_name}__")
     _CONVERSIONS[f"r{_name}"] = _swapped(_CONVERSIONS[_name])
 for _name, _function in _CONVERSIONS.items():
-    setattr(SymbolicSize, f"__{_name}__", _on_plain_number(_function))
+    setattr(SizeStandIn, f"__{_name}__", _on_plain_number(_function))
     setattr(ResolvedSize, f"__{_name}__", _on_plain_number(_function))
 
 for _name, _real_function in {
@@ -302,13 +302,13 @@ for _name, _real_function in {
     "mod": np.mod,
     "pow": np.power,
 }.items():
-    setattr(SymbolicSize, f"__{_name}__", _arithmetic(_name, _real_function, swapped=False))
-    setattr(SymbolicSize, f"__r{_name}__", _arithmetic(_name, _real_function, swapped=True))
+    setattr(SizeStandIn, f"__{_name}__", _arithmetic(_name, _real_function, swapped=False))
+    setattr(SizeStandIn, f"__r{_name}__", _arithmetic(_name, _real_function, swapped=True))
     setattr(ResolvedSize, f"__{_name}__", _on_plain_number(getattr(operator, _name)))
     setattr(ResolvedSize, f"__r{_name}__", _on_plain_number(_swapped(getattr(operator, _name))))
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(SymbolicSize, f"__{_name}__", _comparison(_name))
+    setattr(SizeStandIn, f"__{_name}__", _comparison(_name))
     setattr(ResolvedSize, f"__{_name}__", _on_plain_number(getattr(operator, _name)))
 
 for _function in (

@@ -18,7 +18,7 @@ from anybatch.torch._exact._nested import are_identical, leaves_with_paths, map_
 from anybatch.torch._exact._reader import SharedTensors
 from anybatch.torch._exact._stand_ins import (
     AliasSet,
-    SymbolicSize,
+    SizeStandIn,
     alias_of,
     make_stand_in,
     may_overlap,
@@ -54,7 +54,7 @@ class BranchOutput:
                     alias_sets = shared.alias_sets(leaf)
                 overlaps = alias is not None and may_overlap(alias)
                 leaf = _BranchTensor(shared.variable(leaf), alias_sets, overlaps)
-            elif isinstance(leaf, SymbolicSize):
+            elif isinstance(leaf, SizeStandIn):
                 leaf = leaf.formula
             self.leaves[path] = leaf
 
