@@ -1,17 +1,12 @@
 """Slicing a batch that ran out of memory. `BatchSlicer` reads the batch, and this adds PyTorch's own tensor types."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from anybatch._collate import ALL_LISTS_WALKER, BatchSlicer, CannotSlice, Layout
-from anybatch._core import BatchError, Path, Tree
-
-
-def walk(batch: Tree) -> Iterator[tuple[Path, Tree]]:
-    """Every value of a batch that is no container, with its path."""
-    return ALL_LISTS_WALKER.leaves_with_paths(batch)
+from anybatch._collate import BatchSlicer, CannotSlice, Layout
+from anybatch._core import BatchError, Tree
 
 
 class Cutter(BatchSlicer):
