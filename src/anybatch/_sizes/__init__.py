@@ -31,7 +31,7 @@ if TYPE_CHECKING:
         planned_size,
         shapes_in,
     )
-    from anybatch._sizes._probe import PROBED, probe, read_hints, read_spread
+    from anybatch._sizes._probe import PROBED, read_hints, read_spread
     from anybatch._sizes._read import MapDataset, load_sample, read_batch
     from anybatch._sizes._store import load_sizes, save_sizes
 
@@ -55,7 +55,6 @@ __all__ = [
     "load_sizes",
     "measure_sample",
     "planned_size",
-    "probe",
     "progress_bar",
     "read_batch",
     "read_header",
@@ -73,7 +72,7 @@ if not TYPE_CHECKING:
             "_find": "Reader SizesChange find_sizes progress_bar",
             "_headers": "IMAGE_SUFFIXES Header is_image_path read_header",
             "_measure": "MINOR_SHARE Axes Seen Survey measure_sample planned_size shapes_in",
-            "_probe": "PROBED probe read_hints read_spread",
+            "_probe": "PROBED read_hints read_spread",
             "_read": "MapDataset load_sample read_batch",
             "_store": "load_sizes save_sizes",
         },

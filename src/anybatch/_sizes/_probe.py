@@ -7,30 +7,14 @@ the dataset can, so the collator gets hints from a few of them.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sized
-from dataclasses import replace
-from typing import TypeVar
 
 from anybatch._collate import Collator, Hint, learn, options_of, rehearse
 from anybatch._core import Path, Tree
 from anybatch._sizes._copy import CannotCopy, DatasetCopy
 from anybatch._sizes._read import MapDataset, load_sample
 
-AnyCollator = TypeVar("AnyCollator", bound=Collator)
-
 PROBED = 8
 """How many samples a loader reads by default."""
-
-
-def probe(
-    copy: DatasetCopy, collator: AnyCollator, *, count: int = PROBED, mixed: bool = False
-) -> AnyCollator:
-    """The collator with the hints of `read_hints`."""
-    if not count or not hasattr(copy.dataset, "__len__"):
-        return collator
-    hints = read_hints(copy, collator, count, mixed)
-    if hints is None:
-        return replace(collator, _probe_failed=True)
-    return replace(collator, _hints=hints)
 
 
 def read_hints(copy: DatasetCopy, collator: Collator, count: int, mixed: bool) -> Mapping[Path, Hint] | None:
