@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from anybatch._doctor import Cost, FieldSummary, Finding, Report, Skipped
     from anybatch._exact import PredictReport
     from anybatch._loader import BatchSampler, Collate, collate
-    from anybatch._plan import Stats, bucket
+    from anybatch._plan import Stats, StreamBuckets, bucket
     from anybatch._run import Patch, patch
     from anybatch._sizes import find_sizes, load_sizes, save_sizes
     from anybatch._toolkits import doctor
@@ -55,6 +55,7 @@ __all__ = [
     "Skipped",
     "Stack",
     "Stats",
+    "StreamBuckets",
     "bucket",
     "check_padding",
     "collate",
@@ -74,7 +75,7 @@ if not TYPE_CHECKING:
         {
             "_collate": "Drop Fields Flatten Keep Nested Pack Pad Stack mask uncollate",
             "_loader": "BatchSampler Collate collate",
-            "_plan": "Stats bucket",
+            "_plan": "Stats StreamBuckets bucket",
             "_doctor": "Cost FieldSummary Finding Report Skipped",
             "_exact": "PredictReport",
             "_sizes": "find_sizes load_sizes save_sizes",

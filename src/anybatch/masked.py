@@ -142,7 +142,7 @@ class _MaskedArray:
         self.backend = backend
         self.axes = _absolute_axes(axis, tuple(array.shape))
         is_boolean = _is_boolean(mask)
-        mask = backend.beside(mask, array)
+        mask = backend.to_device_of(mask, array)
         if not is_boolean:
             mask = mask != 0
         self.mask = _align_mask(mask, tuple(array.shape), self.axes)

@@ -10,7 +10,7 @@ from tests.support import need
 
 torch = need("torch")
 
-from anybatch._exact import ROUTES, Rates  # noqa: E402
+from anybatch._exact import ROUTES, DeviceRates  # noqa: E402
 from anybatch.torch._exact import _rates  # noqa: E402
 from anybatch.torch._exact._kernels import _batch_statistics, _bit_masks, _normalisation  # noqa: E402
 
@@ -29,7 +29,7 @@ def as_if_large(seed=0):
     """On a device so slow that a few elements of padding are worth a group. The seed decides how slow."""
     rng = random.Random(seed)
     multiply, byte = 10 ** rng.randint(-5, -3), 10 ** rng.randint(-7, -5)
-    rates = Rates(10 ** rng.randint(-5, -3), byte, 0, (multiply,) * 3)
+    rates = DeviceRates(10 ** rng.randint(-5, -3), byte, 0, (multiply,) * 3)
     with ExitStack() as stack:
         stack.enter_context(patch.object(_rates, "_of_a_cpu", lambda threads: rates))
         stack.enter_context(patch.object(_batch_statistics, "_SUMS_PAY_FROM", 1))

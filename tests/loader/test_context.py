@@ -9,7 +9,7 @@ import torch
 from torch.utils import data
 
 import anybatch as ab
-from anybatch._collate import Context, collate_samples
+from anybatch._collate import CollateContext, collate_samples
 from anybatch._loader._foreign import _torch
 from anybatch.torch import DataLoader
 from anybatch.torch._loader._pinning import BatchToPin
@@ -27,8 +27,8 @@ WRAPPERS = {
 
 def test_the_context_alone_decides_what_is_a_filler():
     samples = [{"wave": np.ones(length, np.float32)} for length in (2, 3)]
-    assert collate_samples(COLLATE, samples, Context())["real"].tolist() == [True, True]
-    assert collate_samples(COLLATE, samples, Context(fillers=frozenset({1})))["real"].tolist() == [
+    assert collate_samples(COLLATE, samples, CollateContext())["real"].tolist() == [True, True]
+    assert collate_samples(COLLATE, samples, CollateContext(fillers=frozenset({1})))["real"].tolist() == [
         True,
         False,
     ]

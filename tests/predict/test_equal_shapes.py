@@ -16,7 +16,7 @@ class Runner(prediction.ArrayRunner):
 def predict(model, *, budget=None, strict=False):
     runner = Runner(model, None, batch_size=16, budget=budget, keep_batch_axis=False, strict=strict)
     options = {"inputs": None, "lazy": False, "buffer_size": None, "progress": False}
-    return prediction.run(runner, SAMPLES, with_report=True, **options)
+    return prediction.predict_samples(runner, SAMPLES, with_report=True, **options)
 
 
 def assert_results(results, function):

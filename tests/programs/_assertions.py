@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from anybatch._exact import KINDS, Tape
+from anybatch._exact import LOWERING_RULES, Tape
 from tests.programs._batches import Batch, Field, Sample
 from tests.programs._program import Program, Step
 from tests.programs._sweep import minimal_script
@@ -25,8 +25,8 @@ def assert_agrees(framework, program):
 def unreached_kinds(monkeypatch):
     """The set of all kinds of rule. From now on, each leaves it when its rule emits a step."""
     # By identity, since hashing the code of every frame would take longer than the programs do.
-    names = {id(rule.__code__): name for name, rule in KINDS.items()}
-    missing = set(KINDS)
+    names = {id(rule.__code__): name for name, rule in LOWERING_RULES.items()}
+    missing = set(LOWERING_RULES)
     emit = Tape.emit
 
     def noting_the_rule(*args, **kwargs):

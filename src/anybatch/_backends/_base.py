@@ -194,7 +194,7 @@ class Backend(ImageBackend):
 
     # Arithmetic, where the libraries' names or rules differ.
 
-    def beside(self, value: ArrayLike | NativeArray, like: NativeArray) -> NativeArray:
+    def to_device_of(self, value: ArrayLike | NativeArray, like: NativeArray) -> NativeArray:
         """Integers or booleans, from any library, as an array on the device of `like`."""
         return self.module.asarray(value)
 

@@ -59,7 +59,7 @@ class JaxBackend(Backend):
         except TypeError as error:
             raise ValueError(f"jax has no {dtype or array.dtype}") from error
 
-    def beside(self, value: ArrayLike, like: jax.Array) -> jax.Array:
+    def to_device_of(self, value: ArrayLike, like: jax.Array) -> jax.Array:
         if isinstance(value, jax.Array):
             return value
         return jnp.asarray(narrow_for_jax(np.asarray(value)))

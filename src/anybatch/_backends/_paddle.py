@@ -92,7 +92,7 @@ class PaddleBackend(Backend):
     def native_empty(self, shape: Shape, dtype: str, like: paddle.Tensor) -> paddle.Tensor:
         return create_paddle_tensor(paddle.empty, shape, dtype=dtype, like=like)
 
-    def beside(self, value: ArrayLike, like: paddle.Tensor) -> paddle.Tensor:
+    def to_device_of(self, value: ArrayLike, like: paddle.Tensor) -> paddle.Tensor:
         if not isinstance(value, paddle.Tensor):
             return paddle.to_tensor(np.array(value), place=like.place)
         if same_place(value, like):
@@ -138,7 +138,7 @@ class PaddleBackend(Backend):
         name = _name(array.dtype)
         shape = np.zeros(array.shape).sum(axes, keepdims=keepdims).shape
         zeros = self.from_numpy(np.zeros(shape, storage_dtype(name)), name)
-        return self.beside(zeros, array)
+        return self.to_device_of(zeros, array)
 
 
 backend = PaddleBackend()

@@ -121,7 +121,7 @@ class TensorFlowBackend(Backend):
             return None
         return [_dense_if_rectangular(array[row]) for row in range(array.nrows())]
 
-    def beside(self, value: ArrayLike, like: tf.Tensor) -> tf.Tensor:
+    def to_device_of(self, value: ArrayLike, like: tf.Tensor) -> tf.Tensor:
         if not tf.is_tensor(value):
             value = np.asarray(value)
         tensor = tf.convert_to_tensor(value)

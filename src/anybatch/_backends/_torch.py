@@ -150,7 +150,7 @@ class TorchBackend(Backend):
     def unstack(self, array: Tensor) -> list[Tensor]:
         return list(array.unbind())
 
-    def beside(self, value: ArrayLike | Tensor, like: Tensor) -> Tensor:
+    def to_device_of(self, value: ArrayLike | Tensor, like: Tensor) -> Tensor:
         if not isinstance(value, Tensor):
             value = np.array(value)
         return torch.as_tensor(value, device=like.device)

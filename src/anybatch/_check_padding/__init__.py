@@ -11,18 +11,18 @@ arrays between its layers.
 """
 
 from anybatch._check_padding._batches import Fill
-from anybatch._check_padding._check import CHECKED, PaddingCheck, Spot, Visit
+from anybatch._check_padding._check import DEFAULT_LIMIT, ArrayLocation, ArrayVisitor, PaddingCheck
 from anybatch._check_padding._comparison import arrays_in
 from anybatch._check_padding._function import check_padding
 from anybatch._check_padding._report import Leak, exact_advice
 
 __all__ = [
-    "CHECKED",
+    "DEFAULT_LIMIT",
+    "ArrayLocation",
+    "ArrayVisitor",
     "Fill",
     "Leak",
     "PaddingCheck",
-    "Spot",
-    "Visit",
     "arrays_in",
     "check_padding",
     "exact_advice",

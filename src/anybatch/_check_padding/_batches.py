@@ -125,7 +125,7 @@ class PaddedSamples:
             batch = cast_exactly(batch, dtype)
         converted = target.from_numpy(batch, dtype)
         if target is own and own.is_native([like]):
-            return target.beside(converted, like)
+            return target.to_device_of(converted, like)
         return converted
 
 

@@ -25,13 +25,13 @@ from anybatch._check_padding._comparison import ArraySnapshot, arrays_in, real_p
 from anybatch._check_padding._report import CAUSES, Leak
 from anybatch._core import BatchError, Tree, format_path
 
-CHECKED = 8
+DEFAULT_LIMIT = 8
 """How many samples are checked by default."""
 _TOLERANCE = 1e-4
 _HALF_TOLERANCE = 2e-2
 
 
-class Spot(NamedTuple):
+class ArrayLocation(NamedTuple):
     """Names an array that a run computes, in the same way in every run."""
 
     module: str | None
@@ -42,9 +42,9 @@ class Spot(NamedTuple):
     """What tells it from other arrays with that label."""
 
 
-Visit = Callable[[Spot, Any], None]
+ArrayVisitor = Callable[[ArrayLocation, Any], None]
 """Is shown each array that a run computes."""
-ModelRun = Callable[[Tree, Visit | None], Tree]
+ModelRun = Callable[[Tree, ArrayVisitor | None], Tree]
 """Calls the model on a batch and gives its output. A visitor is shown the arrays between the layers, in order."""
 
 
@@ -54,7 +54,7 @@ class _Difference(NamedTuple):
     is_leak: bool
     error: float
     row: int
-    location: Spot
+    location: ArrayLocation
 
 
 class PaddingCheck:
@@ -107,7 +107,7 @@ class PaddingCheck:
             lines.append(advice() if callable(advice) else advice)
         return Leak(False, worst.error, worst.row, cause, module, module_error, "\n".join(lines))
 
-    def _compare_batch(self, alone: list[dict[Spot, ArraySnapshot]]) -> list[_Difference]:
+    def _compare_batch(self, alone: list[dict[ArrayLocation, ArraySnapshot]]) -> list[_Difference]:
         """For each sample, its worst output in the padded batch of all."""
         count = len(alone)
         batch = self._outputs(self._samples.padded(range(count)))
@@ -127,7 +127,7 @@ class PaddingCheck:
         return differences
 
     def _diagnose(
-        self, worst: _Difference, expected: Mapping[Spot, ArraySnapshot], leaking_rows: list[int]
+        self, worst: _Difference, expected: Mapping[ArrayLocation, ArraySnapshot], leaking_rows: list[int]
     ) -> tuple[str, _Difference | None]:
         """The cause, and the first array inside the model that differs, if the framework shows those."""
         samples = self._samples
@@ -159,12 +159,12 @@ class PaddingCheck:
         return first
 
     def _first_in_run(
-        self, row: int, expected: dict[Spot, ArraySnapshot], batch: Tree, count: int
+        self, row: int, expected: dict[ArrayLocation, ArraySnapshot], batch: Tree, count: int
     ) -> _Difference | None:
         """Compare each array as the model computes it, and drop it from `expected`, so that only one run is held."""
         first = None
 
-        def compare(location: Spot, array: object) -> None:
+        def compare(location: ArrayLocation, array: object) -> None:
             nonlocal first
             alone = expected.pop(location, None)
             if alone is None:
@@ -208,31 +208,36 @@ class PaddingCheck:
             return "content"
         return "amount"
 
-    def _outputs(self, batch: Tree) -> dict[Spot, ArraySnapshot]:
+    def _outputs(self, batch: Tree) -> dict[ArrayLocation, ArraySnapshot]:
         outputs = {}
         for path, array in arrays_in(self._run(batch, None)):
             label = f"output {format_path(path)!r}" if path else "the output"
-            outputs[Spot(None, label, path)] = ArraySnapshot.of(array)
+            outputs[ArrayLocation(None, label, path)] = ArraySnapshot.of(array)
         return outputs
 
-    def _intermediates(self, batch: Tree, only: Spot | None = None) -> dict[Spot, ArraySnapshot]:
+    def _intermediates(
+        self, batch: Tree, only: ArrayLocation | None = None
+    ) -> dict[ArrayLocation, ArraySnapshot]:
         """The arrays between the model's layers, in the order in which it computes them."""
         arrays = {}
 
-        def keep(location: Spot, array: object) -> None:
+        def keep(location: ArrayLocation, array: object) -> None:
             if only is None or location == only:
                 arrays[location] = ArraySnapshot.of(array)
 
         self._run(batch, keep)
         return arrays
 
-    def _array_at(self, location: Spot, batch: Tree) -> ArraySnapshot:
+    def _array_at(self, location: ArrayLocation, batch: Tree) -> ArraySnapshot:
         if location.module is None:
             return self._outputs(batch)[location]
         return self._intermediates(batch, only=location)[location]
 
     def _worst(
-        self, row: int, expected: Mapping[Spot, ArraySnapshot], found: Mapping[Spot, ArraySnapshot]
+        self,
+        row: int,
+        expected: Mapping[ArrayLocation, ArraySnapshot],
+        found: Mapping[ArrayLocation, ArraySnapshot],
     ) -> _Difference:
         differences = []
         for location, alone in expected.items():
@@ -240,7 +245,7 @@ class PaddingCheck:
         return max(differences, key=_severity)
 
     def _difference(
-        self, row: int, location: Spot, alone: ArraySnapshot, padded: ArraySnapshot | None
+        self, row: int, location: ArrayLocation, alone: ArraySnapshot, padded: ArraySnapshot | None
     ) -> _Difference:
         error = math.inf
         if padded is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from anybatch._backends import backend_of
 from anybatch._check_padding._batches import Fill
-from anybatch._check_padding._check import CHECKED, PaddingCheck, Visit
+from anybatch._check_padding._check import DEFAULT_LIMIT, ArrayVisitor, PaddingCheck
 from anybatch._check_padding._comparison import arrays_in
 from anybatch._check_padding._report import Leak, exact_advice
 from anybatch._core import InputSelector, Tree, argument_binder, evaluating, read_inputs
@@ -17,7 +17,7 @@ def check_padding(
     *,
     inputs: InputSelector = None,
     fill: Fill = 0,
-    limit: int = CHECKED,
+    limit: int = DEFAULT_LIMIT,
     tolerance: float | None = None,
     framework: str | None = None,
 ) -> Leak:
@@ -45,7 +45,7 @@ def check_padding(
     arguments = argument_binder(model)
     returned_by: set[str] = set()
 
-    def run(batch: Tree, _: Visit | None) -> Tree:
+    def run(batch: Tree, _: ArrayVisitor | None) -> Tree:
         args, kwargs = arguments(batch)
         output = model(*args, **kwargs)
         for _path, array in arrays_in(output):

@@ -137,12 +137,14 @@ def _plans(sizes: SizeTables, options: argparse.Namespace) -> list[_SamplerOptio
 
 def _default_limits(sizes: SizeTables, multiple_of: int) -> tuple[list[int], list[int]]:
     """The batch sizes that suit the dataset's length, and a budget to match each."""
-    from anybatch._plan import read_table, round_up
+    from anybatch._plan import read_size_table, round_up_sizes
 
-    schema, columns = read_table(sizes)
+    schema, columns = read_size_table(sizes)
     count = columns.shape[1]
     batch_sizes = [size for size in _BATCH_SIZES if size < count] or [count]
-    elements = schema.elements(round_up(columns, schema.per_axis(multiple_of, "multiple_of", default=1)))
+    elements = schema.elements(
+        round_up_sizes(columns, schema.per_axis(multiple_of, "multiple_of", default=1))
+    )
     # Room for as many average samples as each batch size, and always for the largest.
     budgets = {_round_budget(max(size * elements.mean(), elements.max(), 1)) for size in batch_sizes}
     return batch_sizes, sorted(budgets)

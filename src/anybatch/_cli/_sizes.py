@@ -12,7 +12,7 @@ from anybatch._cli._csv import read_csv
 from anybatch._core import Array, BatchError, first_few, import_optional
 from anybatch._doctor import ImageFolder, SampleInspector, SizeTables, read_coco_sizes, scan
 from anybatch._loader import Collate
-from anybatch._plan import read_table
+from anybatch._plan import read_size_table
 from anybatch._sizes import load_sizes
 
 
@@ -36,7 +36,7 @@ def read_sizes(path: str, columns: Sequence[str] | None) -> tuple[SizeTables, li
             sizes = load_sizes(path) if suffix == ".npz" else np.lib.format.open_memmap(path, "r")
         except ValueError as error:
             raise BatchError(f"Cannot read {path} as a table of sizes: {error}") from error
-    schema, table = read_table(sizes)
+    schema, table = read_size_table(sizes)
     return {field.name or "sizes": table[field.axes].T for field in schema.fields}, remarks
 
 

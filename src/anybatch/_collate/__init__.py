@@ -27,7 +27,7 @@ To add a layout whose field becomes an array:
 2. Write `plan_<name>(column, filling) -> list[PlannedArray]` in a module of its own, like `plan_pad`. It returns the
    field's array and then its siblings'. It must write `filling.rows` rows, of which those after the last sample are
    fillers. If `column.native` is set, the arrays are on a device or have a gradient: plan a native array, or
-   refuse. Raise errors with `column.field.fault(...)`.
+   refuse. Raise errors with `column.field.error(...)`.
 3. Call it from `Batch.plan`. In the same file, `_check_shapes` lists the layouts that get the shape checks, and
    `_plan_sizes` gives every layout but `Stack` a table of the samples' shapes.
 4. Say which axes may vary in `Column.declared_axes`. The default is none. If the siblings need sizes of their own, or
@@ -46,56 +46,91 @@ To add a layout whose field becomes an array:
    add it to the round trip in `tests/collate/test_laws.py` and to `CASES` in `tests/memory/test_splitting.py`.
 """
 
-from anybatch._collate._batch import Batch, assemble
-from anybatch._collate._collator import Collator, Context, as_samples, collate_samples, options_of
-from anybatch._collate._containers import as_dict, container_of, refuse_table
-from anybatch._collate._field import Column, Field, SampleOrigin, empty_like, extents, outline
-from anybatch._collate._fill import is_largest, must_be_largest
+from anybatch._collate._batch import Batch, assemble_batch
+from anybatch._collate._collator import (
+    CollateContext,
+    Collator,
+    as_samples,
+    collate_samples,
+    collator_options,
+)
+from anybatch._collate._containers import foreign_container_kind, foreign_to_dict, refuse_table
+from anybatch._collate._field import (
+    Column,
+    Field,
+    SampleOrigin,
+    approximate_column,
+    column_extents,
+    empty_shape_like,
+)
+from anybatch._collate._fill import is_largest_in_sample, must_be_largest
 from anybatch._collate._fixes import (
+    aligned_layout,
     fill_fix,
     graph_layouts,
-    in_step,
-    is_indices,
-    is_tokens,
+    looks_like_indices,
+    looks_like_tokens,
     masked_fix,
-    no_fill,
+    no_fill_error,
     pad_fix,
 )
-from anybatch._collate._hints import learn, rehearse
-from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Nested, Pack, Pad, Stack, source
-from anybatch._collate._names import key_has, named
-from anybatch._collate._pad import Filling, resolve_fill
-from anybatch._collate._rules import Hint
-from anybatch._collate._shape_checks import channel_check, checks, images_of, order_checks
-from anybatch._collate._shape_rules import (
-    MOST_CHANNELS,
-    NUMPY,
-    SHORTEST_SOUND,
-    SMALLEST_SIDE,
-    Arithmetic,
-    unlike_image,
+from anybatch._collate._hints import check_batchable, with_inferred_hints
+from anybatch._collate._layouts import (
+    Drop,
+    Fields,
+    Flatten,
+    Keep,
+    Layout,
+    Nested,
+    Pack,
+    Pad,
+    Stack,
+    to_source,
 )
-from anybatch._collate._size_tables import DROPPED_BEFORE, LEFT_PADDING, PACKED_ROW, FieldAxes, added_tables
+from anybatch._collate._names import key_matches, role_from_key
+from anybatch._collate._pad import FillContext, resolve_fill
+from anybatch._collate._rules import FieldHint
+from anybatch._collate._shape_checks import (
+    axis_order_checks,
+    candidate_images,
+    channel_check,
+    shape_checks_for,
+)
+from anybatch._collate._shape_rules import (
+    MAX_CHANNELS,
+    MIN_AUDIO_LENGTH,
+    MIN_IMAGE_SIDE,
+    NUMPY_SIZE_OPS,
+    SizeOps,
+    mismatched_labels,
+)
+from anybatch._collate._size_tables import (
+    DROPPED_BEFORE,
+    LEFT_PADDING,
+    PACKED_ROW,
+    SampleAxes,
+    extra_size_tables,
+)
 from anybatch._collate._split import ALL_LISTS_WALKER, BatchSlicer, CannotSlice, mask, uncollate
 from anybatch._collate._static_shapes import declared_shapes, static_shapes_of
-from anybatch._collate._structure import Walk
-from anybatch._collate._unwrap import unwrap
+from anybatch._collate._structure import SampleStructure
+from anybatch._collate._unwrap import unwrap_foreign_containers
 from anybatch._collate._values import (
     COLOUR_MODES,
     MISSING,
     NotNumbers,
-    describe,
-    holds_objects,
+    describe_value,
     is_nan,
+    is_object_array,
     kind_of,
-    to_array,
+    numbers_to_array,
 )
 from anybatch._collate._write import (
     ALIGNMENT,
     PRIVATE_MEMORY,
     Allocator,
     ArraySpec,
-    Unsendable,
+    UnpicklableValues,
     aligned_empty,
 )
 
@@ -114,21 +149,21 @@ __all__ = [  # noqa: RUF022 (grouped by who uses them)
     # For every loader: collating, and reading samples ahead.
     "Batch",
     "Collator",
-    "Context",
-    "Hint",
+    "CollateContext",
+    "FieldHint",
     "Layout",
     "as_samples",
     "collate_samples",
-    "learn",
-    "options_of",
+    "with_inferred_hints",
+    "collator_options",
     "refuse_table",
-    "rehearse",
+    "check_batchable",
     # For loaders that put a batch into shared or pinned memory.
     "ALIGNMENT",
     "PRIVATE_MEMORY",
     "Allocator",
     "ArraySpec",
-    "Unsendable",
+    "UnpicklableValues",
     "aligned_empty",
     # For `exact` and `accumulate`, which take a finished batch apart.
     "ALL_LISTS_WALKER",
@@ -141,26 +176,26 @@ __all__ = [  # noqa: RUF022 (grouped by who uses them)
     "Column",
     "Field",
     "SampleOrigin",
-    "describe",
-    "empty_like",
+    "describe_value",
+    "empty_shape_like",
     "fill_fix",
     "masked_fix",
-    "no_fill",
-    "outline",
+    "no_fill_error",
+    "approximate_column",
     "pad_fix",
-    "source",
+    "to_source",
     # For the `tf.data` graph, which repeats the collator's decisions on symbolic tensors.
     "MISSING",
-    "Arithmetic",
-    "FieldAxes",
-    "Filling",
-    "Walk",
-    "added_tables",
-    "assemble",
-    "checks",
+    "SizeOps",
+    "SampleAxes",
+    "FillContext",
+    "SampleStructure",
+    "extra_size_tables",
+    "assemble_batch",
+    "shape_checks_for",
     "declared_shapes",
-    "extents",
-    "is_largest",
+    "column_extents",
+    "is_largest_in_sample",
     "is_nan",
     "must_be_largest",
     "resolve_fill",
@@ -168,25 +203,25 @@ __all__ = [  # noqa: RUF022 (grouped by who uses them)
     # For the doctor: reading a value as the collator does.
     "COLOUR_MODES",
     "NotNumbers",
-    "as_dict",
-    "container_of",
-    "holds_objects",
+    "foreign_to_dict",
+    "foreign_container_kind",
+    "is_object_array",
     "kind_of",
-    "to_array",
-    "unwrap",
+    "numbers_to_array",
+    "unwrap_foreign_containers",
     # For the doctor: judging shapes and suggesting layouts as the collator does.
-    "MOST_CHANNELS",
-    "NUMPY",
-    "SHORTEST_SOUND",
-    "SMALLEST_SIDE",
+    "MAX_CHANNELS",
+    "NUMPY_SIZE_OPS",
+    "MIN_AUDIO_LENGTH",
+    "MIN_IMAGE_SIDE",
     "channel_check",
     "graph_layouts",
-    "images_of",
-    "in_step",
-    "is_indices",
-    "is_tokens",
-    "key_has",
-    "named",
-    "order_checks",
-    "unlike_image",
+    "candidate_images",
+    "aligned_layout",
+    "looks_like_indices",
+    "looks_like_tokens",
+    "key_matches",
+    "role_from_key",
+    "axis_order_checks",
+    "mismatched_labels",
 ]

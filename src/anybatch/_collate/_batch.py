@@ -19,22 +19,22 @@ from anybatch._collate._field import Column, Field, SampleOrigin
 from anybatch._collate._fixes import pad_fix
 from anybatch._collate._layouts import Drop, Keep, Nested, Pack, Pad, Stack
 from anybatch._collate._pack import lift_capacities, plan_pack, prepare_packing, to_nested
-from anybatch._collate._pad import Filling, plan_pad
+from anybatch._collate._pad import FillContext, plan_pad
 from anybatch._collate._read import read_column
-from anybatch._collate._rules import Rules
+from anybatch._collate._rules import LayoutRules
 from anybatch._collate._shape_checks import check_shapes
 from anybatch._collate._size_tables import (
     DROPPED_BEFORE,
     LEFT_PADDING,
     PACKED_ROW,
     ExtraSizeTable,
-    FieldAxes,
-    added_tables,
+    SampleAxes,
+    extra_size_tables,
 )
 from anybatch._collate._static_shapes import choose_sampler_entry
-from anybatch._collate._structure import ContainerNode, Walk
-from anybatch._collate._values import MISSING, NotNumbers, describe, kind_of
-from anybatch._collate._write import Allocator, PlannedArray, Unsendable, check_memory, plan_copy
+from anybatch._collate._structure import ContainerNode, SampleStructure
+from anybatch._collate._values import MISSING, NotNumbers, describe_value, kind_of
+from anybatch._collate._write import Allocator, PlannedArray, UnpicklableValues, check_memory, plan_copy
 from anybatch._core import (
     Array,
     BatchError,
@@ -63,13 +63,13 @@ class Batch:
     """
 
     def __init__(
-        self, samples: list[Tree], rules: Rules, origin: SampleOrigin, *, fillers: bool = True
+        self, samples: list[Tree], rules: LayoutRules, origin: SampleOrigin, *, fillers: bool = True
     ) -> None:
         self.count = len(samples)
         self.rows = len(samples)
         self.first_sample = samples[0]
         self.origin = origin
-        self.structure = Walk(samples, rules, origin)
+        self.structure = SampleStructure(samples, rules, origin)
         self.columns: list[Column] = []
         self.kept: list[Field] = []
         self.only: Path | None = None
@@ -129,7 +129,7 @@ class Batch:
             self._packed_rows = prepare_packing(self.columns)
         self._check_shapes()
 
-        filling = Filling(fill, self.rows, real, self.columns)
+        filling = FillContext(fill, self.rows, real, self.columns)
         if self.only is not None:
             self.columns = [column for column in self.columns if column.field.path == self.only]
             self.kept = []
@@ -193,7 +193,7 @@ class Batch:
             values[column.field.path] = _finish_field(column, group, backend)
         if self.only is not None:
             return values[self.only][0]
-        batch = assemble(self.structure.root, values, dict(zip(planned_extras, arrays)))
+        batch = assemble_batch(self.structure.root, values, dict(zip(planned_extras, arrays)))
         if with_sizes:
             return batch, dict(zip(planned_sizes, arrays))
         return batch
@@ -225,7 +225,7 @@ class Batch:
     def _plan_sizes(self) -> dict[str | Path, PlannedArray]:
         """The tables of `sizes`, by the key that the user sees. `_size_tables.py` describes them."""
         shape_tables: dict[Path, Array] = {}
-        axes: dict[Path, FieldAxes] = {}
+        axes: dict[Path, SampleAxes] = {}
         for column in self.columns:
             field = column.field
             is_plain_number = column.numbers and not self._rules.layout(field.path)
@@ -234,10 +234,10 @@ class Batch:
             table = np.zeros((self.rows, len(column.shapes[0])), np.int64)
             table[: self.count] = column.shapes
             shape_tables[field.path] = table
-            axes[field.path] = FieldAxes(table.shape[1], column.declared_axes())
+            axes[field.path] = SampleAxes(table.shape[1], column.declared_axes())
         tables = dict(shape_tables)
         if self._rules.layouts:
-            for extra in added_tables(self.structure.root, axes):
+            for extra in extra_size_tables(self.structure.root, axes):
                 tables[extra.path] = self._compute_table(extra, shape_tables[extra.field])
         return {format_path(path): plan_copy(None, table) for path, table in tables.items()}
 
@@ -256,14 +256,14 @@ class Batch:
         values = [None if value is MISSING else value for value in field.values]
         try:
             return allocator.keep(values + [None] * (self.rows - self.count))
-        except Unsendable as error:
+        except UnpicklableValues as error:
             descriptions = [""] * len(values)
             for item, value in enumerate(values):
                 if item in error.reasons:
-                    descriptions[item] = f"{describe(value)}: {error.reasons[item]}"
+                    descriptions[item] = f"{describe_value(value)}: {error.reasons[item]}"
             problem = "it cannot be pickled, so it cannot leave the worker"
             advice = f"Store plain data in it, or leave it out:\n{field.fix(Drop())}"
-            raise field.fault(problem, descriptions, advice) from error
+            raise field.error(problem, descriptions, advice) from error
 
 
 def _is_absent_or_empty_list(value: object) -> bool:
@@ -307,11 +307,11 @@ def _write_native(plan: PlannedArray, backend: Backend, allocator: Allocator) ->
     field = plan.column.field
     if plan.column.backend is not backend:
         problem = f"converting it to {backend.name} would lose its device or its gradient"
-        raise field.fault(problem, advice="Detach it and move it to the CPU in the dataset.")
+        raise field.error(problem, advice="Detach it and move it to the CPU in the dataset.")
     array = plan.write()
     if not allocator.carries_gradients and backend.has_gradient(array):
         advice = "Return tensor.detach() from the dataset, or load with num_workers=0."
-        raise field.fault("its gradient cannot leave a worker process", advice=advice)
+        raise field.error("its gradient cannot leave a worker process", advice=advice)
     return array
 
 
@@ -322,20 +322,20 @@ def _unsupported_dtype(column: Column, backend: Backend, problem: str) -> BatchE
         advice = f"Or keep the field as it is:\n{column.field.fix(Keep())}"
     else:
         advice = f"Give it a dtype that {backend.name} has:\n{pad_fix(column, dtype=dtype)}"
-    return column.field.fault(problem, column.seen(), advice)
+    return column.field.error(problem, column.descriptions(), advice)
 
 
 def _finish_field(column: Column, arrays: list[NativeArray], backend: Backend) -> list[NativeArray]:
     """A field's value and then its siblings, all on one device."""
     if column.native:
-        arrays[1:] = [backend.beside(sibling, arrays[0]) for sibling in arrays[1:]]
+        arrays[1:] = [backend.to_device_of(sibling, arrays[0]) for sibling in arrays[1:]]
     if isinstance(column.field.layout, Nested):
         values, offsets = arrays
         return [to_nested(column, values, offsets, backend)]
     return arrays
 
 
-def assemble(
+def assemble_batch(
     node: ContainerNode | Field, values: Mapping[Path, Sequence[Tree]], extras: Mapping[str, Tree]
 ) -> Tree:
     """Build the samples' containers around the batched fields.
@@ -352,7 +352,7 @@ def assemble(
     additions: list[tuple[str, Tree]] = []
     for key, child in node.children.items():
         if isinstance(child, ContainerNode):
-            items[key] = assemble(child, values, {})
+            items[key] = assemble_batch(child, values, {})
         elif child.path in values:
             items[key], *siblings = values[child.path]
             if siblings:

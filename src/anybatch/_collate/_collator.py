@@ -14,12 +14,12 @@ import numpy as np
 from anybatch._backends import FRAMEWORKS
 from anybatch._collate import _options as options
 from anybatch._collate._batch import Batch
-from anybatch._collate._containers import container_of
+from anybatch._collate._containers import foreign_container_kind
 from anybatch._collate._equal_shapes import stack_equal_shapes
 from anybatch._collate._field import Column, Field, SampleOrigin
-from anybatch._collate._layouts import Layout, source
-from anybatch._collate._rules import Hint, Rules, UserArguments
-from anybatch._collate._structure import ContainerNode, Walk
+from anybatch._collate._layouts import Layout, to_source
+from anybatch._collate._rules import FieldHint, LayoutRules, UserArguments
+from anybatch._collate._structure import ContainerNode, SampleStructure
 from anybatch._collate._unwrap import flatten_items, samples_from_columns, samples_from_table
 from anybatch._collate._write import PRIVATE_MEMORY, Allocator
 from anybatch._core import BatchError, Path, PathSpec, Tree, children, is_namedtuple
@@ -31,7 +31,7 @@ _MAX_KERAS_ITEMS = 3
 
 
 @dataclass(slots=True)
-class Context:
+class CollateContext:
     """Everything that a batch depends on, apart from its samples and the collator's options."""
 
     indices: Sequence[Hashable] | None = None
@@ -67,7 +67,7 @@ class Collator:
     framework: str | None = None
     real: str | None = None
     skip_none: bool | str = False
-    _hints: Mapping[Path, Hint] = field(default_factory=dict)
+    _hints: Mapping[Path, FieldHint] = field(default_factory=dict)
     _probe_failed: bool = False
     """Whether a loader tried to read samples for hints, and could read none."""
     _written: Mapping[Any, Layout] | None = None
@@ -76,7 +76,7 @@ class Collator:
     """See `UserArguments.loader`."""
     _fillers: bool | None = True
     """Whether short batches get filler rows. With None they do, unless they have the form that Keras reads."""
-    _rules: Rules = field(init=False)
+    _rules: LayoutRules = field(init=False)
     _plain: bool = field(init=False)
     """Whether no option changes the batch of samples that have equal shapes."""
 
@@ -95,16 +95,16 @@ class Collator:
         if self.fill is not None:
             object.__setattr__(self, "fill", options.fill(self.fill))
         arguments = UserArguments(self._written, self._changed_options(), self._loader)
-        object.__setattr__(self, "_rules", Rules(layouts, self._hints, arguments))
+        object.__setattr__(self, "_rules", LayoutRules(layouts, self._hints, arguments))
         object.__setattr__(self, "_plain", not (layouts or self.with_sizes or self.real or self.skip_none))
 
     def __repr__(self) -> str:
         arguments = []
         if self.layouts:
-            entries = ", ".join(f"{source(path)}: {layout!r}" for path, layout in self.layouts.items())
+            entries = ", ".join(f"{to_source(path)}: {layout!r}" for path, layout in self.layouts.items())
             arguments.append(f"{{{entries}}}")
         for name, value in self._changed_options().items():
-            arguments.append(f"{name}={source(value)}")
+            arguments.append(f"{name}={to_source(value)}")
         return f"Collate({', '.join(arguments)})"
 
     def _changed_options(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class Collator:
                 changed[name] = getattr(self, name)
         return changed
 
-    def _read(self, samples: list[Tree], context: Context) -> Batch | None:
+    def _read(self, samples: list[Tree], context: CollateContext) -> Batch | None:
         """Steps 1 and 2 of the pipeline. None if `skip_none` leaves no sample."""
         if not samples and not self.skip_none:
             raise BatchError(
@@ -141,10 +141,12 @@ class Collator:
             else:
                 changed = self._changed_options()
                 changed["skip_none"] = True
-                fix = repr(Collator(self._rules.spelt, **changed))
+                fix = repr(Collator(self._rules.user_layouts, **changed))
             descriptions = ["None" if sample is None else "" for sample in samples]
             root = Field((), samples, None, origin)
-            raise root.fault("some are None", descriptions, f"Leave such samples out:\n  {fix}", odd=True)
+            raise root.error(
+                "some are None", descriptions, f"Leave such samples out:\n  {fix}", bad_data=True
+            )
         skipped = [item for item, sample in enumerate(samples) if sample is None]
         present = [item for item, sample in enumerate(samples) if sample is not None]
         # With a key, the batch itself reports the number, unless there is no batch.
@@ -159,7 +161,7 @@ class Collator:
             return self._fillers
         return self.with_sizes or not _has_keras_form(sample)
 
-    def _flag(self, sample: object, structure: Walk, columns: Sequence[Column]) -> str | None:
+    def _flag(self, sample: object, structure: SampleStructure, columns: Sequence[Column]) -> str | None:
         """The key for the flag on real rows. With no filler rows to mark, it is left out if Keras would misread it."""
         if self._adds_fillers(sample) or self.with_sizes or not _has_keras_form(sample):
             return self.real
@@ -177,10 +179,10 @@ def _has_keras_form(sample: object) -> bool:
     """
     if isinstance(sample, tuple) and not is_namedtuple(sample):
         return len(sample) <= _MAX_KERAS_ITEMS
-    return children(sample) is None and container_of(sample) is None
+    return children(sample) is None and foreign_container_kind(sample) is None
 
 
-def _keras_can_read_flag(structure: Walk, columns: Sequence[Column]) -> bool:
+def _keras_can_read_flag(structure: SampleStructure, columns: Sequence[Column]) -> bool:
     """Whether Keras could read a batch that ends in one flag a row, which it takes for the sample weight."""
     if not isinstance(structure.root, ContainerNode):
         return True
@@ -191,7 +193,7 @@ def _keras_can_read_flag(structure: Walk, columns: Sequence[Column]) -> bool:
     return item_count != _MAX_KERAS_ITEMS  # A third item is the sample weight already.
 
 
-def options_of(collator: Collator) -> dict[str, Any]:
+def collator_options(collator: Collator) -> dict[str, Any]:
     """The arguments that build a collator of any class with the same options and hints."""
     return {option.name: getattr(collator, option.name) for option in fields(Collator) if option.init}
 
@@ -200,14 +202,14 @@ def as_samples(given: Iterable[Tree] | Mapping[Hashable, Tree]) -> list[Tree]:
     """A new list of the samples in a list, in a table, or in a dict of columns."""
     if type(given) is list:
         return list(given)
-    if container_of(given) == "table":
+    if foreign_container_kind(given) == "table":
         return samples_from_table(given)
     if isinstance(given, Mapping):
         return samples_from_columns(given)
     return list(given)
 
 
-def collate_samples(collator: Collator, samples: list[Tree], context: Context) -> Tree:
+def collate_samples(collator: Collator, samples: list[Tree], context: CollateContext) -> Tree:
     """The batch of `samples`, or None if `skip_none` leaves no sample."""
     if collator._plain and context.allocator.adopts and not context.fillers:
         stacked = stack_equal_shapes(samples, collator.framework, collator._hints, context.allocator)

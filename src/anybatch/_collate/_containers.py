@@ -29,7 +29,7 @@ _KIND_BY_CLASS = {
 _CALLS_FOR_ROWS = {"to_pylist": "to_pylist()", "to_dicts": "to_dicts()", "iloc": 'to_dict("records")'}
 
 
-def container_of(value: object) -> str | None:
+def foreign_container_kind(value: object) -> str | None:
     """Which of another library's containers this is: "series", "table", "graph", or None."""
     value_type: type = type(value)
     return _kind_of_class(value_type)
@@ -46,7 +46,7 @@ def _kind_of_class(value_type: type) -> str | None:
 
 def refuse_table(dataset: object) -> None:
     """Raise if a dataset is a table. It has a length and can be indexed, but its indices give columns."""
-    if container_of(dataset) == "table":
+    if foreign_container_kind(dataset) == "table":
         call = next(call for name, call in _CALLS_FOR_ROWS.items() if hasattr(type(dataset), name))
         raise TypeError(
             f"The dataset is a table, which is indexed by column. Pass its rows:\n  dataset.{call}"
@@ -59,16 +59,16 @@ def has_names(series: ForeignContainer) -> bool:
 
 def labels_of(value: ForeignContainer) -> tuple[Hashable, ...]:
     """The names that an array made of a Series or a table would lose."""
-    if container_of(value) != "series":
+    if foreign_container_kind(value) != "series":
         return tuple(getattr(value, "column_names", None) or value.columns)
     if has_names(value):
         return tuple(value.index)
     return ()
 
 
-def as_dict(value: ForeignContainer) -> dict[Hashable, Any]:
+def foreign_to_dict(value: ForeignContainer) -> dict[Hashable, Any]:
     """A graph's attributes, a Series's entries or a table's columns. Raises ValueError if two share a name."""
-    kind = container_of(value)
+    kind = foreign_container_kind(value)
     if kind == "graph":
         return dict(value.to_dict())
     names = tuple(value.index) if kind == "series" else labels_of(value)
@@ -81,15 +81,15 @@ def as_dict(value: ForeignContainer) -> dict[Hashable, Any]:
 
 
 def rows_of(table: ForeignContainer) -> list[dict[Hashable, object]]:
-    columns = as_dict(table)
+    columns = foreign_to_dict(table)
     return [dict(zip(columns, row)) for row in zip(*columns.values())]
 
 
 def as_array(value: ForeignContainer) -> Array:
     """A Series as `[rows]` and a table as `[rows, columns]`. Raises ValueError rather than round an integer."""
-    if container_of(value) == "series":
+    if foreign_container_kind(value) == "series":
         return _column_to_numpy(value)
-    columns = list(as_dict(value).values())
+    columns = list(foreign_to_dict(value).values())
     if not columns:
         return np.zeros((len(value), 0), object)
     if any(column.dtype.kind not in NUMERIC_KINDS for column in columns):

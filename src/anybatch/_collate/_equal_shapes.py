@@ -7,8 +7,8 @@ anything else, and leaves every error to the general path.
 from collections.abc import Mapping
 
 from anybatch._backends import Backend, backend_of, get_backend
-from anybatch._collate._rules import Hint
-from anybatch._collate._values import to_array
+from anybatch._collate._rules import FieldHint
+from anybatch._collate._values import numbers_to_array
 from anybatch._collate._write import Allocator
 from anybatch._core import Path, Tree
 
@@ -22,7 +22,7 @@ class _NotPlain(Exception):
 
 
 def stack_equal_shapes(
-    samples: list[Tree], framework: str | None, hints: Mapping[Path, Hint], allocator: Allocator
+    samples: list[Tree], framework: str | None, hints: Mapping[Path, FieldHint], allocator: Allocator
 ) -> Tree | None:
     """The batch that a collator without layouts would give, or None."""
     if not samples:
@@ -69,7 +69,7 @@ def _stack(values: Tree, backend: Backend, allocator: Allocator, path: Path, pat
 
     paths.append(path)
     if kind is int or kind is float or kind is bool:
-        return allocator.adopt(backend.from_numpy(to_array(values)), backend)
+        return allocator.adopt(backend.from_numpy(numbers_to_array(values)), backend)
     if kind is str:
         return list(values)
     stacked = backend.stack_plain(values, _MAX_BYTES)

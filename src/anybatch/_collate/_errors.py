@@ -10,12 +10,12 @@ from math import prod
 import numpy as np
 
 from anybatch._backends import Shape
-from anybatch._collate._field import Column, Field, empty_like, outline
+from anybatch._collate._field import Column, Field, approximate_column, empty_shape_like
 from anybatch._collate._fixes import pad_fix, pad_fixes
 from anybatch._collate._layouts import Flatten, Keep, Layout, Pack, Pad, Placeholder, Stack
-from anybatch._collate._names import key_has, named
-from anybatch._collate._shape_rules import SHORTEST_SOUND, SMALLEST_SIDE
-from anybatch._collate._values import MISSING, describe, holds_only_numbers, kind_of, kinds_of
+from anybatch._collate._names import key_matches, role_from_key
+from anybatch._collate._shape_rules import MIN_AUDIO_LENGTH, MIN_IMAGE_SIDE
+from anybatch._collate._values import MISSING, describe_value, holds_only_numbers, kind_of, kinds_of
 from anybatch._core import BatchError, cast_exactly, decode_raw, dtype_kind, storage_dtype
 
 _DTYPE = Placeholder("DTYPE", 'the dtype that it has in other batches, such as "int64" or "float32"')
@@ -24,7 +24,7 @@ _DTYPE = Placeholder("DTYPE", 'the dtype that it has in other batches, such as "
 def structure_differs(field: Field, problem: str) -> BatchError:
     keep = f"each sample's value as it is:\n{field.fix(Keep())}"
     if all(kind_of(value) == "tuple" and holds_only_numbers(value) for value in field.values):
-        advice = f"Keep {keep}\nOr pad it as one array:\n{pad_fix(outline(field), Pad())}"
+        advice = f"Keep {keep}\nOr pad it as one array:\n{pad_fix(approximate_column(field), Pad())}"
     elif not field.path and kinds_of(field.values) == {"list"}:
         advice = f"If each item is a list of samples, batch them all:\n{field.fix(Flatten())}\nOr keep {keep}"
     else:
@@ -38,15 +38,17 @@ def not_numeric(field: Field, problem: str) -> BatchError:
 
 def _error_by_kind(field: Field, problem: str, advice: str) -> BatchError:
     """An error that shows first the samples whose kind of value is the rarest."""
-    descriptions = list(map(describe, field.values))
-    return field.fault(problem, descriptions, advice, odd=True, group_by=list(map(kind_of, field.values)))
+    descriptions = list(map(describe_value, field.values))
+    return field.error(
+        problem, descriptions, advice, bad_data=True, group_by=list(map(kind_of, field.values))
+    )
 
 
 def modes_differ(field: Field, descriptions: list[str], modes: set[str]) -> BatchError:
     """For PIL images."""
     high_depth_modes = sorted(mode for mode in modes if mode.startswith(("I", "F")))
-    is_unnamed_label = named(field.path) == "position" and field.path != (0,) and "P" in modes
-    if named(field.path) == "label" or is_unnamed_label:
+    is_unnamed_label = role_from_key(field.path) == "position" and field.path != (0,) and "P" in modes
+    if role_from_key(field.path) == "label" or is_unnamed_label:
         advice = (
             "Save every label file with one channel of class numbers, in one mode. Pillow's conversions go by\n"
             "colour, so they would change the classes."
@@ -60,7 +62,7 @@ def modes_differ(field: Field, descriptions: list[str], modes: set[str]) -> Batc
         )
     else:
         advice = 'Convert photographs where the dataset opens them:\n  image.convert("RGB")'
-    return field.fault("its images have different modes", descriptions, advice, odd=True)
+    return field.error("its images have different modes", descriptions, advice, bad_data=True)
 
 
 def dtypes_differ(column: Column, dtypes: set[str]) -> BatchError:
@@ -79,10 +81,10 @@ def dtypes_differ(column: Column, dtypes: set[str]) -> BatchError:
     else:
         advice = f"No one dtype holds all their values. Correct the odd samples, or {keep}"
     arrays = column.arrays or []
-    descriptions = list(map(describe, arrays))
+    descriptions = list(map(describe_value, arrays))
     dtype_of_each = list(map(column.backend.dtype_name, arrays))
-    return field.fault(
-        "its dtype differs between samples", descriptions, advice, odd=True, group_by=dtype_of_each
+    return field.error(
+        "its dtype differs between samples", descriptions, advice, bad_data=True, group_by=dtype_of_each
     )
 
 
@@ -91,15 +93,15 @@ def _may_differ_in_scale(column: Column, dtypes: set[str]) -> bool:
     path = column.field.path
     if not any(dtype_kind(dtype) in "biu" and storage_dtype(dtype).itemsize <= 2 for dtype in dtypes):
         return False
-    if key_has(path, "mask") and any(dtype_kind(dtype) in "bf" for dtype in dtypes):
+    if key_matches(path, "mask") and any(dtype_kind(dtype) in "bf" for dtype in dtypes):
         return True
-    if named(path) == "label" or key_has(path, "ids$|tokens$"):
+    if role_from_key(path) == "label" or key_matches(path, "ids$|tokens$"):
         return False
-    if named(path) == "image" or key_has(path, "audio|wav|sound|speech"):
+    if role_from_key(path) == "image" or key_matches(path, "audio|wav|sound|speech"):
         return True
     shape = max(column.shapes, key=prod)
-    has_plane = sum(length >= SMALLEST_SIDE for length in shape) >= 2
-    return has_plane or prod(shape) >= SHORTEST_SOUND
+    has_plane = sum(length >= MIN_IMAGE_SIDE for length in shape) >= 2
+    return has_plane or prod(shape) >= MIN_AUDIO_LENGTH
 
 
 def _all_values_fit(column: Column, dtype: str) -> bool:
@@ -118,7 +120,7 @@ def unknown_dtype(field: Field, layout: Layout) -> BatchError:
         f"Name its dtype:\n{field.fix(layout, dtype=_DTYPE)}\n{_DTYPE.explanation()}\n"
         f"Or keep it as a list:\n{field.fix(Keep())}"
     )
-    return field.fault(problem, list(map(describe, field.values)), advice)
+    return field.error(problem, list(map(describe_value, field.values)), advice)
 
 
 def absent_in_some(field: Field) -> BatchError:
@@ -155,9 +157,11 @@ def ranks_differ(field: Field, shapes: Sequence[Shape]) -> BatchError:
             "mono sound among stereo. Convert those samples in the dataset, or keep the field as it is:\n"
             + field.fix(Keep())
         )
-    descriptions = list(map(describe, field.values))
+    descriptions = list(map(describe_value, field.values))
     ranks = list(map(len, shapes))
-    return field.fault("its rank differs between samples", descriptions, advice, odd=True, group_by=ranks)
+    return field.error(
+        "its rank differs between samples", descriptions, advice, bad_data=True, group_by=ranks
+    )
 
 
 def _gaps(field: Field) -> list[bool]:
@@ -165,13 +169,15 @@ def _gaps(field: Field) -> list[bool]:
 
 
 def _can_be_empty(field: Field) -> bool:
-    return isinstance(field.layout, (Pad, Pack)) and field.empty is None and outline(field).rank > 0
+    return (
+        isinstance(field.layout, (Pad, Pack)) and field.empty is None and approximate_column(field).rank > 0
+    )
 
 
 def _empty_fix(fields: Sequence[Field]) -> str:
     """A collator that gives each of these fields an `empty=` shape."""
     layouts = []
     for field in fields:
-        column = outline(field)
-        layouts.append((column, replace(field.own_layout, empty=empty_like(column.shapes[0]))))
+        column = approximate_column(field)
+        layouts.append((column, replace(field.own_layout, empty=empty_shape_like(column.shapes[0]))))
     return pad_fixes(layouts)

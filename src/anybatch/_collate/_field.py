@@ -16,16 +16,16 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from anybatch._backends import Backend, NativeArray, Shape, backend_of, get_backend
-from anybatch._collate._layouts import Drop, Keep, Layout, Nested, Pack, Pad, Stack, source
-from anybatch._collate._rules import Hint, Rules
-from anybatch._collate._values import COLOUR_MODES, holds_objects, kind_of
+from anybatch._collate._layouts import Drop, Keep, Layout, Nested, Pack, Pad, Stack, to_source
+from anybatch._collate._rules import FieldHint, LayoutRules
+from anybatch._collate._values import COLOUR_MODES, is_object_array, kind_of
 from anybatch._core import Array, BatchError, Path, Tree, first_few, format_path, parse_path
 
 NUMPY_BACKEND = get_backend("numpy")
 MAX_LIST_DEPTH = 8
 """How far nested lists are followed where nothing else would stop at one that contains itself."""
 
-_NO_RULES = Rules({}, {})
+_NO_RULES = LayoutRules({}, {})
 _RUN_THE_DOCTOR = "To find every such sample and its cause: print(anybatch.doctor(dataset))"
 _MAX_EXAMPLES = 4
 
@@ -80,8 +80,8 @@ class Field:
     layout: Any
     """A `Layout`, or None until the default is chosen. Each stage knows which class it has been handed."""
     origin: SampleOrigin
-    hint: Hint | None = None
-    rules: Rules = _NO_RULES
+    hint: FieldHint | None = None
+    rules: LayoutRules = _NO_RULES
     walk: Callable[[], _HasFields | None] | None = None
     """A weak reference to the structure of the samples. A cycle would keep them alive after their batch."""
     shape_without_objects: Shape | None = None
@@ -137,33 +137,33 @@ class Field:
         # Nothing inside a kept or dropped value is a field, so a layout for it would match nothing.
         opaque = [path for path, layout in changed.items() if isinstance(layout, (Keep, Drop))]
         layouts = {}
-        for spec, layout in self.rules.spelt.items():
+        for spec, layout in self.rules.user_layouts.items():
             path = parse_path(spec)
             if not any(outer != path and path[: len(outer)] == outer for outer in opaque):
                 layouts[path] = layout
         layouts.update(changed)
 
-        entries = ", ".join(f"{source(format_path(path))}: {layout!r}" for path, layout in layouts.items())
+        entries = ", ".join(f"{to_source(format_path(path))}: {layout!r}" for path, layout in layouts.items())
         if self.rules.arguments.loader:
             return f"  layouts={{{entries}}}"
-        options = "".join(f", {name}={source(value)}" for name, value in self.options.items())
+        options = "".join(f", {name}={to_source(value)}" for name, value in self.options.items())
         return f"  Collate({{{entries}}}{options})"
 
-    def fault(
+    def error(
         self,
         problem: str,
         descriptions: Sequence[str] = (),
         advice: str = "",
         *,
         verb: str = "batch",
-        odd: bool = False,
+        bad_data: bool = False,
         group_by: Sequence[Hashable] = (),
     ) -> BatchError:
         """The error for this field: "Cannot <verb> <path>: <problem>.", some samples, then the advice.
 
         Args:
             descriptions: One for each sample. A sample whose description is "" is not shown.
-            odd: Whether the data is wrong, rather than the options. The error then points to the doctor.
+            bad_data: Whether the data is wrong, rather than the options. The error then points to the doctor.
             group_by: For each sample, the property in which all should agree. Samples from the smallest
                 group are shown first, so that they appear even if all sizes differ too.
         """
@@ -172,7 +172,7 @@ class Field:
         lines += self._offenders(descriptions, group_by or descriptions)
         if advice:
             lines.append(advice)
-        if odd:
+        if bad_data:
             lines.append(_RUN_THE_DOCTOR)
         return BatchError("\n".join(lines))
 
@@ -240,7 +240,7 @@ class Column:
         ends = np.cumsum([prod(shape) for shape in self.shapes[:-1]], dtype=np.int64)
         return [part.reshape(shape) for part, shape in zip(np.split(self.flat, ends), self.shapes)]
 
-    def seen(self) -> list[str]:
+    def descriptions(self) -> list[str]:
         """Each sample's dtype and shape, for an error message."""
         return [f"{self.dtype} {tuple(shape)}" for shape in self.shapes]
 
@@ -277,10 +277,10 @@ class Column:
         advice = ""
         if not rank:
             advice = f"It is one number a sample, so stack it:\n{self.field.fix(Stack())}"
-        raise self.field.fault(problem, self.seen(), advice)
+        raise self.field.error(problem, self.descriptions(), advice)
 
 
-def extents(column: Column) -> tuple[Shape, tuple[int, ...]]:
+def column_extents(column: Column) -> tuple[Shape, tuple[int, ...]]:
     """The largest length along each axis, and the axes along which the samples differ."""
     shapes = column.shapes
     if shapes[0] == shapes[-1] and shapes.count(shapes[0]) == len(shapes):
@@ -291,7 +291,7 @@ def extents(column: Column) -> tuple[Shape, tuple[int, ...]]:
     return largest, tuple(ragged)
 
 
-def empty_like(shape: Shape) -> Shape:
+def empty_shape_like(shape: Shape) -> Shape:
     """The shape of a sample with no entries: (0, 4) for boxes, and (0, 0, 0) for a stack of masks."""
     if len(shape) in (1, 2):
         return (0, *shape[1:])
@@ -304,7 +304,7 @@ class _ValueSummary(NamedTuple):
     role: str | None = None
 
 
-def outline(field: Field) -> Column:
+def approximate_column(field: Field) -> Column:
     """A column with likely shapes and no data, to word a fix for a field that could not be read.
 
     The value of the highest rank stands for the field. Values of any other rank count as empty.
@@ -321,14 +321,14 @@ def outline(field: Field) -> Column:
         if len(summary.shape) == len(shape) and 0 not in summary.shape:
             shapes.append(summary.shape)
         else:
-            shapes.append(empty_like(shape))
+            shapes.append(empty_shape_like(shape))
     return Column(field, shapes, getattr(field.layout, "dtype", None) or dtype, role=role)
 
 
 def _summarize(value: Tree) -> _ValueSummary:
     """Of nested lists, only the first entries are read."""
     lengths: Shape = ()
-    while len(lengths) < MAX_LIST_DEPTH and (kind_of(value) in ("list", "tuple") or holds_objects(value)):
+    while len(lengths) < MAX_LIST_DEPTH and (kind_of(value) in ("list", "tuple") or is_object_array(value)):
         lengths += (len(value),)
         if not len(value):
             return _ValueSummary(lengths, "float32")

@@ -20,9 +20,9 @@ import numpy as np
 from anybatch._backends import NativeArray, backend_of
 from anybatch._collate._field import Column, Field
 from anybatch._collate._layouts import Drop, Pack, Pad
-from anybatch._collate._names import named
-from anybatch._collate._shape_rules import NUMPY, Arithmetic
-from anybatch._collate._values import NUMERIC_KINDS, kind_of, to_array
+from anybatch._collate._names import role_from_key
+from anybatch._collate._shape_rules import NUMPY_SIZE_OPS, SizeOps
+from anybatch._collate._values import NUMERIC_KINDS, kind_of, numbers_to_array
 from anybatch._core import Array, Tree, cast_exactly, dtype_kind, holds_every, storage_dtype
 
 # Between fields of equal size, the one whose key has the lowest rank counts as the largest.
@@ -68,11 +68,11 @@ def has_default_fill(column: Column, columns: Sequence[Column]) -> bool:
             return np.array(list(map(_element_count, column_by_path[field.path].shapes)))
         return np.array(list(map(_largest_array_size, field.values)))
 
-    return bool(is_largest(NUMPY, column.field, rivals, element_counts))
+    return bool(is_largest_in_sample(NUMPY_SIZE_OPS, column.field, rivals, element_counts))
 
 
-def is_largest(
-    ops: Arithmetic, field: Field, fields: Sequence[Field], element_counts: Callable[[Field], NativeArray]
+def is_largest_in_sample(
+    ops: SizeOps, field: Field, fields: Sequence[Field], element_counts: Callable[[Field], NativeArray]
 ) -> NativeArray:
     """Whether a field is the one largest of every sample. `element_counts` gives a field's `[B]` sizes.
 
@@ -82,13 +82,13 @@ def is_largest(
     size = element_counts(field)
     largest = size >= 0
     is_target = _is_target(field, fields)
-    rank = _RANK_BY_KEY.get(named(field.path), _UNNAMED_RANK)
+    rank = _RANK_BY_KEY.get(role_from_key(field.path), _UNNAMED_RANK)
     comes_first = False
     for other in fields:
         if other.path == field.path:
             comes_first = True
             continue
-        other_rank = _RANK_BY_KEY.get(named(other.path), _UNNAMED_RANK)
+        other_rank = _RANK_BY_KEY.get(role_from_key(other.path), _UNNAMED_RANK)
         if is_target and other_rank != _TARGET_RANK:
             largest = largest & (element_counts(other) == 0)
         elif rank < other_rank or (rank == other_rank and comes_first):
@@ -101,7 +101,7 @@ def is_largest(
 def _is_target(field: Field, fields: Sequence[Field]) -> bool:
     """Whether a field is named or typed as a target, or is a stack of planes beside a typed image."""
     example = field.values[0]
-    if named(field.path) in ("label", "boxes") or _role_of(example) in ("mask", "boxes"):
+    if role_from_key(field.path) in ("label", "boxes") or _role_of(example) in ("mask", "boxes"):
         return True
     is_stack = kind_of(example) == "array" and len(example.shape) > 2
     return is_stack and any(_role_of(other.values[0]) == "image" for other in fields)
@@ -145,7 +145,7 @@ def encode_fill(fill: complex | tuple[complex, ...], dtype: str) -> Array:
     if dtype_kind(dtype) == "f":
         # In floats, -10000 means what -10000.0 does, and may round as that would.
         numbers = [float(number) if isinstance(number, int) else number for number in numbers]
-    array = np.array(numbers) if dtype == "uint64" else to_array(numbers)
+    array = np.array(numbers) if dtype == "uint64" else numbers_to_array(numbers)
     encoded = cast_exactly(array, dtype)
     if isinstance(fill, tuple):
         return encoded
@@ -166,7 +166,7 @@ def align_with_channels(column: Column, fill: Array, padded_axes: tuple[int, ...
             f"the fill has {len(fill)} channels, and {len(candidates)} of the fixed axes have that length"
         )
         advice = "Give one number for each channel, and name the padded axes with `axes`."
-        raise column.field.fault(problem, column.seen(), advice, verb="pad")
+        raise column.field.error(problem, column.descriptions(), advice, verb="pad")
     shape = [1] * rank
     shape[candidates[0]] = len(fill)
     return fill.reshape(shape)

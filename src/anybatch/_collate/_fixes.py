@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from anybatch._collate._field import Column
 from anybatch._collate._fill import has_default_fill, needs_fill, wider_dtype_for
 from anybatch._collate._layouts import Keep, Layout, Pack, Pad, Placeholder, Stack
-from anybatch._collate._names import INDEX_KEYS, key_has, named
-from anybatch._collate._shape_rules import MOST_CHANNELS, SMALLEST_SIDE
+from anybatch._collate._names import INDEX_KEYS, key_matches, role_from_key
+from anybatch._collate._shape_rules import MAX_CHANNELS, MIN_IMAGE_SIDE
 from anybatch._core import BatchError, Path, dtype_kind, format_path, parse_path, path_matches
 
 _IGNORE_INDEX = Placeholder("IGNORE_INDEX", "the class that your loss ignores, its ignore_index")
@@ -92,10 +92,12 @@ def fill_does_not_fit(column: Column, fill: complex | tuple[complex, ...], *, is
             advice = f"Convert {other_dtype}\nOr give {other_fill}"
         else:
             advice += f"\nOr convert {other_dtype}"
-    return field.fault(f"the fill {fill!r} does not fit {column.dtype}", column.seen(), advice, verb="pad")
+    return field.error(
+        f"the fill {fill!r} does not fit {column.dtype}", column.descriptions(), advice, verb="pad"
+    )
 
 
-def no_fill(column: Column, columns: Sequence[Column], *, for_filler_rows: bool = False) -> BatchError:
+def no_fill_error(column: Column, columns: Sequence[Column], *, for_filler_rows: bool = False) -> BatchError:
     """The error for a field that has no default fill. Each suggestion covers every such field of the batch."""
     field = column.field
     if needs_fill(column):
@@ -118,7 +120,7 @@ def no_fill(column: Column, columns: Sequence[Column], *, for_filler_rows: bool 
     lines += _explain_placeholders(suggested_layouts)
     if for_filler_rows:
         lines.append('Or have the filler rows marked, with the option real="real".')
-    return field.fault(problem, column.seen(), "\n".join(lines), verb="pad")
+    return field.error(problem, column.descriptions(), "\n".join(lines), verb="pad")
 
 
 def _suggestions(
@@ -130,7 +132,7 @@ def _suggestions(
     kept: dict[Path, Layout] = {}
     for column in unfilled:
         path = column.field.path
-        layout = in_step(column, columns) if isinstance(column.field.layout, (Pad, Pack)) else Pad()
+        layout = aligned_layout(column, columns) if isinstance(column.field.layout, (Pad, Pack)) else Pad()
         filled[path] = _with_fill(column, layout)
         masked[path] = filled[path] if needs_fill(column) else _with_mask(column, layout)
         kept[path] = filled[path] if _is_photograph(column) and len(unfilled) > 1 else Keep()
@@ -148,7 +150,7 @@ def _suggestions(
     left_padded = _with_tokens_on_the_left(unfilled, filled)
     if left_padded != filled:
         suggestion = _Suggestion("pad on the left, if the model is to continue them", left_padded)
-        if any(key_has(column.field.path, "prompt") for column in unfilled):
+        if any(key_matches(column.field.path, "prompt") for column in unfilled):
             suggestions.insert(0, suggestion)
         else:
             suggestions.append(suggestion)
@@ -162,7 +164,7 @@ def _with_tokens_on_the_left(unfilled: Sequence[Column], filled: Mapping[Path, L
     tokens = [
         column for column in unfilled if _suggested_fill(column) is _PAD_ID and not column.field.written
     ]
-    prompts = [column for column in tokens if key_has(column.field.path, "prompt")] or tokens
+    prompts = [column for column in tokens if key_matches(column.field.path, "prompt")] or tokens
     layouts = dict(filled)
     for column in unfilled:
         layout = filled[column.field.path]
@@ -195,21 +197,21 @@ def _suggested_fill(column: Column) -> int | Placeholder:
         return 0
     if dtype_kind(column.dtype) not in "iu":
         return _fill_placeholder(path, "a value that your model or loss knows for padding")
-    if key_has(path, r"attention_mask$|^(token_type|position)_ids$"):
+    if key_matches(path, r"attention_mask$|^(token_type|position)_ids$"):
         return 0  # A tokenizer's mask is 0 on padding, and the other two are never read there.
     if column.role == "mask":
         may_hold_weights = column.rank > 2
     else:
-        may_hold_weights = key_has(path, "mask|weight")
+        may_hold_weights = key_matches(path, "mask|weight")
     if may_hold_weights:
         meaning = (
             "0 if the field holds weights or object masks, and the class that your loss ignores if classes"
         )
-    elif named(path) == "label" or column.role == "mask":
+    elif role_from_key(path) == "label" or column.role == "mask":
         return _IGNORE_INDEX
-    elif is_tokens(column):
+    elif looks_like_tokens(column):
         return _PAD_ID
-    elif is_indices(column):
+    elif looks_like_indices(column):
         meaning = "a value that is no real index, and that your model leaves out"
     else:
         meaning = "what your model takes for padding: its padding id in tokens, the ignored class in labels"
@@ -229,28 +231,28 @@ def _is_photograph(column: Column) -> bool:
     """Whether unsigned integers are pixels, by their name or by being the first field and in colour."""
     path = column.field.path
     shape = column.shapes[0]
-    sides = [length for length in shape if length is None or length >= SMALLEST_SIDE]
+    sides = [length for length in shape if length is None or length >= MIN_IMAGE_SIDE]
     if dtype_kind(column.dtype) != "u" or len(sides) < 2:
         return False
-    if key_has(path, _PHOTOGRAPH_KEYS):
+    if key_matches(path, _PHOTOGRAPH_KEYS):
         return True
     in_colour = column.rank > 2 and 3 in (shape[-1], shape[-3])
     is_first_field = path in ((), (0,))
-    is_named_image = named(path) == "image" and not key_has(path, _CLASS_MAP_KEYS)
+    is_named_image = role_from_key(path) == "image" and not key_matches(path, _CLASS_MAP_KEYS)
     return in_colour and (is_first_field or is_named_image)
 
 
-def is_tokens(column: Column) -> bool:
+def looks_like_tokens(column: Column) -> bool:
     """Whether the field's key and dtype suggest token ids."""
-    return dtype_kind(column.dtype) in "iu" and key_has(column.field.path, _TOKEN_KEYS)
+    return dtype_kind(column.dtype) in "iu" and key_matches(column.field.path, _TOKEN_KEYS)
 
 
-def is_indices(column: Column) -> bool:
+def looks_like_indices(column: Column) -> bool:
     """Whether the field's key and dtype suggest indices into another field."""
     path = column.field.path
-    if named(path) == "label" and not key_has(path, "^edge"):
+    if role_from_key(path) == "label" and not key_matches(path, "^edge"):
         return False
-    return dtype_kind(column.dtype) in "iu" and column.rank > 0 and key_has(path, INDEX_KEYS)
+    return dtype_kind(column.dtype) in "iu" and column.rank > 0 and key_matches(path, INDEX_KEYS)
 
 
 def _with_fill(column: Column, layout: Any) -> Layout:
@@ -280,7 +282,7 @@ def _has_attention_mask(tokens: Column) -> bool:
 
 
 def _is_label_map(column: Column) -> bool:
-    return sum(length is None or length > MOST_CHANNELS for length in column.shapes[0]) >= 2
+    return sum(length is None or length > MAX_CHANNELS for length in column.shapes[0]) >= 2
 
 
 def _with_mask(column: Column, layout: Layout) -> Layout:
@@ -307,7 +309,7 @@ def _unused_key(column: Column, suffix: str) -> str:
     return key
 
 
-def in_step(column: Column, columns: Sequence[Column]) -> Any:
+def aligned_layout(column: Column, columns: Sequence[Column]) -> Any:
     """The `Pad` or `Pack` to start a fix from, so that the field stays aligned with the others.
 
     That is the user's own layout for it. Without one, it copies the side, multiples and static shapes from the
@@ -358,13 +360,13 @@ def graph_layouts(columns: Sequence[Column]) -> dict[Path, Layout]:
     for column in columns:
         field = column.field
         axes = column.ragged_axes()
-        if is_indices(column) and not axes:
+        if looks_like_indices(column) and not axes:
             # Indices of a fixed number need shifting too. Pairs stand in two rows, as edges do.
             is_pairs = column.rank == 2 and column.shapes[0][0] == 2
             axes = (1,) if is_pairs else (0,)
         if len(axes) != 1:
             continue
-        if is_indices(column):
+        if looks_like_indices(column):
             layouts[field.path] = Pack(axis=axes[0], shift_by=format_path(nodes.field.path))
         elif column is nodes:
             layout = field.written if isinstance(field.written, Pack) else Pack()
@@ -376,11 +378,15 @@ def graph_layouts(columns: Sequence[Column]) -> dict[Path, Layout]:
 
 def _indexed_column(columns: Sequence[Column]) -> Column | None:
     """The first field that all fields of indices may point into."""
-    index_columns = [column for column in columns if is_indices(column)]
+    index_columns = [column for column in columns if looks_like_indices(column)]
     if not index_columns:
         return None
     for column in columns:
-        if is_indices(column) or column.ragged_axes() != (0,) or key_has(column.field.path, "^edge|^face"):
+        if (
+            looks_like_indices(column)
+            or column.ragged_axes() != (0,)
+            or key_matches(column.field.path, "^edge|^face")
+        ):
             continue
         if all(_can_index(indices, column) for indices in index_columns):
             return column

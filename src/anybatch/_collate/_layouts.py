@@ -14,7 +14,7 @@ from anybatch._collate import _options as options
 from anybatch._core import PathSpec, parse_path
 
 
-def source(value: object) -> str:
+def to_source(value: object) -> str:
     """A value as Python source, for a fix to paste."""
     text = repr(value)
     if isinstance(value, float) and text.lstrip("-") in ("inf", "nan"):
@@ -47,7 +47,7 @@ class Layout:
         for option in fields(self):
             value = getattr(self, option.name)
             if value != option.default:
-                arguments.append(f"{option.name}={source(value)}")
+                arguments.append(f"{option.name}={to_source(value)}")
         return f"{type(self).__name__}({', '.join(arguments)})"
 
     @property

@@ -19,7 +19,7 @@ _KEYS_BY_ROLE = {
 
 
 @lru_cache(maxsize=4096)
-def named(path: Path) -> str:
+def role_from_key(path: Path) -> str:
     """The role that a key suggests: "boxes", "label", "image" or "". A field with no key gives "position"."""
     if not path or not isinstance(path[-1], str):
         return "position"
@@ -31,7 +31,7 @@ def named(path: Path) -> str:
 
 
 @lru_cache(maxsize=4096)
-def key_has(path: Path, pattern: str) -> bool:
+def key_matches(path: Path, pattern: str) -> bool:
     """Whether the field's own key matches a regular expression, in any letter case."""
     if not path or not isinstance(path[-1], str):
         return False

@@ -19,10 +19,10 @@ from itertools import accumulate
 import numpy as np
 
 from anybatch._backends import Backend, NativeArray, Shape
-from anybatch._collate._field import NUMPY_BACKEND, Column, extents
+from anybatch._collate._field import NUMPY_BACKEND, Column, column_extents
 from anybatch._collate._fixes import fill_fix, masked_fix
 from anybatch._collate._layouts import Nested, Pack
-from anybatch._collate._pad import Filling, resolve_fill
+from anybatch._collate._pad import FillContext, resolve_fill
 from anybatch._collate._write import PlannedArray, plan_copy
 from anybatch._core import Array, dtype_kind, format_path, no_such_path, parse_path, path_matches
 
@@ -100,9 +100,11 @@ def _limit_lengths(column: Column) -> None:
     if max(lengths) <= limit:
         return
     if not field.layout.truncate or column.levels:
-        descriptions = [text if length > limit else "" for text, length in zip(column.seen(), lengths)]
+        descriptions = [
+            text if length > limit else "" for text, length in zip(column.descriptions(), lengths)
+        ]
         advice = f"Raise the length, or cut such samples:\n{field.fix(length=limit, truncate=True)}"
-        raise field.fault(f"a sample is longer than {limit}", descriptions, advice, verb="pack")
+        raise field.error(f"a sample is longer than {limit}", descriptions, advice, verb="pack")
     index = (slice(None),) * _packed_axis(column) + (slice(limit),)
     _replace_samples(column, [sample[index] for sample in column.samples()])
 
@@ -116,7 +118,7 @@ def _shift_indices(column: Column, columns: list[Column]) -> None:
         return
     if dtype_kind(column.dtype) not in "iu" or sum(counts) - 1 > np.iinfo(column.dtype).max:
         problem = f"{column.dtype} cannot index the {sum(counts)} entries of {name!r}"
-        raise field.fault(problem, advice=f"Convert it:\n{field.fix(dtype='int64')}", verb="pack")
+        raise field.error(problem, advice=f"Convert it:\n{field.fix(dtype='int64')}", verb="pack")
 
     samples = column.samples()
     descriptions = [""] * len(samples)
@@ -127,7 +129,7 @@ def _shift_indices(column: Column, columns: list[Column]) -> None:
                 descriptions[item] = f"{lowest} to {highest}, with {count} entries"
     if any(descriptions):
         problem = f"it points outside its own sample's {name!r}, and so into a neighbour's"
-        raise field.fault(problem, descriptions, verb="pack", odd=True)
+        raise field.error(problem, descriptions, verb="pack", bad_data=True)
     starts = accumulate(counts, initial=0)
     _replace_samples(column, [sample + start for sample, start in zip(samples, starts)])
 
@@ -145,7 +147,7 @@ def _indexed_counts(column: Column, columns: list[Column]) -> list[int]:
     if indexed.shapes[0] == () and dtype_kind(indexed.dtype) in "iu":
         return [int(count) for count in indexed.samples()]
     problem = f"it indexes {format_path(path)!r}, which is not packed"
-    raise column.field.fault(
+    raise column.field.error(
         problem, advice=f"Pack that field too:\n{indexed.field.fix(Pack())}", verb="pack"
     )
 
@@ -171,7 +173,7 @@ class _PackedPlaces:
     starts: list[int]
 
 
-def plan_pack(column: Column, filling: Filling, rows: list[int]) -> list[PlannedArray]:
+def plan_pack(column: Column, filling: FillContext, rows: list[int]) -> list[PlannedArray]:
     """The packed field, then its offsets, positions and segments. `rows` are from `prepare_packing`."""
     field = column.field
     axis = _packed_axis(column)
@@ -211,7 +213,7 @@ def plan_pack(column: Column, filling: Filling, rows: list[int]) -> list[Planned
 def _shape_of_other_axes(column: Column, axis: int) -> Shape:
     """The shape of a sample, which may vary only along `axis`. A sample that is empty along it does not count."""
     field = column.field
-    largest, ragged = extents(column)
+    largest, ragged = column_extents(column)
     shapes = {(*shape[:axis], 0, *shape[axis + 1 :]) for shape in column.shapes if shape[axis]}
     if len(shapes) > 1 or column.levels:
         if len(ragged) == 1 and not column.levels:
@@ -219,7 +221,7 @@ def _shape_of_other_axes(column: Column, axis: int) -> Shape:
         else:
             advice = f"Pad it instead:\n{masked_fix(column)}"
         problem = f"its samples differ along other axes than {axis}"
-        raise field.fault(problem, column.seen(), advice, verb="pack")
+        raise field.error(problem, column.descriptions(), advice, verb="pack")
     return shapes.pop() if shapes else largest
 
 
@@ -237,17 +239,17 @@ def _packed_length(column: Column, layout: Pack, total: int, rows: list[int]) ->
                 return length
         problem = f"the samples add up to {total}, more than the length {layout._lengths[-1]}"
     advice = "Plan the batches with a BatchSampler of the same capacity, or raise the length."
-    raise column.field.fault(problem, column.seen(), advice, verb="pack")
+    raise column.field.error(problem, column.descriptions(), advice, verb="pack")
 
 
-def _resolve_pack_fill(column: Column, filling: Filling, *, padded: bool) -> Array | None:
+def _resolve_pack_fill(column: Column, filling: FillContext, *, padded: bool) -> Array | None:
     """The fill, or None if there is no padding. The layout's own fill is checked either way."""
-    without_filler_rows = Filling(filling.fill, 0, False, filling.columns)
+    without_filler_rows = FillContext(filling.fill, 0, False, filling.columns)
     fill: Array | str | None = resolve_fill(column, without_filler_rows, padded=padded)
     if fill is None:
         return None
     if isinstance(fill, str) or fill.ndim:
-        raise column.field.fault("Pack needs one number as its fill", advice=f"Give one:\n{fill_fix(column)}")
+        raise column.field.error("Pack needs one number as its fill", advice=f"Give one:\n{fill_fix(column)}")
     return fill if padded else None
 
 
@@ -256,9 +258,9 @@ def _offsets(column: Column, layout: Pack, lengths: list[int], batch_size: int) 
     slots = layout.max_samples or batch_size
     if len(lengths) > slots:
         advice = f"Limit the sampler's batch_size, or make room:\n{field.fix(max_samples=len(lengths))}"
-        raise field.fault(f"{len(lengths)} samples are more than max_samples", advice=advice, verb="pack")
+        raise field.error(f"{len(lengths)} samples are more than max_samples", advice=advice, verb="pack")
     if sum(lengths) > _MAX_INT32:
-        raise field.fault("its total length does not fit int32 offsets", column.seen(), verb="pack")
+        raise field.error("its total length does not fit int32 offsets", column.descriptions(), verb="pack")
     dtype = np.int64 if isinstance(field.layout, Nested) else np.int32
     unused_slots = [0] * (slots - len(lengths))
     return np.cumsum([0, *lengths, *unused_slots], dtype=dtype)
@@ -289,7 +291,7 @@ def _pack_on_device(column: Column, places: _PackedPlaces, fill: Array | None) -
         return backend.module.concat(non_empty or samples[:1], places.axis)
     out = backend.native_empty(places.shape, column.dtype, samples[0])
     if fill is not None:
-        fill = backend.beside(backend.from_numpy(fill.copy(), column.dtype), out)
+        fill = backend.to_device_of(backend.from_numpy(fill.copy(), column.dtype), out)
     _copy_each_sample(samples, places, fill, out)
     return out
 
@@ -320,6 +322,6 @@ def to_nested(column: Column, values: NativeArray, offsets: NativeArray, backend
         return backend.nested(values, offsets, axis, _packed_lengths(column))
     except ValueError as error:
         fix = column.field.fix(Pack(axis=axis, offsets="offsets"))
-        raise column.field.fault(
+        raise column.field.error(
             str(error), advice=f'Ask for framework="torch", or pack it:\n{fix}'
         ) from error

@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import NativeArray, Shape
-from anybatch._collate._field import Column, extents
+from anybatch._collate._field import Column, column_extents
 from anybatch._collate._fill import align_with_channels, encode_fill, has_default_fill, needs_fill
-from anybatch._collate._fixes import fill_does_not_fit, fill_fix, no_fill
+from anybatch._collate._fixes import fill_does_not_fit, fill_fix, no_fill_error
 from anybatch._collate._layouts import Pad, Stack
-from anybatch._collate._size_tables import FieldAxes, mask_axes
+from anybatch._collate._size_tables import SampleAxes, mask_axes
 from anybatch._collate._static_shapes import choose_static_shape
 from anybatch._collate._write import (
     PlannedArray,
@@ -42,7 +42,7 @@ _STACK_AS_PAD = Pad(axes=())
 
 
 @dataclass(frozen=True, slots=True)
-class Filling:
+class FillContext:
     """What the choice of a field's fill depends on, apart from the field itself."""
 
     fill: float | Sequence[float] | str | None
@@ -57,7 +57,7 @@ class Filling:
     """If so, sizes are not known yet, and the `tf.data` graph finds the largest field by itself."""
 
 
-def resolve_fill(column: Column, filling: Filling, *, padded: bool, axes: tuple[int, ...] = ()) -> Any:
+def resolve_fill(column: Column, filling: FillContext, *, padded: bool, axes: tuple[int, ...] = ()) -> Any:
     """The fill from the field's layout, else the collator's, else the default. Raises if there is none.
 
     Args:
@@ -77,7 +77,7 @@ def resolve_fill(column: Column, filling: Filling, *, padded: bool, axes: tuple[
     if fill is None:
         lacks_default = padded and not filling.in_graph and not has_default_fill(column, filling.columns)
         if lacks_default or needs_fill(column):
-            raise no_fill(column, filling.columns, for_filler_rows=not padded)
+            raise no_fill_error(column, filling.columns, for_filler_rows=not padded)
         fill = 0
     if isinstance(fill, str):
         return fill
@@ -90,11 +90,11 @@ def resolve_fill(column: Column, filling: Filling, *, padded: bool, axes: tuple[
     return encoded
 
 
-def plan_pad(column: Column, filling: Filling, sampler_entry: int | None) -> list[PlannedArray]:
+def plan_pad(column: Column, filling: FillContext, sampler_entry: int | None) -> list[PlannedArray]:
     """The padded field, then its masks. `sampler_entry` is the static shape that the whole batch has chosen."""
     field = column.field
     layout = _STACK_AS_PAD if isinstance(field.layout, Stack) else field.layout
-    largest, ragged = extents(column)
+    largest, ragged = column_extents(column)
     if column.levels:
         ragged = column.ragged_axes()
     declared = None
@@ -108,7 +108,7 @@ def plan_pad(column: Column, filling: Filling, sampler_entry: int | None) -> lis
     fill = resolve_fill(column, filling, padded=padded, axes=declared or ragged)
     if isinstance(fill, str) and column.levels:
         advice = f"Give a number:\n{fill_fix(column)}"
-        raise field.fault('"edge" has no meaning for lists of uneven length', advice=advice, verb="pad")
+        raise field.error('"edge" has no meaning for lists of uneven length', advice=advice, verb="pad")
 
     left = layout.side == "left"
     shape = (filling.rows, *target)
@@ -144,11 +144,11 @@ def _plan_masks(
     rows, target = shape[0], shape[1:]
     axis_count = len(target if declared is None else declared)
     if isinstance(layout.mask, tuple) and len(layout.mask) > axis_count:
-        raise column.field.fault(
+        raise column.field.error(
             f"mask names {len(layout.mask)} levels, but only {axis_count} axes are padded"
         )
     masks = []
-    for axes in mask_axes(layout, FieldAxes(len(target), declared)):
+    for axes in mask_axes(layout, SampleAxes(len(target), declared)):
         mask_shape = (rows, *[target[axis] for axis in axes])
         write = partial(_write_mask, column, target, axes, layout.side == "left")
         masks.append(PlannedArray(column, mask_shape, "bool", write))
@@ -200,7 +200,7 @@ def _pad_on_device(column: Column, shape: Shape, fill: NativeArray, left: bool) 
     samples = column.samples()
     like = samples[0]
     if isinstance(fill, np.ndarray):
-        fill = backend.beside(backend.from_numpy(fill.copy(), column.dtype), like)
+        fill = backend.to_device_of(backend.from_numpy(fill.copy(), column.dtype), like)
     has_gradient = any(map(backend.has_gradient, samples))
     if has_gradient:
         # Writes into one tensor would each copy the whole batch's gradient on the way back.

@@ -26,14 +26,14 @@ from anybatch._collate._values import (
     MAX_EXACT_INTEGER,
     NUMERIC_KINDS,
     NotNumbers,
-    describe,
+    describe_value,
     flatten_lists,
-    holds_objects,
     is_nan,
+    is_object_array,
     kind_of,
     kinds_of,
+    numbers_to_array,
     refuse_rounding,
-    to_array,
 )
 from anybatch._core import Array, BatchError, Tree, cast_exactly, decode_raw, dtype_kind, storage_dtype
 
@@ -46,7 +46,7 @@ def read_column(field: Field) -> Column:
     kinds = kinds_of(values)
     if kinds == {"array"}:
         dtype_examples = _dtype_examples(values)
-        holds_lists = any(map(holds_objects, dtype_examples)) or (field.written and _any_ragged(values))
+        holds_lists = any(map(is_object_array, dtype_examples)) or (field.written and _any_ragged(values))
         if not holds_lists:
             return _from_arrays(field, values, dtype_examples)
     if kinds == {"number"} and not (field.empty and all(map(is_nan, values))):
@@ -79,7 +79,7 @@ def _as_lists_and_gaps(values: list[Tree]) -> list[Tree]:
         nan_is_gap = all(map(is_nan, values))
     plain: list[Tree] = []
     for value in values:
-        if holds_objects(value):
+        if is_object_array(value):
             plain.append(_objects_to_lists(value))
         elif nan_is_gap and is_nan(value):
             plain.append(None)
@@ -92,7 +92,7 @@ def _objects_to_lists(objects: Array, depth: int = 0) -> list[Tree]:
     entries: list[Tree] = objects.tolist()
     if depth == MAX_LIST_DEPTH:
         return entries
-    return [_objects_to_lists(entry, depth + 1) if holds_objects(entry) else entry for entry in entries]
+    return [_objects_to_lists(entry, depth + 1) if is_object_array(entry) else entry for entry in entries]
 
 
 def _ragged_to_lists(value: Tree) -> Tree:
@@ -126,10 +126,10 @@ def _from_arrays(
     if len(set(map(type, arrays))) > 1 and len(set(map(backend_of, arrays))) > 1:
         descriptions = [f"{getattr(backend_of(array), 'name', '')} array" for array in arrays]
         advice = "Convert them to one library in the dataset."
-        raise field.fault("its arrays come from different libraries", descriptions, advice, odd=True)
+        raise field.error("its arrays come from different libraries", descriptions, advice, bad_data=True)
     if objection := backend.check(arrays):
         problem, descriptions = objection
-        raise field.fault(problem, descriptions, f"Or keep them as they are:\n{field.fix(Keep())}")
+        raise field.error(problem, descriptions, f"Or keep them as they are:\n{field.fix(Keep())}")
 
     shapes = backend.shapes(arrays)
     if len(set(map(len, shapes))) > 1 or (shapes[0] == (0,) and _empty_shape(field)):
@@ -232,7 +232,7 @@ def _as_arrays(field: Field, values: list[Tree]) -> list[NativeArray]:
             host = host.reshape(0, like.shape[1])  # A list of no rows.
         array = backend.from_numpy(host, dtype)
         if backend.is_native([like]):
-            return backend.beside(array, like)
+            return backend.to_device_of(array, like)
         return array
 
     return _convert_each(field, convert, values)
@@ -254,7 +254,7 @@ def _from_pictures(field: Field, values: list[Tree]) -> Column:
 def _describe_mode(value: Tree) -> str:
     if kind_of(value) == "picture":
         return f"PIL image in mode {value.mode}"
-    return describe(value)
+    return describe_value(value)
 
 
 def _from_frames(field: Field, clips: list[Tree]) -> Column | None:
@@ -306,9 +306,9 @@ def _from_numbers(field: Field, numbers: list[Tree]) -> Column:
     if field.layout.dtype and len(set(map(type, numbers))) > 1:
         numbers = [number.item() if isinstance(number, np.generic) else number for number in numbers]
     try:
-        flat = to_array(numbers)
+        flat = numbers_to_array(numbers)
     except ValueError as error:
-        raise _conversion_error(field, error, numbers, lambda number: to_array([number])) from error
+        raise _conversion_error(field, error, numbers, lambda number: numbers_to_array([number])) from error
     return _from_flat(field, flat, numbers, [()] * len(numbers), numbers=True)
 
 
@@ -411,10 +411,10 @@ def _conversion_error(
         # Each sample converts alone, so the trouble is in their combination.
         descriptions = list(map(_describe_with_value, field.values))
     advice = f"Correct those values in the dataset, or keep the field as it is:\n{field.fix(Keep())}"
-    return field.fault(str(error), descriptions, advice, odd=True)
+    return field.error(str(error), descriptions, advice, bad_data=True)
 
 
 def _describe_with_value(value: Tree) -> str:
     if kind_of(value) == "number":
         return f"{type(value).__name__} {value}"
-    return describe(value)
+    return describe_value(value)

@@ -13,7 +13,7 @@ A field with no layout gets its default in `_structure.py`.
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from anybatch._collate._layouts import Drop, Flatten, Keep, Layout, source
+from anybatch._collate._layouts import Drop, Flatten, Keep, Layout, to_source
 from anybatch._core import WILDCARD, Path, PathSpec, format_path, parse_path, path_matches
 
 # Keys can be data, such as object ids, so the cache of paths needs a bound.
@@ -21,7 +21,7 @@ _MAX_CACHED_PATHS = 4096
 
 
 @dataclass(frozen=True)
-class Hint:
+class FieldHint:
     """What other samples showed about a field, for a batch whose own samples do not show it. See `_hints.py`."""
 
     dtype: str | None = None
@@ -49,19 +49,19 @@ class UserArguments:
     """Set if the user gave layouts to a loader: "tensorflow", its "graph", "jax", or Paddle's "padded"."""
 
 
-class Rules:
+class LayoutRules:
     """A collator's layouts and hints, by path.
 
     Attributes:
         layouts: The layouts by pattern, the most specific first. `Flatten()` is not among them.
         flattens: Whether the root has `Flatten()`.
-        spelt: The user's own layouts, with their paths as the user wrote them.
+        user_layouts: The user's own layouts, with their paths as the user wrote them.
     """
 
     def __init__(
         self,
         layouts: Mapping[PathSpec, Layout],
-        hints: Mapping[Path, Hint],
+        hints: Mapping[Path, FieldHint],
         arguments: UserArguments | None = None,
     ) -> None:
         self.layouts = _parse_layouts(layouts)
@@ -70,11 +70,11 @@ class Rules:
             del self.layouts[()]
         self.hints = dict(hints)
         self.arguments = arguments or UserArguments()
-        self.spelt = layouts
+        self.user_layouts = layouts
         self._user_rules = None
         if self.arguments.layouts is not None:
-            self.spelt = self.arguments.layouts
-            self._user_rules = Rules(self.arguments.layouts, {})
+            self.user_layouts = self.arguments.layouts
+            self._user_rules = LayoutRules(self.arguments.layouts, {})
         self._cache: dict[Path, Layout | None] = {}
 
     def layout(self, path: Path) -> Layout | None:
@@ -137,7 +137,7 @@ def _parse_layouts(layouts: Mapping[PathSpec, Layout]) -> dict[Path, Layout]:
             example = f"{layout.__name__}()" if isinstance(layout, type) else "Pad()"
             raise TypeError(
                 f"The layout for {spec!r} is {layout!r}. Give a layout, for example:\n"
-                f"  Collate({{{source(spec)}: {example}}})"
+                f"  Collate({{{to_source(spec)}: {example}}})"
             )
     by_pattern: dict[Path, Layout] = {}
     for spec, layout in layouts.items():

@@ -24,8 +24,14 @@ from anybatch._collate import _shape_rules as rules
 from anybatch._collate._field import Column
 from anybatch._collate._fixes import pad_fix
 from anybatch._collate._layouts import Keep, Pad, Stack
-from anybatch._collate._names import key_has, named
-from anybatch._collate._shape_rules import MOST_CHANNELS, NUMPY, SHORTEST_SOUND, SMALLEST_SIDE, Arithmetic
+from anybatch._collate._names import key_matches, role_from_key
+from anybatch._collate._shape_rules import (
+    MAX_CHANNELS,
+    MIN_AUDIO_LENGTH,
+    MIN_IMAGE_SIDE,
+    NUMPY_SIZE_OPS,
+    SizeOps,
+)
 from anybatch._core import Array, BatchError, dtype_kind, format_path
 
 LengthRanges: TypeAlias = Sequence[tuple[float, float]]
@@ -43,9 +49,9 @@ _PER_TOKEN_KEYS = r"label|mask|_ids$"
 
 @dataclass(frozen=True)
 class ShapeCheck:
-    find: Callable[[Arithmetic, SizesOf], NativeArray]
+    find: Callable[[SizeOps, SizesOf], NativeArray]
     """Gives `[B]` flags, true for the faulty samples."""
-    fault: Callable[[Sequence[bool]], BatchError]
+    error: Callable[[Sequence[bool]], BatchError]
     """Words the error from those flags. A graph does not know them yet, and passes none."""
 
 
@@ -56,17 +62,17 @@ def check_shapes(column: Column, columns: Sequence[Column]) -> None:
     ranges = length_ranges(column)
     if _is_plain_image(column, ranges):
         return
-    for check in checks(column, ranges, columns):
-        flags = check.find(NUMPY, sizes_of)
+    for check in shape_checks_for(column, ranges, columns):
+        flags = check.find(NUMPY_SIZE_OPS, sizes_of)
         if flags.any():
-            raise check.fault(flags.tolist())
+            raise check.error(flags.tolist())
 
 
 def _is_plain_image(column: Column, ranges: LengthRanges) -> bool:
     """Whether it is no label, has three channels on one axis in every sample, and may vary on the other two."""
     if len(ranges) != 3 or (3, 3) not in (ranges[0], ranges[2]) or column.role is not None:
         return False
-    return not key_has(column.field.path, _LABEL_MAP_KEYS) and column.declared_axes() is None
+    return not key_matches(column.field.path, _LABEL_MAP_KEYS) and column.declared_axes() is None
 
 
 def length_ranges(column: Column) -> LengthRanges:
@@ -80,12 +86,12 @@ def sizes_of(column: Column) -> Array:
     return np.array(column.shapes, np.int64)
 
 
-def checks(column: Column, ranges: LengthRanges, columns: Sequence[Column]) -> Iterator[ShapeCheck]:
+def shape_checks_for(column: Column, ranges: LengthRanges, columns: Sequence[Column]) -> Iterator[ShapeCheck]:
     """The checks for a field under `Pad` or `Stack`. `columns` are all fields of the sample."""
     varying = [axis for axis, (least, most) in enumerate(ranges) if least < most]
     declared = column.declared_axes()
     if declared is None:
-        yield from order_checks(column, ranges, columns)
+        yield from axis_order_checks(column, ranges, columns)
         for axis in varying:
             if check := channel_check(column, ranges, axis):
                 yield check
@@ -107,27 +113,29 @@ def channel_check(column: Column, ranges: LengthRanges, axis: int) -> ShapeCheck
         if axis != column.channel_axis % rank:
             return None
         return ShapeCheck(partial(_find_odd_lengths, column, axis), error)
-    if rank < 2 or ranges[axis][0] >= MOST_CHANNELS:
+    if rank < 2 or ranges[axis][0] >= MAX_CHANNELS:
         return None
     if column.role == "mask" or column.dtype == "bool" or (field.hint and axis in field.hint.ragged):
         return None
-    if rank == 3 and key_has(field.path, _STACK_KEYS if axis == 0 else "masks$"):
+    if rank == 3 and key_matches(field.path, _STACK_KEYS if axis == 0 else "masks$"):
         return None
     other_lengths = [most for other, (_, most) in enumerate(ranges) if other != axis]
-    has_plane = sum(length >= SMALLEST_SIDE for length in other_lengths) >= 2
-    if not has_plane and max(other_lengths) < SHORTEST_SOUND:
+    has_plane = sum(length >= MIN_IMAGE_SIDE for length in other_lengths) >= 2
+    if not has_plane and max(other_lengths) < MIN_AUDIO_LENGTH:
         return None
     return ShapeCheck(lambda ops, sizes: rules.odd_channels(ops, sizes(column), axis), error)
 
 
-def order_checks(column: Column, ranges: LengthRanges, columns: Sequence[Column]) -> Iterator[ShapeCheck]:
+def axis_order_checks(
+    column: Column, ranges: LengthRanges, columns: Sequence[Column]
+) -> Iterator[ShapeCheck]:
     """A check for each pair of axes that some samples might have swapped."""
     field = column.field
     rank = len(ranges)
     is_from_lists = column.flat is not None
     if is_from_lists or column.channel_axis == -1 or rank > _MAX_RANK:
         return
-    has_plane = sum(most >= SMALLEST_SIDE for _, most in ranges) >= 2
+    has_plane = sum(most >= MIN_IMAGE_SIDE for _, most in ranges) >= 2
     varying = [axis for axis, (least, most) in enumerate(ranges) if least < most]
     for pair in combinations(varying, 2):
         if field.hint and set(pair) <= set(field.hint.ragged):
@@ -135,28 +143,30 @@ def order_checks(column: Column, ranges: LengthRanges, columns: Sequence[Column]
         error = partial(_axis_order_error, column, *pair)
         other_ranges = [ranges[axis] for axis in range(rank) if axis not in pair]
 
-        both_may_be_channels = all(ranges[axis][0] <= MOST_CHANNELS for axis in pair)
-        if has_plane and both_may_be_channels and any(most >= SMALLEST_SIDE for _, most in other_ranges):
+        both_may_be_channels = all(ranges[axis][0] <= MAX_CHANNELS for axis in pair)
+        if has_plane and both_may_be_channels and any(most >= MIN_IMAGE_SIDE for _, most in other_ranges):
             yield ShapeCheck(partial(_find_moved_channels, column, *pair), error)
 
-        if rank == 3 and pair == (0, 2) and all(most > MOST_CHANNELS for _, most in ranges):
+        if rank == 3 and pair == (0, 2) and all(most > MAX_CHANNELS for _, most in ranges):
             yield ShapeCheck(lambda ops, sizes: rules.moved_bands(ops, sizes(column)), error)
 
         is_matrix = len(other_ranges) < 2 and all(least <= 1 for least, _ in other_ranges)
-        if is_matrix and not (column.role or named(field.path) == "image" or images_of(column, columns)):
+        if is_matrix and not (
+            column.role or role_from_key(field.path) == "image" or candidate_images(column, columns)
+        ):
             yield ShapeCheck(partial(_find_transposed, column, *pair), error)
 
 
-def images_of(label: Column, columns: Sequence[Column]) -> list[Column]:
+def candidate_images(label: Column, columns: Sequence[Column]) -> list[Column]:
     """The fields that may be the image of this one. None of them, unless it may be a label map."""
     path = label.field.path
-    key_role = named(path)
-    if label.rank < 2 or key_role in ("image", "boxes") or key_has(path, "attention|attn"):
+    key_role = role_from_key(path)
+    if label.rank < 2 or key_role in ("image", "boxes") or key_matches(path, "attention|attn"):
         return []
-    is_label_map = label.role == "mask" or key_has(path, _LABEL_MAP_KEYS)
+    is_label_map = label.role == "mask" or key_matches(path, _LABEL_MAP_KEYS)
     if label.role == "image" and not is_label_map:
         return []
-    is_declared_label = is_label_map or key_role == "label" or key_has(path, "depth")
+    is_declared_label = is_label_map or key_role == "label" or key_matches(path, "depth")
     may_be_label = is_declared_label or key_role == "position"
     is_discrete = dtype_kind(label.dtype) in "biu"
     if not may_be_label and not is_discrete:
@@ -168,12 +178,12 @@ def images_of(label: Column, columns: Sequence[Column]) -> list[Column]:
             if is_declared_label:
                 continue
             break  # With no name to tell them apart, the image is the one that comes first.
-        other_key_role = named(other.field.path)
+        other_key_role = role_from_key(other.field.path)
         if other.rank < 2 or other.role == "mask" or other_key_role in ("label", "boxes"):
             continue
         is_image = other.role == "image" or other_key_role == "image" or other.rank > 2
         # Two matrices of floats are more likely sequences of features, each of its own length.
-        if is_image or (is_discrete and may_be_label) or key_has(path, "mask|seg"):
+        if is_image or (is_discrete and may_be_label) or key_matches(path, "mask|seg"):
             images.append(other)
     return images
 
@@ -184,17 +194,17 @@ def _label_checks(label: Column, columns: Sequence[Column]) -> Iterator[ShapeChe
     fits_image = field.hint.fits_image if field.hint else None
     if fits_image is False or not isinstance(field.layout, Pad) or field.layout.own_size:
         return
-    images = images_of(label, columns)
+    images = candidate_images(label, columns)
     if not images or _always_fits(label, images[0]):
         return
 
-    def find(ops: Arithmetic, sizes: SizesOf) -> NativeArray:
-        return rules.unlike_image(
+    def find(ops: SizeOps, sizes: SizesOf) -> NativeArray:
+        return rules.mismatched_labels(
             ops,
             sizes(label),
             [sizes(image) for image in images],
             known_to_fit=bool(fits_image),
-            may_be_photo=label.role != "mask" and not key_has(field.path, _LABEL_MAP_KEYS),
+            may_be_photo=label.role != "mask" and not key_matches(field.path, _LABEL_MAP_KEYS),
         )
 
     yield ShapeCheck(find, partial(_label_size_error, label, images[0]))
@@ -205,7 +215,7 @@ def _always_fits(label: Column, image: Column) -> bool:
     if None in label.shapes[0] or None in image.shapes[0]:
         return False
     for label_shape, image_shape in zip(label.shapes, image.shapes):
-        is_2d = len(label_shape) == 2 or min(image_shape[-3:]) <= MOST_CHANNELS
+        is_2d = len(label_shape) == 2 or min(image_shape[-3:]) <= MAX_CHANNELS
         if is_2d:
             fits = label_shape[-2:] in (image_shape[-2:], image_shape[-3:-1])
         else:
@@ -217,31 +227,31 @@ def _always_fits(label: Column, image: Column) -> bool:
 
 def _side_checks(column: Column, columns: Sequence[Column]) -> Iterator[ShapeCheck]:
     """A tokenizer's mask or labels must not be padded on the right, by default, beside ids padded on the left."""
-    if column.field.written or not key_has(column.field.path, _PER_TOKEN_KEYS):
+    if column.field.written or not key_matches(column.field.path, _PER_TOKEN_KEYS):
         return
     for other in columns:
         if getattr(other.field.layout, "side", None) == "left" and other.rank == column.rank:
             yield ShapeCheck(partial(_find_padded_alike, column, other), partial(_side_error, column, other))
 
 
-def _find_odd_lengths(column: Column, axis: int, ops: Arithmetic, sizes: SizesOf) -> NativeArray:
+def _find_odd_lengths(column: Column, axis: int, ops: SizeOps, sizes: SizesOf) -> NativeArray:
     if column.levels:
         return np.ones(len(column.shapes), bool)  # The lists within one sample differ already.
     return rules.odd_lengths(ops, sizes(column)[:, axis])
 
 
 def _find_moved_channels(
-    column: Column, first: int, second: int, ops: Arithmetic, sizes: SizesOf
+    column: Column, first: int, second: int, ops: SizeOps, sizes: SizesOf
 ) -> NativeArray:
     return rules.moved_channels(ops, sizes(column), first, second)
 
 
-def _find_transposed(column: Column, first: int, second: int, ops: Arithmetic, sizes: SizesOf) -> NativeArray:
-    features = key_has(column.field.path, _FEATURE_KEYS)
+def _find_transposed(column: Column, first: int, second: int, ops: SizeOps, sizes: SizesOf) -> NativeArray:
+    features = key_matches(column.field.path, _FEATURE_KEYS)
     return rules.transposed(ops, sizes(column), first, second, features=features)
 
 
-def _find_padded_alike(column: Column, other: Column, ops: Arithmetic, sizes: SizesOf) -> NativeArray:
+def _find_padded_alike(column: Column, other: Column, ops: SizeOps, sizes: SizesOf) -> NativeArray:
     """The samples that get padding, if the two fields have the same sizes in all samples."""
     own_sizes = sizes(column)
     same_sizes = ops.all(ops.all(own_sizes == sizes(other), 1), 0)
@@ -263,20 +273,22 @@ def _undeclared_axis_error(column: Column, axis: int, flags: Sequence[bool]) -> 
     advice = "Correct the odd samples in the dataset, or pad that axis too"
     if layout.shapes is not None:
         advice += ", and give up the static shapes"
-    return field.fault(problem, column.seen(), f"{advice}:\n{fix}", odd=True, group_by=flags)
+    return field.error(problem, column.descriptions(), f"{advice}:\n{fix}", bad_data=True, group_by=flags)
 
 
 def _channels_error(column: Column, axis: int, flags: Sequence[bool]) -> BatchError:
     if column.rank == 2:
         advice = "Mix the stereo samples down to mono in the dataset, with a mean over that axis."
-    elif named(column.field.path) == "label":
+    elif role_from_key(column.field.path) == "label":
         advice = "Save every label with one channel of class numbers."
     else:
         advice = "In the dataset, repeat the channel of a grey image three times, and drop an alpha channel."
     fix = pad_fix(column, axes=range(column.rank))
     advice += f"\nIf the axis counts something else, declare it ragged:\n{fix}"
     problem = f"axis {axis} differs as channels do, and padding would invent some"
-    return column.field.fault(problem, column.seen(), advice, verb="pad", odd=True, group_by=flags)
+    return column.field.error(
+        problem, column.descriptions(), advice, verb="pad", bad_data=True, group_by=flags
+    )
 
 
 def _axis_order_error(column: Column, first: int, second: int, flags: Sequence[bool]) -> BatchError:
@@ -288,14 +300,16 @@ def _axis_order_error(column: Column, first: int, second: int, flags: Sequence[b
     problem = (
         f"some samples have their axes in another order: axis {first} of some is axis {second} of others"
     )
-    return column.field.fault(problem, column.seen(), advice, verb="pad", odd=True, group_by=flags)
+    return column.field.error(
+        problem, column.descriptions(), advice, verb="pad", bad_data=True, group_by=flags
+    )
 
 
 def _label_size_error(label: Column, image: Column, flags: Sequence[bool]) -> BatchError:
     field = label.field
     image_name = format_path(image.field.path)
     descriptions = []
-    for item, description in enumerate(label.seen()):
+    for item, description in enumerate(label.descriptions()):
         if not flags or flags[item]:
             descriptions.append(f"{description}, and {image_name!r} is {tuple(image.shapes[item])}")
         else:
@@ -308,7 +322,7 @@ def _label_size_error(label: Column, image: Column, flags: Sequence[bool]) -> Ba
     if field.can_keep:
         advice += f"\nOr keep each sample's own:\n{field.fix(Keep())}"
     problem = f"its size is not that of {image_name!r}, although the two agree in other samples"
-    return field.fault(problem, descriptions, advice, verb="pad", odd=True)
+    return field.error(problem, descriptions, advice, verb="pad", bad_data=True)
 
 
 def _side_error(column: Column, left_padded: Column, flags: Sequence[bool]) -> BatchError:
@@ -316,4 +330,4 @@ def _side_error(column: Column, left_padded: Column, flags: Sequence[bool]) -> B
     problem = f"it has the sizes of {name!r}, which is padded on the left, so the two would not line up"
     fix = pad_fix(column, side="left")
     advice = f'Pad it on that side too, or with side="right" if they are unrelated:\n{fix}'
-    return column.field.fault(problem, column.seen(), advice, verb="pad")
+    return column.field.error(problem, column.descriptions(), advice, verb="pad")

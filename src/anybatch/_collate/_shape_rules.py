@@ -20,18 +20,18 @@ import numpy as np
 
 from anybatch._backends import NativeArray
 
-MOST_CHANNELS = 4
+MAX_CHANNELS = 4
 """A longer axis is never taken for channels."""
-SMALLEST_SIDE = 8
+MIN_IMAGE_SIDE = 8
 """A shorter axis is never taken for the height or width of an image."""
-SHORTEST_SOUND = 1000
+MIN_AUDIO_LENGTH = 1000
 """A shorter axis is never taken for the samples of a waveform."""
 _MIN_SEQUENCE_LENGTH = 16
 _STRIDES = np.array([1, 2, 4, 8, 16, 32])
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class SizeOps:
     """The operations that NumPy and TensorFlow name differently. Each reduction takes an array and an axis."""
 
     all: Callable[[NativeArray, int], NativeArray]
@@ -44,7 +44,7 @@ class Arithmetic:
     where: Callable[[NativeArray, NativeArray, NativeArray], NativeArray]
 
 
-NUMPY = Arithmetic(
+NUMPY_SIZE_OPS = SizeOps(
     all=np.logical_and.reduce,
     any=np.logical_or.reduce,
     min=np.minimum.reduce,
@@ -55,34 +55,34 @@ NUMPY = Arithmetic(
 )
 
 
-def odd_lengths(ops: Arithmetic, lengths: NativeArray) -> NativeArray:
+def odd_lengths(ops: SizeOps, lengths: NativeArray) -> NativeArray:
     """The longest samples or the others, whichever are fewer. No sample is flagged if all are equal."""
     return _minority(ops, lengths < ops.max(lengths, 0))
 
 
-def odd_channels(ops: Arithmetic, sizes: NativeArray, axis: int) -> NativeArray:
+def odd_channels(ops: SizeOps, sizes: NativeArray, axis: int) -> NativeArray:
     """Samples that differ along `axis`, if that looks like the channels of an image or a sound.
 
-    That is 1, 3 or 4 beside two axes of `SMALLEST_SIDE` or more, or 1 or 2 beside one of `SHORTEST_SOUND` or more.
+    That is 1, 3 or 4 beside two axes of `MIN_IMAGE_SIDE` or more, or 1 or 2 beside one of `MIN_AUDIO_LENGTH` or more.
     Colour clips of 3 and 4 frames pass, because another, fixed axis is their channels.
     """
     rank = sizes.shape[1]
     lengths = sizes[:, axis]
     least, most = ops.min(sizes, 0), ops.max(sizes, 0)
 
-    one_long_axis = ops.count(least >= SHORTEST_SOUND, 0) == 1
+    one_long_axis = ops.count(least >= MIN_AUDIO_LENGTH, 0) == 1
     nothing_else = ops.count(most > 1, 0) == 2
     sound = one_long_axis & nothing_else & (least[axis] == 1) & (most[axis] == 2)
     if rank == 2:
         return odd_lengths(ops, lengths) & sound
 
-    has_plane = ops.count(least >= SMALLEST_SIDE, 0) >= 2
+    has_plane = ops.count(least >= MIN_IMAGE_SIDE, 0) >= 2
     image = has_plane & ops.all((lengths == 1) | (lengths == 3) | (lengths == 4), 0)
     if rank > 3:
         # A fixed axis may be the channels, and then this one counts frames. Where it is last or holds 1
         # and 3, that takes more evidence: (1, C, H, W) is an image with a batch axis, and (4, C, H, W) a clip.
         axes = np.arange(rank)
-        fixed = (least == most) & (most >= 1) & (most <= MOST_CHANNELS)
+        fixed = (least == most) & (most >= 1) & (most <= MAX_CHANNELS)
         grey_and_colour = (least[axis] == 1) & ops.any(lengths == 3, 0)
         may_be_channels = (most == 3) | ((most == 1) & (axes > axis)) | (axes == rank - 1)
         may_be_channels = may_be_channels | (~grey_and_colour & (axis < rank - 1))
@@ -90,7 +90,7 @@ def odd_channels(ops: Arithmetic, sizes: NativeArray, axis: int) -> NativeArray:
     return odd_lengths(ops, lengths) & (image | sound)
 
 
-def moved_channels(ops: Arithmetic, sizes: NativeArray, first: int, second: int) -> NativeArray:
+def moved_channels(ops: SizeOps, sizes: NativeArray, first: int, second: int) -> NativeArray:
     """Images or clips whose channels are on one of two axes, where the others have them on the other."""
     first_lengths, second_lengths = sizes[:, first], sizes[:, second]
     on_first = first_lengths < second_lengths
@@ -98,15 +98,13 @@ def moved_channels(ops: Arithmetic, sizes: NativeArray, first: int, second: int)
         ops.where(on_first, first_lengths, second_lengths),
         ops.where(on_first, second_lengths, first_lengths),
     )
-    has_plane = ops.count(sizes >= SMALLEST_SIDE, 1) >= 2
-    each_has_channels = ops.all(has_plane & (few >= 1) & (few <= MOST_CHANNELS) & (many > MOST_CHANNELS), 0)
+    has_plane = ops.count(sizes >= MIN_IMAGE_SIDE, 1) >= 2
+    each_has_channels = ops.all(has_plane & (few >= 1) & (few <= MAX_CHANNELS) & (many > MAX_CHANNELS), 0)
     beyond_chance = _all_equal(ops, few) | (ops.min(many, 0) >= _MIN_SEQUENCE_LENGTH)
     return _minority(ops, on_first) & each_has_channels & beyond_chance
 
 
-def transposed(
-    ops: Arithmetic, sizes: NativeArray, first: int, second: int, *, features: bool
-) -> NativeArray:
+def transposed(ops: SizeOps, sizes: NativeArray, first: int, second: int, *, features: bool) -> NativeArray:
     """Matrices such as (80, T) among (T, 80): all share one length, on either of two axes.
 
     Grey photographs with a fixed short side do so too, as landscapes and portraits. So that length has to be
@@ -125,23 +123,23 @@ def transposed(
     mostly_elongated = ops.count(elongated, 0) > ops.count(~elongated, 0)
     # Samples of one size and its mirror image are portraits and landscapes, unless they are mere strips.
     not_rotated = (
-        (shared <= MOST_CHANNELS)
+        (shared <= MAX_CHANNELS)
         | ~_all_equal(ops, first_lengths + second_lengths)
         | ops.all(long > 8 * short, 0)
     )
     return odd & is_matrix & ((mostly_elongated & not_rotated) | features)
 
 
-def moved_bands(ops: Arithmetic, sizes: NativeArray) -> NativeArray:
+def moved_bands(ops: SizeOps, sizes: NativeArray) -> NativeArray:
     """Stacks such as (64, 64, 13) among (13, 64, 64): all share one length, on the first axis or on the last."""
     _, odd = _moved_length(ops, sizes[:, 0], sizes[:, 2])
     # Two samples may share a length by chance.
     beyond_chance = (ops.count(sizes[:, 0] >= 0, 0) > 2) | _all_equal(ops, ops.prod(sizes, 1))
-    return odd & beyond_chance & ops.all(ops.min(sizes, 1) > MOST_CHANNELS, 0)
+    return odd & beyond_chance & ops.all(ops.min(sizes, 1) > MAX_CHANNELS, 0)
 
 
 def _moved_length(
-    ops: Arithmetic, first_lengths: NativeArray, second_lengths: NativeArray
+    ops: SizeOps, first_lengths: NativeArray, second_lengths: NativeArray
 ) -> tuple[NativeArray, NativeArray]:
     """The length that every sample has on one of two axes, and the fewer samples that have it on the other."""
     shared = ops.where(
@@ -156,8 +154,8 @@ def _moved_length(
     return shared, odd & all_share
 
 
-def unlike_image(
-    ops: Arithmetic,
+def mismatched_labels(
+    ops: SizeOps,
     label: NativeArray,
     images: Sequence[NativeArray],
     *,
@@ -190,20 +188,20 @@ def unlike_image(
     return odd & present
 
 
-def fitting_share(ops: Arithmetic, label: NativeArray, images: Sequence[NativeArray]) -> NativeArray:
+def fitting_share(ops: SizeOps, label: NativeArray, images: Sequence[NativeArray]) -> NativeArray:
     """For each stride, starting at 1, the share of the label maps that fit an image."""
     present = ops.count(_has_label_and_image(ops, label, images), 0)
     return ops.count(_fits(ops, label, images, 2), 1) / ops.where(present > 0, present, 1)
 
 
-def _has_label_and_image(ops: Arithmetic, label: NativeArray, images: Sequence[NativeArray]) -> NativeArray:
+def _has_label_and_image(ops: SizeOps, label: NativeArray, images: Sequence[NativeArray]) -> NativeArray:
     has_image = ops.all(images[0] > 0, 1)
     for image in images[1:]:
         has_image = has_image | ops.all(image > 0, 1)
     return has_image & ops.all(label > 0, 1)
 
 
-def _fits(ops: Arithmetic, label: NativeArray, images: Sequence[NativeArray], depth: int) -> NativeArray:
+def _fits(ops: SizeOps, label: NativeArray, images: Sequence[NativeArray], depth: int) -> NativeArray:
     """`[strides, B]`: whether the last `depth` spatial axes are an image's, divided by the stride."""
     strides = _STRIDES[:, None, None]
     fits: NativeArray = False
@@ -212,26 +210,26 @@ def _fits(ops: Arithmetic, label: NativeArray, images: Sequence[NativeArray], de
             for image_sides in _spatial_sizes(ops, image, depth):
                 close = abs(label_sides[None] * strides - image_sides[None]) < strides
                 fits = (
-                    ops.all(close & (image_sides >= SMALLEST_SIDE) & (label_sides > MOST_CHANNELS), 2) | fits
+                    ops.all(close & (image_sides >= MIN_IMAGE_SIDE) & (label_sides > MAX_CHANNELS), 2) | fits
                 )
     return fits & ops.all(label > 0, 1)
 
 
-def _spatial_sizes(ops: Arithmetic, sizes: NativeArray, depth: int) -> list[NativeArray]:
+def _spatial_sizes(ops: SizeOps, sizes: NativeArray, depth: int) -> list[NativeArray]:
     """The `depth` axes that may be spatial: the last, or those before the channels at the end."""
     if sizes.shape[1] == depth:
         return [sizes]
     last, before_last = sizes[:, -depth:], sizes[:, -depth - 1 : -1]
     if sizes.shape[1] == 3:
         return [last, before_last]  # Any number of bands, classes or objects may stand on either side.
-    return [ops.where(ops.max(sizes[:, -1], 0) <= MOST_CHANNELS, before_last, last)]
+    return [ops.where(ops.max(sizes[:, -1], 0) <= MAX_CHANNELS, before_last, last)]
 
 
-def _all_equal(ops: Arithmetic, lengths: NativeArray) -> NativeArray:
+def _all_equal(ops: SizeOps, lengths: NativeArray) -> NativeArray:
     return ops.min(lengths, 0) == ops.max(lengths, 0)
 
 
-def _minority(ops: Arithmetic, flags: NativeArray) -> NativeArray:
+def _minority(ops: SizeOps, flags: NativeArray) -> NativeArray:
     """The flagged samples or the others, whichever are fewer. In a tie, all samples."""
     flagged, unflagged = ops.count(flags, 0), ops.count(~flags, 0)
     return (flags & (flagged <= unflagged)) | (~flags & (unflagged <= flagged))

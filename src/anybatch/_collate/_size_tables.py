@@ -43,7 +43,7 @@ class ExtraSizeTable(NamedTuple):
     """For `DROPPED_BEFORE`, the number that it holds."""
 
 
-class FieldAxes(NamedTuple):
+class SampleAxes(NamedTuple):
     """The axes of one sample of a field."""
 
     rank: int
@@ -56,7 +56,7 @@ def is_placement(path: Path, paths: Container[Path]) -> bool:
     return bool(path) and path[-1] in PLACEMENTS and path[:-1] in paths
 
 
-def mask_axes(layout: Pad, axes: FieldAxes) -> list[tuple[int, ...]]:
+def mask_axes(layout: Pad, axes: SampleAxes) -> list[tuple[int, ...]]:
     """For each mask of a layout, the axes of the field that it covers."""
     covered = tuple(range(axes.rank))
     if axes.declared is not None:
@@ -66,7 +66,7 @@ def mask_axes(layout: Pad, axes: FieldAxes) -> list[tuple[int, ...]]:
     return [covered[: level + 1] for level in range(len(layout._siblings))]
 
 
-def added_tables(root: ContainerNode | Field, sized: Mapping[Path, FieldAxes]) -> list[ExtraSizeTable]:
+def extra_size_tables(root: ContainerNode | Field, sized: Mapping[Path, SampleAxes]) -> list[ExtraSizeTable]:
     """The further entries for a batch of this structure, whose fields at the paths in `sized` have shapes."""
     if isinstance(root, ContainerNode):
         return list(_tables_of_container(root, (), 0, sized))
@@ -76,7 +76,7 @@ def added_tables(root: ContainerNode | Field, sized: Mapping[Path, FieldAxes]) -
 
 
 def _tables_of_container(
-    node: ContainerNode, path: Path, dropped: int, sized: Mapping[Path, FieldAxes]
+    node: ContainerNode, path: Path, dropped: int, sized: Mapping[Path, SampleAxes]
 ) -> Iterator[ExtraSizeTable]:
     is_positional = isinstance(node.like, (tuple, list)) and not is_namedtuple(node.like)
     next_position = _first_sibling_position(node, path, sized)
@@ -94,7 +94,7 @@ def _tables_of_container(
             yield from _tables_of_field(child, siblings, dropped, sized)
 
 
-def _first_sibling_position(node: ContainerNode, path: Path, sized: Mapping[Path, FieldAxes]) -> int:
+def _first_sibling_position(node: ContainerNode, path: Path, sized: Mapping[Path, SampleAxes]) -> int:
     """Siblings follow the fields that are kept."""
     position = sum(not _is_dropped(child) for child in node.children.values())
     # A field that Drop() has moved keeps its old position as its path, which a sibling must not take.
@@ -111,7 +111,7 @@ def _is_dropped(node: ContainerNode | Field) -> bool:
 
 
 def _tables_of_field(
-    field: Field, siblings: Sequence[Path], dropped: int, sized: Mapping[Path, FieldAxes]
+    field: Field, siblings: Sequence[Path], dropped: int, sized: Mapping[Path, SampleAxes]
 ) -> Iterator[ExtraSizeTable]:
     path, layout = field.path, field.layout
     if path not in sized:

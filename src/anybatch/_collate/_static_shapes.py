@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from math import prod
 
 from anybatch._backends import Shape
-from anybatch._collate._field import Column, extents
+from anybatch._collate._field import Column, column_extents
 from anybatch._core import BatchError, Shapes, parse_path, path_matches
 
 
@@ -35,7 +35,7 @@ def choose_sampler_entry(columns: list[Column], count: int) -> tuple[int | None,
             return entry, shapes.rows[entry]
     problem = f"none of the sampler's static shapes holds these {count} samples in all of their fields"
     advice = "Batch with the sampler that gave the shapes, and give it the sizes that the dataset returns."
-    raise column.field.fault(problem, column.seen(), advice, verb="pad")
+    raise column.field.error(problem, column.descriptions(), advice, verb="pad")
 
 
 def choose_static_shape(column: Column, axes: tuple[int, ...], sampler_entry: int | None) -> Shape:
@@ -57,7 +57,7 @@ def declared_shapes(column: Column) -> Sequence[Shape]:
         if path_matches(parse_path(spec), field.path):
             return field_shapes
     advice = f"Pick the entry that it follows, for example shapes=sampler.shapes[{next(iter(shapes))!r}]."
-    raise field.fault(f"shapes has entries for {list(shapes)} only", advice=advice, verb="pad")
+    raise field.error(f"shapes has entries for {list(shapes)} only", advice=advice, verb="pad")
 
 
 def static_shapes_of(column: Column, axes: tuple[int, ...]) -> Sequence[Shape]:
@@ -68,14 +68,14 @@ def static_shapes_of(column: Column, axes: tuple[int, ...]) -> Sequence[Shape]:
     if len(shapes[0]) == column.rank:
         return [tuple(shape[axis] for axis in axes) for shape in shapes]
     problem = f"the static shape {shapes[0]} does not have one length for each of {len(axes)} axes"
-    raise column.field.fault(problem, column.seen(), verb="pad")
+    raise column.field.error(problem, column.descriptions(), verb="pad")
 
 
 def _fitting_entries(column: Column) -> list[int]:
     """The positions of the static shapes that hold every sample. Raises if there is none."""
     axes = column.absolute_axes(column.field.layout.axes)
     shapes = static_shapes_of(column, axes)
-    largest, _ = extents(column)
+    largest, _ = column_extents(column)
     entries = [entry for entry, shape in enumerate(shapes) if _holds(shape, largest, axes)]
     if not entries:
         raise _too_large(column, shapes, axes)
@@ -87,14 +87,14 @@ def _holds(static_shape: Shape, sample_shape: Shape, axes: tuple[int, ...]) -> b
 
 
 def _too_large(column: Column, shapes: Sequence[Shape], axes: tuple[int, ...]) -> BatchError:
-    descriptions = column.seen()
+    descriptions = column.descriptions()
     for item, sample_shape in enumerate(column.shapes):
         if any(_holds(shape, sample_shape, axes) for shape in shapes):
             descriptions[item] = ""
     problem = "a sample is larger than every static shape"
     if not any(descriptions):
         problem = "no static shape holds them all"
-        descriptions = column.seen()
+        descriptions = column.descriptions()
 
     if isinstance(declared_shapes(column), Shapes):
         advice = (
@@ -102,8 +102,8 @@ def _too_large(column: Column, shapes: Sequence[Shape], axes: tuple[int, ...]) -
             "  sizes=ab.find_sizes(dataset, load_all=True)"
         )
     else:
-        largest, _ = extents(column)
+        largest, _ = column_extents(column)
         needed = tuple(largest[axis] for axis in axes)
         fix = column.field.fix(column.field.layout, shapes=(*shapes, needed))
         advice = f"Resize such samples, or add a shape:\n{fix}"
-    return column.field.fault(problem, descriptions, advice, verb="pad")
+    return column.field.error(problem, descriptions, advice, verb="pad")

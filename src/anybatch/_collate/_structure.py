@@ -20,17 +20,17 @@ from itertools import chain
 
 from anybatch._backends import backend_of
 from anybatch._collate import _errors as errors
-from anybatch._collate._field import Field, SampleOrigin, empty_like, outline
+from anybatch._collate._field import Field, SampleOrigin, approximate_column, empty_shape_like
 from anybatch._collate._layouts import Drop, Fields, Flatten, Keep, Layout, Nested, Pack, Pad
-from anybatch._collate._rules import Rules
-from anybatch._collate._unwrap import refuse_crops, unwrap
+from anybatch._collate._rules import LayoutRules
+from anybatch._collate._unwrap import refuse_crops, unwrap_foreign_containers
 from anybatch._collate._values import (
     MISSING,
     NUMERIC_KINDS,
-    describe,
-    holds_objects,
+    describe_value,
     holds_only_numbers,
     is_nan,
+    is_object_array,
     kind_of,
     kinds_of,
 )
@@ -62,7 +62,7 @@ class ContainerNode:
     children: dict[Hashable, "ContainerNode | Field"]
 
 
-class Walk:
+class SampleStructure:
     """The structure that some samples share.
 
     Attributes:
@@ -70,7 +70,7 @@ class Walk:
         fields: Those leaves in order, each with its layout.
     """
 
-    def __init__(self, samples: list[Tree], rules: Rules, origin: SampleOrigin) -> None:
+    def __init__(self, samples: list[Tree], rules: LayoutRules, origin: SampleOrigin) -> None:
         self.rules = rules
         self.origin = origin
         self.fields: list[Field] = []
@@ -91,7 +91,7 @@ class Walk:
         if not isinstance(layout, (Keep, Drop)):
             kinds = kinds_of(values)
             if "other" in kinds or isinstance(layout, Fields):
-                unwrap(field)
+                unwrap_foreign_containers(field)
                 kinds = kinds_of(field.values)
             if layout is None or isinstance(layout, Fields):
                 has_gaps = "absent" in kinds
@@ -115,7 +115,7 @@ class Walk:
             return self._visit_lists(field)
         if not kinds & _CONTAINER_KINDS:
             if has_fields_layout:
-                raise field.fault("Fields() is for lists", list(map(describe, values)))
+                raise field.error("Fields() is for lists", list(map(describe_value, values)))
             return None
 
         present = _present(values) if has_gaps else values
@@ -217,7 +217,7 @@ class Walk:
         if root_is_list and any(path_matches((0, *pattern), path) for path in self._visited):
             root = Field((), [], None, self.origin, rules=self.rules)
             advice = f"Batch the entries of all lists as samples:\n{root.fix(Flatten())}"
-            return root.fault(f"each is a list, and {name!r} is a field of its entries", advice=advice)
+            return root.error(f"each is a list, and {name!r} is a field of its entries", advice=advice)
         for field in self.fields:
             prefix = pattern[: len(field.path)]
             if prefix == pattern or WILDCARD in prefix or not path_matches(prefix, field.path):
@@ -225,7 +225,7 @@ class Walk:
             if not isinstance(field.layout, (Keep, Drop)) or kinds_of(field.values) != {"list"}:
                 break
             advice = f"Make the list structure:\n{field.fix_all({field.path: Fields(), pattern: layout})}"
-            return field.fault(
+            return field.error(
                 f"the layout for {name!r} is inside this list, which is one field", advice=advice
             )
         known = [path for path in self._visited if path]
@@ -269,7 +269,7 @@ def _default_layout(field: Field, kinds: set[str]) -> Layout:
     if "array" in kinds:
         for value in values:
             backend = backend_of(value)
-            if backend is None or holds_objects(value):
+            if backend is None or is_object_array(value):
                 continue
             if dtype_kind(backend.dtype_name(value)) not in NUMERIC_KINDS:
                 return _KEEP
@@ -277,7 +277,7 @@ def _default_layout(field: Field, kinds: set[str]) -> Layout:
             if hinted_kept and _has_only_empty_arrays(field):
                 return _KEEP
             return _PAD
-        values = [list(value) if holds_objects(value) else value for value in values]
+        values = [list(value) if is_object_array(value) else value for value in values]
         kinds = kinds_of(values) - {"absent"}
     if kinds & {"number", "picture"}:
         return _PAD
@@ -296,7 +296,7 @@ def _default_layout(field: Field, kinds: set[str]) -> Layout:
 
 def _has_only_empty_arrays(field: Field) -> bool:
     for value in field.values:
-        if kind_of(value) == "array" and not holds_objects(value) and tuple(value.shape) != (0,):
+        if kind_of(value) == "array" and not is_object_array(value) and tuple(value.shape) != (0,):
             return False
     return True
 
@@ -305,7 +305,7 @@ def _allow_samples_without_objects(fields: Sequence[Field]) -> None:
     """Let the per-object fields of one container be empty in the samples that lack them."""
     for field in per_object_fields(fields):
         if isinstance(field.layout, (Pad, Pack, Nested)):
-            field.shape_without_objects = empty_like(outline(field).shapes[0])
+            field.shape_without_objects = empty_shape_like(approximate_column(field).shapes[0])
     # If no sample of this batch has objects, only the hints know these fields.
     hinted = [(field, field.hint) for field in fields if field.hint and field.hint.per_object]
     if all(_is_missing_everywhere(field) for field, _ in hinted):
@@ -339,7 +339,7 @@ def _lists_objects(field: Field) -> bool:
                 return True
     # One mask alone may be a class map, unless other samples have shown stacks of them.
     if field.hint and field.hint.per_object and not _is_missing_everywhere(field):
-        return outline(field).role == "mask"
+        return approximate_column(field).role == "mask"
     return False
 
 

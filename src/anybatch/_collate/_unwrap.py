@@ -13,15 +13,15 @@ from anybatch._backends import backend_of
 from anybatch._collate._containers import (
     ForeignContainer,
     as_array,
-    as_dict,
-    container_of,
+    foreign_container_kind,
+    foreign_to_dict,
     has_names,
     labels_of,
     rows_of,
 )
 from anybatch._collate._field import Field, SampleOrigin
 from anybatch._collate._layouts import Fields, Flatten, Keep, Pad
-from anybatch._collate._values import NUMERIC_KINDS, describe, holds_objects, kind_of
+from anybatch._collate._values import NUMERIC_KINDS, describe_value, is_object_array, kind_of
 from anybatch._core import Array, BatchError, Tree
 
 
@@ -45,9 +45,9 @@ def samples_from_columns(columns: Mapping[Hashable, Tree]) -> list[Tree]:
 
 
 def _column_as_list(key: Hashable, column: Tree) -> list[Tree]:
-    if container_of(column) == "table":
+    if foreign_container_kind(column) == "table":
         return samples_from_table(column)
-    if container_of(column) == "series":
+    if foreign_container_kind(column) == "series":
         return list(as_array(column))
     if isinstance(column, Mapping):
         return samples_from_columns(column)
@@ -57,7 +57,7 @@ def _column_as_list(key: Hashable, column: Tree) -> list[Tree]:
             return list(rows)
     if isinstance(column, (str, bytes)) or not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
         raise BatchError(
-            f"Expected a list of samples or a dict of columns, but {key!r} holds {describe(column)}.\n"
+            f"Expected a list of samples or a dict of columns, but {key!r} holds {describe_value(column)}.\n"
             "One sample goes in a list: collate([sample])"
         )
     return list(column)
@@ -68,12 +68,12 @@ def flatten_items(items: list[Tree], origin: SampleOrigin) -> tuple[list[Tree], 
     samples: list[Tree] = []
     owners: list[int] = []
     for position, item in enumerate(items):
-        if container_of(item) == "table":
+        if foreign_container_kind(item) == "table":
             item = samples_from_table(item)
         elif kind_of(item) not in ("list", "tuple"):
-            descriptions = [describe(other) if other is item else "" for other in items]
+            descriptions = [describe_value(other) if other is item else "" for other in items]
             advice = "Return a list from the dataset, even for one sample, or leave Flatten() out."
-            raise Field((), items, None, origin).fault(
+            raise Field((), items, None, origin).error(
                 "Flatten() takes lists of samples", descriptions, advice
             )
         samples += item
@@ -95,31 +95,31 @@ def refuse_crops(root: Field) -> None:
             f"Put the crops of all items in one batch, as MONAI does:\n{root.fix(Flatten())}\n"
             "For a batch of the first crops, one of the second and so on, return a tuple from the dataset."
         )
-        raise root.fault("each is a list of crops", list(map(describe, root.values)), advice)
+        raise root.error("each is a list of crops", list(map(describe_value, root.values)), advice)
 
 
-def unwrap(field: Field) -> None:
+def unwrap_foreign_containers(field: Field) -> None:
     """Replace the field's values by plain containers and arrays, where their types and its layout say how."""
     if isinstance(field.layout, Fields):
-        field.values = [list(value) if holds_objects(value) else value for value in field.values]
-    containers = [value for value in field.values if container_of(value)]
+        field.values = [list(value) if is_object_array(value) else value for value in field.values]
+    containers = [value for value in field.values if foreign_container_kind(value)]
     if not containers:
         return
     convert = _choose_conversion(field, containers)
     if convert is None:
         return
     try:
-        field.values = [convert(value) if container_of(value) else value for value in field.values]
+        field.values = [convert(value) if foreign_container_kind(value) else value for value in field.values]
     except ValueError as error:
         advice = f"Correct it in the dataset, or keep it as it is:\n{field.fix(Keep())}"
-        raise field.fault(str(error), list(map(describe, field.values)), advice) from error
+        raise field.error(str(error), list(map(describe_value, field.values)), advice) from error
 
 
 def _choose_conversion(
     field: Field, containers: list[ForeignContainer]
 ) -> Callable[[ForeignContainer], Tree] | None:
     """The function that converts each of a field's containers, or None if they are kept as they are."""
-    kind = container_of(containers[0])
+    kind = foreign_container_kind(containers[0])
     has_layout = field.layout is not None
     is_whole_sample = not field.path and not has_layout
     if kind == "table" and is_whole_sample:
@@ -127,9 +127,9 @@ def _choose_conversion(
             raise _several_rows(field)
         return _only_row
     if isinstance(field.layout, Fields) or (not has_layout and field.rules.reaches_into(field.path)):
-        return as_dict
+        return foreign_to_dict
     if kind == "series" and is_whole_sample and has_names(containers[0]):
-        return as_dict
+        return foreign_to_dict
     if kind == "graph" or (not has_layout and not all(map(_is_numeric, containers))):
         return None
     _require_same_labels(field)
@@ -143,7 +143,7 @@ def _only_row(table: ForeignContainer) -> Tree:
 
 def _array_without_gaps(value: ForeignContainer) -> Array:
     array = as_array(value)
-    if holds_objects(array) and any(kind_of(entry) == "absent" for entry in array.flat):
+    if is_object_array(array) and any(kind_of(entry) == "absent" for entry in array.flat):
         raise ValueError("it has missing values, which an array cannot hold")
     return array
 
@@ -154,23 +154,25 @@ def _is_numeric(value: ForeignContainer) -> bool:
         array = as_array(value)
     except ValueError:
         return True  # The conversion itself will say what it would round.
-    if not holds_objects(array):
+    if not is_object_array(array):
         return array.dtype.kind in NUMERIC_KINDS
     return all(kind_of(entry) in ("number", "absent") for entry in array.flat)
 
 
 def _require_same_labels(field: Field) -> None:
-    all_labels = [labels_of(value) if container_of(value) else None for value in field.values]
+    all_labels = [labels_of(value) if foreign_container_kind(value) else None for value in field.values]
     if len(set(all_labels) - {None}) > 1:
         descriptions = ["" if labels is None else str(list(labels)) for labels in all_labels]
         advice = f"Select the same ones in the same order in the dataset, or keep them:\n{field.fix(Keep())}"
-        raise field.fault("its columns differ between samples", descriptions, advice, odd=True)
+        raise field.error("its columns differ between samples", descriptions, advice, bad_data=True)
 
 
 def _several_rows(root: Field) -> BatchError:
     descriptions = []
     for value in root.values:
-        descriptions.append(f"table of {len(value)} rows" if container_of(value) else describe(value))
+        descriptions.append(
+            f"table of {len(value)} rows" if foreign_container_kind(value) else describe_value(value)
+        )
     advice = (
         f"Batch each column as a field:\n{root.fix(Fields())}\n"
         f"Or each table as one matrix of numbers:\n{root.fix(Pad(axes=0, mask='mask'))}\n"
@@ -178,4 +180,4 @@ def _several_rows(root: Field) -> BatchError:
         f"Or keep the tables as they are:\n{root.fix(Keep())}"
     )
     problem = "they are tables of several rows, which can be batched in several ways"
-    return root.fault(problem, descriptions, advice)
+    return root.error(problem, descriptions, advice)

@@ -102,7 +102,7 @@ def _classify(value: object) -> str:
     return "other"
 
 
-def holds_objects(value: object) -> bool:
+def is_object_array(value: object) -> bool:
     """Whether this is a NumPy array of Python objects, which is how Arrow gives nested lists."""
     return isinstance(value, np.ndarray) and value.dtype.kind == "O" and value.ndim > 0
 
@@ -118,7 +118,7 @@ def is_nan(value: object) -> bool:
     return isinstance(value, (float, np.floating)) and value != value
 
 
-def describe(value: Tree) -> str:
+def describe_value(value: Tree) -> str:
     """A value's type and size, for an error message."""
     kind = kind_of(value)
     if kind == "absent":
@@ -133,7 +133,7 @@ def describe(value: Tree) -> str:
     return type(value).__name__
 
 
-def to_array(numbers: list[Any]) -> Array:
+def numbers_to_array(numbers: list[Any]) -> Array:
     """Python numbers as bool, int64, float64 or complex128, and NumPy scalars in their own dtype.
 
     Raises ValueError if a value would change, and NotNumbers if one is no number.
@@ -167,7 +167,7 @@ def _from_numpy_scalars(numbers: list[object], dtype: np.dtype[np.generic]) -> A
     """NumPy scalars of one dtype. Python numbers among them must fit that dtype."""
     python_numbers = [number for number in numbers if not isinstance(number, np.generic)]
     if python_numbers:
-        flat = to_array(python_numbers)
+        flat = numbers_to_array(python_numbers)
         refuse_rounding([python_numbers], flat, dtype.name)
         cast_exactly(flat, dtype.name)
     return np.array(numbers, dtype)
@@ -203,7 +203,7 @@ def flatten_lists(lists: Sequence[Tree]) -> tuple[Array, list[list[int]], Backen
                 break
         else:
             return np.zeros(0, np.float32), levels, backend
-        if isinstance(first, np.ndarray) and first.ndim == 1 and not holds_objects(first):
+        if isinstance(first, np.ndarray) and first.ndim == 1 and not is_object_array(first):
             return _join_vectors(nodes), levels, backend
         if type(first[0]) is int:
             integers = _pack_integers(nodes)
@@ -213,14 +213,14 @@ def flatten_lists(lists: Sequence[Tree]) -> tuple[Array, list[list[int]], Backen
         outer_lists.update(id(node) for node in nodes if type(node) is list)
         nodes = list(chain.from_iterable(nodes))
         if kind_of(nodes[0]) == "number":
-            return to_array(nodes), levels, backend
+            return numbers_to_array(nodes), levels, backend
         kinds = kinds_of(nodes)
         if "array" in kinds and not isinstance(first, np.ndarray):
             backend = backend_of(next(node for node in nodes if kind_of(node) == "array"))
             nodes = list(map(_array_to_numpy, nodes))
             if any(getattr(node, "ndim", 1) == 0 for node in nodes):
                 scalars = [node[()] if isinstance(node, np.ndarray) else node for node in nodes]
-                return to_array(scalars), levels, backend
+                return numbers_to_array(scalars), levels, backend
         if not kinds <= {"list", "tuple", "array"}:
             raise NotNumbers
         # A list that contains itself could otherwise multiply at every level.

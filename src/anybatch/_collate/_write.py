@@ -22,7 +22,7 @@ from anybatch._backends import Backend, NativeArray, Shape
 from anybatch._collate._field import Column
 from anybatch._collate._layouts import Keep, Layout, Pack
 from anybatch._collate._memory_limit import memory_limit
-from anybatch._collate._shape_rules import MOST_CHANNELS
+from anybatch._collate._shape_rules import MAX_CHANNELS
 from anybatch._core import Array, Tree, dtype_kind, storage_dtype
 
 # TensorFlow aborts on, and JAX copies, a buffer that is less aligned than this.
@@ -77,7 +77,7 @@ def check_memory(arrays: list[PlannedArray]) -> None:
             ragged_axes.append(axis)
             blamed.add(lengths.index(max(lengths)))
     blamed = blamed or {0}
-    descriptions = [text if item in blamed else "" for item, text in enumerate(column.seen())]
+    descriptions = [text if item in blamed else "" for item, text in enumerate(column.descriptions())]
 
     layout: Layout = Keep()
     # Integers may be indices, which packing would leave pointing into another sample.
@@ -89,10 +89,10 @@ def check_memory(arrays: list[PlannedArray]) -> None:
     )
     fix = column.field.fix(layout)
     advice = f"Resize or leave out such samples, plan batches with a budget, or do not pad:\n{fix}"
-    raise column.field.fault(problem, descriptions, advice, odd=True)
+    raise column.field.error(problem, descriptions, advice, bad_data=True)
 
 
-class Unsendable(Exception):
+class UnpicklableValues(Exception):
     """Some kept values cannot leave the worker. `reasons` says why, by batch position."""
 
     def __init__(self, reasons: dict[int, str]) -> None:
@@ -113,7 +113,7 @@ class Allocator:
     """Whether it takes arrays that were allocated elsewhere, as `_equal_shapes.py` makes them."""
 
     def keep(self, values: list[Tree]) -> list[Tree]:
-        """The list for a kept field. May raise `Unsendable`."""
+        """The list for a kept field. May raise `UnpicklableValues`."""
         return values
 
     def allocate(self, specs: list[ArraySpec]) -> list[Array]:
@@ -189,7 +189,7 @@ def write_samples(out: Array, samples: Sequence[Array], fill: Array | str, left:
 
 def _has_large_planes(out: Array) -> bool:
     """Whether these are images with their channels first, each too large for the cache."""
-    return out.ndim == 4 and out.shape[1] <= MOST_CHANNELS and _CACHED_IMAGE < out.strides[0] <= _CACHED_ROW
+    return out.ndim == 4 and out.shape[1] <= MAX_CHANNELS and _CACHED_IMAGE < out.strides[0] <= _CACHED_ROW
 
 
 def _write_planes(out: Array, samples: Sequence[Array]) -> None:

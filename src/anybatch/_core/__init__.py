@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from anybatch._core._errors import (
     BatchError,
     BatchWarning,
-    _InWorker,
+    WorkerTraceback,
     first_few,
     import_optional,
     newer_format,
@@ -83,7 +83,7 @@ __all__ = [
     "Shapes",
     "Tree",
     "TreeWalker",
-    "_InWorker",
+    "WorkerTraceback",
     "argument_binder",
     "cast_exactly",
     "check_depth",

@@ -20,11 +20,11 @@ class BatchError(ValueError):
         trace, found, original = message.rpartition("\nanybatch.BatchError: ")
         if found and message.startswith("Caught BatchError "):
             message = original.rstrip("\n")
-            self.__cause__ = _InWorker(trace)
+            self.__cause__ = WorkerTraceback(trace)
         super().__init__(message)
 
 
-class _InWorker(Exception):
+class WorkerTraceback(Exception):
     """The traceback of an error that a worker process raised."""
 
 

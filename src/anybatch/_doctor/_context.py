@@ -11,14 +11,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anybatch._collate import Column, Field, Keep, Layout, Pad, SampleOrigin, source
+from anybatch._collate import Column, Field, Keep, Layout, Pad, SampleOrigin, to_source
 from anybatch._core import Array, Path, Tree, format_path, get_field
 from anybatch._doctor._results import DatasetRemark, Finding, Severity, Skipped, pluralize
 from anybatch._doctor._scanning import MOST_EXAMPLES, ScannedField, ScanResult, layout_at
 from anybatch._doctor._sources import FileDataset, files_in, find_on_disk, listed_files, refuse_huge_images
 from anybatch._doctor._transforms import TransformPipeline
 from anybatch._loader import Collate
-from anybatch._sizes import Header, Seen, Survey, is_image_path, read_header
+from anybatch._sizes import ImageHeader, MeasuredField, ShapeSurvey, is_image_path, read_header
 
 Descriptions: TypeAlias = Mapping[int, str] | Callable[[int], str]
 """What a sample holds, by its index."""
@@ -155,7 +155,7 @@ class CheckContext:
         channel_axis = -3 if usual.typed == "image" else None
         return Column(collated, shapes, usual.dtype or "float32", role=usual.typed, channel_axis=channel_axis)
 
-    def survey(self) -> Survey:
+    def survey(self) -> ShapeSurvey:
         """The valid samples' shapes, as the loaders look at them to choose the fields to plan on."""
         valid = ~self.faulty if self.faulty.any() else slice(None)  # A slice makes no copy.
         tables = {}
@@ -165,8 +165,8 @@ class CheckContext:
                 continue
             tables[field.path] = field.shapes[valid]
             if layout := self.user_layout(field.path):
-                with_layouts[field.path] = Seen((), layout, ())
-        return Survey(tables, with_layouts)
+                with_layouts[field.path] = MeasuredField((), layout, ())
+        return ShapeSurvey(tables, with_layouts)
 
     def sample(self, row: int) -> Tree:
         """The sample, read again. None if that raises, or if a stream's sample was not kept."""
@@ -209,7 +209,7 @@ class CheckContext:
             is_label = path in self.all_fields and self.all_fields[path].role == "mask"
         return files[-1] if is_label else files[0]
 
-    def header(self, file: str) -> Header | None:
+    def header(self, file: str) -> ImageHeader | None:
         """The header of an image file, or None if it cannot be read."""
         with suppress(Exception), refuse_huge_images():
             if is_image_path(file):
@@ -234,11 +234,11 @@ class CheckContext:
         A few files are written out. For many, the code runs the doctor again and takes them from its findings.
         """
         if len(files) <= _MOST_FILES_IN_CODE:
-            return "", source(list(dict.fromkeys(files)))
+            return "", to_source(list(dict.fromkeys(files)))
         call = self.doctor_call
         if self.scan.stopped is not None:
             call = f"{call[:-1]}, limit={self.count})"
-        wanted = source((kind, "label", self.split))
+        wanted = to_source((kind, "label", self.split))
         preamble = (
             "import anybatch as ab\n\n"
             f"findings = [f for f in {call}.findings if (f.kind, f.path, f.split) == {wanted}]\n"

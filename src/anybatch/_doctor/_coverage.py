@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import first_few, format_path
 from anybatch._doctor._context import CheckContext
 from anybatch._doctor._results import Skipped, pluralize
@@ -58,7 +58,7 @@ def _skipped_files(context: CheckContext, dataset: FileDataset) -> Iterator[Skip
     if isinstance(dataset, CocoDataset) and not dataset.root:
         message = (
             "The image files, which were not found. Name their folder: "
-            f"ab.doctor({source(dataset.file)}, images=...), or --images."
+            f"ab.doctor({to_source(dataset.file)}, images=...), or --images."
         )
         yield Skipped("pixels", message, "image")
     elif not dataset.decode:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import Layout, Pad, refuse_table, source
+from anybatch._collate import Layout, Pad, refuse_table, to_source
 from anybatch._core import BatchError, Path, format_path, import_optional
 from anybatch._doctor._checks import note_ragged, run_checks, try_collating
 from anybatch._doctor._context import CheckContext
@@ -63,11 +63,11 @@ class DoctorOptions:
         arguments = [first]
         for key, folder in (("labels", self.labels), ("images", self.images)):
             if folder:
-                arguments.append(f"{key}={source(os.fspath(folder))}")
+                arguments.append(f"{key}={to_source(os.fspath(folder))}")
         if self.decode:
             arguments.append("decode=True")
         if self.layouts:
-            entries = [f"{source(path)}: ab.{layout!r}" for path, layout in self.layouts.items()]
+            entries = [f"{to_source(path)}: ab.{layout!r}" for path, layout in self.layouts.items()]
             arguments.append(f"layouts={{{', '.join(entries)}}}")
         return f"ab.doctor({', '.join(arguments)})"
 
@@ -76,7 +76,7 @@ def examine(dataset: Any, options: DoctorOptions) -> Report:
     """The report on a dataset, or on the files at a path."""
     if is_path_or_shards(dataset):
         is_one_path = isinstance(dataset, (str, os.PathLike))
-        argument = source(os.fspath(dataset) if is_one_path else list(map(os.fspath, dataset)))
+        argument = to_source(os.fspath(dataset) if is_one_path else list(map(os.fspath, dataset)))
         dataset = open_file_dataset(dataset, options.labels, options.images, options.decode, options.limit)
         if not isinstance(dataset, VideoFiles):
             import_optional("PIL.Image")
@@ -107,7 +107,7 @@ def _check_dataset(dataset: object, options: DoctorOptions) -> None:
     if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
         raise TypeError(
             "This is a mapping, not a dataset. Pass one of its values:\n"
-            f"  ab.doctor(dataset[{source(next(iter(dataset)))}])"
+            f"  ab.doctor(dataset[{to_source(next(iter(dataset)))}])"
         )
     refuse_table(dataset)
 
@@ -181,7 +181,7 @@ def _assemble_report(
         stopped=context.scan.stopped,
         checked=list_checked(context),
         skipped=list_skipped(context),
-        _exhibits={"": Previews(context, planned, batch_size)},
+        _previews={"": Previews(context, planned, batch_size)},
     )
 
 

@@ -2,7 +2,7 @@
 
 When a loader is built:
 
-    _options          checks its options, and gathers them in a `Request`
+    _options          checks its options, and gathers them in a `LoaderRequest`
     _planning         probes the dataset, finds the sizes, and chooses how to load
     _planned_fields   finds the fields and axes that the sizes describe
     _fitting          makes the collator pad and pack as the planner has counted
@@ -44,7 +44,12 @@ if TYPE_CHECKING:
     )
     from anybatch._loader._collate_fn import Collate, collate, collate_under_stock_loader
     from anybatch._loader._epochs import AccelerateEpochs, BatchCounter, Pass, Progress, Share
-    from anybatch._loader._fillers import RESUME_WITH_FILLERS, checked_fillers, decide_fillers, warn_of_price
+    from anybatch._loader._fillers import (
+        RESUME_WITH_FILLERS,
+        checked_fillers,
+        decide_fillers,
+        warn_of_cost_without_fillers,
+    )
     from anybatch._loader._fitting import with_layouts
     from anybatch._loader._foreign import (
         cannot_share_stream,
@@ -54,18 +59,18 @@ if TYPE_CHECKING:
         refuse_gathered_evaluation,
     )
     from anybatch._loader._options import (
-        Request,
+        LoaderRequest,
         given_options,
-        is_configured,
+        has_own_collator_options,
         suggests_option_names,
         wants_plan,
         warn_of_stock_order,
     )
-    from anybatch._loader._planning import Loading, plan_loading, prepare_loading, probe_dataset
+    from anybatch._loader._planning import LoadingSetup, plan_loading, prepare_loading, probe_dataset
     from anybatch._loader._ranks import Ranks, RankSource
     from anybatch._loader._regroup import Regroup
     from anybatch._loader._sampler import BatchSampler
-    from anybatch._loader._steps import Steps
+    from anybatch._loader._steps import BatchSource
     from anybatch._loader._streams import chunk_stream, count_batches, is_stream
 
 __all__ = [
@@ -73,19 +78,19 @@ __all__ = [
     "AccelerateEpochs",
     "BatchCounter",
     "BatchSampler",
+    "BatchSource",
     "Collate",
     "CollateFn",
     "Fetched",
     "Indices",
-    "Loading",
+    "LoaderRequest",
+    "LoadingSetup",
     "Pass",
     "Progress",
     "RankSource",
     "Ranks",
     "Regroup",
-    "Request",
     "Share",
-    "Steps",
     "as_indices",
     "call_collate_fn",
     "cannot_share_stream",
@@ -99,7 +104,7 @@ __all__ = [
     "find_torch_fetch",
     "given_options",
     "guard_stock_loader",
-    "is_configured",
+    "has_own_collator_options",
     "is_stream",
     "plan_loading",
     "prepare_loading",
@@ -108,7 +113,7 @@ __all__ = [
     "refuse_gathered_evaluation",
     "suggests_option_names",
     "wants_plan",
-    "warn_of_price",
+    "warn_of_cost_without_fillers",
     "warn_of_stock_order",
     "with_layouts",
 ]
@@ -120,17 +125,17 @@ if not TYPE_CHECKING:
             "_caller": "CollateFn Fetched Indices as_indices call_collate_fn private_memory",
             "_collate_fn": "Collate collate collate_under_stock_loader",
             "_epochs": "AccelerateEpochs BatchCounter Pass Progress Share",
-            "_fillers": "RESUME_WITH_FILLERS checked_fillers decide_fillers warn_of_price",
+            "_fillers": "RESUME_WITH_FILLERS checked_fillers decide_fillers warn_of_cost_without_fillers",
             "_fitting": "with_layouts",
             "_foreign": "cannot_share_stream find_accelerate_call find_torch_fetch guard_stock_loader "
             "refuse_gathered_evaluation",
-            "_options": "Request given_options is_configured suggests_option_names wants_plan "
+            "_options": "LoaderRequest given_options has_own_collator_options suggests_option_names wants_plan "
             "warn_of_stock_order",
-            "_planning": "Loading plan_loading prepare_loading probe_dataset",
+            "_planning": "LoadingSetup plan_loading prepare_loading probe_dataset",
             "_ranks": "Ranks RankSource",
             "_regroup": "Regroup",
             "_sampler": "BatchSampler",
-            "_steps": "Steps",
+            "_steps": "BatchSource",
             "_streams": "chunk_stream count_batches is_stream",
         },
     )

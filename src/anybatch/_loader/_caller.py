@@ -19,7 +19,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from anybatch._collate import PRIVATE_MEMORY, Allocator, Collator, Context, collate_samples
+from anybatch._collate import PRIVATE_MEMORY, Allocator, CollateContext, Collator, collate_samples
 from anybatch._core import BatchError, Filler, Tree, first_few
 
 Indices = Sequence[Hashable]
@@ -46,7 +46,9 @@ class Fetched:
 
     def collate(self, collator: Collator) -> Tree:
         """The batch in private memory, for a loader that takes no `collate_fn`."""
-        return collate_samples(collator, self.samples, Context(self.indices, _filler_positions(self.indices)))
+        return collate_samples(
+            collator, self.samples, CollateContext(self.indices, _filler_positions(self.indices))
+        )
 
 
 def private_memory() -> Allocator:
@@ -76,27 +78,27 @@ class Caller:
         self._in_order = in_order
         self._originals = originals
 
-    def context(self, samples: list[Tree], *, needs_fillers: bool) -> Context:
+    def context(self, samples: list[Tree], *, needs_fillers: bool) -> CollateContext:
         """The context of the samples that have reached the collator."""
         allocator = self._new_allocator()
         indices = self._indices_of(samples)
         if indices is not None:
-            return Context(indices, _filler_positions(indices), allocator)
+            return CollateContext(indices, _filler_positions(indices), allocator)
 
         # The samples are new objects. The planner's fillers come in a batch of their own, so they are still known.
         fetched_fillers = _filler_positions(self._indices)
         if not fetched_fillers:
-            return Context(allocator=allocator)
+            return CollateContext(allocator=allocator)
         all_are_fillers = len(fetched_fillers) == len(self._indices or ())
         if all_are_fillers:
-            return Context(None, frozenset(range(len(samples))), allocator)
+            return CollateContext(None, frozenset(range(len(samples))), allocator)
         if needs_fillers:
             raise BatchError(
                 "This batch has fillers among real samples, and collate_fn hands the collator samples that "
                 "cannot be told apart. Give the loader the collator itself as collate_fn, and change the "
                 "samples in the dataset."
             )
-        return Context(allocator=allocator)
+        return CollateContext(allocator=allocator)
 
     def deliver(self, batch: Tree) -> Tree:
         """What the collator returns for a finished batch."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from anybatch._collate import Collator, Context, as_samples, collate_samples
+from anybatch._collate import CollateContext, Collator, as_samples, collate_samples
 from anybatch._core import Tree
 from anybatch._loader import _foreign
 from anybatch._loader._caller import Caller, Fetched, current_caller
@@ -43,7 +43,7 @@ class Collate(Collator):
     def __call__(self, samples: Iterable[Tree] | Mapping[Any, Tree]) -> Tree:
         caller = current_caller() or _find_framework_caller(self)
         if caller is None:
-            return collate_samples(self, as_samples(samples), Context())
+            return collate_samples(self, as_samples(samples), CollateContext())
         try:
             given = as_samples(samples)
             context = caller.context(given, needs_fillers=self.real is not None)

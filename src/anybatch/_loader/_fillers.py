@@ -78,7 +78,7 @@ def warn_of_more_shapes(reason: str) -> None:
     )
 
 
-def warn_of_price(short: ShortBatches) -> None:
+def warn_of_cost_without_fillers(short: ShortBatches) -> None:
     """Warn if doing without filler rows gives up the bound on shapes, or over half of the batch size."""
     if not short.bounded:
         warn_of_more_shapes(UNKNOWN_COUNTS)

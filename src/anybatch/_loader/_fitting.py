@@ -17,13 +17,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from anybatch._collate import Batch, Context, Layout, Pad, options_of
+from anybatch._collate import Batch, CollateContext, Layout, Pad, collator_options
 from anybatch._core import Array, BatchError, BatchWarning, Path, Shapes, Tree, format_path, parse_path
 from anybatch._loader._collate_fn import Collate
 from anybatch._loader._planned_fields import PlannedField
 from anybatch._loader._sampler import BatchSampler
-from anybatch._plan import Limits, Planner
-from anybatch._sizes import Survey
+from anybatch._plan import BatchLimits, Planner
+from anybatch._sizes import ShapeSurvey
 
 _PACK_NEEDS_LAYOUTS = (
     "pack needs to know which fields to pack, and what to mark their boundaries with. A fill goes into the "
@@ -37,7 +37,7 @@ def fit_collator(
     sampler: BatchSampler,
     fields: list[PlannedField],
     multiples: Mapping[Hashable, list[int]],
-    survey: Survey,
+    survey: ShapeSurvey,
 ) -> Collate:
     """The collator for the sampler's batches. `multiples` are by the planner's name for a field."""
     planner = sampler._planner
@@ -73,7 +73,7 @@ def with_layouts(collator: Collate, changes: Mapping[Path, Layout | None]) -> Co
             layouts[spec] = layout
     for path, layout in changed.items():
         layouts[format_path(path)] = layout
-    return replace(collator, layouts=layouts, _written=collator._rules.spelt)
+    return replace(collator, layouts=layouts, _written=collator._rules.user_layouts)
 
 
 def _with_rows(collator: Collate, planner: Planner, fields: list[PlannedField]) -> Collate:
@@ -97,7 +97,7 @@ def _shapes_by_name(sampler: BatchSampler) -> Mapping[Hashable, Shapes | None]:
     return {None: shapes}
 
 
-def _warn_of_unplanned_fields(fields: list[PlannedField], survey: Survey) -> None:
+def _warn_of_unplanned_fields(fields: list[PlannedField], survey: ShapeSurvey) -> None:
     planned = {field.path for field in fields}
     padded = survey.choose(minor=True, only=Pad)
     unplanned = [format_path(path) for path in padded if path not in planned]
@@ -132,14 +132,14 @@ def _with_budget_check(
         multiples=np.concatenate([multiples[name] for name in names]),
         allows_lone_samples=planner.options.oversize == "alone",
     )
-    return _BudgetedCollate(**options_of(collator), _budget_check=check)
+    return _BudgetedCollate(**collator_options(collator), _budget_check=check)
 
 
 @dataclass(frozen=True)
 class _BudgetCheck:
     """The planner's budget, applied to the samples that really came. `fields` follow the planner's schema."""
 
-    limits: Limits
+    limits: BatchLimits
     fields: tuple[PlannedField, ...]
     multiples: Array
     allows_lone_samples: bool
@@ -186,14 +186,14 @@ class _BudgetedCollate(Collate):
 
     _budget_check: _BudgetCheck = dataclasses.field(kw_only=True)
 
-    def _read(self, samples: list[Tree], context: Context) -> Batch | None:
+    def _read(self, samples: list[Tree], context: CollateContext) -> Batch | None:
         batch = super()._read(samples, context)
         if batch is not None:
             self._budget_check.check(batch)
         return batch
 
 
-def no_packed_field(survey: Survey | None = None) -> ValueError:
+def no_packed_field(survey: ShapeSurvey | None = None) -> ValueError:
     """The error for `pack` without a `Pack` layout. With a `survey` of some samples, it names their sequences."""
     entries = [] if survey is None else _pack_layouts_to_paste(survey)
     if not entries:
@@ -204,7 +204,7 @@ def no_packed_field(survey: Survey | None = None) -> ValueError:
     return ValueError(f"{_PACK_NEEDS_LAYOUTS}:\n  layouts={{{', '.join(entries)}}}")
 
 
-def _pack_layouts_to_paste(survey: Survey) -> list[str]:
+def _pack_layouts_to_paste(survey: ShapeSurvey) -> list[str]:
     entries = []
     lengths_with_boundaries: list[list[int]] = []
     for path, axes in survey.choose(minor=True).items():

@@ -14,7 +14,7 @@ from anybatch._core import BatchWarning, PathSpec
 from anybatch._loader._collate_fn import Collate
 from anybatch._loader._epochs import RandomSource
 from anybatch._loader._ranks import FindJob, torch_job
-from anybatch._sizes import PROBED
+from anybatch._sizes import PROBE_SAMPLE_COUNT
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -24,7 +24,7 @@ _OPTIONS_THAT_PLAN = ("bucket", "sizes", "budget", "max_shapes", "pack")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class LoaderRequest:
     """What a loader has been asked for, apart from its dataset and its collator."""
 
     options: Mapping[str, Any]
@@ -35,7 +35,7 @@ class Request:
     drop_last: bool = False
     stream: bool = False
     """Whether the dataset is to be iterated, not indexed."""
-    probe: int = PROBED
+    probe: int = PROBE_SAMPLE_COUNT
     """With 0, no sample is read if sizes are given and no layout has to be fitted to them."""
     num_workers: int = 0
     """The processes to use if every sample has to be loaded."""
@@ -99,7 +99,7 @@ def given_options(options: Mapping[str, object]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None and value is not False}
 
 
-def is_configured(own: Collate, collate_fn: object) -> bool:
+def has_own_collator_options(own: Collate, collate_fn: object) -> bool:
     """Whether the loader's `own` collator was given options. Raises if a `collate_fn` would replace it."""
     configured = repr(own) != "Collate()"
     if configured and collate_fn is not None:

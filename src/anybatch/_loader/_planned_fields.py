@@ -21,8 +21,8 @@ import numpy as np
 
 from anybatch._collate import Layout, Pack, Pad
 from anybatch._core import Array, Path, Shapes, format_path, no_such_path, parse_path, path_matches
-from anybatch._plan import Multiples, Schema
-from anybatch._sizes import Axes, Survey
+from anybatch._plan import Multiples, SizeSchema
+from anybatch._sizes import Axes, ShapeSurvey
 
 _TYPO_SIMILARITY = 0.8
 
@@ -38,7 +38,7 @@ class PlannedField:
     layout: Layout
 
     @staticmethod
-    def of(survey: Survey, name: Hashable, path: Path, axes: Axes) -> PlannedField:
+    def of(survey: ShapeSurvey, name: Hashable, path: Path, axes: Axes) -> PlannedField:
         return PlannedField(name, path, axes, survey.rank(path), survey.layout(path))
 
     def multiples(self) -> list[int]:
@@ -88,12 +88,12 @@ class PlannedField:
         return tuple(axis % self.rank for axis in declared)
 
 
-def fields_by_path(survey: Survey, axes_by_path: Mapping[Path, Axes]) -> list[PlannedField]:
+def fields_by_path(survey: ShapeSurvey, axes_by_path: Mapping[Path, Axes]) -> list[PlannedField]:
     """The fields of sizes that the loader has found itself, which are named by their paths."""
     return [PlannedField.of(survey, format_path(path), path, axes) for path, axes in axes_by_path.items()]
 
 
-def match_fields(survey: Survey, schema: Schema, surveyed_sizes: Array) -> list[PlannedField]:
+def match_fields(survey: ShapeSurvey, schema: SizeSchema, surveyed_sizes: Array) -> list[PlannedField]:
     """The fields and axes that the user's sizes describe, largest field first.
 
     `surveyed_sizes` is `[axes, samples]`: the user's sizes of the samples in `survey`.
@@ -111,7 +111,7 @@ def match_fields(survey: Survey, schema: Schema, surveyed_sizes: Array) -> list[
     return fields
 
 
-def _paths_matching(name: Any, paths: list[Path], survey: Survey) -> list[Path]:
+def _paths_matching(name: Any, paths: list[Path], survey: ShapeSurvey) -> list[Path]:
     """A name that matches no field is a measure of the user's own, unless it looks like a typo."""
     pattern = parse_path(name)
     matching = [path for path in paths if path_matches(pattern, path)]
@@ -121,7 +121,7 @@ def _paths_matching(name: Any, paths: list[Path], survey: Survey) -> list[Path]:
     return matching
 
 
-def _axes_equal_to(sizes: Array, paths: list[Path], survey: Survey) -> dict[Path, Axes]:
+def _axes_equal_to(sizes: Array, paths: list[Path], survey: ShapeSurvey) -> dict[Path, Axes]:
     matches = {}
     for path in paths:
         axes = survey.axes_equal_to(path, sizes)
@@ -130,7 +130,7 @@ def _axes_equal_to(sizes: Array, paths: list[Path], survey: Survey) -> dict[Path
     return matches
 
 
-def _likeliest_axes(count: int, paths: list[Path], survey: Survey) -> dict[Path, Axes]:
+def _likeliest_axes(count: int, paths: list[Path], survey: ShapeSurvey) -> dict[Path, Axes]:
     """Sizes that are upper bounds, or out of date, equal no field's, but still stand for axes that get padded.
 
     They are taken for the first field that has `count` such axes, and for every field that agrees with it.
@@ -146,7 +146,7 @@ def _likeliest_axes(count: int, paths: list[Path], survey: Survey) -> dict[Path,
 
 
 def find_multiples(
-    schema: Schema, columns: Array, fields: list[PlannedField], survey: Survey, option: Multiples
+    schema: SizeSchema, columns: Array, fields: list[PlannedField], survey: ShapeSurvey, option: Multiples
 ) -> Array:
     """For each axis of the sizes, the multiple that the loader's `option` and the layouts together ask for."""
     multiples = schema.per_axis(option, "multiple_of", default=1)
@@ -162,7 +162,7 @@ def find_multiples(
     return multiples
 
 
-def _channel_axes(field: PlannedField, columns: Array, survey: Survey) -> Array:
+def _channel_axes(field: PlannedField, columns: Array, survey: ShapeSurvey) -> Array:
     """For each of the field's planned axes, whether it has one length in all samples and is not to be padded."""
     paddable = set(survey.padded_axes(field.path))
     if len(field.axes) < field.rank or not paddable:

@@ -8,7 +8,7 @@ There are three ways of loading:
 
     >>> import numpy as np
     >>> dataset = [np.ones(length, np.float32) for length in (5, 90, 6, 91)]
-    >>> request = Request(options={"bucket": True, "multiple_of": 8}, batch_size=2)
+    >>> request = LoaderRequest(options={"bucket": True, "multiple_of": 8}, batch_size=2)
     >>> with DatasetCopy(dataset) as copy:
     ...     loading = prepare_loading(copy, Collate(), request)
     >>> [loading.collator([dataset[index] for index in batch]).shape for batch in loading.sampler]
@@ -28,26 +28,26 @@ from anybatch._loader._caller import CollateFn
 from anybatch._loader._collate_fn import Collate
 from anybatch._loader._epochs import PlannedSchedule, RandomSource, Schedule
 from anybatch._loader._fitting import fit_collator, no_packed_field
-from anybatch._loader._options import Request, given_options, wants_plan
+from anybatch._loader._options import LoaderRequest, given_options, wants_plan
 from anybatch._loader._planned_fields import PlannedField, fields_by_path, find_multiples, match_fields
 from anybatch._loader._ranks import RankSource
 from anybatch._loader._regroup import Regroup
 from anybatch._loader._sampler import BatchSampler
 from anybatch._loader._streams import has_length
-from anybatch._plan import ShortBatches, check_integer, fit_short_batches, read_table
+from anybatch._plan import ShortBatches, check_integer, fit_short_batches, read_size_table
 from anybatch._sizes import (
-    PROBED,
+    PROBE_SAMPLE_COUNT,
     READ_IN_PROCESS,
     DatasetCopy,
-    Reader,
-    SizesChange,
+    SizeFinder,
+    SizesChangeError,
     load_sizes,
     read_hints,
 )
 
 
 @dataclass(frozen=True)
-class Loading:
+class LoadingSetup:
     """How to load: by a `sampler`, by a `regroup`, or with neither in the framework's own order."""
 
     collator: Any
@@ -59,17 +59,17 @@ class Loading:
     """How `max_shapes` was kept without filler rows, if it had to be."""
 
 
-def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Request) -> Loading:
+def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: LoaderRequest) -> LoadingSetup:
     """Probe the dataset for a collator of ours, and plan if the options ask for that."""
     check_integer("probe", request.probe, 0)
     refuse_table(copy.dataset)
     if isinstance(collate_fn, Collate) and not request.stream:
         collate_fn = probe_dataset(copy, collate_fn, count=request.probe, mixed=request.any_two_may_meet)
-    elif request.probe not in (0, PROBED):
+    elif request.probe not in (0, PROBE_SAMPLE_COUNT):
         raise ValueError("probe teaches anybatch's own collator about a dataset with indices. Leave it out.")
 
     if not wants_plan(request.options):
-        return Loading(collate_fn, Schedule(RankSource(None, 1, request.find_job)))
+        return LoadingSetup(collate_fn, Schedule(RankSource(None, 1, request.find_job)))
     if isinstance(collate_fn, Collate):
         return plan_loading(copy, collate_fn, request)
     if request.options.get("max_shapes") is not None:
@@ -83,7 +83,7 @@ def prepare_loading(copy: DatasetCopy, collate_fn: CollateFn | None, request: Re
 
 
 def probe_dataset(
-    copy: DatasetCopy, collator: Collate, *, count: int = PROBED, mixed: bool = False
+    copy: DatasetCopy, collator: Collate, *, count: int = PROBE_SAMPLE_COUNT, mixed: bool = False
 ) -> Collate:
     """A collator that knows the dtypes and empty shapes of `count` samples of a dataset with indices.
 
@@ -98,7 +98,7 @@ def probe_dataset(
     return replace(collator, _hints=hints)
 
 
-def plan_loading(copy: DatasetCopy, collator: Collate, request: Request) -> Loading:
+def plan_loading(copy: DatasetCopy, collator: Collate, request: LoaderRequest) -> LoadingSetup:
     """Find the sizes, plan, and fit the collator's layouts to the plan."""
     for name in ("budget", "max_shapes", "pack"):
         if collator._rules.flattens and request.options.get(name) is not None:
@@ -114,7 +114,7 @@ def plan_loading(copy: DatasetCopy, collator: Collate, request: Request) -> Load
 class _LoadingBuilder:
     """Completes the user's options step by step. `options` are a `BatchSampler`'s, less its sizes and ranks."""
 
-    def __init__(self, copy: DatasetCopy, collator: Collate, request: Request) -> None:
+    def __init__(self, copy: DatasetCopy, collator: Collate, request: LoaderRequest) -> None:
         self.copy = copy
         self.collator = collator
         self.request = request
@@ -137,7 +137,7 @@ class _LoadingBuilder:
         options.update(batch_size=batch_size, shuffle=request.shuffle, drop_last=request.drop_last)
         self.options = options
 
-    def for_stream(self) -> Loading:
+    def for_stream(self) -> LoadingSetup:
         if self.sizes is not None:
             raise ValueError(
                 "sizes needs a dataset with indices. A stream is grouped as it is read: bucket=True"
@@ -158,31 +158,31 @@ class _LoadingBuilder:
             uneven_stream=uneven_stream,
             finite=has_length(self.copy.dataset),
         )
-        return Loading(regroup.collator, schedule, regroup=regroup)
+        return LoadingSetup(regroup.collator, schedule, regroup=regroup)
 
-    def for_indexed_dataset(self) -> Loading:
+    def for_indexed_dataset(self) -> LoadingSetup:
         ranks = self._ranks()
         if self.sizes is not None:
             self._read_given_sizes()
         reader = self._reader()
         if reader is None:
             sampler = self._sampler(ranks)
-            return Loading(self.collator, sampler._schedule, sampler)
+            return LoadingSetup(self.collator, sampler._schedule, sampler)
 
         planned_layout = self._planned_layout(reader)
         if self.sizes is not None:
             survey = reader.probed
-            schema, columns = read_table(self.sizes)
+            schema, columns = read_size_table(self.sizes)
             fields = match_fields(survey, schema, columns[:, reader.indices])
         else:
             # Rows, static shapes and a cost function depend on small fields too.
             minor = planned_layout is not None or "cost" in self.options
             try:
                 survey, axes_by_path = reader.find(self.request.num_workers, minor=minor, only=planned_layout)
-            except SizesChange as change:
+            except SizesChangeError as change:
                 return self._for_changing_sizes(ranks, reader.count, change)
             self.sizes = survey.sizes(axes_by_path)
-            schema, columns = read_table(self.sizes)
+            schema, columns = read_size_table(self.sizes)
             fields = fields_by_path(survey, axes_by_path)
 
         self._take_rows_from_layouts(fields)
@@ -195,9 +195,9 @@ class _LoadingBuilder:
         collator = self.collator
         if not reader.all_kept:
             collator = fit_collator(collator, sampler, fields, multiples_by_name, survey)
-        return Loading(collator, sampler._schedule, sampler, short_batches=short_batches)
+        return LoadingSetup(collator, sampler._schedule, sampler, short_batches=short_batches)
 
-    def _for_changing_sizes(self, ranks: RankSource, count: int, change: SizesChange) -> Loading:
+    def _for_changing_sizes(self, ranks: RankSource, count: int, change: SizesChangeError) -> LoadingSetup:
         regroup = Regroup(
             self.collator,
             self.options,
@@ -213,7 +213,7 @@ class _LoadingBuilder:
         schedule = PlannedSchedule(
             regroup.planner, ranks, generator=self.generator, dataset=self.copy.dataset
         )
-        return Loading(regroup.collator, schedule, regroup=regroup)
+        return LoadingSetup(regroup.collator, schedule, regroup=regroup)
 
     def _ranks(self) -> RankSource:
         return RankSource(self.rank, self.world_size, self.request.find_job)
@@ -221,7 +221,7 @@ class _LoadingBuilder:
     def _read_given_sizes(self) -> None:
         if isinstance(self.sizes, (str, os.PathLike)):
             self.sizes = load_sizes(self.sizes)
-        _, columns = read_table(self.sizes)
+        _, columns = read_size_table(self.sizes)
         rows = columns.shape[1]
         dataset = self.copy.dataset
         if hasattr(dataset, "__len__") and rows != len(dataset):
@@ -231,15 +231,15 @@ class _LoadingBuilder:
                 "  sizes=ab.find_sizes(dataset)"
             )
 
-    def _reader(self) -> Reader | None:
+    def _reader(self) -> SizeFinder | None:
         """None if the plan needs no sample, and either `probe=0` forbids reading one or none can be read."""
         if self.sizes is None:
-            return Reader(self.copy, self.collator)
+            return SizeFinder(self.copy, self.collator)
         options_needing_samples = sorted(self.options.keys() & {"multiple_of", "max_shapes", "pack"})
         if not options_needing_samples and not self.request.probe:
             return None
         try:
-            return Reader(self.copy, self.collator)
+            return SizeFinder(self.copy, self.collator)
         except (BatchError, TypeError) as error:
             # If the dataset is broken, and not just unreadable outside a worker, loading it will raise.
             if not options_needing_samples:
@@ -253,7 +253,7 @@ class _LoadingBuilder:
                 f"the dataset itself read:\n  {READ_IN_PROCESS}"
             ) from error
 
-    def _planned_layout(self, reader: Reader) -> type[Layout] | None:
+    def _planned_layout(self, reader: SizeFinder) -> type[Layout] | None:
         """The only kind of field that these options can plan over. None if they can plan over any."""
         if "pack" in self.options:
             if not reader.probed.choose(only=Pack):

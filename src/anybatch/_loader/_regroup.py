@@ -34,7 +34,15 @@ from anybatch._loader._fitting import no_packed_field
 from anybatch._loader._planned_fields import fields_by_path
 from anybatch._loader._streams import count_batches
 from anybatch._plan import Planner, PlanOptions, StreamBuckets, check_integer, stack_sizes
-from anybatch._sizes import Axes, MapDataset, Seen, Survey, measure_sample, planned_size, read_batch
+from anybatch._sizes import (
+    Axes,
+    MapDataset,
+    MeasuredField,
+    ShapeSurvey,
+    measure_sample,
+    planned_size,
+    read_batch,
+)
 
 # By default a buffer is full at this many samples or elements, but never with fewer than this many batches.
 _BUFFER_SAMPLES = 1024
@@ -48,7 +56,7 @@ _LARGEST_SIZES = "the largest size that each sample can have after its transform
 class _LoadedSample:
     index: Hashable
     sample: Tree
-    fields: dict[Path, Seen]
+    fields: dict[Path, MeasuredField]
 
     def count_elements(self) -> int:
         return sum(prod(field.shape) for field in self.fields.values())
@@ -204,7 +212,7 @@ class Regroup:
 
     def _choose_fields(self, buffer: list[_LoadedSample]) -> tuple[dict[Path, Axes], PlanOptions]:
         """The fields to group by, as a buffer of samples shows them, and the options with their multiples."""
-        survey = Survey.of([loaded.fields for loaded in buffer], [loaded.index for loaded in buffer])
+        survey = ShapeSurvey.of([loaded.fields for loaded in buffer], [loaded.index for loaded in buffer])
         packs = self.options.pack is not None
         if self._bucket_by:
             axes_by_path = survey.named(self._bucket_by)

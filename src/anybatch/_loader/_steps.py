@@ -5,7 +5,7 @@ and resume at any step. So each batch must be loadable by itself:
 
     >>> dataset = [np.ones(length, np.float32) for length in (5, 90, 6, 91)]
     >>> with DatasetCopy(dataset) as copy:
-    ...     steps = Steps(copy, Collate(), Request(options={"bucket": True}, batch_size=2))
+    ...     steps = BatchSource(copy, Collate(), LoaderRequest(options={"bucket": True}, batch_size=2))
     >>> len(steps), steps.fetch(epoch=0, step=1).collate(steps.collator).shape
     (2, (2, 6))
 
@@ -25,7 +25,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import learn
+from anybatch._collate import with_inferred_hints
 from anybatch._core import BatchError, Tree
 from anybatch._loader._caller import Fetched
 from anybatch._loader._collate_fn import Collate
@@ -35,16 +35,23 @@ from anybatch._loader._fillers import (
     SPLIT_FOR_RANKS,
     UNKNOWN_COUNTS,
     decide_fillers,
+    warn_of_cost_without_fillers,
     warn_of_more_shapes,
-    warn_of_price,
     with_needed_fillers,
 )
-from anybatch._loader._options import Request, wants_plan
+from anybatch._loader._options import LoaderRequest, wants_plan
 from anybatch._loader._planning import prepare_loading
 from anybatch._loader._ranks import PlanCheck, RankSource
 from anybatch._loader._streams import PeekableStream, chunk_stream, count_batches
 from anybatch._plan import IndexBatches, Plan, check_integer, full_batch_first
-from anybatch._sizes import PROBED, CannotCopy, DatasetCopy, MapDataset, load_sample, read_spread
+from anybatch._sizes import (
+    PROBE_SAMPLE_COUNT,
+    CannotCopyError,
+    DatasetCopy,
+    MapDataset,
+    load_sample,
+    read_evenly_spaced,
+)
 
 # In TensorFlow and JAX, these also apply to batches that are not planned.
 _ORDER_OPTIONS = ("seed", "rank", "world_size")
@@ -83,7 +90,7 @@ class Chunks:
         return Plan(batches, np.where(slots < len(batches), slots, -1))
 
 
-class Steps:
+class BatchSource:
     """One rank's batches.
 
     Args:
@@ -97,7 +104,7 @@ class Steps:
         chunks: The batches if there is neither a `sampler` nor a `regroup`.
     """
 
-    def __init__(self, copy: DatasetCopy, collator: Collate, request: Request) -> None:
+    def __init__(self, copy: DatasetCopy, collator: Collate, request: LoaderRequest) -> None:
         self.dataset = copy.dataset
         self._request = request
         self._fillers_forbidden = collator._fillers is False
@@ -122,8 +129,8 @@ class Steps:
 
         self.examples: dict[int, Tree] = {}
         if self.stream is None:
-            with suppress(CannotCopy):
-                self.examples = copy.call(read_spread, PROBED)
+            with suppress(CannotCopyError):
+                self.examples = copy.call(read_evenly_spaced, PROBE_SAMPLE_COUNT)
         collator = self._decide_fillers(collator)
         request = replace(request, fillers=collator._fillers is not False)
         if not planned:
@@ -154,7 +161,7 @@ class Steps:
             return count_batches(self.dataset, self.chunks.batch_size, drop_last=self.chunks.drop_last)
         return self.chunks.steps(self.count, self.world_size)
 
-    def with_current_length(self) -> Steps:
+    def with_current_length(self) -> BatchSource:
         """These steps for the dataset as it is now. Only batches with no plan can follow one that has grown."""
         if not self.indexed or self.sampler is not None or len(self.dataset) == self.count:
             return self
@@ -232,11 +239,11 @@ class Steps:
     def learn_from_head(self) -> None:
         """Infer dtypes from a stream's first samples, which its next pass will still yield."""
         assert self.stream is not None
-        self.examples = dict(enumerate(self.stream.peek(PROBED)))
+        self.examples = dict(enumerate(self.stream.peek(PROBE_SAMPLE_COUNT)))
         if not self.examples:
             raise _empty_dataset()
         self.example = _first_present(self.examples)
-        self.collator = learn(self.collator, list(self.examples.values()))
+        self.collator = with_inferred_hints(self.collator, list(self.examples.values()))
         if self.regroup is not None:
             self.regroup.collator = self.collator
 
@@ -276,7 +283,7 @@ class Steps:
     def _do_without_fillers(self) -> None:
         """Warn of what the plan cannot promise without filler rows, and give every rank real samples."""
         if self.short_batches is not None:
-            warn_of_price(self.short_batches)
+            warn_of_cost_without_fillers(self.short_batches)
         if self._request.options.get("max_shapes") is not None and self.collator.skip_none:
             warn_of_more_shapes(UNKNOWN_COUNTS)
         if self.stream is not None or self.world_size == 1 or self._request.drop_last:
@@ -303,7 +310,7 @@ class Steps:
         # The plan may leave out a sample that is too large.
         try:
             return _first_present(copy.call(_read_until_present, self._example_candidates()))
-        except CannotCopy:
+        except CannotCopyError:
             return None
 
     def _example_candidates(self) -> Sequence[int]:
@@ -327,7 +334,7 @@ class Steps:
         return Share(epoch, self.chunks.seed, self.rank, self.world_size)
 
 
-def _rank_source(request: Request, planned: bool) -> RankSource:
+def _rank_source(request: LoaderRequest, planned: bool) -> RankSource:
     rank = request.options.get("rank")
     world_size = request.options.get("world_size")
     shuffles_indices = request.shuffle and not planned
@@ -337,7 +344,7 @@ def _rank_source(request: Request, planned: bool) -> RankSource:
     return RankSource(rank, world_size, request.find_job)
 
 
-def _chunks(request: Request) -> Chunks:
+def _chunks(request: LoaderRequest) -> Chunks:
     batch_size = 1
     if request.batch_size is not None:
         batch_size = check_integer("batch_size", request.batch_size, 1)

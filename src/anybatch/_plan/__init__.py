@@ -27,40 +27,48 @@ Modules that use a `Planner`:
 """
 
 from anybatch._plan._batches import IndexBatches, Plan, checksum
-from anybatch._plan._limits import CostFunction, Limits, make_limits
+from anybatch._plan._limits import BatchLimits, CostFunction, make_batch_limits
 from anybatch._plan._options import Oversize, PlanOptions, check_integer
 from anybatch._plan._planner import Planner
-from anybatch._plan._shapes import first_fit
+from anybatch._plan._shapes import first_fitting_shape
 from anybatch._plan._short_batches import ShortBatches, fit_short_batches, full_batch_first
 from anybatch._plan._stats import Stats, measure_plan
 from anybatch._plan._stream import StreamBuckets, bucket, stack_sizes
-from anybatch._plan._table import LONGEST_AXIS, Multiples, Schema, Sizes, distinct, read_table, round_up
+from anybatch._plan._table import (
+    LONGEST_AXIS,
+    Multiples,
+    Sizes,
+    SizeSchema,
+    distinct_shapes,
+    read_size_table,
+    round_up_sizes,
+)
 
 __all__ = [
     "LONGEST_AXIS",
+    "BatchLimits",
     "CostFunction",
     "IndexBatches",
-    "Limits",
     "Multiples",
     "Oversize",
     "Plan",
     "PlanOptions",
     "Planner",
-    "Schema",
     "ShortBatches",
+    "SizeSchema",
     "Sizes",
     "Stats",
     "StreamBuckets",
     "bucket",
     "check_integer",
     "checksum",
-    "distinct",
-    "first_fit",
+    "distinct_shapes",
+    "first_fitting_shape",
     "fit_short_batches",
     "full_batch_first",
-    "make_limits",
+    "make_batch_limits",
     "measure_plan",
-    "read_table",
-    "round_up",
+    "read_size_table",
+    "round_up_sizes",
     "stack_sizes",
 ]

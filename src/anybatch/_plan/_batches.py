@@ -105,7 +105,7 @@ class IndexBatches:
         """Batches of positions in `samples`, turned into batches of its entries."""
         return IndexBatches(samples[self.samples], self.counts)
 
-    def tops(self, columns: Array) -> Array:
+    def padded_shapes(self, columns: Array) -> Array:
         """The shape that each batch is padded to, as `[axes, batches]`."""
         return np.stack([np.maximum.reduceat(column[self.samples], self.starts) for column in columns])
 

@@ -14,7 +14,7 @@ These four images have the same area, and the wide ones end up together:
 
     >>> from anybatch._plan import read_table
     >>> schema, columns = read_table([(10, 90), (90, 10), (12, 75), (75, 12)])
-    >>> batches = group_similar(columns, np.arange(4), Limits(schema, batch_size=2, budget=None), mixing=1)
+    >>> batches = group_similar(columns, np.arange(4), BatchLimits(schema, batch_size=2, budget=None), mixing=1)
     >>> sorted(sorted(batch.tolist()) for batch in batches)
     [[0, 2], [1, 3]]
 
@@ -34,8 +34,8 @@ import numpy as np
 
 from anybatch._core import Array
 from anybatch._plan._batches import IndexBatches, concatenated_ranges, positions_within_runs, starts_of
-from anybatch._plan._limits import Limits
-from anybatch._plan._table import ceil_div, distinct
+from anybatch._plan._limits import BatchLimits
+from anybatch._plan._table import ceil_div, distinct_shapes
 
 _DEFAULT_MIXING = 8
 _LEAST_BATCHES_PER_POOL = 6
@@ -56,17 +56,17 @@ _SAMPLES_AT_ONCE = 1 << 17
 _CUTS_TRIED = 32
 
 
-def group_equal(columns: Array, samples: Array, limits: Limits) -> IndexBatches:
+def group_equal(columns: Array, samples: Array, limits: BatchLimits) -> IndexBatches:
     """Batches in which every sample has the same shape, in the order given.
 
     Rows of `columns` past the schema's axes must be equal too, and cost nothing.
     """
-    shapes, shape_of_sample = distinct(columns.take(samples, axis=1))
+    shapes, shape_of_sample = distinct_shapes(columns.take(samples, axis=1))
     by_shape = samples[np.argsort(shape_of_sample, kind="stable")]
     return IndexBatches.chunks(by_shape, np.bincount(shape_of_sample), limits.capacity(shapes))
 
 
-def group_similar(columns: Array, samples: Array, limits: Limits, mixing: int | None) -> IndexBatches:
+def group_similar(columns: Array, samples: Array, limits: BatchLimits, mixing: int | None) -> IndexBatches:
     """Batches of similar shapes, each from one of `mixing` pools of the shuffled `samples`."""
     if mixing == 1:
         return _group_as_one_pool(columns, samples, limits)
@@ -81,7 +81,7 @@ def group_similar(columns: Array, samples: Array, limits: Limits, mixing: int | 
     return IndexBatches.join(parts)
 
 
-def _group_as_one_pool(columns: Array, samples: Array, limits: Limits) -> IndexBatches:
+def _group_as_one_pool(columns: Array, samples: Array, limits: BatchLimits) -> IndexBatches:
     pool_sizes = np.array([len(samples)])
     return _cut_into_batches(columns.take(samples, axis=1), pool_sizes, limits).index_into(samples)
 
@@ -93,7 +93,9 @@ def _even_boundaries(total: int, parts: int, unit: int) -> Array:
     return boundaries
 
 
-def _group_in_pools(columns: Array, limits: Limits, mixing: int | None, typical_batch: int) -> IndexBatches:
+def _group_in_pools(
+    columns: Array, limits: BatchLimits, mixing: int | None, typical_batch: int
+) -> IndexBatches:
     count = columns.shape[1]
     expected_batches = ceil_div(count, typical_batch)
     if mixing is None:
@@ -115,9 +117,9 @@ def _group_in_pools(columns: Array, limits: Limits, mixing: int | None, typical_
     return IndexBatches.join([batches.take(~wasteful), replanned])
 
 
-def _find_wasteful(batches: IndexBatches, columns: Array, limits: Limits) -> Array:
+def _find_wasteful(batches: IndexBatches, columns: Array, limits: BatchLimits) -> Array:
     """A mask of the batches with the most padding, and of those that leave much of the budget unused."""
-    shapes = batches.tops(columns)
+    shapes = batches.padded_shapes(columns)
     waste = limits.cost(batches.counts, shapes) - batches.sums(limits.cost(1, columns))
     how_many = max(2, round(_REPLANNED_SHARE * len(batches)))
     wasteful = np.zeros(len(batches), np.bool_)
@@ -174,7 +176,7 @@ class _SortedParts(NamedTuple):
         return _SortedParts(orders, np.append(lower_counts, self.counts - lower_counts))
 
 
-def _cut_into_batches(columns: Array, pool_sizes: Array, limits: Limits) -> IndexBatches:
+def _cut_into_batches(columns: Array, pool_sizes: Array, limits: BatchLimits) -> IndexBatches:
     """Batches of positions in `columns`, whose runs of `pool_sizes[i]` samples are planned separately.
 
     Samples of equal shape stay in the order given, so shuffled input gives random batches.
@@ -231,7 +233,7 @@ def _distinct_axes(columns: Array) -> tuple[Array, Array]:
     return np.unique(first_equal, return_inverse=True)
 
 
-def _sort_pools(columns: Array, axes: Array, pool_sizes: Array, limits: Limits) -> _SortedParts:
+def _sort_pools(columns: Array, axes: Array, pool_sizes: Array, limits: BatchLimits) -> _SortedParts:
     pools = np.arange(len(pool_sizes), dtype=np.min_scalar_type(len(pool_sizes)))
     pool_of_sample = np.repeat(pools, pool_sizes)
     if len(axes) == 1:
@@ -244,7 +246,7 @@ def _sort_pools(columns: Array, axes: Array, pool_sizes: Array, limits: Limits) 
 
 
 def _best_cuts(
-    columns: Array, parts: _SortedParts, capacity: Array, varies: Array, limits: Limits
+    columns: Array, parts: _SortedParts, capacity: Array, varies: Array, limits: BatchLimits
 ) -> tuple[Array, Array]:
     """For each part, the order to cut in and the number of samples below the cut."""
     counts = parts.counts
@@ -287,7 +289,7 @@ def _best_cuts(
     return best_axes, best_cuts
 
 
-def _price(counts: Array, shapes: Array, limits: Limits) -> Array:
+def _price(counts: Array, shapes: Array, limits: BatchLimits) -> Array:
     """What `counts` samples would cost if all were padded to `shapes`, with the batches they would take."""
     # The small constant lets the imbalance break ties between parts that cost nothing.
     price: Array = counts * (limits.cost(1, shapes) + 1e-9)
@@ -297,7 +299,7 @@ def _price(counts: Array, shapes: Array, limits: Limits) -> Array:
     return price
 
 
-def _fill_batches(columns: Array, samples: Array, counts: Array, limits: Limits) -> IndexBatches:
+def _fill_batches(columns: Array, samples: Array, counts: Array, limits: BatchLimits) -> IndexBatches:
     """Fill batches from runs of `counts[i]` samples, each in ascending order."""
     if limits.budget is None:
         return IndexBatches.chunks(samples, counts, np.full(len(counts), limits.batch_size))

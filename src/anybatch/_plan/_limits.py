@@ -5,7 +5,7 @@ none of 40 x 50:
 
     >>> from anybatch._plan import read_table
     >>> schema, shapes = read_table([(10, 20), (40, 50)])
-    >>> limits = Limits(schema, batch_size=None, budget=1000)
+    >>> limits = BatchLimits(schema, batch_size=None, budget=1000)
     >>> limits.cost(3, shapes).tolist(), limits.capacity(shapes).tolist()
     ([600.0, 6000.0], [5, 0])
 """
@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from anybatch._core import Array
-from anybatch._plan._table import Schema
+from anybatch._plan._table import SizeSchema
 
 CostFunction: TypeAlias = Callable[[Any, Any], Any]
 """A user's `cost(count, size)`. It is called with numbers, or with arrays of them if it can take those."""
@@ -32,10 +32,10 @@ UNLIMITED_COUNT = 2**40
 
 
 @dataclass(frozen=True)
-class Limits:
+class BatchLimits:
     """The limits on one batch. Methods take many padded shapes at once, as `[axes, n]`."""
 
-    schema: Schema
+    schema: SizeSchema
     batch_size: int | None
     budget: float | None
     cost_function: CostFunction | None = None
@@ -98,14 +98,18 @@ class Limits:
             high = np.where(undecided & ~fits, trial, high)
 
 
-def make_limits(
-    schema: Schema, columns: Array, batch_size: int | None, budget: float | None, cost: CostFunction | None
-) -> Limits:
+def make_batch_limits(
+    schema: SizeSchema,
+    columns: Array,
+    batch_size: int | None,
+    budget: float | None,
+    cost: CostFunction | None,
+) -> BatchLimits:
     """Limits that call `cost` on whole arrays if that gives what calling it on numbers does."""
-    on_arrays = Limits(schema, batch_size, budget, cost)
+    on_arrays = BatchLimits(schema, batch_size, budget, cost)
     if cost is None:
         return on_arrays
-    on_numbers = Limits(schema, batch_size, budget, cost, cost_takes_arrays=False)
+    on_numbers = BatchLimits(schema, batch_size, budget, cost, cost_takes_arrays=False)
 
     # The two ways are compared on the extremes of each axis, and on the first few samples.
     first_few = np.arange(min(8, columns.shape[1]))

@@ -27,12 +27,19 @@ from numpy.typing import ArrayLike
 from anybatch._core import Array, BatchError
 from anybatch._plan._batches import IndexBatches, Plan, assign_to_ranks
 from anybatch._plan._grouping import group_equal, group_similar
-from anybatch._plan._limits import EXACT_UP_TO, make_limits
+from anybatch._plan._limits import EXACT_UP_TO, make_batch_limits
 from anybatch._plan._options import PlanOptions
 from anybatch._plan._pack import pack_rows
 from anybatch._plan._sampling import SampleGroup, check_groups, check_weights, draw_samples, split_into_groups
-from anybatch._plan._shapes import choose_shapes, first_fit
-from anybatch._plan._table import RowNamer, Sizes, ceil_div, name_dataset_indices, read_table, round_up
+from anybatch._plan._shapes import choose_shapes, first_fitting_shape
+from anybatch._plan._table import (
+    RowNamer,
+    Sizes,
+    ceil_div,
+    name_dataset_indices,
+    read_size_table,
+    round_up_sizes,
+)
 
 # How many shuffles an epoch tries before it falls back on one that is known to do.
 _ATTEMPTS = 12
@@ -83,11 +90,13 @@ class Planner:
         name: RowNamer = name_dataset_indices,
     ) -> None:
         self.options = options
-        self.schema, self.real = read_table(sizes, name)
+        self.schema, self.real = read_size_table(sizes, name)
         self.count = self.real.shape[1]
         multiples = self.schema.per_axis(options.multiple_of, "multiple_of", default=1)
-        self.rounded = round_up(self.real, multiples)
-        self.limits = make_limits(self.schema, self.rounded, options.batch_size, options.budget, options.cost)
+        self.rounded = round_up_sizes(self.real, multiples)
+        self.limits = make_batch_limits(
+            self.schema, self.rounded, options.batch_size, options.budget, options.cost
+        )
         self.capacity = self._row_capacity()
         self.too_large = self._find_oversize(name)
         self.weights = check_weights(weights, self.count, shuffle=options.shuffle)
@@ -101,7 +110,9 @@ class Planner:
                 self.rounded[:, self.drawable_samples()], options.max_shapes, self.limits
             )
             # A sample that is never drawn may fit no shape, and is given the last.
-            self.padded = self.static.take(first_fit(self.rounded, self.static), axis=1, mode="clip")
+            self.padded = self.static.take(
+                first_fitting_shape(self.rounded, self.static), axis=1, mode="clip"
+            )
         if self.capacity is not None and options.oversize == "truncate":
             self.padded = np.minimum(self.padded, self.capacity[:, None]).astype(self.padded.dtype)
         self._clear_caches()
@@ -329,7 +340,7 @@ class Planner:
         if self.capacity is not None:
             return np.full(len(batches), self.options.batch_size or 1)
         if self.static is not None:
-            return self.static_rows(batches.tops(self.padded))
+            return self.static_rows(batches.padded_shapes(self.padded))
         return batches.counts
 
     def static_rows(self, shapes: Array) -> Array:
@@ -341,7 +352,7 @@ class Planner:
         """The cost of each batch, filler rows included. Under `pack`, its elements that are not padding."""
         if self.capacity is not None:
             return batches.sums(self.schema.elements(self.padded))
-        shapes = batches.tops(self.padded)
+        shapes = batches.padded_shapes(self.padded)
         rows = batches.counts if self.static is None else self.static_rows(shapes)
         costs = self.limits.cost(rows, shapes)
         if self.options.budget is not None:
@@ -356,7 +367,7 @@ class Planner:
 
     def worst(self, batches: IndexBatches) -> list[int]:
         """The batch that is largest by each of several measures, since any of them may drive memory."""
-        shapes = batches.tops(self.padded).astype(np.float64)
+        shapes = batches.padded_shapes(self.padded).astype(np.float64)
         rows = self.rows(batches)
         costs = self.costs(batches)
         measures = [costs]

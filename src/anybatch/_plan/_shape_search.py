@@ -23,8 +23,8 @@ import numpy as np
 
 from anybatch._core import Array
 from anybatch._plan._batches import IndexBatches
-from anybatch._plan._limits import EXACT_UP_TO, Limits
-from anybatch._plan._table import distinct
+from anybatch._plan._limits import EXACT_UP_TO, BatchLimits
+from anybatch._plan._table import distinct_shapes
 
 _RANDOM_CANDIDATES = 600
 _NEIGHBOURS_PER_AXIS = 24
@@ -32,7 +32,7 @@ _PASSES = 6
 _LEAST_GAIN = 1e-4  # A pass that lowers the total by a smaller share is the last.
 
 
-def search_shapes(points: Array, weights: Array, most: int, limits: Limits) -> Array:
+def search_shapes(points: Array, weights: Array, most: int, limits: BatchLimits) -> Array:
     """Add the shape that saves most until there are enough, then replace each in turn while that helps."""
     search = _ShapeSearch(points, weights, most, limits)
     shapes = []
@@ -47,7 +47,7 @@ def search_shapes(points: Array, weights: Array, most: int, limits: Limits) -> A
             shapes[turn], total = search.add_best(near=shapes[turn])
         if total > before * (1 - _LEAST_GAIN):
             break
-    return IndexBatches.by_label(search.chosen.positions).tops(points)
+    return IndexBatches.by_label(search.chosen.positions).padded_shapes(points)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class _ShapeSearch:
     They are the neighbours of a given shape, the chosen shapes shrunk to their points, and fixed corners.
     """
 
-    def __init__(self, points: Array, weights: Array, most: int, limits: Limits) -> None:
+    def __init__(self, points: Array, weights: Array, most: int, limits: BatchLimits) -> None:
         self._points = np.ascontiguousarray(points)
         self._weights = weights
         self._limits = limits
@@ -166,7 +166,7 @@ class _ShapeSearch:
         """The least shape around the points of each chosen shape, and what each would save."""
         chosen = self.chosen
         members = IndexBatches.by_label(chosen.positions)
-        shapes = members.tops(self._points)
+        shapes = members.padded_shapes(self._points)
         positions = chosen.positions[members.samples[members.starts]]
         prices = chosen.prices[positions]
 
@@ -250,7 +250,7 @@ def _draw_corners(points: Array, weights: Array) -> Array:
     for spanned_by in (1, 2):
         drawn = rng.choice(len(weights), (spanned_by, _RANDOM_CANDIDATES // 2), p=chances)
         corners.append(points[:, drawn].max(axis=1))
-    return distinct(np.hstack(corners))[0]
+    return distinct_shapes(np.hstack(corners))[0]
 
 
 def _neighbours(shape: Array, lengths_by_axis: list[Array]) -> list[Array]:

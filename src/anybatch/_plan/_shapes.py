@@ -6,8 +6,8 @@ one order in which every axis grows, as lengths can, dynamic programming finds t
 
     >>> from anybatch._plan import read_table
     >>> schema, columns = read_table([3, 4, 5, 48, 50])
-    >>> shapes = choose_shapes(columns, 2, Limits(schema, batch_size=8, budget=None))
-    >>> shapes.tolist(), first_fit(columns, shapes).tolist()
+    >>> shapes = choose_shapes(columns, 2, BatchLimits(schema, batch_size=8, budget=None))
+    >>> shapes.tolist(), first_fitting_shape(columns, shapes).tolist()
     ([[5, 50]], [0, 0, 0, 1, 1])
 """
 
@@ -17,17 +17,17 @@ import numpy as np
 
 from anybatch._core import Array, BatchError
 from anybatch._plan._batches import IndexBatches, concatenated_ranges, starts_of
-from anybatch._plan._limits import Limits
+from anybatch._plan._limits import BatchLimits
 from anybatch._plan._shape_search import search_shapes
-from anybatch._plan._table import distinct
+from anybatch._plan._table import distinct_shapes
 
 _MOST_POINTS_SEARCHED = 1500
 _FEW_SHAPES = 16
 
 
-def choose_shapes(columns: Array, most: int, limits: Limits) -> Array:
+def choose_shapes(columns: Array, most: int, limits: BatchLimits) -> Array:
     """At most `most` shapes as `[axes, k]`, cheapest first."""
-    points, point_of_sample = distinct(columns)
+    points, point_of_sample = distinct_shapes(columns)
     weights = np.bincount(point_of_sample).astype(np.float64)
     if points.shape[1] <= most:
         shapes = points
@@ -48,12 +48,12 @@ def choose_shapes(columns: Array, most: int, limits: Limits) -> Array:
     return shapes
 
 
-def first_fit(points: Array, shapes: Array) -> Array:
+def first_fitting_shape(points: Array, shapes: Array) -> Array:
     """For each point the position of the first shape that holds it, or the number of shapes."""
     if shapes.shape[1] <= _FEW_SHAPES:
         return _scan_shapes(points, shapes)
     # Sizes repeat, and one sort that finds the different ones costs less than this many scans of them all.
-    different, position_among_them = distinct(points)
+    different, position_among_them = distinct_shapes(points)
     return _scan_shapes(np.ascontiguousarray(different), shapes).take(position_among_them)
 
 
@@ -64,7 +64,7 @@ def _scan_shapes(points: Array, shapes: Array) -> Array:
     return found
 
 
-def _cheapest_first(shapes: Array, limits: Limits) -> Array:
+def _cheapest_first(shapes: Array, limits: BatchLimits) -> Array:
     return shapes[:, np.lexsort((*shapes[::-1], limits.cost(1, shapes)))]
 
 
@@ -122,9 +122,9 @@ def _merge_close_points(points: Array, weights: Array) -> tuple[Array, Array]:
     cell_width = 0.01
     while points.shape[1] > _MOST_POINTS_SEARCHED:
         cells = (np.log1p(points, dtype=np.float64) / cell_width).astype(np.uint16)
-        _, cell_of_point = distinct(cells)
+        _, cell_of_point = distinct_shapes(cells)
         members = IndexBatches.by_label(cell_of_point)
-        points = members.tops(points)
+        points = members.padded_shapes(points)
         weights = members.sums(weights)
         cell_width *= 2
     return points, weights

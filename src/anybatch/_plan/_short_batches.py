@@ -21,8 +21,8 @@ from anybatch._core import Array, BatchError
 from anybatch._plan._batches import Plan
 from anybatch._plan._options import PlanOptions
 from anybatch._plan._planner import Planner
-from anybatch._plan._shapes import choose_shapes, first_fit
-from anybatch._plan._table import ceil_div, distinct
+from anybatch._plan._shapes import choose_shapes, first_fitting_shape
+from anybatch._plan._table import ceil_div, distinct_shapes
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,12 @@ def full_batch_first(planner: Planner, plan: Plan) -> Plan:
 def _count_runs(planner: Planner, samples: Array, static: Array) -> tuple[Array, Array]:
     """For each set of samples that may share batches, its static shape and its number of samples."""
     sizes = planner.rounded[:, samples]
-    keys = [first_fit(sizes, static)]
+    keys = [first_fitting_shape(sizes, static)]
     if planner.groups is not None:
         keys.append(planner.groups[samples])
     if planner.options.mixing == 0:
         keys.extend(sizes)
-    runs, run_of_sample = distinct(np.array(keys, np.int64))
+    runs, run_of_sample = distinct_shapes(np.array(keys, np.int64))
     return runs[0], np.bincount(run_of_sample)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from anybatch._core import Array
 from anybatch._plan._batches import IndexBatches, Plan
 from anybatch._plan._planner import Planner
-from anybatch._plan._table import distinct
+from anybatch._plan._table import distinct_shapes
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def measure_plan(planner: Planner, plan: Plan, following: Plan) -> Stats:
     batches = plan.batches
     schema = planner.schema
     rows = planner.rows(batches)
-    shapes = batches.tops(planner.padded)
+    shapes = batches.padded_shapes(planner.padded)
     real_elements = batches.sums(schema.elements(planner.real)).sum()
     if planner.capacity is None:
         kept_elements = real_elements
@@ -76,7 +76,7 @@ def measure_plan(planner: Planner, plan: Plan, following: Plan) -> Stats:
         shapes = np.maximum(shapes, planner.capacity[:, None])
         all_elements = (rows * shapes).sum()
         filler_rows = 0
-    different_shapes, _ = distinct(np.vstack((rows, shapes)))
+    different_shapes, _ = distinct_shapes(np.vstack((rows, shapes)))
     return Stats(
         samples=len(batches.samples),
         steps=len(plan.slots),

@@ -201,7 +201,7 @@ def _best_batches(planner: Planner, batches: IndexBatches, overdue: Array) -> Ar
     """The batches that leave a full buffer: the overdue ones, then the fullest until half of it is free."""
     fullness = batches.sums(planner.limits.cost(1, planner.real))
     if planner.capacity is None:
-        shapes = batches.tops(planner.padded)
+        shapes = batches.padded_shapes(planner.padded)
         capacity = np.maximum(planner.limits.capacity(shapes), 1)
         cost_if_full = planner.limits.cost(capacity, shapes)
         fullness = np.divide(fullness, cost_if_full, out=np.ones_like(fullness), where=cost_if_full > 0)

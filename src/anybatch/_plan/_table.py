@@ -1,7 +1,7 @@
 """Checking the sizes that users give, and laying them out with one row for each axis.
 
 Users give `[N]` lengths, `[N, D]` shapes, or a mapping of either. The planner wants one array, so the fields' axes
-are stacked, and a `Schema` remembers which rows are whose:
+are stacked, and a `SizeSchema` remembers which rows are whose:
 
     >>> schema, columns = read_table({"image": [(40, 50), (30, 20)], "boxes": [7, 2]})
     >>> columns.tolist()
@@ -51,7 +51,7 @@ class SizeField:
 
 
 @dataclass(frozen=True)
-class Schema:
+class SizeSchema:
     """The fields of a table. Its methods take shapes as `[axes, n]`.
 
     `named` says that the sizes were a mapping. Otherwise there is one field, whose name is None.
@@ -101,7 +101,7 @@ class Schema:
         return np.array(spread, dtype=np.int64)
 
 
-def read_table(sizes: Sizes, name_rows: RowNamer = name_dataset_indices) -> tuple[Schema, Array]:
+def read_size_table(sizes: Sizes, name_rows: RowNamer = name_dataset_indices) -> tuple[SizeSchema, Array]:
     """Check `[N]`, `[N, D]` or a mapping of either, and copy it to `[axes, N]` in a narrow type."""
     given: dict[Hashable, ArrayLike] = dict(sizes) if isinstance(sizes, Mapping) else {None: sizes}
     if not given:
@@ -121,7 +121,7 @@ def read_table(sizes: Sizes, name_rows: RowNamer = name_dataset_indices) -> tupl
     columns = np.empty((len(axes), len(axes[0])), _narrowest_dtype(longest))
     for column, axis in zip(columns, axes):
         column[:] = axis
-    return Schema(tuple(fields), named=isinstance(sizes, Mapping)), columns
+    return SizeSchema(tuple(fields), named=isinstance(sizes, Mapping)), columns
 
 
 def ceil_div(dividend: Integers, divisor: Integers | int) -> Integers:
@@ -129,7 +129,7 @@ def ceil_div(dividend: Integers, divisor: Integers | int) -> Integers:
     return -(-dividend // divisor)
 
 
-def round_up(columns: Array, multiples: Array) -> Array:
+def round_up_sizes(columns: Array, multiples: Array) -> Array:
     """Round each axis up to its own multiple."""
     if (multiples == 1).all():
         return columns
@@ -144,7 +144,7 @@ def round_up(columns: Array, multiples: Array) -> Array:
     return rounded
 
 
-def distinct(columns: Array) -> tuple[Array, Array]:
+def distinct_shapes(columns: Array) -> tuple[Array, Array]:
     """The different shapes as `[axes, n]`, in lexical order, and the position of each sample's among them."""
     order = np.lexsort(columns[::-1])
     ordered = columns.take(order, axis=1)

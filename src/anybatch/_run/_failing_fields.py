@@ -16,7 +16,7 @@ from typing import Any
 
 from anybatch._core import Path, Tree, check_depth, is_namedtuple, is_number, is_sequence, path_matches
 from anybatch._run._order import SamplingOrder
-from anybatch._sizes import load_sample, read_spread
+from anybatch._sizes import load_sample, read_evenly_spaced
 
 _PROBED_SAMPLES = 16
 
@@ -96,7 +96,7 @@ def find_varying_fields(dataset: Any, order: SamplingOrder) -> frozenset[Path]:
 
 
 def _shuffled_batches(dataset: Any) -> Iterator[list[Tree]]:
-    samples = list(read_spread(dataset, _PROBED_SAMPLES).values())
+    samples = list(read_evenly_spaced(dataset, _PROBED_SAMPLES).values())
     # Each sample takes a turn at being the first, whose keys count.
     for start in range(len(samples)):
         yield samples[start:] + samples[:start]

@@ -42,7 +42,7 @@ from anybatch._loader import Collate, Fetched, call_collate_fn, probe_dataset
 from anybatch._patching import OnceNotice, PatchOptions
 from anybatch._run._failing_fields import columns, failing_fields, find_varying_fields
 from anybatch._run._order import SamplingOrder
-from anybatch._sizes import CannotCopy, DatasetCopy
+from anybatch._sizes import CannotCopyError, DatasetCopy
 
 FailingFields: TypeAlias = Mapping[Path, list[Tree]]
 
@@ -80,7 +80,7 @@ class StockCollate:
         ours = Collate(options.read_layouts(), fill=options.fill, framework=framework)
         varying: frozenset[Path] = frozenset()
         if order is not None and order.batch_size > 1 and (order.mixes_freely or order.is_sequential):
-            with DatasetCopy(dataset) as dataset_copy, suppress(CannotCopy):
+            with DatasetCopy(dataset) as dataset_copy, suppress(CannotCopyError):
                 varying = dataset_copy.call(find_varying_fields, order)
                 if varying:
                     # This finds the dtypes that an empty field lacks. A real batch will report any error.

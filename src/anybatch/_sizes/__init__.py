@@ -19,60 +19,60 @@ from typing import TYPE_CHECKING
 from anybatch._core import lazy_exports
 
 if TYPE_CHECKING:
-    from anybatch._sizes._copy import READ_IN_PROCESS, CannotCopy, DatasetCopy
-    from anybatch._sizes._find import Reader, SizesChange, find_sizes, progress_bar
-    from anybatch._sizes._headers import IMAGE_SUFFIXES, Header, is_image_path, read_header
+    from anybatch._sizes._copy import READ_IN_PROCESS, CannotCopyError, DatasetCopy
+    from anybatch._sizes._find import SizeFinder, SizesChangeError, find_sizes, progress_bar
+    from anybatch._sizes._headers import IMAGE_SUFFIXES, ImageHeader, is_image_path, read_header
     from anybatch._sizes._measure import (
         MINOR_SHARE,
         Axes,
-        Seen,
-        Survey,
+        MeasuredField,
+        ShapeSurvey,
         measure_sample,
+        measure_shapes,
         planned_size,
-        shapes_in,
     )
-    from anybatch._sizes._probe import PROBED, read_hints, read_spread
+    from anybatch._sizes._probe import PROBE_SAMPLE_COUNT, read_evenly_spaced, read_hints
     from anybatch._sizes._read import MapDataset, load_sample, read_batch
     from anybatch._sizes._store import load_sizes, save_sizes
 
 __all__ = [
     "IMAGE_SUFFIXES",
     "MINOR_SHARE",
-    "PROBED",
+    "PROBE_SAMPLE_COUNT",
     "READ_IN_PROCESS",
     "Axes",
-    "CannotCopy",
+    "CannotCopyError",
     "DatasetCopy",
-    "Header",
+    "ImageHeader",
     "MapDataset",
-    "Reader",
-    "Seen",
-    "SizesChange",
-    "Survey",
+    "MeasuredField",
+    "ShapeSurvey",
+    "SizeFinder",
+    "SizesChangeError",
     "find_sizes",
     "is_image_path",
     "load_sample",
     "load_sizes",
     "measure_sample",
+    "measure_shapes",
     "planned_size",
     "progress_bar",
     "read_batch",
+    "read_evenly_spaced",
     "read_header",
     "read_hints",
-    "read_spread",
     "save_sizes",
-    "shapes_in",
 ]
 
 if not TYPE_CHECKING:
     __getattr__, __dir__ = lazy_exports(
         __name__,
         {
-            "_copy": "READ_IN_PROCESS CannotCopy DatasetCopy",
-            "_find": "Reader SizesChange find_sizes progress_bar",
-            "_headers": "IMAGE_SUFFIXES Header is_image_path read_header",
-            "_measure": "MINOR_SHARE Axes Seen Survey measure_sample planned_size shapes_in",
-            "_probe": "PROBED read_hints read_spread",
+            "_copy": "READ_IN_PROCESS CannotCopyError DatasetCopy",
+            "_find": "SizeFinder SizesChangeError find_sizes progress_bar",
+            "_headers": "IMAGE_SUFFIXES ImageHeader is_image_path read_header",
+            "_measure": "MINOR_SHARE Axes MeasuredField ShapeSurvey measure_sample planned_size measure_shapes",
+            "_probe": "PROBE_SAMPLE_COUNT read_hints read_evenly_spaced",
             "_read": "MapDataset load_sample read_batch",
             "_store": "load_sizes save_sizes",
         },

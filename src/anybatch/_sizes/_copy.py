@@ -44,7 +44,7 @@ READ_IN_PROCESS = "sizes=ab.find_sizes(dataset, num_workers=0)"
 _read_in_process: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
 
-class CannotCopy(BatchError):
+class CannotCopyError(BatchError):
     """The dataset cannot be read without its program noticing."""
 
 
@@ -157,8 +157,8 @@ class DatasetCopy:
         self._unanswered = 0
 
 
-def _cannot_copy(reason: str) -> CannotCopy:
-    return CannotCopy(
+def _cannot_copy(reason: str) -> CannotCopyError:
+    return CannotCopyError(
         f"Sizes are read from a copy of the dataset, so that reading cannot change it, but {reason}.\n"
         "Give the sizes that the samples have after their transforms, or have them read from the dataset "
         f"itself:\n  {READ_IN_PROCESS}"

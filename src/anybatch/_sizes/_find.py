@@ -4,7 +4,7 @@
 2. If COCO annotations or image headers agree with those samples, and with the most extreme images too, all sizes
    are taken from there.
 3. Otherwise every sample is loaded once. Some are loaded twice, under different seeds, to see whether a transform
-   resizes at random. If one does, there is no table of sizes to find, and `SizesChange` is raised.
+   resizes at random. If one does, there is no table of sizes to find, and `SizesChangeError` is raised.
 """
 
 from __future__ import annotations
@@ -17,13 +17,21 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from anybatch._collate import Collator, Layout, options_of
+from anybatch._collate import Collator, Layout, collator_options
 from anybatch._core import Array, BatchError, Path, Tree, format_path, worker_died
 from anybatch._plan import check_integer
-from anybatch._sizes._copy import READ_IN_PROCESS, CannotCopy, DatasetCopy
+from anybatch._sizes._copy import READ_IN_PROCESS, CannotCopyError, DatasetCopy
 from anybatch._sizes._fork import ForkDiedError
-from anybatch._sizes._measure import Axes, Seen, Survey, measure_sample, ranks_differ, shapes_in, tabulate
-from anybatch._sizes._probe import PROBED
+from anybatch._sizes._measure import (
+    Axes,
+    MeasuredField,
+    ShapeSurvey,
+    measure_sample,
+    measure_shapes,
+    ranks_differ,
+    tabulate,
+)
+from anybatch._sizes._probe import PROBE_SAMPLE_COUNT
 from anybatch._sizes._read import MapDataset, load_sample
 from anybatch._sizes._records import stored_sizes
 
@@ -95,9 +103,9 @@ def find_sizes(
         workers = check_integer("num_workers", num_workers, 0)
     try:
         with DatasetCopy(dataset, in_process=workers == 0) as copy:
-            reader = Reader(copy, Collator(layouts))
+            reader = SizeFinder(copy, Collator(layouts))
             survey, fields = reader.find(workers, minor=all_fields, load_all=load_all)
-    except SizesChange as change:
+    except SizesChangeError as change:
         raise BatchError(
             f"{change}, so they cannot be listed beforehand.\n"
             "Pass bucket=True or budget= to the loader with no sizes: it then groups the loaded samples."
@@ -105,11 +113,11 @@ def find_sizes(
     return survey.sizes(fields)
 
 
-class SizesChange(Exception):
+class SizesChangeError(Exception):
     """Two reads of one sample gave different sizes. The message says which."""
 
 
-class Reader:
+class SizeFinder:
     """Loads samples from a copy of the dataset to find their shapes. The constructor loads the first few.
 
     Attributes:
@@ -128,12 +136,14 @@ class Reader:
                 "padded from:\n  ab.bucket(stream, key=SIZE_OF, batch_size=BATCH_SIZE)"
             )
         self._copy = copy
-        self._collator = Collator(**options_of(collator))
+        self._collator = Collator(**collator_options(collator))
         self.count = copy.call(len)
         if not self.count:
             raise BatchError("The dataset is empty, so there is nothing to batch.")
         # Not evenly spaced, which could fall in step with a pattern in the dataset.
-        spread = np.random.default_rng(0).choice(self.count, min(self.count, PROBED), replace=False)
+        spread = np.random.default_rng(0).choice(
+            self.count, min(self.count, PROBE_SAMPLE_COUNT), replace=False
+        )
         self.indices: list[int] = sorted(spread.tolist())
         started = time.perf_counter()
         self._probed_samples = self._measure(self.indices)
@@ -142,21 +152,21 @@ class Reader:
         if self.all_kept:
             self._collator = Collator()
             self._probed_samples = self._measure(self.indices)
-        self.probed = Survey.of(self._probed_samples, self.indices)
+        self.probed = ShapeSurvey.of(self._probed_samples, self.indices)
 
     def find(
         self, workers: int, *, minor: bool, only: type | None = None, load_all: bool = False
-    ) -> tuple[Survey, dict[Path, Axes]]:
-        """Every sample's shapes, and the fields to plan over. May raise `SizesChange`.
+    ) -> tuple[ShapeSurvey, dict[Path, Axes]]:
+        """Every sample's shapes, and the fields to plan over. May raise `SizesChangeError`.
 
-        `minor` and `only` choose those fields, as in `Survey.choose`.
+        `minor` and `only` choose those fields, as in `ShapeSurvey.choose`.
         """
         tables = None
-        if not load_all and self.count > PROBED:
+        if not load_all and self.count > PROBE_SAMPLE_COUNT:
             tables = self._from_records(minor, only)
         if tables is None:
             tables = self._from_samples(workers, minor, only)
-        survey = Survey(tables, self.probed.examples)
+        survey = ShapeSurvey(tables, self.probed.examples)
         fields = survey.choose(minor=minor, only=only)
         if not fields:
             raise BatchError(
@@ -166,7 +176,7 @@ class Reader:
             )
         return survey, fields
 
-    def _measure(self, indices: list[int]) -> list[dict[Path, Seen]]:
+    def _measure(self, indices: list[int]) -> list[dict[Path, MeasuredField]]:
         return self._copy.call(_measure_samples, indices, self._collator)
 
     def _chunks(self, size: int) -> list[range]:
@@ -186,7 +196,7 @@ class Reader:
         # A transform that treats some images differently is most likely to show on the extreme ones.
         extremes = sorted(_extreme_indices(records) - set(self.indices))
         indices = self.indices + extremes
-        survey = Survey.of(self._probed_samples + self._measure(extremes), indices)
+        survey = ShapeSurvey.of(self._probed_samples + self._measure(extremes), indices)
         for sizes in _stored_and_upright(records):
             described = _axes_described(survey, sizes[indices], minor, only)
             if not described:
@@ -229,13 +239,13 @@ class Reader:
         for path, table in first_read.items():
             if path in second_read and table.shape == second_read[path].shape:
                 both_reads[path] = np.vstack((table, second_read[path]))
-        for path in Survey(both_reads, self.probed.examples).choose(minor=minor, only=only):
+        for path in ShapeSurvey(both_reads, self.probed.examples).choose(minor=minor, only=only):
             before = first_read[path].clip(min=0)
             after = second_read[path].clip(min=0)
             changed = (before != after).any(axis=1)
             if changed.any():
                 row = int(changed.argmax())
-                raise SizesChange(
+                raise SizesChangeError(
                     f"The sizes of {format_path(path)!r} change between reads: dataset index {indices[row]} "
                     f"was {tuple(before[row].tolist())} and then {tuple(after[row].tolist())}"
                 )
@@ -289,13 +299,15 @@ def _extreme_indices(records: Array) -> set[int]:
 def _next_chunk(results: Iterator[dict[Path, Array]], chunk: range) -> dict[Path, Array]:
     try:
         return next(results)
-    except CannotCopy as error:
+    except CannotCopyError as error:
         if not isinstance(error.__cause__, ForkDiedError):
             raise
         raise worker_died(chunk.start) from error
 
 
-def _axes_described(survey: Survey, sizes: Array, minor: bool, only: type | None) -> dict[Path, Axes] | None:
+def _axes_described(
+    survey: ShapeSurvey, sizes: Array, minor: bool, only: type | None
+) -> dict[Path, Axes] | None:
     """The axes that `sizes` describe in each field to be planned, if they describe all that vary."""
     found = {}
     for path in survey.choose(minor=minor, only=only):
@@ -324,14 +336,14 @@ def _load(dataset: MapDataset, index: int, purpose: _Purpose) -> Tree:
 
 def _measure_samples(
     dataset: MapDataset, indices: Sequence[int], collator: Collator
-) -> list[dict[Path, Seen]]:
+) -> list[dict[Path, MeasuredField]]:
     return [measure_sample(collator, _load(dataset, index, _Purpose.PROBE), index) for index in indices]
 
 
 def _read_shapes(
     dataset: MapDataset, indices: Sequence[int], collator: Collator, purpose: _Purpose
 ) -> dict[Path, Array]:
-    rows = [shapes_in(collator, _load(dataset, index, purpose), index) for index in indices]
+    rows = [measure_shapes(collator, _load(dataset, index, purpose), index) for index in indices]
     return tabulate(rows, indices)
 
 

@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
 
-from anybatch._core import BatchError, _InWorker
+from anybatch._core import BatchError, WorkerTraceback
 from anybatch._sizes._read import start_heartbeats
 
 AVAILABLE = sys.platform == "linux" and os.path.isdir("/proc/self/fd")
@@ -80,7 +80,7 @@ class ForkedDataset:
             ) from error
         result, error_raised, trace = pickle.loads(message)
         if error_raised is not None:
-            raise error_raised from _InWorker(f"\n{trace}")
+            raise error_raised from WorkerTraceback(f"\n{trace}")
         return result
 
     def close(self) -> None:

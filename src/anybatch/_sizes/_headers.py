@@ -21,7 +21,7 @@ _QUARTER_TURNS = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True, slots=True)
-class Header:
+class ImageHeader:
     """`height` and `width` are as Pillow decodes them, which is before any EXIF rotation."""
 
     height: int
@@ -33,7 +33,7 @@ class Header:
     """Whether more pictures follow the first, as in an animation or a stack of slices."""
 
     @classmethod
-    def of(cls, image: Image) -> Header:
+    def of(cls, image: Image) -> ImageHeader:
         """The header of a Pillow image, which need not be loaded."""
         # Asking a PNG for EXIF data that is not in its header would decode it. Pillow turns TIFFs itself.
         orientation = None
@@ -61,7 +61,7 @@ def is_image_path(value: object) -> bool:
     return isinstance(value, (str, os.PathLike)) and str(value).lower().endswith(IMAGE_SUFFIXES)
 
 
-def read_header(path: str | os.PathLike[str]) -> Header:
+def read_header(path: str | os.PathLike[str]) -> ImageHeader:
     """Raises what `PIL.Image.open` does: OSError for a missing or broken file, or DecompressionBombError."""
     with import_optional("PIL.Image").open(path) as image:
-        return Header.of(image)
+        return ImageHeader.of(image)

@@ -1,9 +1,9 @@
 """The shapes of a sample's fields as the collator sees them, and which of their axes get padded.
 
-The planner should count only what padding can waste. A `Survey` of some samples finds that:
+The planner should count only what padding can waste. A `ShapeSurvey` of some samples finds that:
 
     >>> samples = [{"image": np.ones((3, size, 200)), "boxes": np.ones((size // 100, 4))} for size in (100, 300)]
-    >>> survey = Survey.of([measure_sample(Collator(), sample, 0) for sample in samples], indices=[0, 1])
+    >>> survey = ShapeSurvey.of([measure_sample(Collator(), sample, 0) for sample in samples], indices=[0, 1])
     >>> survey.choose()
     {('image',): (1,)}
     >>> survey.choose(minor=True)
@@ -19,7 +19,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from anybatch._collate import MOST_CHANNELS, Collator, Context, Layout, Nested, Pack, Pad, Stack
+from anybatch._collate import MAX_CHANNELS, CollateContext, Collator, Layout, Nested, Pack, Pad, Stack
 from anybatch._core import (
     Array,
     BatchError,
@@ -42,7 +42,7 @@ _NO_SHAPE = (0,)
 
 
 @dataclass(frozen=True, slots=True)
-class Seen:
+class MeasuredField:
     """One field of one sample. `spatial` are the height and width axes, if its type says which they are."""
 
     shape: tuple[int, ...]
@@ -50,11 +50,11 @@ class Seen:
     spatial: Axes
 
 
-def measure_sample(collator: Collator, sample: Tree, index: Hashable) -> dict[Path, Seen]:
+def measure_sample(collator: Collator, sample: Tree, index: Hashable) -> dict[Path, MeasuredField]:
     """The fields of a sample that become arrays of at least one axis."""
     if sample is None or (collator._rules.flattens and isinstance(sample, list) and not sample):
         return {}
-    batch = collator._read([sample], Context([index]))
+    batch = collator._read([sample], CollateContext([index]))
     if batch is None:
         return {}
     fields = {}
@@ -67,16 +67,16 @@ def measure_sample(collator: Collator, sample: Tree, index: Hashable) -> dict[Pa
             spatial = 0, 1
         elif column.channel_axis == -3:
             spatial = len(shape) - 2, len(shape) - 1
-        fields[column.field.path] = Seen(shape, column.field.layout, spatial)
+        fields[column.field.path] = MeasuredField(shape, column.field.layout, spatial)
     return fields
 
 
-def shapes_in(collator: Collator, sample: Tree, index: Hashable) -> dict[Path, tuple[int, ...]]:
+def measure_shapes(collator: Collator, sample: Tree, index: Hashable) -> dict[Path, tuple[int, ...]]:
     """The shapes of those fields."""
     return _shapes_of(measure_sample(collator, sample, index))
 
 
-def _shapes_of(fields: Mapping[Path, Seen]) -> dict[Path, tuple[int, ...]]:
+def _shapes_of(fields: Mapping[Path, MeasuredField]) -> dict[Path, tuple[int, ...]]:
     return {path: field.shape for path, field in fields.items()}
 
 
@@ -102,7 +102,7 @@ def tabulate(
 
 
 def planned_size(
-    fields: Mapping[Path, Seen], axes_by_path: Mapping[Path, Axes], index: Hashable
+    fields: Mapping[Path, MeasuredField], axes_by_path: Mapping[Path, Axes], index: Hashable
 ) -> dict[Hashable, tuple[int, ...]]:
     """One sample's entry in the table of sizes."""
     size: dict[Hashable, tuple[int, ...]] = {}
@@ -126,14 +126,14 @@ def ranks_differ(path: Path, examples: Iterable[tuple[Hashable, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Survey:
+class ShapeSurvey:
     """Some samples' shapes by field, as `tabulate` gives them, and one example of each field."""
 
     tables: dict[Path, Array]
-    examples: dict[Path, Seen]
+    examples: dict[Path, MeasuredField]
 
     @staticmethod
-    def of(samples: Sequence[Mapping[Path, Seen]], indices: Sequence[Hashable]) -> Survey:
+    def of(samples: Sequence[Mapping[Path, MeasuredField]], indices: Sequence[Hashable]) -> ShapeSurvey:
         """The survey of samples that `measure_sample` has measured."""
         tables = tabulate([_shapes_of(fields) for fields in samples], indices)
         examples = {}
@@ -141,7 +141,7 @@ class Survey:
             for path, field in fields.items():
                 if field.shape != _NO_SHAPE:
                     examples[path] = field
-        return Survey(tables, examples)
+        return ShapeSurvey(tables, examples)
 
     def rank(self, path: Path) -> int:
         return int(self.tables[path].shape[1])
@@ -180,7 +180,7 @@ class Survey:
     def main_axes(self, path: Path) -> Axes:
         """The axes that are too long to be channels, or else the longest."""
         longest = self.tables[path].max(axis=0)
-        axes = tuple(np.flatnonzero(longest > MOST_CHANNELS).tolist())
+        axes = tuple(np.flatnonzero(longest > MAX_CHANNELS).tolist())
         return axes or (int(longest.argmax()),)
 
     def choose(self, *, minor: bool = False, only: type | None = None) -> dict[Path, Axes]:

@@ -8,28 +8,30 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sized
 
-from anybatch._collate import Collator, Hint, learn, options_of, rehearse
+from anybatch._collate import Collator, FieldHint, check_batchable, collator_options, with_inferred_hints
 from anybatch._core import Path, Tree
-from anybatch._sizes._copy import CannotCopy, DatasetCopy
+from anybatch._sizes._copy import CannotCopyError, DatasetCopy
 from anybatch._sizes._read import MapDataset, load_sample
 
-PROBED = 8
+PROBE_SAMPLE_COUNT = 8
 """How many samples a loader reads by default."""
 
 
-def read_hints(copy: DatasetCopy, collator: Collator, count: int, mixed: bool) -> Mapping[Path, Hint] | None:
+def read_hints(
+    copy: DatasetCopy, collator: Collator, count: int, mixed: bool
+) -> Mapping[Path, FieldHint] | None:
     """What `count` samples show about each field. None if no sample can be read.
 
     With `mixed`, this raises the error that batching these samples together would raise.
     """
     try:
         # A plain Collator, since a subclass of the user's may not pickle.
-        return copy.call(_infer_hints, Collator(**options_of(collator)), count, mixed)
-    except CannotCopy:
+        return copy.call(_infer_hints, Collator(**collator_options(collator)), count, mixed)
+    except CannotCopyError:
         return None
 
 
-def read_spread(dataset: MapDataset, count: int) -> dict[int, Tree]:
+def read_evenly_spaced(dataset: MapDataset, count: int) -> dict[int, Tree]:
     """Evenly spaced samples of a copy, by index. One that cannot be read is left for the loader to report."""
     found = {}
     length = _length(dataset)
@@ -40,7 +42,7 @@ def read_spread(dataset: MapDataset, count: int) -> dict[int, Tree]:
             found[index] = load_sample(dataset, index, seed=index)
         except Exception as error:
             if "CUDA" in str(error):  # It cannot be used in a fork, so a clone is to be tried.
-                raise CannotCopy(str(error)) from error
+                raise CannotCopyError(str(error)) from error
     return found
 
 
@@ -54,13 +56,13 @@ def _length(dataset: Sized) -> int:
 
 def _infer_hints(
     dataset: MapDataset, collator: Collator, count: int, mixed: bool
-) -> Mapping[Path, Hint] | None:
-    found = read_spread(dataset, count)
+) -> Mapping[Path, FieldHint] | None:
+    found = read_evenly_spaced(dataset, count)
     if not found:
         is_empty = _length(dataset) == 0
         return {} if is_empty else None
     samples = list(found.values())
-    collator = learn(collator, samples)
+    collator = with_inferred_hints(collator, samples)
     if mixed:
-        rehearse(collator, samples, list(found))
+        check_batchable(collator, samples, list(found))
     return collator._hints

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._core import Array, newer_format
-from anybatch._plan import Sizes, read_table
+from anybatch._plan import Sizes, read_size_table
 
 VERSION = 1
 
@@ -36,7 +36,7 @@ def save_sizes(sizes: Sizes, path: str | os.PathLike[str]) -> None:
         ...     ab.load_sizes(f"{folder}/sizes.npz")["image"].tolist()
         [[480, 640], [640, 427]]
     """
-    schema, columns = read_table(sizes)
+    schema, columns = read_size_table(sizes)
     names = None
     if schema.named:
         names = [field.name for field in schema.fields]

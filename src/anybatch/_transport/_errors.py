@@ -4,7 +4,7 @@ import pickle
 import traceback
 from typing import NoReturn
 
-from anybatch._core import _InWorker
+from anybatch._core import WorkerTraceback
 
 
 class CapturedError:
@@ -27,7 +27,7 @@ class CapturedError:
 
 
 def _from_worker(error: BaseException, trace: str) -> CapturedError:
-    error.__cause__ = _InWorker(f"\n{trace}")
+    error.__cause__ = WorkerTraceback(f"\n{trace}")
     return CapturedError(error)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 
 from anybatch._backends import Backend, check_paddle_dtype, get_backend
-from anybatch._collate import Allocator, Unsendable
+from anybatch._collate import Allocator, UnpicklableValues
 from anybatch._core import Array, BatchError, Path, Tree, storage_dtype
 from anybatch._transport._errors import CapturedError
 from anybatch._transport._walker import map_nested
@@ -119,7 +119,7 @@ def _check_pickles(values: list[Tree]) -> None:
         except Exception as error:
             reasons[position] = str(error) or type(error).__name__
     if reasons:
-        raise Unsendable(reasons)
+        raise UnpicklableValues(reasons)
 
 
 def _without_tensor(path: Path, leaf: object) -> object:

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from anybatch._backends import Backend
-from anybatch._collate import Allocator, ArraySpec, Unsendable
+from anybatch._collate import Allocator, ArraySpec, UnpicklableValues
 from anybatch._core import Array, BatchWarning, Tree
 from anybatch._transport._batch_buffer import BatchBuffer
 from anybatch._transport._torch_pickling import OutboundList, mark_outbound, measure_arrays, tie_memory
@@ -96,7 +96,7 @@ class _WorkerAllocator(Allocator):
             self._kept_bytes += measure_arrays(values)
         except Exception as error:
             # Left to the queue's own thread, this error would only be printed, and the loop would hang.
-            raise Unsendable(_pickling_errors(values) or {0: str(error)}) from error
+            raise UnpicklableValues(_pickling_errors(values) or {0: str(error)}) from error
         return OutboundList(values, self._batch_buffer)
 
     def allocate(self, specs: list[ArraySpec]) -> list[Array]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Visit, exact_advice
+from anybatch._check_padding import DEFAULT_LIMIT, ArrayVisitor, Fill, Leak, PaddingCheck, exact_advice
 from anybatch._core import InputSelector, Tree, read_inputs
 from anybatch._exact import prediction
 from anybatch.jax._intermediates import show_intermediates
@@ -15,7 +15,7 @@ def check_padding(
     *,
     inputs: InputSelector = None,
     fill: Fill = 0,
-    limit: int = CHECKED,
+    limit: int = DEFAULT_LIMIT,
     tolerance: float | None = None,
 ) -> Leak:
     """Compare a plain padded batch with each sample alone, and name the first layer or operation that differs.
@@ -43,7 +43,7 @@ def check_padding(
     reader = prediction.SignatureReader(model)
     model = in_evaluation_mode(model)
 
-    def run(batch: Tree, visit: Visit | None) -> Tree:
+    def run(batch: Tree, visit: ArrayVisitor | None) -> Tree:
         args, kwargs = reader.arguments(batch)
         if visit is None:
             return model(*args, **kwargs)

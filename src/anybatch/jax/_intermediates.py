@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend import core
 
-from anybatch._check_padding import Spot, Visit
+from anybatch._check_padding import ArrayLocation, ArrayVisitor
 from anybatch.jax._layers import LayerInfo, LayerWatcher
 
 _LIBRARIES = {"jax", "jaxlib", "flax", "equinox", "keras", "jaxtyping", "optree"}
@@ -40,7 +40,7 @@ class _EquationSource(NamedTuple):
     """The file, line and bytecode offset of the user's expression."""
 
 
-def show_intermediates(function: Callable[[], object], visit: Visit) -> None:
+def show_intermediates(function: Callable[[], object], visit: ArrayVisitor) -> None:
     """Show `visit` the arrays that a function computes, in order. It sees none if the function cannot be traced."""
     watcher = LayerWatcher()
 
@@ -57,7 +57,7 @@ def show_intermediates(function: Callable[[], object], visit: Visit) -> None:
 
 
 class _Interpreter:
-    def __init__(self, watcher: LayerWatcher, visit: Visit) -> None:
+    def __init__(self, watcher: LayerWatcher, visit: ArrayVisitor) -> None:
         self._watcher = watcher
         self._visit = visit
         self._steps: Counter[_EquationSource] = Counter()
@@ -123,7 +123,7 @@ class _Interpreter:
         label = _label(origin, last)
         for index, array in enumerate(arrays):
             if isinstance(array, jax.Array) and not jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
-                self._visit(Spot(name, label, (origin, self._steps[origin], index)), array)
+                self._visit(ArrayLocation(name, label, (origin, self._steps[origin], index)), array)
 
 
 def _last_uses(steps: list[list[core.JaxprEqn]], jaxpr: core.Jaxpr) -> dict[core.Var, int]:

@@ -12,7 +12,7 @@ from anybatch.jax._exact import ExactFunction, JaxReader
 from anybatch.jax._layers import in_evaluation_mode
 
 PredictReport = prediction.PredictReport
-Results = prediction.Results
+Results = prediction.Predictions
 
 
 @overload
@@ -128,7 +128,7 @@ def predict(
         strict = strict or model.strict
         model = model.function
     evaluated = in_evaluation_mode(model)
-    exact = traced.Exact(JaxReader(evaluated, keeps_traces=True), strict=strict, pools=False)
+    exact = traced.TracedExact(JaxReader(evaluated, keeps_traces=True), strict=strict, pools=False)
     runner = _JaxRunner(
         model,
         exact,
@@ -140,7 +140,7 @@ def predict(
     )
     # The signature is the original's: a copy of a decorated function has lost it.
     runner.model = evaluated
-    return prediction.run(
+    return prediction.predict_samples(
         runner,
         samples,
         inputs=inputs,

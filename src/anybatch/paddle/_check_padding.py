@@ -10,7 +10,16 @@ import paddle
 from paddle.nn import Layer
 
 from anybatch._backends import PADDLE_HAS_PIR
-from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
+from anybatch._check_padding import (
+    DEFAULT_LIMIT,
+    ArrayLocation,
+    ArrayVisitor,
+    Fill,
+    Leak,
+    PaddingCheck,
+    arrays_in,
+    exact_advice,
+)
 from anybatch._core import InputSelector, Tree, evaluating, owner_of, read_inputs
 from anybatch._exact import prediction
 from anybatch.paddle._exact_layer import unwrapped
@@ -22,7 +31,7 @@ def check_padding(
     *,
     inputs: InputSelector = None,
     fill: Fill = 0,
-    limit: int = CHECKED,
+    limit: int = DEFAULT_LIMIT,
     tolerance: float | None = None,
 ) -> Leak:
     """Compare a plain padded batch with each sample alone, and name the first sublayer that differs.
@@ -53,7 +62,7 @@ def check_padding(
     model = unwrapped(model)
     reader = prediction.SignatureReader(model)
 
-    def run(batch: Tree, visit: Visit | None) -> Tree:
+    def run(batch: Tree, visit: ArrayVisitor | None) -> Tree:
         args, kwargs = reader.arguments(batch)
         if visit is None:
             return model(*args, **kwargs)
@@ -69,7 +78,7 @@ def check_padding(
 class _SublayerWatcher:
     """Passes `visit` the tensors that each sublayer takes and returns, each of them once."""
 
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: ArrayVisitor) -> None:
         self._visit = visit
         self._running: list[tuple[str, str]] = []
         """The name and the title of each layer whose call has not returned."""
@@ -110,7 +119,7 @@ class _SublayerWatcher:
         for path, x in arrays_in(values):
             if isinstance(x, paddle.Tensor) and x.is_dense() and not self._was_visited(x):
                 self._visited[id(x)] = weakref.ref(x), x.inplace_version
-                self._visit(Spot(name, label, (self._calls[name, label], path)), x)
+                self._visit(ArrayLocation(name, label, (self._calls[name, label], path)), x)
 
     def _was_visited(self, x: paddle.Tensor) -> bool:
         if id(x) not in self._visited:

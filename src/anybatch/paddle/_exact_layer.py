@@ -74,11 +74,11 @@ def is_strict(model: object) -> bool:
 
 def driver_for(
     model: Callable[..., Tree], *, strict: bool, with_sizes: bool = False, pools: bool = True
-) -> traced.Exact:
+) -> traced.TracedExact:
     # Paddle 2.6 cannot import this.
     from anybatch.paddle._exact import PaddleReader
 
-    return traced.Exact(PaddleReader(model), strict=strict, with_sizes=with_sizes, pools=pools)
+    return traced.TracedExact(PaddleReader(model), strict=strict, with_sizes=with_sizes, pools=pools)
 
 
 class ExactLayer(Layer):  # type: ignore[misc]
@@ -95,7 +95,7 @@ class ExactLayer(Layer):  # type: ignore[misc]
 
     _exact_model: Callable[..., Tree]
     _exact_layer: Layer
-    _exact_driver: traced.Exact
+    _exact_driver: traced.TracedExact
 
     def __init__(self, model: Callable[..., Tree], strict: bool, with_sizes: bool) -> None:
         layer = model

@@ -12,7 +12,7 @@ from anybatch._exact import prediction
 from anybatch.paddle._exact_layer import driver_for, is_strict, unwrapped
 
 PredictReport = prediction.PredictReport
-Results = prediction.Results
+Results = prediction.Predictions
 
 
 @overload
@@ -122,7 +122,7 @@ def predict(
     runner = _PaddleRunner(
         model, exact, batch_size=batch_size, budget=budget, keep_batch_axis=keep_batch_axis, strict=strict
     )
-    return prediction.run(
+    return prediction.predict_samples(
         runner,
         samples,
         inputs=inputs,

@@ -11,7 +11,7 @@ from anybatch._collate import Layout
 from anybatch._core import PathSpec
 from anybatch._loader import (
     Collate,
-    Request,
+    LoaderRequest,
     checked_fillers,
     given_options,
     is_stream,
@@ -159,7 +159,7 @@ def batch(
     }
     bucket_paths = _as_list(bucket_by)
     if not isinstance(dataset, tf.data.Dataset):
-        request = Request(
+        request = LoaderRequest(
             options=planning,
             batch_size=batch_size,
             shuffle=shuffle,

@@ -12,7 +12,16 @@ from contextlib import ExitStack, contextmanager, nullcontext
 
 import tensorflow as tf
 
-from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
+from anybatch._check_padding import (
+    DEFAULT_LIMIT,
+    ArrayLocation,
+    ArrayVisitor,
+    Fill,
+    Leak,
+    PaddingCheck,
+    arrays_in,
+    exact_advice,
+)
 from anybatch._core import Children, InputSelector, Tree, TreeWalker, owner_of, read_inputs
 from anybatch._exact import prediction
 from anybatch.tensorflow._exact import (
@@ -32,7 +41,7 @@ def check_padding(
     *,
     inputs: InputSelector = None,
     fill: Fill = 0,
-    limit: int = CHECKED,
+    limit: int = DEFAULT_LIMIT,
     tolerance: float | None = None,
 ) -> Leak:
     """Compare a plain padded batch with each sample alone, and name the first layer or module that differs.
@@ -62,7 +71,7 @@ def check_padding(
     owner = owner_of(model)
     call = in_inference(model)
 
-    def run(batch: Tree, visit: Visit | None) -> Tree:
+    def run(batch: Tree, visit: ArrayVisitor | None) -> Tree:
         args, kwargs = reader.arguments(batch)
         watching = nullcontext() if visit is None else _watching(owner, visit)
         with preserving_state(variables_of(owner)), watching:
@@ -121,9 +130,9 @@ def _named_modules(model: object) -> dict[int, tuple[str, object]]:
 
 
 class _CallWatcher:
-    """Shows a `Visit` what each module takes and gives. A new input is the work of the module that calls it."""
+    """Shows an `ArrayVisitor` what each module takes and gives. A new input is the work of the module that calls it."""
 
-    def __init__(self, model: object, visit: Visit) -> None:
+    def __init__(self, model: object, visit: ArrayVisitor) -> None:
         self.modules = _named_modules(model)
         self._visit = visit
         self._thread = threading.get_ident()
@@ -171,13 +180,13 @@ class _CallWatcher:
         for path, x in arrays_in(values):
             # Inside a loop or a branch of a graph there are no values to look at.
             if isinstance(x, tf.Tensor) and hasattr(x, "numpy") and id(x) not in self._shown:
-                self._visit(Spot(module, label, (self._calls[module, label], path)), x)
+                self._visit(ArrayLocation(module, label, (self._calls[module, label], path)), x)
         self._mark_shown(values)
         return values
 
 
 @contextmanager
-def _watching(model: object, visit: Visit) -> Iterator[None]:
+def _watching(model: object, visit: ArrayVisitor) -> Iterator[None]:
     watcher = _CallWatcher(model, visit)
     with _patch_lock, running_functions_eagerly(), ExitStack() as undo:
         originals: dict[type, Callable[..., Tree]] = {}

@@ -10,7 +10,7 @@ from anybatch._exact import prediction, traced
 from anybatch.tensorflow._exact import TensorFlowReader, caller_of, in_inference
 
 PredictReport = prediction.PredictReport
-Results = prediction.Results
+Results = prediction.Predictions
 
 
 @overload
@@ -122,13 +122,13 @@ def predict(
     reader = TensorFlowReader(in_inference(model), keeps_traces=True)
     runner = _TensorFlowRunner(
         model,
-        traced.Exact(reader, strict=strict, pools=False),
+        traced.TracedExact(reader, strict=strict, pools=False),
         batch_size=batch_size,
         budget=budget,
         keep_batch_axis=keep_batch_axis,
         strict=strict,
     )
-    return prediction.run(
+    return prediction.predict_samples(
         runner,
         samples,
         inputs=inputs,
@@ -148,7 +148,7 @@ class _TensorFlowRunner(prediction.ArrayRunner):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, tf.errors.ResourceExhaustedError) or super().is_out_of_memory(error)
 
-    def named(self, error: Exception, text: str) -> Exception:
+    def with_message(self, error: Exception, text: str) -> Exception:
         if isinstance(error, tf.errors.OpError):
             return type(error)(error.node_def, error.op, text)  # type: ignore[no-any-return]
-        return super().named(error, text)
+        return super().with_message(error, text)

@@ -11,12 +11,13 @@ if TYPE_CHECKING:
     from anybatch.torch._exact import Exact, exact, register_rule
     from anybatch.torch._loader import DataLoader
     from anybatch.torch._predict import predict
-    from anybatch.torch._training import Budget, accumulate, fit_budget
+    from anybatch.torch._training import Budget, Trial, accumulate, fit_budget
 
 __all__ = [
     "Budget",
     "DataLoader",
     "Exact",
+    "Trial",
     "accumulate",
     "check_padding",
     "exact",
@@ -33,6 +34,6 @@ if not TYPE_CHECKING:
             "_exact": "Exact exact register_rule",
             "_predict": "predict",
             "_check_padding": "check_padding",
-            "_training": "Budget accumulate fit_budget",
+            "_training": "Budget Trial accumulate fit_budget",
         },
     )

@@ -12,7 +12,16 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 from torch.utils.weak import WeakIdKeyDictionary
 
-from anybatch._check_padding import CHECKED, Fill, Leak, PaddingCheck, Spot, Visit, arrays_in, exact_advice
+from anybatch._check_padding import (
+    DEFAULT_LIMIT,
+    ArrayLocation,
+    ArrayVisitor,
+    Fill,
+    Leak,
+    PaddingCheck,
+    arrays_in,
+    exact_advice,
+)
 from anybatch._core import (
     BatchError,
     InputSelector,
@@ -34,7 +43,7 @@ def check_padding(
     *,
     inputs: InputSelector = None,
     fill: Fill = 0,
-    limit: int = CHECKED,
+    limit: int = DEFAULT_LIMIT,
     tolerance: float | None = None,
 ) -> Leak:
     """Compare a plain padded batch with each sample alone, and name the first module that differs.
@@ -78,7 +87,7 @@ def check_padding(
         def to_device(_: Path, leaf: object) -> object:
             return leaf.to(device) if isinstance(leaf, Tensor) else leaf
 
-        def run(batch: Tree, visit: Visit | None) -> Tree:
+        def run(batch: Tree, visit: ArrayVisitor | None) -> Tree:
             args, kwargs = reader.arguments(map_leaves(to_device, batch))
             if visit is None:
                 return model(*args, **kwargs)
@@ -114,7 +123,7 @@ class _ModuleWatcher:
     An input that has not been seen before is the work of the calling module, and is reported under that one's name.
     """
 
-    def __init__(self, visit: Visit) -> None:
+    def __init__(self, visit: ArrayVisitor) -> None:
         self._visit = visit
         self._running: list[tuple[str, str]] = []
         """The name and the title of each module that is running, from the outermost."""
@@ -162,7 +171,7 @@ class _ModuleWatcher:
             # An inference tensor has no version, so it may always have changed.
             if self._shown_versions.get(tensor) != version or tensor.is_inference():
                 self._shown_versions[tensor] = version
-                self._visit(Spot(module_name, label, (call_number, path)), tensor)
+                self._visit(ArrayLocation(module_name, label, (call_number, path)), tensor)
 
 
 def _read(reader: ArgumentReader, samples: list[Tree]) -> Iterator[Tree]:

@@ -11,8 +11,8 @@ siblings that its layout added:
     >>> ids.is_packed, ids.siblings["offsets"].location, ids.packed_bounds().tolist()
     (True, (2,), [0, 1, 3])
 
-This is the inverse of `assemble` in `_batch.py`. It reads only what is certain. Where sizes or layouts are missing,
-`uncollate` and `BatchSlicer` each decide what they can safely assume.
+This is the inverse of `assemble_batch` in `_batch.py`. It reads only what is certain. Where sizes or layouts are
+missing, `uncollate` and `BatchSlicer` each decide what they can safely assume.
 """
 
 from collections.abc import Hashable, Mapping
@@ -23,7 +23,7 @@ import numpy as np
 
 from anybatch._backends import NativeArray, backend_of
 from anybatch._collate._layouts import Drop, Fields, Keep, Layout, Pack, Pad
-from anybatch._collate._rules import Rules
+from anybatch._collate._rules import LayoutRules
 from anybatch._collate._size_tables import DROPPED_BEFORE, LEFT_PADDING, is_placement
 from anybatch._core import (
     Array,
@@ -130,7 +130,7 @@ class CollatedBatch:
         sizes: Mapping[PathSpec, NativeArray] | None,
         layouts: Mapping[Any, Layout] | None,
     ) -> None:
-        self.rules = Rules(layouts or {}, {})
+        self.rules = LayoutRules(layouts or {}, {})
         self.has_layouts = layouts is not None
         self.sizes: dict[Path, Array] = {}
         self.placements: dict[Path, Array] = {}

@@ -13,7 +13,7 @@ import numpy as np
 
 from anybatch._backends import NativeArray, Shape
 from anybatch._collate._layouts import Pack
-from anybatch._collate._shape_rules import MOST_CHANNELS
+from anybatch._collate._shape_rules import MAX_CHANNELS
 from anybatch._collate._split._collated import cumulative_bounds, slice_axis, to_host
 from anybatch._collate._split._mask import SizedAxis, match_axes
 from anybatch._core import Array, BatchError
@@ -88,7 +88,7 @@ def _infer_padded_axes(row_shape: Shape, sizes: Array, stride: int) -> tuple[int
     for axis in range(rank):
         is_fixed = (sizes[:, axis] == sizes[0, axis]).all()
         follows_sizes = longest[axis] == row_shape[axis]
-        if is_fixed and rank > 2 and sizes[0, axis] <= MOST_CHANNELS:
+        if is_fixed and rank > 2 and sizes[0, axis] <= MAX_CHANNELS:
             changed_channel_axes += not follows_sizes
         elif is_fixed and not follows_sizes:
             return None

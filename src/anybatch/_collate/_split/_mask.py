@@ -49,14 +49,14 @@ def mask(
     if backend is None:
         raise TypeError(f"like must be the padded array; got {type(like).__name__}.")
     left = options.side(side) == "left"
-    sizes = backend.beside(sizes, like)
+    sizes = backend.to_device_of(sizes, like)
     if len(sizes.shape) == 1:
         sizes = sizes[:, None]
     sized_axes = sorted(match_axes(tuple(sizes.shape), tuple(like.shape), axes, stride))
     shape = (like.shape[0], *(like.shape[sized.axis + 1] for sized in sized_axes))
     if 0 in shape and None not in shape:
         # Some libraries cannot compare arrays with no elements.
-        return backend.beside(np.zeros(shape, bool), like)
+        return backend.to_device_of(np.zeros(shape, bool), like)
 
     # Start from True of shape [B, 1, ...], and broadcast each axis's own mask into it.
     new_axes: list[slice | None] = [None] * len(sized_axes)

@@ -17,9 +17,9 @@ import numpy as np
 from anybatch._backends import NativeArray, backend_of
 from anybatch._collate import _options as options
 from anybatch._collate._layouts import Fields, Layout, Pack
-from anybatch._collate._names import INDEX_KEYS, key_has
+from anybatch._collate._names import INDEX_KEYS, key_matches
 from anybatch._collate._pack import assign_rows, starts_in_rows
-from anybatch._collate._rules import Rules
+from anybatch._collate._rules import LayoutRules
 from anybatch._collate._size_tables import PACKED_ROW
 from anybatch._collate._split._collated import (
     BatchNode,
@@ -105,7 +105,7 @@ def uncollate(
         table = to_host(sizes)
         if table.ndim == 1:
             table = table[:, None]
-        layout = Rules(layouts or {}, {}).layout(())
+        layout = LayoutRules(layouts or {}, {}).layout(())
         if isinstance(layout, Pack):
             split = partial(split_output, sizes=table, layout=layout)
         else:
@@ -286,7 +286,7 @@ class _Uncollator:
                 continue
             for other, (bounds, _) in self._unpacked.items():
                 # A field of the same lengths is more likely aligned with this one, as labels are with tokens.
-                may_be_indexed = key_has(path, INDEX_KEYS) or not np.array_equal(bounds, own_bounds)
+                may_be_indexed = key_matches(path, INDEX_KEYS) or not np.array_equal(bounds, own_bounds)
                 if other != path and may_be_indexed and _are_shifted_into(samples, bounds):
                     raise BatchError(
                         f"Cannot split {format_path(path)!r}: it seems to hold indices into {format_path(other)!r} "

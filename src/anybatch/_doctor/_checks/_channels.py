@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from anybatch._backends import Shape, backend_of
-from anybatch._collate import MOST_CHANNELS, SHORTEST_SOUND, named
+from anybatch._collate import MAX_CHANNELS, MIN_AUDIO_LENGTH, role_from_key
 from anybatch._core import Array, dtype_kind
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._context import CheckContext
@@ -40,7 +40,7 @@ def report_channels(context: CheckContext, field: ScannedField, is_odd: Array) -
         shapes.update(map(tuple, odd_shapes.tolist()))
     ranks = set(map(len, shapes))
     of_highest_rank = [shape for shape in shapes if len(shape) == max(ranks)]
-    has_channels = max(ranks) > 0 and all(min(shape) <= MOST_CHANNELS for shape in of_highest_rank)
+    has_channels = max(ranks) > 0 and all(min(shape) <= MAX_CHANNELS for shape in of_highest_rank)
     is_planar = ranks <= {2, 3}
 
     if field.role == "mask" and is_planar and (usual.kind == "picture" or (usual.rank == 2 and has_channels)):
@@ -143,7 +143,7 @@ def _same_channels(context: CheckContext, field: ScannedField, rows: Array, shap
         return _AT_THE_FILE, ""
     axis = _channel_position(shape)
     for group in field.groups:
-        if group.form.rank == 3 and (group.shapes[:, axis] > MOST_CHANNELS).any():
+        if group.form.rank == 3 and (group.shapes[:, axis] > MAX_CHANNELS).any():
             return "Put the channels on the same axis in every sample.", ""
     for row in rows[:_MOST_CHECKED].tolist():
         header = context.header(context.file(row, field.path))
@@ -181,10 +181,10 @@ def _to_numpy(value: object) -> Array | None:
 
 def _is_audio(field: ScannedField, shapes: set[tuple[int, ...]]) -> bool:
     """Long signals of which some have one channel, unlike points, which all have several coordinates."""
-    if field.role or named(field.path) == "label" or not set(map(len, shapes)) <= {1, 2}:
+    if field.role or role_from_key(field.path) == "label" or not set(map(len, shapes)) <= {1, 2}:
         return False
     channels = {min(shape) if len(shape) == 2 else 1 for shape in shapes}
-    return 1 in channels and max(channels) <= 2 and max(map(max, shapes)) >= SHORTEST_SOUND
+    return 1 in channels and max(channels) <= 2 and max(map(max, shapes)) >= MIN_AUDIO_LENGTH
 
 
 def _mono(field: ScannedField, shapes: set[Shape]) -> tuple[str, str]:

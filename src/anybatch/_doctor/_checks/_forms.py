@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from anybatch._collate import MOST_CHANNELS, NUMPY, SHORTEST_SOUND, channel_check, named
+from anybatch._collate import MAX_CHANNELS, MIN_AUDIO_LENGTH, NUMPY_SIZE_OPS, channel_check, role_from_key
 from anybatch._core import Array, dtype_kind, is_raw_dtype
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._checks._channels import report_channels, report_colour_labels
@@ -70,9 +70,9 @@ def _channel_axis(context: CheckContext, field: ScannedField) -> int | None:
     least, most = shapes.min(axis=0), shapes.max(axis=0)
     bounds = list(zip(least.tolist(), most.tolist()))
     column = context.column(field)
-    for axis in np.flatnonzero((least < most) & (most <= MOST_CHANNELS)).tolist():
+    for axis in np.flatnonzero((least < most) & (most <= MAX_CHANNELS)).tolist():
         check = channel_check(column, bounds, axis)
-        if check is not None and check.find(NUMPY, lambda _: shapes).any():
+        if check is not None and check.find(NUMPY_SIZE_OPS, lambda _: shapes).any():
             return int(axis)
     return None
 
@@ -102,7 +102,7 @@ def _report_dtype(context: CheckContext, field: ScannedField, rows: Array) -> No
         context.report("dtype", "error", field.path, rows, message, advice=advice)
         return
     fix = ""
-    if field.role == "mask" or named(field.path) == "label":
+    if field.role == "mask" or role_from_key(field.path) == "label":
         advice = (
             "Return one dtype from the dataset. Classes are whole numbers, so check that those stored as "
             "floats were not divided by 255 or blended."
@@ -126,7 +126,7 @@ def _common_dtype(field: ScannedField, names: set[str]) -> str | None:
         return None
     widest = np.result_type(*("float32" if name == "bfloat16" else name for name in names)).name
     integers = {name for name in names if dtype_kind(name) in "biu"}
-    is_classes = field.role == "mask" or named(field.path) == "label"
+    is_classes = field.role == "mask" or role_from_key(field.path) == "label"
     if not integers or field.role == "boxes":
         return widest
     if integers == names and dtype_kind(widest) == "f":
@@ -137,7 +137,7 @@ def _common_dtype(field: ScannedField, names: set[str]) -> str | None:
         return widest if names <= {"int32", "int64"} else None
     # Pixels and sound samples are stored in the narrow types, at the full scale of each.
     if integers == names:
-        is_signal = "int16" in names and field.shapes.max(initial=0) >= SHORTEST_SOUND
+        is_signal = "int16" in names and field.shapes.max(initial=0) >= MIN_AUDIO_LENGTH
         return None if is_signal or names == {"uint8", "uint16"} else widest
     return widest if integers <= {"int64", "bool"} else None
 

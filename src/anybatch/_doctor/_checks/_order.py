@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from anybatch._collate import NUMPY, order_checks
+from anybatch._collate import NUMPY_SIZE_OPS, axis_order_checks
 from anybatch._core import Array
 from anybatch._doctor._context import CheckContext
 from anybatch._doctor._scanning import ScannedField
@@ -19,8 +19,8 @@ def check_axis_order(context: CheckContext) -> None:
             continue
         table = field.shapes[rows].astype(np.int64)
         bounds = list(zip(table.min(axis=0).tolist(), table.max(axis=0).tolist()))
-        for check in order_checks(column, bounds, columns):
-            odd = check.find(NUMPY, lambda _, table=table: table)  # type: ignore[misc]
+        for check in axis_order_checks(column, bounds, columns):
+            odd = check.find(NUMPY_SIZE_OPS, lambda _, table=table: table)  # type: ignore[misc]
             if odd.any():
                 _report(context, field, rows[odd], rows[~odd])
                 break

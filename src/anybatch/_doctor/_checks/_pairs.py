@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anybatch._collate import NUMPY, images_of, named, unlike_image
+from anybatch._collate import NUMPY_SIZE_OPS, candidate_images, mismatched_labels, role_from_key
 from anybatch._core import Array
 from anybatch._doctor._checks._rotation import report_swapped
 from anybatch._doctor._context import CheckContext, FieldAxis
@@ -83,14 +83,16 @@ def check_volumes(context: CheckContext) -> None:
     for field in context.arrays:
         if field.role != "mask" or field.usual.rank < 3 or context.flattens:
             continue
-        image_columns = images_of(columns[field.path], list(columns.values()))
+        image_columns = candidate_images(columns[field.path], list(columns.values()))
         images = [context.all_fields[column.field.path] for column in image_columns]
         rows = context.valid_rows(field)
         if not images or not len(rows) or getattr(context.user_layout(field.path), "own_size", False):
             continue
         label_shapes = field.shapes[rows].astype(np.int64)
         image_shapes = [image.shapes[rows].astype(np.int64) for image in images]
-        is_odd = unlike_image(NUMPY, label_shapes, image_shapes, known_to_fit=False, may_be_photo=True)
+        is_odd = mismatched_labels(
+            NUMPY_SIZE_OPS, label_shapes, image_shapes, known_to_fit=False, may_be_photo=True
+        )
         if is_odd.any():
             rows = rows[is_odd]
             message = f"{field.name} does not have the size of {images[0].name} in {context.share(rows)}."
@@ -160,7 +162,7 @@ def _disagreements(first: _ComparedAxis, second: _ComparedAxis, valid: Array) ->
 
 def _is_classes(field: ScannedField) -> bool:
     is_vector = field.usual.rank == 1 or (field.usual.rank == 2 and field.shapes[:, 1].max() == 1)
-    return is_vector and named(field.path) in ("label", "position")
+    return is_vector and role_from_key(field.path) in ("label", "position")
 
 
 def _are_boxes_and_classes(first: _ComparedAxis, second: _ComparedAxis) -> bool:

@@ -26,7 +26,7 @@ from anybatch._doctor._context import CheckContext, Descriptions
 from anybatch._doctor._results import Severity, Skipped
 from anybatch._doctor._scanning import ScannedField, small_rgb
 from anybatch._doctor._sources import CocoDataset, refuse_huge_images, size_on_record
-from anybatch._sizes import Header
+from anybatch._sizes import ImageHeader
 
 PixelOrientation: TypeAlias = Literal["stored", "upright", "unknown"]
 
@@ -93,7 +93,7 @@ def report_swapped(
         )
 
 
-def _headers(context: CheckContext, row: int, *, load: bool) -> tuple[Header | None, Header | None]:
+def _headers(context: CheckContext, row: int, *, load: bool) -> tuple[ImageHeader | None, ImageHeader | None]:
     """The headers of a sample's image file and of its label file."""
     files = context.files_on_disk(row, load=load)
     image = context.header(files[0]) if files else None
@@ -101,7 +101,7 @@ def _headers(context: CheckContext, row: int, *, load: bool) -> tuple[Header | N
     return image, label
 
 
-def _cause_of_swap(image: Header | None, label: Header | None, loaded_size: Shape) -> _SwapCause:
+def _cause_of_swap(image: ImageHeader | None, label: ImageHeader | None, loaded_size: Shape) -> _SwapCause:
     if image is None:
         return _SwapCause("An EXIF rotation is the usual cause.", _TURN, fixes.upright())
     if _is_on_its_side(image) and loaded_size == image.upright:
@@ -194,7 +194,7 @@ def _report_turned(
         report("note", not_annotated, depends_on_reader, _TURN, fixes.upright())
 
 
-def _is_on_its_side(header: Header) -> bool:
+def _is_on_its_side(header: ImageHeader) -> bool:
     return header.upright != (header.height, header.width)
 
 

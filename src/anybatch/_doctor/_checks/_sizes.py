@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from anybatch._collate import SMALLEST_SIDE
+from anybatch._collate import MIN_IMAGE_SIDE
 from anybatch._core import Array, Path, dtype_kind, first_few
 from anybatch._doctor import _fixes as fixes
 from anybatch._doctor._checks._random_sizes import report_random_sizes
@@ -83,7 +83,7 @@ def _report_few_differ(context: CheckContext, field: ScannedField) -> bool:
         return False
     odd_rows, odd_shapes = rows[is_odd], shapes[is_odd]
     differing_axes = (odd_shapes != usual).any(axis=0)
-    if usual[differing_axes].min() < SMALLEST_SIDE:
+    if usual[differing_axes].min() < MIN_IMAGE_SIDE:
         return False  # Such an axis counts things, such as boxes.
 
     usual_shape = tuple(usual.tolist())

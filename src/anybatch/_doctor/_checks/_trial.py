@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from anybatch._collate import learn, rehearse
+from anybatch._collate import check_batchable, with_inferred_hints
 from anybatch._core import BatchError, Tree, format_path
 from anybatch._doctor._context import CheckContext
 from anybatch._doctor._fixes import choose_framework, choose_layouts
@@ -64,7 +64,7 @@ def _collate(context: CheckContext, samples: Mapping[int, Tree]) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            rehearse(learn(collator, batch), batch, list(samples))
+            check_batchable(with_inferred_hints(collator, batch), batch, list(samples))
     except BatchError as error:
         # The collator's error names the field on its first line, and the samples on the lines below.
         message, *lines = str(error).splitlines()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from anybatch._collate import named
+from anybatch._collate import role_from_key
 from anybatch._core import Array
 from anybatch._doctor._context import CheckContext
 from anybatch._doctor._scanning import ScannedField
@@ -41,7 +41,9 @@ def _check_fill(context: CheckContext, field: ScannedField, rows: Array, example
     fill: Any = getattr(layout, "fill", None)
     if fill is None:
         fill = context.collator.fill
-    is_label = field.role == "mask" or (named(field.path) == "label" and "mask" not in str(field.path[-1]))
+    is_label = field.role == "mask" or (
+        role_from_key(field.path) == "label" and "mask" not in str(field.path[-1])
+    )
     if not is_label or not context.ragged_axes(field):
         return
     if fill == context.ignore_index or fill < 0 or getattr(layout, "mask", None):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anybatch._collate import named, source
+from anybatch._collate import role_from_key, to_source
 from anybatch._core import dtype_kind
 from anybatch._doctor._context import CheckContext
 from anybatch._doctor._scanning import ScannedField
@@ -67,7 +67,7 @@ def even_sizes(context: CheckContext, call: TransformCall, shape: tuple[int, ...
 
 def _places_objects(field: ScannedField) -> bool:
     """Boxes, keypoints, or a stack of masks with one for each object."""
-    if field.role == "boxes" or named(field.path) == "boxes" or "point" in str(field.path[-1:]):
+    if field.role == "boxes" or role_from_key(field.path) == "boxes" or "point" in str(field.path[-1:]):
         return True
     return field.role == "mask" and field.usual.rank > 2 and "masks" in str(field.path[-1:])
 
@@ -126,10 +126,10 @@ def _monai(volume: tuple[int, ...], keys: list[str], masks: list[ScannedField]) 
     """MONAI's crop pads every key with one value, so labels are resized."""
     if not masks:
         name = "ResizeWithPadOrCropd" if keys else "ResizeWithPadOrCrop"
-        arguments = f"{source(keys)}, {volume}" if keys else str(volume)
+        arguments = f"{to_source(keys)}, {volume}" if keys else str(volume)
         return _NewTransform(f"from monai.transforms import {name}", f"{name}({arguments})", "crop")
     if not keys:
         return None
-    modes = ["area" if named((key,)) == "image" else "nearest-exact" for key in keys]
-    code = f"Resized({source(keys)}, {volume}, mode={source(modes)})"
+    modes = ["area" if role_from_key((key,)) == "image" else "nearest-exact" for key in keys]
+    code = f"Resized({to_source(keys)}, {volume}, mode={to_source(modes)})"
     return _NewTransform("from monai.transforms import Resized", code, "resize")

@@ -25,21 +25,21 @@ import numpy as np
 
 from anybatch._collate import (
     COLOUR_MODES,
-    MOST_CHANNELS,
-    Context,
+    MAX_CHANNELS,
+    CollateContext,
     Flatten,
     Keep,
     Layout,
     Pad,
-    as_dict,
-    container_of,
-    empty_like,
+    aligned_layout,
+    empty_shape_like,
+    foreign_container_kind,
+    foreign_to_dict,
     graph_layouts,
-    in_step,
-    is_indices,
-    is_tokens,
-    key_has,
-    named,
+    key_matches,
+    looks_like_indices,
+    looks_like_tokens,
+    role_from_key,
 )
 from anybatch._core import Array, BatchError, Path, Tree, dtype_kind, map_leaves
 from anybatch._doctor._context import CheckContext
@@ -73,7 +73,7 @@ def choose_layouts(context: CheckContext, samples: Mapping[int, Tree]) -> Chosen
     chosen = ChosenLayouts({field.path: Keep() for field in context.fields if field.path in context.kept})
     columns = {field.path: context.column(field) for field in context.arrays}
     packed: dict[Path, Layout] = {}
-    if any(map(is_indices, columns.values())) and not context.flattens:
+    if any(map(looks_like_indices, columns.values())) and not context.flattens:
         packed = _packed_layouts(context, samples)
     mask_keys: dict[Path, str] = {}
     for field in context.fields_images_first:
@@ -82,7 +82,7 @@ def choose_layouts(context: CheckContext, samples: Mapping[int, Tree]) -> Chosen
             continue
         given = context.user_layout(path)
         # With no layout of its own, a field is padded as the one that it has to line up with.
-        default = in_step(columns[path], list(columns.values())) if path in columns else Pad()
+        default = aligned_layout(columns[path], list(columns.values())) if path in columns else Pad()
         layout: Any = replace(given or packed.get(path) or default, **context.layout_changes.get(path, {}))
         if path in context.optional and hasattr(layout, "empty"):
             layout = replace(layout, empty=_empty_shape(context, field))
@@ -104,7 +104,7 @@ def choose_layouts(context: CheckContext, samples: Mapping[int, Tree]) -> Chosen
         by_path = {path[1:]: layout for path, layout in reversed(chosen.by_path.items()) if len(path) > 1}
         remarks = {path[1:]: remark for path, remark in chosen.remarks.items()}
         return ChosenLayouts({(): Flatten(), **user_layouts, **by_path}, remarks)
-    for_pyg = not context.collator.layouts and "graph" in map(container_of, samples.values())
+    for_pyg = not context.collator.layouts and "graph" in map(foreign_container_kind, samples.values())
     return ChosenLayouts({**user_layouts, **chosen.by_path}, chosen.remarks, for_pyg)
 
 
@@ -112,18 +112,18 @@ def _packed_layouts(context: CheckContext, samples: Mapping[int, Tree]) -> dict[
     """The layouts that join graphs, if the samples show which field the indices point into."""
     with suppress(BatchError):
         opened = [map_leaves(_graph_as_dict, sample) for sample in samples.values()]
-        if batch := context.collator._read(opened, Context()):
+        if batch := context.collator._read(opened, CollateContext()):
             return graph_layouts(batch.columns)
     return {}
 
 
 def _graph_as_dict(path: Path, value: object) -> object:
-    return as_dict(value) if container_of(value) == "graph" else value
+    return foreign_to_dict(value) if foreign_container_kind(value) == "graph" else value
 
 
 def _empty_shape(context: CheckContext, field: ScannedField) -> tuple[int, ...]:
     longest = tuple(high for _, high in context.extent(field))
-    shape = list(empty_like(longest))
+    shape = list(empty_shape_like(longest))
     for axis in context.ragged_axes(field):
         shape[axis] = 0
     return tuple(shape)
@@ -138,7 +138,7 @@ def _has_default_fill(context: CheckContext, field: ScannedField) -> bool:
     if context.collator.fill is not None or _is_typed_image(field):
         return True
     others = [other for other in context.fields if other.is_array and other is not field]
-    if others and named(field.path) in ("label", "boxes"):
+    if others and role_from_key(field.path) in ("label", "boxes"):
         return False
 
     def elements(of: ScannedField) -> Array:
@@ -160,7 +160,7 @@ def _complete(
     layout, fill = _with_fill(context, field, layout)
     extent = context.extent(field)
     ragged = context.ragged_axes(field)
-    has_short_ragged_axis = len(extent) > 2 and any(extent[axis][0] <= MOST_CHANNELS for axis in ragged)
+    has_short_ragged_axis = len(extent) > 2 and any(extent[axis][0] <= MAX_CHANNELS for axis in ragged)
     if layout.axes is None and has_short_ragged_axis and path not in context.optional:
         # A batch in which such an axis happens to hold only 1 and 3 must not be taken for grey and colour.
         layout = replace(layout, axes=tuple(ragged))
@@ -172,7 +172,7 @@ def _complete(
         return layout, fill.remark
 
     shares_ragged_axes = all(context.is_linked(path, axis) for axis in ragged)
-    if path in mask_keys and shares_ragged_axes and not is_indices(context.column(field)):
+    if path in mask_keys and shares_ragged_axes and not looks_like_indices(context.column(field)):
         return layout, fill.remark or f"{mask_keys[path]!r} marks what is real."
     layout, key = _with_mask(context, field, layout)
     if key:
@@ -190,7 +190,7 @@ def _with_fill(context: CheckContext, field: ScannedField, layout: Pad) -> tuple
         if not np.iinfo(dtype).min <= fill.value <= np.iinfo(dtype).max:
             return replace(layout, fill=fill.value, dtype="int64"), fill
         return replace(layout, fill=fill.value), fill
-    if has_no_fill and dtype == "bool" and key_has(field.path, _MARKS_PADDING):
+    if has_no_fill and dtype == "bool" and key_matches(field.path, _MARKS_PADDING):
         return replace(layout, fill=True), _ChosenFill(
             True, "True must mean padding here.", marks_padding=True
         )
@@ -201,7 +201,7 @@ def _with_mask(context: CheckContext, field: ScannedField, layout: Pad) -> tuple
     """The layout with a mask, unless the samples have one or it needs none, and the key of the field's mask."""
     path = field.path
     for other in context.partners(path):
-        if key_has(other, "attention_mask$") or other[-1:] == (f"{path[-1]}_mask",):
+        if key_matches(other, "attention_mask$") or other[-1:] == (f"{path[-1]}_mask",):
             return layout, str(other[-1])
     parent = context.all_fields.get(path[:-1]) if path else None
     is_in_dict = parent is not None and parent.usual.kind == "mapping"
@@ -211,7 +211,7 @@ def _with_mask(context: CheckContext, field: ScannedField, layout: Pad) -> tuple
         return layout, ""
 
     key = f"{path[-1]}_mask" if path else "mask"
-    if key_has(path, "input_ids$"):
+    if key_matches(path, "input_ids$"):
         key = str(path[-1]).replace("input_ids", "attention_mask")
     while (*path[:-1], key) in context.all_fields:
         key += "_"
@@ -229,23 +229,23 @@ def _with_mask(context: CheckContext, field: ScannedField, layout: Pad) -> tuple
 
 def _integer_fill(context: CheckContext, field: ScannedField) -> _ChosenFill:
     path, usual = field.path, field.usual
-    if key_has(path, _MARKS_DATA):
+    if key_matches(path, _MARKS_DATA):
         return _ChosenFill(0, marks_padding=True)
-    if key_has(path, _MARKS_PADDING):
+    if key_matches(path, _MARKS_PADDING):
         return _ChosenFill(1, "1 must mean padding here.", marks_padding=True)
-    is_stack_of_masks = usual.rank > 2 and (0 in context.extent(field)[0] or key_has(path, "masks"))
+    is_stack_of_masks = usual.rank > 2 and (0 in context.extent(field)[0] or key_matches(path, "masks"))
     if field.role == "mask" and not is_stack_of_masks:
         return _class_map_fill(context, field) if _holds_classes(context, field) else _ChosenFill(0)
 
     remark = f"Give your loss ignore_index={_NO_CLASS}."
     # In a tuple, wide integers after another array are most likely its labels.
-    is_later_in_tuple = named(path) == "position" and field is not context.arrays[0]
+    is_later_in_tuple = role_from_key(path) == "position" and field is not context.arrays[0]
     if is_later_in_tuple and usual.rank == 1 and usual.dtype in ("int32", "int64"):
         remark += " If these are tokens to embed, put your padding id."
         return _ChosenFill(_NO_CLASS, remark, marks_padding=True)
-    if named(path) == "label" and not key_has(path, "mask|input_ids") and not is_stack_of_masks:
+    if role_from_key(path) == "label" and not key_matches(path, "mask|input_ids") and not is_stack_of_masks:
         return _ChosenFill(_NO_CLASS, remark, marks_padding=True)
-    if is_tokens(context.column(field)):
+    if looks_like_tokens(context.column(field)):
         return _ChosenFill(0, 'The mask hides this token. Put your padding id, and side="left" to generate.')
     return _ChosenFill(0)
 
@@ -257,7 +257,7 @@ def _mask_contents(context: CheckContext, field: ScannedField) -> set[str]:
 
 def _holds_classes(context: CheckContext, field: ScannedField) -> bool:
     """Whether a map is of classes. A target with another name may be a photograph or a depth map."""
-    if field.usual.typed == "mask" or key_has(field.path, "label|mask|seg|class"):
+    if field.usual.typed == "mask" or key_matches(field.path, "label|mask|seg|class"):
         return True
     in_colour = field.usual.rank == 3 and 3 in (field.shapes[:, 0].max(), field.shapes[:, -1].max())
     is_depth = field.usual.dtype == "uint16"

@@ -24,7 +24,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import Path, format_path
 from anybatch._doctor._context import CheckContext
 from anybatch._doctor._fixes._layouts import ChosenLayouts
@@ -91,7 +91,7 @@ def loader_call(
             lines += _layout_lines(layouts)
             collate_options.append("layouts=layouts")
         if context.collator.fill is not None:
-            collate_options.append(f"fill={source(context.collator.fill)}")
+            collate_options.append(f"fill={to_source(context.collator.fill)}")
 
     if framework == "numpy":
         arguments = ", ".join(collate_options).removeprefix("layouts=")
@@ -108,7 +108,7 @@ def loader_call(
             if not context.stream:
                 options.append("shuffle=True")
         if bucket_by and framework == "tensorflow":
-            options.append(f"bucket_by={source(format_path(bucket_by))}")
+            options.append(f"bucket_by={to_source(format_path(bucket_by))}")
         elif bucket_by is not None:
             options.append("bucket=True")
         lines.append(f"loader = {function}({', '.join(options + collate_options)})")
@@ -122,7 +122,7 @@ def loader_call(
 
 def _describe_samples(context: CheckContext, dataset: FileDataset) -> list[str]:
     """Comments for a user who gave a path, and so has yet to write the dataset."""
-    keys = ", ".join(f"{source(field.path[0])}: ..." for field in context.fields if len(field.path) == 1)
+    keys = ", ".join(f"{to_source(field.path[0])}: ..." for field in context.fields if len(field.path) == 1)
     condition = ", once the files are mended" if context.faulty.any() else ""
     lines = [f"# For a dataset that returns {{{keys}}}{condition}."]
     if dataset.caution:
@@ -135,7 +135,7 @@ def _layout_lines(layouts: ChosenLayouts) -> list[str]:
     for path, layout in layouts.by_path.items():
         if path in layouts.remarks:
             lines.append(f"    # {printable(layouts.remarks[path])}")
-        lines.append(f"    {source(format_path(path))}: ab.{layout!r},")
+        lines.append(f"    {to_source(format_path(path))}: ab.{layout!r},")
     lines.append("}")
     return lines
 
@@ -162,7 +162,7 @@ def _field_expression(context: CheckContext, path: Path) -> str:
         if context.all_fields[path[:depth]].usual.kind == "record":
             expression += f".{key}"
         else:
-            expression += f"[{source(key)}]"
+            expression += f"[{to_source(key)}]"
     return expression
 
 
@@ -181,7 +181,7 @@ def _leave_out(context: CheckContext, framework: str) -> list[str]:
         lines.append("# They are found by position, so examine and filter the stream before any shuffle.")
 
     if count <= _MOST_LISTED:
-        as_list = source(np.flatnonzero(context.faulty).tolist())
+        as_list = to_source(np.flatnonzero(context.faulty).tolist())
         as_set = f"{{{as_list[1:-1]}}}"
     else:
         as_list = f"{context.doctor_call}.faulty"
@@ -235,13 +235,13 @@ def _default_fix(context: CheckContext, finding: Finding, loader: str) -> tuple[
         return words, loader
 
     if len(finding.files) <= _MOST_LISTED:
-        lines = [f"faulty = {{{', '.join(map(source, finding.files))}}}"]
+        lines = [f"faulty = {{{', '.join(map(to_source, finding.files))}}}"]
     else:
         lines = [
             "import anybatch as ab",
             "",
             f"findings = {context.doctor_call}.findings",
-            f"faulty = {{file for f in findings if f.kind == {source(finding.kind)} for file in f.files}}",
+            f"faulty = {{file for f in findings if f.kind == {to_source(finding.kind)} for file in f.files}}",
         ]
     lines.append("files = [file for file in files if str(file) not in faulty]")
     return "Until then, leave their samples out:", "\n".join(lines)

@@ -15,7 +15,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from textwrap import dedent
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import dtype_kind
 from anybatch._doctor._scanning import ValueForm
 
@@ -80,7 +80,7 @@ def to_mode(target: str, modes: Collection[str]) -> str:
     if is_16_bit(target):
         body.append('return Image.fromarray(np.asarray(image.convert("L")).astype("uint16") * 257)')
     else:
-        body.append(f"return image.convert({source(target)})")
+        body.append(f"return image.convert({to_source(target)})")
     return _function(arguments, *body, imports=imports)
 
 
@@ -128,7 +128,7 @@ def to_one_channel(form: ValueForm, axis: int, dtype: str) -> str:
         return _function("label", f"return label if label.ndim == 2 else label{_subscript(axis, 3, '0')}")
     first = "classes = np.atleast_3d(label)[..., 0]"
     return _function(
-        "label", first, f"return Image.fromarray(classes.astype({source(dtype)}))", imports=_PILLOW
+        "label", first, f"return Image.fromarray(classes.astype({to_source(dtype)}))", imports=_PILLOW
     )
 
 
@@ -211,19 +211,19 @@ def scale_boxes(form: ValueForm, *, typed: bool) -> str:
         return _function("boxes, before, after", scales, scaled, result, imports=imports)
     dtype = form.dtype if dtype_kind(form.dtype or "int64") == "f" else "float32"
     results = {
-        "numpy": (_NUMPY, f"(np.reshape(boxes, (-1, 4)) * scale).astype({source(dtype)})"),
-        "jax": ("import jax.numpy as jnp\n", f"boxes.reshape(-1, 4) * jnp.array(scale, {source(dtype)})"),
+        "numpy": (_NUMPY, f"(np.reshape(boxes, (-1, 4)) * scale).astype({to_source(dtype)})"),
+        "jax": ("import jax.numpy as jnp\n", f"boxes.reshape(-1, 4) * jnp.array(scale, {to_source(dtype)})"),
         "torch": (
             "import torch\n",
             f"boxes.reshape(-1, 4) * torch.tensor(scale, dtype=torch.{dtype}, device=boxes.device)",
         ),
         "paddle": (
             "import paddle\n",
-            f"boxes.reshape([-1, 4]).astype({source(dtype)}) * paddle.to_tensor(scale, {source(dtype)})",
+            f"boxes.reshape([-1, 4]).astype({to_source(dtype)}) * paddle.to_tensor(scale, {to_source(dtype)})",
         ),
         "tensorflow": (
             "import tensorflow as tf\n",
-            f"tf.cast(boxes, {source(dtype)}) * tf.cast(tf.stack(scale), {source(dtype)})",
+            f"tf.cast(boxes, {to_source(dtype)}) * tf.cast(tf.stack(scale), {to_source(dtype)})",
         ),
         None: ("", "[[number * factor for number, factor in zip(box, scale)] for box in boxes]"),
     }
@@ -241,7 +241,7 @@ def local_name(root: str) -> str:
             name = unicodedata.normalize("NFKC", urllib.parse.unquote(name)).strip().casefold()
             return tuple(re.split(r"[\\\\/]+|\\?d=", name))
 
-        root, local = {source(root)}, {{}}
+        root, local = {to_source(root)}, {{}}
         for folder, _, names in os.walk(root, followlinks=True):
             for name in names:
                 name = os.path.relpath(os.path.join(folder, name), root).replace(os.sep, "/")

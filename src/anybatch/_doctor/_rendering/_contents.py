@@ -35,7 +35,7 @@ class ReportContents:
     stopped: str | None
     checked: tuple[str, ...]
     skipped: tuple[Skipped, ...]
-    _exhibits: Mapping[str, Previews] = dataclasses.field(compare=False)
+    _previews: Mapping[str, Previews] = dataclasses.field(compare=False)
     """For each split. The first is the one that `fields` describes."""
     _loader_title: str = "The loader call for this dataset"
 

@@ -33,16 +33,16 @@ def render_html(report: ReportContents, *, page: bool) -> str:
     environment.filters["text"] = printable
     with ExitStack() as stack:
         # Thumbnails read samples again, which must not advance the dataset's random generators.
-        for previews in report._exhibits.values():
+        for previews in report._previews.values():
             stack.enter_context(previews.context.pipeline.preserved_state())
         findings = []
         for finding in report.findings[:_PAGE_FINDINGS]:
             examples = []
             for row, file, seen in finding._examples():
-                thumbnails = report._exhibits[finding.split].thumbnails(finding, row)
+                thumbnails = report._previews[finding.split].thumbnails(finding, row)
                 examples.append((row, file, seen, thumbnails))
             findings.append((finding, examples))
-        figures = _figures(report, next(iter(report._exhibits.values())))
+        figures = _figures(report, next(iter(report._previews.values())))
     html: str = environment.get_template("report.html").render(
         page=page,
         report=report,

@@ -11,7 +11,7 @@ import numpy as np
 
 from anybatch._core import Array
 from anybatch._loader import BatchSampler
-from anybatch._plan import distinct, measure_plan, read_table, round_up
+from anybatch._plan import distinct_shapes, measure_plan, read_size_table, round_up_sizes
 
 SizeTables: TypeAlias = Mapping[Any, Array]
 """Each field's sizes as `[samples, axes]`, by the field's name or path."""
@@ -46,18 +46,18 @@ def random_order(count: int) -> Array:
 
 def random_cost(name: str, sizes: SizeTables, batch_size: int, multiple_of: int = 1) -> Cost:
     """The cost of shuffled batches, as a framework's own sampler makes them."""
-    schema, columns = read_table(sizes)
+    schema, columns = read_size_table(sizes)
     count = columns.shape[1]
     starts = np.arange(0, count, batch_size)
     batch_sizes = np.diff(starts, append=count)
     padded = np.maximum.reduceat(columns[:, random_order(count)], starts, axis=1)
-    padded = round_up(padded, np.full(len(padded), multiple_of))
+    padded = round_up_sizes(padded, np.full(len(padded), multiple_of))
     elements = batch_sizes * schema.elements(padded)
 
     padding = 0.0
     if elements.any():
         padding = float(1 - schema.elements(columns).sum() / elements.sum())
-    shapes = distinct(np.vstack((batch_sizes, padded)))[0].shape[1]
+    shapes = distinct_shapes(np.vstack((batch_sizes, padded)))[0].shape[1]
     worst = int(elements.argmax())
     largest = [padded[field.axes, worst].tolist() for field in schema.fields]
     return _cost(name, len(starts), padding, shapes, int(batch_sizes[worst]), largest)
@@ -85,7 +85,7 @@ def planned_cost(
     # `sampler.stats()` would plan a second epoch, for a figure that is not shown.
     planner, plan = sampler._planner, sampler._plan()
     stats, batches = measure_plan(planner, plan, plan), plan.batches
-    rows, tops = planner.rows(batches), batches.tops(planner.padded)
+    rows, tops = planner.rows(batches), batches.padded_shapes(planner.padded)
     worst = int((rows * planner.schema.elements(tops)).argmax())
     largest = [tops[field.axes, worst].tolist() for field in planner.schema.fields]
     return _cost(name, stats.steps, stats.padding, stats.distinct_shapes, int(rows[worst]), largest)

@@ -27,7 +27,7 @@ import numpy as np
 
 from anybatch._backends import Backend, backend_of
 from anybatch._collate import (
-    MOST_CHANNELS,
+    MAX_CHANNELS,
     Drop,
     Field,
     Fields,
@@ -35,14 +35,14 @@ from anybatch._collate import (
     Layout,
     NotNumbers,
     SampleOrigin,
-    as_dict,
-    container_of,
-    holds_objects,
-    key_has,
+    foreign_container_kind,
+    foreign_to_dict,
+    is_object_array,
+    key_matches,
     kind_of,
-    named,
-    to_array,
-    unwrap,
+    numbers_to_array,
+    role_from_key,
+    unwrap_foreign_containers,
 )
 from anybatch._core import (
     Array,
@@ -65,7 +65,7 @@ from anybatch._doctor._scanning._roles import role_of, spatial_axes
 from anybatch._doctor._scanning._sparse import SparseParts, as_sparse
 from anybatch._doctor._sources import CocoAnnotations, CocoIndex, ImageSize, LazyImage, is_foreign_spelling
 from anybatch._loader import Collate
-from anybatch._sizes import Header, is_image_path, read_header
+from anybatch._sizes import ImageHeader, is_image_path, read_header
 
 _NONE = ValueForm("none")
 _ENTRIES = ValueForm("entries", 1)
@@ -73,7 +73,7 @@ _BOX_ENTRIES = ValueForm("entries", 1, role="boxes")
 _TUPLE = ValueForm("tuple", 1)
 _MAPPING = ValueForm("mapping", mode="dict")
 _NUMBER = ValueForm("number")
-_UNDECODED = (LazyImage, Header)
+_UNDECODED = (LazyImage, ImageHeader)
 _MOST_CAUSES = 8
 _EDGES = r"edge_?index$|^faces?$|^(senders|receivers)$"
 _TEXT = (str, bytes, os.PathLike)
@@ -151,7 +151,9 @@ class SampleInspector:
 
     def _visit(self, path: Path, value: Tree) -> None:
         kind = "picture" if isinstance(value, _UNDECODED) else kind_of(value)
-        if (kind == "other" and container_of(value)) or (kind == "array" and holds_objects(value)):
+        if (kind == "other" and foreign_container_kind(value)) or (
+            kind == "array" and is_object_array(value)
+        ):
             value = _as_plain_container(path, value)
             kind = kind_of(value)
         if self.collator.layouts and isinstance(self._layout(path), (Keep, Drop, Fields)):
@@ -196,10 +198,10 @@ class SampleInspector:
             log.add(row, path, ValueForm("empty", 1), shape)
             return
         if is_number(value[0]):
-            if len(value) == 4 and named(path) == "boxes":
+            if len(value) == 4 and role_from_key(path) == "boxes":
                 self._boxes.append((path, [value]))
             try:
-                numbers = to_array(list(value))
+                numbers = numbers_to_array(list(value))
             except (NotNumbers, ValueError):
                 pass
             else:
@@ -250,15 +252,15 @@ class SampleInspector:
         if is_empty:
             return
 
-        if not role and shape[-2:] == self._image_size and named(path) in ("position", "label"):
+        if not role and shape[-2:] == self._image_size and role_from_key(path) in ("position", "label"):
             self.log.unread[path] = "has its image's size, but nothing says that it is a mask to judge"
-        if role == "boxes" or (shape == (4,) and named(path) == "boxes"):
+        if role == "boxes" or (shape == (4,) and role_from_key(path) == "boxes"):
             self._boxes.append((path, value))
         elif len(shape) == 2 and shape[1] > 4 and self.judge_labels and kind != "b":
             self._wide_rows(path, value, array_type)
-        if kind in "iu" and self.judge_labels and key_has(path, _EDGES):
+        if kind in "iu" and self.judge_labels and key_matches(path, _EDGES):
             self._edges.append((path, backend.to_numpy(value)))
-        elif shape and not key_has(path, "^edge|^face"):
+        elif shape and not key_matches(path, "^edge|^face"):
             self._most_nodes = max(self._most_nodes, shape[0])
         if kind in "fc" or role == "mask" or (role != "image" and self._fill(path) is not None):
             values = self._on_host(path, value, array_type)
@@ -285,7 +287,7 @@ class SampleInspector:
 
     def _wide_rows(self, path: Path, value: Any, array_type: _ArrayType) -> None:
         """YOLO's rows are a class and four fractions. In other wide rows, nothing says which numbers are the box."""
-        name = named(path)
+        name = role_from_key(path)
         columns = value.shape[1]
         follows_image = name != "image" and self._image_size is not None
         if columns == 5 and (name == "boxes" or follows_image):
@@ -306,16 +308,16 @@ class SampleInspector:
                 self._mark_nonfinite(path, values)
 
     def _picture(self, path: Path, value: Any) -> None:
-        """`value` is a PIL image, a `LazyImage`, or a `Header` that stands for a file that was not found."""
+        """`value` is a PIL image, a `LazyImage`, or an `ImageHeader` that stands for a file that was not found."""
         is_file = isinstance(value, LazyImage)
         if is_file:
             header = value.header()
-        elif type(value) is Header:
+        elif type(value) is ImageHeader:
             header = value
         else:
             # Pillow reads a file on first use, and only then finds that it is cut short.
             value.load()
-            header = Header.of(value)
+            header = ImageHeader.of(value)
         size = header.height, header.width
         bands, dtype = _bands_and_dtype(header.mode)
         shape = size if bands == 1 else (*size, bands)
@@ -342,7 +344,7 @@ class SampleInspector:
             self.log.unread[path] = f"is of type {type(value).__name__}"
         elif is_image_path(value):
             self.log.unread[path] = "names image files, which were not decoded"
-            if named(path) != "label":
+            if role_from_key(path) != "label":
                 with suppress(Exception):
                     self._mark_rotation((), read_header(os.fsdecode(value)))
 
@@ -383,7 +385,7 @@ class SampleInspector:
         first = values.flat[0]
         if content in ("white", "classes") and first == values.flat[-1] == values.min() == values.max():
             self.log.mark(self._row, ("constant", path, f"{first:g}"))
-        if values.ndim == 3 and min(values.shape) <= MOST_CHANNELS and not channels_agree(values):
+        if values.ndim == 3 and min(values.shape) <= MAX_CHANNELS and not channels_agree(values):
             self.log.mark(self._row, ("coloured", path, ""))
 
     def _mark_nonfinite(self, path: Path, values: Array) -> None:
@@ -392,7 +394,7 @@ class SampleInspector:
             seen = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
             self.log.mark(self._row, ("nan", path, "NaN" if counts["NaN"] else "infinity"), seen)
 
-    def _mark_rotation(self, path: Path, header: Header) -> None:
+    def _mark_rotation(self, path: Path, header: ImageHeader) -> None:
         if header.orientation != 1:
             self.log.mark(self._row, ("turned", path, str(header.orientation)))
             self._is_on_its_side = header.upright != (header.height, header.width)
@@ -422,13 +424,13 @@ def layout_at(collator: Collate, path: Path) -> Layout | None:
 
 def _as_plain_container(path: Path, value: Tree) -> Tree:
     """Another library's container as the collator would read it. A graph is opened, to see its attributes."""
-    if holds_objects(value):
+    if is_object_array(value):
         return list(value)
-    if container_of(value) == "graph":
-        return as_dict(value)
+    if foreign_container_kind(value) == "graph":
+        return foreign_to_dict(value)
     field = Field(path, [value], None, SampleOrigin([0], None))
     with suppress(BatchError):
-        unwrap(field)
+        unwrap_foreign_containers(field)
     return field.values[0]
 
 
@@ -438,7 +440,7 @@ def _is_list_of_boxes(path: Path, entries: Sequence[object]) -> bool:
         if isinstance(entries, CocoAnnotations):
             return True
         return any(isinstance(entry, Mapping) and "bbox" in entry for entry in entries)
-    if named(path) == "boxes":
+    if role_from_key(path) == "boxes":
         return any(isinstance(entry, (list, tuple)) and len(entry) == 4 for entry in entries)
     if isinstance(first, (list, tuple)):
         shape = len(entries), len(first)

@@ -23,7 +23,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from anybatch._collate import MOST_CHANNELS
+from anybatch._collate import MAX_CHANNELS
 from anybatch._core import Array
 from anybatch._doctor._scanning._roles import spatial_axes
 
@@ -56,7 +56,7 @@ def mask_content(mask: Array) -> MaskContent:
     top = mask.max()
     if top in (1, WHITE) and np.count_nonzero(mask == top) == filled:
         return "ones" if top == 1 else "white"
-    if mask.ndim == 3 and mask.shape[-1] <= MOST_CHANNELS:
+    if mask.ndim == 3 and mask.shape[-1] <= MAX_CHANNELS:
         mask = mask[..., 0]
     if mask.dtype.kind == "f" and not (np.isfinite(top) and (mask == np.rint(mask)).all()):
         return "classes"  # Soft targets and heat maps are smooth on purpose.

@@ -14,14 +14,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from anybatch._backends import Shape
-from anybatch._collate import MOST_CHANNELS, SMALLEST_SIDE, key_has, named
+from anybatch._collate import MAX_CHANNELS, MIN_IMAGE_SIDE, key_matches, role_from_key
 from anybatch._core import Path, dtype_kind
 
 
 def spatial_axes(shape: Sequence[int]) -> tuple[int, int]:
     """The height and width axes of an image, a mask or a video, of rank 2 or more."""
     rank = len(shape)
-    has_channels_last = rank > 2 and shape[-1] <= MOST_CHANNELS and shape[-1] <= shape[-3]
+    has_channels_last = rank > 2 and shape[-1] <= MAX_CHANNELS and shape[-1] <= shape[-3]
     if has_channels_last:
         return rank - 3, rank - 2
     return rank - 2, rank - 1
@@ -31,7 +31,7 @@ def spatial_axes(shape: Sequence[int]) -> tuple[int, int]:
 def role_of(path: Path, shape: Shape, dtype: str, *, picture: bool, after_image: bool) -> str:
     """One of "image", "mask", "boxes" and "". `after_image` says that the sample has shown an image already."""
     rank = len(shape)
-    name = named(path)
+    name = role_from_key(path)
     if rank < 2:
         return ""
     has_rows_of_four = shape[1:] == (4,)
@@ -39,7 +39,7 @@ def role_of(path: Path, shape: Shape, dtype: str, *, picture: bool, after_image:
         return "boxes" if has_rows_of_four else ""
 
     height_axis, width_axis = spatial_axes(shape)
-    is_large = picture or min(shape[height_axis], shape[width_axis]) >= SMALLEST_SIDE
+    is_large = picture or min(shape[height_axis], shape[width_axis]) >= MIN_IMAGE_SIDE
     is_integer = dtype_kind(dtype) in "biu"
     if rank == 2:
         channels = 1
@@ -49,7 +49,7 @@ def role_of(path: Path, shape: Shape, dtype: str, *, picture: bool, after_image:
         channels = shape[-3]
 
     if name == "label":
-        is_map = channels == 1 and (rank > 2 or key_has(path, "mask|seg"))
+        is_map = channels == 1 and (rank > 2 or key_matches(path, "mask|seg"))
         return "mask" if is_large and (is_integer or is_map) else ""
     if name == "image":
         return "image" if is_large or (rank == 3 and channels in (1, 3)) else ""

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from anybatch._core import import_optional
 from anybatch._doctor._results import DatasetRemark, Skipped
-from anybatch._sizes import Header
+from anybatch._sizes import ImageHeader
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -30,9 +30,9 @@ class LazyImage:
     path: str
     decode: bool = False
 
-    def header(self) -> Header:
+    def header(self) -> ImageHeader:
         with self._opened() as image:
-            header = Header.of(image)
+            header = ImageHeader.of(image)
         if self.decode or not self._ends_with(_ENDINGS.get(header.format or "", b"")):
             self.open()
         return header

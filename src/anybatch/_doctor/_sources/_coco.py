@@ -16,7 +16,7 @@ from anybatch._doctor._sources._coco_file import ImageRecord, parse_coco
 from anybatch._doctor._sources._folder import ImageFolder
 from anybatch._doctor._sources._listing import FilePath
 from anybatch._doctor._sources._locate import FileLocator, is_foreign, likeliest_folder
-from anybatch._sizes import Header
+from anybatch._sizes import ImageHeader
 
 
 class CocoAnnotations(list[dict[str, Any]]):
@@ -65,7 +65,7 @@ class CocoDataset(FileDataset):
         if self.root and record.name:
             sample["image"] = LazyImage(files[0], self.decode)
         elif record.size:
-            sample["image"] = Header(*record.size, "RGB", None)
+            sample["image"] = ImageHeader(*record.size, "RGB", None)
         if len(files) > 1:
             sample["label"] = LazyImage(files[1], self.decode)
         sample["annotations"] = CocoAnnotations(record.annotations, record.size)

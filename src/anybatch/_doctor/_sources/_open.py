@@ -7,7 +7,7 @@ import mmap
 import os
 from collections.abc import Sequence
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import BatchError, first_few
 from anybatch._doctor._results import Skipped, pluralize
 from anybatch._doctor._sources._base import FileDataset
@@ -134,7 +134,7 @@ def _open_images(
             else:
                 message = (
                     f"{candidates[0]}, which lists none of the images here. Read it with "
-                    f"ab.doctor({source(candidates[0])}, images=...)."
+                    f"ab.doctor({to_source(candidates[0])}, images=...)."
                 )
                 skipped.append(Skipped("annotations", message, files=(candidates[0],)))
     elif candidates:
@@ -165,7 +165,7 @@ def _without_images(
 
 
 def _list_coco_calls(files: list[str]) -> str:
-    calls = [f"ab.doctor({source(file)})" for file in files[:_MOST_NAMED]]
+    calls = [f"ab.doctor({to_source(file)})" for file in files[:_MOST_NAMED]]
     return f"{pluralize(len(files), 'COCO file')}. Read each by itself: {', '.join(calls)}."
 
 

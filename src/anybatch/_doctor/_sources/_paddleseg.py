@@ -18,13 +18,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import BatchError, first_few
 from anybatch._doctor._results import DatasetRemark, Skipped, pluralize
 from anybatch._doctor._sources._base import FileDataset, LazyImage
 from anybatch._doctor._sources._listing import FilePath
 from anybatch._doctor._sources._locate import likeliest_folder
-from anybatch._sizes import IMAGE_SUFFIXES, Header, is_image_path
+from anybatch._sizes import IMAGE_SUFFIXES, ImageHeader, is_image_path
 
 _SUFFIX = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _LINE = re.compile(
@@ -41,7 +41,7 @@ class OpenCVImage(LazyImage):
 
     converts: bool = False
 
-    def header(self) -> Header:
+    def header(self) -> ImageHeader:
         header = LazyImage.header(self)
         height, width = header.upright
         mode = "RGB" if self.converts else header.mode
@@ -160,11 +160,11 @@ class PaddleSegList(ImageLabelPairs):
         label = _LINE.fullmatch(match["rest"] or "") if match else None
         if match and label and label["separator"] is None:
             if match["separator"] != separator:
-                problem = f"the names are not parted by the separator {source(separator)} alone"
+                problem = f"the names are not parted by the separator {to_source(separator)} alone"
                 advice = "Write every line with one separator, and give the dataset that as `separator`."
                 self._refuse(number, problem, advice)
             elif len(names) != 2:
-                problem = f"a name has the separator {source(separator)} in it"
+                problem = f"a name has the separator {to_source(separator)} in it"
                 advice = (
                     'Rename the files. Or part the names with "|", and give the dataset `separator: "|"`.'
                 )
@@ -184,7 +184,7 @@ class PaddleSegList(ImageLabelPairs):
         votes = Counter(match["separator"] for match in paired)
         separator = max(votes, key=lambda one: (votes[one], one == " "), default=" ")
         if separator != " ":
-            message = f"The names in {self.file} are parted by {source(separator)}, not by one space."
+            message = f"The names in {self.file} are parted by {to_source(separator)}, not by one space."
             escaped = separator.encode("unicode_escape").decode()
             advice = f'Give the dataset `separator: "{escaped}"` in the config.'
             self.remarks += (DatasetRemark("record", "note", message, advice),)
@@ -198,7 +198,7 @@ class PaddleSegList(ImageLabelPairs):
         folder = likeliest_folder([os.fspath(beside), os.curdir, *above], names)
         if not folder:
             raise BatchError(
-                f"The images that {self.file} lists, such as {source(names[0])}, are neither beside it nor under "
+                f"The images that {self.file} lists, such as {to_source(names[0])}, are neither beside it nor under "
                 "the working folder. Name the dataset_root with --images FOLDER, or images= in Python."
             )
         return folder

@@ -23,7 +23,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
-from anybatch._collate import named
+from anybatch._collate import role_from_key
 from anybatch._core import Tree, leaves
 from anybatch._doctor._sources._base import FileDataset
 from anybatch._doctor._sources._coco_annotations import ImageSize
@@ -160,7 +160,7 @@ def _owner(dataset: object, index: int) -> tuple[Any, int]:
 
 
 def _labels_last(values: Mapping[Hashable, object]) -> list[object]:
-    keys = sorted(values, key=lambda key: named((key,)) == "label")
+    keys = sorted(values, key=lambda key: role_from_key((key,)) == "label")
     return [values[key] for key in keys]
 
 

@@ -17,7 +17,14 @@ The rest is for JAX, TensorFlow and Paddle. PyTorch has its own in `anybatch.tor
 from anybatch._exact._arguments._call import Arguments
 from anybatch._exact._arguments._containers import with_items
 from anybatch._exact._arguments._conventions import Conventions, is_due
-from anybatch._exact._arguments._given_sizes import EACH, PAD_FIX, SHARED, GivenSizes, no_tensor, take_sizes
+from anybatch._exact._arguments._given_sizes import (
+    EACH,
+    PAD_FIX,
+    SHARED,
+    GivenSizes,
+    no_batch_error,
+    take_sizes,
+)
 from anybatch._exact._arguments._misreading import refuse_misread
 from anybatch._exact._arguments._tables import checked_shapes, checked_starts, left_padding_without_sizes
 
@@ -32,7 +39,7 @@ __all__ = [
     "checked_starts",
     "is_due",
     "left_padding_without_sizes",
-    "no_tensor",
+    "no_batch_error",
     "refuse_misread",
     "take_sizes",
     "with_items",

@@ -16,7 +16,7 @@ import numpy as np
 
 from anybatch._core import WILDCARD, Array, BatchError, Children, Path, Tree, is_dataclass
 from anybatch._exact._arguments._containers import ArrayConventions, with_items
-from anybatch._exact._arguments._given_sizes import EACH, SHARED, GivenSizes, no_tensor, take_sizes
+from anybatch._exact._arguments._given_sizes import EACH, SHARED, GivenSizes, no_batch_error, take_sizes
 from anybatch._exact._arguments._left_padding import (
     known_starts,
     moved_by_known_starts,
@@ -102,7 +102,7 @@ class Arguments:
         self._args = [self._template(value, (position,)) for position, value in enumerate(args)]
         self._kwargs = {name: self._template(value, (name,)) for name, value in kwargs.items()}
         if not self.batches:
-            raise no_tensor()
+            raise no_batch_error()
         self._refuse_misread()
         keyword_keys = tuple((name, _key(template)) for name, template in self._kwargs.items())
         self.key: Hashable = (tuple(map(_key, self._args)), keyword_keys)

@@ -245,7 +245,7 @@ class GivenSizes:
             if self.conventions.is_batch(leaf) and not self.is_shared(own_path):
                 known.append(self._as_written(own_path))
         if not known:
-            return no_tensor()
+            return no_batch_error()
         near = nearest_path(path, known)
         advice = "The input is a single tensor."
         if near:
@@ -271,7 +271,7 @@ def take_sizes(
     return args, kwargs, sizes
 
 
-def no_tensor() -> BatchError:
+def no_batch_error() -> BatchError:
     return BatchError(f"exact needs a padded tensor before the sizes.\n{USAGE}")
 
 

@@ -91,7 +91,7 @@ class StepProgram:
                 mode = outer
             else:
                 if step.mode not in (mode, outer):
-                    lines.append(f"{_INDENT}with {self._target.spell_mode(step.mode, outer)}:")
+                    lines.append(f"{_INDENT}with {self._target.mode_source(step.mode, outer)}:")
                 mode = step.mode
                 if mode != outer:
                     indent += _INDENT
@@ -111,7 +111,7 @@ class StepProgram:
         self._names[parts] = "parts"
         body = f"return {self._call(replace(step, args=(parts, *step.args[1:])))}"
         if step.mode != outer:
-            body = f"with {self._target.spell_mode(step.mode, outer)}: {body}"
+            body = f"with {self._target.mode_source(step.mode, outer)}: {body}"
         result = self._names[step.result]
         own = self._literal(step.args[0])
         return ["    def pooled(parts):", f"        {body}", f"    {result} = yield pooled, {own}"]

@@ -10,9 +10,9 @@ class CodeTarget(Hashable, Protocol):
     kernels: Mapping[str, Callable[..., Any]]
     """What each name that a rule emits does."""
     namespace: Mapping[str, object]
-    """The names that `spell_mode` uses."""
+    """The names that `mode_source` uses."""
 
-    def spell_mode(self, mode: Any, outer: Any) -> str:
+    def mode_source(self, mode: Any, outer: Any) -> str:
         """The source of the context managers that switch from one mode to another."""
 
     def method_name(self, function: Callable[..., Any]) -> str | None:

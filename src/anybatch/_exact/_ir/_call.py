@@ -4,30 +4,30 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from anybatch._exact._ir._spec import Elements
+from anybatch._exact._ir._spec import ElementType
 from anybatch._exact._ir._steps import Slot, map_arguments
 from anybatch._exact._ir._tape import Tape
 
 RuleBody = TypeVar("RuleBody", bound=Callable[..., Any])
 
 
-class Outcome(NamedTuple):
+class ResultInfo(NamedTuple):
     """The shape and the element type of one result, as the framework's own function gives it for the example."""
 
     shape: tuple[int, ...]
     """A reader of a symbolic trace has no example's result. It gives what its rule reads of this, if anything."""
-    elements: Elements
+    elements: ElementType
 
 
 @dataclass(frozen=True)
-class Call:
+class OpCall:
     """One operation of the model. It is the first argument of every rule."""
 
     tape: Tape
     function: Callable[..., Any]
     """The framework's function. A rule may emit it, but knows nothing else of it."""
     name: str
-    results: tuple[Outcome, ...]
+    results: tuple[ResultInfo, ...]
     """Its tensors, in order. For an operation in place, the tensor that it overwrites."""
     writes: bool = False
     """Whether it overwrites its first operand."""
@@ -37,7 +37,7 @@ class Call:
     """Whether some rows may be fillers, which such statistics leave out. The `FRAME` says which."""
 
     @property
-    def result(self) -> Outcome:
+    def result(self) -> ResultInfo:
         return self.results[0]
 
     def cast_to_result(self, slot: Slot) -> Slot:
@@ -55,12 +55,12 @@ class Call:
         return self.tape.emit(self.function, x, *args, **kwargs)
 
 
-KINDS: dict[str, Callable[..., Any]] = {}
+LOWERING_RULES: dict[str, Callable[..., Any]] = {}
 """Every rule, by name. The tests check that their generated programs reach each."""
 
 
 def lowering_rule(rule: RuleBody) -> RuleBody:
-    """List a rule. It takes the `Call` and the operands, and returns one `Value` or a list of them."""
-    assert rule.__name__ not in KINDS
-    KINDS[rule.__name__] = rule
+    """List a rule. It takes the `OpCall` and the operands, and returns one `Value` or a list of them."""
+    assert rule.__name__ not in LOWERING_RULES
+    LOWERING_RULES[rule.__name__] = rule
     return rule

@@ -12,8 +12,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from anybatch._exact._ir._call import Outcome
-from anybatch._exact._ir._spec import Elements, Padding, Spec, respec, spec_of
+from anybatch._exact._ir._call import ResultInfo
+from anybatch._exact._ir._spec import ElementType, PaddingContent, Spec, respec, spec_of
 from anybatch._exact._ir._steps import KernelStep, Slot
 from anybatch._exact._ir._symbols import UNIT, Dim, Expr
 from anybatch._exact._ir._tape import Tape, Value
@@ -52,11 +52,11 @@ Wiring = tuple[tuple[Lowering, tuple[int, ...]], ...]
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class LoweringContext:
     """What a reader knows of an operation, beside its rule."""
 
     mode: Hashable
-    outcomes: Sequence[Outcome]
+    outcomes: Sequence[ResultInfo]
     traits: Sequence[Hashable]
     """For each outcome, the `Spec.traits` to give it."""
     differentiated: bool = False
@@ -72,21 +72,21 @@ def lower(
     record: Callable[[Tape, list[Value]], Sequence[Value]],
     operands: Sequence[Spec],
     tape: Tape,
-    context: Circumstances,
+    context: LoweringContext,
 ) -> Lowering:
-    """Apply a rule, `record(tape, values)`, to operands of these specs. It may raise `Declined`."""
+    """Apply a rule, `record(tape, values)`, to operands of these specs. It may raise `Unsupported`."""
     slots = [Slot() for _ in operands]
     values = []
     for slot, spec in zip(slots, operands):
         value = value_of(slot, spec)
-        if context.differentiated and spec.padding is Padding.ANYTHING:
+        if context.differentiated and spec.padding is PaddingContent.ANYTHING:
             value = tape.zeroed(value)
         values.append(value)
     recorded = record(tape, values)
     tape.require(len(recorded) == len(context.outcomes))
 
     are_bounded = not context.has_infinity and all(value.bounded for value in values)
-    has_finite_padding = all(value.padding is not Padding.ANYTHING for value in values)
+    has_finite_padding = all(value.padding is not PaddingContent.ANYTHING for value in values)
     results = []
     specs = []
     for result, outcome, traits in zip(recorded, context.outcomes, context.traits):
@@ -115,7 +115,7 @@ def lower(
 
 
 def _result_spec(
-    result: Value, elements: Elements, traits: Hashable, are_bounded: bool, has_finite_padding: bool
+    result: Value, elements: ElementType, traits: Hashable, are_bounded: bool, has_finite_padding: bool
 ) -> Spec:
     """What the rule has left open follows from the operands, which the two flags describe."""
     bounded = result.bounded
@@ -123,11 +123,11 @@ def _result_spec(
         bounded = are_bounded
     padding = result.padding
     if padding is None:
-        padding = Padding.FINITE if bounded and has_finite_padding else Padding.ANYTHING
+        padding = PaddingContent.FINITE if bounded and has_finite_padding else PaddingContent.ANYTHING
     if elements.category in ("bool", "int"):
         bounded = True
-        if padding is Padding.ANYTHING:
-            padding = Padding.FINITE
+        if padding is PaddingContent.ANYTHING:
+            padding = PaddingContent.FINITE
     # Only a first axis can be UNIT.
     shape = list(result.shape)
     for axis in range(1, len(shape)):
@@ -136,7 +136,7 @@ def _result_spec(
     return spec_of(
         shape,
         elements,
-        lead=result.lead,
+        axis_offset=result.axis_offset,
         padding=padding,
         bounded=bounded,
         nonnegative=result.nonnegative,
@@ -149,7 +149,7 @@ def value_of(slot: Slot, spec: Spec) -> Value:
     return Value(
         slot,
         spec.shape,
-        spec.lead,
+        spec.axis_offset,
         spec.elements,
         shared=spec.shared,
         padding=spec.padding,
@@ -174,7 +174,7 @@ def _without_empty_formulas(tape: Tape, value: Value) -> Value:
     return tape.fixed(value, empty)
 
 
-def lower_plainly(
+def lower_unary(
     record: Callable[[Tape, Value], Slot], operand: Spec, result: Spec, mode: Hashable
 ) -> Lowering:
     """Lower a function of one tensor that is no operation of the model. Its steps must be right for all sizes."""
@@ -188,15 +188,15 @@ def lower_plainly(
 
 
 @lru_cache(maxsize=1024)
-def entering(spec: Spec, mode: Hashable) -> Lowering:
+def lower_input(spec: Spec, mode: Hashable) -> Lowering:
     """The first operation on each input of the model. It writes zeros over whatever the padding holds."""
-    result = respec(spec, padding=Padding.ZEROS)
-    return lower_plainly(lambda tape, value: tape.zeroed(value).slot, spec, result, mode)
+    result = respec(spec, padding=PaddingContent.ZEROS)
+    return lower_unary(lambda tape, value: tape.zeroed(value).slot, spec, result, mode)
 
 
 @lru_cache(maxsize=1024)
-def leaving(spec: Spec, mode: Hashable) -> Lowering:
+def lower_output(spec: Spec, mode: Hashable) -> Lowering:
     """The last operation on each output of the model. It gives zeros in the padding, and memory of its own."""
-    offset = 1 if spec.shared else spec.lead
-    result = respec(spec, padding=Padding.ZEROS, shared=False, lead=offset)
-    return lower_plainly(lambda tape, value: tape.writable(tape.zeroed(value), offset), spec, result, mode)
+    offset = 1 if spec.shared else spec.axis_offset
+    result = respec(spec, padding=PaddingContent.ZEROS, shared=False, axis_offset=offset)
+    return lower_unary(lambda tape, value: tape.writable(tape.zeroed(value), offset), spec, result, mode)

@@ -26,7 +26,7 @@ DType: TypeAlias = Any
 """One of the framework's dtypes."""
 
 
-class Padding(Enum):
+class PaddingContent(Enum):
     """What the padding of a tensor holds."""
 
     ZEROS = "zeros"
@@ -34,7 +34,7 @@ class Padding(Enum):
     ANYTHING = "anything, infinities and NaN too"
 
 
-class Elements(NamedTuple):
+class ElementType(NamedTuple):
     """What a tensor is made of. The dtype and the device are the framework's own."""
 
     dtype: DType
@@ -47,11 +47,11 @@ class Spec:
     """All that the lowering of an operation may depend on. Equal specs are one object: make them with `spec_of`."""
 
     shape: tuple[Dim, ...]
-    elements: Elements
-    lead: int
+    elements: ElementType
+    axis_offset: int
     """0 or 1. Logical axis `a` is physical axis `a` plus this."""
     shared: bool
-    padding: Padding
+    padding: PaddingContent
     bounded: bool
     """False if real elements may be infinite on purpose, as in a mask of logits, and so may spread into padding."""
     nonnegative: bool
@@ -67,11 +67,11 @@ _specs: "WeakValueDictionary[Hashable, Spec]" = WeakValueDictionary()
 
 def spec_of(
     shape: Sequence[Dim],
-    elements: Elements,
+    elements: ElementType,
     *,
-    lead: int = 0,
+    axis_offset: int = 0,
     shared: bool = False,
-    padding: Padding = Padding.ZEROS,
+    padding: PaddingContent = PaddingContent.ZEROS,
     bounded: bool = False,
     nonnegative: bool = False,
     traits: Hashable = None,
@@ -80,8 +80,8 @@ def spec_of(
     shape = tuple(shape)
     formulas = tuple(length for length in shape if isinstance(length, Expr))
     if not formulas:
-        padding = Padding.ZEROS
-    fields = (shape, elements, lead, shared, padding, bounded, nonnegative, traits)
+        padding = PaddingContent.ZEROS
+    fields = (shape, elements, axis_offset, shared, padding, bounded, nonnegative, traits)
     # BATCH and UNIT equal 1, and only their types tell them apart.
     key = (*fields, *map(type, shape))
     return _specs.get(key) or _specs.setdefault(key, Spec(*fields, formulas))

@@ -96,7 +96,7 @@ def per_sample(size: object) -> object:
     return size
 
 
-def padded(size: Dim) -> PaddedLength | int:
+def padded_length(size: Dim) -> PaddedLength | int:
     """A step's argument for the physical length of an axis."""
     if isinstance(size, Expr):
         return PaddedLength(size)

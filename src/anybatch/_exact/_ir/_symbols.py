@@ -105,11 +105,11 @@ class Expr:
         elif other > 0:
             quotient = _divide_by_constant(self, other)
         if quotient is None:
-            quotient = apply(np.floor_divide, self, other)
+            quotient = symbolic(np.floor_divide, self, other)
         return quotient
 
     def __rfloordiv__(self, other: int) -> Dim:
-        quotient: Dim = apply(np.floor_divide, other, self)
+        quotient: Dim = symbolic(np.floor_divide, other, self)
         return quotient
 
     def __mod__(self, other: Dim) -> Dim:
@@ -134,7 +134,7 @@ def symbol(index: int, *, real: bool = False) -> Expr:
     return _intern("symbol", (index, real), real)
 
 
-def apply(function: Callable[..., Any], *args: Any, real: bool = False) -> Any:
+def symbolic(function: Callable[..., Any], *args: Any, real: bool = False) -> Any:
     """`function(*args)`: a number if all arguments are numbers, and else a formula.
 
     The function must accept NumPy arrays. `real` says that it gives floats.
@@ -150,11 +150,11 @@ def min_or_max(function: np.ufunc, a: Dim, b: Dim) -> Dim:
         a, b = b, a
     if not isinstance(b, Expr):
         b = int(b)
-    formula: Dim = apply(function, a, b)
+    formula: Dim = symbolic(function, a, b)
     return formula
 
 
-def is_real(number: object) -> bool:
+def is_float_size(number: object) -> bool:
     """Whether a number or a formula is a float."""
     if isinstance(number, Expr):
         return number.real
@@ -222,7 +222,7 @@ def substitute(size: Number, replacements: dict[Expr, Number]) -> Any:
             # The operator brings the quotient into the normal form.
             result = args[0] // args[1]
         else:
-            result = apply(size.op, *args, real=size.real)
+            result = symbolic(size.op, *args, real=size.real)
     replacements[size] = result
     return result
 
@@ -237,22 +237,22 @@ def in_floating_point(size: Number) -> Number:
     for factors, weight in size.args:
         term: Number = float(weight)
         for atom in factors:
-            term = apply(np.multiply, term, atom, real=True)
-        total = apply(np.add, total, term, real=True)
+            term = symbolic(np.multiply, term, atom, real=True)
+        total = symbolic(np.add, total, term, real=True)
     return total
 
 
-def as_text(size: Number, names: dict[Expr, str]) -> str:
+def format_size(size: Number, names: dict[Expr, str]) -> str:
     """A formula for a message. Symbols without a name are called size0, size1 and so on."""
     if not isinstance(size, Expr):
         return str(size)
     if size.op == "symbol":
         return names.get(size, f"size{size.args[0]}")
     if size.op != "polynomial":
-        return f"{size.op.__name__}({', '.join(as_text(arg, names) for arg in size.args)})"
+        return f"{size.op.__name__}({', '.join(format_size(arg, names) for arg in size.args)})"
     terms = []
     for factors, weight in reversed(size.args):
-        parts = [as_text(atom, names) for atom in factors]
+        parts = [format_size(atom, names) for atom in factors]
         if weight != 1 or not parts:
             parts.insert(0, str(weight))
         terms.append("*".join(parts))
@@ -330,7 +330,7 @@ def _divide_by_constant(size: Expr, divisor: int) -> Dim:
         if isinstance(inner_divisor, int) and inner_divisor > 0:
             nested: Dim = (dividend + rest.get((), 0) * inner_divisor) // (inner_divisor * divisor)
             return whole + nested
-    part: Dim = apply(np.floor_divide, _polynomial(rest), divisor)
+    part: Dim = symbolic(np.floor_divide, _polynomial(rest), divisor)
     return whole + part
 
 

@@ -5,7 +5,7 @@ steps. Here is `x.amax(2)` for a logical shape `[1, 4, t]`:
 
     >>> from anybatch._exact._ir import symbol
     >>> t = symbol(0)
-    >>> floats = Elements("float32", "float", "cpu")
+    >>> floats = ElementType("float32", "float", "cpu")
     >>> x = Value(Slot(), (BATCH, 4, t), 0, floats)
     >>> tape = Tape(lambda formula: True, floats)
     >>> source = tape.filled(x, 0, -np.inf, [2])  # [B, 4, T], with -inf after each sample's own t
@@ -37,7 +37,7 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._ir._spec import Category, DType, Elements, Padding
+from anybatch._exact._ir._spec import Category, DType, ElementType, PaddingContent
 from anybatch._exact._ir._steps import (
     FRAME,
     ROWS,
@@ -45,13 +45,13 @@ from anybatch._exact._ir._steps import (
     MayOverwrite,
     Slot,
     host_key,
-    padded,
+    padded_length,
     per_sample,
 )
-from anybatch._exact._ir._symbols import BATCH, UNIT, Dim, Expr, Number, apply, product
+from anybatch._exact._ir._symbols import BATCH, UNIT, Dim, Expr, Number, product, symbolic
 
 
-class Declined(Exception):
+class Unsupported(Exception):
     """A rule does not cover these arguments. The operation then runs for one sample at a time."""
 
 
@@ -61,10 +61,10 @@ class Value:
 
     slot: Slot
     shape: tuple[Dim, ...]
-    lead: int
-    elements: Elements
+    axis_offset: int
+    elements: ElementType
     shared: bool = False
-    padding: Padding | None = None
+    padding: PaddingContent | None = None
     """None for a result whose padding is finite if that of the operands is."""
     bounded: bool | None = None
     """None for a result whose real elements are finite if those of the operands are."""
@@ -84,7 +84,7 @@ class Value:
     @property
     def natural_offset(self) -> int:
         """The offset in which the physical tensor is stored. A shared one takes 1, which suits any shape."""
-        return 1 if self.shared else self.lead
+        return 1 if self.shared else self.axis_offset
 
     @property
     def dtype(self) -> DType:
@@ -102,11 +102,11 @@ class Value:
     def axis(self, dim: object, extra: int = 0) -> int:
         """An axis that may count from the end, as one that does not. `extra` is how many axes the result gains."""
         if not isinstance(dim, int) or self.rank + extra == 0:
-            raise Declined
+            raise Unsupported
         return dim % (self.rank + extra)
 
 
-def form(*values: Value, axes: Iterable[int] = ()) -> int:
+def offset_for(*values: Value, axes: Iterable[int] = ()) -> int:
     """The axis offset for an operation that works along `axes` of these operands.
 
     It is 0 if each has a first axis of length 1 that the operation leaves alone, so that it can hold the samples.
@@ -122,7 +122,7 @@ def are_shared(*values: Value | None) -> bool:
 class Tape:
     """Steps, and the guards: what must be true of a sample's sizes for the steps to be right for it."""
 
-    def __init__(self, example: Callable[[Number], Any], elements: Elements, shortest: int = 1) -> None:
+    def __init__(self, example: Callable[[Number], Any], elements: ElementType, shortest: int = 1) -> None:
         self.shortest = shortest
         """The least ragged length: 1, or 0 if the kernels take samples that are empty along an axis."""
         self.steps: list[KernelStep] = []
@@ -188,7 +188,7 @@ class Tape:
 
     def holds(self, test: Callable[..., object], *args: Number) -> bool:
         """Test sizes on the example. The answer becomes a guard: the steps serve only samples that give the same."""
-        condition = apply(test, *args)
+        condition = symbolic(test, *args)
         if not isinstance(condition, Expr):
             return bool(condition)
         return self.guards.setdefault(condition, bool(self.example(condition)))
@@ -209,7 +209,7 @@ class Tape:
     def require(self, condition: bool) -> None:
         """Give up unless the condition holds."""
         if not condition:
-            raise Declined
+            raise Unsupported
 
     def value(
         self,
@@ -220,7 +220,7 @@ class Tape:
         fresh: bool = False,
         refillable: bool = False,
         bounded: bool | None = None,
-        elements: Elements | None = None,
+        elements: ElementType | None = None,
     ) -> Value:
         """A result with this logical shape. By default it has the elements of the operation's first result.
 
@@ -238,7 +238,7 @@ class Tape:
         """The physical tensor with this offset, whatever its padding holds. A shared one is repeated for each row."""
         if value.shared:
             return self.emit("spread", value.slot, ROWS, offset, reusable=True)
-        if value.lead == offset:
+        if value.axis_offset == offset:
             return value.slot
         return self.emit("unsqueeze" if offset else "squeeze", value.slot, 1, reusable=True)
 
@@ -262,7 +262,7 @@ class Tape:
     def weight(self, value: object) -> Any:
         """An argument that must be the same for all samples: a shared tensor, a number or None."""
         if isinstance(value, Expr):
-            raise Declined
+            raise Unsupported
         if not isinstance(value, Value):
             return value
         self.require(value.shared)
@@ -276,7 +276,7 @@ class Tape:
             value.rank + offset,
             tuple(axis + offset for axis in axes),
             [per_sample(length) for length in lengths],
-            [padded(length) for length in lengths],
+            [padded_length(length) for length in lengths],
             FRAME,
             tuple(host_key(length) for length in lengths),
             value.elements.device,
@@ -296,7 +296,7 @@ class Tape:
         """The physical tensor with `fill` in the padding of the given axes, or of all."""
         ragged = value.ragged(axes)
         source = self.tensor(value, offset)
-        if not ragged or (fill == 0 and value.padding is Padding.ZEROS):
+        if not ragged or (fill == 0 and value.padding is PaddingContent.ZEROS):
             return source
         where = self.region(value, offset, ragged)
         if value.category == "bool":
@@ -305,22 +305,22 @@ class Tape:
 
     def zeroed(self, value: Value) -> Value:
         """`value` with zeros in its padding, for a result whose padding may not be finite."""
-        if not value.ragged() or value.padding is Padding.ZEROS:
+        if not value.ragged() or value.padding is PaddingContent.ZEROS:
             return value
-        slot = self.filled(value, value.lead, 0)
+        slot = self.filled(value, value.axis_offset, 0)
         slot.fresh = True
-        return replace(value, slot=slot, padding=Padding.ZEROS)
+        return replace(value, slot=slot, padding=PaddingContent.ZEROS)
 
     def conform(self, value: Value, shape: Sequence[Dim]) -> Value:
         """`value` with other formulas for the same sizes, padded as those are. A guard checks that they are equal."""
         changed = [axis for axis in range(value.rank) if value.shape[axis] != shape[axis]]
         if not changed:
             return value
-        offset = form(value, axes=changed)
+        offset = offset_for(value, axes=changed)
         slot = self.tensor(value, offset)
         for axis in changed:
             self.require(self.equal(value.shape[axis], shape[axis]))
-            slot = self.emit("fit", slot, axis + offset, padded(shape[axis]), reusable=True)
+            slot = self.emit("fit", slot, axis + offset, padded_length(shape[axis]), reusable=True)
         return self.view(value, slot, shape, offset)
 
     def fixed(self, value: Value, axes: Iterable[int]) -> Value:

@@ -24,36 +24,36 @@ PyTorch has its own subclass of `WindowRunner`. JAX, TensorFlow and Paddle share
 """
 
 from anybatch._exact._predict._array_runner import ArrayRunner
-from anybatch._exact._predict._axes import Axes, KnownAxes, have_same_form, unknown_axis
-from anybatch._exact._predict._fixes import choose_inputs, failure_text, inputs_advice, no_tensor
-from anybatch._exact._predict._items import Item, Kind, Option, count_elements, identity_of
-from anybatch._exact._predict._kinds import by_kind
+from anybatch._exact._predict._axes import Axes, KnownAxes, have_same_form, unknown_axis_error
+from anybatch._exact._predict._fixes import choose_inputs, failure_text, inputs_advice, no_tensor_error
+from anybatch._exact._predict._items import Option, PreparedSample, SampleKind, count_elements, identity_of
+from anybatch._exact._predict._kinds import group_by_kind
 from anybatch._exact._predict._report import PredictReport
-from anybatch._exact._predict._runner import Output, WindowRunner
-from anybatch._exact._predict._signature import NAMED, SignatureReader
-from anybatch._exact._predict._stream import Results, run
+from anybatch._exact._predict._runner import SampleOutput, WindowRunner
+from anybatch._exact._predict._signature import NAMED_PARAMETERS, SignatureReader
+from anybatch._exact._predict._stream import Predictions, predict_samples
 
 __all__ = [
-    "NAMED",
+    "NAMED_PARAMETERS",
     "ArrayRunner",
     "Axes",
-    "Item",
-    "Kind",
     "KnownAxes",
     "Option",
-    "Output",
     "PredictReport",
-    "Results",
+    "Predictions",
+    "PreparedSample",
+    "SampleKind",
+    "SampleOutput",
     "SignatureReader",
     "WindowRunner",
-    "by_kind",
     "choose_inputs",
     "count_elements",
     "failure_text",
+    "group_by_kind",
     "have_same_form",
     "identity_of",
     "inputs_advice",
-    "no_tensor",
-    "run",
-    "unknown_axis",
+    "no_tensor_error",
+    "predict_samples",
+    "unknown_axis_error",
 ]

@@ -13,22 +13,22 @@ import numpy as np
 from anybatch._backends import backend_of, get_backend
 from anybatch._core import Array, BatchError, Tree, dtype_kind, evaluating, storage_dtype
 from anybatch._exact._ir import Tensor
-from anybatch._exact._predict._axes import Axes, KnownAxes, Shapes, unknown_axis
+from anybatch._exact._predict._axes import Axes, KnownAxes, Shapes, unknown_axis_error
 from anybatch._exact._predict._equal_shapes import require_same, row_of
-from anybatch._exact._predict._fixes import failure_text, inputs_advice, no_tensor
+from anybatch._exact._predict._fixes import failure_text, inputs_advice, no_tensor_error
 from anybatch._exact._predict._items import (
     MODEL_IO,
-    Item,
-    Kind,
+    PreparedSample,
+    SampleKind,
     count_elements,
     identity_of,
     rows_within_budget,
 )
 from anybatch._exact._predict._padding import HostArray, as_data, on_host, own_part, pad, sizes_by_path
-from anybatch._exact._predict._runner import Output, WindowRunner
+from anybatch._exact._predict._runner import SampleOutput, WindowRunner
 from anybatch._exact._predict._signature import SignatureReader
 from anybatch._exact._predict._static_shapes import StaticShape, StaticShapePlanner
-from anybatch._exact._traced import Exact, Outputs
+from anybatch._exact._traced import BatchOutputs, TracedExact
 from anybatch._plan import check_integer
 
 
@@ -40,7 +40,7 @@ class ArrayRunner(WindowRunner):
     def __init__(
         self,
         model: Callable[..., Tree],
-        exact: Exact | None,
+        exact: TracedExact | None,
         *,
         batch_size: int,
         budget: float | None,
@@ -59,11 +59,11 @@ class ArrayRunner(WindowRunner):
         if max_shapes is not None:
             max_shapes = check_integer("max_shapes", max_shapes, 1)
         self._max_shapes = max_shapes
-        self._planners: dict[Kind, StaticShapePlanner] = {}
+        self._planners: dict[SampleKind, StaticShapePlanner] = {}
         self._static_shape: StaticShape | None = None
         """That of the planned batch which is running."""
         self._axes = KnownAxes()
-        self._compared: set[Kind] = set()
+        self._compared: set[SampleKind] = set()
         self._slowdowns: dict[str, bool] = {}
         """Why samples of a batch ran one at a time, and whether the user has been warned."""
 
@@ -77,7 +77,7 @@ class ArrayRunner(WindowRunner):
     def is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, MemoryError)
 
-    def named(self, error: Exception, text: str) -> Exception:
+    def with_message(self, error: Exception, text: str) -> Exception:
         """The model's own error with a text that names the sample."""
         error.args = (text, *error.args[1:])
         return error
@@ -90,7 +90,7 @@ class ArrayRunner(WindowRunner):
         """True if there is a cheaper way than a plain call to tell that the model takes these arguments."""
         return False
 
-    def prepare(self, position: int, sample: Tree) -> Item:
+    def prepare(self, position: int, sample: Tree) -> PreparedSample:
         value = MODEL_IO.map(as_data, self._reader.taken(sample))
         arrays = []
         outline = []
@@ -102,9 +102,11 @@ class ArrayRunner(WindowRunner):
             else:
                 constants.append((path, identity_of(leaf)))
         if not arrays:
-            raise no_tensor(position, sample)
+            raise no_tensor_error(position, sample)
         shapes = [array.shape for array in arrays]
-        return Item(position, sample, value, arrays, shapes, Kind(tuple(outline), tuple(constants)))
+        return PreparedSample(
+            position, sample, value, arrays, shapes, SampleKind(tuple(outline), tuple(constants))
+        )
 
     def count_bytes(self, values: Tree) -> int:
         total = 0
@@ -116,7 +118,7 @@ class ArrayRunner(WindowRunner):
                 total += int(np.prod(leaf.shape)) * storage_dtype(backend.dtype_name(leaf)).itemsize
         return total
 
-    def _plan(self, items: list[Item]) -> Iterator[list[Item]]:
+    def _plan(self, items: list[PreparedSample]) -> Iterator[list[PreparedSample]]:
         if self._exact is None:
             yield from self._plan_equal_shapes(items)
         elif self._max_shapes is None:
@@ -126,9 +128,9 @@ class ArrayRunner(WindowRunner):
                 self._static_shape = shape
                 yield [item._replace(shapes=list(shape.shapes)) for item in batch]
 
-    def _planner(self, item: Item, max_shapes: int) -> StaticShapePlanner:
+    def _planner(self, item: PreparedSample, max_shapes: int) -> StaticShapePlanner:
         # Other values, such as a text, may make every sample a kind of its own, but do not change the shapes.
-        key = Kind(item.kind.tensors)
+        key = SampleKind(item.kind.tensors)
         if key not in self._planners:
             has_tokens = _holds_tokens(item)
             self._planners[key] = StaticShapePlanner(
@@ -136,8 +138,8 @@ class ArrayRunner(WindowRunner):
             )
         return self._planners[key]
 
-    def _plan_equal_shapes(self, items: list[Item]) -> Iterator[list[Item]]:
-        by_shape: dict[tuple[tuple[int, ...], ...], list[Item]] = {}
+    def _plan_equal_shapes(self, items: list[PreparedSample]) -> Iterator[list[PreparedSample]]:
+        by_shape: dict[tuple[tuple[int, ...], ...], list[PreparedSample]] = {}
         for item in items:
             by_shape.setdefault(tuple(item.shapes), []).append(item)
         for equal in by_shape.values():
@@ -145,7 +147,7 @@ class ArrayRunner(WindowRunner):
             for start in range(0, len(equal), rows):
                 yield equal[start : start + rows]
 
-    def _width(self, batch: list[Item], why_alone: str | None) -> tuple[int, str]:
+    def _width(self, batch: list[PreparedSample], why_alone: str | None) -> tuple[int, str]:
         width, reason = super()._width(batch, why_alone)
         if self._exact is None and len(batch) == 1 and not (why_alone or self._batch_failure):
             reason = "only equal shapes share a batch, and no other sample of this shape was left"
@@ -156,7 +158,7 @@ class ArrayRunner(WindowRunner):
             return ()
         return self._exact.fallbacks
 
-    def _alone(self, item: Item) -> Output:
+    def _alone(self, item: PreparedSample) -> SampleOutput:
         if self._exact is None or self._batch_failure is not None:
             return self._call(item), None
         try:
@@ -169,36 +171,36 @@ class ArrayRunner(WindowRunner):
             raise failure
         return output, None
 
-    def _call(self, item: Item) -> Tree:
+    def _call(self, item: PreparedSample) -> Tree:
         try:
             return self._call_on_equal_shapes([item])
         except Exception as error:
             text = failure_text(error, item)
             if not isinstance(item.value, HostArray):
                 text += inputs_advice(item, list(_shapes(item.value)))
-            named = self.named(error, text)
+            named = self.with_message(error, text)
             if named is error:
                 raise
             raise named from error
 
-    def _try_each(self, items: list[Item]) -> None:
+    def _try_each(self, items: list[PreparedSample]) -> None:
         for item in items:
             if not self.surely_runs(*self._stacked_arguments([item])):
                 self._call(item)
             self._model_has_run = True
 
-    def _stacked_arguments(self, items: Sequence[Item]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
+    def _stacked_arguments(self, items: Sequence[PreparedSample]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         batches = []
         for column in zip(*(item.tensors for item in items)):
             batches.append(self.to_framework(np.stack([array.values for array in column]), column[0].dtype))
         return self._reader.arguments(_with_arrays(items[0], batches))
 
-    def _call_on_equal_shapes(self, items: Sequence[Item]) -> Tree:
+    def _call_on_equal_shapes(self, items: Sequence[PreparedSample]) -> Tree:
         """The output of a plain call, on the host."""
         output = self.call_model(*self._stacked_arguments(items))
         return MODEL_IO.map(lambda leaf: on_host(leaf) or leaf, output)
 
-    def _batched(self, items: list[Item]) -> Sequence[Output]:
+    def _batched(self, items: list[PreparedSample]) -> Sequence[SampleOutput]:
         if self._exact is not None:
             outputs = self._through_exact(items)
             for reason in self._exact.fallbacks:
@@ -206,7 +208,7 @@ class ArrayRunner(WindowRunner):
             return outputs
         return self._without_exact(items)
 
-    def _without_exact(self, items: list[Item]) -> list[Output]:
+    def _without_exact(self, items: list[PreparedSample]) -> list[SampleOutput]:
         """A plain batch of equal shapes. The first of each kind is compared with two of its samples alone."""
         output = self._call_on_equal_shapes(items)
         first = items[0]
@@ -220,7 +222,7 @@ class ArrayRunner(WindowRunner):
         axes = self._axes.measured(first.kind, _shapes(output)) or {}
         return [(row_of(output, axes, row, len(items)), axes) for row in range(len(items))]
 
-    def _through_exact(self, items: list[Item]) -> list[Output]:
+    def _through_exact(self, items: list[PreparedSample]) -> list[SampleOutput]:
         """The results. They are finished, so no axes are left to take out."""
         assert self._exact is not None
         rows = len(items)
@@ -245,7 +247,7 @@ class ArrayRunner(WindowRunner):
             results.update(zip(group[positions].tolist(), self._split(outputs, positions)))
         return [(results[row], {}) for row in range(len(items))]
 
-    def _split(self, outputs: Outputs, rows: list[int]) -> Iterator[Tree]:
+    def _split(self, outputs: BatchOutputs, rows: list[int]) -> Iterator[Tree]:
         batches = [on_host(leaf.tensor) for leaf in outputs.leaves]
         for row in rows:
             if None in batches:
@@ -259,7 +261,7 @@ class ArrayRunner(WindowRunner):
                 arrays.append(self.to_framework(values, batch.dtype))
             yield outputs.structure.rebuild(arrays)
 
-    def _result(self, item: Item, output: Output, *, was_batched: bool) -> Tree:
+    def _result(self, item: PreparedSample, output: SampleOutput, *, was_batched: bool) -> Tree:
         value, axes = output
         if self._keep_batch_axis:
             axes = {}
@@ -275,7 +277,7 @@ class ArrayRunner(WindowRunner):
             leaves.append(leaf)
         return MODEL_IO.with_leaves(value, leaves)
 
-    def _find_axes(self, item: Item, output: Tree) -> Axes:
+    def _find_axes(self, item: PreparedSample, output: Tree) -> Axes:
         """For the output of a plain call on one sample."""
         shapes = _shapes(output)
         self._axes.check(item, shapes)
@@ -285,10 +287,10 @@ class ArrayRunner(WindowRunner):
         try:
             doubled = self._call_on_equal_shapes([item, item])
         except Exception as error:
-            raise unknown_axis(item, (), "the model fails on two copies of the sample") from error
+            raise unknown_axis_error(item, (), "the model fails on two copies of the sample") from error
         return self._axes.add_measured(item, shapes, _shapes(doubled))
 
-    def _warnings(self, window: list[Item]) -> Iterator[str]:
+    def _warnings(self, window: list[PreparedSample]) -> Iterator[str]:
         if self._batch_failure is not None:
             self._slowdowns.setdefault(self._batch_failure, False)
         for reason, has_warned in self._slowdowns.items():
@@ -298,14 +300,14 @@ class ArrayRunner(WindowRunner):
         yield from super()._warnings(window)
 
 
-def _holds_tokens(item: Item) -> bool:
+def _holds_tokens(item: PreparedSample) -> bool:
     """Whether a sample is made of rows, of which one at least holds integers."""
     if any(len(array.shape) > 1 for array in item.tensors):
         return False
     return any(array.shape and dtype_kind(array.dtype) in "iu" for array in item.tensors)
 
 
-def _with_arrays(item: Item, arrays: Sequence[Tensor]) -> Tree:
+def _with_arrays(item: PreparedSample, arrays: Sequence[Tensor]) -> Tree:
     """The item's value with other arrays."""
     remaining = iter(arrays)
 

@@ -11,7 +11,7 @@ from 1 to 2. So does a count of detections that happens to be 1, which is why ev
 from collections.abc import Hashable, Mapping
 
 from anybatch._core import BatchError, Path, format_path
-from anybatch._exact._predict._items import Item, Kind
+from anybatch._exact._predict._items import PreparedSample, SampleKind
 
 Shapes = Mapping[Path, tuple[int, ...]]
 """The shape of each tensor in an output."""
@@ -26,17 +26,17 @@ class KnownAxes:
     """The batch axes that were found so far."""
 
     def __init__(self) -> None:
-        self._tracked: dict[Kind, dict[Hashable, Axes]] = {}
-        self._measured: dict[Kind, dict[Hashable, Axes]] = {}
+        self._tracked: dict[SampleKind, dict[Hashable, Axes]] = {}
+        self._measured: dict[SampleKind, dict[Hashable, Axes]] = {}
 
-    def has_seen(self, kind: Kind) -> bool:
+    def has_seen(self, kind: SampleKind) -> bool:
         return kind in self._tracked or kind in self._measured
 
-    def is_measured(self, kind: Kind) -> bool:
+    def is_measured(self, kind: SampleKind) -> bool:
         """Whether `exact` could not track the axes for this kind."""
         return kind in self._measured
 
-    def find(self, item: Item, shapes: Shapes) -> Axes | None:
+    def find(self, item: PreparedSample, shapes: Shapes) -> Axes | None:
         """The axes of a sample's output, or None if they have yet to be found."""
         if not any(1 in shape for shape in shapes.values()):
             return {}
@@ -45,11 +45,11 @@ class KnownAxes:
             axes = self.measured(item.kind, shapes)
         return axes
 
-    def measured(self, kind: Kind, shapes: Shapes) -> Axes | None:
+    def measured(self, kind: SampleKind, shapes: Shapes) -> Axes | None:
         """The axes that two copies of a sample showed for outputs of these ranks."""
         return self._measured.get(kind, {}).get(_ranks(shapes))
 
-    def check(self, item: Item, shapes: Shapes) -> None:
+    def check(self, item: PreparedSample, shapes: Shapes) -> None:
         """Raise if this output shows that a measured axis is no batch axis."""
         if item.kind not in self._measured:
             return
@@ -57,21 +57,23 @@ class KnownAxes:
             if axis is not None and shapes[path][axis] != 1:
                 shape = shapes[path]
                 seen = f"axis {axis} was the batch axis for another sample, but here its shape is {shape}"
-                raise unknown_axis(item, path, seen)
+                raise unknown_axis_error(item, path, seen)
 
-    def add_tracked(self, kind: Kind, shapes: Shapes, axes: Axes) -> None:
+    def add_tracked(self, kind: SampleKind, shapes: Shapes, axes: Axes) -> None:
         _entry(self._tracked, kind)[_unit_axes(shapes)] = axes
 
-    def add_measured(self, item: Item, shapes: Shapes, doubled_shapes: Shapes) -> Axes:
+    def add_measured(self, item: PreparedSample, shapes: Shapes, doubled_shapes: Shapes) -> Axes:
         """Compare the outputs for one and for two copies of a sample."""
         axes: dict[Path, int | None] = {}
         for path, shape in shapes.items():
             other = doubled_shapes.get(path)
             if other is None or len(other) != len(shape):
-                raise unknown_axis(item, path, "two copies of the sample give an output of another form")
+                raise unknown_axis_error(
+                    item, path, "two copies of the sample give an output of another form"
+                )
             grown = [axis for axis, lengths in enumerate(zip(shape, other)) if lengths == (1, 2)]
             if len(grown) > 1:
-                raise unknown_axis(item, path, f"its shape is {shape} for one copy and {other} for two")
+                raise unknown_axis_error(item, path, f"its shape is {shape} for one copy and {other} for two")
             axes[path] = grown[0] if grown else None
         _entry(self._measured, item.kind)[_ranks(shapes)] = axes
         return axes
@@ -81,7 +83,7 @@ def have_same_form(shapes: Shapes, other: Shapes) -> bool:
     return _unit_axes(shapes) == _unit_axes(other)
 
 
-def unknown_axis(item: Item, path: Path, seen: str) -> BatchError:
+def unknown_axis_error(item: PreparedSample, path: Path, seen: str) -> BatchError:
     name = f"output {format_path(path)!r}" if path else "the output"
     return BatchError(
         f"Cannot tell which axis of {name} is the batch axis for sample {item.position}: {seen}.\n"
@@ -90,7 +92,7 @@ def unknown_axis(item: Item, path: Path, seen: str) -> BatchError:
     )
 
 
-def _entry(table: dict[Kind, dict[Hashable, Axes]], kind: Kind) -> dict[Hashable, Axes]:
+def _entry(table: dict[SampleKind, dict[Hashable, Axes]], kind: SampleKind) -> dict[Hashable, Axes]:
     # In an endless stream, every sample may be of a new kind.
     if len(table) >= _MOST_KINDS and kind not in table:
         table.clear()

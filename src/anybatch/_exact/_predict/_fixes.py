@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from anybatch._core import Path, format_path
-from anybatch._exact._predict._items import Item
+from anybatch._exact._predict._items import PreparedSample
 
 _MOST_CHOICES = 6
 
@@ -18,7 +18,7 @@ def choose_inputs(paths: Sequence[Path]) -> str:
     return "\n".join(lines)
 
 
-def no_tensor(position: int, sample: object) -> TypeError:
+def no_tensor_error(position: int, sample: object) -> TypeError:
     return TypeError(
         f"Sample {position} is a {type(sample).__name__} with no tensor or array in it. Give the "
         "function that turns a sample into the model's input:\n"
@@ -26,13 +26,13 @@ def no_tensor(position: int, sample: object) -> TypeError:
     )
 
 
-def failure_text(error: Exception | str, item: Item) -> str:
+def failure_text(error: Exception | str, item: PreparedSample) -> str:
     """The model's own error, after the sample's position."""
     shapes = " and ".join(str(tuple(tensor.shape)) for tensor in item.tensors)
     return f"Sample {item.position}, of shape {shapes}, fails in the model, as it would alone:\n  {error}"
 
 
-def inputs_advice(item: Item, paths: Sequence[Path]) -> str:
+def inputs_advice(item: PreparedSample, paths: Sequence[Path]) -> str:
     """For a sample of several fields. `paths` are those of its tensors."""
     arrays = [path for path, tensor in zip(paths, item.tensors) if len(tensor.shape)]
     return (

@@ -34,7 +34,7 @@ class _ModelIOWalker(TreeWalker):
 MODEL_IO = _ModelIOWalker()
 
 
-class Kind(NamedTuple):
+class SampleKind(NamedTuple):
     """Samples of one kind differ only in the lengths and values of their tensors."""
 
     tensors: Hashable
@@ -47,7 +47,7 @@ class Kind(NamedTuple):
     """The keys of the fields that the model gets without a batch axis."""
 
 
-class Item(NamedTuple):
+class PreparedSample(NamedTuple):
     """One sample, ready to run."""
 
     position: int
@@ -57,7 +57,7 @@ class Item(NamedTuple):
     tensors: list[Tensor]
     shapes: list[tuple[int, ...]]
     """The shapes that the model will work on, to plan from."""
-    kind: Kind
+    kind: SampleKind
 
 
 def identity_of(value: object, plain: tuple[type, ...] = _PLAIN) -> Hashable:
@@ -70,7 +70,7 @@ def identity_of(value: object, plain: tuple[type, ...] = _PLAIN) -> Hashable:
     return id(value)
 
 
-def count_elements(items: Sequence[Item]) -> int:
+def count_elements(items: Sequence[PreparedSample]) -> int:
     total = 0
     for item in items:
         total += sum(map(prod, item.shapes))
@@ -85,7 +85,7 @@ def rows_within_budget(batch_size: int, budget: float | None, elements: int) -> 
     return min(batch_size, max(fitting, 1))
 
 
-def size_table(items: Sequence[Item]) -> dict[str, list[tuple[int, ...]]]:
+def size_table(items: Sequence[PreparedSample]) -> dict[str, list[tuple[int, ...]]]:
     """The shapes of samples of one kind as the planner takes them, with a field for each tensor."""
     sizes = {}
     for index, column in enumerate(zip(*(item.shapes for item in items))):

@@ -3,22 +3,22 @@
 from collections.abc import Hashable, Sequence
 
 from anybatch._core import Path, Tree, first_few, format_path
-from anybatch._exact._predict._items import Item, Kind
+from anybatch._exact._predict._items import PreparedSample, SampleKind
 
 
-def by_kind(window: list[Item]) -> dict[Kind, list[Item]]:
-    groups: dict[Kind, list[Item]] = {}
+def group_by_kind(window: list[PreparedSample]) -> dict[SampleKind, list[PreparedSample]]:
+    groups: dict[SampleKind, list[PreparedSample]] = {}
     for item in window:
         groups.setdefault(item.kind, []).append(item)
     return groups
 
 
-def differing_fields(kinds: list[Kind]) -> dict[Kind, tuple[Path, ...]]:
+def differing_fields(kinds: list[SampleKind]) -> dict[SampleKind, tuple[Path, ...]]:
     """For each kind, the top-level fields that set it apart from others with the same tensors."""
-    families: dict[Hashable, list[Kind]] = {}
+    families: dict[Hashable, list[SampleKind]] = {}
     for kind in kinds:
         families.setdefault(kind._replace(constants=()), []).append(kind)
-    differing: dict[Kind, tuple[Path, ...]] = {}
+    differing: dict[SampleKind, tuple[Path, ...]] = {}
     for family in families.values():
         common = set(family[0].constants)
         for kind in family:
@@ -32,9 +32,9 @@ def differing_fields(kinds: list[Kind]) -> dict[Kind, tuple[Path, ...]]:
     return differing
 
 
-def warning_of_fields(window: list[Item]) -> str | None:
+def warning_of_fields(window: list[PreparedSample]) -> str | None:
     """What to say if values other than tensors keep most samples out of any batch."""
-    groups = by_kind(window)
+    groups = group_by_kind(window)
     differing = differing_fields(list(groups))
     fields: dict[Path, None] = {}
     positions = []

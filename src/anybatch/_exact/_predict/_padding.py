@@ -13,7 +13,7 @@ from anybatch._core import Array, Path, Tree, is_number
 from anybatch._exact._arguments import SHARED
 from anybatch._exact._ir import Tensor
 from anybatch._exact._predict._items import MODEL_IO
-from anybatch._exact._traced import Output
+from anybatch._exact._traced import BatchOutput
 
 _NUMBER_DTYPES = "biufcV"
 
@@ -69,7 +69,7 @@ def pad(samples: Sequence[HostArray], shape: Sequence[int], rows: int) -> tuple[
     return HostArray(values, samples[0].dtype), sizes
 
 
-def own_part(batch: Array, output: Output, row: int, *, keep_batch_axis: bool) -> Array:
+def own_part(batch: Array, output: BatchOutput, row: int, *, keep_batch_axis: bool) -> Array:
     """A copy of one sample's part of an output, whose values are `batch`."""
     if output.axis is not None:
         batch = batch[output.index_of(row, keep_batch_axis=keep_batch_axis)]

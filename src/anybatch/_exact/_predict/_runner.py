@@ -17,14 +17,14 @@ from contextlib import AbstractContextManager
 
 from anybatch._core import BatchWarning, Path, Tree
 from anybatch._exact._predict._axes import Axes
-from anybatch._exact._predict._items import Item, count_elements, size_table
-from anybatch._exact._predict._kinds import by_kind, differing_fields, field_names, warning_of_fields
+from anybatch._exact._predict._items import PreparedSample, count_elements, size_table
+from anybatch._exact._predict._kinds import differing_fields, field_names, group_by_kind, warning_of_fields
 from anybatch._exact._predict._report import PredictReport, count_run
 from anybatch._exact._predict._signature import SignatureReader
 from anybatch._loader import BatchSampler
 from anybatch._plan import check_integer
 
-Output = tuple[Tree, Axes | None]
+SampleOutput = tuple[Tree, Axes | None]
 """What the model gives for a sample as a batch of one, and where its batch axes are, if that is known."""
 
 _USER_FRAME = 5
@@ -52,7 +52,7 @@ class WindowRunner(ABC):
         self._warned_of_fields = False
 
     @abstractmethod
-    def prepare(self, position: int, sample: Tree) -> Item:
+    def prepare(self, position: int, sample: Tree) -> PreparedSample:
         """A sample as the model will get it, with its kind and its shapes."""
 
     @abstractmethod
@@ -67,33 +67,33 @@ class WindowRunner(ABC):
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
     @abstractmethod
-    def _call(self, item: Item) -> Tree:
+    def _call(self, item: PreparedSample) -> Tree:
         """A plain call of the model on a batch of one. Its error names the sample."""
 
     @abstractmethod
-    def _alone(self, item: Item) -> Output:
+    def _alone(self, item: PreparedSample) -> SampleOutput:
         """Run one sample as a batch of one."""
 
     @abstractmethod
-    def _batched(self, items: list[Item]) -> Sequence[Output]:
+    def _batched(self, items: list[PreparedSample]) -> Sequence[SampleOutput]:
         """Run two or more samples as one batch, and give the output of each."""
 
     @abstractmethod
-    def _result(self, item: Item, output: Output, *, was_batched: bool) -> Tree:
+    def _result(self, item: PreparedSample, output: SampleOutput, *, was_batched: bool) -> Tree:
         """What `predict` gives for a sample. It holds on to no batch."""
 
     @abstractmethod
     def _fallbacks(self) -> Sequence[str]:
         """What `exact` ran one sample at a time in the last batch."""
 
-    def _faster_width(self, batch: list[Item]) -> int:
+    def _faster_width(self, batch: list[PreparedSample]) -> int:
         """How many samples of a planned batch are worth running together."""
         return len(batch)
 
-    def _has_run(self, items: list[Item], results: list[Tree]) -> None:  # noqa: B027
+    def _has_run(self, items: list[PreparedSample], results: list[Tree]) -> None:  # noqa: B027
         """Called after each run of the model."""
 
-    def run(self, window: list[Item], advance: Callable[[int], object]) -> list[Tree]:
+    def run(self, window: list[PreparedSample], advance: Callable[[int], object]) -> list[Tree]:
         """The results, in order. `advance(count)` is called whenever so many more samples have run."""
         try:
             results = self._run(window, advance)
@@ -112,9 +112,9 @@ class WindowRunner(ABC):
             warnings.warn(message, BatchWarning, stacklevel=_USER_FRAME)
         return results
 
-    def _run(self, window: list[Item], advance: Callable[[int], object]) -> list[Tree]:
+    def _run(self, window: list[PreparedSample], advance: Callable[[int], object]) -> list[Tree]:
         results: dict[int, Tree] = {}
-        groups = by_kind(window)
+        groups = group_by_kind(window)
         differing = differing_fields(list(groups))
         for kind, items in groups.items():
             why_alone = self._why_all_alone(items, differing[kind], len(window))
@@ -125,7 +125,9 @@ class WindowRunner(ABC):
                     advance(len(part))
         return [results[item.position] for item in window]
 
-    def _why_all_alone(self, items: list[Item], fields: Sequence[Path], in_window: int) -> str | None:
+    def _why_all_alone(
+        self, items: list[PreparedSample], fields: Sequence[Path], in_window: int
+    ) -> str | None:
         """Why no two samples of a kind will share a batch, if that is so."""
         subclass = items[0].kind.subclass
         if self.batch_size == 1:
@@ -138,7 +140,7 @@ class WindowRunner(ABC):
             return "no other sample has the same fields, ranks and dtypes"
         return None
 
-    def _plan(self, items: list[Item]) -> Iterator[list[Item]]:
+    def _plan(self, items: list[PreparedSample]) -> Iterator[list[PreparedSample]]:
         """Batches of similar sizes, each with its largest sample first."""
         if len(items) == 1:
             yield items
@@ -154,7 +156,9 @@ class WindowRunner(ABC):
         for rows in sampler:
             yield sorted((items[row] for row in rows), key=lambda item: -count_elements([item]))
 
-    def _run_batch(self, batch: list[Item], why_alone: str | None) -> Iterator[tuple[list[Item], list[Tree]]]:
+    def _run_batch(
+        self, batch: list[PreparedSample], why_alone: str | None
+    ) -> Iterator[tuple[list[PreparedSample], list[Tree]]]:
         """Run a planned batch, whole or in parts. Gives each part with its results."""
         while batch:
             width, reason = self._width(batch, why_alone)
@@ -170,7 +174,7 @@ class WindowRunner(ABC):
             batch = batch[len(part) :]
             yield part, results
 
-    def _width(self, batch: list[Item], why_alone: str | None) -> tuple[int, str]:
+    def _width(self, batch: list[PreparedSample], why_alone: str | None) -> tuple[int, str]:
         """How many samples to run next, and the reason to give if that is one."""
         why_alone = why_alone or self._batch_failure
         if why_alone is not None:
@@ -188,9 +192,9 @@ class WindowRunner(ABC):
             reason = "left over when the batches were made, or too large to share the budget"
         return int(min(width, room)), reason
 
-    def _results(self, items: list[Item]) -> list[Tree] | None:
+    def _results(self, items: list[PreparedSample]) -> list[Tree] | None:
         """The results, or None if fewer samples must run at once."""
-        outputs: Sequence[Output] | None
+        outputs: Sequence[SampleOutput] | None
         if len(items) == 1:
             outputs = [self._alone(items[0])]
         else:
@@ -201,7 +205,7 @@ class WindowRunner(ABC):
         was_batched = len(items) > 1
         return [self._result(item, output, was_batched=was_batched) for item, output in zip(items, outputs)]
 
-    def _try_batch(self, items: list[Item]) -> Sequence[Output] | None:
+    def _try_batch(self, items: list[PreparedSample]) -> Sequence[SampleOutput] | None:
         try:
             return self._batched(items)
         except Exception as error:
@@ -216,12 +220,12 @@ class WindowRunner(ABC):
         self._batch_failure = f"a batch failed: {failure!r:.200}"
         return None
 
-    def _try_each(self, items: list[Item]) -> None:
+    def _try_each(self, items: list[PreparedSample]) -> None:
         for item in items:
             self._call(item)
             self._model_has_run = True
 
-    def _warnings(self, window: list[Item]) -> Iterator[str]:
+    def _warnings(self, window: list[PreparedSample]) -> Iterator[str]:
         if self.batch_size == 1 or self._warned_of_fields:
             return
         message = warning_of_fields(window)

@@ -16,7 +16,7 @@ from typing import Any
 from anybatch._core import Tree, TreeWalker, argument_binder, rebuild, signature_of
 from anybatch._exact._predict._items import MODEL_IO, Option
 
-NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+NAMED_PARAMETERS = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
 
 _NUMBERS = (bool, int, float)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -35,7 +35,9 @@ class SignatureReader:
         self._arguments = argument_binder(model)
         self._signature = signature_of(model)
         parameters = self._signature.parameters.values()
-        self._named = {parameter.name: parameter for parameter in parameters if parameter.kind in NAMED}
+        self._named = {
+            parameter.name: parameter for parameter in parameters if parameter.kind in NAMED_PARAMETERS
+        }
         self._positional = [parameter for parameter in parameters if parameter.kind in _POSITIONAL]
         self._takes_any_keyword = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters)
         self._follows_signature = True

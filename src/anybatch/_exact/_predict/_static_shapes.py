@@ -13,7 +13,7 @@ from math import prod
 from typing import NamedTuple
 
 from anybatch._core import BatchError
-from anybatch._exact._predict._items import Item, count_elements, rows_within_budget, size_table
+from anybatch._exact._predict._items import PreparedSample, count_elements, rows_within_budget, size_table
 from anybatch._loader import BatchSampler
 
 _ELEMENTS_FOR_A_COMPILATION = 1e7
@@ -34,14 +34,14 @@ class StaticShape(NamedTuple):
     def row_elements(self) -> int:
         return sum(map(prod, self.shapes))
 
-    def holds(self, item: Item) -> bool:
+    def holds(self, item: PreparedSample) -> bool:
         for own, padded in zip(item.shapes, self.shapes):
             if any(length > full for length, full in zip(own, padded)):
                 return False
         return True
 
 
-Assignment = dict[StaticShape, list[Item]]
+Assignment = dict[StaticShape, list[PreparedSample]]
 
 
 class StaticShapePlanner:
@@ -56,7 +56,7 @@ class StaticShapePlanner:
             self._compilation /= _ELEMENTS_FOR_A_TOKEN
         self._compiled: list[StaticShape] = []
 
-    def plan(self, items: Sequence[Item]) -> Iterator[tuple[StaticShape, list[Item]]]:
+    def plan(self, items: Sequence[PreparedSample]) -> Iterator[tuple[StaticShape, list[PreparedSample]]]:
         """Batches, each with its shape. The last one of a shape may have fewer samples than rows."""
         best = min(self._candidates(items), key=self._cost)
         for shape, members in best.items():
@@ -65,14 +65,14 @@ class StaticShapePlanner:
             for start in range(0, len(members), shape.rows):
                 yield shape, members[start : start + shape.rows]
 
-    def _candidates(self, items: Sequence[Item]) -> Iterator[Assignment]:
+    def _candidates(self, items: Sequence[PreparedSample]) -> Iterator[Assignment]:
         fitting, unassigned = _assigned(items, self._compiled)
         if fitting:
             for assignment in self._with_new_shapes(unassigned):
                 yield _merged(fitting, assignment)
         yield from self._with_new_shapes(items)
 
-    def _with_new_shapes(self, items: Sequence[Item]) -> Iterator[Assignment]:
+    def _with_new_shapes(self, items: Sequence[PreparedSample]) -> Iterator[Assignment]:
         """Assignments with more and more shapes, while the padding costs more than a further one would."""
         within = [item for item in items if self._budget is None or count_elements([item]) <= self._budget]
         real = count_elements(items)
@@ -94,7 +94,7 @@ class StaticShapePlanner:
                 return
             count = min(2 * count, self._max_shapes)
 
-    def _choose(self, items: Sequence[Item], count: int) -> list[StaticShape]:
+    def _choose(self, items: Sequence[PreparedSample], count: int) -> list[StaticShape]:
         if not items:
             return []
         try:
@@ -146,7 +146,9 @@ class StaticShapePlanner:
         return cost
 
 
-def _assigned(items: Sequence[Item], shapes: Sequence[StaticShape]) -> tuple[Assignment, list[Item]]:
+def _assigned(
+    items: Sequence[PreparedSample], shapes: Sequence[StaticShape]
+) -> tuple[Assignment, list[PreparedSample]]:
     """Each sample in the smallest shape that holds it, and the samples that none does."""
     ordered = sorted(shapes, key=lambda shape: (shape.row_elements, shape))
     assignment: Assignment = {}

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from anybatch._core import InputSelector, Tree, read_inputs
-from anybatch._exact._predict._items import Item
+from anybatch._exact._predict._items import PreparedSample
 from anybatch._exact._predict._report import PredictReport
 from anybatch._exact._predict._runner import WindowRunner
 from anybatch._plan import check_integer
@@ -15,10 +15,10 @@ from anybatch._sizes import progress_bar
 _WINDOW_SAMPLES = 1024
 _WINDOW_BYTES = 1 << 30
 
-Results = list[Tree] | Iterator[Tree]
+Predictions = list[Tree] | Iterator[Tree]
 
 
-def run(
+def predict_samples(
     runner: WindowRunner,
     samples: Any,
     *,
@@ -27,14 +27,14 @@ def run(
     buffer_size: int | None,
     progress: bool,
     with_report: bool,
-) -> Results | tuple[Results, PredictReport]:
+) -> Predictions | tuple[Predictions, PredictReport]:
     """What `predict` returns. The options are its own."""
     if buffer_size is not None:
         buffer_size = check_integer("buffer_size", buffer_size, 1)
     total = None
     with suppress(TypeError):
         total = len(samples)
-    results: Results = _results(runner, read_inputs(samples, inputs), total, buffer_size, lazy, progress)
+    results: Predictions = _results(runner, read_inputs(samples, inputs), total, buffer_size, lazy, progress)
     if not lazy:
         results = list(results)
     if with_report:
@@ -89,7 +89,7 @@ def _room_for(runner: WindowRunner, results: list[Tree]) -> int:
     return max(runner.batch_size, min(_WINDOW_SAMPLES, fitting))
 
 
-def _read_window(runner: WindowRunner, items: Iterator[Item], most: int) -> list[Item]:
+def _read_window(runner: WindowRunner, items: Iterator[PreparedSample], most: int) -> list[PreparedSample]:
     """Up to `most` samples. Fewer if they are large, but at least a batch."""
     window = []
     held = 0

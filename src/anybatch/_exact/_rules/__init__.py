@@ -24,15 +24,15 @@ operation to copy from, search the repository for `rules.flip` and `"flip"`.
 1. Write the rule in the module of its family. Then import it below, and add it to `__all__`.
 
     @lowering_rule
-    def largest(call: Call, x: Value, axis: int) -> Value:
+    def largest(call: OpCall, x: Value, axis: int) -> Value:
         tape = call.tape
         tape.require(x.category == "float")  # Anything else falls back.
-        offset = form(x, axes=[axis])  # Logical axis a is physical axis a + offset.
+        offset = offset_for(x, axes=[axis])  # Logical axis a is physical axis a + offset.
         source = tape.filled(x, offset, -math.inf, [axis])  # The padding must never win.
         slot = tape.emit("largest", source, axis + offset)  # A step that calls the kernel of this name.
         return tape.value(slot, without_axes(x.shape, [axis]), offset)  # The logical shape of the result.
 
-   To pass a ragged length to a kernel, use `per_sample(length)` for a `[B]` tensor, or `padded(length)` for an int.
+   To pass a ragged length to a kernel, use `per_sample(size)` for a `[B]` tensor, or `padded_length(size)` for an int.
 
 2. Write the kernel, unless the rule emits only existing ones. It gets physical tensors, with the samples on axis 0.
    PyTorch's go into a module of `torch/_exact/_kernels`:
@@ -50,7 +50,7 @@ operation to copy from, search the repository for `rules.flip` and `"flip"`.
    out keeps falling back. A PyTorch entry has the signature of the function itself, after `call`:
 
     @rule(torch.amax, Tensor.amax)
-    def amax(call: Call, input: Value, dim: int) -> Value:
+    def amax(call: OpCall, input: Value, dim: int) -> Value:
         return rules.largest(call, input, input.axis(dim))
 
    The others register the name that the operation has in the trace, and apply the rule through the builder:
@@ -154,13 +154,13 @@ from anybatch._exact._rules._scattering import masked_scatter, put, scatter
 from anybatch._exact._rules._selection import histogram, nonzero
 from anybatch._exact._rules._slicing import flip, narrow, read_slice, roll, write_slice
 from anybatch._exact._rules._sorting import sort, top
-from anybatch._exact._rules._windows import Window, windows
+from anybatch._exact._rules._windows import SlidingWindow, windows
 
 __all__ = [
     "DIVISIONS",
     "SAFE_AT",
     "Elementwise",
-    "Window",
+    "SlidingWindow",
     "adaptive_pool",
     "alias",
     "alignment_loss",

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._exact._ir import Call, Expr, Value, apply, lowering_rule, per_sample
+from anybatch._exact._ir import Expr, OpCall, Value, lowering_rule, per_sample, symbolic
 from anybatch._exact._rules._lengths import offset_for_shape, with_length
 
 
 @lowering_rule
 def attention(
-    call: Call,
+    call: OpCall,
     query: Value,
     key: Value,
     value: Value,
@@ -34,7 +34,7 @@ def attention(
     query = tape.conform(query, with_length(query.shape, -1, features))
     key = tape.conform(key, with_length(key.shape, -1, features))
     if scale is None and isinstance(features, Expr):
-        scale = apply(np.power, features, -0.5, real=True)
+        scale = symbolic(np.power, features, -0.5, real=True)
     causal = tape.holds(np.not_equal, causal, 0)
     inner = 2
     if grouped:

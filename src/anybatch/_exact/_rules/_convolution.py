@@ -10,16 +10,16 @@ Inputs are `[N, C, *spatial]` or `[C, *spatial]`. Weights may be shared, or each
 from collections.abc import Iterable, Mapping, Sequence
 
 from anybatch._exact._ir import (
-    Call,
     Dim,
     Expr,
+    OpCall,
     Slot,
     Tape,
     Value,
     are_shared,
-    form,
     lowering_rule,
-    padded,
+    offset_for,
+    padded_length,
     per_sample,
     product,
 )
@@ -30,7 +30,7 @@ _NARROWEST_GROUP = 8
 
 @lowering_rule
 def convolution(
-    call: Call,
+    call: OpCall,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -73,7 +73,7 @@ def convolution(
 
 @lowering_rule
 def transposed_convolution(
-    call: Call,
+    call: OpCall,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -106,7 +106,7 @@ def transposed_convolution(
     slot, offset = _convolve(call, x, weight, bias, range(first, x.rank), groups, options)
     if extras != list(output_padding):
         for axis, length in enumerate(spatial, start=first + offset):
-            slot = tape.emit("fit", slot, axis, padded(length))
+            slot = tape.emit("fit", slot, axis, padded_length(length))
     shape = [*x.shape[: first - 1], weight.shape[1] * groups, *spatial]
     tape.multiplies(*x.shape, *weight.shape[1:])
     return tape.value(slot, shape, offset, refillable=True, bounded=True)
@@ -114,7 +114,7 @@ def transposed_convolution(
 
 @lowering_rule
 def image_patches(
-    call: Call,
+    call: OpCall,
     x: Value,
     *,
     window: Sequence[int],
@@ -129,7 +129,7 @@ def image_patches(
     for index, length in enumerate(x.shape[-2:]):
         room = 2 * padding[index] - dilations[index] * (window[index] - 1) - 1
         counts.append(window_count(tape, length, room, strides[index]))
-    offset = 1 if x.rank == 3 else form(x)
+    offset = 1 if x.rank == 3 else offset_for(x)
     source = tape.filled(x, offset, 0, [x.rank - 2, x.rank - 1])
     slot = tape.emit("unfold_images", source, window, dilations, padding, strides)
     total = product(counts)
@@ -137,7 +137,12 @@ def image_patches(
         # The windows are flattened row by row, which leaves padding after each row.
         width = counts[1]
         slot = tape.emit(
-            "close_rows", slot, per_sample(width), padded(width), padded(total), for_padding=True
+            "close_rows",
+            slot,
+            per_sample(width),
+            padded_length(width),
+            padded_length(total),
+            for_padding=True,
         )
     return tape.value(slot, [*x.shape[:-3], x.shape[-3] * product(window), total], offset)
 
@@ -150,7 +155,7 @@ def window_count(tape: Tape, length: Dim, room: Dim, stride: int) -> Dim:
 
 
 def _convolve(
-    call: Call,
+    call: OpCall,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -162,7 +167,7 @@ def _convolve(
     tape = call.tape
     if are_shared(weight, bias):
         # Without a batch axis of its own, the samples' axis serves as one.
-        offset = 1 if x.rank < weight.rank else form(x)
+        offset = 1 if x.rank < weight.rank else offset_for(x)
         source = tape.filled(x, offset, 0, axes)
         return tape.emit("convolve", source, weight.slot, tape.weight(bias), groups, options), offset
     biases = None

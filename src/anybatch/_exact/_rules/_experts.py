@@ -6,11 +6,11 @@ so no weight is copied and no padding is multiplied.
 
 from typing import Any
 
-from anybatch._exact._ir import Call, Value, lowering_rule, per_sample
+from anybatch._exact._ir import OpCall, Value, lowering_rule, per_sample
 
 
 @lowering_rule
-def grouped_product(call: Call, x: Value, weight: Value, ends: Value, **options: Any) -> Value:
+def grouped_product(call: OpCall, x: Value, weight: Value, ends: Value, **options: Any) -> Value:
     """`x` is [rows, in], `weight` is [experts, in, out], and `ends` says where each expert's rows end."""
     tape = call.tape
     tape.require((x.rank, weight.rank, ends.rank) == (2, 3, 1))

@@ -4,11 +4,11 @@ Coordinates run from -1 to 1 over each sample's own extent, and its own border d
 where all inputs have one size can the framework's function serve.
 """
 
-from anybatch._exact._ir import Call, Value, lowering_rule, per_sample
+from anybatch._exact._ir import OpCall, Value, lowering_rule, per_sample
 
 
 @lowering_rule
-def grid_sample(call: Call, x: Value, grid: Value, mode: str, outside: str, align_corners: bool) -> Value:
+def grid_sample(call: OpCall, x: Value, grid: Value, mode: str, outside: str, align_corners: bool) -> Value:
     """`x` is [N, C, *extent], and `grid` is [N, *points, coordinates], with the last axis of `x` first."""
     tape = call.tape
     images = tape.common([x.shape[0], grid.shape[0]])

@@ -3,7 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact._ir import BATCH, Call, Expr, Slot, Tape, Value, form, lowering_rule, padded, per_sample
+from anybatch._exact._ir import (
+    BATCH,
+    Expr,
+    OpCall,
+    Slot,
+    Tape,
+    Value,
+    lowering_rule,
+    offset_for,
+    padded_length,
+    per_sample,
+)
 from anybatch._exact._rules._lengths import without_axes
 
 
@@ -15,13 +26,13 @@ def _checked_indices(tape: Tape, index: Value, x: Value, axis: int, *, wraps: bo
     if index.elements.device != x.elements.device:
         slot = tape.emit("convert", slot, x.elements.device, index.dtype)
     if isinstance(size, Expr) or not wraps:
-        slot = tape.emit("indices_within", slot, per_sample(size), padded(size), wraps)
+        slot = tape.emit("indices_within", slot, per_sample(size), padded_length(size), wraps)
     return slot
 
 
 @lowering_rule
 def lookup(
-    call: Call, x: Value, axes: Sequence[int], indices: Sequence[Value], *, wraps: bool = True
+    call: OpCall, x: Value, axes: Sequence[int], indices: Sequence[Value], *, wraps: bool = True
 ) -> Value:
     """Index some axes with tensors that broadcast together. With `wraps`, a negative index counts from the end.
 
@@ -42,7 +53,7 @@ def lookup(
 
 
 @lowering_rule
-def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
+def gather(call: OpCall, x: Value, axis: int, index: Value) -> Value:
     """`take_along_axis`: each element of `index` picks one element of `x` along `axis`."""
     tape = call.tape
     tape.require(index.rank == x.rank)
@@ -53,7 +64,7 @@ def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
             continue
         if x.shape[other] != index.shape[other]:
             tape.require(tape.at_least(x.shape[other], index.shape[other]))
-            source = tape.emit("fit", source, other + 1, padded(index.shape[other]))
+            source = tape.emit("fit", source, other + 1, padded_length(index.shape[other]))
         elif x.shape[other] is BATCH:
             shape[other] = BATCH
     # Along a constant axis, the framework's own check of the indices serves.
@@ -62,9 +73,9 @@ def gather(call: Call, x: Value, axis: int, index: Value) -> Value:
 
 
 @lowering_rule
-def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value:
+def embedding(call: OpCall, indices: Value, table: Value, **options: Any) -> Value:
     tape = call.tape
-    offset = form(indices)
+    offset = offset_for(indices)
     options = {name: tape.weight(option) for name, option in options.items()}
     slot = tape.emit(call.function, tape.filled(indices, offset, 0), tape.weight(table), **options)
     result = tape.value(slot, [*indices.shape, *table.shape[1:]], offset, refillable=True, bounded=True)
@@ -72,8 +83,8 @@ def embedding(call: Call, indices: Value, table: Value, **options: Any) -> Value
 
 
 @lowering_rule
-def one_hot(call: Call, indices: Value, classes: int) -> Value:
+def one_hot(call: OpCall, indices: Value, classes: int) -> Value:
     tape = call.tape
-    offset = form(indices)
+    offset = offset_for(indices)
     slot = tape.emit(call.function, tape.filled(indices, offset, 0), classes)
     return tape.value(slot, [*indices.shape, classes], offset, fresh=True)

@@ -3,12 +3,23 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from anybatch._exact._ir import Call, Dim, Expr, Padding, Tape, Value, form, lowering_rule, padded, per_sample
+from anybatch._exact._ir import (
+    Dim,
+    Expr,
+    OpCall,
+    PaddingContent,
+    Tape,
+    Value,
+    lowering_rule,
+    offset_for,
+    padded_length,
+    per_sample,
+)
 from anybatch._exact._rules._lengths import any_ragged, with_length
 
 
 @lowering_rule
-def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
+def concatenate(call: OpCall, pieces: Sequence[Value], axis: int) -> Value:
     tape = call.tape
     shape = [tape.common(lengths) for lengths in zip(*(piece.shape for piece in pieces))]
     pieces = [tape.conform(piece, with_length(shape, axis, piece.shape[axis])) for piece in pieces]
@@ -16,27 +27,27 @@ def concatenate(call: Call, pieces: Sequence[Value], axis: int) -> Value:
     occupied = [size for size in sizes if size != 0]
     # A sum would lose the marker of the batch axis.
     shape[axis] = occupied[0] if len(occupied) == 1 else sum(sizes)
-    offset = form(*pieces, axes=[axis])
+    offset = offset_for(*pieces, axes=[axis])
     slot = tape.emit("concatenate", [tape.tensor(piece, offset) for piece in pieces], axis + offset)
     if any(piece.dtype != call.result.elements.dtype for piece in pieces):
         slot = call.cast_to_result(slot)
     if any_ragged(occupied[:-1]):
         # The padding of one piece now lies in front of the next: [a b . .][c d .] must become [a b c d . . .].
-        lengths = [(per_sample(size), padded(size)) for size in occupied[:-1]]
-        closed = tape.emit("close_gaps", slot, axis + offset, lengths, padded(shape[axis]))
+        lengths = [(per_sample(size), padded_length(size)) for size in occupied[:-1]]
+        closed = tape.emit("close_gaps", slot, axis + offset, lengths, padded_length(shape[axis]))
         return tape.value(tape.either(closed, unpadded=slot), shape, offset, refillable=True)
     result = tape.value(slot, shape, offset, refillable=True)
     result = tape.by_position(result, *pieces, provided=not result.ragged([axis]))
-    if all(piece.padding is Padding.ZEROS or not piece.ragged() for piece in pieces):
-        return replace(result, padding=Padding.ZEROS)
+    if all(piece.padding is PaddingContent.ZEROS or not piece.ragged() for piece in pieces):
+        return replace(result, padding=PaddingContent.ZEROS)
     return result
 
 
 @lowering_rule
-def split(call: Call, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+def split(call: OpCall, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
     """Consecutive pieces of a constant axis."""
     tape = call.tape
-    offset = form(x, axes=[axis])
+    offset = offset_for(x, axes=[axis])
     tape.require(sum(lengths) == x.shape[axis])
     parts = tape.emit("split", tape.tensor(x, offset), list(lengths), axis + offset)
     slots = tape.unpack(parts, len(lengths))
@@ -50,9 +61,9 @@ def split(call: Call, x: Value, axis: int, lengths: Sequence[int]) -> list[Value
 
 
 @lowering_rule
-def unbind(call: Call, x: Value, axis: int) -> list[Value]:
+def unbind(call: OpCall, x: Value, axis: int) -> list[Value]:
     tape = call.tape
-    offset = form(x, axes=[axis])
+    offset = offset_for(x, axes=[axis])
     tape.require(not x.ragged([axis]))
     shape = x.shape[:axis] + x.shape[axis + 1 :]
     slots = tape.unpack(tape.emit("unbind", tape.tensor(x, offset), axis + offset), len(call.results))
@@ -60,7 +71,7 @@ def unbind(call: Call, x: Value, axis: int) -> list[Value]:
 
 
 @lowering_rule
-def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, number: float = 0) -> Value:
+def pad(call: OpCall, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, number: float = 0) -> Value:
     """Add elements before and after some axes. The mode is constant, reflect, replicate or circular."""
     tape = call.tape
     sides = {axis: pair for axis, pair in sides.items() if pair != (0, 0)}
@@ -70,7 +81,7 @@ def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, n
         _check_amount(tape, after, shape[axis], mode)
         shape[axis] = shape[axis] + before + after
         tape.require(tape.is_occupied(shape[axis]))
-    offset = form(x, axes=sides)
+    offset = offset_for(x, axes=sides)
 
     # Where every sample starts at the same place, the padding that is already there serves as the new elements.
     aligned = []
@@ -78,12 +89,12 @@ def pad(call: Call, x: Value, sides: Mapping[int, tuple[Dim, Dim]], mode: str, n
         aligned = [axis for axis, (before, _) in sides.items() if not isinstance(before, Expr)]
     slot = tape.filled(x, offset, number, aligned)
     if aligned or not sides:
-        extents = [(axis + offset, sides[axis][0], padded(shape[axis])) for axis in aligned]
+        extents = [(axis + offset, sides[axis][0], padded_length(shape[axis])) for axis in aligned]
         slot = tape.emit("extend", slot, extents, number)
     for axis in sorted(sides.keys() - aligned):
         tape.require(x.shape[axis] != 0)
         before, _ = sides[axis]
-        lengths = per_sample(before), per_sample(x.shape[axis]), padded(shape[axis])
+        lengths = per_sample(before), per_sample(x.shape[axis]), padded_length(shape[axis])
         slot = tape.emit("pad_each", slot, axis + offset, *lengths, mode, number)
 
     if mode != "constant" and sides and not any(map(any_ragged, sides.values())):

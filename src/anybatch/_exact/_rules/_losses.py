@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from anybatch._exact._ir import Call, Padding, Value, lowering_rule, per_sample
+from anybatch._exact._ir import OpCall, PaddingContent, Value, lowering_rule, per_sample
 from anybatch._exact._rules._lengths import offset_for_shape
 
 _AN_EXPONENTIAL = 20
@@ -13,7 +13,12 @@ _AN_EXPONENTIAL = 20
 
 @lowering_rule
 def pointwise_loss(
-    call: Call, x: Value, target: Value, safe: float, weights: Mapping[str, Value], options: Mapping[str, Any]
+    call: OpCall,
+    x: Value,
+    target: Value,
+    safe: float,
+    weights: Mapping[str, Value],
+    options: Mapping[str, Any],
 ) -> Value:
     """A loss of each element. It and its derivatives are finite where `x` and `target` are both `safe`."""
     tape = call.tape
@@ -29,7 +34,9 @@ def pointwise_loss(
 
 
 @lowering_rule
-def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bool, **options: Any) -> Value:
+def class_loss(
+    call: OpCall, x: Value, target: Value, ignored: int, normalises: bool, **options: Any
+) -> Value:
     """The loss of each label. `x` is [C] or [N, C, ...], and the function `normalises` it if it takes logits.
 
     The padding of the labels is ignored like any other label, so `x`, which is large, need not be rewritten.
@@ -39,14 +46,14 @@ def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bo
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
     tape.require(target.rank == len(shape) and not (normalises and x.ragged([axis])))
     target = tape.conform(target, shape)
-    source = tape.tensor(x, 1) if x.padding is Padding.FINITE else tape.filled(x, 1, 0)
+    source = tape.tensor(x, 1) if x.padding is PaddingContent.FINITE else tape.filled(x, 1, 0)
     labels = tape.filled(target, 1, ignored)
     slot = tape.emit(
         "class_loss", call.function, source, per_sample(x.shape[axis]), labels, ignored, **options
     )
     if normalises:
         tape.multiplies(_AN_EXPONENTIAL, *x.shape)
-    result = replace(tape.value(slot, shape, 1), padding=Padding.ZEROS)
+    result = replace(tape.value(slot, shape, 1), padding=PaddingContent.ZEROS)
     # Packing the pixels of an image would turn its channels around in memory.
     is_sequence = len(x.ragged()) == 1 and not (x.ragged([axis]) or target.shared)
     return tape.by_position(result, x, target, provided=is_sequence)
@@ -54,7 +61,7 @@ def class_loss(call: Call, x: Value, target: Value, ignored: int, normalises: bo
 
 @lowering_rule
 def alignment_loss(
-    call: Call, x: Value, labels: Value, steps: Value, counts: Value, blank: int, zero_infinity: bool
+    call: OpCall, x: Value, labels: Value, steps: Value, counts: Value, blank: int, zero_infinity: bool
 ) -> Value:
     """The CTC loss of each sequence of `x`, [T, N, C]. `labels` are [N, S], or those of all N in one line."""
     tape = call.tape

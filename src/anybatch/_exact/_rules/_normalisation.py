@@ -9,15 +9,15 @@ from typing import Any
 
 from anybatch._exact._ir import (
     FRAME,
-    Call,
     Dim,
-    Padding,
+    OpCall,
+    PaddingContent,
     Slot,
     Tape,
     Value,
     are_shared,
-    form,
     lowering_rule,
+    offset_for,
     per_sample,
     product,
 )
@@ -25,7 +25,7 @@ from anybatch._exact._ir import (
 
 @lowering_rule
 def layer_norm(
-    call: Call,
+    call: OpCall,
     x: Value,
     last: Sequence[Dim],
     weight: Value | None,
@@ -48,7 +48,7 @@ def layer_norm(
     if x.ragged(axes):
         return _standardised(call, x, axes, eps, weight, bias, centre=centre)
     _require_finite_padding(tape, x, axes, eps)
-    offset = form(x, axes=axes)
+    offset = offset_for(x, axes=axes)
     options = map(tape.weight, (weight, bias, eps))
     slot = tape.emit("normalise_layers", tape.tensor(x, offset), x.shape[first:], *options, centre)
     return tape.by_position(_normalised(tape, slot, x, offset), x)
@@ -56,7 +56,7 @@ def layer_norm(
 
 @lowering_rule
 def group_norm(
-    call: Call, x: Value, groups: int, weight: Value | None, bias: Value | None, *, eps: float
+    call: OpCall, x: Value, groups: int, weight: Value | None, bias: Value | None, *, eps: float
 ) -> Value:
     tape = call.tape
     x = tape.fixed(x, [1])
@@ -65,7 +65,7 @@ def group_norm(
         return _scaled_by_sample(call, normalised, weight, bias, x.rank - 2)
     axes = range(1, x.rank)
     _require_finite_padding(tape, x, axes, eps)
-    offset = form(x)
+    offset = offset_for(x)
     options = map(tape.weight, (weight, bias, eps))
     slot = tape.emit("normalise_groups", tape.tensor(x, offset), offset, groups, *options)
     if x.ragged(axes):
@@ -76,7 +76,7 @@ def group_norm(
 
 @lowering_rule
 def batch_norm(
-    call: Call,
+    call: OpCall,
     x: Value,
     running: tuple[Value | None, Value | None],
     weight: Value | None,
@@ -103,17 +103,19 @@ def batch_norm(
     options = [tape.weight(option) for option in (*running, weight, bias, momentum, eps)]
     if training:
         return _with_pooled_statistics(call, x, options, updates_running=updates_running)
-    offset = form(x)
+    offset = offset_for(x)
     slot = tape.emit("normalise_batch", tape.tensor(x, offset), offset, *options)
     return tape.by_position(_normalised(tape, slot, x, offset), x)
 
 
-def _with_own_statistics(call: Call, x: Value, weight: Value | None, bias: Value | None, eps: float) -> Value:
+def _with_own_statistics(
+    call: OpCall, x: Value, weight: Value | None, bias: Value | None, eps: float
+) -> Value:
     """BatchNorm in training, as each sample would get it in a batch of one."""
     tape = call.tape
     axes = [0, *range(2, x.rank)]
     tape.require(tape.at_least(product(x.shape[axis] for axis in axes), 2))
-    if not x.ragged(axes) and form(x) == 0:
+    if not x.ragged(axes) and offset_for(x) == 0:
         channels = x.shape[1]
         assert isinstance(channels, int)
         return group_norm(call, x, channels, weight, bias, eps=eps)
@@ -121,11 +123,11 @@ def _with_own_statistics(call: Call, x: Value, weight: Value | None, bias: Value
 
 
 def _with_pooled_statistics(
-    call: Call, x: Value, options: Sequence[object], *, updates_running: bool
+    call: OpCall, x: Value, options: Sequence[object], *, updates_running: bool
 ) -> Value:
     """BatchNorm in training, with statistics over the real elements of all samples."""
     tape = call.tape
-    offset = form(x)
+    offset = offset_for(x)
     channels_second = x
     if offset:
         swapped = tape.emit("swap_channels", tape.tensor(x, 1))
@@ -140,7 +142,7 @@ def _with_pooled_statistics(
     (slot,) = tape.unpack(results, 1)
     if offset:
         slot = tape.emit("swap_channels", slot)
-    return replace(_normalised(tape, slot, x, offset), padding=Padding.ZEROS)
+    return replace(_normalised(tape, slot, x, offset), padding=PaddingContent.ZEROS)
 
 
 def _normalised(tape: Tape, slot: Slot, x: Value, offset: int) -> Value:
@@ -153,7 +155,7 @@ def _require_finite_padding(tape: Tape, x: Value, axes: Sequence[int], eps: floa
 
 
 def _standardised(
-    call: Call,
+    call: OpCall,
     x: Value,
     axes: Sequence[int],
     eps: float,
@@ -164,7 +166,7 @@ def _standardised(
     """Normalise each sample over some axes. The kernel `standardise` explains the options."""
     tape = call.tape
     _require_finite_padding(tape, x, axes, eps)
-    offset = form(x, axes=axes)
+    offset = offset_for(x, axes=axes)
     where = tape.region_if_ragged(x, offset, axes)
     count = product(x.shape[axis] for axis in axes) // options.get("groups", 1)
     physical = [axis + offset for axis in axes]
@@ -174,7 +176,7 @@ def _standardised(
 
 
 def _scaled_by_sample(
-    call: Call, x: Value, weight: Value | None, bias: Value | None, trailing: int = 0
+    call: OpCall, x: Value, weight: Value | None, bias: Value | None, trailing: int = 0
 ) -> Value:
     """`x * weight + bias`, where `trailing` axes of `x` follow those of the weight and the bias."""
     tape = call.tape

@@ -10,21 +10,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anybatch._exact._ir import (
-    Call,
     Dim,
     DType,
     Expr,
     MayOverwrite,
-    Padding,
+    OpCall,
+    PaddingContent,
     PerSampleSize,
     Slot,
     Tape,
     Value,
     are_shared,
-    form,
     leaves_of,
     lowering_rule,
     map_arguments,
+    offset_for,
     per_sample,
     product,
 )
@@ -87,7 +87,7 @@ _KEEP_ZEROS = _names("relu relu6 leaky_relu elu selu celu gelu silu mish hardswi
 
 
 @lowering_rule
-def pointwise(call: Call, args: Sequence[object], kwargs: dict[str, Any], traits: Elementwise) -> Value:
+def pointwise(call: OpCall, args: Sequence[object], kwargs: dict[str, Any], traits: Elementwise) -> Value:
     """`function(*args, **kwargs)`, where tensors and sizes may be anywhere among the arguments."""
     tape = call.tape
     leaves = leaves_of((tuple(args), kwargs))
@@ -101,7 +101,7 @@ def pointwise(call: Call, args: Sequence[object], kwargs: dict[str, Any], traits
         shape = tape.broadcast([value.shape for value in values])
     tape.require(all(value.rank <= len(shape) for value in values))
     if call.writes and not first.shared:
-        offset = first.lead
+        offset = first.axis_offset
     else:
         offset = offset_for_shape(shape)
     # A random function of shared operands draws for each sample.
@@ -141,7 +141,7 @@ def pointwise(call: Call, args: Sequence[object], kwargs: dict[str, Any], traits
     )
     result = replace(result, nonnegative=traits.nonnegative)
     if traits.keeps_zeros and not has_sizes and all(_has_zeros_like(source, result) for source in sources):
-        result = replace(result, padding=Padding.ZEROS)
+        result = replace(result, padding=PaddingContent.ZEROS)
     return tape.by_position(result, *sources, provided=not has_sizes)
 
 
@@ -151,7 +151,7 @@ def _with_safe_padding(tape: Tape, x: Value, offset: int, safe: float | None) ->
     return tape.filled(x, offset, safe)
 
 
-def _promoted(call: Call, x: Value, slot: Slot, traits: Elementwise) -> Slot:
+def _promoted(call: OpCall, x: Value, slot: Slot, traits: Elementwise) -> Slot:
     """The physical tensor of `x` on the result's device, and in the type that the framework would give `x` alone."""
     dtype = x.dtype
     if x.rank == 0 and x.category != "bool" and traits.working_type is not None:
@@ -165,7 +165,7 @@ def _promoted(call: Call, x: Value, slot: Slot, traits: Elementwise) -> Slot:
 def _has_zeros_like(source: Value, result: Value) -> bool:
     """Whether an operand holds zeros wherever the result has padding."""
     has_same_padding = source.rank == result.rank and source.ragged() == result.ragged()
-    return has_same_padding and source.padding is Padding.ZEROS
+    return has_same_padding and source.padding is PaddingContent.ZEROS
 
 
 def _target(tape: Tape, x: Value, offset: int, safe: float | None) -> Slot:
@@ -175,40 +175,40 @@ def _target(tape: Tape, x: Value, offset: int, safe: float | None) -> Slot:
 
 
 @lowering_rule
-def classify(call: Call, x: Value, *args: object, **kwargs: Any) -> Value:
+def classify(call: OpCall, x: Value, *args: object, **kwargs: Any) -> Value:
     """A function that looks each element up in tables that all samples share."""
     tape = call.tape
     args, kwargs = map_arguments(tape.weight, (args, kwargs))
-    slot = tape.emit(call.function, tape.tensor(x, form(x)), *args, **kwargs)
-    return tape.value(slot, x.shape, form(x), fresh=True)
+    slot = tape.emit(call.function, tape.tensor(x, offset_for(x)), *args, **kwargs)
+    return tape.value(slot, x.shape, offset_for(x), fresh=True)
 
 
 @lowering_rule
-def convert(call: Call, x: Value, *, copies: bool, layout: object = None) -> Value:
+def convert(call: OpCall, x: Value, *, copies: bool, layout: object = None) -> Value:
     """The same numbers in the result's type, on its device, and in a layout of the framework's, if one is given."""
     tape = call.tape
     elements = call.result.elements
-    offset = form(x)
+    offset = offset_for(x)
     slot = tape.emit("convert", tape.tensor(x, offset), elements.device, elements.dtype, copies, layout)
     result = tape.by_position(tape.value(slot, x.shape, offset, refillable=copies), x)
-    if x.padding is Padding.ZEROS:
-        return replace(result, padding=Padding.ZEROS)
+    if x.padding is PaddingContent.ZEROS:
+        return replace(result, padding=PaddingContent.ZEROS)
     return result
 
 
 @lowering_rule
-def drop_channels(call: Call, x: Value, *args: object) -> Value:
+def drop_channels(call: OpCall, x: Value, *args: object) -> Value:
     """Dropout of whole channels."""
     tape = call.tape
-    offset = form(x)
+    offset = offset_for(x)
     source = tape.writable(x, offset) if call.writes else tape.tensor(x, offset)
     return tape.value(call.on_batch(source, offset, *args), x.shape, offset)
 
 
 @lowering_rule
-def prelu(call: Call, x: Value, weight: Value) -> Value:
+def prelu(call: OpCall, x: Value, weight: Value) -> Value:
     tape = call.tape
-    offset = form(x)
+    offset = offset_for(x)
     tape.require(x.rank > 1)
     if product(weight.shape) != 1:
         x = tape.fixed(x, [1])
@@ -216,7 +216,7 @@ def prelu(call: Call, x: Value, weight: Value) -> Value:
 
 
 @lowering_rule
-def triangle(call: Call, x: Value, diagonal: Dim, *, upper: bool) -> Value:
+def triangle(call: OpCall, x: Value, diagonal: Dim, *, upper: bool) -> Value:
     """Zeros on one side of a diagonal of the last two axes."""
     tape = call.tape
     slot = tape.emit("triangle", tape.tensor(x, 1), per_sample(diagonal), upper)

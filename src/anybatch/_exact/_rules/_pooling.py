@@ -10,18 +10,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from anybatch._exact._ir import (
-    Call,
     Dim,
     Expr,
+    OpCall,
     Slot,
     Tape,
     Value,
-    apply,
     ceil_divide,
-    form,
     lowering_rule,
-    padded,
+    offset_for,
+    padded_length,
     per_sample,
+    symbolic,
 )
 from anybatch._exact._rules._convolution import window_count
 from anybatch._exact._rules._lengths import any_ragged
@@ -30,7 +30,7 @@ from anybatch._exact._rules._reductions import averaged, extreme
 
 @lowering_rule
 def max_pool(
-    call: Call,
+    call: OpCall,
     x: Value,
     *,
     window: Sequence[int],
@@ -63,13 +63,13 @@ def max_pool(
     if not with_indices:
         return maxima
     spatial = x.shape[-count:]
-    indices = tape.emit("own_indices", indices, [*map(per_sample, spatial)], [*map(padded, spatial)])
+    indices = tape.emit("own_indices", indices, [*map(per_sample, spatial)], [*map(padded_length, spatial)])
     return [maxima, tape.value(indices, shape, offset, elements=call.results[1].elements)]
 
 
 @lowering_rule
 def average_pool(
-    call: Call,
+    call: OpCall,
     x: Value,
     *,
     window: Sequence[int],
@@ -92,14 +92,14 @@ def average_pool(
         length = x.shape[axis]
         if isinstance(length, Expr):
             sliding = window[index], strides[index], padding[index]
-            ragged.append((axis + offset, per_sample(length), padded(length), *sliding))
+            ragged.append((axis + offset, per_sample(length), padded_length(length), *sliding))
     if divisors_vary and ragged:
         slot = tape.emit("redivide", slot, ragged, count_padding, for_padding=True)
     return tape.value(slot, shape, offset, refillable=True)
 
 
 @lowering_rule
-def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool) -> Value:
+def adaptive_pool(call: OpCall, x: Value, wanted: Sequence[Dim], *, average: bool) -> Value:
     """Pool the last axes to the `wanted` lengths, with windows that follow each sample's own size."""
     tape = call.tape
     first = x.rank - len(wanted)
@@ -107,10 +107,10 @@ def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool)
     shape = [*x.shape[:first], *wanted]
     tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
     source, own_offset = _source(tape, x, len(wanted), None)
-    unpadded = tape.emit("pool_to_size", source, [*map(padded, wanted)], average)
+    unpadded = tape.emit("pool_to_size", source, [*map(padded_length, wanted)], average)
     if not any_ragged((*wanted, *x.shape[first:])):
         return tape.value(unpadded, shape, own_offset, fresh=True)
-    offset = form(x)
+    offset = offset_for(x)
     if average and all(length == 1 for length in wanted):
         return tape.value(averaged(call, x, offset, axes, keepdim=True), shape, offset, fresh=True)
     lowest = None if average else extreme(tape, x, largest=False)
@@ -122,8 +122,8 @@ def adaptive_pool(call: Call, x: Value, wanted: Sequence[Dim], *, average: bool)
         # No window is wider than this.
         width = old
         if new != 1:
-            width = apply(np.minimum, old, ceil_divide(old, new) + 1)
-        sizes = per_sample(old), per_sample(new), padded(new), padded(width)
+            width = symbolic(np.minimum, old, ceil_divide(old, new) + 1)
+        sizes = per_sample(old), per_sample(new), padded_length(new), padded_length(width)
         slot = tape.emit("pool_axis", slot, axis + offset, *sizes, lowest)
     unpadded = tape.tensor(tape.value(unpadded, shape, own_offset), offset)
     return tape.zeroed(tape.value(tape.either(call.cast_to_result(slot), unpadded=unpadded), shape, offset))
@@ -153,7 +153,7 @@ def _source(tape: Tape, x: Value, count: int, fill: float | None) -> tuple[Slot,
     """The physical tensor and its offset, with `fill` in the padding of the last `count` axes."""
     first = x.rank - count
     # Without a batch axis of its own, the samples' axis serves as one.
-    offset = 1 if first == 1 else form(x)
+    offset = 1 if first == 1 else offset_for(x)
     if fill is None:
         return tape.tensor(x, offset), offset
     return tape.filled(x, offset, fill, range(first, x.rank)), offset

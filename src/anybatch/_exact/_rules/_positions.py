@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, lowering_rule, padded
+from anybatch._exact._ir import Dim, OpCall, Slot, Tape, Value, lowering_rule, padded_length
 
 
 @lowering_rule
 def each_position(
-    call: Call, operands: Sequence[Value], outer: int, inner_shapes: Sequence[Sequence[Dim]], *args: object
+    call: OpCall, operands: Sequence[Value], outer: int, inner_shapes: Sequence[Sequence[Dim]], *args: object
 ) -> list[Value]:
     """`function(tensors, shapes, *args)`, which gives a list of results with the physical `shapes`.
 
@@ -22,7 +22,7 @@ def each_position(
         x = tape.conform(x, [*common, *x.shape[outer:]])
         tensors.append(with_first_repeated(tape, x, x.ragged()))
     shapes = [[*common, *inner] for inner in inner_shapes]
-    physical = [list(map(padded, shape)) for shape in shapes]
+    physical = [list(map(padded_length, shape)) for shape in shapes]
     slot = tape.emit(call.function, tensors, physical, *map(tape.weight, args))
     results = []
     for part, shape, outcome in zip(tape.unpack(slot, len(shapes)), shapes, call.results):

@@ -6,27 +6,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from anybatch._exact._ir import (
-    Call,
     Dim,
     Expr,
+    OpCall,
     Slot,
     Tape,
     Value,
     are_shared,
-    form,
     lowering_rule,
+    offset_for,
     per_sample,
 )
 from anybatch._exact._rules._lengths import offset_for_shape, with_length
 
 
 @lowering_rule
-def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
+def linear(call: OpCall, x: Value, weight: Value, bias: Value | None) -> Value:
     """`weight` is `[outputs, inputs]` or `[inputs]`. It and the bias may differ between samples."""
     tape = call.tape
     if weight.shared:
         x = tape.fixed(x, [-1])
-        offset = form(x, axes=[x.rank - 1])
+        offset = offset_for(x, axes=[x.rank - 1])
         is_fused = are_shared(bias)
         fused_bias = tape.weight(bias) if is_fused else None
         slot = tape.emit("affine", tape.tensor(x, offset), weight.slot, fused_bias)
@@ -47,7 +47,7 @@ def linear(call: Call, x: Value, weight: Value, bias: Value | None) -> Value:
 
 
 @lowering_rule
-def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
+def matmul(call: OpCall, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
     """NumPy's matrix product. Unless it `broadcasts`, the first axes of the factors must be equal."""
     tape = call.tape
     a, b = _with_common_length(tape, a, -1, b, -min(b.rank, 2))
@@ -68,7 +68,7 @@ def matmul(call: Call, a: Value, b: Value, *, broadcasts: bool = True) -> Value:
 
 
 @lowering_rule
-def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) -> Value:
+def einsum(call: OpCall, equation: str, factors: Sequence[Value], **options: Any) -> Value:
     """The `options` are for the framework's kernel."""
     tape = call.tape
     # The samples' axis gets a letter of its own.
@@ -101,7 +101,7 @@ def einsum(call: Call, equation: str, factors: Sequence[Value], **options: Any) 
 
 
 @lowering_rule
-def distances(call: Call, a: Value, b: Value, *, order: float, products_above: float) -> Value:
+def distances(call: OpCall, a: Value, b: Value, *, order: float, products_above: float) -> Value:
     """The distance from each row of `a` to each row of `b`.
 
     A sample with more than `products_above` rows in either gets Euclidean distances from a matrix product, which

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from anybatch._exact._ir import FRAME, Call, Value, host_key, lowering_rule, product
+from anybatch._exact._ir import FRAME, OpCall, Value, host_key, lowering_rule, product
 
 
 @lowering_rule
 def recurrent(
-    call: Call,
+    call: OpCall,
     x: Value,
     states: Sequence[Value],
     weights: Sequence[Value],

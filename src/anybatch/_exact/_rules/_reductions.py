@@ -12,15 +12,15 @@ from typing import Any
 
 from anybatch._exact._ir import (
     UNIT,
-    Call,
     Dim,
-    Padding,
+    OpCall,
+    PaddingContent,
     Slot,
     Tape,
     Value,
-    form,
     lowering_rule,
-    padded,
+    offset_for,
+    padded_length,
     per_sample,
     product,
 )
@@ -29,7 +29,7 @@ from anybatch._exact._ir import (
 class Reduction:
     """What all reductions share: which axes go, their physical numbers, and the shape that is left."""
 
-    def __init__(self, call: Call, x: Value, axes: Sequence[int] | None, keepdim: bool) -> None:
+    def __init__(self, call: OpCall, x: Value, axes: Sequence[int] | None, keepdim: bool) -> None:
         self._call = call
         if x.rank == 0:
             # A scalar is reduced as a vector of one element.
@@ -40,7 +40,7 @@ class Reduction:
         if axes is None:
             axes = range(x.rank)
         self.axes = sorted(map(x.axis, axes))
-        self.offset = form(x, axes=self.axes)
+        self.offset = offset_for(x, axes=self.axes)
         self.physical = [axis + self.offset for axis in self.axes]
         self.count = product(x.shape[axis] for axis in self.axes)
         self.shape: list[Dim] = []
@@ -69,7 +69,7 @@ def extreme(tape: Tape, x: Value, *, largest: bool) -> float | Slot:
 
 
 @lowering_rule
-def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdim: bool) -> Value:
+def reduce(call: OpCall, x: Value, axes: Sequence[int] | None, *, how: str, keepdim: bool) -> Value:
     """`how` is "sum", "nansum", "prod", "any", "all", "max", "min" or "count_nonzero"."""
     tape = call.tape
     reduction = Reduction(call, x, axes, keepdim)
@@ -83,7 +83,7 @@ def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdi
     options = reduction.physical, reduction.keepdim, call.result.elements.dtype
     slot = tape.emit("reduce_axes", reduction.filled(fill), how, *options)
     if is_extreme and x.category == "float" and reduction.x.ragged(reduction.axes):
-        lengths = [padded(x.shape[axis]) for axis in reduction.axes]
+        lengths = [padded_length(x.shape[axis]) for axis in reduction.axes]
         slot = tape.emit(
             "exclude_padding_from_ties", slot, fill, per_sample(reduction.count), lengths, for_padding=True
         )
@@ -91,12 +91,12 @@ def reduce(call: Call, x: Value, axes: Sequence[int] | None, *, how: str, keepdi
 
 
 @lowering_rule
-def mean(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
+def mean(call: OpCall, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
     reduction = Reduction(call, x, axes, keepdim)
     return reduction.result(averaged(call, reduction.x, reduction.offset, reduction.axes, reduction.keepdim))
 
 
-def averaged(call: Call, x: Value, offset: int, axes: Sequence[int], keepdim: bool) -> Slot:
+def averaged(call: OpCall, x: Value, offset: int, axes: Sequence[int], keepdim: bool) -> Slot:
     """The physical mean of each sample's real elements along some axes."""
     tape = call.tape
     physical = [axis + offset for axis in axes]
@@ -112,7 +112,7 @@ def averaged(call: Call, x: Value, offset: int, axes: Sequence[int], keepdim: bo
 
 
 @lowering_rule
-def extremum(call: Call, x: Value, axis: int, *, largest: bool, keepdim: bool) -> list[Value]:
+def extremum(call: OpCall, x: Value, axis: int, *, largest: bool, keepdim: bool) -> list[Value]:
     """The extreme values along one axis, and their indices. The first of equals wins, so never the padding."""
     tape = call.tape
     reduction = Reduction(call, x, [axis], keepdim)
@@ -123,20 +123,20 @@ def extremum(call: Call, x: Value, axis: int, *, largest: bool, keepdim: bool) -
 
 
 @lowering_rule
-def extremum_index(call: Call, x: Value, axis: int | None, *, largest: bool, keepdim: bool) -> Value:
+def extremum_index(call: OpCall, x: Value, axis: int | None, *, largest: bool, keepdim: bool) -> Value:
     """Where the first extreme value is: along one axis, or in the flattened sample."""
     tape = call.tape
     reduction = Reduction(call, x, None if axis is None else [axis], keepdim)
     source = reduction.filled(extreme(tape, x, largest=not largest))
     slot = tape.emit("index_of_extreme", source, reduction.physical, largest, reduction.keepdim)
     if axis is None and x.ragged(range(1, x.rank)):
-        slot = tape.emit("own_indices", slot, [*map(per_sample, x.shape)], [*map(padded, x.shape)])
+        slot = tape.emit("own_indices", slot, [*map(per_sample, x.shape)], [*map(padded_length, x.shape)])
     return reduction.result(slot)
 
 
 @lowering_rule
 def variance(
-    call: Call, x: Value, axes: Sequence[int] | None, *, correction: float, keepdim: bool, root: bool
+    call: OpCall, x: Value, axes: Sequence[int] | None, *, correction: float, keepdim: bool, root: bool
 ) -> list[Value]:
     """The variance, or with `root` the standard deviation; and the mean."""
     tape = call.tape
@@ -157,7 +157,7 @@ def variance(
 
 
 @lowering_rule
-def vector_norm(call: Call, x: Value, axes: Sequence[int] | None, *, order: float, keepdim: bool) -> Value:
+def vector_norm(call: OpCall, x: Value, axes: Sequence[int] | None, *, order: float, keepdim: bool) -> Value:
     tape = call.tape
     # Zeros are not neutral for a negative order.
     tape.require(order >= 0)
@@ -178,11 +178,11 @@ def logits(tape: Tape, x: Value, offset: int, axes: Iterable[int]) -> Slot:
 
 
 @lowering_rule
-def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
+def softmax(call: OpCall, x: Value, axis: int, *, log: bool) -> Value:
     tape = call.tape
     tape.require(x.category == "float")
     axis = x.axis(axis)
-    offset = form(x, axes=[axis])
+    offset = offset_for(x, axes=[axis])
     source = logits(tape, x, offset, [axis])
     slot = tape.emit("softmax_of_axis", source, axis + offset, log, call.result.elements.dtype)
     result = tape.value(slot, x.shape, offset, bounded=not log)
@@ -193,11 +193,11 @@ def softmax(call: Call, x: Value, axis: int, *, log: bool) -> Value:
     if x.bounded:
         return result
     # A line that the model masks entirely is NaN, in the padding too, and the model repairs only the real part.
-    return replace(result, padding=Padding.ANYTHING)
+    return replace(result, padding=PaddingContent.ANYTHING)
 
 
 @lowering_rule
-def logsumexp(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
+def logsumexp(call: OpCall, x: Value, axes: Sequence[int] | None, *, keepdim: bool) -> Value:
     tape = call.tape
     tape.require(x.category == "float")
     reduction = Reduction(call, x, axes, keepdim)
@@ -207,11 +207,11 @@ def logsumexp(call: Call, x: Value, axes: Sequence[int] | None, *, keepdim: bool
 
 
 @lowering_rule
-def scan(call: Call, x: Value, axis: int, *, neutral: int, options: dict[str, Any]) -> Value | list[Value]:
+def scan(call: OpCall, x: Value, axis: int, *, neutral: int, options: dict[str, Any]) -> Value | list[Value]:
     """A running total, `function(x, axis, **options)`. The padding comes last, so no real result reads it."""
     tape = call.tape
     axis = x.axis(axis)
-    offset = form(x, axes=[axis])
+    offset = offset_for(x, axes=[axis])
     slot = tape.emit(call.function, tape.filled(x, offset, neutral), axis + offset, **options)
     if len(call.results) == 1:
         return tape.value(slot, x.shape, offset)
@@ -222,12 +222,12 @@ def scan(call: Call, x: Value, axis: int, *, neutral: int, options: dict[str, An
 
 
 @lowering_rule
-def fourier_transform(call: Call, x: Value, axis: int, *, options: dict[str, Any]) -> Value:
+def fourier_transform(call: OpCall, x: Value, axis: int, *, options: dict[str, Any]) -> Value:
     """The model's function along one axis, which must not be ragged. It may change the length of that axis."""
     tape = call.tape
     axis = x.axis(axis)
     tape.require(not x.ragged([axis]))
-    offset = form(x, axes=[axis])
+    offset = offset_for(x, axes=[axis])
     options = {name: tape.weight(option) for name, option in options.items()}
     slot = tape.emit("call_along", call.function, tape.tensor(x, offset), axis + offset, options)
     shape = list(x.shape)

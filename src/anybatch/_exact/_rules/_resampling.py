@@ -7,17 +7,17 @@ import numpy as np
 
 from anybatch._exact._ir import (
     FRAME,
-    Call,
     Dim,
+    OpCall,
     Value,
-    apply,
     ceil_divide,
-    form,
     host_key,
     lowering_rule,
-    padded,
+    offset_for,
+    padded_length,
     per_sample,
     round_down,
+    symbolic,
 )
 
 _LARGEST_DENOMINATOR = 1024
@@ -26,7 +26,7 @@ _LARGEST_DENOMINATOR = 1024
 
 @lowering_rule
 def resample(
-    call: Call,
+    call: OpCall,
     x: Value,
     wanted: Sequence[Dim],
     *,
@@ -45,7 +45,7 @@ def resample(
     tape.require(0 not in x.shape and all(tape.at_least(length, 1) for length in wanted))
     tape.require(method.startswith("nearest") or x.category == "float")
     tape.require(not (antialias and align_corners))
-    offset = form(x)
+    offset = offset_for(x)
     slot = tape.tensor(x, offset)
     end = first + len(wanted)
     for axis in reversed(range(first, end)):
@@ -55,10 +55,10 @@ def resample(
         # An antialiasing filter widens with the reduction.
         widening = None
         if antialias and factor is None:
-            widening = padded(ceil_divide(old, new))
+            widening = padded_length(ceil_divide(old, new))
         elif antialias and factor is not None:
             widening = math.ceil(1 / factor)
-        sizes = [per_sample(old), per_sample(new)], FRAME, [host_key(old), host_key(new)], padded(new)
+        sizes = [per_sample(old), per_sample(new)], FRAME, [host_key(old), host_key(new)], padded_length(new)
         options = factor, method, align_corners, widening
         slot = tape.emit("resample_axis", slot, axis + offset, *sizes, *options)
     return tape.value(
@@ -71,5 +71,5 @@ def scaled_length(length: Dim, factor: float) -> Dim:
     numerator, denominator = float(factor).as_integer_ratio()
     if denominator <= _LARGEST_DENOMINATOR:
         return length * numerator // denominator
-    scaled: Dim = apply(round_down, apply(np.multiply, length, factor, real=True))
+    scaled: Dim = symbolic(round_down, symbolic(np.multiply, length, factor, real=True))
     return scaled

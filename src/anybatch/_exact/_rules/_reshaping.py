@@ -14,13 +14,13 @@ from collections.abc import Sequence
 from anybatch._exact._ir import (
     BATCH,
     ROWS,
-    Call,
     Dim,
     Expr,
+    OpCall,
     Tape,
     Value,
     lowering_rule,
-    padded,
+    padded_length,
     per_sample,
     product,
 )
@@ -32,21 +32,21 @@ AxisGroup = tuple[list[Dim], list[Dim]]
 
 
 @lowering_rule
-def reshape(call: Call, x: Value, size: Sequence[Dim]) -> Value:
+def reshape(call: OpCall, x: Value, size: Sequence[Dim]) -> Value:
     """One length may be -1, and then takes what the others leave."""
     tape = call.tape
     shape = _target_shape(tape, x, size)
     offset = offset_for_shape(shape)
     slot = tape.tensor(x, x.natural_offset)
     groups = _axis_groups(_without_ones(x.shape), _without_ones(shape))
-    physical = [ROWS, *map(padded, shape[1 - offset :])]
+    physical = [ROWS, *map(padded_length, shape[1 - offset :])]
     around = _around_positions(x.shape)
     keeps_positions = around is not None and around == _around_positions(shape)
     unpadded = tape.emit("reshape", slot, physical)
     if all(map(_is_plain_reshape, groups)):
         return tape.by_position(tape.view(x, unpadded, shape, offset), x, provided=keeps_positions)
 
-    slot = tape.emit("merge_axes", slot, [list(map(padded, before)) for before, _ in groups])
+    slot = tape.emit("merge_axes", slot, [list(map(padded_length, before)) for before, _ in groups])
     for axis, group in enumerate(groups, start=1):
         if not _is_plain_reshape(group):
             before, after = group
@@ -77,7 +77,7 @@ def _without_ones(shape: Sequence[Dim]) -> list[Dim]:
 
 
 def _axis_lengths(lengths: Sequence[Dim]) -> list[tuple[object, object]]:
-    return [(per_sample(length), padded(length)) for length in lengths]
+    return [(per_sample(length), padded_length(length)) for length in lengths]
 
 
 def _around_positions(shape: Sequence[Dim]) -> tuple[Dim, Dim] | None:
@@ -122,7 +122,7 @@ def _is_plain_reshape(group: AxisGroup) -> bool:
 
 
 @lowering_rule
-def tile(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
+def tile(call: OpCall, x: Value, counts: Sequence[Dim]) -> Value:
     """Repeat the whole of each axis. Counts and axes are matched from the end."""
     tape = call.tape
     counts = [1] * (x.rank - len(counts)) + list(counts)
@@ -145,4 +145,4 @@ def tile(call: Call, x: Value, counts: Sequence[Dim]) -> Value:
     tiled = reshape(call, expanded, shape)
     # The result must be a copy even if every count is 1.
     slot = tape.emit("convert", tiled.slot, x.elements.device, x.dtype, True)
-    return tape.value(slot, with_unit(shape), tiled.lead, fresh=True)
+    return tape.value(slot, with_unit(shape), tiled.axis_offset, fresh=True)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from anybatch._exact._ir import Call, Dim, Slot, Tape, Value, lowering_rule, padded, per_sample
+from anybatch._exact._ir import Dim, OpCall, Slot, Tape, Value, lowering_rule, padded_length, per_sample
 
 Writing = Literal["replace", "add", "fill", "multiply", "min", "max"]
 
@@ -24,7 +24,7 @@ def _region(tape: Tape, like: Value, shape: Sequence[Dim]) -> Slot | None:
 
 @lowering_rule
 def scatter(
-    call: Call, x: Value, axis: int, index: Value, source: object, reduction: str | None, include_self: bool
+    call: OpCall, x: Value, axis: int, index: Value, source: object, reduction: str | None, include_self: bool
 ) -> Value:
     """Each element of `source`, a tensor or a number, goes to the place along `axis` that `index` names."""
     tape = call.tape
@@ -49,7 +49,7 @@ def scatter(
 
 @lowering_rule
 def put(
-    call: Call,
+    call: OpCall,
     x: Value,
     axis: int,
     indices: Sequence[Value],
@@ -76,7 +76,7 @@ def put(
         values = tape.operand(values, 1)
     slots = [tape.operand(tape.broadcastable(index, index_shape), 1) for index in indices]
     sizes = [per_sample(size) for size in indexed]
-    lengths = [padded(length) for length in index_shape]
+    lengths = [padded_length(length) for length in index_shape]
     where = _region(tape, x, index_shape)
     target = tape.tensor(x, 1)
     slot = tape.emit(
@@ -86,13 +86,13 @@ def put(
 
 
 @lowering_rule
-def masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
+def masked_scatter(call: OpCall, x: Value, mask: Value, source: Value) -> Value:
     """The elements of a one-dimensional `source` go, in order, to where `mask` is true."""
     tape = call.tape
     shape = x.shape if call.writes else tape.broadcast([x.shape, mask.shape])
     tape.require(source.rank == 1 and mask.rank <= len(shape))
     slots = [tape.operand(tape.broadcastable(operand, shape), 1) for operand in (x, mask)]
-    lengths = [*map(padded, shape)]
+    lengths = [*map(padded_length, shape)]
     size = source.shape[0]
     slot = tape.emit(
         "masked_scatter", *slots, lengths, _region(tape, x, shape), tape.tensor(source, 1), per_sample(size)

@@ -11,15 +11,15 @@ from anybatch._exact._ir import (
     BATCH,
     ROWS,
     UNIT,
-    Call,
     Dim,
     Expr,
+    OpCall,
     PerSampleSize,
     Tape,
     Value,
-    form,
     lowering_rule,
-    padded,
+    offset_for,
+    padded_length,
     per_sample,
 )
 from anybatch._exact._rules._axes import squeeze
@@ -135,7 +135,7 @@ def _result_shape(entries: Sequence[Entry], spans: Sequence[Span]) -> list[Dim]:
 def _read(tape: Tape, x: Value, entries: Sequence[Entry], spans: Sequence[Span]) -> Value:
     """Slice all axes at once, gather along those whose start differs between samples, then add and remove axes."""
     keeps_first = bool(entries) and isinstance(entries[0], slice) and spans[0].length == 1
-    offset = form(x) if keeps_first else 1
+    offset = offset_for(x) if keeps_first else 1
     # A shared table is cut before it is spread, or its gradient would be as large as a table for each sample.
     slot = tape.operand(x, offset)
     if x.shared and offset:
@@ -143,13 +143,13 @@ def _read(tape: Tape, x: Value, entries: Sequence[Entry], spans: Sequence[Span])
     slot = tape.emit("getitem", slot, (WHOLE, *(span.physical() for span in spans[1 - offset :])))
     for axis, span in enumerate(spans):
         if not span.is_view and not isinstance(span.start, Expr):
-            slot = tape.emit("fit", slot, axis + offset, padded(span.length))
+            slot = tape.emit("fit", slot, axis + offset, padded_length(span.length))
     if x.shared:
         slot = tape.emit("spread", slot, ROWS, 0)
     for axis, span in enumerate(spans):
         if isinstance(span.start, Expr):
             slot = tape.emit(
-                "window", slot, axis + offset, per_sample(span.start), span.step, padded(span.length)
+                "window", slot, axis + offset, per_sample(span.start), span.step, padded_length(span.length)
             )
     if not all(isinstance(entry, slice) for entry in entries):
         rest = [_axis_index(entry, new=None, removed=0) for entry in entries[1 - offset :]]
@@ -168,12 +168,12 @@ def _axis_index(entry: Entry, *, new: int | None, removed: int | None) -> int | 
 
 
 @lowering_rule
-def read_slice(call: Call, x: Value, entries: Sequence[Entry]) -> Value:
+def read_slice(call: OpCall, x: Value, entries: Sequence[Entry]) -> Value:
     return _read(call.tape, x, entries, _spans(call.tape, x, entries))
 
 
 @lowering_rule
-def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
+def narrow(call: OpCall, x: Value, axis: int, start: Dim, length: Dim) -> Value:
     """Exactly `length` elements of one axis. Unlike a slice, it never clamps."""
     tape = call.tape
     size = x.shape[axis]
@@ -190,7 +190,7 @@ def narrow(call: Call, x: Value, axis: int, start: Dim, length: Dim) -> Value:
 
 
 @lowering_rule
-def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: object) -> Value:
+def write_slice(call: OpCall, x: Value, entries: Sequence[Entry], value: object) -> Value:
     """`x` with a number, a size or a tensor in the elements that the index picks."""
     tape = call.tape
     spans = _spans(tape, x, entries)
@@ -222,25 +222,25 @@ def write_slice(call: Call, x: Value, entries: Sequence[Entry], value: object) -
 
 
 @lowering_rule
-def flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
+def flip(call: OpCall, x: Value, axes: Sequence[int]) -> Value:
     """Reverse some axes. Along a ragged one, each sample is read backward from its own last element."""
     tape = call.tape
-    offset = form(x, axes=axes)
+    offset = offset_for(x, axes=axes)
     ragged = x.ragged(axes)
     slot = tape.tensor(x, offset)
     if len(ragged) < len(axes) or not axes:
         slot = tape.emit("flip", slot, [axis + offset for axis in axes if axis not in ragged])
     for axis in ragged:
         slot = tape.emit(
-            "window", slot, axis + offset, per_sample(x.shape[axis] - 1), -1, padded(x.shape[axis])
+            "window", slot, axis + offset, per_sample(x.shape[axis] - 1), -1, padded_length(x.shape[axis])
         )
     return tape.value(slot, x.shape, offset, fresh=True)
 
 
 @lowering_rule
-def roll(call: Call, x: Value, shifts: Sequence[Dim], axes: Sequence[int]) -> Value:
+def roll(call: OpCall, x: Value, shifts: Sequence[Dim], axes: Sequence[int]) -> Value:
     tape = call.tape
-    offset = form(x, axes=axes)
+    offset = offset_for(x, axes=axes)
     tape.require(bool(axes) and 0 not in x.shape)
     slot = tape.tensor(x, offset)
     for axis, shift in zip(axes, shifts):

@@ -14,22 +14,22 @@ from typing import NamedTuple
 import numpy as np
 
 from anybatch._exact._ir import (
-    Call,
     Dim,
     Expr,
+    OpCall,
     Tape,
     Value,
-    apply,
-    form,
     lowering_rule,
-    padded,
+    offset_for,
+    padded_length,
     per_sample,
     probed_range,
+    symbolic,
 )
 from anybatch._exact._rules._convolution import window_count
 
 
-class Window(NamedTuple):
+class SlidingWindow(NamedTuple):
     """How an operation slides along one axis."""
 
     size: int
@@ -41,19 +41,19 @@ class Window(NamedTuple):
     """How far apart the input's elements are first moved, as in a transposed convolution."""
 
     @classmethod
-    def same(cls, length: Dim, size: int, stride: int) -> "Window":
+    def same(cls, length: Dim, size: int, stride: int) -> "SlidingWindow":
         """One result for each stride. An odd amount of padding has its larger half at the end."""
         total = ((length + stride - 1) // stride - 1) * stride + size - length
         if size < stride:
-            total = apply(np.maximum, total, 0)
+            total = symbolic(np.maximum, total, 0)
         return cls(size, stride, total // 2, total - total // 2)
 
 
 @lowering_rule
 def windows(
-    call: Call,
+    call: OpCall,
     x: Value,
-    sliding: Mapping[int, Window],
+    sliding: Mapping[int, SlidingWindow],
     *args: object,
     fill: float = 0,
     lengths: Mapping[int, int] | None = None,
@@ -76,7 +76,7 @@ def windows(
             before=_constant_if_possible(tape, window.before), after=_constant_if_possible(tape, window.after)
         )
 
-    offset = form(x)
+    offset = offset_for(x)
     # Where nothing is added at the end, no real result reads the padding.
     reads_padding = [axis for axis, window in settled.items() if _overhangs(window)]
     slot = tape.filled(x, offset, fill, reads_padding)
@@ -96,7 +96,7 @@ def windows(
     return tape.zeroed(tape.value(slot, shape, offset))
 
 
-def _overhangs(window: Window) -> bool:
+def _overhangs(window: SlidingWindow) -> bool:
     return isinstance(window.after, Expr) or window.after > 0
 
 
@@ -110,11 +110,11 @@ def _constant_if_possible(tape: Tape, amount: Dim) -> Dim:
     return amount
 
 
-def _shift(tape: Tape, window: Window, count: Dim) -> tuple[object, int, int, object]:
+def _shift(tape: Tape, window: SlidingWindow, count: Dim) -> tuple[object, int, int, object]:
     """Each sample's amount in front, the least and the most of those, and the length that the last window needs."""
     tape.require(window.spacing == 1)
     least, most = probed_range(window.before)
     tape.require(least >= 0 and most - least <= max(window.size, window.stride))
     tape.require(tape.at_least(window.before, least) and tape.at_least(most, window.before))
     length = (count - 1) * window.stride + window.size
-    return per_sample(window.before), least, most, padded(length)
+    return per_sample(window.before), least, most, padded_length(length)

@@ -15,30 +15,38 @@ packed. All routes give the same results, and none runs the model's Python again
     _backend    what all this needs from the framework
 """
 
-from anybatch._exact._scheduling._backend import Effort, Portion, Rates
-from anybatch._exact._scheduling._graph import Graph, Job, Jobs, Scope, Task, Variable, finish
-from anybatch._exact._scheduling._groups import Candidates, candidate, tight_groups
-from anybatch._exact._scheduling._routes import ROUTES, Estimate, RouteName
+from anybatch._exact._scheduling._backend import BatchSlice, DeviceRates, KernelCost
+from anybatch._exact._scheduling._graph import (
+    Graph,
+    JoinTask,
+    PendingCall,
+    PendingCalls,
+    Scope,
+    Variable,
+    run_pending,
+)
+from anybatch._exact._scheduling._groups import CandidateGroups, as_one_group, tight_groups
+from anybatch._exact._scheduling._routes import ROUTES, CostEstimate, RouteName
 from anybatch._exact._scheduling._sizes import HostFrame, Rows, SizeTable
 
 __all__ = [
     "ROUTES",
-    "Candidates",
-    "Effort",
-    "Estimate",
+    "BatchSlice",
+    "CandidateGroups",
+    "CostEstimate",
+    "DeviceRates",
     "Graph",
     "HostFrame",
-    "Job",
-    "Jobs",
-    "Portion",
-    "Rates",
+    "JoinTask",
+    "KernelCost",
+    "PendingCall",
+    "PendingCalls",
     "RouteName",
     "Rows",
     "Scope",
     "SizeTable",
-    "Task",
     "Variable",
-    "candidate",
-    "finish",
+    "as_one_group",
+    "run_pending",
     "tight_groups",
 ]

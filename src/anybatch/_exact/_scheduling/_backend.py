@@ -8,11 +8,11 @@ from anybatch._core import Array
 from anybatch._exact._codegen import CodeTarget
 from anybatch._exact._ir import DType, Tensor
 
-Portion = tuple[Sequence[int], Mapping[int, int]]
+BatchSlice = tuple[Sequence[int], Mapping[int, int]]
 """Some rows of a physical tensor, and a length for each of its ragged axes."""
 
 
-class Rates(NamedTuple):
+class DeviceRates(NamedTuple):
     """A device in a few numbers. They choose among routes that give the same results, so they may be rough."""
 
     call: float
@@ -31,7 +31,7 @@ class Rates(NamedTuple):
     """Whether the framework tunes its kernels for each new shape, so that groups would cost more than they save."""
 
 
-class Effort(NamedTuple):
+class KernelCost(NamedTuple):
     """What one kernel costs, beside its matrix products."""
 
     calls: float
@@ -51,10 +51,10 @@ class ExactBackend(CodeTarget, Protocol):
     def upload(self, table: Array) -> Sequence[Tensor]:
         """Each row of a table on the device, without waiting for it."""
 
-    def split(self, tensor: Tensor, parts: Sequence[Portion]) -> list[Tensor]:
+    def split(self, tensor: Tensor, parts: Sequence[BatchSlice]) -> list[Tensor]:
         """Parts of a batch that share no row, with their axes cut or padded with zeros to those lengths."""
 
-    def put(self, batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: Portion) -> Tensor:
+    def put(self, batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: BatchSlice) -> Tensor:
         """The batch, with a part written to some rows. For None, a new one of zeros with the extent of `whole`."""
 
     def checkpoint(self) -> Hashable:
@@ -65,10 +65,10 @@ class ExactBackend(CodeTarget, Protocol):
     ) -> list[Tensor]:
         """`run(inputs)`, which keeps nothing for the backward pass and runs again in it."""
 
-    def rates(self) -> Rates:
+    def rates(self) -> DeviceRates:
         """What work costs on the device."""
 
-    def effort(self, function: str | Callable[..., Any]) -> Effort:
+    def kernel_cost(self, function: str | Callable[..., Any]) -> KernelCost:
         """What a kernel, or a function of the framework, does beside multiplying matrices."""
 
     def itemsize(self, dtype: DType) -> int:

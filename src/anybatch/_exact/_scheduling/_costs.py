@@ -34,8 +34,8 @@ from anybatch._exact._ir import (
     leaves_of,
     symbols_in,
 )
-from anybatch._exact._scheduling._backend import ExactBackend, Rates
-from anybatch._exact._scheduling._groups import Candidates
+from anybatch._exact._scheduling._backend import DeviceRates, ExactBackend
+from anybatch._exact._scheduling._groups import CandidateGroups
 from anybatch._exact._scheduling._sizes import SampleSizes
 
 Extent = tuple[Expr, ...]
@@ -109,7 +109,7 @@ class Costs:
     """The cost model of one run of operations, given their lowerings in each form."""
 
     def __init__(
-        self, forms: Mapping[BatchForm, Iterable[Lowering]], rates: Rates, backend: ExactBackend
+        self, forms: Mapping[BatchForm, Iterable[Lowering]], rates: DeviceRates, backend: ExactBackend
     ) -> None:
         self.rates = rates
         self.forms = list(forms)
@@ -131,7 +131,7 @@ class Costs:
         lengths = np.array([sizes.values(symbol) for symbol in self.symbols]).reshape(-1, count)
         return lengths, self._evaluate(sizes.memo, count)
 
-    def seconds(self, groups: Candidates, forms: Sequence[BatchForm]) -> tuple[Array, Array]:
+    def seconds(self, groups: CandidateGroups, forms: Sequence[BatchForm]) -> tuple[Array, Array]:
         """A `Price` with a row for each form. A group that overflows the cache may do better in several runs."""
         positions = self._positions(groups)
         uncut, at_best = np.empty((2, len(forms), len(groups.counts)))
@@ -161,7 +161,7 @@ class Costs:
         largest = (terms.tensor_bytes[:, 0] * totals[terms.tensor_rows]).max(initial=0)
         return LoopCost(fixed, work, float(largest))
 
-    def _positions(self, groups: Candidates) -> Array:
+    def _positions(self, groups: CandidateGroups) -> Array:
         """How many positions each group pays for, with a row for each `_Charge` and each extent."""
         memo = {}
         for symbol, values in zip(self.symbols, groups.longest):
@@ -191,19 +191,19 @@ class Costs:
         return _TermArrays(terms.fixed, seconds, rows, sizes, counts)
 
 
-def _summed_terms(lowerings: Iterable[Lowering], rates: Rates, backend: ExactBackend) -> _CostTerms:
+def _summed_terms(lowerings: Iterable[Lowering], rates: DeviceRates, backend: ExactBackend) -> _CostTerms:
     total = _CostTerms()
     for lowering, times in Counter(lowerings).items():
         total.add(_terms_of(lowering, rates, backend), times)
     return total
 
 
-def _terms_of(lowering: Lowering, rates: Rates, backend: ExactBackend) -> _CostTerms:
+def _terms_of(lowering: Lowering, rates: DeviceRates, backend: ExactBackend) -> _CostTerms:
     terms = _CostTerms()
     charge = _Charge.REAL if lowering.is_packed else _Charge.PADDED
     is_differentiated = any(step.differentiated for step in lowering.steps)
     times = _WITH_BACKWARD if is_differentiated else 1
-    kernel_costs = [backend.effort(step.function) for step in lowering.steps]
+    kernel_costs = [backend.kernel_cost(step.function) for step in lowering.steps]
     terms.fixed = times * rates.call * sum(cost.calls for cost in kernel_costs)
     terms.setup = times * sum(cost.setup for cost in kernel_costs)
 

@@ -7,7 +7,7 @@ samples make a segment, and each segment takes a route of its own:
 
     conv, relu                  samples 0 1 2       a segment
     pad                         samples 0 2         a segment, from the branch of `if h % 2:`
-    merge                                           a `Task`, which joins the rows again
+    merge                                           a `JoinTask`, which joins the rows again
     conv, mean                  samples 0 1 2       a segment
 
 The reader holds a `Variable` for each tensor, and operations hold only its `TensorCell`. So when the model drops a
@@ -24,13 +24,13 @@ from weakref import ref
 from anybatch._exact._codegen import BatchForm
 from anybatch._exact._ir import Lowering, Spec, Tensor, Wiring
 from anybatch._exact._scheduling._backend import ExactBackend
-from anybatch._exact._scheduling._routes import Estimate, RouteName, choose_route
+from anybatch._exact._scheduling._routes import CostEstimate, RouteName, choose_route
 from anybatch._exact._scheduling._running import program_arguments, programs_for
 from anybatch._exact._scheduling._sizes import Rows, SizeTable
 
-Job = tuple[Callable[..., list[Tensor]], tuple[Any, ...]]
+PendingCall = tuple[Callable[..., list[Tensor]], tuple[Any, ...]]
 """A function that runs a program, and its arguments."""
-Jobs = Generator[Job, list[Tensor], None]
+PendingCalls = Generator[PendingCall, list[Tensor], None]
 """Yields each program for the caller to call, so that a compiler which wraps the caller sees only those."""
 
 
@@ -85,7 +85,7 @@ class PendingOperation(NamedTuple):
     """The block of the model whose values are to be computed again in the backward pass, if it is in one."""
 
 
-class Task:
+class JoinTask:
     """Work that joins several scopes, and so belongs to no program."""
 
     operands: list[TensorCell]
@@ -104,8 +104,8 @@ class Graph:
         self.table = table
         self.backend = backend
         self.route = route
-        self.estimate = Estimate()
-        self.waiting: list[PendingOperation | Task] = []
+        self.estimate = CostEstimate()
+        self.waiting: list[PendingOperation | JoinTask] = []
 
     def add(self, lowering: Lowering, operands: Iterable[Variable], scope: Scope) -> list[Variable]:
         """Let an operation wait, and give its results, which have no data yet."""
@@ -132,15 +132,15 @@ class Graph:
                 return _rows_of(entry)
         return None
 
-    def run_ahead(self, cells: Iterable[TensorCell]) -> Jobs:
+    def run_ahead(self, cells: Iterable[TensorCell]) -> PendingCalls:
         """Compute these cells alone, if that takes only operations that may run out of turn."""
         needed = {cell for cell in cells if cell.tensor is None}
-        chosen: list[PendingOperation | Task] = []
-        others: list[PendingOperation | Task] = []
+        chosen: list[PendingOperation | JoinTask] = []
+        others: list[PendingOperation | JoinTask] = []
         for entry in reversed(self.waiting):
             if needed.isdisjoint(entry.results):
                 others.append(entry)
-            elif isinstance(entry, Task) or not entry.lowering.movable:
+            elif isinstance(entry, JoinTask) or not entry.lowering.movable:
                 return
             else:
                 chosen.append(entry)
@@ -148,19 +148,19 @@ class Graph:
         self.waiting = others[::-1]
         yield from self._run(chosen[::-1], compiled=False)
 
-    def run(self, *, compiled: bool = False) -> Jobs:
+    def run(self, *, compiled: bool = False) -> PendingCalls:
         """Run all that can run. What waits for samples that have not come yet stays."""
         needed: set[TensorCell] = set()
         chosen = []
         for entry in reversed(self.waiting):
-            effect = entry.effect if isinstance(entry, Task) else entry.lowering.effect
+            effect = entry.effect if isinstance(entry, JoinTask) else entry.lowering.effect
             if effect or any(cell in needed or cell.variable() is not None for cell in entry.results):
                 chosen.append(entry)
                 needed.update(entry.operands)
         self.waiting = []
         yield from self._run(chosen[::-1], compiled)
 
-    def _run(self, entries: list[PendingOperation | Task], compiled: bool) -> Jobs:
+    def _run(self, entries: list[PendingOperation | JoinTask], compiled: bool) -> PendingCalls:
         # A compiler decides for itself what to compute again.
         segments = _segments(entries, checkpoints=not compiled)
 
@@ -169,7 +169,7 @@ class Graph:
             readers.update(reader.operands)
 
         while (segment := _pop_ready(segments)) is not None:
-            if isinstance(segment, Task):
+            if isinstance(segment, JoinTask):
                 segment.run()
             else:
                 yield from self._run_segment(segment, readers, compiled)
@@ -179,15 +179,17 @@ class Graph:
                 else:
                     readers.pop(cell, None)
 
-        blocked: list[PendingOperation | Task] = []
+        blocked: list[PendingOperation | JoinTask] = []
         for segment in segments:
-            if isinstance(segment, Task):
+            if isinstance(segment, JoinTask):
                 blocked.append(segment)
             else:
                 blocked += segment.operations
         self.waiting[:0] = blocked
 
-    def _run_segment(self, segment: "_GraphSegment", readers: Counter[TensorCell], compiled: bool) -> Jobs:
+    def _run_segment(
+        self, segment: "_GraphSegment", readers: Counter[TensorCell], compiled: bool
+    ) -> PendingCalls:
         outputs = []
         for number, cell in enumerate(segment.results):
             if cell in readers or cell.variable() is not None:
@@ -238,18 +240,20 @@ class _GraphSegment:
         return all(cell.tensor is not None for cell in self.operands)
 
 
-def _segments(entries: list[PendingOperation | Task], *, checkpoints: bool) -> list[_GraphSegment | Task]:
-    segments: list[_GraphSegment | Task] = []
+def _segments(
+    entries: list[PendingOperation | JoinTask], *, checkpoints: bool
+) -> list[_GraphSegment | JoinTask]:
+    segments: list[_GraphSegment | JoinTask] = []
     for (rows, checkpoint), run in groupby(entries, partial(_segment_key, checkpoints=checkpoints)):
         if rows is None:
-            segments += [entry for entry in run if isinstance(entry, Task)]
+            segments += [entry for entry in run if isinstance(entry, JoinTask)]
         else:
             operations = [entry for entry in run if isinstance(entry, PendingOperation)]
             segments.append(_GraphSegment(rows, operations, is_checkpointed=checkpoint is not None))
     return segments
 
 
-def _pop_ready(segments: list[_GraphSegment | Task]) -> _GraphSegment | Task | None:
+def _pop_ready(segments: list[_GraphSegment | JoinTask]) -> _GraphSegment | JoinTask | None:
     """Take out the first segment whose operands are all computed."""
     for index, segment in enumerate(segments):
         if segment.is_ready():
@@ -257,20 +261,20 @@ def _pop_ready(segments: list[_GraphSegment | Task]) -> _GraphSegment | Task | N
     return None
 
 
-def _rows_of(entry: PendingOperation | Task) -> Rows | None:
-    if isinstance(entry, Task):
+def _rows_of(entry: PendingOperation | JoinTask) -> Rows | None:
+    if isinstance(entry, JoinTask):
         return None
     return entry.scope.outermost().rows
 
 
-def _segment_key(entry: PendingOperation | Task, *, checkpoints: bool) -> tuple[Rows | None, Hashable]:
-    if isinstance(entry, Task):
+def _segment_key(entry: PendingOperation | JoinTask, *, checkpoints: bool) -> tuple[Rows | None, Hashable]:
+    if isinstance(entry, JoinTask):
         return None, None
     checkpoint = entry.checkpoint if checkpoints else None
     return entry.scope.outermost().rows, checkpoint
 
 
-def finish(jobs: Jobs) -> None:
+def run_pending(jobs: PendingCalls) -> None:
     """Call each program at once, and send its results back to the graph."""
     try:
         function, arguments = next(jobs)

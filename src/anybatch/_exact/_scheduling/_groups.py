@@ -21,7 +21,7 @@ import numpy as np
 from anybatch._core import Array
 
 
-class Candidates(NamedTuple):
+class CandidateGroups(NamedTuple):
     """Groups to be priced. The last axis of each array counts through them."""
 
     longest: Array
@@ -33,7 +33,7 @@ class Candidates(NamedTuple):
     """Whether all its samples have the same sizes."""
 
 
-Price = Callable[[Candidates], tuple[Array, Array]]
+Price = Callable[[CandidateGroups], tuple[Array, Array]]
 """Gives the seconds for each group as one batch, and the least that it could take if it were cut further."""
 
 _PREFERENCE_FOR_EVEN_CUTS = 1e-4
@@ -60,11 +60,11 @@ def tight_groups(lengths: Array, amounts: Array, price: Price, *, must_split: bo
     return groups
 
 
-def candidate(lengths: Array, amounts: Array) -> Candidates:
+def as_one_group(lengths: Array, amounts: Array) -> CandidateGroups:
     """These samples as one group."""
     longest = lengths.max(axis=1, keepdims=True)
     is_even = np.array([(lengths == longest).all()])
-    return Candidates(longest, amounts.sum(axis=1, keepdims=True), np.array([lengths.shape[1]]), is_even)
+    return CandidateGroups(longest, amounts.sum(axis=1, keepdims=True), np.array([lengths.shape[1]]), is_even)
 
 
 def _best_cut(lengths: Array, amounts: Array, price: Price, must_split: bool) -> list[Array]:
@@ -75,7 +75,7 @@ def _best_cut(lengths: Array, amounts: Array, price: Price, must_split: bool) ->
     # Every prefix of every order is a candidate. The two sides of a cut are prefixes of opposite orders.
     longest = np.maximum.accumulate(lengths[:, both_ways], axis=2)
     shortest = np.minimum.accumulate(lengths[:, both_ways], axis=2)
-    candidates = Candidates(
+    candidates = CandidateGroups(
         longest.reshape(len(lengths), both_ways.size),
         amounts[:, both_ways].cumsum(axis=2).reshape(len(amounts), both_ways.size),
         np.tile(np.arange(1, count + 1), len(both_ways)),

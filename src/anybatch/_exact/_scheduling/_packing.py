@@ -23,7 +23,7 @@ from anybatch._exact._ir import (
     Tape,
     Value,
     Wiring,
-    lower_plainly,
+    lower_unary,
     product,
     respec,
     value_of,
@@ -174,7 +174,7 @@ class _Rewriter:
 
 def _region(tape: Tape, spec: Spec) -> Slot:
     value = value_of(Slot(), spec)
-    return tape.region(value, value.lead, value.ragged())
+    return tape.region(value, value.axis_offset, value.ragged())
 
 
 @lru_cache(maxsize=1024)
@@ -184,7 +184,7 @@ def _packing(spec: Spec, mode: Hashable) -> Lowering:
         slot.fresh = True
         return slot
 
-    return replace(lower_plainly(record, spec, spec, mode), is_packed=True)
+    return replace(lower_unary(record, spec, spec, mode), is_packed=True)
 
 
 @lru_cache(maxsize=1024)
@@ -194,7 +194,7 @@ def _unpacking(spec: Spec, mode: Hashable) -> Lowering:
         slot.fresh = slot.unpacked = True
         return slot
 
-    return lower_plainly(record, spec, spec, mode)
+    return lower_unary(record, spec, spec, mode)
 
 
 @lru_cache(maxsize=1024)
@@ -205,9 +205,9 @@ def _repeating(spec: Spec, like: Spec, mode: Hashable) -> Lowering:
         return tape.emit("repeat_for_positions", value.slot, _region(tape, like))
 
     result = respec(spec, shape=(*spec.shape, product(like.formulas)))
-    return replace(lower_plainly(record, spec, result, mode), is_packed=True)
+    return replace(lower_unary(record, spec, result, mode), is_packed=True)
 
 
 @lru_cache(maxsize=1024)
 def _contiguous(spec: Spec, mode: Hashable) -> Lowering:
-    return lower_plainly(lambda tape, value: tape.emit("contiguous", value.slot), spec, spec, mode)
+    return lower_unary(lambda tape, value: tape.emit("contiguous", value.slot), spec, spec, mode)

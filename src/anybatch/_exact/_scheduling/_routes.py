@@ -18,7 +18,7 @@ import numpy as np
 from anybatch._core import Array
 from anybatch._exact._codegen import BatchForm
 from anybatch._exact._scheduling._costs import Costs, LoopCost
-from anybatch._exact._scheduling._groups import Candidates, candidate, tight_groups
+from anybatch._exact._scheduling._groups import CandidateGroups, as_one_group, tight_groups
 from anybatch._exact._scheduling._sizes import SampleSizes
 
 RouteName = Literal["fastest", "padded", "packed", "groups"]
@@ -42,7 +42,7 @@ class Route(NamedTuple):
 
 
 @dataclass
-class Estimate:
+class CostEstimate:
     """What the cost model makes of one call, summed over its samples."""
 
     operations: int = 0
@@ -65,7 +65,7 @@ class Estimate:
         self.largest = max(self.largest, loop.largest)
 
 
-def choose_route(costs: Costs, sizes: SampleSizes, name: RouteName, estimate: Estimate) -> Route:
+def choose_route(costs: Costs, sizes: SampleSizes, name: RouteName, estimate: CostEstimate) -> Route:
     """The route for these samples. What a loop over them would cost is added to `estimate`."""
     count = len(sizes.rows)
     everyone = range(count)
@@ -85,7 +85,7 @@ def choose_route(costs: Costs, sizes: SampleSizes, name: RouteName, estimate: Es
     if name == "groups":
         forms = [form for form in forms if form is not BatchForm.PACKED]
     is_even = np.array([(lengths == padded_lengths).all()])
-    as_given = Candidates(padded_lengths, extents.sum(axis=1)[:, None], np.array([count]), is_even)
+    as_given = CandidateGroups(padded_lengths, extents.sum(axis=1)[:, None], np.array([count]), is_even)
     seconds, form = _best_form(costs, as_given, forms)
     unchanged = Route([RouteGroup(everyone, form)], is_as_given=True)
     is_near_the_limit = _WORTH_A_CHANGE * seconds <= loop.work + loop.fixed
@@ -103,20 +103,20 @@ def _split(
 ) -> tuple[list[RouteGroup], float]:
     """The best groups that the search finds, and the seconds that they take together."""
 
-    def price(groups: Candidates) -> tuple[Array, Array]:
+    def price(groups: CandidateGroups) -> tuple[Array, Array]:
         uncut, at_best = costs.seconds(groups, forms)
         return uncut.min(axis=0), at_best.min(axis=0)
 
     groups = []
     total = 0.0
     for positions in tight_groups(lengths, extents, price, must_split=must_split):
-        seconds, form = _best_form(costs, candidate(lengths[:, positions], extents[:, positions]), forms)
+        seconds, form = _best_form(costs, as_one_group(lengths[:, positions], extents[:, positions]), forms)
         groups.append(RouteGroup(positions.tolist(), form))
         total += seconds
     return groups, total
 
 
-def _best_form(costs: Costs, group: Candidates, forms: Sequence[BatchForm]) -> tuple[float, BatchForm]:
+def _best_form(costs: Costs, group: CandidateGroups, forms: Sequence[BatchForm]) -> tuple[float, BatchForm]:
     if group.is_even[0]:
         forms = [BatchForm.UNPADDED]
     uncut, _ = costs.seconds(group, forms)

@@ -12,7 +12,7 @@ import numpy as np
 
 from anybatch._exact._codegen import BatchForm, StepProgram, in_form, link_and_optimise
 from anybatch._exact._ir import Spec, Tensor, Wiring
-from anybatch._exact._scheduling._backend import ExactBackend, Rates
+from anybatch._exact._scheduling._backend import DeviceRates, ExactBackend
 from anybatch._exact._scheduling._costs import Costs
 from anybatch._exact._scheduling._packing import operations_to_pack, pack_operations
 from anybatch._exact._scheduling._routes import Route
@@ -37,7 +37,7 @@ class Programs:
         self._input_specs = [operands[number] for number in sorted(operands, reverse=True) if number < 0]
         self._output_specs = [results[number] for number in outputs]
         self._programs: dict[Hashable, StepProgram] = {}
-        self._costs: dict[Rates, Costs] = {}
+        self._costs: dict[DeviceRates, Costs] = {}
 
     def program(
         self, form: BatchForm, *, in_groups: bool = False, packs_everything: bool = False
@@ -49,7 +49,7 @@ class Programs:
             self._programs[key] = StepProgram(steps, self._mode, self._backend, in_groups=in_groups)
         return self._programs[key]
 
-    def costs(self, rates: Rates) -> Costs:
+    def costs(self, rates: DeviceRates) -> Costs:
         if rates not in self._costs:
             forms = [BatchForm.PADDED, BatchForm.UNPADDED]
             if operations_to_pack(self._wiring, everything=False):

@@ -57,7 +57,7 @@ class SampleSizes:
 
     def lengths(self, spec: Spec) -> dict[int, int]:
         """The padded length of each ragged axis of a physical tensor."""
-        axes = enumerate(spec.shape, start=spec.lead)
+        axes = enumerate(spec.shape, start=spec.axis_offset)
         return {axis: self.padded(length) for axis, length in axes if isinstance(length, Expr)}
 
     def shapes(self, shape: Sequence[Dim]) -> Array:

@@ -19,7 +19,7 @@ A call goes through these modules, from the top:
     _alone        plain calls, for samples that have no plan
     _outputs      padded outputs, and each sample's part of them
 
-A framework supplies a subclass of `Reader` (in `_reader`) and one of `Arrays`. Its reader uses these:
+A framework supplies a subclass of `TraceReader` (in `_reader`) and one of `Arrays`. Its reader uses these:
 
     _builder      applies a rule to the operands of one operation
     _operands     those operands: tensors that will be computed, and numbers that are known
@@ -32,22 +32,29 @@ A framework supplies a subclass of `Reader` (in `_reader`) and one of `Arrays`. 
 from anybatch._exact._ir import Arrays, DType, Length, LoopBody, Tensor
 from anybatch._exact._traced._branches import switch
 from anybatch._exact._traced._builder import Builder
-from anybatch._exact._traced._driver import Exact
+from anybatch._exact._traced._driver import TracedExact
 from anybatch._exact._traced._guards import Guards, NeedsConstants
-from anybatch._exact._traced._kernels import Kernels, Region
+from anybatch._exact._traced._kernels import Kernels, RegionMask
 from anybatch._exact._traced._loops import scan, while_loop
 from anybatch._exact._traced._operands import (
     SAMPLES,
     Computed,
+    Dependency,
     Known,
     Operand,
-    Source,
     counts_samples,
     for_one_sample,
     shape_numbers,
 )
-from anybatch._exact._traced._outputs import Output, Outputs
-from anybatch._exact._traced._reader import Batched, InputAxis, NoRule, Reader, Reading, Structure
+from anybatch._exact._traced._outputs import BatchOutput, BatchOutputs
+from anybatch._exact._traced._reader import (
+    BatchFunction,
+    InputAxis,
+    LoweredTrace,
+    NoRule,
+    OutputStructure,
+    TraceReader,
+)
 from anybatch._exact._traced._routine import Routine
 from anybatch._exact._traced._run_sizes import RunFrame
 from anybatch._exact._traced._statistics import as_sum_over_batch, read_operation, reduce_axes, spans_batch
@@ -55,30 +62,30 @@ from anybatch._exact._traced._statistics import as_sum_over_batch, read_operatio
 __all__ = [
     "SAMPLES",
     "Arrays",
-    "Batched",
+    "BatchFunction",
+    "BatchOutput",
+    "BatchOutputs",
     "Builder",
     "Computed",
     "DType",
-    "Exact",
+    "Dependency",
     "Guards",
     "InputAxis",
     "Kernels",
     "Known",
     "Length",
     "LoopBody",
+    "LoweredTrace",
     "NeedsConstants",
     "NoRule",
     "Operand",
-    "Output",
-    "Outputs",
-    "Reader",
-    "Reading",
-    "Region",
+    "OutputStructure",
+    "RegionMask",
     "Routine",
     "RunFrame",
-    "Source",
-    "Structure",
     "Tensor",
+    "TraceReader",
+    "TracedExact",
     "as_sum_over_batch",
     "counts_samples",
     "for_one_sample",

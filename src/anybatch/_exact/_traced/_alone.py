@@ -11,11 +11,11 @@ import numpy as np
 from anybatch._core import BatchError, Tree
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._ir import Tensor
-from anybatch._exact._traced._outputs import Output, Outputs
-from anybatch._exact._traced._reader import Reader
+from anybatch._exact._traced._outputs import BatchOutput, BatchOutputs
+from anybatch._exact._traced._reader import TraceReader
 
 
-def run_alone(reader: Reader, arguments: Arguments, rows: Sequence[int]) -> list[Outputs]:
+def run_alone(reader: TraceReader, arguments: Arguments, rows: Sequence[int]) -> list[BatchOutputs]:
     """Each sample's outputs, as those of a batch of one."""
     calls = [reader.flatten(_call(reader, arguments, row, copies=1)) for row in rows]
     signatures = []
@@ -34,19 +34,19 @@ def run_alone(reader: Reader, arguments: Arguments, rows: Sequence[int]) -> list
     outputs = []
     for signature, (tensors, structure) in zip(signatures, calls):
         leaves = [_as_output(x, axis) for x, axis in zip(tensors, axes[signature])]
-        outputs.append(Outputs(leaves, structure))
+        outputs.append(BatchOutputs(leaves, structure))
     return outputs
 
 
-def _as_output(x: Tensor, axis: int | None) -> Output:
+def _as_output(x: Tensor, axis: int | None) -> BatchOutput:
     shape = [length for own, length in enumerate(x.shape) if own != axis]
     shapes = np.array(shape, np.int64)[None]
     if axis is None:
-        return Output(x[None], 0, has_batch_axis=False, shapes=shapes)
-    return Output(x, axis, has_batch_axis=True, shapes=shapes)
+        return BatchOutput(x[None], 0, has_batch_axis=False, shapes=shapes)
+    return BatchOutput(x, axis, has_batch_axis=True, shapes=shapes)
 
 
-def _call(reader: Reader, arguments: Arguments, row: int, *, copies: int) -> Tree:
+def _call(reader: TraceReader, arguments: Arguments, row: int, *, copies: int) -> Tree:
     samples = []
     for batch, table in zip(arguments.batches, arguments.tables):
         index = [slice(row, row + 1)]
@@ -65,7 +65,9 @@ def _call(reader: Reader, arguments: Arguments, row: int, *, copies: int) -> Tre
         ) from error
 
 
-def _batch_axes(reader: Reader, arguments: Arguments, row: int, alone: Sequence[Tensor]) -> list[int | None]:
+def _batch_axes(
+    reader: TraceReader, arguments: Arguments, row: int, alone: Sequence[Tensor]
+) -> list[int | None]:
     """An axis of length 1 is the batch axis if it has length 2 for two copies of the sample."""
     if not any(1 in tuple(x.shape) for x in alone):
         return [None] * len(alone)

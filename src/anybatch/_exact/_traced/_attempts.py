@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from anybatch._core import BatchError
-from anybatch._exact._ir import Expr, Length, apply
+from anybatch._exact._ir import Expr, Length, symbolic
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import Guards, nearest_example
 from anybatch._exact._traced._operands import SAMPLES
@@ -59,7 +59,7 @@ def with_an_equality_assumed(
             yield _assuming(attempt, guards, difference)
         # A length that equals a small number would stretch, or be empty. That is not what the model needs.
         elif may_change_example and len(_varying_terms(difference)) > 1:
-            example = nearest_example(guards.conditions, attempt.example, apply(np.equal, difference, 0))
+            example = nearest_example(guards.conditions, attempt.example, symbolic(np.equal, difference, 0))
             if example is not None:
                 yield _assuming(replace(attempt, example=example), guards, difference)
 
@@ -84,7 +84,7 @@ def _assuming(attempt: Attempt, guards: Guards, difference: Expr) -> Attempt:
     """If the difference leaves a symbol one value, the trace takes that for a constant."""
     for size in attempt.example:
         if _varying_terms(difference) == [(size,)]:
-            pinned = guards.conditions.get(apply(np.equal, size - attempt.example[size], 0))
+            pinned = guards.conditions.get(symbolic(np.equal, size - attempt.example[size], 0))
             why = attempt.why if pinned is None else f"of {pinned.place}"
             return replace(attempt, fixed=attempt.fixed | {size}, why=why)
     return replace(attempt, assumed=attempt.assumed | {difference})

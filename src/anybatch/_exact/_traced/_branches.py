@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from anybatch._exact._ir import Declined, Spec, Tensor, respec
+from anybatch._exact._ir import Spec, Tensor, Unsupported, respec
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._kernels import Kernels
 from anybatch._exact._traced._loops import per_sample_spec
@@ -42,7 +42,7 @@ def switch(
         routines.append(inner.finish([inner.converted(x, spec) for x, spec in zip(own, specs)]))
     effect = any(routine.effect for routine in routines)
     if not index.shared and (effect or len(builder.pooled_places) > pooled_before):
-        raise Declined
+        raise Unsupported
 
     if index.shared:
         run = partial(_run_one, builder.kernels, routines)

@@ -25,21 +25,21 @@ from anybatch._exact import _rules as rules
 from anybatch._exact._ir import (
     BATCH,
     FRAME,
-    Call,
-    Circumstances,
-    Declined,
     Dim,
     DType,
-    Elements,
+    ElementType,
     Expr,
     Lowering,
+    LoweringContext,
     Number,
-    Outcome,
-    Padding,
+    OpCall,
+    PaddingContent,
+    ResultInfo,
     Slot,
     Spec,
     Tape,
     Tensor,
+    Unsupported,
     Value,
     in_floating_point,
     leaves_of,
@@ -62,7 +62,7 @@ ResultType = tuple[Sequence[Dim], DType]
 
 
 class Builder:
-    """Collects the lowered operations of one routine. Rules raise `Declined` for what they do not cover."""
+    """Collects the lowered operations of one routine. Rules raise `Unsupported` for what they do not cover."""
 
     def __init__(self, kernels: Kernels, guards: Guards, *, pools: bool, shortest: int = 1) -> None:
         self.kernels = kernels
@@ -110,8 +110,8 @@ class Builder:
         self.routines.append(routine)
         return routine
 
-    def elements(self, dtype: DType) -> Elements:
-        return Elements(dtype, self.arrays.category(dtype), None)
+    def elements(self, dtype: DType) -> ElementType:
+        return ElementType(dtype, self.arrays.category(dtype), None)
 
     def holds(self, test: Callable[..., object], *sizes: Number) -> bool:
         """Test sizes with a NumPy function, such as `np.less`. The answer becomes a guard."""
@@ -147,9 +147,9 @@ class Builder:
     ) -> list[Computed]:
         """A result for each of the types. `outcome_shape` is for the few rules that read `call.result.shape`."""
         operands = [self.tensor(operand) for operand in _operands_in((args, kwargs))]
-        outcomes = tuple(Outcome(tuple(outcome_shape), self.elements(dtype)) for dtype in dtypes)
+        outcomes = tuple(ResultInfo(tuple(outcome_shape), self.elements(dtype)) for dtype in dtypes)
         tape = Tape(self.guards.example, outcomes[0].elements, self.shortest)
-        call = Call(tape, function or rule, rule.__name__, outcomes, pools=self.pools, has_fillers=True)
+        call = OpCall(tape, function or rule, rule.__name__, outcomes, pools=self.pools, has_fillers=True)
 
         def record(tape: Tape, values: list[Value]) -> Sequence[Value]:
             rule_args, rule_kwargs = _with_operands((args, kwargs), values)
@@ -158,7 +158,7 @@ class Builder:
                 return results
             return [results]
 
-        context = Circumstances(
+        context = LoweringContext(
             mode=None,
             outcomes=outcomes,
             traits=[None] * len(outcomes),
@@ -199,7 +199,7 @@ class Builder:
         It is for running a `Routine`, as `routine.run(frame.sizes, tensors)`. A step with an `effect` runs even if
         nothing reads its results. Steps run in the order in which they were added.
         """
-        tape = Tape(self.guards.example, Elements(None, "float", None))
+        tape = Tape(self.guards.example, ElementType(None, "float", None))
         slots = [Slot() for _ in operands]
         results = tape.unpack(tape.emit(function, FRAME, slots, effect=effect), len(specs))
         lowering = Lowering(tape.steps, slots, results, list(specs), guards={}, effect=effect, movable=False)
@@ -326,7 +326,7 @@ class Builder:
         shapes = [shape for shape, _ in results]
         dtypes = [dtype for _, dtype in results]
         if not own or not results or any(isinstance(length, Expr) for length in chain(*shapes)):
-            raise Declined
+            raise Unsupported
         return self.apply_several(rules.each_position, dtypes, own, 0, shapes, *shared, function=on_rows)
 
 
@@ -363,20 +363,22 @@ def _holds_batch(result: Computed, operands: Sequence[Computed], *, merges: bool
     return False
 
 
-def _from_numbers(call: Call, numbers: Sequence[Number], shape: Sequence[int], elements: Elements) -> Value:
+def _from_numbers(
+    call: OpCall, numbers: Sequence[Number], shape: Sequence[int], elements: ElementType
+) -> Value:
     """The shape is no batch's, even if it begins with 1."""
     return replace(rules.from_numbers(call, numbers, shape, elements), shape=tuple(shape))
 
 
-def _conformed(call: Call, x: Value, shape: Sequence[Dim]) -> Value:
+def _conformed(call: OpCall, x: Value, shape: Sequence[Dim]) -> Value:
     call.tape.require(x.rank == len(shape))
     return call.tape.conform(x, shape)
 
 
-def _converted(call: Call, x: Value, spec: Spec) -> Value:
+def _converted(call: OpCall, x: Value, spec: Spec) -> Value:
     tape = call.tape
     x = _conformed(call, x, spec.shape)
-    x = tape.view(x, tape.tensor(x, spec.lead), spec.shape, spec.lead)
-    if spec.padding is Padding.ZEROS:
+    x = tape.view(x, tape.tensor(x, spec.axis_offset), spec.shape, spec.axis_offset)
+    if spec.padding is PaddingContent.ZEROS:
         return tape.zeroed(x)
     return x

@@ -21,9 +21,9 @@ from anybatch._exact._traced._batch_sizes import BatchSizes
 from anybatch._exact._traced._grouping import PlanCache, PlanGroup, group_by_plan, with_own_shapes
 from anybatch._exact._traced._guards import first_failed_guard
 from anybatch._exact._traced._kernels import Kernels
-from anybatch._exact._traced._outputs import Outputs, join_outputs
+from anybatch._exact._traced._outputs import BatchOutputs, join_outputs
 from anybatch._exact._traced._plans import TraceFailure, TracePlan, TracePlanner
-from anybatch._exact._traced._reader import Batched, Reader
+from anybatch._exact._traced._reader import BatchFunction, TraceReader
 from anybatch._exact._traced._runs import outputs_on_host, run_on_host, run_traced, traced_outputs
 
 _KEPT_CALLS = 16
@@ -31,11 +31,11 @@ _USER_FRAME = 6
 """How far up the stack a warning finds the caller of a framework's wrapper."""
 
 
-class Exact:
+class TracedExact:
     """A model on padded batches. Without `pools`, batch statistics too are each sample's own."""
 
     def __init__(
-        self, reader: Reader, *, strict: bool = False, with_sizes: bool = False, pools: bool = True
+        self, reader: TraceReader, *, strict: bool = False, with_sizes: bool = False, pools: bool = True
     ) -> None:
         self.reader = reader
         self.strict = strict
@@ -70,7 +70,7 @@ class Exact:
                     results[row] = outputs.of_sample(position)
         return results
 
-    def run(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Outputs:
+    def run(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> BatchOutputs:
         """Traced sizes give outputs with tables of shapes only under `with_sizes`."""
         arguments, sizes = self._read_arguments(args, kwargs)
         if not sizes.on_host:
@@ -89,7 +89,7 @@ class Exact:
 
     def run_groups(
         self, args: tuple[Tree, ...], kwargs: dict[str, Tree], real: Array
-    ) -> list[tuple[Array, Outputs]]:
+    ) -> list[tuple[Array, BatchOutputs]]:
         """The outputs of each group of rows, for sizes on the host. `real` tells fillers from empty samples."""
         return self._run_groups(*self._read_arguments(args, kwargs), real)
 
@@ -122,7 +122,7 @@ class Exact:
             self._caches.pop(old, None)
         return cache
 
-    def _run_traced(self, arguments: Arguments, sizes: BatchSizes, *, checks: bool) -> Outputs:
+    def _run_traced(self, arguments: Arguments, sizes: BatchSizes, *, checks: bool) -> BatchOutputs:
         cache = self._cache_for(arguments, sizes) or PlanCache()
         if not cache.plans:
             planner = TracePlanner(self.reader, arguments, sizes, pools=self.pools)
@@ -142,7 +142,7 @@ class Exact:
 
     def _run_groups(
         self, arguments: Arguments, sizes: BatchSizes, real: Array
-    ) -> list[tuple[Array, Outputs]]:
+    ) -> list[tuple[Array, BatchOutputs]]:
         if not real.any():
             return []
         cache = self._cache_for(arguments, sizes)
@@ -176,7 +176,7 @@ class Exact:
 
     def _run_apart(
         self, arguments: Arguments, groups: list[PlanGroup], real: Array
-    ) -> list[tuple[Array, Outputs]]:
+    ) -> list[tuple[Array, BatchOutputs]]:
         """First the samples that have no plan, one at a time, and then each plan on its own rows."""
         alone: list[int] = []
         for rows, plan in groups:
@@ -219,7 +219,7 @@ class Exact:
         sizes: BatchSizes,
         real: Array,
         is_kept: bool,
-    ) -> Outputs:
+    ) -> BatchOutputs:
         """A plan that `is_kept` for later calls is worth compiling, if the framework can do that."""
         kernels = self.reader.kernels
         if is_kept and plan.compiled is None:
@@ -268,7 +268,7 @@ class Exact:
                 warnings.warn(message, BatchWarning, stacklevel=_USER_FRAME)
 
 
-def _with_traced_sizes(kernels: Kernels, plan: TracePlan, has_tables: Sequence[bool]) -> Batched:
+def _with_traced_sizes(kernels: Kernels, plan: TracePlan, has_tables: Sequence[bool]) -> BatchFunction:
     """The plan as a function to compile. Its guards have been checked on the host."""
 
     def batched(batches: list[Tensor], shared: list[Tensor], given: list[Tensor]) -> list[Tensor]:

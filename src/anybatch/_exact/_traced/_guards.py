@@ -25,11 +25,11 @@ from anybatch._exact._ir import (
     Expr,
     Memo,
     Number,
-    apply,
     evaluate,
     min_or_max,
     probe,
     substitute,
+    symbolic,
     symbols_in,
 )
 from anybatch._exact._traced._operands import SAMPLES, counts_samples, for_one_sample
@@ -111,7 +111,7 @@ class Guards:
 
     def holds(self, place: object, test: Callable[..., object], *args: Number) -> bool:
         """Test sizes on the example, and keep the trace to samples for which the answer is the same."""
-        condition = apply(test, *args)
+        condition = symbolic(test, *args)
         if not isinstance(condition, Expr):
             return bool(condition)
         answer = bool(self.example(condition))

@@ -16,14 +16,14 @@ from dataclasses import dataclass, replace
 from anybatch._exact import _rules as rules
 from anybatch._exact._ir import (
     BATCH,
-    Call,
-    Declined,
     Dim,
     Expr,
-    Padding,
+    OpCall,
+    PaddingContent,
     Slot,
     Spec,
     Tensor,
+    Unsupported,
     Value,
     respec,
     spec_of,
@@ -64,7 +64,7 @@ def scan(
     while routine is None:
         routine, specs = _read_body(builder, body, constants, specs, items, is_ragged)
     if is_ragged and len(builder.pooled_places) > pooled_before:
-        raise Declined
+        raise Unsupported
 
     operands = [x for x in constants if isinstance(x, Computed)]
     constant_count = len(operands)
@@ -109,7 +109,7 @@ def while_loop(
         # Samples stop at different steps, so they can share no carry.
         specs = [per_sample_spec(spec) for spec in specs]
     if not answer.shared and len(builder.pooled_places) > pooled_before:
-        raise Declined
+        raise Unsupported
 
     operands = [x for x in constants if isinstance(x, Computed)]
     loop = _WhileStep(builder.kernels, tester.finish([answer]), routine, len(operands), answer.shared)
@@ -130,7 +130,7 @@ def _where_stepping(
 
 def per_sample_spec(spec: Spec) -> Spec:
     """The spec of such a tensor with a row for each sample, which any tensor of its shape can be converted to."""
-    return respec(spec, shared=False, lead=1, padding=Padding.FINITE)
+    return respec(spec, shared=False, axis_offset=1, padding=PaddingContent.FINITE)
 
 
 def _loop_spec(carry: Computed, is_ragged: bool) -> Spec:
@@ -147,12 +147,12 @@ def _as_sequence(builder: Builder, x: Operand, length: Dim) -> Computed:
     return builder.apply(_with_safe_steps, x)
 
 
-def _with_safe_steps(call: Call, x: Value) -> Value:
+def _with_safe_steps(call: OpCall, x: Value) -> Value:
     """The steps past a sample's end read its first item again, which the body is sure to accept."""
     return call.tape.value(rules.with_first_repeated(call.tape, x, x.ragged([0])), x.shape, 1)
 
 
-def _real_steps(call: Call, length: Expr) -> Value:
+def _real_steps(call: OpCall, length: Expr) -> Value:
     """For each sample and each step, whether the sample takes it."""
     tape = call.tape
     tape.require(tape.is_occupied(length))
@@ -190,10 +190,15 @@ def _read_body(
 
 
 def _stacked_spec(spec: Spec, length: Dim) -> Spec:
-    padding = Padding.FINITE if spec.bounded else Padding.ANYTHING
+    padding = PaddingContent.FINITE if spec.bounded else PaddingContent.ANYTHING
     shape = [length, *spec.shape]
     return spec_of(
-        shape, spec.elements, lead=spec.lead, shared=spec.shared, padding=padding, bounded=spec.bounded
+        shape,
+        spec.elements,
+        axis_offset=spec.axis_offset,
+        shared=spec.shared,
+        padding=padding,
+        bounded=spec.bounded,
     )
 
 

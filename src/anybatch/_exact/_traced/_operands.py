@@ -20,7 +20,7 @@ SAMPLES = symbol(-1)
 """The length of the batch axis."""
 
 
-class Source(IntEnum):
+class Dependency(IntEnum):
     """The most that a tensor depends on. A sum of a mask or of sizes is a count."""
 
     SIZES = 0
@@ -41,7 +41,7 @@ class Computed:
     """For a sum over the batch axis, or a count such as `b * h * w`: the same over the whole batch."""
     sums_batch: bool = False
     """Whether it is a sum over the batch axis that has kept other axes."""
-    source: Source | None = None
+    source: Dependency | None = None
     """None where only its type tells."""
     holds_batch: bool = False
     """Whether the batch axis has been merged into its first axis, as in `[b * t, h, w, c]`."""

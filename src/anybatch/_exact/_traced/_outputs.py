@@ -9,11 +9,11 @@ import numpy as np
 from anybatch._core import Array, BatchError, Tree, format_path
 from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._kernels import Kernels
-from anybatch._exact._traced._reader import Structure
+from anybatch._exact._traced._reader import OutputStructure
 
 
 @dataclass(frozen=True)
-class Output:
+class BatchOutput:
     """One array of the model's output, for the whole batch."""
 
     tensor: Tensor
@@ -38,11 +38,11 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Outputs:
+class BatchOutputs:
     """The model's whole output, for a batch or for a group of its rows."""
 
-    leaves: Sequence[Output]
-    structure: Structure
+    leaves: Sequence[BatchOutput]
+    structure: OutputStructure
 
     def whole(self) -> Tree:
         """The padded batches in the model's own containers."""
@@ -67,7 +67,7 @@ class Outputs:
         return self.structure.rebuild(tensors)
 
 
-def join_outputs(kernels: Kernels, parts: Sequence[tuple[Array, Outputs]], count: int) -> Outputs:
+def join_outputs(kernels: Kernels, parts: Sequence[tuple[Array, BatchOutputs]], count: int) -> BatchOutputs:
     """The outputs of some groups of rows as those of the batch. Rows that are in no group get zeros."""
     first_rows, first = parts[0]
     for rows, part in parts:
@@ -84,10 +84,10 @@ def join_outputs(kernels: Kernels, parts: Sequence[tuple[Array, Outputs]], count
     leaves = []
     for same_leaf in zip(*[part.leaves for _, part in parts]):
         leaves.append(_join_leaf(kernels, same_leaf, order))
-    return Outputs(leaves, first.structure)
+    return BatchOutputs(leaves, first.structure)
 
 
-def _join_leaf(kernels: Kernels, parts: Sequence[Output], order: Array) -> Output:
+def _join_leaf(kernels: Kernels, parts: Sequence[BatchOutput], order: Array) -> BatchOutput:
     arrays = kernels.arrays
     axis = parts[0].axis
     if axis is None:
@@ -105,12 +105,12 @@ def _join_leaf(kernels: Kernels, parts: Sequence[Output], order: Array) -> Outpu
     return replace(parts[0], tensor=kernels.moved_axis(ordered, 0, axis), shapes=shapes)
 
 
-def _signature(outputs: Outputs) -> list[Hashable]:
+def _signature(outputs: BatchOutputs) -> list[Hashable]:
     leaves = zip(outputs.structure.paths, outputs.leaves)
     return [(path, leaf.axis, len(leaf.tensor.shape), leaf.tensor.dtype) for path, leaf in leaves]
 
 
-def _have_equal_values(kernels: Kernels, one: Outputs, other: Outputs) -> bool:
+def _have_equal_values(kernels: Kernels, one: BatchOutputs, other: BatchOutputs) -> bool:
     """In the leaves that hold no row for each sample."""
     for own, others in zip(one.leaves, other.leaves):
         if own.axis is None:

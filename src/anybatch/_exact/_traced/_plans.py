@@ -22,19 +22,19 @@ from anybatch._core import BatchError
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._ir import (
     BATCH,
-    Declined,
     Dim,
     Expr,
-    Padding,
+    PaddingContent,
     Tensor,
-    apply,
-    entering,
-    leaving,
+    Unsupported,
+    lower_input,
+    lower_output,
     seems_to_rise,
     spec_of,
     substitute,
     surely_nonnegative,
     surely_rises,
+    symbolic,
     symbols_in,
 )
 from anybatch._exact._traced._attempts import Attempt, with_an_equality_assumed, with_last_guard_true
@@ -42,7 +42,7 @@ from anybatch._exact._traced._batch_sizes import BatchSizes, limit_of
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import Guard, Guards, NeedsConstants
 from anybatch._exact._traced._operands import Computed, Operand
-from anybatch._exact._traced._reader import Batched, NoRule, Reader, Reading
+from anybatch._exact._traced._reader import BatchFunction, LoweredTrace, NoRule, TraceReader
 from anybatch._exact._traced._routine import Routine
 
 _ATTEMPTS = 64
@@ -58,13 +58,13 @@ class TracePlan:
 
     conditions: dict[Expr, Guard]
     routine: Routine
-    reading: Reading
+    reading: LoweredTrace
     each: list[Expr]
     padded: list[Expr]
     """The formulas whose values a run needs."""
     pooled_place: object
     """Where statistics span the batch. None if they do nowhere."""
-    compiled: Batched | None = None
+    compiled: BatchFunction | None = None
 
 
 @dataclass(eq=False)
@@ -79,7 +79,7 @@ class TraceFailure:
 class TracePlanner:
     """Makes plans for the arguments of one call."""
 
-    def __init__(self, reader: Reader, arguments: Arguments, sizes: BatchSizes, *, pools: bool) -> None:
+    def __init__(self, reader: TraceReader, arguments: Arguments, sizes: BatchSizes, *, pools: bool) -> None:
         self._reader = reader
         self._arguments = arguments
         self._sizes = sizes
@@ -96,7 +96,7 @@ class TracePlanner:
             return first
         # That number may be too long for the model, as for its table of positions.
         for length in _ROUND_LENGTHS[1:]:
-            if isinstance(first, TraceFailure) and isinstance(first.error, Declined):
+            if isinstance(first, TraceFailure) and isinstance(first.error, Unsupported):
                 found = self._from_example(length)
                 if isinstance(found, TracePlan):
                     return found
@@ -160,7 +160,7 @@ class TracePlanner:
             if isinstance(cause, NeedsConstants) and not cause.symbols <= attempt.fixed:
                 fixed = attempt.fixed | cause.symbols
                 waiting = iter([replace(attempt, fixed=fixed, why=attempt.why or str(cause))])
-            elif isinstance(cause, Declined):
+            elif isinstance(cause, Unsupported):
                 waiting = with_last_guard_true(attempt, builder) if may_change_example else iter(())
             elif _is_same_error(cause, failure) and questions_seen.issuperset(guards.denied):
                 # This assumption has changed nothing, so the next one for the earlier error is tried in its place.
@@ -201,7 +201,7 @@ class TracePlanner:
         x = builder.tensor(operand)
         if x.shared and (x.pooled or self._reader.keeps_shared_outputs):
             return x
-        return builder.add(leaving(x.spec, None), [x])[0]
+        return builder.add(lower_output(x.spec, None), [x])[0]
 
     def _batch_input(self, builder: Builder, index: int) -> Computed:
         tensor = self._arguments.batches[index]
@@ -210,7 +210,7 @@ class TracePlanner:
             shape.append(self._sizes.symbols.get((index, axis), length))
         elements = builder.elements(tensor.dtype)
         is_exact = elements.category in ("bool", "int")
-        return builder.input(spec_of(shape, elements, padding=Padding.ANYTHING, bounded=is_exact))
+        return builder.input(spec_of(shape, elements, padding=PaddingContent.ANYTHING, bounded=is_exact))
 
     def _guarded_input(self, builder: Builder, index: int, x: Computed, attempt: Attempt) -> Computed:
         """The input with constants for the attempt's fixed lengths, and with zeros in its padding."""
@@ -225,7 +225,7 @@ class TracePlanner:
                 builder.place = f"axis {axis} of {name}, whose length must be at least {builder.shortest}"
                 if not builder.holds(np.greater_equal, size - builder.shortest, 0):
                     raise NoRule(f"axis {axis} of {name} is empty")
-        return builder.add(entering(x.spec, None), [x])[0]
+        return builder.add(lower_input(x.spec, None), [x])[0]
 
 
 def _shared_input(builder: Builder, tensor: Tensor) -> Computed:
@@ -260,7 +260,7 @@ def _lines(error: Exception) -> list[tuple[str, int]]:
 def _reason(error: Exception, place: object) -> str:
     if isinstance(error, NoRule):
         return str(error)
-    if isinstance(error, Declined):
+    if isinstance(error, Unsupported):
         return f"no rule covers {place} for these operands"
     text = str(error).strip().partition("\n")[0]
     return f"{place} cannot be traced with unknown sizes ({type(error).__name__}: {text:.300})"
@@ -293,5 +293,5 @@ def _guard_padded_length(guards: Guards, formula: Expr) -> None:
     if surely_rises(formula) or not seems_to_rise(formula):
         return
     at_limits = substitute(formula, {size: limit_of(size) for size in symbols_in([formula])})
-    fits = apply(np.greater_equal, at_limits - formula, 0)
+    fits = symbolic(np.greater_equal, at_limits - formula, 0)
     guards.add(fits, True, "a length that shrinks as the input grows")

@@ -14,7 +14,7 @@ from anybatch._exact._traced._operands import Computed, Operand
 
 InputAxis = tuple[int, int]
 """The number of a batch among the arguments, and an axis of its samples."""
-Batched = Callable[[list[Tensor], list[Tensor], list[Tensor]], list[Tensor]]
+BatchFunction = Callable[[list[Tensor], list[Tensor], list[Tensor]], list[Tensor]]
 """A function of the batches, the shared arguments and the tables of sizes."""
 
 
@@ -23,7 +23,7 @@ class NoRule(Exception):
 
 
 @dataclass(frozen=True)
-class Structure:
+class OutputStructure:
     """A model's output without its arrays."""
 
     paths: Sequence[Path]
@@ -33,18 +33,18 @@ class Structure:
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoweredTrace:
     """What a reader made of one trace."""
 
     outputs: Sequence[Operand]
     """One for each path of the structure."""
-    structure: Structure
+    structure: OutputStructure
     state: Sequence[Operand] = ()
     """Shared tensors that the model writes, such as running statistics."""
     write_state: Callable[[Sequence[Tensor]], None] | None = None
 
 
-class Reader(ABC):
+class TraceReader(ABC):
     """One model of one framework."""
 
     kernels: Kernels
@@ -61,7 +61,7 @@ class Reader(ABC):
     @abstractmethod
     def read(
         self, builder: Builder, arguments: Arguments, batches: list[Computed], shared: list[Computed]
-    ) -> Reading:
+    ) -> LoweredTrace:
         """Trace the model for `arguments.holding(batches, shared)`, and lower each operation with the builder.
 
         Axes whose lengths are formulas, and the batch axis, are unknown in the trace. It is called again after an
@@ -92,14 +92,14 @@ class Reader(ABC):
         """The context of a plan's steps, such as one without autocast if the trace holds its casts already."""
         return nullcontext()
 
-    def compiled(self, function: Batched) -> Batched | None:
+    def compiled(self, function: BatchFunction) -> BatchFunction | None:
         """For a trace that is kept, and sizes on the host: the function compiled, so that the sizes are traced.
 
         None to run the steps one by one.
         """
         return None
 
-    def flatten(self, output: Tree) -> tuple[list[Tensor], Structure]:
+    def flatten(self, output: Tree) -> tuple[list[Tensor], OutputStructure]:
         """The arrays in a model's output, and how to put others in their places."""
         found: dict[Path, Tensor] = {}
         others: list[Tree] = []
@@ -118,7 +118,7 @@ class Reader(ABC):
             by_path = dict(zip(paths, tensors))
             return _OUTPUT_WALKER.map_with_paths(by_path.get, template)
 
-        return list(found.values()), Structure(paths, rebuilt, others)
+        return list(found.values()), OutputStructure(paths, rebuilt, others)
 
 
 class _OutputWalker(TreeWalker):

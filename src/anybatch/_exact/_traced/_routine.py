@@ -56,7 +56,7 @@ class _TraceTarget:
         self.kernels: Mapping[str, Callable[..., object]] = _KernelsByName(kernels)
         self.namespace: Mapping[str, object] = {}
 
-    def spell_mode(self, mode: Hashable, outer: Hashable) -> str:
+    def mode_source(self, mode: Hashable, outer: Hashable) -> str:
         raise AssertionError("Steps from a trace have no mode.")
 
     def method_name(self, function: Callable[..., object]) -> None:

@@ -18,7 +18,7 @@ from anybatch._exact._ir import Dim, Expr, Memo, Spec, Tensor, batch_axis, evalu
 from anybatch._exact._traced._batch_sizes import BatchSizes
 from anybatch._exact._traced._guards import Guard, first_failed_guard
 from anybatch._exact._traced._kernels import Kernels
-from anybatch._exact._traced._outputs import Output, Outputs
+from anybatch._exact._traced._outputs import BatchOutput, BatchOutputs
 from anybatch._exact._traced._plans import TracePlan
 from anybatch._exact._traced._run_sizes import HostSizes, TracedSizes, as_numbers
 
@@ -145,7 +145,7 @@ def _as_batch(kernels: Kernels, x: Tensor, spec: Spec, real: Tensor | None, refu
             other = arrays.where(kernels.column(refused, rank), math.nan, other)
         x = arrays.where(kernels.column(real, rank), x, other)
     axis = batch_axis(spec.shape)
-    if not spec.lead:
+    if not spec.axis_offset:
         if axis == 0:
             return x
         x = kernels.unsqueeze(x, 1)
@@ -154,7 +154,9 @@ def _as_batch(kernels: Kernels, x: Tensor, spec: Spec, real: Tensor | None, refu
     return kernels.moved_axis(kernels.squeeze(x, axis + 1), 0, axis)
 
 
-def outputs_on_host(plan: TracePlan, results: Sequence[Tensor], sizes: BatchSizes, real: Array) -> Outputs:
+def outputs_on_host(
+    plan: TracePlan, results: Sequence[Tensor], sizes: BatchSizes, real: Array
+) -> BatchOutputs:
     memo: Memo = dict(sizes.columns)
 
     def table(lengths: Sequence[Dim]) -> Array:
@@ -169,7 +171,7 @@ def outputs_on_host(plan: TracePlan, results: Sequence[Tensor], sizes: BatchSize
 
 def traced_outputs(
     kernels: Kernels, plan: TracePlan, results: Sequence[Tensor], sizes: TracedSizes | None
-) -> Outputs:
+) -> BatchOutputs:
     """With tables of shapes only if `sizes` is given."""
     arrays = kernels.arrays
 
@@ -187,7 +189,9 @@ def traced_outputs(
     return _outputs(plan, results, table)
 
 
-def _outputs(plan: TracePlan, results: Sequence[Tensor], table: Callable[[Sequence[Dim]], Tensor]) -> Outputs:
+def _outputs(
+    plan: TracePlan, results: Sequence[Tensor], table: Callable[[Sequence[Dim]], Tensor]
+) -> BatchOutputs:
     """Write the model's state, and give its outputs."""
     count = len(plan.reading.outputs)
     if plan.reading.write_state is not None:
@@ -195,9 +199,9 @@ def _outputs(plan: TracePlan, results: Sequence[Tensor], table: Callable[[Sequen
     leaves = []
     for x, spec in zip(results[:count], plan.routine.specs):
         if spec.shared:
-            leaves.append(Output(x, None))
+            leaves.append(BatchOutput(x, None))
             continue
         axis = batch_axis(spec.shape)
         lengths = [length for own, length in enumerate(spec.shape) if own != axis]
-        leaves.append(Output(x, axis or 0, axis is not None, table(lengths)))
-    return Outputs(leaves, plan.reading.structure)
+        leaves.append(BatchOutput(x, axis or 0, axis is not None, table(lengths)))
+    return BatchOutputs(leaves, plan.reading.structure)

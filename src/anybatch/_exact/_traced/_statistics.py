@@ -16,10 +16,10 @@ from dataclasses import replace
 from itertools import permutations
 
 from anybatch._exact import _rules as rules
-from anybatch._exact._ir import BATCH, Declined, Dim, Expr, Tensor, product, spec_of, substitute
+from anybatch._exact._ir import BATCH, Dim, Expr, Tensor, Unsupported, product, spec_of, substitute
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._guards import NeedsConstants
-from anybatch._exact._traced._operands import SAMPLES, Computed, Known, Operand, Source, counts_samples
+from anybatch._exact._traced._operands import SAMPLES, Computed, Dependency, Known, Operand, counts_samples
 from anybatch._exact._traced._run_sizes import RunFrame
 
 OperationReader = Callable[[list[Operand]], Sequence[Operand]]
@@ -41,13 +41,13 @@ def read_operation(
     if are_sums_and_counts and (is_pooled or _make_a_mean(own)):
         _require_constant_shapes(own, place)
         if not have_batch_meanings:
-            raise Declined
+            raise Unsupported
         builder.pooled_places.append(place)
         operands = [_batch_meaning(builder, x) for x in operands]
         is_pooled = True
     elif is_pooled and _are_numbers_of_one_sample(own):
         # A statistic of the batch meets a number of one sample, and nothing says how the model means that.
-        raise Declined
+        raise Unsupported
 
     results = list(read(list(operands)))
     batch_results: Sequence[Operand | None] = [None] * len(results)
@@ -55,7 +55,7 @@ def read_operation(
     if have_batch_meanings and not is_pooled and are_not_ragged:
         batch_results = read([_batch_meaning(builder, x) for x in operands])
 
-    dependency = max(map(_dependency, operands), default=Source.SIZES)
+    dependency = max(map(_dependency, operands), default=Dependency.SIZES)
     is_scaled_sum = any(map(_is_sum, own)) and all(_is_sum(x) or _is_one_value(x) for x in own)
     for index, (x, for_batch) in enumerate(zip(results, batch_results)):
         if not isinstance(x, Computed):
@@ -65,7 +65,7 @@ def read_operation(
             continue
         x = replace(x, source=dependency)
         if x.category == "bool":
-            x.source = min(dependency, Source.FLAGS)
+            x.source = min(dependency, Dependency.FLAGS)
         if isinstance(for_batch, Computed) and for_batch.shared:
             x.for_batch = for_batch
         if is_scaled_sum and (x.for_batch is not None or not have_batch_meanings):
@@ -88,15 +88,15 @@ def _are_numbers_of_one_sample(operands: Sequence[Operand]) -> bool:
     return has_number and all(map(_is_one_value, operands))
 
 
-def _dependency(x: Operand) -> Source:
+def _dependency(x: Operand) -> Dependency:
     if isinstance(x, Known):
-        return Source.SIZES
+        return Dependency.SIZES
     if x.shared:
         is_weight = x.category == "float" and any(length != 1 for length in x.shape)
-        return Source.DATA if is_weight else Source.SIZES
+        return Dependency.DATA if is_weight else Dependency.SIZES
     if x.source is not None:
         return x.source
-    return Source.FLAGS if x.category in ("bool", "int") else Source.DATA
+    return Dependency.FLAGS if x.category in ("bool", "int") else Dependency.DATA
 
 
 def _is_sum(x: Operand) -> bool:
@@ -112,7 +112,9 @@ def _is_count(x: Operand) -> bool:
 def _make_a_mean(operands: Sequence[Operand]) -> bool:
     """Whether one is a sum over the batch, and another counts elements: by sizes, or by a mask."""
     for total, count in permutations(operands, 2):
-        if _is_sum(total) and (_dependency(count) is Source.SIZES or _dependency(count) < _dependency(total)):
+        if _is_sum(total) and (
+            _dependency(count) is Dependency.SIZES or _dependency(count) < _dependency(total)
+        ):
             return True
     return False
 
@@ -176,7 +178,7 @@ def _pooled_mean(
     kernels = builder.kernels
     dtype = builder.arrays.widened(x.dtype)
     if x.category != "float":
-        raise Declined
+        raise Unsupported
     count = Known(product(x.shape[axis] for axis in axes), dtype)
     totals = builder.pointwise("mul", lambda mean, n: kernels.widened(mean) * n, [means, count], dtype)
     parts = [_over_samples(builder, totals, shape), _over_samples(builder, builder.tensor(count), ())]
@@ -190,7 +192,7 @@ def _pooled_mean(
 
 def _over_samples(builder: Builder, x: Computed, shape: Sequence[Dim]) -> Computed:
     """The sum over the real samples of a tensor that is not ragged."""
-    own = builder.converted(x, spec_of(x.shape, x.spec.elements, lead=1, bounded=x.spec.bounded))
+    own = builder.converted(x, spec_of(x.shape, x.spec.elements, axis_offset=1, bounded=x.spec.bounded))
 
     def total(frame: RunFrame, tensors: list[Tensor]) -> list[Tensor]:
         return [builder.kernels.sum_of_samples(tensors[0], frame)]

@@ -32,7 +32,7 @@ import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
 from anybatch._backends import DenseTensor, DenseTensorArray, get_backend
-from anybatch._collate import ArraySpec, Collator, Unsendable
+from anybatch._collate import ArraySpec, Collator, UnpicklableValues
 from anybatch._core import Array, BatchError, Path, Tree, check_depth, children, format_path, is_dataclass
 from anybatch._loader._caller import Caller, CollateFn, Fetched, Indices, as_indices
 from anybatch._transport import (
@@ -169,7 +169,7 @@ class _DirectCaller(Caller):
     def _check_pickles(self, path: Path, value: object) -> object:
         try:
             self._allocator.keep([value])
-        except Unsendable as error:
+        except UnpicklableValues as error:
             raise BatchError(
                 f"Cannot batch {format_path(path)!r}: it cannot be pickled, so it cannot leave the worker: "
                 f"{error.reasons[0]}.\nStore plain data in it, or load with num_workers=0."

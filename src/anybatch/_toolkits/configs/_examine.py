@@ -133,7 +133,7 @@ def _combine(file: str, splits: Mapping[str, SplitReport], toolkit: str, is_inte
         stopped="interrupted" if is_interrupted else _why_stopped(contexts),
         checked=(*checked, f"all with the classes of {toolkit}"),
         skipped=tuple(skipped),
-        _exhibits={name: Previews(context, {}, USUAL_BATCH_SIZE) for name, context in contexts.items()},
+        _previews={name: Previews(context, {}, USUAL_BATCH_SIZE) for name, context in contexts.items()},
         _loader_title="The commands for this config, which mend ragged batches and no other fault",
     )
 

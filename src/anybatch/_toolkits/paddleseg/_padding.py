@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from paddle.io.dataloader.collate import default_collate_fn
 
-from anybatch._collate import Collator, Context, Pad, collate_samples
+from anybatch._collate import CollateContext, Collator, Pad, collate_samples
 from anybatch._core import (
     Array,
     BatchError,
@@ -127,7 +127,9 @@ class SegPadding:
         layout = Pad(fill=fill, axes=axes, dtype=dtype, multiple_of=None if axes is None else multiple)
         key = str(name)
         samples = [{key: array} for array in arrays]
-        return collate_samples(Collator({(key,): layout}, framework="numpy"), samples, Context(indices))[key]
+        return collate_samples(
+            Collator({(key,): layout}, framework="numpy"), samples, CollateContext(indices)
+        )[key]
 
     def _check_labels(self, samples: list[Tree], indices: Sequence[Hashable]) -> None:
         labels = [sample.get("label") for sample in samples]

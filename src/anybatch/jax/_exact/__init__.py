@@ -16,7 +16,7 @@ To support another primitive:
 1. Find its name in the fallback's message, such as "no rule covers cumsum".
 2. If it works on single elements, add the name to a table in `_operations/_pointwise.py`, and go to step 4.
 3. Otherwise write a function with `@register(OPERATIONS, "name")` in the file of its family. It gets an `Equation`
-   and the operands, and returns `equation.builder.apply(rules.some_rule, ...)`. It raises `Declined` for the cases
+   and the operands, and returns `equation.builder.apply(rules.some_rule, ...)`. It raises `Unsupported` for the cases
    that it does not cover.
 4. Add a case to tests/jax_exact/test_operations.py, which compares outputs and gradients with a loop.
 """

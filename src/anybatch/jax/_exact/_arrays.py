@@ -28,7 +28,7 @@ class JaxArrays(traced.Arrays):
         if isinstance(value, jax.Array) and (dtype is None or value.dtype == dtype):
             return value
         if isinstance(value, np.ndarray) and dtype is None:
-            return get_backend("jax").beside(value, None)
+            return get_backend("jax").to_device_of(value, None)
         if dtype is not None and _is_key(dtype):
             return lax.full((), value, dtype)
         return jnp.asarray(value, dtype)
@@ -260,7 +260,7 @@ class JaxKernels(traced.Kernels):
         indices: Sequence[Tensor],
         sizes: Sequence[Any],
         picks: Sequence[int],
-        where: traced.Region | None,
+        where: traced.RegionMask | None,
         general: bool,
         values: Tensor,
         writing: str,

@@ -20,7 +20,7 @@ class ExactFunction:
     def __init__(self, function: Callable[..., Tree], *, strict: bool, with_sizes: bool) -> None:
         self.function = function
         self.strict = strict
-        self._exact = traced.Exact(JaxReader(function), strict=strict, with_sizes=with_sizes)
+        self._exact = traced.TracedExact(JaxReader(function), strict=strict, with_sizes=with_sizes)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         if not explicit_mesh_in((args, kwargs)):

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 from jax.extend.core import InconclusiveDimensionOperation
 
-from anybatch._exact import Dim, Expr, as_text, traced
+from anybatch._exact import Dim, Expr, format_size, traced
 from anybatch.jax._exact._internals import (
     SymbolicDimension,
     checks_an_index,
@@ -287,7 +287,7 @@ class SymbolicLength(SymbolicDimension):  # type: ignore[misc]
         return self
 
     def __repr__(self) -> str:
-        return as_text(self.formula, {traced.SAMPLES: "batch"})
+        return format_size(self.formula, {traced.SAMPLES: "batch"})
 
     def __str__(self) -> str:
         """For the model, text is a use of the number: `tables.get(f"{h}")` would otherwise miss without asking."""

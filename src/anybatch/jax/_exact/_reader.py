@@ -24,7 +24,7 @@ _ARRAY = object()
 """Stands for an array in the template of an output."""
 
 
-class JaxReader(traced.Reader):
+class JaxReader(traced.TraceReader):
     """Each call is traced anew, as by any other transform.
 
     `keeps_traces` is for `predict`, during which the model does not change and no gradient is taken.
@@ -47,7 +47,7 @@ class JaxReader(traced.Reader):
         given: arguments.Arguments,
         batches: list[traced.Computed],
         shared: list[traced.Computed],
-    ) -> traced.Reading:
+    ) -> traced.LoweredTrace:
         lengths = TraceLengths(builder.guards)
         writes = StateWrites()
         types = []
@@ -70,11 +70,11 @@ class JaxReader(traced.Reader):
             for write, value in zip(writers, values):
                 write(self.before_write(value))
 
-        return traced.Reading(results[:count], structure, results[count:], write_state)
+        return traced.LoweredTrace(results[:count], structure, results[count:], write_state)
 
     def _trace(
         self, given: arguments.Arguments, types: list[jax.ShapeDtypeStruct], writes: StateWrites
-    ) -> tuple[ClosedJaxpr, traced.Structure]:
+    ) -> tuple[ClosedJaxpr, traced.OutputStructure]:
         """The jaxpr takes the batches and the shared arrays, and gives the outputs and the state."""
         structures = []
 
@@ -126,7 +126,7 @@ class JaxReader(traced.Reader):
     def key(self, given: arguments.Arguments) -> Hashable | None:
         return () if self._keeps_traces else None
 
-    def compiled(self, function: traced.Batched) -> traced.Batched:
+    def compiled(self, function: traced.BatchFunction) -> traced.BatchFunction:
         """As `jax.jit`, but the weights that it closes over are arguments, so that no program holds a copy."""
         programs: dict[Hashable, Callable[..., list[jax.Array]]] = {}
 
@@ -141,7 +141,7 @@ class JaxReader(traced.Reader):
 
         return run
 
-    def flatten(self, output: Tree) -> tuple[list[jax.Array], traced.Structure]:
+    def flatten(self, output: Tree) -> tuple[list[jax.Array], traced.OutputStructure]:
         entries, tree = jax.tree.flatten_with_path(output)
         tensors = []
         paths = []
@@ -164,7 +164,7 @@ class JaxReader(traced.Reader):
             )
 
         others = [leaf for leaf in template if leaf is not _ARRAY]
-        return tensors, traced.Structure(paths, rebuild, others)
+        return tensors, traced.OutputStructure(paths, rebuild, others)
 
 
 def _path(keys: jax.tree_util.KeyPath) -> Path:

@@ -22,7 +22,9 @@ def explicit_mesh_in(arguments: Tree) -> AbstractMesh | None:
     return None
 
 
-def call_on_automatic_axes(exact: traced.Exact, args: tuple[object, ...], kwargs: dict[str, object]) -> Tree:
+def call_on_automatic_axes(
+    exact: traced.TracedExact, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Tree:
     mesh = explicit_mesh_in((args, kwargs))
     reader = exact.reader
     assert mesh is not None

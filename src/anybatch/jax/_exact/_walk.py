@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
-from anybatch._exact import BATCH, Declined, Dim, respec, rules, traced
+from anybatch._exact import BATCH, Dim, Unsupported, respec, rules, traced
 from anybatch.jax._exact._arrays import varying_alike
 from anybatch.jax._exact._lengths import BATCH_DIVISOR, SymbolicLength, TraceLengths
 from anybatch.jax._exact._running_averages import RunningAverages
@@ -214,7 +214,7 @@ def _for_each_sample(equation: Equation, *operands: Operand) -> list[Computed]:
     """A primitive without a rule runs on each sample's own row, if nothing in it is ragged."""
     walk = equation.walk
     if equation.eqn.effects or "callback" in equation.name or _has_symbolic_length(equation.params):
-        raise Declined
+        raise Unsupported
     result_types = [
         (walk.dims(variable.aval.shape), variable.aval.dtype) for variable in equation.eqn.outvars
     ]

@@ -13,9 +13,16 @@ import grain
 
 from anybatch._collate import Collator, Layout
 from anybatch._core import BatchWarning
-from anybatch._loader import Collate, Request, Steps, checked_fillers, is_stream, suggests_option_names
+from anybatch._loader import (
+    BatchSource,
+    Collate,
+    LoaderRequest,
+    checked_fillers,
+    is_stream,
+    suggests_option_names,
+)
 from anybatch._plan import check_integer
-from anybatch._sizes import CannotCopy, DatasetCopy, load_sample, shapes_in
+from anybatch._sizes import CannotCopyError, DatasetCopy, load_sample, measure_shapes
 from anybatch.jax._grain._dataset import BatchDataset, LoadByPosition
 from anybatch.jax._grain._device import to_jax
 from anybatch.jax._grain._job import jax_job
@@ -150,7 +157,7 @@ def batch(
     given_dataset = dataset
     if isinstance(dataset, grain.MapDataset):
         dataset = with_fixed_splits(dataset)
-    request = Request(
+    request = LoaderRequest(
         options=options,
         batch_size=batch_size,
         shuffle=shuffle,
@@ -173,17 +180,19 @@ def batch(
     return BatchDataset(load, epochs, num_workers, plan_with_fillers)
 
 
-def _plan(dataset: object, given_dataset: object, collator: Collate, request: Request) -> LoadByPosition:
+def _plan(
+    dataset: object, given_dataset: object, collator: Collate, request: LoaderRequest
+) -> LoadByPosition:
     with DatasetCopy(dataset) as copy:
         if request.options["max_shapes"] is None or request.stream:
-            steps = Steps(copy, collator, request)
+            steps = BatchSource(copy, collator, request)
             static = None
         else:
             steps, static = plan_static(copy, collator, request)
         return LoadByPosition(steps, static, _has_later_epochs(copy, steps), given_dataset)
 
 
-def _check_first_sample(steps: Steps) -> None:
+def _check_first_sample(steps: BatchSource) -> None:
     """Refuse now, and not at the first step, a field that `jit` cannot take."""
     if steps.example is not None:
         with warnings.catch_warnings():
@@ -191,7 +200,7 @@ def _check_first_sample(steps: Steps) -> None:
             to_jax(steps.example.collate(steps.collator), steps.collator)
 
 
-def _has_later_epochs(copy: DatasetCopy, steps: Steps) -> bool:
+def _has_later_epochs(copy: DatasetCopy, steps: BatchSource) -> bool:
     """A `MapDataset` gives later epochs at the indices past its length, with new draws for `random_map`."""
     if not isinstance(steps.dataset, grain.MapDataset) or not steps.indexed:
         return False
@@ -199,7 +208,7 @@ def _has_later_epochs(copy: DatasetCopy, steps: Steps) -> bool:
         return True
     try:
         keeps_sizes = copy.call(_keeps_its_sizes, list(steps.examples), Collator(steps.collator.layouts))
-    except CannotCopy:
+    except CannotCopyError:
         return True
     if not keeps_sizes:
         message = (
@@ -215,6 +224,6 @@ def _keeps_its_sizes(dataset: grain.MapDataset, indices: Sequence[int], collator
     for index in indices:
         now = load_sample(dataset, index, seed=index)
         later = load_sample(dataset, index + len(dataset), seed=index)
-        if shapes_in(collator, now, index) != shapes_in(collator, later, index):
+        if measure_shapes(collator, now, index) != measure_shapes(collator, later, index):
             return False
     return True

@@ -18,7 +18,7 @@ from typing import Any
 import grain
 
 from anybatch._core import BatchError, Tree, newer_format
-from anybatch._loader import Pass, Steps
+from anybatch._loader import BatchSource, Pass
 from anybatch._plan import check_integer
 from anybatch.jax._grain._device import to_jax
 from anybatch.jax._grain._static import StaticCollators
@@ -35,7 +35,7 @@ NumberedBatch = tuple[int, int, Tree]
 class LoadByPosition:
     """From a position, counted over all epochs, to that batch. It runs in Grain's workers."""
 
-    steps: Steps
+    steps: BatchSource
     static: StaticCollators | None
     has_later_epochs: bool
     """Whether each epoch is read at indices one length further on, where a `MapDataset` draws anew."""
@@ -309,7 +309,7 @@ class BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
                 return
 
 
-def _identity(steps: Steps, epoch: int) -> dict[str, int]:
+def _identity(steps: BatchSource, epoch: int) -> dict[str, int]:
     """The part of a state that tells which batches it counts."""
     if steps.indexed:
         return {"plan": steps.plan(epoch).checksum, "world_size": steps.world_size}

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 from anybatch._backends import narrow_for_jax
-from anybatch._collate import Collator, Drop, Field, Keep, Layout, SampleOrigin, describe
+from anybatch._collate import Collator, Drop, Field, Keep, Layout, SampleOrigin, describe_value
 from anybatch._core import BatchError, Path, Tree, format_path, map_leaves
 
 
@@ -28,7 +28,7 @@ def to_jax(result: Tree, collator: Collator) -> Tree:
             return value
         raise BatchError(
             f"Cannot batch {format_path(path)!r} for jit, which takes only arrays: "
-            f"it holds {describe(_example_of(value))}.\n"
+            f"it holds {describe_value(_example_of(value))}.\n"
             f"Leave it out:\n{fix(path, Drop())}\n"
             f"Or keep it as a list, and take it out of the batch before jit:\n{fix(path, Keep())}"
         )

@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
-from anybatch._collate import Batch, Context, Layout, Pack, Pad, options_of
+from anybatch._collate import Batch, CollateContext, Layout, Pack, Pad, collator_options
 from anybatch._core import Array, BatchError, Path, Shapes, Tree, parse_path
-from anybatch._loader import BatchSampler, Collate, Request, Steps, decide_fillers, with_layouts
-from anybatch._plan import Plan, Planner, first_fit
-from anybatch._sizes import DatasetCopy, Reader, SizesChange, Survey, load_sample
+from anybatch._loader import BatchSampler, BatchSource, Collate, LoaderRequest, decide_fillers, with_layouts
+from anybatch._plan import Plan, Planner, first_fitting_shape
+from anybatch._sizes import DatasetCopy, ShapeSurvey, SizeFinder, SizesChangeError, load_sample
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,11 @@ class StaticCollators:
     """`choose(plan, step)` is the index of that step's collator, which is the same on all ranks."""
 
 
-def plan_static(copy: DatasetCopy, collator: Collate, request: Request) -> tuple[Steps, StaticCollators]:
+def plan_static(
+    copy: DatasetCopy, collator: Collate, request: LoaderRequest
+) -> tuple[BatchSource, StaticCollators]:
     """The steps under `max_shapes`, and their collators."""
-    reader = Reader(copy, collator)
+    reader = SizeFinder(copy, collator)
     survey = reader.probed
     packed_lengths = {}
     if any(isinstance(survey.layout(path), Pack) for path in survey.tables):
@@ -45,18 +47,18 @@ def plan_static(copy: DatasetCopy, collator: Collate, request: Request) -> tuple
         if request.options["sizes"] is None:
             request = _with_options(request, sizes=survey.sizes(padded_fields))
 
-    steps = Steps(copy, collator, request)
+    steps = BatchSource(copy, collator, request)
     assert steps.sampler is not None
     planner = steps.sampler._planner
     assert planner.static is not None
-    shape_of_sample = first_fit(planner.padded, planner.static)
+    shape_of_sample = first_fitting_shape(planner.padded, planner.static)
     if steps.world_size > 1:
         # One program runs in all processes, so each step must have one shape. Planning by groups ensures that.
         groups = shape_of_sample
         if planner.groups is not None:
             groups = planner.groups * planner.static.shape[1] + shape_of_sample
         request = _with_options(request, sizes=_sizes_of(planner), groups=groups)
-        steps = Steps(copy, replace(collator, _fillers=steps.collator._fillers), request)
+        steps = BatchSource(copy, replace(collator, _fillers=steps.collator._fillers), request)
 
     collators = []
     for index, rows in enumerate(planner.static_rows(planner.static).tolist()):
@@ -74,14 +76,14 @@ def plan_static(copy: DatasetCopy, collator: Collate, request: Request) -> tuple
     return steps, StaticCollators(collators, choose)
 
 
-def _with_options(request: Request, **changes: object) -> Request:
+def _with_options(request: LoaderRequest, **changes: object) -> LoaderRequest:
     return replace(request, options={**request.options, **changes})
 
 
-def _measure_all_samples(reader: Reader, workers: int) -> Survey:
+def _measure_all_samples(reader: SizeFinder, workers: int) -> ShapeSurvey:
     try:
         return reader.find(workers, minor=True)[0]
-    except SizesChange as change:
+    except SizesChangeError as change:
         raise BatchError(
             f"{change}, so max_shapes cannot choose lengths for the packed fields. Leave max_shapes out, and "
             "add to each Pack the largest total that a batch can have, the most samples in a batch, and a fill "
@@ -117,7 +119,7 @@ def _pad_layouts(collator: Collate, index: int, rows: int) -> dict[Path, Layout]
     return layouts
 
 
-def _pack_layouts(survey: Survey, totals: Mapping[str, int]) -> dict[Path, Layout]:
+def _pack_layouts(survey: ShapeSurvey, totals: Mapping[str, int]) -> dict[Path, Layout]:
     """Each packed field's layout with one length: the total, or the shortest of its own lengths that holds it."""
     layouts = {}
     for name, total in totals.items():
@@ -132,10 +134,10 @@ def _pack_layouts(survey: Survey, totals: Mapping[str, int]) -> dict[Path, Layou
 def _plan_without_shapes(
     copy: DatasetCopy,
     collator: Collate,
-    request: Request,
-    reader: Reader,
+    request: LoaderRequest,
+    reader: SizeFinder,
     packed_lengths: Mapping[str, Array],
-) -> Steps:
+) -> BatchSource:
     """Batches planned by the packed fields' lengths. Their static shapes are chosen afterwards."""
     options = dict(request.options)
     max_shapes = options.pop("max_shapes")
@@ -143,11 +145,11 @@ def _plan_without_shapes(
         options["sizes"] = packed_lengths
     sample = copy.call(load_sample, reader.indices[0], 0)
     collator = decide_fillers(collator, sample, max_shapes=max_shapes, drop_last=request.drop_last)
-    return Steps(copy, collator, replace(request, options=options))
+    return BatchSource(copy, collator, replace(request, options=options))
 
 
 def _collators_by_totals(
-    steps: Steps, survey: Survey, packed_lengths: Mapping[str, Array], max_shapes: int
+    steps: BatchSource, survey: ShapeSurvey, packed_lengths: Mapping[str, Array], max_shapes: int
 ) -> StaticCollators:
     """The shapes suit the first epoch's batches, and the largest holds any batch of any epoch."""
     assert steps.sampler is not None
@@ -174,7 +176,7 @@ def _collators_by_totals(
     collators = []
     for rows, *totals in shapes.tolist():
         collator = with_layouts(steps.collator, _pack_layouts(survey, dict(zip(packed_lengths, totals))))
-        collators.append(_CollateWithRows(**options_of(collator), _rows=rows))
+        collators.append(_CollateWithRows(**collator_options(collator), _rows=rows))
     return StaticCollators(collators, choose)
 
 
@@ -196,7 +198,7 @@ class _CollateWithRows(Collate):
 
     _rows: int = dataclasses.field(default=0, kw_only=True)
 
-    def _read(self, samples: list[Tree], context: Context) -> Batch | None:
+    def _read(self, samples: list[Tree], context: CollateContext) -> Batch | None:
         batch = super()._read(samples, context)
         if batch is not None:
             batch.rows = max(batch.rows, self._rows)

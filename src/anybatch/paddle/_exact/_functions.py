@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from anybatch._exact import is_real, traced
+from anybatch._exact import is_float_size, traced
 from anybatch.paddle._exact import _callers, _impure, _pir
 from anybatch.paddle._exact._operations import PirOperation, lower_operation
 from anybatch.paddle._exact._pir import Value
@@ -63,7 +63,7 @@ def _to_tensor(
     items = data if isinstance(data, (list, tuple)) else [data]
     numbers = list(map(number_of, items))
     if PirSize in map(type, items) and None not in numbers:
-        inferred_dtype = paddle.float32 if any(map(is_real, numbers)) else paddle.int64
+        inferred_dtype = paddle.float32 if any(map(is_float_size, numbers)) else paddle.int64
         content = numbers if items is data else numbers[0]
         data = trace.recorder.value(traced.Known(content, inferred_dtype))
     elif issubclass(type(data), (Value, paddle.Tensor)):

@@ -12,7 +12,7 @@ from functools import partial
 import paddle
 from paddle.nn import Layer
 
-from anybatch._exact import Padding, respec
+from anybatch._exact import PaddingContent, respec
 from anybatch.paddle._exact import _pir
 from anybatch.paddle._exact._holders import ABSENT
 from anybatch.paddle._exact._search import TensorAttributes
@@ -99,7 +99,7 @@ def set_attributes_in_each_run(trace: PaddleTrace) -> TensorAttributes:
             if not x.shared:
                 has_batch_axis = x.shape[:1] == (1,)
                 x = builder.converted(
-                    x, respec(x.spec, padding=Padding.ZEROS, lead=0 if has_batch_axis else 1)
+                    x, respec(x.spec, padding=PaddingContent.ZEROS, axis_offset=0 if has_batch_axis else 1)
                 )
             builder.step(partial(_set_tensor, layer, name), [x], [], effect=True)
         tensor_attributes[identity] = tensor_attributes.get(identity, frozenset()) | {name}

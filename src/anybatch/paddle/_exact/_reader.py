@@ -40,7 +40,7 @@ _GRADIENT_FLAGS = frozenset({"stop_gradient", "requires_grad"})
 _TOO_MANY_TRACES = 5
 
 
-class PaddleReader(traced.Reader):
+class PaddleReader(traced.TraceReader):
     kernels = PaddleKernels(PaddleArrays())
 
     def __init__(self, model: Callable[..., Tree]) -> None:
@@ -68,7 +68,7 @@ class PaddleReader(traced.Reader):
         arguments: Arguments,
         batches: list[traced.Computed],
         shared: list[traced.Computed],
-    ) -> traced.Reading:
+    ) -> traced.LoweredTrace:
         state = self._state_for(arguments)
         if state.reachable.obstacle is not None:
             raise traced.NoRule(state.reachable.obstacle)
@@ -126,7 +126,7 @@ class PaddleReader(traced.Reader):
         arguments: Arguments,
         batches: list[traced.Computed],
         shared: list[traced.Computed],
-    ) -> traced.Reading:
+    ) -> traced.LoweredTrace:
         trace = PaddleTrace(builder, state.reachable, _layer_names(self.model), self._tensor_attributes)
         recorder = trace.recorder
         operands = [*batches, *shared]
@@ -150,7 +150,7 @@ class PaddleReader(traced.Reader):
         if tensor_attributes != self._tensor_attributes:
             self._tensor_attributes = tensor_attributes
             self._state = None
-        return traced.Reading(outputs, structure)
+        return traced.LoweredTrace(outputs, structure)
 
     def _warn_if_always_tracing(self) -> None:
         if self._last_traced_call == self._calls:

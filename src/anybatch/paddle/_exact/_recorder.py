@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 import paddle
 
-from anybatch._exact import Declined, Dim, Expr, traced
+from anybatch._exact import Dim, Expr, Unsupported, traced
 from anybatch.paddle._exact import _callers, _pir
 from anybatch.paddle._exact._arrays import category_of
 from anybatch.paddle._exact._operations import (
@@ -255,12 +255,12 @@ class PirRecorder:
             return [operands[0][operation.attrs()["index"]]], False
         is_control_flow = "." in name or operation.num_regions()
         if is_control_flow:
-            raise Declined
+            raise Unsupported
 
         is_in_place = name not in READERS and _pir.writes_to_operands(operation)
         if is_in_place:
             if not name.endswith("_") or len(operation.results()) != 1:
-                raise Declined
+                raise Unsupported
             name = name.removesuffix("_")
         lowered = lower_operation(self.builder, _describe_operation(operation, name, operands))
         return _with_intermediates(operation, lowered), is_in_place
@@ -276,7 +276,7 @@ class PirRecorder:
         shape = _with_unknowns(operand.shape)
         inferred = list(value.shape)
         if operand.dtype != value.dtype or _shapes_disagree(shape, inferred):
-            raise Declined
+            raise Unsupported
         if shape != inferred:
             _pir.set_shape(value, shape, like=value)
 

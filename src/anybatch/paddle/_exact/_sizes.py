@@ -18,7 +18,7 @@ import numpy as np
 import paddle
 
 from anybatch._core import Array
-from anybatch._exact import Expr, apply, is_real, round_down, traced
+from anybatch._exact import Expr, is_float_size, round_down, symbolic, traced
 from anybatch.paddle._exact._pir import Value
 from anybatch.paddle._exact._recorder import PirRecorder
 
@@ -57,7 +57,7 @@ class SizeFactory:
         if not isinstance(number, Expr):
             return number
         if number not in self._made:
-            dtype = paddle.float32 if is_real(number) else paddle.int64
+            dtype = paddle.float32 if is_float_size(number) else paddle.int64
             size = PirSize(self.recorder.value(traced.Known(number, dtype)))
             size.formula = number
             size.sizes = self
@@ -91,12 +91,12 @@ class PirSize(Value):  # type: ignore[misc]
         if function in _COMPARISONS.values():
             return self.sizes.holds(function, *numbers)
         on_whole = _ON_WHOLE_NUMBERS.get(function)
-        if on_whole is not None and not any(map(is_real, numbers)):
+        if on_whole is not None and not any(map(is_float_size, numbers)):
             return self.sizes.of(on_whole(*numbers))
         # A call on ones shows whether the result is a whole number.
-        example = function(*[1.0 if is_real(number) else 1 for number in numbers])
+        example = function(*[1.0 if is_float_size(number) else 1 for number in numbers])
         per_sample = map(traced.for_one_sample, numbers)
-        return self.sizes.of(apply(function, *per_sample, real=example.dtype.kind == "f"))
+        return self.sizes.of(symbolic(function, *per_sample, real=example.dtype.kind == "f"))
 
     def __bool__(self) -> bool:
         return self.sizes.holds(np.not_equal, self.formula, 0)
@@ -119,9 +119,9 @@ class PirSize(Value):  # type: ignore[misc]
         return self if self >= 0 else -self
 
     def __floor__(self) -> Value:
-        if not is_real(self.formula):
+        if not is_float_size(self.formula):
             return self
-        return self.sizes.of(apply(round_down, self.formula))
+        return self.sizes.of(symbolic(round_down, self.formula))
 
     def __ceil__(self) -> Value:
         return -(-self).__floor__()
@@ -129,9 +129,9 @@ class PirSize(Value):  # type: ignore[misc]
     def __round__(self, digits: int | None = None) -> Value:
         if digits is not None:
             return round(self.sizes.plain(self.formula), digits)
-        if not is_real(self.formula):
+        if not is_float_size(self.formula):
             return self
-        return self.sizes.of(apply(_nearest, self.formula))
+        return self.sizes.of(symbolic(_nearest, self.formula))
 
     def __divmod__(self, other: object) -> tuple[Value, Value]:
         return self // other, self % other
@@ -173,7 +173,7 @@ def _nearest(number: Array) -> Array:
 def eager_class(value: Value) -> type:
     """The class that the model would find in an eager call, in place of this value of the program."""
     if type(value) is PirSize:
-        return float if is_real(value.formula) else int
+        return float if is_float_size(value.formula) else int
     tensor_class: type = paddle.Tensor
     return tensor_class
 
@@ -202,10 +202,10 @@ def _arithmetic(name: str, *, is_reflected: bool) -> Callable[[PirSize, object],
         if name == "pow" and type(right) is int and right >= 0:
             # As a product, it stays a polynomial.
             return self.sizes.of(math.prod([left] * right))
-        if on_whole is not None and not (is_real(left) or is_real(right)):
+        if on_whole is not None and not (is_float_size(left) or is_float_size(right)):
             return self.sizes.of(on_whole(left, right))
         left, right = map(traced.for_one_sample, (left, right))
-        return self.sizes.of(apply(on_real, left, right, real=True))
+        return self.sizes.of(symbolic(on_real, left, right, real=True))
 
     return method
 
@@ -215,7 +215,7 @@ def _comparison(name: str) -> Callable[[PirSize, object], object]:
         number = number_of(other)
         if number is None:
             return getattr(Value, f"__{name}__")(self, other)
-        if is_real(number) or is_real(self.formula):
+        if is_float_size(number) or is_float_size(self.formula):
             return self.sizes.holds(_COMPARISONS[name], self.formula, number)
         return self.sizes.holds(_COMPARISONS[name], self.formula - number, 0)
 

@@ -18,18 +18,18 @@ from anybatch._loader import (
     BatchCounter,
     BatchSampler,
     Collate,
+    LoaderRequest,
     Pass,
     Progress,
-    Request,
     Share,
     count_batches,
-    is_configured,
+    has_own_collator_options,
     prepare_loading,
     suggests_option_names,
     wants_plan,
     warn_of_stock_order,
 )
-from anybatch._sizes import PROBED, DatasetCopy
+from anybatch._sizes import PROBE_SAMPLE_COUNT, DatasetCopy
 from anybatch.paddle._loader._fetch import BatchFetcher, StreamRequest
 from anybatch.paddle._loader._iterator import InnerLoader, PassIterator
 from anybatch.paddle._loader._job import NumpyGenerator, paddle_job
@@ -149,7 +149,7 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
         with_sizes: bool = False,
         real: str | None = None,
         skip_none: bool | str = False,
-        probe: int = PROBED,
+        probe: int = PROBE_SAMPLE_COUNT,
         bucket: bool = False,
         budget: float | None = None,
         sizes: Sizes | str | os.PathLike[str] | None = None,
@@ -193,12 +193,12 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
             )
         makes_batches = planned or batch_size is not None or batch_sampler is not None
         own_collator = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
-        has_collator_options = is_configured(own_collator, collate_fn)
+        has_collator_options = has_own_collator_options(own_collator, collate_fn)
         if has_collator_options and not makes_batches:
             raise ValueError("With batch_size=None nothing is collated, so layouts and fill have no effect.")
         if collate_fn is None and makes_batches:
             collate_fn = own_collator
-        request = Request(
+        request = LoaderRequest(
             options=options,
             batch_size=None if batch_size is _NOT_GIVEN else batch_size,
             shuffle=shuffle,

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from anybatch._collate import Batch, Context, Layout, Pad, Stack, options_of
+from anybatch._collate import Batch, CollateContext, Layout, Pad, Stack, collator_options
 from anybatch._core import (
     WILDCARD,
     Array,
@@ -152,7 +152,7 @@ class _OneFieldCollate(Collate):
 
     _path: Path = field(default=(), kw_only=True)
 
-    def _read(self, samples: list[Tree], context: Context) -> Batch | None:
+    def _read(self, samples: list[Tree], context: CollateContext) -> Batch | None:
         batch = super()._read(samples, context)
         if batch is not None:
             batch.only = self._path
@@ -184,6 +184,6 @@ def _origins_of_one_field(arrays: Iterable[object]) -> list[_ArrayOrigin] | None
 
 
 def _pad(origins: list[_ArrayOrigin]) -> Tree:
-    collate = _OneFieldCollate(**options_of(origins[0].collate), _path=origins[0].path)
+    collate = _OneFieldCollate(**collator_options(origins[0].collate), _path=origins[0].path)
     fetched = Fetched([origin.sample for origin in origins], [origin.dataset_index for origin in origins])
     return collate_under_stock_loader(collate, fetched)

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 from paddle.io.dataloader.collate import default_collate_fn
 
-from anybatch._collate import Field, SampleOrigin, describe
+from anybatch._collate import Field, SampleOrigin, describe_value
 from anybatch._core import BatchError, Children, Path, Tree, is_sequence
 from anybatch._loader import Fetched, Indices
 
@@ -30,9 +30,11 @@ def _stack(values: list[Tree], path: Path, indices: Indices | None) -> Tree:
         raise
     except Exception as error:
         problem = "Paddle's collator cannot stack these values"
-        raise _field_error(path, problem, list(map(describe, values)), indices) from error
+        raise _field_error(path, problem, list(map(describe_value, values)), indices) from error
     if isinstance(stacked, np.ndarray) and stacked.dtype.kind in "OSU":
-        raise _field_error(path, "it holds values that are not numeric", list(map(describe, values)), indices)
+        raise _field_error(
+            path, "it holds values that are not numeric", list(map(describe_value, values)), indices
+        )
     return stacked
 
 
@@ -40,7 +42,7 @@ def _stack_mappings(values: list[Children], path: Path, indices: Indices | None)
     keys = dict.fromkeys(chain.from_iterable(values))
     for key in keys:
         if not all(key in value for value in values):
-            descriptions = [describe(value[key]) if key in value else "missing" for value in values]
+            descriptions = [describe_value(value[key]) if key in value else "missing" for value in values]
             raise _field_error((*path, key), "some samples lack it", descriptions, indices)
     batch = {}
     for key in keys:
@@ -52,7 +54,7 @@ def _stack_mappings(values: list[Children], path: Path, indices: Indices | None)
 def _stack_sequences(values: list[Sequence[Tree]], path: Path, indices: Indices | None) -> list[Tree]:
     if len(set(map(len, values))) > 1:
         problem = "its lengths differ, and Padded pads only NumPy arrays"
-        raise _field_error(path, problem, list(map(describe, values)), indices)
+        raise _field_error(path, problem, list(map(describe_value, values)), indices)
     batch = []
     for position, column in enumerate(zip(*values)):
         batch.append(_stack(list(column), (*path, position), indices))
@@ -61,4 +63,4 @@ def _stack_sequences(values: list[Sequence[Tree]], path: Path, indices: Indices 
 
 def _field_error(path: Path, problem: str, descriptions: list[str], indices: Indices | None) -> BatchError:
     field = Field(path, [], None, SampleOrigin(range(len(descriptions)), indices))
-    return field.fault(problem, descriptions, odd=True)
+    return field.error(problem, descriptions, bad_data=True)

@@ -58,7 +58,7 @@ class ExactCaller:
         self.strict = strict
         self._with_sizes = with_sizes
         reader = TensorFlowReader(model, finish=self._with_extras)
-        self.driver = traced.Exact(reader, strict=strict, with_sizes=with_sizes)
+        self.driver = traced.TracedExact(reader, strict=strict, with_sizes=with_sizes)
         # The user's call is further up the stack than the driver would look, so the warnings come from here.
         self.driver.warns = False
         self._warned: set[str] = set()
@@ -99,7 +99,7 @@ class ExactCaller:
                 warnings.warn(message, BatchWarning, stacklevel=stacklevel)
 
 
-def _sizes_of_output(outputs: traced.Outputs) -> dict[Hashable, tf.Tensor]:
+def _sizes_of_output(outputs: traced.BatchOutputs) -> dict[Hashable, tf.Tensor]:
     """The tables of the model's own output, by the paths that they have without the extras."""
     paths = []
     leaves = []
@@ -107,7 +107,7 @@ def _sizes_of_output(outputs: traced.Outputs) -> dict[Hashable, tf.Tensor]:
         if path[0] == "output":
             paths.append(path[1:])
             leaves.append(leaf)
-    return traced.Outputs(leaves, replace(outputs.structure, paths=paths)).sizes(KERNELS)
+    return traced.BatchOutputs(leaves, replace(outputs.structure, paths=paths)).sizes(KERNELS)
 
 
 def _check_arguments(args: tuple[object, ...], kwargs: dict[str, object]) -> None:

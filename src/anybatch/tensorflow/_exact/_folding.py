@@ -19,7 +19,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from anybatch._core import Array
-from anybatch._exact import Expr, apply, is_real, round_down, traced
+from anybatch._exact import Expr, is_float_size, round_down, symbolic, traced
 from anybatch.tensorflow._exact._raw_ops import RawOp, name_set
 
 Known = traced.Known
@@ -125,7 +125,7 @@ def _function_on_formulas(name: str, operands: Sequence[Known]) -> Callable[...,
         return functools.partial(_in_single_precision, _ON_FLOATS[name])
     if floats[0].dtype == tf.float64 and name == "RealDiv":
         # This is Python's `/` on two sizes. Whether the quotient is whole does not depend on the precision.
-        return lambda a, b: apply(np.divide, a, b, real=True)
+        return lambda a, b: symbolic(np.divide, a, b, real=True)
     return None
 
 
@@ -134,57 +134,57 @@ def _as_float32(value: Number) -> Number:
 
 
 def _rounded_to_float32(value: Number) -> Number:
-    return apply(_as_float32, value, real=True)
+    return symbolic(_as_float32, value, real=True)
 
 
 def _in_single_precision(function: Callable[..., Number], *numbers: Number) -> Number:
-    return _rounded_to_float32(apply(function, *map(_rounded_to_float32, numbers), real=True))
+    return _rounded_to_float32(symbolic(function, *map(_rounded_to_float32, numbers), real=True))
 
 
 def _negated(number: Number) -> Number:
-    return apply(np.negative, number, real=True)
+    return symbolic(np.negative, number, real=True)
 
 
 def _to_integer(name: str, number: Number) -> Number:
-    if not is_real(number):
+    if not is_float_size(number):
         return number
     if name == "Ceil":
-        return -apply(round_down, _negated(number))
+        return -symbolic(round_down, _negated(number))
     if name != "Floor":
-        number = apply(np.rint, number, real=True)
-    return apply(round_down, number)
+        number = symbolic(np.rint, number, real=True)
+    return symbolic(round_down, number)
 
 
 def _cast(number: Number, dtype: tf.DType) -> Number:
     if dtype.is_floating:
-        if is_real(number) and dtype == tf.float32:
+        if is_float_size(number) and dtype == tf.float32:
             return _rounded_to_float32(number)
         return number
     if dtype.is_bool:
-        magnitude = apply(np.absolute, number, real=is_real(number))
+        magnitude = symbolic(np.absolute, number, real=is_float_size(number))
         return _is_positive(_to_integer("Ceil", magnitude))
-    if is_real(number):
-        return apply(round_down, apply(np.trunc, number, real=True))
+    if is_float_size(number):
+        return symbolic(round_down, symbolic(np.trunc, number, real=True))
     return number if isinstance(number, Expr) else int(number)
 
 
 def _is_positive(number: Number) -> Number:
-    return apply(np.minimum, apply(np.maximum, number, 0), 1)
+    return symbolic(np.minimum, symbolic(np.maximum, number, 0), 1)
 
 
 def _differ(a: Number, b: Number) -> Number:
-    return apply(np.minimum, apply(np.absolute, a - b), 1)
+    return symbolic(np.minimum, symbolic(np.absolute, a - b), 1)
 
 
 def _extreme(function: Callable[..., Number], a: Number, b: Number) -> Number:
     difference = a - b
     if isinstance(difference, Expr):
-        return apply(function, a, b)
-    return b + apply(function, difference, 0)
+        return symbolic(function, a, b)
+    return b + symbolic(function, difference, 0)
 
 
 _ON_INTEGERS: dict[str, Callable[..., Number]] = {
-    "Abs": functools.partial(apply, np.absolute),
+    "Abs": functools.partial(symbolic, np.absolute),
     "Add": operator.add,
     "AddV2": operator.add,
     "Equal": lambda a, b: 1 - _differ(a, b),

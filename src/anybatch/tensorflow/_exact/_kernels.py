@@ -49,7 +49,7 @@ class TensorFlowKernels(traced.Kernels):
         frame: traced.RunFrame,
         keys: tuple[int, ...],
         device: object,
-    ) -> traced.Region:
+    ) -> traced.RegionMask:
         if len(axes) == 1 or not _runs_op_by_op_on_a_cpu():
             return super().region(rank, axes, sizes, lengths, frame, keys, device)
         # Copying a sample's mask of the later axes, or an empty one, is much faster than an `and` that broadcasts.
@@ -61,9 +61,9 @@ class TensorFlowKernels(traced.Kernels):
             real = tf.gather(choices, tf.sequence_mask(size, length, tf.int32) * own)
         by_axis = dict(zip(axes, lengths))
         shape = [frame.rows, *[by_axis.get(axis, 1) for axis in range(1, rank)]]
-        return traced.Region(self.arrays.reshape(real, shape), axes, frame, keys)
+        return traced.RegionMask(self.arrays.reshape(real, shape), axes, frame, keys)
 
-    def fill(self, x: Tensor, where: traced.Region, value: Any, spare: bool) -> Tensor:
+    def fill(self, x: Tensor, where: traced.RegionMask, value: Any, spare: bool) -> Tensor:
         if not x.dtype.is_floating or not _runs_op_by_op_on_a_cpu():
             return super().fill(x, where, value, spare)
         outer = where.axes[-1] + 1

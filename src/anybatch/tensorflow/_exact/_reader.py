@@ -39,11 +39,11 @@ Arguments = arguments.Arguments
 class _TracedModel:
     function: tf.types.experimental.ConcreteFunction
     """It takes the batches and then the shared tensors, and gives the flat outputs."""
-    structure: traced.Structure
+    structure: traced.OutputStructure
     shape_reads: ShapeReads
 
 
-class TensorFlowReader(traced.Reader):
+class TensorFlowReader(traced.TraceReader):
     """Reads one model for the shared driver.
 
     Args:
@@ -118,7 +118,7 @@ class TensorFlowReader(traced.Reader):
 
     def read(
         self, builder: traced.Builder, arguments: Arguments, batches: list[Computed], shared: list[Computed]
-    ) -> traced.Reading:
+    ) -> traced.LoweredTrace:
         if _training_argument(arguments) is False:
             builder.pools = False
         model = self._trace(arguments, [_spec_of(x) for x in (*batches, *shared)])
@@ -142,7 +142,7 @@ class TensorFlowReader(traced.Reader):
             builder.place = "the model"
             check = TraceCheck(model.function, model.shape_reads, partial(self._flat_call, arguments))
             check.run(arguments, builder, batches)
-        return traced.Reading(outputs, model.structure)
+        return traced.LoweredTrace(outputs, model.structure)
 
     def _flat_call(
         self, arguments: Arguments, batches: Sequence[tf.Tensor], shared: Sequence[tf.Tensor]

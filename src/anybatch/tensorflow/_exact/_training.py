@@ -78,9 +78,9 @@ class KerasSteps:
         self._static_shapes: list[tf.TensorShape] = []
         """Those of the tensors in the last trace. A cropped sample gets them, as it has them at batch size 1."""
 
-    def _driver(self, function: Callable[..., Tree], strict: bool) -> traced.Exact:
+    def _driver(self, function: Callable[..., Tree], strict: bool) -> traced.TracedExact:
         reader = TensorFlowReader(function, owner=self._model, model_inputs=_inputs_of)
-        return traced.Exact(reader, strict=strict, with_sizes=True)
+        return traced.TracedExact(reader, strict=strict, with_sizes=True)
 
     def _call_without_loss(self, batch: Tree, training: bool) -> tuple[tf.Tensor, Tree]:
         return tf.ones(()), self._model(_inputs_of(batch), training=training)
@@ -123,7 +123,7 @@ class KerasSteps:
     def train(self, element: object) -> Tree:
         model = self._model
 
-        def step(batch: Tree, sizes: SizeTables) -> traced.Outputs:
+        def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
             with tf.GradientTape() as tape:
                 outputs = self._with_loss.run((batch,), {"training": True, "sizes": sizes})
                 result = outputs.whole()
@@ -142,15 +142,15 @@ class KerasSteps:
         return self._update_metrics(self._run(step, element))
 
     def test(self, element: object) -> Tree:
-        def step(batch: Tree, sizes: SizeTables) -> traced.Outputs:
+        def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
             return self._with_loss.run((batch,), {"training": False, "sizes": sizes})
 
         return self._update_metrics(self._run(step, element))
 
-    def predict(self, element: object) -> tuple[tf.Tensor, traced.Outputs]:
+    def predict(self, element: object) -> tuple[tf.Tensor, traced.BatchOutputs]:
         """Which rows are real, and the outputs."""
 
-        def step(batch: Tree, sizes: SizeTables) -> traced.Outputs:
+        def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
             if isinstance(batch, tuple) and len(batch) > 1:
                 batch = batch[:1]
                 sizes = {path: table for path, table in sizes.items() if _belongs_to_inputs(path)}
@@ -159,7 +159,9 @@ class KerasSteps:
         outputs = self._run(step, element)
         return outputs.leaves[0].tensor > 0, outputs
 
-    def _run(self, step: Callable[[Tree, SizeTables], traced.Outputs], element: object) -> traced.Outputs:
+    def _run(
+        self, step: Callable[[Tree, SizeTables], traced.BatchOutputs], element: object
+    ) -> traced.BatchOutputs:
         """The outputs, with the samples on their first axis. Only this part of a step goes through XLA."""
         batch, sizes = batch_and_sizes(element)
         # A `tf.function` can return only tensors, so the rest of the outputs leaves it through this list.
@@ -179,10 +181,10 @@ class KerasSteps:
         outputs = traced_outputs[-1]
         leaves = []
         for leaf, (tensor, shapes) in zip(outputs.leaves, pairs):
-            leaves.append(traced.Output(tensor, leaf.axis, leaf.has_batch_axis, shapes))
-        return traced.Outputs(leaves, outputs.structure)
+            leaves.append(traced.BatchOutput(tensor, leaf.axis, leaf.has_batch_axis, shapes))
+        return traced.BatchOutputs(leaves, outputs.structure)
 
-    def _update_metrics(self, outputs: traced.Outputs) -> Tree:
+    def _update_metrics(self, outputs: traced.BatchOutputs) -> Tree:
         """The logs of the step."""
         model = self._model
         if outputs.whole().for_metrics is None:
@@ -228,13 +230,13 @@ def _weight_of_a_sample(is_real: tf.Tensor) -> tf.Tensor:
     return _replica_count() / tf.maximum(count, 1)
 
 
-def _tensor_and_shapes(leaf: traced.Output) -> tuple[tf.Tensor, tf.Tensor | None]:
+def _tensor_and_shapes(leaf: traced.BatchOutput) -> tuple[tf.Tensor, tf.Tensor | None]:
     if leaf.axis is None:
         return leaf.tensor, None
     return KERNELS.moved_axis(leaf.tensor, leaf.axis, 0), KERNELS.integers(leaf.shapes)
 
 
-def _crop_sample(leaf: traced.Output, row: tf.Tensor) -> tf.Tensor:
+def _crop_sample(leaf: traced.BatchOutput, row: tf.Tensor) -> tf.Tensor:
     """One sample's part of an output whose samples are on its first axis, as the model gives it."""
     if leaf.axis is None:
         return leaf.tensor
@@ -247,7 +249,7 @@ def _crop_sample(leaf: traced.Output, row: tf.Tensor) -> tf.Tensor:
     return sample[0]
 
 
-def flatten_prediction(is_real: tf.Tensor, leaf: traced.Output) -> tuple[tf.Tensor, tf.Tensor]:
+def flatten_prediction(is_real: tf.Tensor, leaf: traced.BatchOutput) -> tuple[tf.Tensor, tf.Tensor]:
     """An output's real elements as a vector, and its samples' shapes. Keras can concatenate those of any batches."""
     assert leaf.shapes is not None
     rank = len(leaf.tensor.shape)

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._exact import BATCH, Declined, Dim, Expr, rules, traced
+from anybatch._exact import BATCH, Dim, Expr, Unsupported, rules, traced
 from anybatch.tensorflow._exact._folding import fold
 from anybatch.tensorflow._exact._internals import called_graphs, gradient_override
 from anybatch.tensorflow._exact._raw_ops import RawOp, trace
@@ -64,7 +64,7 @@ Item = Operand | Resource | TensorList
 class GraphOp:
     """One operation of the graph, as its reader sees it. `inputs` has an item for each of `op.inputs`.
 
-    A method that cannot give what is asked raises `Declined`: the reader does not cover this use of the operation.
+    A method that cannot give what is asked raises `Unsupported`: the reader does not cover this use of the operation.
     """
 
     op: tf.Operation
@@ -93,7 +93,7 @@ class GraphOp:
         """An input that constants and sizes must decide."""
         item = self.inputs[index]
         if not isinstance(item, Known):
-            raise Declined
+            raise Unsupported
         return item
 
     def lengths(self, index: int) -> list[Dim]:
@@ -114,7 +114,7 @@ class GraphOp:
 
     def require(self, condition: object) -> None:
         if not condition:
-            raise Declined
+            raise Unsupported
 
     def at_least(self, a: Dim, b: Dim) -> bool:
         """Whether `a >= b` for the example. A guard keeps the trace to samples with the same answer."""
@@ -228,7 +228,7 @@ class GraphWalk:
         if not isinstance(item, Computed) or tensor.shape.rank is None:
             return item
         if tensor.shape.rank != item.rank:
-            raise Declined
+            raise Unsupported
         shape = list(item.shape)
         for axis, length in enumerate(tensor.shape):
             if length is not None and length != shape[axis]:
@@ -291,7 +291,7 @@ def _lower(operation: GraphOp) -> Any:
     try:
         if op.type in READERS:
             return READERS[op.type](operation)
-    except Declined:
+    except Unsupported:
         if not _can_run_by_sample(operation):
             raise
     if not _can_run_by_sample(operation):

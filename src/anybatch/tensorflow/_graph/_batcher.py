@@ -13,17 +13,17 @@ import tensorflow as tf
 from anybatch._collate import (
     DROPPED_BEFORE,
     LEFT_PADDING,
-    FieldAxes,
     Keep,
     Nested,
     Pack,
     Pad,
+    SampleAxes,
     Stack,
-    added_tables,
-    assemble,
+    assemble_batch,
+    extra_size_tables,
 )
 from anybatch._core import BatchError, BatchWarning, Path, PathSpec, Tree, format_path
-from anybatch._loader import Collate, decide_fillers, warn_of_price
+from anybatch._loader import Collate, decide_fillers, warn_of_cost_without_fillers
 from anybatch._plan import PlanOptions, ShortBatches
 from anybatch.tensorflow._graph._buckets import Buckets, choose_buckets, fit_one_shape
 from anybatch.tensorflow._graph._checks import check_shapes, columns_of, is_largest_field
@@ -88,7 +88,7 @@ class GraphBatcher:
             self._short_batches = fit_one_shape(options, self._cardinality)
             options = self._short_batches.options
         if self._short_batches is not None:
-            warn_of_price(self._short_batches)
+            warn_of_cost_without_fillers(self._short_batches)
         self._options = options
 
         self._sampler_fields = [field for field in self._fields if sampler_rows(field.column)]
@@ -165,7 +165,7 @@ class GraphBatcher:
         if self._real_name:
             is_real = tf.range(count if rows is None else rows) < count
             extras[self._real_name] = tf.ensure_shape(is_real, [self._constant_rows()])
-        batch = assemble(self._walk.root, outputs, extras)
+        batch = assemble_batch(self._walk.root, outputs, extras)
         if not self._collator.with_sizes:
             return batch
         return batch, self._size_tables(sizes, outputs, rows)
@@ -220,7 +220,7 @@ class GraphBatcher:
             elements += tf.reduce_prod(lengths)
         field = buckets.fields[0].field
         advice = "Raise the budget, or give such a sample a batch of its own:\n  oversize='alone'"
-        error = field.fault(
+        error = field.error(
             f"a sample is too large for the budget of {budget:,.0f}, even alone", advice=advice
         )
         return [field.require(count * elements <= int(budget), error, sizes[field.path])]
@@ -275,10 +275,10 @@ class GraphBatcher:
             if is_array and (field.shape or self._collator._rules.layout(field.path)):
                 table = _final_sizes(field, sizes[field.path], rows)
                 tables[field.path] = tf.ensure_shape(table, [constant_rows, len(field.shape)])
-                field_axes[field.path] = FieldAxes(len(field.shape), field.declared_axes)
+                field_axes[field.path] = SampleAxes(len(field.shape), field.declared_axes)
 
         # The graph packs no rows, so it never has a table of them.
-        for added in added_tables(self._walk.root, field_axes):
+        for added in extra_size_tables(self._walk.root, field_axes):
             table = tables[added.field]
             if added.kind == DROPPED_BEFORE:
                 table = tf.fill([shape_of(table)[0], 1], np.int64(added.dropped))

@@ -23,11 +23,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from anybatch._collate import MOST_CHANNELS, Nested, Pack, Pad
+from anybatch._collate import MAX_CHANNELS, Nested, Pack, Pad
 from anybatch._core import Array, BatchWarning, Path, PathSpec, Shapes, format_path
 from anybatch._loader import BatchSampler
-from anybatch._plan import Planner, PlanOptions, ShortBatches, fit_short_batches, make_limits, read_table
-from anybatch._sizes import MINOR_SHARE, Axes, Seen, Survey, load_sizes
+from anybatch._plan import (
+    Planner,
+    PlanOptions,
+    ShortBatches,
+    fit_short_batches,
+    make_batch_limits,
+    read_size_table,
+)
+from anybatch._sizes import MINOR_SHARE, Axes, MeasuredField, ShapeSurvey, load_sizes
 from anybatch.tensorflow._graph._fields import GraphField, find_field
 from anybatch.tensorflow._graph._flat_samples import FlatSamples
 from anybatch.tensorflow._graph._scan import scan_shapes
@@ -143,7 +150,7 @@ def _named_fields(fields: Sequence[GraphField], bucket_by: Sequence[PathSpec]) -
     varying = [field for field in named if field.unknown_axes]
     for field in varying:
         if not _can_bucket_by(field):
-            raise field.fault(
+            raise field.error(
                 "buckets follow a dense field that is padded, packed or nested", verb="bucket by"
             )
     return varying
@@ -165,7 +172,7 @@ def _read_given_sizes(
     """The user's sizes as whole shapes by field. They may be of any samples, in any order."""
     if isinstance(sizes, (str, os.PathLike)):
         sizes = load_sizes(sizes)
-    schema, columns = read_table(sizes)
+    schema, columns = read_size_table(sizes)
     if not schema.named and len(candidates) > 1:
         names = [format_path(field.path) for field in candidates]
         raise ValueError(f"sizes could describe any of {names}. Name the field:\n  bucket_by={names[0]!r}")
@@ -187,7 +194,7 @@ def _described_axes(field: GraphField, count: int) -> Axes:
         if len(axes) == count:
             return axes
     advice = f"Name the axes that they describe, for example:\n{field.fix(Pad(axes=range(count)))}"
-    raise field.fault(f"sizes has {count} lengths a sample", field.column.seen(), advice)
+    raise field.error(f"sizes has {count} lengths a sample", field.column.descriptions(), advice)
 
 
 def _large_fields(
@@ -195,8 +202,8 @@ def _large_fields(
 ) -> list[GraphField]:
     """The fields to group by when the user names none."""
     measured = [field for field in varying if field.path in shapes]
-    seen = {field.path: Seen(field.shape, field.layout, ()) for field in measured}  # type: ignore[arg-type]
-    survey = Survey(dict(shapes), seen)
+    seen = {field.path: MeasuredField(field.shape, field.layout, ()) for field in measured}  # type: ignore[arg-type]
+    survey = ShapeSurvey(dict(shapes), seen)
     if options.max_shapes is None:
         large = set(survey.choose(minor=False, only=None))
     else:
@@ -212,7 +219,7 @@ def _varying_axes(field: GraphField, shapes: Array) -> Axes:
     """The axes that the layout declares, or else the unknown ones that are not plainly channels."""
     axes = []
     for axis in field.unknown_axes:
-        if np.ptp(shapes[:, axis]) or shapes[0, axis] > MOST_CHANNELS:
+        if np.ptp(shapes[:, axis]) or shapes[0, axis] > MAX_CHANNELS:
             axes.append(axis)
     return field.declared_axes or tuple(axes) or field.unknown_axes
 
@@ -223,7 +230,7 @@ def _placeholder_sizes(bucketed: Sequence[BucketedField]) -> dict[FieldName, Arr
 
 
 def _add_multiples_to_layouts(bucketed: Sequence[BucketedField], options: PlanOptions) -> None:
-    schema, _ = read_table(_placeholder_sizes(bucketed))
+    schema, _ = read_size_table(_placeholder_sizes(bucketed))
     all_multiples = schema.per_axis(options.multiple_of, "multiple_of", default=1)
     for (field, axes), entry in zip(bucketed, schema.fields):
         multiples = all_multiples[entry.axes]
@@ -244,8 +251,8 @@ def _rounded_up(field: GraphField, lengths: Array) -> Array:
 
 def _batch_sizes(bucketed: Sequence[BucketedField], shapes: Array, options: PlanOptions) -> Array:
     """How many samples of each shape a batch may hold. It is 0 where one sample is over the budget."""
-    schema, _ = read_table(_placeholder_sizes(bucketed))
-    return make_limits(schema, shapes.T, options.batch_size, options.budget, None).capacity(shapes.T)
+    schema, _ = read_size_table(_placeholder_sizes(bucketed))
+    return make_batch_limits(schema, shapes.T, options.batch_size, options.budget, None).capacity(shapes.T)
 
 
 def _choose_shapes(
@@ -276,7 +283,7 @@ def _buckets_from_layouts(fields: Sequence[GraphField], options: PlanOptions) ->
     if not rows.all() and options.oversize != "alone":
         largest = tuple(padded[rows.argmin()].tolist())
         problem = f"one sample of the static shape {largest} is over the budget of {options.budget:,.0f}"
-        raise chosen[0].fault(problem, advice="Raise the budget, or allow it: oversize='alone'")
+        raise chosen[0].error(problem, advice="Raise the budget, or allow it: oversize='alone'")
     return Buckets(bucketed, shapes, rows.clip(min=1), static=True, multiples=_multiples_of(bucketed))
 
 

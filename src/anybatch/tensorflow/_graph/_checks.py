@@ -7,11 +7,11 @@ from math import inf
 
 import tensorflow as tf
 
-from anybatch._collate import Arithmetic, Column, Keep, checks, is_largest
+from anybatch._collate import Column, Keep, SizeOps, is_largest_in_sample, shape_checks_for
 from anybatch._core import Path
 from anybatch.tensorflow._graph._fields import GraphField
 
-_GRAPH_ARITHMETIC = Arithmetic(
+_GRAPH_ARITHMETIC = SizeOps(
     all=tf.reduce_all,
     any=tf.reduce_any,
     min=tf.reduce_min,
@@ -33,12 +33,12 @@ def check_shapes(
     """Operations that stop a batch in which some samples of a padded field are faulty, not ragged."""
     bounds = [(0, inf) if length is None else (length, length) for length in field.shape]
     operations = []
-    for check in checks(field.column, bounds, columns_of(fields)):
+    for check in shape_checks_for(field.column, bounds, columns_of(fields)):
         is_faulty = check.find(_GRAPH_ARITHMETIC, lambda column: sizes[column.field.path])
         positions = tf.where(is_faulty)
         shown = tf.concat([positions, tf.gather(sizes[field.path], positions[:, 0])], 1)
         label = "positions in the batch of the samples at fault, and their shapes"
-        operations.append(field.require(~is_faulty, check.fault([]), shown, label))
+        operations.append(field.require(~is_faulty, check.error([]), shown, label))
     return operations
 
 
@@ -47,4 +47,6 @@ def is_largest_field(
 ) -> tf.Tensor:
     """Whether the field is the largest of every sample in the batch."""
     arrays = [other for other in fields if other.shape and other.dtype != tf.string]
-    return is_largest(_GRAPH_ARITHMETIC, field, arrays, lambda other: tf.reduce_prod(sizes[other.path], 1))
+    return is_largest_in_sample(
+        _GRAPH_ARITHMETIC, field, arrays, lambda other: tf.reduce_prod(sizes[other.path], 1)
+    )

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from anybatch._collate import MISSING, Column, Drop, Field, Keep, Nested, Pack, SampleOrigin, Walk
+from anybatch._collate import MISSING, Column, Drop, Field, Keep, Nested, Pack, SampleOrigin, SampleStructure
 from anybatch._core import (
     BatchError,
     Tree,
@@ -73,7 +73,9 @@ class GraphField(Field):
         return tf.raw_ops.Assert(condition=holds, data=[quoted])
 
 
-def read_fields(dataset: tf.data.Dataset, collator: Collate) -> tuple[Tree, Walk, list[GraphField]]:
+def read_fields(
+    dataset: tf.data.Dataset, collator: Collate
+) -> tuple[Tree, SampleStructure, list[GraphField]]:
     """A traced element of the dataset, its structure, and the fields that hold tensors and are not dropped."""
     sample = _traced_element(dataset)
     rules = collator._rules
@@ -81,7 +83,7 @@ def read_fields(dataset: tf.data.Dataset, collator: Collate) -> tuple[Tree, Walk
         raise ValueError(
             "Flatten() applies to a Python dataset. In tf.data, batch this:\n  dataset.unbatch()"
         )
-    walk = Walk([sample], rules, SampleOrigin([0], None))
+    walk = SampleStructure([sample], rules, SampleOrigin([0], None))
     fields = []
     for found in walk.fields:
         field = GraphField(
@@ -137,24 +139,24 @@ def _check_layout(field: GraphField) -> None:
     example = field.example
     if not isinstance(example, (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)):
         advice = f"Map the dataset to tensors first, or leave it out:\n{field.fix(Drop())}"
-        raise field.fault(f"it is a {type(example).__name__}, not a tensor", advice=advice)
+        raise field.error(f"it is a {type(example).__name__}, not a tensor", advice=advice)
     if isinstance(example, tf.SparseTensor) and not isinstance(field.layout, Keep):
         advice = f"Map it to tf.sparse.to_dense(value) first, or batch it as it is:\n{field.fix(Keep())}"
-        raise field.fault("it is a sparse tensor", advice=advice)
+        raise field.error("it is a sparse tensor", advice=advice)
     if example.shape.rank is None:
         advice = (
             "Decode images with tf.io.decode_image(data, channels=3, expand_animations=False), "
             "or declare the rank, for example:\n  tf.ensure_shape(value, [None, None, 3])"
         )
-        raise field.fault("its rank is unknown to the graph", advice=advice)
+        raise field.error("its rank is unknown to the graph", advice=advice)
     if isinstance(example, tf.RaggedTensor) and not isinstance(field.layout, (Keep, Nested)):
         advice = f"Map it to value.to_tensor(fill) first, or batch it as it is:\n{field.fix(Nested())}"
-        raise field.fault("it is a ragged tensor already", advice=advice)
+        raise field.error("it is a ragged tensor already", advice=advice)
     if isinstance(field.layout, Pack) and field.layout.rows:
         advice = "Pass the samples as a Python dataset, with pack=..., or pack one row a batch:\n"
-        raise field.fault("rows are filled by the planner", advice=advice + field.fix(rows=None), verb="pack")
+        raise field.error("rows are filled by the planner", advice=advice + field.fix(rows=None), verb="pack")
     if example.dtype == tf.string and field.dtype != tf.string:
-        raise field.fault("it holds strings", advice="Map it through tf.strings.to_number first.")
+        raise field.error("it holds strings", advice="Map it through tf.strings.to_number first.")
 
 
 def _cast_checked(field: GraphField, value: tf.Tensor) -> tf.Tensor:
@@ -164,13 +166,13 @@ def _cast_checked(field: GraphField, value: tf.Tensor) -> tf.Tensor:
     if old == new:
         return value
     if old.is_complex and not new.is_complex:
-        raise field.fault(f"complex numbers do not fit {new.name}")
+        raise field.error(f"complex numbers do not fit {new.name}")
     result = tf.cast(value, new)
     if _is_safe_cast(old, new):
         return result
 
     is_kept = _survives_cast(value, result)
-    error = field.fault(f"a value does not fit {new.name}", advice="Mend it, or choose a wider dtype.")
+    error = field.error(f"a value does not fit {new.name}", advice="Mend it, or choose a wider dtype.")
     extremes = tf.stack([tf.reduce_min(value), tf.reduce_max(value)])
     check = field.require(is_kept, error, extremes, "sample's least and largest value")
     with tf.control_dependencies([check]):

@@ -37,9 +37,9 @@ def indexed_field(field: GraphField, fields: Sequence[GraphField]) -> GraphField
     is_count = not other.shape and other.dtype.is_integer
     if not isinstance(other.layout, (Pack, Nested)) and not is_count:
         problem = f"it indexes {format_path(parse_path(field.layout.shift_by))!r}, which is not packed"
-        raise field.fault(problem, advice=f"Pack that field too:\n{other.fix(Pack())}", verb="pack")
+        raise field.error(problem, advice=f"Pack that field too:\n{other.fix(Pack())}", verb="pack")
     if not field.dtype.is_integer:
-        raise field.fault(f"{field.dtype.name} cannot index", advice=field.fix(dtype="int64"), verb="pack")
+        raise field.error(f"{field.dtype.name} cannot index", advice=field.fix(dtype="int64"), verb="pack")
     return other
 
 
@@ -83,7 +83,7 @@ def finish_pack(
     if layout.offsets:
         slots = tf.cast(layout.max_samples or (count if rows is None else rows), tf.int64)
         problem = "there are more samples than max_samples, or their total length does not fit int32 offsets"
-        error = field.fault(problem, advice="Lower batch_size, or raise max_samples.", verb="pack")
+        error = field.error(problem, advice="Lower batch_size, or raise max_samples.", verb="pack")
         with tf.control_dependencies([field.require([count <= slots, total < _INT32_END], error, sizes)]):
             outputs.append(tf.cast(pad_to(starts, [slots + 1], total), tf.int32))
     if layout.positions:
@@ -101,7 +101,7 @@ def _static_length(
     fits = total <= choices
     length = tf.gather(choices, tf.argmax(fits))
     problem = f"the samples add up to more than the length {choices[-1]}"
-    error = field.fault(problem, advice="Raise the length, or lower batch_size.", verb="pack")
+    error = field.error(problem, advice="Raise the length, or lower batch_size.", verb="pack")
     checks = [field.require(fits[-1], error, sizes)]
     if fill.error is not None:
         checks.append(field.require(length <= total, fill.error, sizes))
@@ -115,10 +115,10 @@ def _shift_indices(field: GraphField, values: tf.Tensor, segments: tf.Tensor, co
         return tf.reshape(tf.gather(by_sample, segments), [-1] + [1] * (len(field.shape) - 1))
 
     name = format_path(parse_path(field.layout.shift_by))
-    out_of_range = field.fault(
+    out_of_range = field.error(
         f"it points outside its own sample's {name!r}, and so into a neighbour's", verb="pack"
     )
-    too_narrow = field.fault(
+    too_narrow = field.error(
         f"{field.dtype.name} cannot index all entries of {name!r}",
         advice=f"Convert it:\n{field.fix(dtype='int64')}",
         verb="pack",
@@ -205,4 +205,4 @@ def _require_equal_along(
     if isinstance(field.layout, Nested):
         advice = f"Name the last axis that varies:\n{field.fix(axis=max(axes))}"
     problem = f"its samples differ along other axes than {getattr(field.layout, 'axis', 0)}"
-    return [field.require(is_equal, field.fault(problem, advice=advice, verb="pack"), sizes)]
+    return [field.require(is_equal, field.error(problem, advice=advice, verb="pack"), sizes)]

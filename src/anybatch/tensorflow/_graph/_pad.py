@@ -11,7 +11,7 @@ import tensorflow as tf
 from anybatch._backends import get_backend
 from anybatch._collate import (
     Column,
-    Filling,
+    FillContext,
     Keep,
     Nested,
     Pack,
@@ -19,7 +19,7 @@ from anybatch._collate import (
     Stack,
     fill_fix,
     must_be_largest,
-    no_fill,
+    no_fill_error,
     resolve_fill,
 )
 from anybatch._core import Array, BatchError
@@ -56,14 +56,14 @@ def find_fill(field: GraphField, collator: Collate, columns: Sequence[Column], *
     has_flag = bool(collator.real)
     if isinstance(layout, Pack):
         is_padded = True
-        filling = Filling(collator.fill, 0, False, columns, in_graph=True)
+        filling = FillContext(collator.fill, 0, False, columns, in_graph=True)
     else:
         is_padded = isinstance(layout, Pad) and bool(
             field.unknown_axes or layout.shapes or layout.multiple_of
         )
         # The rows of a batch of one sample, since the field holds one example.
         rows = 2 if fillers else 1
-        filling = Filling(collator.fill, rows, has_flag, columns, in_graph=True)
+        filling = FillContext(collator.fill, rows, has_flag, columns, in_graph=True)
     try:
         value = resolve_fill(field.column, filling, padded=is_padded, axes=field.declared_axes or ())
     except BatchError as error:
@@ -75,9 +75,9 @@ def find_fill(field: GraphField, collator: Collate, columns: Sequence[Column], *
     if value is None:
         return GraphFill(zero)
     if is_padded and collator.fill is None and must_be_largest(field.column):
-        return GraphFill(zero, error=no_fill(field.column, columns), unless_largest=True)
+        return GraphFill(zero, error=no_fill_error(field.column, columns), unless_largest=True)
     if isinstance(layout, Pack) and (isinstance(value, str) or value.ndim):
-        raise field.fault("Pack needs one number as its fill", advice=f"Give one:\n{fill_fix(field.column)}")
+        raise field.error("Pack needs one number as its fill", advice=f"Give one:\n{fill_fix(field.column)}")
     if isinstance(value, str):
         return GraphFill(zero, edge=True)
     converted = get_backend("numpy").from_numpy(value, field.dtype.name)
@@ -97,7 +97,7 @@ def too_large_error(field: GraphField, shapes: Array | None = None, other_fields
         shapes = static_shapes(field.column)
     listed = ", ".join(str(tuple(shape)) for shape in shapes.tolist())
     advice = "Resize such samples, add a shape, or give max_shapes the largest sizes that occur: sizes=..."
-    return field.fault(
+    return field.error(
         f"it{other_fields} is larger than every static shape: {listed}", advice=advice, verb="pad"
     )
 
@@ -152,7 +152,7 @@ def finish_pad(
         masked_axes = sorted(field.declared_axes)
     levels = len(layout._siblings)
     if levels > max(len(masked_axes), 1):
-        raise field.fault(f"mask names {levels} levels, but only {len(masked_axes)} axes are padded")
+        raise field.error(f"mask names {levels} levels, but only {len(masked_axes)} axes are padded")
     masks = [mask_over(masked_axes[:depth]) for depth in mask_depths(layout, len(masked_axes))]
     return [batch, *masks]
 

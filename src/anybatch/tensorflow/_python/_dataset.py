@@ -17,14 +17,14 @@ import numpy as np
 import tensorflow as tf
 
 from anybatch._core import Tree
-from anybatch._loader import Collate, Request
+from anybatch._loader import Collate, LoaderRequest
 from anybatch.tensorflow._python._loading import BatchLoader
 from anybatch.tensorflow._python._plan import plan_steps
 from anybatch.tensorflow._tf_data import map_until_stopped, without_autograph, without_cardinality
 
 
 def batch_in_python(
-    dataset: object, collator: Collate, request: Request, num_workers: int
+    dataset: object, collator: Collate, request: LoaderRequest, num_workers: int
 ) -> tf.data.Dataset:
     steps = plan_steps(dataset, collator, request)
     if num_workers and not steps.indexed:

@@ -19,17 +19,17 @@ import tensorflow as tf
 
 from anybatch._collate import (
     Batch,
+    CollateContext,
     Collator,
     Column,
-    Context,
     Drop,
     Field,
     Nested,
     Pad,
     SampleOrigin,
-    describe,
-    empty_like,
-    options_of,
+    collator_options,
+    describe_value,
+    empty_shape_like,
     pad_fix,
 )
 from anybatch._core import (
@@ -44,7 +44,7 @@ from anybatch._core import (
     map_leaves,
     parse_path,
 )
-from anybatch._loader import RESUME_WITH_FILLERS, Fetched, Steps
+from anybatch._loader import RESUME_WITH_FILLERS, BatchSource, Fetched
 from anybatch.tensorflow._python._spec import infer_spec
 from anybatch.tensorflow._python._text import batch_text, holds_lists_of_text
 
@@ -60,7 +60,7 @@ class BatchLoader:
         first_position: The position of the first batch of a pass.
     """
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: BatchSource) -> None:
         self._steps = steps
         layouts = (steps.collator.layouts or {}).values()
         has_ragged_tensors = any(isinstance(layout, Nested) for layout in layouts)
@@ -90,8 +90,8 @@ class BatchLoader:
         }
         by_index.update(zip(first.indices or (), first.samples))
         # These are no batch, so they go through a plain collator, to which no budget applies.
-        samples = Collator(**options_of(self._collator))._read(
-            list(by_index.values()), Context(list(by_index))
+        samples = Collator(**collator_options(self._collator))._read(
+            list(by_index.values()), CollateContext(list(by_index))
         )
         assert samples is not None
         return samples
@@ -166,7 +166,7 @@ class BatchLoader:
             if tf.as_dtype(value.dtype) != spec.dtype or not spec.shape.is_compatible_with(value.shape):
                 raise BatchError(
                     f"Cannot batch {name!r}: the first samples read gave it the signature {spec.dtype.name} "
-                    f"{spec.shape}.\n  {_name_samples(samples)}: {describe(value)}\n"
+                    f"{spec.shape}.\n  {_name_samples(samples)}: {describe_value(value)}\n"
                     f"{self._mismatch_advice(name, value)}"
                 )
         return [np.asarray(part) for part in tf.nest.flatten(batch, expand_composites=True)]
@@ -176,7 +176,7 @@ class BatchLoader:
         drop = column.field.fix(Drop())
         advice = f"Leave it out:\n{drop}"
         if column.rank and column.dtype != "string":
-            empty = empty_like(tuple(length or 0 for length in column.shapes[0]))
+            empty = empty_shape_like(tuple(length or 0 for length in column.shapes[0]))
             fix = pad_fix(column, empty=empty, dtype=column.dtype)
             advice = f"If it has no entries in the others, give the shape that stands in for it:\n{fix}"
             advice += f"\nOr leave it out:\n{drop}"

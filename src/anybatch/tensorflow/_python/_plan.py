@@ -4,16 +4,16 @@ import os
 from dataclasses import replace
 
 from anybatch._core import parse_path, path_matches
-from anybatch._loader import Collate, Request, Steps
-from anybatch._sizes import DatasetCopy, Reader, SizesChange, load_sizes
+from anybatch._loader import BatchSource, Collate, LoaderRequest
+from anybatch._sizes import DatasetCopy, SizeFinder, SizesChangeError, load_sizes
 
 
-def plan_steps(dataset: object, collator: Collate, request: Request) -> Steps:
+def plan_steps(dataset: object, collator: Collate, request: LoaderRequest) -> BatchSource:
     """Steps that have an `example`, unless all the samples that were read are None."""
     with DatasetCopy(dataset) as copy:
         if request.bucket_by and not request.stream:
             request = _with_sizes_of_named_fields(copy, collator, request)
-        steps = Steps(copy, collator, request)
+        steps = BatchSource(copy, collator, request)
     if steps.stream is not None:
         steps.learn_from_head()
     elif steps.example is None:
@@ -21,25 +21,27 @@ def plan_steps(dataset: object, collator: Collate, request: Request) -> Steps:
     return steps
 
 
-def _with_sizes_of_named_fields(copy: DatasetCopy, collator: Collate, request: Request) -> Request:
+def _with_sizes_of_named_fields(
+    copy: DatasetCopy, collator: Collate, request: LoaderRequest
+) -> LoaderRequest:
     """The planner groups by every field in `sizes`. So `bucket_by` is carried out by giving it only those."""
     sizes = request.options.get("sizes")
     if sizes is not None:
         _check_given_sizes(sizes, request)
         return request
-    reader = Reader(copy, collator)
+    reader = SizeFinder(copy, collator)
     reader.probed.named(request.bucket_by)  # Raises for a mistyped path.
     if request.options.get("max_shapes") is not None:
         return request  # Static shapes group by every field, the named ones among them.
     try:
         survey, _ = reader.find(0, minor=True)
-    except SizesChange:
+    except SizesChangeError:
         return request
     sizes = survey.sizes(survey.named(request.bucket_by))
     return replace(request, options={**request.options, "sizes": sizes})
 
 
-def _check_given_sizes(sizes: object, request: Request) -> None:
+def _check_given_sizes(sizes: object, request: LoaderRequest) -> None:
     if isinstance(sizes, (str, os.PathLike)):
         sizes = load_sizes(sizes)
     if not isinstance(sizes, dict) or request.options.get("max_shapes") is not None:

@@ -8,13 +8,13 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from anybatch._collate import MOST_CHANNELS, Batch, Column, Nested, Pack, Stack, extents
+from anybatch._collate import MAX_CHANNELS, Batch, Column, Nested, Pack, Stack, column_extents
 from anybatch._core import Array, Path, Tree, map_leaves
-from anybatch._loader import Steps
+from anybatch._loader import BatchSource
 from anybatch.tensorflow._signature import PartialShape, common_length, output_shapes, sampler_rows
 
 
-def infer_spec(steps: Steps, samples: Batch, example: Tree, text_paths: Collection[Path]) -> Tree:
+def infer_spec(steps: BatchSource, samples: Batch, example: Tree, text_paths: Collection[Path]) -> Tree:
     """The structure of the collated `example`, with a spec in place of each array.
 
     Args:
@@ -46,7 +46,7 @@ def infer_spec(steps: Steps, samples: Batch, example: Tree, text_paths: Collecti
     return batch_spec, sizes_spec
 
 
-def _constant_rows(steps: Steps, samples: Batch) -> int | None:
+def _constant_rows(steps: BatchSource, samples: Batch) -> int | None:
     """The number of rows, if every batch has the same."""
     for column in samples.columns:
         static_rows = sampler_rows(column)
@@ -77,7 +77,7 @@ def _shapes_from_layouts(samples: Batch, rows: int | None) -> dict[Path, Partial
 def _sample_shape(column: Column) -> PartialShape:
     """What the layout fixes. Lengths that merely agree in a few samples stay unknown, except channels."""
     layout = column.field.layout
-    largest, ragged_axes = extents(column)
+    largest, ragged_axes = column_extents(column)
     if isinstance(layout, Stack):
         return largest
 
@@ -91,6 +91,6 @@ def _sample_shape(column: Column) -> PartialShape:
         return tuple(shape)
 
     last = len(largest) - 1
-    if last > 0 and last not in ragged_axes and 0 < largest[last] <= MOST_CHANNELS:
+    if last > 0 and last not in ragged_axes and 0 < largest[last] <= MAX_CHANNELS:
         shape[last] = largest[last]
     return tuple(shape)

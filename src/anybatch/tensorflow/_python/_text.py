@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import Drop, Field, Fields, describe, is_nan, masked_fix, outline
+from anybatch._collate import Drop, Field, Fields, approximate_column, describe_value, is_nan, masked_fix
 from anybatch._core import Array, BatchError, Path, format_path
 
 
@@ -27,9 +27,11 @@ def holds_lists_of_text(field: Field) -> bool:
     if any(isinstance(item, Mapping) for item in items):
         batched = field.fix(Fields())
     else:
-        batched = masked_fix(outline(field))
+        batched = masked_fix(approximate_column(field))
     advice = f"Leave it out:\n{field.fix(Drop())}\nOr, if it holds numbers, batch them:\n{batched}"
-    raise field.fault("tf.data carries only tensors and strings", list(map(describe, field.values)), advice)
+    raise field.error(
+        "tf.data carries only tensors and strings", list(map(describe_value, field.values)), advice
+    )
 
 
 def batch_text(path: Path, kept: Sequence[object], *, ragged: bool) -> Array | tf.RaggedTensor:

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from anybatch._core import Array
-from anybatch._exact import Portion, Rates
+from anybatch._exact import BatchSlice, DeviceRates
 from anybatch.torch._exact._checkpoints import checkpointed
 from anybatch.torch._exact._internals import checkpoint_in_force
 from anybatch.torch._exact._kernels import KERNELS, on_device, put, split
-from anybatch.torch._exact._rates import effort_of, rates_of
+from anybatch.torch._exact._rates import kernel_cost_of, rates_of
 from anybatch.torch._exact._tensor_traits import differentiably
 
 TorchMode = tuple[bool, bool, tuple[torch.dtype | None, ...], torch.dtype]
@@ -48,7 +48,7 @@ class TorchExactBackend:
     namespace: Mapping[str, object] = {"torch": torch, "DefaultDtype": DefaultDtype}
     checkpoint = staticmethod(checkpoint_in_force)
     checkpointed = staticmethod(checkpointed)
-    effort = staticmethod(effort_of)
+    kernel_cost = staticmethod(kernel_cost_of)
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -64,7 +64,7 @@ class TorchExactBackend:
             types = tuple(map(_autocast_dtype, self._autocast_devices))
         return torch.is_inference_mode_enabled(), torch.is_grad_enabled(), types, torch.get_default_dtype()
 
-    def spell_mode(self, mode: TorchMode, outer: TorchMode) -> str:
+    def mode_source(self, mode: TorchMode, outer: TorchMode) -> str:
         inference, gradients, autocast_dtypes, default_dtype = mode
         outer_inference, outer_gradients, outer_autocast_dtypes, outer_default_dtype = outer
         contexts = []
@@ -97,15 +97,15 @@ class TorchExactBackend:
             table = table.astype(np.float32)
         return on_device(table, self.device).unbind()
 
-    def split(self, tensor: Tensor, parts: Sequence[Portion]) -> list[Tensor]:
+    def split(self, tensor: Tensor, parts: Sequence[BatchSlice]) -> list[Tensor]:
         with differentiably():
             return split(tensor, parts)
 
-    def put(self, batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: Portion) -> Tensor:
+    def put(self, batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: BatchSlice) -> Tensor:
         with differentiably():
             return put(batch, part, rows, whole)
 
-    def rates(self) -> Rates:
+    def rates(self) -> DeviceRates:
         return rates_of(self.device)
 
     def itemsize(self, dtype: torch.dtype) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from anybatch._core import BatchError
-from anybatch._exact import Estimate, Job, RouteName, Rows, finish
+from anybatch._exact import CostEstimate, PendingCall, RouteName, Rows, run_pending
 from anybatch.torch._exact._batch_axis import BatchAxes
 from anybatch.torch._exact._inputs import BatchInputs, RaggedAxes, stand_in_arguments, symbolic_shapes
 from anybatch.torch._exact._internals import is_transforming
@@ -66,7 +66,7 @@ class BatchCall:
         self._axes: BatchAxes | None = None
         """The batch axes that a discarded run tracked, which the plain calls can use."""
 
-    def run(self, *, compiled: bool) -> Generator[Job, list[Tensor], list[GroupOutput]]:
+    def run(self, *, compiled: bool) -> Generator[PendingCall, list[Tensor], list[GroupOutput]]:
         trace = self.trace
         try:
             with listening(self._listener):
@@ -188,9 +188,9 @@ class BatchCall:
         # The run has failed already. A stored tensor that cannot be computed stays a stand-in, and raises when used.
         with suppress(Exception):
             for retained in self._retained.tensors:
-                finish(trace.graph.run_ahead([retained.variable.cell]))
+                run_pending(trace.graph.run_ahead([retained.variable.cell]))
             if self._retained.tensors and not (trace.has_batch_norm or is_out_of_memory(cause)):
-                finish(trace.evaluate())
+                run_pending(trace.evaluate())
         self._retained.resolve()
         trace.stopped = None
         trace.is_falling_back = False
@@ -220,6 +220,6 @@ class BatchCall:
                     self._parts.append(plain_call_output(row, output, self._axes))
         trace.notes.append(FallbackNote((), reason))
         # The cost model's estimate was for the run that has been discarded.
-        trace.graph.estimate = Estimate()
+        trace.graph.estimate = CostEstimate()
         # The error's frames hold the batch.
         cause.__traceback__ = None

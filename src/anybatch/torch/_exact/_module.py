@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from anybatch._core import Tree, uncompiled
-from anybatch._exact import ROUTES, Estimate, Job, RouteName
+from anybatch._exact import ROUTES, CostEstimate, PendingCall, RouteName
 from anybatch.torch._exact._batch_axis import BatchAxes
 from anybatch.torch._exact._inputs import BatchInputs
 from anybatch.torch._exact._internals import outside_callers_checkpoint
@@ -310,7 +310,7 @@ def _run(
     kwargs: dict[str, Tree],
     compiled: bool,
     needs_axes: bool,
-) -> Generator[Job, list[Tensor], Tree]:
+) -> Generator[PendingCall, list[Tensor], Tree]:
     with outside_callers_checkpoint():
         inputs = BatchInputs(args, kwargs)
         result = yield from runner.run(inputs, compiled=compiled, needs_axes=needs_axes)
@@ -369,7 +369,7 @@ def lowerings_made(wrapper: Exact) -> int:
     return wrapper._runner.lowerings
 
 
-def estimate_of(wrapper: Exact) -> Estimate:
+def estimate_of(wrapper: Exact) -> CostEstimate:
     """The cost model's estimate for the wrapper's last call."""
     return wrapper._runner.estimate
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from anybatch._core import BatchError, BatchWarning, Tree
-from anybatch._exact import Estimate, Job, RouteName
+from anybatch._exact import CostEstimate, PendingCall, RouteName
 from anybatch.torch._exact._batch_call import BatchCall
 from anybatch.torch._exact._inputs import BatchInputs, RaggedAxes
 from anybatch.torch._exact._kernels import is_traced
@@ -40,7 +40,7 @@ class Runner:
 
     def __init__(self, model: nn.Module, strict: bool, route: RouteName = "fastest") -> None:
         self.model, self.strict, self.route = model, strict, route
-        self.estimate = Estimate()
+        self.estimate = CostEstimate()
         self.fallbacks: tuple[str, ...] = ()
         self.lowerings = 0
         self.seen: SeenAxes = {}
@@ -48,7 +48,7 @@ class Runner:
 
     def run(
         self, inputs: BatchInputs, *, compiled: bool, needs_axes: bool
-    ) -> Generator[Job, list[Tensor], BatchResult]:
+    ) -> Generator[PendingCall, list[Tensor], BatchResult]:
         self.fallbacks = ()
         # A compiler or tracer could not follow the choice of groups, which is made on the host.
         route: RouteName = "padded" if is_traced() else self.route
@@ -130,7 +130,7 @@ def _caller_stack_level() -> int:
 
 @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
 def run_jobs(
-    start: Callable[[], Generator[Job, list[Tensor], Tree]], compiler: Callable[[Any], Any] | None
+    start: Callable[[], Generator[PendingCall, list[Tensor], Tree]], compiler: Callable[[Any], Any] | None
 ) -> Tree:
     """Call each program that the generator yields, and return the generator's result.
 
@@ -157,8 +157,8 @@ def _uncompiled(function: Callable[..., object], *args: object) -> object:
 
 
 def _advance(
-    resume: Callable[[Any], Job], result: list[Tensor] | Exception | None
-) -> tuple[bool, Job | Tree]:
+    resume: Callable[[Any], PendingCall], result: list[Tensor] | Exception | None
+) -> tuple[bool, PendingCall | Tree]:
     """Whether the generator has finished, and its result if so, or else its next job."""
     try:
         return False, resume(result)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from anybatch._exact import Category, Elements, Spec
+from anybatch._exact import Category, ElementType, Spec
 from anybatch.torch._edits import version_of
 
 _INTEGERS_PER_MISMATCH = 50
@@ -42,7 +42,7 @@ def differentiably() -> Iterator[None]:
 
 
 @cache
-def elements_of(dtype: torch.dtype, device: torch.device) -> Elements:
+def elements_of(dtype: torch.dtype, device: torch.device) -> ElementType:
     category: Category = "int"
     if dtype == torch.bool:
         category = "bool"
@@ -50,7 +50,7 @@ def elements_of(dtype: torch.dtype, device: torch.device) -> Elements:
         category = "float"
     elif dtype.is_complex:
         category = "complex"
-    return Elements(dtype, category, device)
+    return ElementType(dtype, category, device)
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -17,20 +17,20 @@ from anybatch._loader import (
     BatchCounter,
     BatchSampler,
     Collate,
-    Loading,
+    LoaderRequest,
+    LoadingSetup,
     Pass,
     Progress,
     RankSource,
-    Request,
     count_batches,
-    is_configured,
+    has_own_collator_options,
     prepare_loading,
     refuse_gathered_evaluation,
     suggests_option_names,
     wants_plan,
     warn_of_stock_order,
 )
-from anybatch._sizes import PROBED, DatasetCopy
+from anybatch._sizes import PROBE_SAMPLE_COUNT, DatasetCopy
 from anybatch.torch._loader._fetch import LoaderCollate, SharedStreamEpoch, copy_for_iterator
 from anybatch.torch._loader._generator import TorchGenerator
 from anybatch.torch._loader._regrouped import RegroupedDataset
@@ -136,7 +136,7 @@ class DataLoader(torch_data.DataLoader[_Sample]):
         with_sizes: bool = False,
         real: str | None = None,
         skip_none: bool | str = False,
-        probe: int = PROBED,
+        probe: int = PROBE_SAMPLE_COUNT,
         bucket: bool = False,
         budget: float | None = None,
         sizes: Sizes | str | os.PathLike[str] | None = None,
@@ -155,7 +155,7 @@ class DataLoader(torch_data.DataLoader[_Sample]):
         world_size: int | None = None,
     ) -> None:
         own_collator = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
-        has_collator_options = is_configured(own_collator, collate_fn)
+        has_collator_options = has_own_collator_options(own_collator, collate_fn)
         options = {
             "bucket": bucket,
             "sizes": sizes,
@@ -200,7 +200,7 @@ class DataLoader(torch_data.DataLoader[_Sample]):
             probe = 0
         elif collate_fn is None and (makes_batches or has_collator_options):
             collate_fn = replace(own_collator, framework="torch")
-        request = Request(
+        request = LoaderRequest(
             options=options,
             batch_size=None if isinstance(batch_size, _TorchDefaultBatchSize) else batch_size,
             shuffle=bool(shuffle),
@@ -351,7 +351,7 @@ class _PlannedTorchIterator(Iterator[Tree]):
             return next(self._batches)
 
 
-def _progress_of(dataset: object, batch_sampler: object, loading: Loading) -> Progress:
+def _progress_of(dataset: object, batch_sampler: object, loading: LoadingSetup) -> Progress:
     if isinstance(batch_sampler, BatchSampler):
         return Progress(batch_sampler._schedule, planned=batch_sampler._schedule)
     if isinstance(dataset, RegroupedDataset):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from anybatch._collate import Pad
 from anybatch._core import Array, BatchError, BatchWarning, Path, Tree, owner_of
-from anybatch._exact import Estimate, prediction
+from anybatch._exact import CostEstimate, prediction
 from anybatch._loader import Collate
 from anybatch.torch._exact import (
     IMMUTABLE_TYPES,
@@ -74,9 +74,9 @@ class ModelAdapter:
         """The wrappers around an `_ArgumentAdapter`, by the keys of the fields that get no batch axis."""
         self._last_wrapper: Exact | None = None
         self._axes = prediction.KnownAxes()
-        self._estimate: Estimate | None = None
+        self._estimate: CostEstimate | None = None
 
-    def take_estimate(self) -> Estimate | None:
+    def take_estimate(self) -> CostEstimate | None:
         """What the cost model made of the last call through `exact`, if there was one since this was asked."""
         estimate, self._estimate = self._estimate, None
         return estimate
@@ -105,7 +105,7 @@ class ModelAdapter:
             else:
                 constants.append((path, prediction.identity_of(leaf, IMMUTABLE_TYPES)))
         if not tensors:
-            raise prediction.no_tensor(position, sample)
+            raise prediction.no_tensor_error(position, sample)
         shapes = [tuple(tensor.shape) for tensor in tensors]
         kind = Kind(tuple(signature), tuple(constants), find_subclass(tensors), as_given)
         return Item(position, sample, value, tensors, shapes, kind)
@@ -187,7 +187,7 @@ class ModelAdapter:
             seen = "`exact` cannot follow it, and the model fails on two copies of the sample"
             if is_out_of_memory(error):
                 seen = "`exact` cannot follow it, and two copies of the sample do not fit in memory"
-            raise prediction.unknown_axis(item, (), seen) from error
+            raise prediction.unknown_axis_error(item, (), seen) from error
         return self._axes.add_measured(item, shapes_in(output), shapes_in(doubled))
 
     def _call_model(self, value: Tree, as_given: tuple[Hashable, ...]) -> Tree:

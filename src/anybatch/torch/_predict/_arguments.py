@@ -67,7 +67,7 @@ def _forwarded_parameters(model: object) -> dict[str, Parameter | None] | None:
     # The outermost model has the last word.
     for inner in reversed(inner_models):
         for parameter in signature_of(inner).parameters.values():
-            if parameter.kind in prediction.NAMED:
+            if parameter.kind in prediction.NAMED_PARAMETERS:
                 parameters[parameter.name] = parameter
     return parameters
 

@@ -8,7 +8,7 @@ Each call through `exact` shows what these amounts are for the model, and they a
 import math
 from collections.abc import Sequence
 
-from anybatch._exact import Estimate, Rates, prediction
+from anybatch._exact import CostEstimate, DeviceRates, prediction
 from anybatch.torch._predict._items import Item, count_bytes
 
 # The seconds that the Python of `exact` takes.
@@ -27,16 +27,16 @@ _BYTES_PER_INPUT_ELEMENT = 16
 
 
 class BatchForecast:
-    def __init__(self, rates: Rates) -> None:
+    def __init__(self, rates: DeviceRates) -> None:
         self._rates = rates
-        self._estimate: Estimate | None = None
+        self._estimate: CostEstimate | None = None
         self._samples = 0
         self._elements = 0
         self._result_bytes = 0
         self._fell_back = False
 
     def update(
-        self, items: Sequence[Item], estimate: Estimate, result_bytes: int, *, fell_back: bool
+        self, items: Sequence[Item], estimate: CostEstimate, result_bytes: int, *, fell_back: bool
     ) -> None:
         """Take the amounts of a call through `exact` on these samples."""
         self._estimate = estimate
@@ -56,7 +56,7 @@ class BatchForecast:
         spent = self._seconds_spent(self._estimate, batch, scale)
         return len(batch) if saved > spent else 1
 
-    def _seconds_saved(self, estimate: Estimate, count: int, scale: float) -> float:
+    def _seconds_saved(self, estimate: CostEstimate, count: int, scale: float) -> float:
         # `exact` splits a batch into groups that fit the cache, and each group starts the kernels again.
         groups = math.ceil(scale * estimate.largest / self._rates.cache)
         groups = min(max(groups, 1), count)
@@ -66,7 +66,7 @@ class BatchForecast:
             seconds_per_group = estimate.shared / (self._samples - 1)
         return _REALISED_SHARE * (count - groups) * seconds_per_group
 
-    def _seconds_spent(self, estimate: Estimate, batch: Sequence[Item], scale: float) -> float:
+    def _seconds_spent(self, estimate: CostEstimate, batch: Sequence[Item], scale: float) -> float:
         seconds = _SECONDS_PER_CALL + _SECONDS_PER_OPERATION * estimate.operations
         seconds += _SECONDS_PER_FALLBACK_CALL * estimate.own_calls * len(batch) / self._samples
         copied_bytes = scale * self._result_bytes + count_bytes([item.tensors for item in batch])

@@ -9,8 +9,8 @@ from anybatch._core import Tree, is_number
 from anybatch._exact import prediction
 from anybatch.torch._exact import tensors_in
 
-Item = prediction.Item
-Kind = prediction.Kind
+Item = prediction.PreparedSample
+Kind = prediction.SampleKind
 
 
 def as_tensor(value: Tree) -> Tree:

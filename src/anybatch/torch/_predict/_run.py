@@ -17,7 +17,7 @@ from anybatch.torch._predict._runner import TorchRunner
 _ROUTES = ("fastest", "batched")
 
 PredictReport = prediction.PredictReport
-Results = prediction.Results
+Results = prediction.Predictions
 
 
 @overload
@@ -153,7 +153,7 @@ def predict(
     adapter_type = DetectorAdapter if is_detector(model) else ModelAdapter
     adapter = adapter_type(model, input_device, keep_batch_axis)
     runner = TorchRunner(adapter, batch_size, budget, chooses=route == "fastest")
-    return prediction.run(
+    return prediction.predict_samples(
         runner,
         samples,
         inputs=inputs,

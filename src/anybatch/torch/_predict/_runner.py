@@ -57,7 +57,7 @@ class TorchRunner(prediction.WindowRunner):
     def _fallbacks(self) -> Sequence[str]:
         return self._adapter.fallbacks()
 
-    def _alone(self, item: Item) -> prediction.Output:
+    def _alone(self, item: Item) -> prediction.SampleOutput:
         return self._adapter.track(item) or (self._call(item), None)
 
     def _call(self, item: Item) -> Tree:
@@ -68,7 +68,7 @@ class TorchRunner(prediction.WindowRunner):
             name_sample(error, item, as_keywords=bool(kwargs))
             raise
 
-    def _batched(self, items: list[Item]) -> Sequence[prediction.Output]:
+    def _batched(self, items: list[Item]) -> Sequence[prediction.SampleOutput]:
         if not self._chooses:
             return self._adapter.run_batch(items)
         # What runs per sample inside a batch counts in the forecast.
@@ -76,7 +76,7 @@ class TorchRunner(prediction.WindowRunner):
             warnings.simplefilter("ignore", BatchWarning)
             return self._adapter.run_batch(items)
 
-    def _result(self, item: Item, output: prediction.Output, *, was_batched: bool) -> Tree:
+    def _result(self, item: Item, output: prediction.SampleOutput, *, was_batched: bool) -> Tree:
         return _on_sample_device(self._adapter.unbatch(item, *output), item, copy=was_batched)
 
     def _warnings(self, window: list[Item]) -> Iterator[str]:
@@ -86,7 +86,7 @@ class TorchRunner(prediction.WindowRunner):
     def _warnings_of_subclasses(self, window: list[Item]) -> Iterator[str]:
         if self._chooses or self.batch_size == 1:
             return
-        for kind, items in prediction.by_kind(window).items():
+        for kind, items in prediction.group_by_kind(window).items():
             if kind.subclass is None or len(items) == 1 or kind.subclass in self._warned_of:
                 continue
             self._warned_of.add(kind.subclass)

@@ -29,7 +29,7 @@ from anybatch._collate import ALL_LISTS_WALKER, Layout
 from anybatch._core import BatchError, Tree, first_few, format_path
 from anybatch.torch._out_of_memory import in_trial_step, is_out_of_memory, other_cause_hint, release_memory
 from anybatch.torch._training._backward import backward
-from anybatch.torch._training._cut import Cutter
+from anybatch.torch._training._cut import TorchBatchSlicer
 from anybatch.torch._training._ddp import DdpRanks
 from anybatch.torch._training._gradients import GradientSum, SavedSum
 from anybatch.torch._training._modules import SavedBuffers
@@ -151,7 +151,7 @@ class _MicroBatch:
 
     position: int
     batch: Tree
-    cutter: Cutter | None = None
+    cutter: TorchBatchSlicer | None = None
     """If we split it: what cuts the whole micro-batch, of which this holds the samples `start:stop`."""
     start: int = 0
     stop: int = 0
@@ -283,7 +283,7 @@ class _Accumulator:
         if micro_batch.cutter is not None:
             return micro_batch
         try:
-            cutter = Cutter(micro_batch.batch, self.layouts)
+            cutter = TorchBatchSlicer(micro_batch.batch, self.layouts)
         except BatchError as refusal:
             message = f"Out of memory in {micro_batch}.\n{refusal}{other_cause_hint(error)}"
             raise torch.OutOfMemoryError(message) from error

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._core import Array, BatchError
-from anybatch._plan import IndexBatches, Planner, PlanOptions, Sizes, read_table
+from anybatch._plan import IndexBatches, Planner, PlanOptions, Sizes, read_size_table
 from anybatch.torch._loader import TorchGenerator
 
 TINY = 1e-30
@@ -84,7 +84,7 @@ class BudgetPlanner:
 
         self._watched = None
         if watch is not None:
-            self._watched = read_table(watch)
+            self._watched = read_size_table(watch)
             rows = self._watched[1].shape[1]
             if rows != self.count:
                 raise BatchError(f"watch has {rows:,} rows, and sizes has {self.count:,}.")
@@ -121,7 +121,7 @@ class BudgetPlanner:
         real: list[Array] = []  # For each field, the elements of each sample.
         sides: list[Array] = []  # The padded axes of the fields that have several.
         for schema, padded_sizes, real_sizes in tables:
-            shapes = batches.tops(padded_sizes).astype(np.float64)
+            shapes = batches.padded_shapes(padded_sizes).astype(np.float64)
             padded += schema.volumes(shapes)
             real += schema.volumes(real_sizes)
             for field in schema.fields:

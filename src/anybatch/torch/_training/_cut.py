@@ -9,7 +9,7 @@ from anybatch._collate import BatchSlicer, CannotSlice, Layout
 from anybatch._core import BatchError, Tree
 
 
-class Cutter(BatchSlicer):
+class TorchBatchSlicer(BatchSlicer):
     """Slices nested tensors and `tv_tensors` too, and says in its errors how to call `accumulate`."""
 
     def __init__(self, batch: Tree, layouts: Mapping[Any, Layout] | None) -> None:

@@ -14,8 +14,8 @@ from torch.utils.data import Dataset
 
 from anybatch._collate import Layout
 from anybatch._core import BatchError, BatchWarning, Tree, first_few
-from anybatch._loader import Collate, is_configured
-from anybatch._plan import CostFunction, Multiples, Oversize, Sizes, check_integer, read_table
+from anybatch._loader import Collate, has_own_collator_options
+from anybatch._plan import CostFunction, Multiples, Oversize, Sizes, check_integer, read_size_table
 from anybatch._sizes import DatasetCopy
 from anybatch.torch._out_of_memory import in_trial_step, release_memory
 from anybatch.torch._training._budget_plans import BudgetPlanner
@@ -142,7 +142,7 @@ def fit_budget(
         raise ValueError(f"max_bytes is a number of bytes, such as 16 * 2**30; got {max_bytes!r}.")
     check_integer("max_trials", max_trials, 3)
     own_collator = Collate(layouts, fill=fill, with_sizes=with_sizes, real=real, skip_none=skip_none)
-    is_configured(own_collator, collate_fn)
+    has_own_collator_options(own_collator, collate_fn)
     device = _device_of(model)
     count = _count_samples(dataset, sizes)
     epochs = _default_epochs(count) if epochs is None else check_integer("epochs", epochs, 1)
@@ -196,7 +196,7 @@ def _device_of(model: nn.Module) -> torch.device:
 
 
 def _count_samples(dataset: object, sizes: Sizes) -> int:
-    _, columns = read_table(sizes)
+    _, columns = read_size_table(sizes)
     count: int = columns.shape[1]
     if hasattr(dataset, "__len__") and len(dataset) != count:
         raise BatchError(f"sizes has {count:,} rows, but the dataset has {len(dataset):,} samples.")

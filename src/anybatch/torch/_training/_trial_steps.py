@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from anybatch._core import BatchError, Tree, preserved_random_state
-from anybatch._loader import Collate, Loading, Request, plan_loading, probe_dataset
+from anybatch._loader import Collate, LoaderRequest, LoadingSetup, plan_loading, probe_dataset
 from anybatch._plan import Sizes
 from anybatch._sizes import DatasetCopy, read_batch
 from anybatch.torch._out_of_memory import is_out_of_memory, other_cause_hint, release_memory
@@ -53,9 +53,9 @@ class TrialCollators:
         collator: CollateFunction = self._loading(options, batch_size).collator
         return collator
 
-    def _loading(self, options: Mapping[str, Any], batch_size: int | None) -> Loading:
+    def _loading(self, options: Mapping[str, Any], batch_size: int | None) -> LoadingSetup:
         assert isinstance(self.collate, Collate)
-        request = Request(options={**options, "sizes": self.sizes}, batch_size=batch_size, shuffle=True)
+        request = LoaderRequest(options={**options, "sizes": self.sizes}, batch_size=batch_size, shuffle=True)
         return plan_loading(self.copy, self.collate, request)
 
 

@@ -9,11 +9,11 @@ A size is a `[B]` tensor with each sample's length, or an int if they share it.
     _resampling   interpolation and pooling
 """
 
-from anybatch._exact._traced._kernels._padding import Region
+from anybatch._exact._traced._kernels._padding import RegionMask
 from anybatch._exact._traced._kernels._reducing import ReducingKernels
 from anybatch._exact._traced._kernels._resampling import InterpolationKernels
 
-__all__ = ["Kernels", "Region"]
+__all__ = ["Kernels", "RegionMask"]
 
 
 class Kernels(ReducingKernels, InterpolationKernels):

@@ -11,7 +11,7 @@ SizeArgument = Tensor | int
 """One number for each sample, or one for all."""
 
 
-class Region(NamedTuple):
+class RegionMask(NamedTuple):
     """The real elements of tensors that are ragged along `axes`."""
 
     real: Tensor
@@ -59,26 +59,26 @@ class BasicKernels:
         frame: RunFrame,
         keys: tuple[int, ...],
         device: object,
-    ) -> Region:
+    ) -> RegionMask:
         real = None
         for axis, size, length in zip(axes, sizes, lengths):
             along = self.positions(rank, axis, length) < self.column(size, rank)
             real = along if real is None else real & along
-        return Region(self.arrays.computed_once(real), axes, frame, keys)
+        return RegionMask(self.arrays.computed_once(real), axes, frame, keys)
 
-    def mask_of(self, where: Region) -> Tensor:
+    def mask_of(self, where: RegionMask) -> Tensor:
         return where.real
 
-    def fill(self, x: Tensor, where: Region, value: float, spare: bool) -> Tensor:
+    def fill(self, x: Tensor, where: RegionMask, value: float, spare: bool) -> Tensor:
         """`x` with `value` in its padding, which passes no gradient. A `spare` tensor may be overwritten."""
         if self.arrays.category(x.dtype) == "int":
             value = int(value)
         return self.arrays.where(where.real, x, value)
 
-    def zero_in_place(self, x: Tensor, where: Region) -> Tensor:
+    def zero_in_place(self, x: Tensor, where: RegionMask) -> Tensor:
         return self.fill(x, where, False if self.arrays.category(x.dtype) == "bool" else 0, spare=True)
 
-    def repeat_first(self, x: Tensor, where: Region, axes: Sequence[int]) -> Tensor:
+    def repeat_first(self, x: Tensor, where: RegionMask, axes: Sequence[int]) -> Tensor:
         first = x
         for axis in axes:
             first = self.arrays.narrow(first, axis, 0, 1)

@@ -1,11 +1,11 @@
-"""Reductions, normalisations and products, over axes whose padding is filled already or is given as a `Region`."""
+"""Reductions, normalisations and products, over axes whose padding is filled already or is given as a `RegionMask`."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from anybatch._exact._ir import DType, Length, Tensor
-from anybatch._exact._traced._kernels._padding import BasicKernels, Region, SizeArgument
+from anybatch._exact._traced._kernels._padding import BasicKernels, RegionMask, SizeArgument
 from anybatch._exact._traced._run_sizes import RunFrame
 
 
@@ -88,7 +88,7 @@ class ReducingKernels(BasicKernels):
     def spread_and_mean(
         self,
         x: Tensor,
-        where: Region | None,
+        where: RegionMask | None,
         axes: list[int],
         count: SizeArgument,
         correction: float,
@@ -119,7 +119,7 @@ class ReducingKernels(BasicKernels):
             return self.cast(self.arrays.reduce(x, "max", axes, keepdim), dtype)
         return self.cast(self.root(self.arrays.reduce(x**order, "sum", axes, keepdim), order), dtype)
 
-    def fill_logits(self, x: Tensor, everywhere: Region, along: Region) -> Tensor:
+    def fill_logits(self, x: Tensor, everywhere: RegionMask, along: RegionMask) -> Tensor:
         """-inf in the padding `along` the softmax. A line that is all padding gets zeros, since -inf would give NaN."""
         others = self.arrays.where(along.real, self.arrays.asarray(0, x.dtype), -math.inf)
         return self.arrays.where(everywhere.real, x, others)
@@ -130,7 +130,7 @@ class ReducingKernels(BasicKernels):
     def standardise(
         self,
         x: Tensor,
-        where: Region | None,
+        where: RegionMask | None,
         axes: list[int],
         count: SizeArgument,
         eps: float,

@@ -9,7 +9,7 @@ from functools import cached_property
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import BatchError, Tree
 from anybatch._toolkits.configs._toolkit import describe_error
 from anybatch._toolkits.configs._yaml import YamlMapping, to_builtins
@@ -127,7 +127,7 @@ def annotation_file(dataset: DetDataset) -> str:
 def coco_doctor_call(dataset: DetDataset) -> str:
     """The source of the call that checks a dataset's COCO file."""
     images = os.path.join(dataset.dataset_dir, dataset.image_dir)
-    return f"ab.doctor({source(annotation_file(dataset))}, images={source(images)})"
+    return f"ab.doctor({to_source(annotation_file(dataset))}, images={to_source(images)})"
 
 
 class IsolatedSamples:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import BatchError
 from anybatch._doctor import (
     CheckContext,
@@ -73,7 +73,7 @@ def _examine(sections: DetSections, options: DoctorOptions) -> SplitReport:
             raise BatchError(f"{error}. Its first warning: {warnings[0]}") from error
         dropped_records = warnings.copy()
 
-        doctor_call = options.call_on(source(sections.file))
+        doctor_call = options.call_on(to_source(sections.file))
         samples = IsolatedSamples(dataset)
         with scan_dataset(
             samples, options, doctor_call, split=sections.dataset_name, judge_labels=False

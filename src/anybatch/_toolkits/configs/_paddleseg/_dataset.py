@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import BatchError
 from anybatch._doctor import ImageLabelPairs, PaddleSegList
 from anybatch._toolkits.configs._yaml import YamlMapping, to_builtins
@@ -90,7 +90,7 @@ def _component_class(name: str) -> type:
             component: type = registry[name]
             return component
     raise LookupError(
-        f"PaddleSeg has no dataset or transform {source(name)}. If it is your own, import its module in Python "
+        f"PaddleSeg has no dataset or transform {to_source(name)}. If it is your own, import its module in Python "
         "and call ab.doctor there."
     )
 

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from anybatch._collate import source
+from anybatch._collate import to_source
 from anybatch._core import BatchError
 from anybatch._doctor import (
     CheckContext,
@@ -85,7 +85,7 @@ def _examine(section: SegSection, options: DoctorOptions) -> SplitReport:
     labelled = LabelledSamples(
         dataset, ignore_index, section.config.get("model"), pairs if keeps_classes else None
     )
-    doctor_call = options.call_on(source(section.file))
+    doctor_call = options.call_on(to_source(section.file))
     with scan_dataset(labelled, options, doctor_call, split=section.name, judge_labels=False) as samples:
         file_findings = _check_samples(section, samples, files)
         commands = check_sizes(section, samples, options.batch_size)
@@ -100,7 +100,7 @@ def _examine(section: SegSection, options: DoctorOptions) -> SplitReport:
 def _scan_files(
     section: SegSection, pairs: ImageLabelPairs, options: DoctorOptions, ignore_index: int | None
 ) -> CheckContext:
-    doctor_call = options.call_on(source(section.file))
+    doctor_call = options.call_on(to_source(section.file))
     if options.ignore_index is None:
         options = replace(options, ignore_index=ignore_index)
     with scan_dataset(pairs, options, doctor_call, split=section.name) as files:

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from anybatch._core import BatchError
-from anybatch._exact import Declined, Expr, Padding, Spec, respec, traced
+from anybatch._exact import Expr, PaddingContent, Spec, Unsupported, respec, traced
 from anybatch.jax._exact._internals import is_jaxs_own
 from anybatch.jax._exact._walk import CALLS, Computed, Equation, Operand, register
 
@@ -117,14 +117,14 @@ class _CustomCall:
         """Each sample's part of the gradient of a shared operand comes in a row of its own."""
         specs = [self.primal.specs[index] for index in self._inexact_results]
         if any(spec.shared for spec in specs):
-            raise Declined
+            raise Unsupported
         avals = [self._equation.eqn.outvars[index].aval for index in self._inexact_results]
         jaxpr = self._trace_derivative(
             lambda function, primals, given: jax.vjp(function, *primals)[1](given), avals
         )
         inner = self._equation.builder.nested(pools=False)
         inputs = inner.inputs_like(self._operands)
-        inputs += [inner.input(respec(spec, padding=Padding.ANYTHING)) for spec in specs]
+        inputs += [inner.input(respec(spec, padding=PaddingContent.ANYTHING)) for spec in specs]
         results = self._derivative_walk.nested(inner).read_jaxpr(jaxpr, inputs)
         wanted = [_cotangent_spec(self.given[index].spec) for index in self._differentiable_in_given]
         return inner.finish([inner.converted(x, spec) for x, spec in zip(results, wanted)])
@@ -188,7 +188,9 @@ class _CustomCall:
 
 
 def _cotangent_spec(spec: Spec) -> Spec:
-    return respec(spec, shared=False, lead=1 if spec.shared else spec.lead, padding=Padding.ZEROS)
+    return respec(
+        spec, shared=False, axis_offset=1 if spec.shared else spec.axis_offset, padding=PaddingContent.ZEROS
+    )
 
 
 def _no_tangent(x: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from anybatch._exact import Declined, Dim, Padding, respec, rules, traced
+from anybatch._exact import Dim, PaddingContent, Unsupported, respec, rules, traced
 from anybatch.jax._exact._operations._shapes import (
     WHOLE,
     cast_to,
@@ -168,7 +168,7 @@ def gather(equation: Equation, x: Operand, indices: Operand) -> Computed:
     if fills_out_of_range:
         corners = {axis: builder.tensor(corner) for axis, corner in corners.items()}
     if indices.rank > 1 and not corners and not collapsed:
-        raise Declined
+        raise Unsupported
     window, labels, window_indices = _read_windows(equation, x, corners, indices.shape[:-1], sizes, collapsed)
     kept = [axis for axis in range(x.rank) if axis not in collapsed]
     wanted = _axis_labels(len(equation.shape), numbers.offset_dims, kept)
@@ -180,7 +180,7 @@ def gather(equation: Equation, x: Operand, indices: Operand) -> Computed:
         if filled.category == "float" and np.isnan(params["fill_value"]):
             # NaN marks a faulty index, as it may a faulty input. It is not infinite on purpose, as a mask is.
             filled = builder.converted(
-                filled, respec(filled.spec, padding=Padding.ZEROS, bounded=window.spec.bounded)
+                filled, respec(filled.spec, padding=PaddingContent.ZEROS, bounded=window.spec.bounded)
             )
         window = filled
     return permuted(builder, window, [labels.index(label) for label in wanted])
@@ -244,7 +244,7 @@ def scatter(equation: Equation, x: Operand, indices: Operand, updates: Operand) 
     numbers = equation.params["dimension_numbers"]
     # `x.at[i].apply(f)` is a scatter with a function of its own.
     if equation.name == "scatter" and equation.params["update_jaxpr"] is not None:
-        raise Declined
+        raise Unsupported
     batching = dict(zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims))
     corners = _corners(equation.builder, indices, numbers.scatter_dims_to_operand_dims, batching)
     kept = [axis for axis in range(x.rank) if axis not in (*numbers.inserted_window_dims, *batching)]

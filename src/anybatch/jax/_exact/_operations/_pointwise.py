@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import jax
 
-from anybatch._exact import Declined, Expr, rules
+from anybatch._exact import Expr, Unsupported, rules
 from anybatch.jax._exact._arrays import broadcast
 from anybatch.jax._exact._walk import OPERATIONS, POINTWISE, Computed, Equation, Operand, register
 
@@ -82,7 +82,7 @@ def convert(equation: Equation, x: Operand) -> Computed:
 @register(OPERATIONS, "bitcast_convert_type")
 def bitcast(equation: Equation, x: Operand) -> Computed:
     if len(equation.shape) != x.rank:
-        raise Declined
+        raise Unsupported
     return _apply(equation, rules.Elementwise(safe=0), (x,))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 
 from anybatch._core import BatchError
-from anybatch._exact import BATCH, Declined, Expr, rules, traced
+from anybatch._exact import BATCH, Expr, Unsupported, rules, traced
 from anybatch.jax._exact._operations._shapes import cast_to
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
 
@@ -45,7 +45,7 @@ def reduce(equation: Equation, x: Operand) -> Computed:
     how = _REDUCTIONS[equation.name]
     has_named_axes = not all(isinstance(axis, int) for axis in equation.params["axes"])
     if has_named_axes or (how in ("any", "all") and x.category != "bool"):
-        raise Declined
+        raise Unsupported
     axes = equation.params["axes"]
     axes_of_batch = batch_axes(equation)
     if not axes:
@@ -159,7 +159,7 @@ def on_last_axes(equation: Equation, *operands: Operand) -> list[Computed]:
     inner = len(equation.params["fft_lengths"]) if equation.name == "fft" else 2
     outer = operands[0].rank - inner
     if any(length is BATCH for length in operands[0].shape[outer:]):
-        raise Declined
+        raise Unsupported
     shapes = [equation.walk.dims(variable.aval.shape[outer:]) for variable in equation.eqn.outvars]
 
     def function(tensors: list[jax.Array], physical: object) -> list[jax.Array]:

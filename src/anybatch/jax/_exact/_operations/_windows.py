@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from anybatch._exact import Declined, Expr, rules, traced
+from anybatch._exact import Expr, Unsupported, rules, traced
 from anybatch.jax._exact._operations._shapes import permuted, with_axes_at
 from anybatch.jax._exact._walk import OPERATIONS, Computed, Equation, Operand, register
 
@@ -16,11 +16,11 @@ Sides = Sequence[tuple[int, int]]
 
 def _window(
     equation: Equation, size: object, dilation: int, stride: object, sides: Sequence[object], spacing: int
-) -> rules.Window:
+) -> rules.SlidingWindow:
     size, stride, before, after = equation.walk.dims([size, stride, *sides])
     if not (isinstance(size, int) and isinstance(stride, int)):
-        raise Declined
-    return rules.Window((size - 1) * dilation + 1, stride, before, after, spacing)
+        raise Unsupported
+    return rules.SlidingWindow((size - 1) * dilation + 1, stride, before, after, spacing)
 
 
 @register(OPERATIONS, "conv_general_dilated")
@@ -28,7 +28,7 @@ def convolution(equation: Equation, x: Operand, weight: Operand) -> Computed:
     builder = equation.builder
     params = equation.params
     if params["batch_group_count"] != 1:
-        raise Declined
+        raise Unsupported
     channels = [
         equation.walk.dim(params["feature_group_count"]),
         x.shape[params["dimension_numbers"].lhs_spec[1]],
@@ -86,7 +86,7 @@ def pool(equation: Equation, x: Operand) -> Computed:
             global_axes.append(axis)
             sizes[axis] = strides[axis] = 1
         window = _window(equation, sizes[axis], dilation, strides[axis], sides, spacing)
-        if window != rules.Window(1):
+        if window != rules.SlidingWindow(1):
             windows[axis + 1] = window
     if global_axes:
         x = builder.apply(rules.reduce, x, global_axes, how=how, keepdim=True)

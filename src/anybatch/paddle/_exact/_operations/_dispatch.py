@@ -9,7 +9,7 @@ no operand or result is ragged          it runs for one sample at a time
 from collections.abc import Sequence
 from typing import Any
 
-from anybatch._exact import Declined, Dim, traced
+from anybatch._exact import Dim, Unsupported, traced
 from anybatch.paddle._exact._operations._eager_call import dummy_tensors, eager_call_of, flattened
 from anybatch.paddle._exact._operations._numbers import are_known, evaluate_symbolically
 from anybatch.paddle._exact._operations._table import (
@@ -31,7 +31,7 @@ _RANGES = ("arange", "linspace")
 
 
 def lower_operation(builder: Builder, operation: PirOperation) -> tuple[object, ...]:
-    """The first results, or all: each an operand, or a list for a list of tensors. Raises `Declined`."""
+    """The first results, or all: each an operand, or a list for a list of tensors. Raises `Unsupported`."""
     known = evaluate_symbolically(operation)
     if known is not None:
         return (known,)
@@ -43,14 +43,14 @@ def lower_operation(builder: Builder, operation: PirOperation) -> tuple[object, 
     if not takes_shared and all(x.shared for x in operands):
         try:
             return _call_eagerly(builder, operation, has_rule=reader is not None)
-        except Declined:
+        except Unsupported:
             if reader is None:
                 raise
     if reader is not None:
         try:
             result = reader(builder, operation)
             return result if isinstance(result, tuple) else (result,)
-        except Declined:
+        except Unsupported:
             if takes_shared or any(is_ragged(x.shape) for x in operands):
                 raise
     return _call_eagerly(builder, operation, has_rule=False)

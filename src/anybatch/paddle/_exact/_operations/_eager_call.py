@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import paddle
 
 from anybatch._core import dtype_name
-from anybatch._exact import Declined
+from anybatch._exact import Unsupported
 from anybatch.paddle._exact._operations._table import (
     Computed,
     Known,
@@ -54,7 +54,7 @@ def eager_call_of(operation: PirOperation) -> tuple[EagerCall, list[Operand]]:
     """The function, and the operands that it takes. It is declined if an attribute differs between samples."""
     parameters = signature(operation.name)
     if parameters is None:
-        raise Declined
+        raise Unsupported
     require({parameter.name for parameter in parameters} == operation.arguments.keys())
     arguments: list[object] = []
     operands: list[Operand] = []

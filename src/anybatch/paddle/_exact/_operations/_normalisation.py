@@ -1,6 +1,6 @@
 """Batch, layer, group and instance normalisation."""
 
-from anybatch._exact import Declined, rules
+from anybatch._exact import Unsupported, rules
 from anybatch.paddle._exact._operations._shapes import channels_first, in_layout
 from anybatch.paddle._exact._operations._table import Builder, Operand, PirOperation, reads, require
 from anybatch.paddle._exact._pir import is_one_of_several_ranks
@@ -12,7 +12,7 @@ def batch_norm(builder: Builder, operation: PirOperation) -> Operand:
     is_testing = operation["is_test"] and not operation["trainable_statistics"]
     training = not (is_testing or operation["use_global_stats"])
     if training and operation.name == "sync_batch_norm_" and is_one_of_several_ranks():
-        raise Declined
+        raise Unsupported
     y = builder.apply(
         rules.batch_norm,
         channels_first(builder, operation["x"], layout),

@@ -16,7 +16,7 @@ import numpy as np
 import paddle
 
 from anybatch._core import Array, dtype_name
-from anybatch._exact import Expr, apply, product, traced
+from anybatch._exact import Expr, product, symbolic, traced
 from anybatch.paddle._exact._arrays import category_of
 from anybatch.paddle._exact._operations._eager_call import eager_call_of
 from anybatch.paddle._exact._operations._table import Known, Operand, PirOperation, Tensor
@@ -75,7 +75,7 @@ def on_each_number(
 
         def compute(*numbers: Any) -> Any:
             per_sample = map(traced.for_one_sample, numbers)
-            return apply(formula, *per_sample, real=category_of(dtype) == "float")
+            return symbolic(formula, *per_sample, real=category_of(dtype) == "float")
 
     columns = np.broadcast_arrays(*[x.numbers for x in operands])
     rows = zip(*[column.ravel().tolist() for column in columns])

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from anybatch._exact import Expr, is_real
+from anybatch._exact import Expr, is_float_size
 from anybatch.paddle._exact._arrays import category_of
 from anybatch.paddle._exact._operations._indexing import read_index
 from anybatch.paddle._exact._operations._pointwise import converted, pointwise
@@ -118,5 +118,5 @@ def _dummy(side: Any) -> Tensor:
     if isinstance(side, Operand):
         return paddle.ones([1] * min(side.rank, 1), side.dtype)
     if isinstance(side, Expr):
-        return 1.0 if is_real(side) else 1
+        return 1.0 if is_float_size(side) else 1
     return type(side)(1)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from anybatch._exact import Declined, Dim, Expr, traced
+from anybatch._exact import Dim, Expr, Unsupported, traced
 
 Builder = traced.Builder
 Computed = traced.Computed
@@ -82,7 +82,7 @@ def numbers_in(argument: object) -> list[Any]:
 def require(condition: bool) -> None:
     """Decline the operation unless this holds."""
     if not condition:
-        raise Declined
+        raise Unsupported
 
 
 def other_axes(rank: int, axes: Sequence[int]) -> list[int]:

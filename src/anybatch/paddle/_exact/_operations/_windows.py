@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anybatch._backends import PADDLE_SCALES_IN_FLOAT64
-from anybatch._exact import Dim, Expr, apply, rules
+from anybatch._exact import Dim, Expr, rules, symbolic
 from anybatch.paddle._exact._kernels import ASYMMETRIC, convolved, pooled
 from anybatch.paddle._exact._operations._creation import filled
 from anybatch.paddle._exact._operations._pointwise import binary
@@ -36,18 +36,18 @@ def _sides(operation: PirOperation, count: int) -> Sides:
     return list(zip(amounts[::2], amounts[1::2]))
 
 
-def _windows(operation: PirOperation, x: Computed, sizes: Sequence[int]) -> dict[int, rules.Window]:
+def _windows(operation: PirOperation, x: Computed, sizes: Sequence[int]) -> dict[int, rules.SlidingWindow]:
     windows = {}
     spans = zip(sizes, operation["strides"], _sides(operation, len(sizes)))
     for axis, (size, stride, sides) in enumerate(spans, start=2):
         if operation["padding_algorithm"] == "SAME":
-            windows[axis] = rules.Window.same(x.shape[axis], size, stride)
+            windows[axis] = rules.SlidingWindow.same(x.shape[axis], size, stride)
         else:
-            windows[axis] = rules.Window(size, stride, *sides)
+            windows[axis] = rules.SlidingWindow(size, stride, *sides)
     return windows
 
 
-def _even_padding(windows: dict[int, rules.Window]) -> list[int] | None:
+def _even_padding(windows: dict[int, rules.SlidingWindow]) -> list[int] | None:
     """For each axis the amount at both ends, if it is the same there and for all samples."""
     amounts = []
     for window in windows.values():
@@ -159,7 +159,7 @@ def _sliding_pool(builder: Builder, operation: PirOperation, x: Computed, is_ave
 
 
 def _unevenly_padded_pool(
-    builder: Builder, x: Computed, windows: dict[int, rules.Window], is_average: bool
+    builder: Builder, x: Computed, windows: dict[int, rules.SlidingWindow], is_average: bool
 ) -> Computed:
     fill = 0 if is_average else -np.inf
     sizes = [window.size for window in windows.values()]
@@ -205,7 +205,7 @@ def _scaled_length(length: Dim, factor: float) -> Dim:
     is_exact_in_float32 = (factor * 1024).is_integer()
     if PADDLE_SCALES_IN_FLOAT64 or is_exact_in_float32:
         return rules.scaled_length(length, factor)
-    scaled: Dim = apply(_scaled_in_float32, length, factor)
+    scaled: Dim = symbolic(_scaled_in_float32, length, factor)
     return scaled
 
 

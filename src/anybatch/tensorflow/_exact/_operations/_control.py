@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._exact import Declined, Expr, traced
+from anybatch._exact import Expr, Unsupported, traced
 from anybatch.tensorflow._exact._internals import function_graph, function_graphs, must_compile
 from anybatch.tensorflow._exact._operations._state import require_condition
 from anybatch.tensorflow._exact._walk import STRUCTURAL, GraphOp, Known, Operand, Tensor, TensorList, reads
@@ -78,7 +78,7 @@ def _branch_on_sizes(operation: GraphOp, index: Known, graphs: Sequence[tf.Graph
         place = builder.place
         try:
             return _switch(operation, index, graphs)
-        except (Declined, traced.NoRule):
+        except (Unsupported, traced.NoRule):
             builder.guards.conditions = conditions
             builder.place = place
     then_graph, else_graph = graphs

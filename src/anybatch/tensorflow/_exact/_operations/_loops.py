@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._exact import BATCH, Declined, Dim, Expr, rules, traced
+from anybatch._exact import BATCH, Dim, Expr, Unsupported, rules, traced
 from anybatch.tensorflow._exact._internals import function_graph
 from anybatch.tensorflow._exact._walk import (
     STRUCTURAL,
@@ -46,7 +46,7 @@ def unstack(operation: GraphOp) -> TensorList:
 def _elements(operation: GraphOp) -> Operand:
     elements: Operand | None = operation.inputs[0].elements
     if elements is None:
-        raise Declined
+        raise Unsupported
     return elements
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from anybatch._exact import BATCH, UNIT, Dim, Expr, is_real, product, respec, rules, traced
+from anybatch._exact import BATCH, UNIT, Dim, Expr, is_float_size, product, respec, rules, traced
 from anybatch.tensorflow._exact._folding import fold, is_knowable, known
 from anybatch.tensorflow._exact._walk import (
     STRUCTURAL,
@@ -101,7 +101,7 @@ def fill_like(operation: GraphOp) -> Operand:
     if x.shared:
         return run_once(operation)[0]
     result = operation.builder.apply(rules.full, x.shape, number, dtype=x.dtype)
-    return replace(result, holds_batch=x.holds_batch, source=traced.Source.SIZES)
+    return replace(result, holds_batch=x.holds_batch, source=traced.Dependency.SIZES)
 
 
 @reads("Range", STRUCTURAL)
@@ -117,7 +117,7 @@ def range_of_numbers(operation: GraphOp) -> Operand | Sequence[Operand]:
     for index, number in enumerate(numbers):
         if isinstance(number, float) and number.is_integer():
             numbers[index] = int(number)
-    operation.require(not any(map(is_real, numbers)))
+    operation.require(not any(map(is_float_size, numbers)))
     integers = builder.apply(rules.arange, *numbers, exact_up_to=None, dtype=tf.int32)
     if dtype == tf.int32:
         return integers

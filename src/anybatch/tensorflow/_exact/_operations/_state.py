@@ -111,7 +111,7 @@ def _accumulate(operation: GraphOp, variable: Resource) -> list[Computed]:
     builder = operation.builder
     amount = builder.tensor(_amount_added(operation))
     operation.require(not amount.spec.formulas)
-    amounts = builder.converted(amount, spec_of(amount.shape, amount.spec.elements, lead=1))
+    amounts = builder.converted(amount, spec_of(amount.shape, amount.spec.elements, axis_offset=1))
 
     def add(frame: traced.RunFrame, tensors: list[Tensor]) -> list[Tensor]:
         total = builder.kernels.sum_of_samples(tensors[0], frame)

@@ -24,7 +24,9 @@ def _axes_of(operation: GraphOp, rank: int) -> tuple[range, int]:
     return range(1, rank - 1), rank - 1
 
 
-def _windows_of(operation: GraphOp, shape: Sequence[Dim], sizes: Sequence[Dim]) -> dict[int, rules.Window]:
+def _windows_of(
+    operation: GraphOp, shape: Sequence[Dim], sizes: Sequence[Dim]
+) -> dict[int, rules.SlidingWindow]:
     """The windows of these sizes, which are before dilation, along the spatial axes of this shape."""
     axes, _ = _axes_of(operation, len(shape))
     strides = operation.attribute("strides")
@@ -36,12 +38,12 @@ def _windows_of(operation: GraphOp, shape: Sequence[Dim], sizes: Sequence[Dim]) 
         assert isinstance(size, int)
         extent = (size - 1) * dilations[axis] + 1
         if padding == "SAME":
-            windows[axis] = rules.Window.same(shape[axis], extent, strides[axis])
+            windows[axis] = rules.SlidingWindow.same(shape[axis], extent, strides[axis])
         elif padding == "EXPLICIT":
             sides = operation.attribute("explicit_paddings")[2 * axis : 2 * axis + 2]
-            windows[axis] = rules.Window(extent, strides[axis], *sides)
+            windows[axis] = rules.SlidingWindow(extent, strides[axis], *sides)
         else:
-            windows[axis] = rules.Window(extent, strides[axis])
+            windows[axis] = rules.SlidingWindow(extent, strides[axis])
     return windows
 
 
@@ -65,7 +67,7 @@ def _without_padding(raw_op: RawOp) -> dict[str, object]:
 def _apply_windows(
     operation: GraphOp,
     x: Computed,
-    windows: dict[int, rules.Window],
+    windows: dict[int, rules.SlidingWindow],
     *weights: Computed,
     channels: Dim | None = None,
     fill: float = 0,
@@ -168,8 +170,8 @@ def transposed_convolution(operation: GraphOp) -> Computed:
         operation.require_equal(count, x.shape[axis])
         reach = window.size - 1
         after = output_shape[axis] + window.before - (x.shape[axis] - 1) * window.stride - 1
-        cropped[axis] = rules.Window(window.size, 1, reach - window.before, after, window.stride)
-        uncropped[axis] = rules.Window(window.size, 1, reach, reach + window.stride - 1, window.stride)
+        cropped[axis] = rules.SlidingWindow(window.size, 1, reach - window.before, after, window.stride)
+        uncropped[axis] = rules.SlidingWindow(window.size, 1, reach, reach + window.stride - 1, window.stride)
     # Where samples differ in how much is cut off, nothing is cut until afterwards.
     is_crop_constant = not any(
         isinstance(window.before, Expr) or isinstance(window.after, Expr) for window in cropped.values()

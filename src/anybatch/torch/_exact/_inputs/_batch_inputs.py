@@ -80,7 +80,7 @@ class BatchInputs:
         self._kwargs = {name: self._make_template(value, (name,)) for name, value in kwargs.items()}
         if device is None:
             if not self.tensors:
-                raise arguments.no_tensor()
+                raise arguments.no_batch_error()
             device = self.tensors[0].device
         self.device: torch.device = device
         arguments.refuse_misread(sizes, self._tables, self._starts, self._unsized)
@@ -206,7 +206,7 @@ def _batch_size_and_device(sizes: arguments.GivenSizes) -> tuple[int, torch.devi
         return entry.tensor.shape[0], entry.tensor.device
     if sizes.each_counts:
         if not sizes.each_counts[0]:
-            raise arguments.no_tensor()
+            raise arguments.no_batch_error()
         return sizes.each_counts[0], None
     undecided_lists: list[tuple[Path, int]] = []
     tensor = _first_batch_tensor(sizes.arguments, (), sizes, undecided_lists)
@@ -214,7 +214,7 @@ def _batch_size_and_device(sizes: arguments.GivenSizes) -> tuple[int, torch.devi
         return tensor.shape[0], tensor.device
     if undecided_lists:
         raise ambiguous_list_error(*undecided_lists[0], sizes)
-    raise arguments.no_tensor()
+    raise arguments.no_batch_error()
 
 
 def _first_batch_tensor(

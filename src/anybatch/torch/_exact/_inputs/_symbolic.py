@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._exact import BATCH, Dim, Expr, Padding, Variable, entering, spec_of
+from anybatch._exact import BATCH, Dim, Expr, PaddingContent, Variable, lower_input, spec_of
 from anybatch.torch._exact._inputs._batch_inputs import BatchInputs
 from anybatch.torch._exact._nested import Arguments
 from anybatch.torch._exact._stand_ins import SampleList, make_stand_in
@@ -66,11 +66,11 @@ def _stand_in_for(tensor: Tensor, shape: list[Dim], has_batch_axis: bool, trace:
     spec = spec_of(
         [BATCH, *shape] if has_batch_axis else shape,
         elements_of(tensor.dtype, tensor.device),
-        lead=0 if has_batch_axis else 1,
-        padding=Padding.ANYTHING,
+        axis_offset=0 if has_batch_axis else 1,
+        padding=PaddingContent.ANYTHING,
         bounded=not tensor.is_floating_point(),
         traits=TorchTraits(tensor.requires_grad and torch.is_grad_enabled(), contiguous=True),
     )
     given = Variable(spec, tensor, trace.table.rows)
-    (variable,) = trace.graph.add(entering(spec, trace.backend.mode()), [given], trace.scope)
+    (variable,) = trace.graph.add(lower_input(spec, trace.backend.mode()), [given], trace.scope)
     return make_stand_in(trace, variable)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anybatch._exact import Portion
+from anybatch._exact import BatchSlice
 from anybatch.torch._exact._kernels._bit_masks import has_tangent
 from anybatch.torch._exact._kernels._padding import RealRegion, fit, on_device, widened
 from anybatch.torch._exact._kernels._registry import KERNELS, kernel
@@ -104,14 +104,14 @@ def _summed(index: Tensor, count: int, x: Tensor) -> Tensor:
     return precise.new_zeros(count, *x.shape[1:]).index_add(0, index, precise).to(x.dtype)
 
 
-def split(x: Tensor, portions: Sequence[Portion]) -> list[Tensor]:
+def split(x: Tensor, portions: Sequence[BatchSlice]) -> list[Tensor]:
     """Parts of a batch that share no row. Each may be a view."""
     if len(portions) == 1 or not _is_recorded(x):
         return [_portion(x, *portion) for portion in portions]
     return list(_SplitRows.apply(x, portions))
 
 
-def put(batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: Portion) -> Tensor:
+def put(batch: Tensor | None, part: Tensor, rows: Sequence[int], whole: BatchSlice) -> Tensor:
     """Write a group's result to rows of the batch that nothing has been written to yet."""
     if batch is None:
         all_rows, lengths = whole
@@ -164,7 +164,7 @@ def _write(batch: Tensor, part: Tensor, rows: Sequence[int]) -> Tensor:
 
 class _SplitRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, portions: Sequence[Portion]) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, portions: Sequence[BatchSlice]) -> tuple[Tensor, ...]:
         ctx.shape, ctx.rows = x.shape, [rows for rows, _ in portions]
         return tuple(_portion(x.detach(), *portion).detach() for portion in portions)
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from anybatch._core import Array
-from anybatch._exact import Candidates, candidate, tight_groups
+from anybatch._exact import CandidateGroups, as_one_group, tight_groups
 from anybatch.torch._exact._kernels._attention import attend
 from anybatch.torch._exact._kernels._moving import pick_rows, place_rows, split
 from anybatch.torch._exact._kernels._padding import RealRegion, on_device
@@ -129,14 +129,14 @@ def _cheapest_groups(lengths: Array, width: int, like: Tensor) -> list[Array]:
     seconds_per_pair = _SLOWER_THAN_A_PRODUCT * width * rates.multiply[half_single_or_double]
     seconds_per_group = _CALLS_FOR_A_GROUP * rates.call
 
-    def price(groups: Candidates) -> tuple[Array, Array]:
+    def price(groups: CandidateGroups) -> tuple[Array, Array]:
         seconds = seconds_per_group + seconds_per_pair * groups.counts * groups.longest.prod(axis=0)
         return seconds, seconds
 
     groups = tight_groups(lengths, lengths, price)
     grouped_seconds = 0.0
     for rows in groups:
-        seconds, _ = price(candidate(lengths[:, rows], lengths[:, rows]))
+        seconds, _ = price(as_one_group(lengths[:, rows], lengths[:, rows]))
         grouped_seconds += seconds[0]
     grouped_seconds += (
         _PASSES_TO_REGROUP * lengths.mean(axis=0).sum() * width * like.itemsize * rates.byte / 2

@@ -5,7 +5,7 @@
     >>> as_constants(1, 2), as_constants((1, 2), 2)  # stride=1 and stride=(1, 2)
     ([1, 1], [1, 2])
 
-A helper raises `Declined` for an argument that it cannot bring into that form, and the call then falls back.
+A helper raises `Unsupported` for an argument that it cannot bring into that form, and the call then falls back.
 """
 
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from anybatch._exact import Declined, Dim, Expr, Value
+from anybatch._exact import Dim, Expr, Unsupported, Value
 
 Lengths = int | Expr | Sequence[int | Expr]
 """One length, or one for each axis. A ragged one is an `Expr`."""
@@ -37,7 +37,7 @@ def as_lengths(items: Iterable[object]) -> list[Dim]:
     lengths: list[Dim] = []
     for item in items:
         if not (isinstance(item, int) or (isinstance(item, Expr) and not item.real)):
-            raise Declined
+            raise Unsupported
         lengths.append(item)
     return lengths
 
@@ -60,7 +60,7 @@ def as_constants(option: object, count: int) -> list[int]:
     """Like `per_axis`, for integers that are the same for all samples."""
     items = per_axis(option, count)
     if not all(isinstance(item, int) for item in items):
-        raise Declined
+        raise Unsupported
     return items
 
 

@@ -2,13 +2,13 @@
 
 import torch.nn.functional as F
 
-from anybatch._exact import Call, Expr, Value, rules
+from anybatch._exact import Expr, OpCall, Value, rules
 from anybatch.torch._exact._operations._table import rule
 
 
 @rule(F.scaled_dot_product_attention)
 def attention(
-    call: Call,
+    call: OpCall,
     query: Value,
     key: Value,
     value: Value,

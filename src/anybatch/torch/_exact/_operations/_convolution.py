@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Value, rules
+from anybatch._exact import OpCall, Value, rules
 from anybatch.torch._exact._operations._arguments import Lengths, as_constants, as_lengths, per_axis
 from anybatch.torch._exact._operations._table import rule
 
@@ -28,7 +28,7 @@ def _on_no_samples(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def convolution(
-    call: Call,
+    call: OpCall,
     input: Value,
     weight: Value,
     bias: Value | None = None,
@@ -59,7 +59,7 @@ for _function in (torch.conv1d, torch.conv2d, torch.conv3d):
 
 @rule(torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 def transposed_convolution(
-    call: Call,
+    call: OpCall,
     input: Value,
     weight: Value,
     bias: Value | None = None,
@@ -86,7 +86,7 @@ def transposed_convolution(
 
 @rule(F.unfold)
 def unfold(
-    call: Call,
+    call: OpCall,
     input: Value,
     kernel_size: Lengths,
     dilation: Lengths = 1,

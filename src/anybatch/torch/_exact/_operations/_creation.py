@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Dim, Expr, Value, map_arguments, rules
+from anybatch._exact import Dim, Expr, OpCall, Value, map_arguments, rules
 from anybatch.torch._exact._operations._arguments import (
     Lengths,
     Scalar,
@@ -71,27 +71,27 @@ def new(x: Tensor, /, *size: Tree) -> Rewritten:
     return NotImplemented
 
 
-def _require_plain(call: Call, options: dict[str, Tree]) -> None:
+def _require_plain(call: OpCall, options: dict[str, Tree]) -> None:
     """The type and the device are known from the result. A leaf that takes a gradient cannot be batched."""
     call.tape.require(not options.get("requires_grad") and options.get("layout") in (None, torch.strided))
 
 
 @rule(torch.zeros, torch.ones, torch.empty)
-def constant(call: Call, *dims: Lengths, size: Sequence[Dim] | None = None, **options: Tree) -> Value:
+def constant(call: OpCall, *dims: Lengths, size: Sequence[Dim] | None = None, **options: Tree) -> Value:
     _require_plain(call, options)
     value = 1 if call.name == "ones" else 0
     return rules.full(call, as_shape(dims, size), value)
 
 
 @rule(torch.full)
-def full(call: Call, size: Sequence[Dim], fill_value: TensorOrScalar, **options: Tree) -> Value:
+def full(call: OpCall, size: Sequence[Dim], fill_value: TensorOrScalar, **options: Tree) -> Value:
     _require_plain(call, options)
     return rules.full(call, as_lengths(size), fill_value)
 
 
 @rule(torch.rand, torch.randn)
 def random(
-    call: Call,
+    call: OpCall,
     *dims: Lengths,
     size: Lengths | None = None,
     generator: torch.Generator | None = None,
@@ -103,7 +103,7 @@ def random(
 
 
 @rule(torch.randint)
-def randint(call: Call, *args: Tree, generator: torch.Generator | None = None, **options: Tree) -> Value:
+def randint(call: OpCall, *args: Tree, generator: torch.Generator | None = None, **options: Tree) -> Value:
     _require_plain(call, options)
     by_keyword = [options[name] for name in ("low", "high", "size") if name in options]
     *bounds, size = list(args) + by_keyword
@@ -112,19 +112,19 @@ def randint(call: Call, *args: Tree, generator: torch.Generator | None = None, *
 
 
 @rule(torch.eye)
-def eye(call: Call, n: Dim, m: int | Expr | None = None, **options: Tree) -> Value:
+def eye(call: OpCall, n: Dim, m: int | Expr | None = None, **options: Tree) -> Value:
     _require_plain(call, options)
     height, width = as_lengths([n, n if m is None else m])
     return rules.identity_matrix(call, height, width)
 
 
-def _require_numbers(call: Call, *numbers: object) -> None:
+def _require_numbers(call: OpCall, *numbers: object) -> None:
     call.tape.require(all(isinstance(number, (int, float, Expr)) for number in numbers))
 
 
 @rule(torch.arange)
 def arange(
-    call: Call, start: Scalar = 0, end: Scalar | None = None, step: Scalar = 1, **options: Tree
+    call: OpCall, start: Scalar = 0, end: Scalar | None = None, step: Scalar = 1, **options: Tree
 ) -> Value:
     if end is None:
         start, end = 0, start
@@ -143,7 +143,7 @@ def _as_int_if_whole(number: Scalar) -> Scalar:
 
 
 @rule(torch.linspace)
-def linspace(call: Call, start: Scalar, end: Scalar, steps: Dim, **options: Tree) -> Value:
+def linspace(call: OpCall, start: Scalar, end: Scalar, steps: Dim, **options: Tree) -> Value:
     _require_plain(call, options)
     _require_numbers(call, start, end, steps)
     return rules.line(call, [start, end, steps], steps)
@@ -151,7 +151,7 @@ def linspace(call: Call, start: Scalar, end: Scalar, steps: Dim, **options: Tree
 
 @rule(torch.logspace)
 def logspace(
-    call: Call, start: Scalar, end: Scalar, steps: Dim, base: float = 10.0, **options: Tree
+    call: OpCall, start: Scalar, end: Scalar, steps: Dim, base: float = 10.0, **options: Tree
 ) -> Value:
     _require_plain(call, options)
     _require_numbers(call, start, end, steps, base)
@@ -160,7 +160,7 @@ def logspace(
 
 @rule(torch.tensor, torch.as_tensor, torch.scalar_tensor)
 def tensor(
-    call: Call,
+    call: OpCall,
     data: Tree,
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,

@@ -3,13 +3,13 @@
 import torch
 import torch.nn.functional as F
 
-from anybatch._exact import Call, Declined, Value, rules
+from anybatch._exact import OpCall, Unsupported, Value, rules
 from anybatch.torch._exact._operations._table import RULES, TorchRule, functions_named, rule
 
 
 @rule(*functions_named("grouped_mm", F), *functions_named("_grouped_mm", torch))
 def grouped_mm(
-    call: Call,
+    call: OpCall,
     mat_a: Value,
     mat_b: Value,
     offs: Value | None = None,
@@ -17,7 +17,7 @@ def grouped_mm(
     out_dtype: torch.dtype | None = None,
 ) -> Value:
     if offs is None or bias is not None:
-        raise Declined
+        raise Unsupported
     options = {} if out_dtype is None else {"out_dtype": out_dtype}
     return rules.grouped_product(call, mat_a, mat_b, offs, **options)
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Declined, Dim, Elements, Expr, Value, rules
+from anybatch._exact import Dim, ElementType, Expr, OpCall, Unsupported, Value, rules
 from anybatch.torch._exact._operations._arguments import (
     AxisArgument,
     Lengths,
@@ -33,11 +33,11 @@ def _as_index(number: object) -> int | Expr | None:
     if isinstance(number, np.integer):
         return int(number)
     if isinstance(number, bool):
-        raise Declined
+        raise Unsupported
     return as_lengths([number])[0]
 
 
-def _normalised_entry(call: Call, x: Value, entry: Any) -> Any:
+def _normalised_entry(call: OpCall, x: Value, entry: Any) -> Any:
     if isinstance(entry, slice):
         return slice(*map(_as_index, (entry.start, entry.stop, entry.step)))
     if isinstance(entry, Value):
@@ -46,13 +46,13 @@ def _normalised_entry(call: Call, x: Value, entry: Any) -> Any:
     if isinstance(entry, (list, tuple, range)):
         numbers = as_lengths(map(_as_index, entry))
         indices = rules.from_numbers(
-            call, numbers, [len(numbers)], Elements(torch.int64, "int", x.elements.device)
+            call, numbers, [len(numbers)], ElementType(torch.int64, "int", x.elements.device)
         )
         return replace(indices, shape=(len(numbers),))
     return _as_index(entry)
 
 
-def _normalised_index(call: Call, x: Value, index: Tree) -> list[Any]:
+def _normalised_index(call: OpCall, x: Value, index: Tree) -> list[Any]:
     """The index without an ellipsis, with an entry for every axis, and with tensors for lists."""
     given = index_entries(index)
     missing = x.rank - sum(entry is not None and entry is not ... for entry in given)
@@ -67,7 +67,7 @@ def _normalised_index(call: Call, x: Value, index: Tree) -> list[Any]:
 
 
 @rule(Tensor.__getitem__)
-def getitem(call: Call, x: Value, index: Tree) -> Value:
+def getitem(call: OpCall, x: Value, index: Tree) -> Value:
     entries = _normalised_index(call, x, index)
     has_tensors = any(isinstance(entry, Value) for entry in entries)
     basic_index = [_WHOLE if isinstance(entry, Value) else entry for entry in entries]
@@ -86,7 +86,7 @@ def getitem(call: Call, x: Value, index: Tree) -> Value:
 
 
 @rule(Tensor.__setitem__)
-def setitem(call: Call, x: Value, index: Tree, value: TensorOrScalar) -> Value:
+def setitem(call: OpCall, x: Value, index: Tree, value: TensorOrScalar) -> Value:
     if isinstance(index, Value) and index.category == "bool":
         call.tape.require(not isinstance(value, Value) or value.rank == 0)
         mask = call.tape.conform(index, x.shape[: index.rank])
@@ -110,13 +110,13 @@ def select(input: Tensor, dim: int, index: int) -> Tensor:
 
 
 @rule(torch.narrow, Tensor.narrow)
-def narrow(call: Call, input: Value, dim: int, start: Dim, length: Dim) -> Value:
+def narrow(call: OpCall, input: Value, dim: int, start: Dim, length: Dim) -> Value:
     start, length = as_lengths([start, length])
     return rules.narrow(call, input, input.axis(dim), start, length)
 
 
 @rule(torch.gather, Tensor.gather)
-def gather(call: Call, input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+def gather(call: OpCall, input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
     call.tape.require(not sparse_grad)
     return rules.gather(call, input, input.axis(dim), index)
 
@@ -147,7 +147,7 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Re
 
 
 @rule(torch.index_select, Tensor.index_select)
-def index_select(call: Call, input: Value, dim: int, index: Value) -> Value:
+def index_select(call: OpCall, input: Value, dim: int, index: Value) -> Value:
     if index.rank == 0:
         index = replace(rules.unsqueeze(call, index, 0), shape=(1,))
     return rules.lookup(call, input, [input.axis(dim)], [index], wraps=False)
@@ -155,7 +155,7 @@ def index_select(call: Call, input: Value, dim: int, index: Value) -> Value:
 
 @rule(F.embedding)
 def embedding(
-    call: Call,
+    call: OpCall,
     input: Value,
     weight: Value,
     padding_idx: int | None = None,
@@ -170,14 +170,14 @@ def embedding(
 
 
 @rule(F.one_hot)
-def one_hot(call: Call, input: Value, num_classes: int = -1) -> Value:
+def one_hot(call: OpCall, input: Value, num_classes: int = -1) -> Value:
     (classes,) = as_constants(num_classes, 1)
     call.tape.require(classes > 0)
     return rules.one_hot(call, input, classes)
 
 
 @rule(torch.flip, Tensor.flip)
-def flip(call: Call, input: Value, *axes: AxisArgument, dims: AxisArgument | None = None) -> Value:
+def flip(call: OpCall, input: Value, *axes: AxisArgument, dims: AxisArgument | None = None) -> Value:
     return rules.flip(call, input, [input.axis(dim) for dim in as_list(axes or [dims])])
 
 
@@ -199,7 +199,7 @@ def roll_flat(input: Tensor, shifts: int | Sequence[int], dims: AxisArgument | N
 
 
 @rule(torch.roll, Tensor.roll)
-def roll(call: Call, input: Value, shifts: Lengths, dims: AxisArgument = ()) -> Value:
+def roll(call: OpCall, input: Value, shifts: Lengths, dims: AxisArgument = ()) -> Value:
     return rules.roll(
         call, input, as_lengths(as_list([shifts])), [input.axis(dim) for dim in as_list([dims])]
     )

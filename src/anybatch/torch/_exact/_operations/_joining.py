@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Dim, Value, rules
+from anybatch._exact import Dim, OpCall, Value, rules
 from anybatch.torch._exact._operations._arguments import Lengths, as_lengths, as_list
 from anybatch.torch._exact._operations._indexing import index_along
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 
 @rule(*functions_named("cat concat concatenate", torch))
-def cat(call: Call, tensors: Sequence[Value], dim: int = 0) -> Value:
+def cat(call: OpCall, tensors: Sequence[Value], dim: int = 0) -> Value:
     # A tensor of shape [0] fits any other, and counts only for the type. Caches start from one.
     pieces = [piece for piece in tensors if piece.rank == len(call.result.shape)]
     return rules.concatenate(call, pieces, pieces[0].axis(dim))
@@ -110,7 +110,7 @@ def tensor_split_ragged(
 
 @rule(*functions_named("split split_with_sizes chunk tensor_split", torch, Tensor))
 def split(
-    call: Call, input: Value, sections: Lengths | None = None, dim: int = 0, **by_keyword: Tree
+    call: OpCall, input: Value, sections: Lengths | None = None, dim: int = 0, **by_keyword: Tree
 ) -> list[Value]:
     axis = input.axis(dim)
     for given in (sections, *by_keyword.values()):
@@ -119,13 +119,13 @@ def split(
 
 
 @rule(torch.unbind, Tensor.unbind)
-def unbind(call: Call, input: Value, dim: int = 0) -> list[Value]:
+def unbind(call: OpCall, input: Value, dim: int = 0) -> list[Value]:
     return rules.unbind(call, input, input.axis(dim))
 
 
 @rule(F.pad)
 def pad_any(
-    call: Call, input: Value, pad: Sequence[Dim], mode: str = "constant", value: float | None = None
+    call: OpCall, input: Value, pad: Sequence[Dim], mode: str = "constant", value: float | None = None
 ) -> Value:
     call.tape.require(value is None or isinstance(value, (int, float)))
     # PyTorch lists the amounts before and after each axis, starting from the last axis.
@@ -136,7 +136,7 @@ def pad_any(
 
 
 @rule(torch.constant_pad_nd)
-def constant_pad(call: Call, input: Value, pad: Sequence[Dim], value: float = 0) -> Value:
+def constant_pad(call: OpCall, input: Value, pad: Sequence[Dim], value: float = 0) -> Value:
     return pad_any(call, input, pad, "constant", value)
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Value, rules
+from anybatch._exact import OpCall, Value, rules
 from anybatch.torch._exact._operations._table import Rewritten, rewrite, rule
 
 # For each loss, a value of its operands at which it and its derivatives are finite.
@@ -60,7 +60,7 @@ for _function in _SAFE_AT:
 
 @rule(*_SAFE_AT)
 def pointwise_loss(
-    call: Call, input: Value, target: Value, *, reduction: str = "mean", **options: Tree
+    call: OpCall, input: Value, target: Value, *, reduction: str = "mean", **options: Tree
 ) -> Value:
     call.tape.require(reduction == "none" and _drop_deprecated(options))
     weights = {}
@@ -75,7 +75,7 @@ def pointwise_loss(
 
 @rule(F.cross_entropy, F.nll_loss)
 def class_loss(
-    call: Call,
+    call: OpCall,
     input: Value,
     target: Value,
     weight: Value | None = None,
@@ -255,7 +255,7 @@ def _without_labels(
 
 @rule(torch.ctc_loss, dry_run=_without_labels)
 def alignment_loss(
-    call: Call,
+    call: OpCall,
     log_probs: Value,
     targets: Value,
     input_lengths: Value,

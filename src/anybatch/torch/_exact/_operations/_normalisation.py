@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Value, product, rules
+from anybatch._exact import OpCall, Value, product, rules
 from anybatch.torch._exact._operations._arguments import Lengths, as_constants, as_lengths, as_list
 from anybatch.torch._exact._operations._table import rewrite, rule
 
 
 @rule(F.layer_norm, torch.layer_norm)
 def layer_norm(
-    call: Call,
+    call: OpCall,
     input: Value,
     normalized_shape: Lengths,
     weight: Value | None = None,
@@ -27,7 +27,11 @@ def layer_norm(
 
 @rule(F.rms_norm, torch.rms_norm)
 def rms_norm(
-    call: Call, input: Value, normalized_shape: Lengths, weight: Value | None = None, eps: float | None = None
+    call: OpCall,
+    input: Value,
+    normalized_shape: Lengths,
+    weight: Value | None = None,
+    eps: float | None = None,
 ) -> Value:
     if eps is None:
         eps = torch.finfo(torch.promote_types(input.dtype, torch.float32)).eps
@@ -38,7 +42,7 @@ def rms_norm(
 
 @rule(F.group_norm, torch.group_norm)
 def group_norm(
-    call: Call,
+    call: OpCall,
     input: Value,
     num_groups: int,
     weight: Value | None = None,
@@ -65,7 +69,7 @@ def _dry_run_instance_norm(
 
 @rule(F.instance_norm, dry_run=_dry_run_instance_norm)
 def instance_norm(
-    call: Call,
+    call: OpCall,
     input: Value,
     running_mean: Value | None = None,
     running_var: Value | None = None,
@@ -88,7 +92,7 @@ def instance_norm(
     return rules.group_norm(call, input, channels, weight, bias, eps=eps)
 
 
-def _copied(call: Call, value: Value | None) -> Value | None:
+def _copied(call: OpCall, value: Value | None) -> Value | None:
     if value is None:
         return None
     return replace(value, slot=call.tape.emit("writable", value.slot, False))
@@ -127,7 +131,7 @@ def _dry_run_batch_norm(
 
 @rule(F.batch_norm, dry_run=_dry_run_batch_norm)
 def batch_norm(
-    call: Call,
+    call: OpCall,
     input: Value,
     running_mean: Value | None,
     running_var: Value | None,

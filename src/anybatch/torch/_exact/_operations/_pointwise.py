@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Elements, Expr, Value, map_arguments, rules
+from anybatch._exact import ElementType, Expr, OpCall, Value, map_arguments, rules
 from anybatch.torch._exact._kernels import fill_each, masked_fill_each
 from anybatch.torch._exact._operations._arguments import TensorOrScalar, as_lengths, is_symbolic
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
@@ -76,14 +76,14 @@ def _varies(leaf: object) -> bool:
 
 
 @rule(*_all_variants(_ARITHMETIC.union(_BITWISE, _OF_SEVERAL, _OF_ONE, rules.SAFE_AT)))
-def pointwise(call: Call, /, *args: Tree, **kwargs: Tree) -> Value:
+def pointwise(call: OpCall, /, *args: Tree, **kwargs: Tree) -> Value:
     tape = call.tape
     base_name = _base_name(call.name)
     if not args and "input" in kwargs and base_name != "where":
         args = (kwargs.pop("input"),)
     if args and isinstance(args[0], Expr) and not args[0].real and not _has_tensor((args, kwargs)):
         # PyTorch takes a plain number where a function such as `torch.div` expects a tensor.
-        integers = Elements(torch.int64, "int", call.result.elements.device)
+        integers = ElementType(torch.int64, "int", call.result.elements.device)
         args = (rules.from_numbers(call, args[:1], (), integers), *args[1:])
 
     leaves = _argument_leaves((args, kwargs))
@@ -165,14 +165,14 @@ def _meta_tensor(dtype: torch.dtype, has_axes: bool) -> Tensor:
 
 
 @rule(torch.masked_fill, Tensor.masked_fill, Tensor.masked_fill_)
-def masked_fill(call: Call, input: Value, mask: Value, value: TensorOrScalar) -> Value:
+def masked_fill(call: OpCall, input: Value, mask: Value, value: TensorOrScalar) -> Value:
     if _varies(value):
         call = replace(call, function=masked_fill_each)
     return rules.pointwise(call, (input, mask, value), {}, rules.Elementwise(input.dtype, input.dtype))
 
 
 @rule(torch.fill, torch.fill_, Tensor.fill_)
-def fill(call: Call, input: Value, value: TensorOrScalar) -> Value:
+def fill(call: OpCall, input: Value, value: TensorOrScalar) -> Value:
     if _varies(value):
         call = replace(call, function=fill_each)
     return rules.pointwise(call, (input, value), {}, rules.Elementwise(input.dtype, input.dtype))
@@ -213,7 +213,7 @@ def _needs_two_steps(low: object, high: object) -> bool:
 
 @rule(torch.isin)
 def isin(
-    call: Call,
+    call: OpCall,
     elements: Value,
     test_elements: TensorOrScalar,
     *,
@@ -226,7 +226,7 @@ def isin(
 
 
 @rule(torch.bucketize)
-def bucketize(call: Call, input: Value, boundaries: Value, **options: Tree) -> Value:
+def bucketize(call: OpCall, input: Value, boundaries: Value, **options: Tree) -> Value:
     call.tape.require(isinstance(input, Value))
     return rules.classify(replace(call, function=_bucketize), input, boundaries, **options)
 
@@ -253,7 +253,7 @@ def to_like(x: Tensor, tensor: object = None, *args: Tree, **kwargs: Tree) -> Re
         "to type float double half bfloat16 cfloat cdouble long int short char byte bool cpu cuda", Tensor
     )
 )
-def convert(call: Call, x: Value, /, *args: Tree, **kwargs: Tree) -> Value:
+def convert(call: OpCall, x: Value, /, *args: Tree, **kwargs: Tree) -> Value:
     call.tape.require(len(call.results) == 1)
     layout = kwargs.get("memory_format")
     copies = layout is None or call.result.elements != x.elements or bool(kwargs.get("copy"))
@@ -261,12 +261,12 @@ def convert(call: Call, x: Value, /, *args: Tree, **kwargs: Tree) -> Value:
 
 
 @rule(torch.clone, Tensor.clone)
-def clone(call: Call, input: Value, *, memory_format: torch.memory_format | None = None) -> Value:
+def clone(call: OpCall, input: Value, *, memory_format: torch.memory_format | None = None) -> Value:
     return rules.convert(call, input, copies=True, layout=memory_format)
 
 
 @rule(Tensor.contiguous)
-def contiguous(call: Call, x: Value, memory_format: torch.memory_format = torch.contiguous_format) -> Value:
+def contiguous(call: OpCall, x: Value, memory_format: torch.memory_format = torch.contiguous_format) -> Value:
     return rules.convert(call, x, copies=False, layout=memory_format)
 
 
@@ -274,7 +274,7 @@ def contiguous(call: Call, x: Value, memory_format: torch.memory_format = torch.
     *functions_named("dropout alpha_dropout", F),
     *functions_named("dropout dropout_ alpha_dropout alpha_dropout_", torch),
 )
-def dropout(call: Call, input: Value, *args: Tree, **kwargs: Tree) -> Value:
+def dropout(call: OpCall, input: Value, *args: Tree, **kwargs: Tree) -> Value:
     call.tape.require(not any(map(_varies, _argument_leaves((args, kwargs)))))
     return rules.pointwise(call, (input, *args), kwargs, rules.Elementwise(input.dtype, input.dtype))
 
@@ -282,16 +282,16 @@ def dropout(call: Call, input: Value, *args: Tree, **kwargs: Tree) -> Value:
 @rule(
     *functions_named("feature_dropout feature_dropout_ feature_alpha_dropout feature_alpha_dropout_", torch)
 )
-def drop_channels(call: Call, input: Value, p: float, train: bool) -> Value:
+def drop_channels(call: OpCall, input: Value, p: float, train: bool) -> Value:
     return rules.drop_channels(call, input, p, train)
 
 
 @rule(torch.prelu, Tensor.prelu)
-def prelu(call: Call, input: Value, weight: Value) -> Value:
+def prelu(call: OpCall, input: Value, weight: Value) -> Value:
     return rules.prelu(call, input, weight)
 
 
 @rule(torch.triu, torch.tril, Tensor.triu, Tensor.tril, Tensor.triu_, Tensor.tril_)
-def triangle(call: Call, input: Value, diagonal: int = 0) -> Value:
+def triangle(call: OpCall, input: Value, diagonal: int = 0) -> Value:
     (offset,) = as_lengths([diagonal])
     return rules.triangle(call, input, offset, upper=call.name.startswith("triu"))

@@ -3,18 +3,18 @@
 import torch
 import torch.nn.functional as F
 
-from anybatch._exact import Call, Expr, Value, rules
+from anybatch._exact import Expr, OpCall, Value, rules
 from anybatch.torch._exact._operations._arguments import Lengths, as_constants, as_lengths, per_axis
 from anybatch.torch._exact._operations._table import functions_named, rule
 
 
-def _spatial_rank(call: Call) -> int:
+def _spatial_rank(call: OpCall) -> int:
     """2 for `max_pool2d`."""
     _, _, suffix = call.name.partition("pool")
     return int(suffix[0])
 
 
-def _is_global(call: Call, x: Value, kernel_size: Lengths, padding: Lengths) -> bool:
+def _is_global(call: OpCall, x: Value, kernel_size: Lengths, padding: Lengths) -> bool:
     """Whether the window is as large as the sample, by the model's own arithmetic."""
     tape = call.tape
     count = _spatial_rank(call)
@@ -29,7 +29,7 @@ def _is_global(call: Call, x: Value, kernel_size: Lengths, padding: Lengths) -> 
 @rule(*functions_named("max_pool1d max_pool2d max_pool3d", F, torch))
 @rule(*functions_named("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", F, torch))
 def max_pool(
-    call: Call,
+    call: OpCall,
     input: Value,
     kernel_size: Lengths,
     stride: Lengths | None = None,
@@ -58,7 +58,7 @@ def max_pool(
 
 @rule(F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 def avg_pool(
-    call: Call,
+    call: OpCall,
     input: Value,
     kernel_size: Lengths,
     stride: Lengths | None = None,
@@ -89,7 +89,7 @@ def avg_pool(
 
 @rule(*functions_named("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", F))
 @rule(*functions_named("adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", F))
-def adaptive_pool(call: Call, input: Value, output_size: Lengths, return_indices: bool = False) -> Value:
+def adaptive_pool(call: OpCall, input: Value, output_size: Lengths, return_indices: bool = False) -> Value:
     count = _spatial_rank(call)
     call.tape.require(not return_indices)
     wanted = []

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Value, rules
+from anybatch._exact import OpCall, Value, rules
 from anybatch.torch._exact._operations._arguments import as_list, is_symbolic
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
@@ -20,12 +20,12 @@ _PRODUCTS_ABOVE = {
 
 
 @rule(F.linear)
-def linear(call: Call, input: Value, weight: Value, bias: Value | None = None) -> Value:
+def linear(call: OpCall, input: Value, weight: Value, bias: Value | None = None) -> Value:
     return rules.linear(call, input, weight, bias)
 
 
 @rule(*functions_named("matmul __matmul__ bmm mm mv dot", torch, Tensor, torch.linalg))
-def matmul(call: Call, input: Value, *others: Value, **by_name: Value) -> Value:
+def matmul(call: OpCall, input: Value, *others: Value, **by_name: Value) -> Value:
     # Each function has its own name for the second factor.
     factors = [*others, *by_name.values()]
     call.tape.require(len(factors) == 1 and isinstance(factors[0], Value))
@@ -62,7 +62,7 @@ def outer(input: Tensor, vec2: Tensor) -> Rewritten:
 
 
 @rule(torch.einsum)
-def einsum(call: Call, equation: str, *operands: Tree) -> Value:
+def einsum(call: OpCall, equation: str, *operands: Tree) -> Value:
     # In the sublist format, the first argument is a tensor.
     call.tape.require(isinstance(equation, str))
     return rules.einsum(call, equation, as_list(operands))
@@ -70,7 +70,7 @@ def einsum(call: Call, equation: str, *operands: Tree) -> Value:
 
 @rule(torch.cdist)
 def cdist(
-    call: Call,
+    call: OpCall,
     x1: Value,
     x2: Value,
     p: float = 2.0,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Expr, Value, rules
+from anybatch._exact import Expr, OpCall, Value, rules
 from anybatch.torch._exact._operations._arguments import AxisArgument, as_list
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
@@ -21,7 +21,7 @@ def _axes(dim: AxisArgument | None) -> list[int] | None:
 
 @rule(*functions_named("sum nansum prod any all amax amin count_nonzero", torch, Tensor))
 def reduce(
-    call: Call,
+    call: OpCall,
     input: Value,
     dim: AxisArgument | None = None,
     keepdim: bool = False,
@@ -36,7 +36,7 @@ def reduce(
 
 @rule(torch.mean, Tensor.mean)
 def mean(
-    call: Call,
+    call: OpCall,
     input: Value,
     dim: AxisArgument | None = None,
     keepdim: bool = False,
@@ -47,7 +47,9 @@ def mean(
 
 
 @rule(*functions_named("max min", torch, Tensor))
-def extremum(call: Call, input: Value, dim: int | None = None, keepdim: bool = False) -> Value | list[Value]:
+def extremum(
+    call: OpCall, input: Value, dim: int | None = None, keepdim: bool = False
+) -> Value | list[Value]:
     if dim is None:
         return rules.reduce(call, input, None, how=call.name, keepdim=False)
     return rules.extremum(call, input, dim, largest=call.name == "max", keepdim=keepdim)
@@ -64,13 +66,13 @@ def smaller(input: Tensor, other: object) -> Rewritten:
 
 
 @rule(*functions_named("argmax argmin", torch, Tensor))
-def extremum_index(call: Call, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+def extremum_index(call: OpCall, input: Value, dim: int | None = None, keepdim: bool = False) -> Value:
     return rules.extremum_index(call, input, dim, largest=call.name == "argmax", keepdim=keepdim)
 
 
 @rule(*functions_named("var std var_mean std_mean", torch, Tensor))
 def variance(
-    call: Call,
+    call: OpCall,
     input: Value,
     dim: AxisArgument | None = None,
     unbiased: bool | None = None,
@@ -89,7 +91,7 @@ def variance(
 
 @rule(torch.linalg.vector_norm, torch.linalg.norm)
 def norm(
-    call: Call,
+    call: OpCall,
     x: Value,
     ord: Any = None,
     dim: AxisArgument | None = None,
@@ -114,22 +116,22 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
 
 @rule(*functions_named("softmax log_softmax", torch, Tensor, torch.special))
-def softmax(call: Call, input: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
+def softmax(call: OpCall, input: Value, dim: int, dtype: torch.dtype | None = None) -> Value:
     return rules.softmax(call, input, dim, log="log" in call.name)
 
 
 @rule(*functions_named("logsumexp", torch, Tensor, torch.special))
-def logsumexp(call: Call, input: Value, dim: AxisArgument, keepdim: bool = False) -> Value:
+def logsumexp(call: OpCall, input: Value, dim: AxisArgument, keepdim: bool = False) -> Value:
     return rules.logsumexp(call, input, _axes(dim), keepdim=keepdim)
 
 
 @rule(*functions_named("cumsum cumprod logcumsumexp cummax cummin", torch, Tensor))
-def scan(call: Call, input: Value, dim: int, **options: Tree) -> Value | list[Value]:
+def scan(call: OpCall, input: Value, dim: int, **options: Tree) -> Value | list[Value]:
     return rules.scan(call, input, dim, neutral=1 if call.name == "cumprod" else 0, options=options)
 
 
 @rule(*functions_named("fft ifft rfft irfft", torch.fft))
 def fourier_transform(
-    call: Call, input: Value, n: int | Expr | None = None, dim: int = -1, norm: str | None = None
+    call: OpCall, input: Value, n: int | Expr | None = None, dim: int = -1, norm: str | None = None
 ) -> Value:
     return rules.fourier_transform(call, input, dim, options={"n": n, "norm": norm})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch.nn.functional as F
 
-from anybatch._exact import Call, Expr, Value, form, padded, rules
+from anybatch._exact import Expr, OpCall, Value, offset_for, padded_length, rules
 from anybatch.torch._exact._operations._arguments import Lengths, as_lengths, per_axis
 from anybatch.torch._exact._operations._table import rule
 
@@ -22,7 +22,7 @@ _METHODS = {
 
 @rule(F.interpolate)
 def interpolate(
-    call: Call,
+    call: OpCall,
     input: Value,
     size: Lengths | None = None,
     scale_factor: float | Sequence[float] | None = None,
@@ -42,8 +42,8 @@ def interpolate(
         wanted = as_lengths(per_axis(size, count))
     nearest = mode.startswith("nearest")
     repeats = nearest and all(factor in _EXACT_FACTORS for factor in factors)
-    offset = form(input)
-    extent = None if size is None else [*map(padded, wanted)]
+    offset = offset_for(input)
+    extent = None if size is None else [*map(padded_length, wanted)]
     options = extent, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     # PyTorch's own function on the batch, which is right for samples without padding.
     plain = call.on_batch(tape.tensor(input, offset), offset, *options)

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anybatch._exact import Call, Value, rules
+from anybatch._exact import OpCall, Value, rules
 from anybatch.torch._exact._operations._arguments import Lengths, as_shape, checked_axis
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
 
 @rule(Tensor.view, Tensor.reshape, torch.reshape)
 def reshape(
-    call: Call, input: Value, *dims: Lengths, shape: Lengths | None = None, size: Lengths | None = None
+    call: OpCall, input: Value, *dims: Lengths, shape: Lengths | None = None, size: Lengths | None = None
 ) -> Value:
     return rules.reshape(call, input, as_shape(dims, shape, size))
 
@@ -57,7 +57,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[int]) -> Rewritten:
 
 @rule(Tensor.repeat, Tensor.tile, torch.tile)
 def repeat(
-    call: Call, input: Value, *counts: Lengths, repeats: Lengths | None = None, dims: Lengths | None = None
+    call: OpCall, input: Value, *counts: Lengths, repeats: Lengths | None = None, dims: Lengths | None = None
 ) -> Value:
     return rules.tile(call, input, as_shape(counts, repeats, dims))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Value, rules
+from anybatch._exact import OpCall, Value, rules
 from anybatch.torch._exact._operations._arguments import TensorOrScalar
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
@@ -19,7 +19,7 @@ def _with_in_place_form(name: str) -> list[Callable[..., Tree]]:
 
 @rule(*_with_in_place_form("scatter"))
 def scatter(
-    call: Call,
+    call: OpCall,
     input: Value,
     dim: int,
     index: Value,
@@ -33,13 +33,13 @@ def scatter(
 
 
 @rule(*_with_in_place_form("scatter_add"))
-def scatter_add(call: Call, input: Value, dim: int, index: Value, src: Value) -> Value:
+def scatter_add(call: OpCall, input: Value, dim: int, index: Value, src: Value) -> Value:
     return rules.scatter(call, input, input.axis(dim), index, src, "sum", True)
 
 
 @rule(*_with_in_place_form("scatter_reduce"))
 def scatter_reduce(
-    call: Call, input: Value, dim: int, index: Value, src: Value, reduce: str, *, include_self: bool = True
+    call: OpCall, input: Value, dim: int, index: Value, src: Value, reduce: str, *, include_self: bool = True
 ) -> Value:
     return rules.scatter(call, input, input.axis(dim), index, src, reduce, include_self)
 
@@ -60,7 +60,7 @@ def _scaled(source: Tensor, alpha: float) -> Tensor:
 
 
 @rule(*_with_in_place_form("index_add"), *_with_in_place_form("index_copy"))
-def index_write(call: Call, input: Value, dim: int, index: Value, source: Value) -> Value:
+def index_write(call: OpCall, input: Value, dim: int, index: Value, source: Value) -> Value:
     call.tape.require(index.rank == 1)
     if "add" in call.name:
         return rules.put(call, input, input.axis(dim), [index], source, "add", general=False)
@@ -68,14 +68,14 @@ def index_write(call: Call, input: Value, dim: int, index: Value, source: Value)
 
 
 @rule(*_with_in_place_form("index_fill"))
-def index_fill(call: Call, input: Value, dim: int, index: Value, value: TensorOrScalar) -> Value:
+def index_fill(call: OpCall, input: Value, dim: int, index: Value, value: TensorOrScalar) -> Value:
     call.tape.require(index.rank == 1)
     return rules.put(call, input, input.axis(dim), [index], value, "fill")
 
 
 @rule(*_with_in_place_form("index_put"))
 def index_put(
-    call: Call, input: Value, indices: Sequence[Value], values: Value, accumulate: bool = False
+    call: OpCall, input: Value, indices: Sequence[Value], values: Value, accumulate: bool = False
 ) -> Value:
     """Masks are indices by now: `_selection` rewrites them."""
     call.tape.require(len(indices) > 0)
@@ -105,5 +105,5 @@ def _with_nothing_chosen_(input: Tensor, mask: Tensor, source: Tensor) -> Tensor
 
 @rule(torch.masked_scatter, Tensor.masked_scatter, dry_run=_with_nothing_chosen)
 @rule(Tensor.masked_scatter_, dry_run=_with_nothing_chosen_)
-def masked_scatter(call: Call, input: Value, mask: Value, source: Value) -> Value:
+def masked_scatter(call: OpCall, input: Value, mask: Value, source: Value) -> Value:
     return rules.masked_scatter(call, input, mask, source)

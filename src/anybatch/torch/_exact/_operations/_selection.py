@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Dim, Value, rules
+from anybatch._exact import Dim, OpCall, Value, rules
 from anybatch.torch._exact._operations._arguments import as_lengths, index_entries, is_symbolic
 from anybatch.torch._exact._operations._table import Rewritten, functions_named, rewrite, rule
 
@@ -26,7 +26,7 @@ def _coordinates(input: Tensor, *, size: int, fill_value: int = -1) -> Tensor:
 
 
 @rule(*functions_named("nonzero_static", torch, Tensor), dry_run=_coordinates)
-def nonzero_static(call: Call, input: Value, *, size: Dim, fill_value: int = -1) -> Value:
+def nonzero_static(call: OpCall, input: Value, *, size: Dim, fill_value: int = -1) -> Value:
     (count,) = as_lengths([size])
     return rules.nonzero(call, input, count, call.tape.weight(fill_value))
 
@@ -241,7 +241,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
 
 
 @rule(torch.histc, Tensor.histc)
-def histc(call: Call, input: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
+def histc(call: OpCall, input: Value, bins: int = 100, min: float = 0, max: float = 0) -> Value:
     tape = call.tape
     tape.require(input.dtype not in (torch.float16, torch.bfloat16))
     return rules.histogram(call, input, tape.weight(bins), tape.weight(min), tape.weight(max))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Call, Declined, Expr, Value, rules
+from anybatch._exact import Expr, OpCall, Unsupported, Value, rules
 from anybatch.torch._exact._operations._arguments import as_lengths
 
 _Function = TypeVar("_Function", bound=Callable[..., Tree])
@@ -30,10 +30,12 @@ class TorchRule:
     checked: bool = True
     """False for a user's rule, whose first use is compared with one sample run alone."""
 
-    def __call__(self, call: Call, args: Sequence[Tree], kwargs: dict[str, Tree]) -> Value | Sequence[Value]:
+    def __call__(
+        self, call: OpCall, args: Sequence[Tree], kwargs: dict[str, Tree]
+    ) -> Value | Sequence[Value]:
         keywords = _bind(self.record, (call, *args), kwargs)
         if keywords is None:
-            raise Declined
+            raise Unsupported
         return self.record(call, *args, **keywords)
 
 
@@ -85,7 +87,7 @@ def property_getter(name: str) -> Callable[[Tensor], object]:
 
 
 def rule(*functions: object, dry_run: Callable[..., Tree] | None = None) -> Callable[[_Function], _Function]:
-    """Make the decorated function the entry of these PyTorch functions. It takes a `Call`, and then their arguments."""
+    """Register the decorated function for these PyTorch functions. It takes an `OpCall`, then their arguments."""
 
     def register(record: _Function) -> _Function:
         RULES.add(functions, TorchRule(record, dry_run))
@@ -170,7 +172,7 @@ def register_rule(
     if not callable(function) or not (shape is None or callable(shape)):
         raise TypeError("register_rule takes a function, and for shape a function of the input's shape.")
 
-    def record(call: Call, x: Value, /, *args: Tree, **kwargs: Tree) -> Value:
+    def record(call: OpCall, x: Value, /, *args: Tree, **kwargs: Tree) -> Value:
         call.tape.require(isinstance(x, Value) and x.rank > 0)
         result = x.shape if shape is None else as_lengths(shape(x.shape, *args, **kwargs))
         return rules.declared(call, x, args, kwargs, fill, result)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from anybatch._core import Tree
-from anybatch._exact import BATCH, Rows, Scope, Variable, leaving
+from anybatch._exact import BATCH, Rows, Scope, Variable, lower_output
 from anybatch.torch._exact._outputs._joining import StackedOutput, join_tensors, shapes_in_order
 from anybatch.torch._exact._reader import NOT_FROM_DATA, share_draws
 from anybatch.torch._exact._stand_ins import (
@@ -107,7 +107,7 @@ class RetainedStandIns:
             depends_on_samples = _marked_batch_axis(variable) is not None
             if not depends_on_samples and not share_draws(variable.origin, rows[-1], trace):
                 trace.fall_back_module("keeps random numbers that it has drawn")
-        lowering = leaving(variable.spec, trace.backend.mode())
+        lowering = lower_output(variable.spec, trace.backend.mode())
         (result,) = trace.graph.add(lowering, [variable], Scope(rows))
         return RetainedTensor(tensor, result, rows, depends_on_samples)
 

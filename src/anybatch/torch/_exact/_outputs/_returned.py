@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from anybatch._core import Path, Tree
-from anybatch._exact import Variable, leaving
+from anybatch._exact import Variable, lower_output
 from anybatch.torch._exact._batch_axis import tracked_axes
 from anybatch.torch._exact._nested import (
     IMMUTABLE_TYPES,
@@ -31,7 +31,7 @@ def group_output_for(output: Tree, trace: TorchTrace, reader: TorchReader) -> Gr
         stays_as_it_is = is_real and path in in_objects and is_setting(leaf)
         if isinstance(leaf, Tensor) and not stays_as_it_is:
             variable = reader.shared.variable(leaf)
-            lowering = leaving(variable.spec, trace.backend.mode())
+            lowering = lower_output(variable.spec, trace.backend.mode())
             (leaves[path],) = trace.graph.add(lowering, [variable], trace.scope)
             has_real_tensors |= is_real
         elif isinstance(leaf, SizeStandIn):

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Padding, Task, Variable, respec
+from anybatch._exact import JoinTask, PaddingContent, Variable, respec
 from anybatch.torch._exact._stand_ins import ALIAS, from_samples, samples_of
 from anybatch.torch._exact._tensor_traits import TorchTraits, address_of, differentiably, is_close, traits_of
 from anybatch.torch._exact._tracing import TorchTrace, batch_norm_error
@@ -132,7 +132,7 @@ class SyncPoints:
         return part.make_result()
 
 
-class _SameInputCheck(Task):
+class _SameInputCheck(JoinTask):
     """A later run may take its rows of the whole batch's result only if it comes with the same input."""
 
     effect = True
@@ -153,7 +153,7 @@ class _SameInputCheck(Task):
             self._trace.stop(batch_norm_error(reason))
 
 
-class _PartialBatchNorm(Task):
+class _PartialBatchNorm(JoinTask):
     """The samples that one run has left at a sync point. The first part to be computed normalises all parts."""
 
     effect = True
@@ -173,7 +173,14 @@ class _PartialBatchNorm(Task):
         needs_gradient = traits.requires_grad or any(weight.requires_grad for weight in weights)
         traits = TorchTraits(self._gradients and needs_gradient, contiguous=False)
         result = Variable(
-            respec(self.x.spec, shared=False, lead=1, padding=Padding.ZEROS, bounded=True, traits=traits)
+            respec(
+                self.x.spec,
+                shared=False,
+                axis_offset=1,
+                padding=PaddingContent.ZEROS,
+                bounded=True,
+                traits=traits,
+            )
         )
         self.results = [result.cell]
         return result

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anybatch._core import Tree
-from anybatch._exact import Lowering, Spec, Variable, lower_plainly, respec
+from anybatch._exact import Lowering, Spec, Variable, lower_unary, respec
 from anybatch.torch._exact._backend import TorchMode
 from anybatch.torch._exact._checkpoints import kernel_choices
 from anybatch.torch._exact._internals import is_batch_norm
@@ -238,7 +238,7 @@ class RuleApplier:
 @lru_cache(maxsize=256)
 def _new_leaf_lowering(spec: Spec, mode: TorchMode) -> Lowering:
     result = respec(spec, traits=TorchTraits(requires_grad=True, contiguous=False))
-    return lower_plainly(lambda tape, value: tape.emit(_new_leaf, value.slot), spec, result, mode)
+    return lower_unary(lambda tape, value: tape.emit(_new_leaf, value.slot), spec, result, mode)
 
 
 def _new_leaf(tensor: Tensor) -> Tensor:

@@ -171,7 +171,7 @@ def _axes_before_a_mask(call: InterceptedCall, calls: PerSampleCalls) -> BatchAx
     """`x[:, mask]` keeps a first axis. What a mask picks is a count, even where that is 1."""
     index, variable = call.args[1], calls.variables[0]
     keeps_first = isinstance(index, tuple) and (index[0] is ... or type(index[0]) is slice)
-    if keeps_first and variable is not None and variable.spec.lead == 0:
+    if keeps_first and variable is not None and variable.spec.axis_offset == 0:
         return {(): 0}
     return None
 

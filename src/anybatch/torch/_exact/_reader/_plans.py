@@ -17,14 +17,14 @@ from torch import Tensor
 
 from anybatch._core import Tree
 from anybatch._exact import (
-    Call,
-    Circumstances,
-    Declined,
     Expr,
     Lowering,
-    Outcome,
+    LoweringContext,
+    OpCall,
+    ResultInfo,
     Spec,
     Tape,
+    Unsupported,
     Value,
     Variable,
     lower,
@@ -226,7 +226,7 @@ def _lower_into(
     outcomes = []
     traits = []
     for result, base in zip(results, plan.bases):
-        outcomes.append(Outcome(tuple(result.shape), elements_of(result.dtype, result.device)))
+        outcomes.append(ResultInfo(tuple(result.shape), elements_of(result.dtype, result.device)))
         if writes:
             contiguous = traits_of(specs[0]).contiguous
         else:
@@ -235,7 +235,7 @@ def _lower_into(
     is_view = not writes and None not in plan.bases
     needs_gradient = torch.is_grad_enabled() and any(result.requires_grad for result in results)
     reads_weights = any(spec.shared and spec.elements.category == "float" for spec in specs)
-    context = Circumstances(
+    context = LoweringContext(
         trace.backend.mode(),
         outcomes,
         traits,
@@ -245,7 +245,7 @@ def _lower_into(
     )
 
     def record(tape: Tape, values: list[Value]) -> list[Value]:
-        rule_call = Call(tape, call.info.function, call.info.name, tuple(outcomes), writes, pools)
+        rule_call = OpCall(tape, call.info.function, call.info.name, tuple(outcomes), writes, pools)
         args, kwargs = call.with_tensors(values)
         kwargs.pop("out", None)
         returned = rule(rule_call, args, kwargs)
@@ -253,7 +253,7 @@ def _lower_into(
 
     tape = Tape(trace.example, outcomes[0].elements)
     plan.guards = tape.guards
-    with suppress(Declined):
+    with suppress(Unsupported):
         plan.lowering = lower(record, specs, tape, context)
 
 

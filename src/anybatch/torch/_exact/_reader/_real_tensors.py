@@ -113,7 +113,7 @@ class RealTensorFallback:
                 if leaf is dummy:
                     return tensor
             traits = TorchTraits(requires_grad=False, contiguous=False)
-            spec = spec_of(leaf.shape, elements_of(leaf.dtype, leaf.device), lead=1, traits=traits)
+            spec = spec_of(leaf.shape, elements_of(leaf.dtype, leaf.device), axis_offset=1, traits=traits)
             return make_stand_in(trace, Variable(spec))
 
         return map_nested(fake, dry_run.result)

@@ -71,7 +71,9 @@ def draw_scalars(call: InterceptedCall, trace: TorchTrace) -> Variable:
 def _variable_for(numbers: list[Tensor], trace: TorchTrace) -> Variable:
     first = numbers[0]
     traits = TorchTraits(first.requires_grad, contiguous=True)
-    spec = spec_of(first.shape, elements_of(first.dtype, first.device), lead=1, bounded=True, traits=traits)
+    spec = spec_of(
+        first.shape, elements_of(first.dtype, first.device), axis_offset=1, bounded=True, traits=traits
+    )
     return Variable(spec, torch.stack(numbers), trace.rows)
 
 

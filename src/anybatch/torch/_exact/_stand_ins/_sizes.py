@@ -30,7 +30,7 @@ import numpy as np
 import torch
 
 from anybatch._core import Array, Tree
-from anybatch._exact import Expr, apply, is_real, round_down
+from anybatch._exact import Expr, is_float_size, round_down, symbolic
 from anybatch.torch._exact._internals import constant_node
 from anybatch.torch._exact._nested import map_nested
 from anybatch.torch._exact._tracing import TorchTrace
@@ -93,17 +93,17 @@ class SizeStandIn:
         return operator.mul(self, -1)
 
     def __abs__(self) -> SizeNumber:
-        return self._wrap(apply(np.abs, self.formula, real=self.formula.real))
+        return self._wrap(symbolic(np.abs, self.formula, real=self.formula.real))
 
     def __floor__(self) -> SizeNumber:
         formula = self.formula
-        if formula.op is np.true_divide and not any(map(is_real, formula.args)):
+        if formula.op is np.true_divide and not any(map(is_float_size, formula.args)):
             return self._wrap(formula.args[0] // formula.args[1])
-        return self._wrap(apply(round_down, formula)) if formula.real else self
+        return self._wrap(symbolic(round_down, formula)) if formula.real else self
 
     def __ceil__(self) -> SizeNumber:
         formula = self.formula
-        if formula.op is np.true_divide and not any(map(is_real, formula.args)):
+        if formula.op is np.true_divide and not any(map(is_float_size, formula.args)):
             return self._wrap(-(-formula.args[0] // formula.args[1]))
         return -(-self).__floor__()
 
@@ -117,7 +117,7 @@ class SizeStandIn:
     def __round__(self, digits: int | None = None) -> SizeNumber:
         if digits is not None:
             return round(self.number(), digits)
-        return self._wrap(apply(round_down, apply(np.rint, self.formula, real=True)))
+        return self._wrap(symbolic(round_down, symbolic(np.rint, self.formula, real=True)))
 
     def __divmod__(self, other: SizeNumber) -> tuple[SizeNumber, SizeNumber]:
         return operator.floordiv(self, other), operator.mod(self, other)
@@ -137,7 +137,9 @@ class SizeStandIn:
 
     def _extreme(self, function: np.ufunc, other: SizeNumber) -> SizeNumber:
         operand = _as_operand(other)
-        return self._wrap(apply(function, self.formula, operand, real=self.formula.real or is_real(operand)))
+        return self._wrap(
+            symbolic(function, self.formula, operand, real=self.formula.real or is_float_size(operand))
+        )
 
 
 class _EqualsBuiltinType(type):
@@ -210,13 +212,13 @@ def _arithmetic(
             a, b = operand, self.formula
         else:
             a, b = self.formula, operand
-        real = is_real(a) or is_real(b) or name == "truediv"
+        real = is_float_size(a) or is_float_size(b) or name == "truediv"
         if name in ("truediv", "floordiv", "mod") and self.trace.guard(np.equal, b, 0):
             raise ZeroDivisionError("division by zero")
         if name == "pow":
             return _power(a, b, real, self.trace)
         if real:
-            return self._wrap(apply(real_function, a, b, real=True))
+            return self._wrap(symbolic(real_function, a, b, real=True))
         return self._wrap(getattr(operator, name)(a, b))
 
     return method
@@ -225,14 +227,14 @@ def _arithmetic(
 def _power(base: Expr | float, exponent: Expr | float, real: bool, trace: TorchTrace) -> SizeNumber:
     is_safe = trace.guard(np.greater, base, 0)
     if is_safe and not real:
-        bits = apply(_bits_of_power, base, exponent, real=True)
+        bits = symbolic(_bits_of_power, base, exponent, real=True)
         is_safe = trace.guard(np.less, bits, _MOST_BITS)
     if not is_safe:
         # Python may raise here, or give a complex number or one beyond 64 bits.
         return trace.specialize(base, NEEDS_NUMBER) ** trace.specialize(exponent, NEEDS_NUMBER)
     if real or not trace.guard(np.greater_equal, exponent, 0):
-        return wrap_size(apply(np.float_power, base, exponent, real=True), trace)
-    return wrap_size(apply(np.power, base, exponent), trace)
+        return wrap_size(symbolic(np.float_power, base, exponent, real=True), trace)
+    return wrap_size(symbolic(np.power, base, exponent), trace)
 
 
 def _bits_of_power(base: Array, exponent: Array) -> Array:
@@ -247,7 +249,7 @@ def _comparison(name: str) -> Callable[[SizeStandIn, object], object]:
         operand = _as_operand(other)
         if operand is None:
             return _with_other_type(self, other, name, swapped=False)
-        if is_real(operand) or self.formula.real:
+        if is_float_size(operand) or self.formula.real:
             return self.trace.guard(test, self.formula, operand)
         # The difference often simplifies to a constant, as for `h + 1 > h`.
         return self.trace.guard(test, self.formula - operand, 0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from anybatch._exact import Dim, Padding, Rows, Variable, spec_of
+from anybatch._exact import Dim, PaddingContent, Rows, Variable, spec_of
 from anybatch.torch._exact._kernels import crop, stack_padded
 from anybatch.torch._exact._tensor_traits import TorchTraits, differentiably, elements_of
 from anybatch.torch._exact._tracing import TorchTrace
@@ -16,7 +16,7 @@ def stacked_tensor(trace: TorchTrace, variable: Variable, rows: Rows) -> Tensor:
     tensor: Tensor = trace.graph.tensor(variable.cell, rows)
     if variable.spec.shared:
         return tensor.expand(len(rows), *tensor.shape)
-    if variable.spec.lead:
+    if variable.spec.axis_offset:
         return tensor
     return tensor.unsqueeze(1)
 
@@ -36,7 +36,7 @@ def from_samples(trace: TorchTrace, tensors: Sequence[Tensor], rows: Rows, shape
         physical = stack_padded(tensors, [sizes.padded(length) for length in shape])
     elements = elements_of(tensors[0].dtype, tensors[0].device)
     traits = TorchTraits(physical.requires_grad, contiguous=False)
-    spec = spec_of(shape, elements, lead=1, padding=Padding.ZEROS, traits=traits)
+    spec = spec_of(shape, elements, axis_offset=1, padding=PaddingContent.ZEROS, traits=traits)
     return Variable(spec, physical, rows)
 
 

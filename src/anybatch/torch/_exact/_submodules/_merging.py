@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from anybatch._core import Path, Tree
-from anybatch._exact import Dim, Expr, Padding, Rows, Spec, Task, Variable, respec
+from anybatch._exact import Dim, Expr, JoinTask, PaddingContent, Rows, Spec, Variable, respec
 from anybatch.torch._exact._kernels import fit, on_device
 from anybatch.torch._exact._nested import are_identical, leaves_with_paths, map_nested, with_leaves
 from anybatch.torch._exact._reader import SharedTensors
@@ -128,7 +128,7 @@ def _merge_tensors(
 
 
 def _merge_specs(specs: list[Spec], shape: list[Dim]) -> Spec:
-    may_be_infinite = any(spec.padding is Padding.ANYTHING for spec in specs)
+    may_be_infinite = any(spec.padding is PaddingContent.ANYTHING for spec in specs)
     traits = TorchTraits(
         requires_grad=any(traits_of(spec).requires_grad for spec in specs),
         contiguous=all(traits_of(spec).contiguous for spec in specs),
@@ -136,15 +136,15 @@ def _merge_specs(specs: list[Spec], shape: list[Dim]) -> Spec:
     return respec(
         specs[0],
         shape=shape,
-        lead=1,
+        axis_offset=1,
         shared=False,
-        padding=Padding.ANYTHING if may_be_infinite else Padding.FINITE,
+        padding=PaddingContent.ANYTHING if may_be_infinite else PaddingContent.FINITE,
         bounded=all(spec.bounded for spec in specs),
         traits=traits,
     )
 
 
-class _MergeTask(Task):
+class _MergeTask(JoinTask):
     """Pads the branches' tensors to one shape, and concatenates them in the order of the batch."""
 
     def __init__(

@@ -36,7 +36,18 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from anybatch._core import Tree
-from anybatch._exact import Expr, Graph, Jobs, RouteName, Rows, Scope, SizeTable, Variable, apply, finish
+from anybatch._exact import (
+    Expr,
+    Graph,
+    PendingCalls,
+    RouteName,
+    Rows,
+    Scope,
+    SizeTable,
+    Variable,
+    run_pending,
+    symbolic,
+)
 from anybatch.torch._edits import version_of
 from anybatch.torch._exact._backend import backend_for
 from anybatch.torch._exact._checkpoints import kernel_choices
@@ -281,7 +292,7 @@ class TorchTrace:
 
     def guard(self, test: Callable[..., object], *args: Expr | float) -> bool:
         """Test sizes, and go on with the samples for which the answer is the first sample's."""
-        return bool(self.specialize(apply(test, *args), None))
+        return bool(self.specialize(symbolic(test, *args), None))
 
     def specialize(self, size: Expr | float, reason: str | None) -> Any:
         """The value of a formula as a plain number. Samples with another value run later."""
@@ -394,7 +405,7 @@ class TorchTrace:
         self.evaluations += counts
         self._check_shared_reads()
         with self.without_model_hooks(), self.working_on(None):
-            finish(self.graph.run_ahead(cells))
+            run_pending(self.graph.run_ahead(cells))
         if any(cell.tensor is None for cell in cells):
             self.evaluate_ready()
         if any(cell.tensor is None for cell in cells):
@@ -409,9 +420,9 @@ class TorchTrace:
     def evaluate_ready(self) -> None:
         """Compute the deferred operations, except those that wait for samples which have not run yet."""
         with self.without_model_hooks():
-            finish(self.evaluate())
+            run_pending(self.evaluate())
 
-    def evaluate(self, *, compiled: bool = False) -> Jobs:
+    def evaluate(self, *, compiled: bool = False) -> PendingCalls:
         """Like `evaluate_ready`, but yield each program for the caller to call."""
         self.evaluations += 1
         self.full_evaluations += 1
