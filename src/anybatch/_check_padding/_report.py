@@ -6,7 +6,7 @@ from anybatch._core import InputSelector
 
 CAUSES = {
     "content": "the padding's content. The difference starts with the values there, not with their number.",
-    "amount": "the padding's amount. The result moves with the padded size, so no fill mends it.",
+    "amount": "the padding's amount. The result moves with the padded size, so no fill removes it.",
     "batch": "the other samples in the batch, not the padding. Something takes statistics over the batch.",
     "random": "not the padding. Two runs of one sample differ, so turn off dropout and other noise.",
 }

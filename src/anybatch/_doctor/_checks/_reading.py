@@ -34,7 +34,7 @@ def check_failures(context: CheckContext) -> None:
                     "them as the files are named here, with forward slashes."
                 )
             elif context.stream:
-                advice = "Mend the code that reads them."
+                advice = "Correct the code that reads them."
             else:
                 advice = usual_advice.format(row=rows[0])
             message = f"{context.share(rows)} {problem.format(cause=cause)}."

@@ -78,5 +78,5 @@ def _collate(context: CheckContext, samples: Mapping[int, Tree]) -> None:
         for line in details:
             named_rows.update(line.partition(":")[0].replace(",", " ").split())
         rows = [row for row in samples if str(row) in named_rows]
-        advice = "Mend it, or keep it as a list."
+        advice = "Correct it, or keep it as a list."
         context.report("unbatchable", "error", path, rows, message, advice=advice, details=details)

@@ -6,7 +6,7 @@ The code expects a variable `dataset`, and defines `loader`. For PyTorch, with o
     from anybatch.torch import DataLoader
     from torch.utils.data import Subset
 
-    # Leave out the faulty sample until it is mended.
+    # Leave out the faulty sample until it is corrected.
     faulty = {7}
     dataset = Subset(dataset, [index for index in range(len(dataset)) if index not in faulty])
     layouts = {
@@ -123,7 +123,7 @@ def loader_call(
 def _describe_samples(context: CheckContext, dataset: FileDataset) -> list[str]:
     """Comments for a user who gave a path, and so has yet to write the dataset."""
     keys = ", ".join(f"{to_source(field.path[0])}: ..." for field in context.fields if len(field.path) == 1)
-    condition = ", once the files are mended" if context.faulty.any() else ""
+    condition = ", once the files are corrected" if context.faulty.any() else ""
     lines = [f"# For a dataset that returns {{{keys}}}{condition}."]
     if dataset.caution:
         lines.append(f"# {dataset.caution}")
@@ -172,11 +172,11 @@ def _leave_out(context: CheckContext, framework: str) -> list[str]:
     if not count:
         return []
     if context.scan.stopped == "failing" or count == context.count:
-        return ["# The errors above have to be mended first."]
+        return ["# The errors above have to be corrected first."]
     if count == 1:
-        lines = ["# Leave out the faulty sample until it is mended."]
+        lines = ["# Leave out the faulty sample until it is corrected."]
     else:
-        lines = [f"# Leave out the {count:,} faulty samples until they are mended."]
+        lines = [f"# Leave out the {count:,} faulty samples until they are corrected."]
     if context.stream:
         lines.append("# They are found by position, so examine and filter the stream before any shuffle.")
 

@@ -99,7 +99,7 @@ class FileDataset:
     has_one_size = True
     """Whether a few samples that miss the size of all others are suspect."""
     is_read_by_toolkit = False
-    """Whether the user has no loading code to mend, so that a fix must change the files."""
+    """Whether the user has no loading code to change, so that a fix must change the files."""
 
     def files(self, index: int) -> list[str]:
         """The sample's image file, and its label file if it has one."""

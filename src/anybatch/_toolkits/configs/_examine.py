@@ -134,7 +134,7 @@ def _combine(file: str, splits: Mapping[str, SplitReport], toolkit: str, is_inte
         checked=(*checked, f"all with the classes of {toolkit}"),
         skipped=tuple(skipped),
         _previews={name: Previews(context, {}, USUAL_BATCH_SIZE) for name, context in contexts.items()},
-        _loader_title="The commands for this config, which mend ragged batches and no other fault",
+        _loader_title="The commands for this config, which pad ragged batches and fix nothing else",
     )
 
 

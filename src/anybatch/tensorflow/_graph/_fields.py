@@ -172,7 +172,7 @@ def _cast_checked(field: GraphField, value: tf.Tensor) -> tf.Tensor:
         return result
 
     is_kept = _survives_cast(value, result)
-    error = field.error(f"a value does not fit {new.name}", advice="Mend it, or choose a wider dtype.")
+    error = field.error(f"a value does not fit {new.name}", advice="Correct it, or choose a wider dtype.")
     extremes = tf.stack([tf.reduce_min(value), tf.reduce_max(value)])
     check = field.require(is_kept, error, extremes, "sample's least and largest value")
     with tf.control_dependencies([check]):

@@ -190,15 +190,13 @@ class BatchLoader:
         expected_dtype = self._specs[name].dtype
         dtype = tf.as_dtype(value.dtype)
         if not isinstance(column.field.layout, Pad) or tf.string in (expected_dtype, dtype):
-            return "Mend those samples."
+            return "Correct those samples."
         if dtype != expected_dtype:
             wider = np.result_type(column.dtype, expected_dtype.as_numpy_dtype)
             fix = pad_fix(replace(column, dtype=wider.name), dtype=wider)
-            return (
-                f"Mend those samples. Or, if their values are on the scale of the rest, convert all:\n{fix}"
-            )
+            return f"Correct those samples. Or, if their values are on the scale of the rest, convert all:\n{fix}"
         fix = pad_fix(column, axes=range(column.rank))
-        return f"Mend those samples. Or, if that axis is not the channels, say that it may vary:\n{fix}"
+        return f"Correct those samples. Or, if that axis is not the channels, say that it may vary:\n{fix}"
 
     def _as_column(self, name: PathSpec, batched: tf.Tensor) -> Column:
         """A batched array or its spec as a field with no data, to word a fix. Its first axis counts as ragged."""

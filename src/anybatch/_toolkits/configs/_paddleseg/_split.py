@@ -67,7 +67,7 @@ def _examine(section: SegSection, options: DoctorOptions) -> SplitReport:
             raise
         # The toolkit stops at the list's first bad line. We can still report all of them, and check the files.
         listed = _scan_files(section, list_file, options, arguments.get("ignore_index", WHITE))
-        skipped = [*list_skipped(listed), Skipped("check", "The transforms, until the list is mended.")]
+        skipped = [*list_skipped(listed), Skipped("check", "The transforms, until the list is corrected.")]
         return SplitReport(listed, list(with_fixes(listed, "")), "the list and its files", skipped)
     if not count:
         raise BatchError(f"{section.title} has no samples.")
