@@ -18,10 +18,11 @@ class Collate(Collator):
     """Batch a list of samples, or a dict of columns. Pass it to any loader as `collate_fn`.
 
     Structure is kept. Arrays, images and flat lists of numbers are padded to `[B, ...]`, numbers become
-    `[B]`, and everything else stays a list of B entries.
+    `[B]`, and everything else stays a list of B entries. Python numbers become int64, float64 or bool. A PIL
+    image has the shape that `np.asarray` gives it.
 
     Args:
-        layouts: Another layout for some fields, by path: `"target.boxes"`, `"1.*"`, `""` for the root.
+        layouts: How to batch each field, by path: `"target.boxes"`, `"1.*"`, `""` for the root.
         fill: The fill for every field whose layout gives none.
         with_sizes: Return `(batch, sizes)`. `sizes` maps the path of each padded or packed field,
             and of each mask, to `[B, ndim]`, every sample's own shape. Left padding and packed rows add a

@@ -20,10 +20,12 @@ class Stats:
         samples: Samples in the epoch, fillers aside.
         steps: Batches that each rank takes.
         padding: The share of batch elements that are not data, filler rows aside.
-        min_batch_size, mean_batch_size, max_batch_size: Samples in a batch.
+        min_batch_size: The fewest samples in a batch.
+        mean_batch_size: The mean number of samples in a batch.
+        max_batch_size: The most samples in a batch.
         distinct_shapes: Different batch shapes, the batch axis included.
         repeat_mates: The share of same-batch pairs that meet again in the next epoch.
-        rank_imbalance: The costliest rank of a step over that step's mean, averaged over steps.
+        rank_imbalance: The highest cost of a rank in a step, divided by the mean cost, averaged over steps.
         fillers: Rows that complete a static batch, and repeats that keep a rank in step.
         oversized: Samples over the budget, or longer than a row.
         skipped: Samples left out by `oversize="skip"` or `drop_last`.

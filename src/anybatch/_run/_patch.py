@@ -63,7 +63,7 @@ def patch(
 
     Args:
         layouts: The layout of each field, as in `Collate`. With a layout that is more than a fill, such as `Keep()`,
-            our collator makes the whole batch in its own structure. A loader whose samples lack a field says so
+            `Collate` makes the whole batch in its own structure. A loader whose samples lack a field says so
             in one line, and goes on.
         fill: The value for all padding, as in `Collate`. The toolkits' fills come from their configs instead.
         bucket: Regroup the samples that a shuffling loader draws for an epoch, so that a batch has similar sizes.

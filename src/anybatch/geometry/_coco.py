@@ -43,8 +43,8 @@ def from_coco(
         framework: The library of the arrays.
 
     Returns:
-        `boxes` float32 `[N, 4]`, `labels` int64 `[N]` and `iscrowd` bool `[N]`; where asked for,
-        `masks` bool `[N, H, W]` and `keypoints` float32 `[N, K, 3]`.
+        A dict of `boxes` float32 `[N, 4]`, `labels` int64 `[N]` and `iscrowd` bool `[N]`; where asked for,
+            `masks` bool `[N, H, W]` and `keypoints` float32 `[N, K, 3]`.
 
     Raises:
         BatchError: For an annotation that is not valid, with its position and its `id`. A `bbox` must be 4 finite

@@ -90,8 +90,8 @@ class Resize:
     Coordinates are scaled and shifted, and never clipped or dropped.
 
     Args:
-        short, long: Limits on the shorter and the longer side. The sizes are those of
-            `tf.image.resize(preserve_aspect_ratio=True)`.
+        short: A limit on the shorter side.
+        long: A limit on the longer side. The sizes are those of `tf.image.resize(preserve_aspect_ratio=True)`.
         canvas: A fixed `(height, width)`. The image is fitted inside, and the rest is filled.
         pixels: A limit on height times width.
         upscale: Whether small images are enlarged.

@@ -79,7 +79,8 @@ def restore(
         logits: Scores per pixel. The padding is cropped, then they are interpolated.
         canvas: The `(height, width)` of the padded batch that the model saw. Give it if coordinates
             are fractions of that batch and not of each image, or if maps are at another resolution.
-        box_format, normalized: How the coordinates are written. By default, as `Resize` had them.
+        box_format: How the boxes are written. By default, as `Resize` had them.
+        normalized: Whether the coordinates are fractions. By default, as `Resize` had them.
         to_format: The format of the boxes returned. By default, the one they came in.
         clip: Keep boxes and keypoints within the original image.
         channels: "first" for maps `[..., H, W]`, "last" for `[..., H, W, C]`, where both would fit.

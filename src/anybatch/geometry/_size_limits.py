@@ -170,7 +170,8 @@ def resized_size(
 
     Args:
         size: One `(height, width)`, or a table `[N, 2]` of them.
-        short, long: Limits on the shorter and the longer side.
+        short: A limit on the shorter side.
+        long: A limit on the longer side.
         canvas: A `(height, width)` to fit inside. The result is the image's size on that canvas.
         pixels: A limit on height times width.
         upscale: Whether small images are enlarged.

@@ -94,7 +94,7 @@ def predict(
     strict: bool = False,
     with_report: bool = False,
 ) -> Results | tuple[Results, PredictReport]:
-    """Each sample's output, in order: `model(sample[None])` less the batch axis, but computed in batches.
+    """Each sample's output, in order: `model(sample[None])` without the batch axis, but computed in batches.
 
     Batches have a few static shapes, so the model compiles a few times however many sizes there are.
 

@@ -79,6 +79,8 @@ def batch(
     in Python, and its signature is inferred from a few samples. Options marked "Python only" raise for a
     `tf.data.Dataset`.
 
+    In the graph, packed and nested fields are padded first, so they briefly take the memory of a padded batch.
+
     Args:
         dataset: A `tf.data.Dataset`; anything with `len` and indexing; an iterable; or a generator function.
         batch_size: The most samples in a batch. The default is 1, or no limit under `budget` or `pack`.

@@ -54,7 +54,7 @@ def check_padding(
         samples: A dataset or any iterable of samples, with no batch axis. Their sizes must differ.
         inputs: The path of the model's input within a sample, or a function that gives it.
         fill: What to pad with, at the end of each axis: a number, or numbers by path with 0 for the rest.
-        limit: How many of the first samples to use.
+        limit: How many of the first samples to use, 8 by default.
         tolerance: The `error` that still counts as equal. By default 1e-4, and 2e-2 in half precision.
 
     Examples:

@@ -87,7 +87,7 @@ def predict(
     strict: bool = False,
     with_report: bool = False,
 ) -> Results | tuple[Results, PredictReport]:
-    """Each sample's output, in order: `model(sample[None])` less the batch axis, but computed in batches.
+    """Each sample's output, in order: `model(sample[None])` without the batch axis, but computed in batches.
 
     The model is traced once, and that trace serves all sizes.
 

@@ -49,9 +49,8 @@ def doctor(
         dataset: Anything that can be indexed or iterated. Or a path: a folder of images or of videos, a COCO
             file, a PaddleSeg or PaddleDetection config, a PaddleSeg list file, or TFRecords of the TensorFlow
             Object Detection API. Shards and videos may be given as a glob, and shards also as a list.
-        batch_size: The batch size for the costs and the loader call. With a config, it takes the place of the
-            config's own.
-        layouts: The layouts that you batch with. A difference that a layout settles is not reported.
+        batch_size: The batch size for the costs and the loader call. By default a config's own, or else 16.
+        layouts: The layouts that you batch with. A difference that a layout allows is not reported.
         fill: The fill that you batch with. Fills are checked against the real classes.
         ignore_index: The class that your loss ignores in masks. By default the dataset's attribute of that name,
             or 255.

@@ -51,7 +51,7 @@ class Padded(paddle.io.Dataset):  # type: ignore[misc]
     this one: Paddle prints it and raises SystemError.
 
     Args:
-        dataset: MapDatasetthing with `len` and indexing.
+        dataset: Anything with `len` and indexing.
         layouts: `Pad` or `Stack` for some fields, by path, as in `Collate`. Stacking gives one array for each
             field, so `Pad` can have no mask. With `Pad(empty=...)`, a field may be None or absent.
         fill: The fill for every field whose layout gives none.

@@ -60,8 +60,8 @@ copy of the first loader's batch sampler. This attribute of it holds the collato
 class DataLoader(torch_data.DataLoader[_Sample]):
     """`torch.utils.data.DataLoader` for samples of any shape. Its batches hold tensors.
 
-    The arguments up to `in_order` are PyTorch's own, with the same meanings and positions. Without a plan,
-    the samples come in the same order as from PyTorch's loader.
+    The arguments up to `in_order` are PyTorch's own, with the same meanings, positions and defaults. Without a
+    plan, the samples come in the same order as from PyTorch's loader.
 
     A `BatchError` reads the same with and without workers, and has the worker's traceback as its cause. A value
     that cannot be pickled is such an error, where PyTorch's loader would hang. So is a `StopIteration` from the

@@ -99,13 +99,14 @@ def predict(
     keep_batch_axis: bool = False,
     with_report: bool = False,
 ) -> Results | tuple[Results, PredictReport]:
-    """Each sample's output, in order: `model(sample[None])` less the batch axis, but computed in batches.
+    """Each sample's output, in order: `model(sample[None])` without the batch axis, but computed in batches.
 
     The model runs in evaluation mode without gradients, and is left as it was. An enclosing `torch.autocast` applies.
     Each result has the structure of the model's output, and is on its sample's device.
 
     `exact` tracks the batch axis, so an LSTM's state `[2, 1, H]` becomes `[2, H]`, and boxes `[n, 4]` stay as they
-    are even where `n` is 1. Tensors inside an object, such as a cache, keep the axis.
+    are even where `n` is 1. Tensors inside an object, such as a cache, keep the axis. Where `exact` cannot track it,
+    the model also runs on two copies of one sample, which hooks and counters see.
 
     Some models and samples are handled specially:
 

@@ -99,9 +99,13 @@ def fit_budget(
             under a gradient scaler, so that the optimiser's state is counted.
         max_bytes: The limit. On CUDA the default is all that this process can get; elsewhere it is needed.
         headroom: The share of the limit to leave free, for fragmentation and for later epochs.
-        layouts: As the loader will get them, and so are `fill`, `with_sizes`, `real` and `skip_none`.
+        layouts: As for the loader.
+        fill: As for the loader.
+        with_sizes: As for the loader.
+        real: As for the loader.
+        skip_none: As for the loader.
         collate_fn: The collator of training, in place of those five.
-        watch: Further sizes that memory follows but the plan does not, such as `{"boxes": counts}`. One
+        watch: Sizes that affect memory but are not in `sizes`, such as `{"boxes": counts}`. One
             unlucky batch may then set the budget, so that most batches leave memory unused.
         preserve: Whatever else `step` changes: a scheduler, a scaler, an averaged model, a generator,
             a tensor that it updates without an optimiser.
@@ -109,11 +113,22 @@ def fit_budget(
             the more the smaller the dataset. To cover a whole run, give its length, and either call
             `torch.manual_seed` first or give `seed`.
         max_trials: The most batches that are measured. Under `cudnn.benchmark`, `step` runs twice on each.
-        batch_size, cost, multiple_of, max_shapes, oversize, shuffle, mixing, weights, groups, worst_first, seed:
-            The options of `BatchSampler`. Train with the same ones.
-        drop_last, rank, world_size: Accepted, but they do not change the result. They only make batches
-            smaller or fewer.
-        budget, pack: Refused. The budget is the result, and packed rows have none.
+        batch_size: As for `BatchSampler`. Train with the same value of this and the next ten options.
+        cost: As for `BatchSampler`.
+        multiple_of: As for `BatchSampler`.
+        max_shapes: As for `BatchSampler`.
+        oversize: As for `BatchSampler`.
+        shuffle: As for `BatchSampler`.
+        mixing: As for `BatchSampler`.
+        weights: As for `BatchSampler`.
+        groups: As for `BatchSampler`.
+        worst_first: As for `BatchSampler`.
+        seed: As for `BatchSampler`.
+        drop_last: Accepted, but it does not change the result, since it only makes batches smaller or fewer.
+        rank: Accepted, but it does not change the result.
+        world_size: Accepted, but it does not change the result.
+        budget: Refused, since the budget is the result.
+        pack: Refused, since packed rows have no budget.
 
     Returns:
         An integer, with `.peak` (the predicted peak in bytes), `.max_bytes` and `.trials`.
@@ -122,7 +137,7 @@ def fit_budget(
         torch.OutOfMemoryError: If no budget fits.
 
     Warns:
-        BatchWarning: If memory follows something other than the sizes. The budget is then lowered.
+        BatchWarning: If memory depends on something other than the sizes. The budget is then lowered.
 
     Examples:
         >>> import torch
