@@ -88,6 +88,7 @@ class DataLoader(paddle.io.DataLoader):  # type: ignore[misc]
         skip_none: Leave out samples that are None, and log how many. A key stores that count in the batch.
         probe: How many samples the constructor reads from a copy of the dataset, to infer dtypes and empty
             shapes. If batches are shuffled, an error among them is raised at once. With 0 it reads none.
+            The default is 8.
         bucket: Plan the batches, so that each holds samples of similar size. `budget`, `sizes`, `max_shapes`
             and `pack` imply it, and the options after `sizes` need it. Each pass then takes the next epoch's
             plan, and each rank gets its own share. A plan replaces any sampler.

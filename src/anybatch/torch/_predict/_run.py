@@ -119,7 +119,8 @@ def predict(
       torchvision's `tv_tensors` are batched, since the model gets plain tensors for them anyway.
 
     Args:
-        model: A module, a function of a batch, or `exact(model)`.
+        model: A module, a function of a batch, or `exact(model)`. To set an option for all samples, pass
+            `functools.partial(model, top_k=5)`.
         samples: A dataset or any iterable. Each is a tensor or array with no batch axis, a tuple or dict
             of the model's arguments, or what a Transformers tokenizer or processor returns for one input.
             Keys that the model does not take are left out, and its options reach it unchanged.
