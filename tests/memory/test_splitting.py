@@ -59,6 +59,7 @@ def graph(at):
     }
 
 
+# A slice of a batch keeps the whole batch's padded length. So a case needs a fixed shape, or samples of one length.
 FIXED = {"axes": 0, "shapes": [6]}
 SIBLINGS = {"offsets": "offsets", "positions": "positions", "segments": "segments"}
 CASES = {

@@ -75,3 +75,14 @@ def test_the_architecture_page_names_only_files_that_exist():
     folders = (ROOT, ROOT / "src" / "anybatch")
     assert named
     assert [name for name in named if not any((folder / name).exists() for folder in folders)] == []
+
+
+def test_docstrings_name_only_modules_and_tests_that_exist():
+    files = [path.as_posix() for path in [*SOURCES, *(ROOT / "tests").rglob("*.py")]]
+    named = set()
+    for path in SOURCES:
+        named.update(re.findall(r"`((?:\w+/)*(?:_|test_)\w+\.py)`", path.read_text("utf-8")))
+    assert named
+    # NAME stands for any framework.
+    patterns = {name: re.compile(f"/{re.escape(name)}$".replace("NAME", r"\w+")) for name in named}
+    assert [name for name, pattern in patterns.items() if not any(map(pattern.search, files))] == []

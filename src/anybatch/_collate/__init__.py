@@ -26,8 +26,9 @@ To add a layout whose field becomes an array:
    field, `_siblings` names them. Its docstring is its reference.
 2. Write `plan_<name>(column, filling) -> list[PlannedArray]` in a module of its own, like `plan_pad`. It returns the
    field's array and then its siblings'. It must write `filling.rows` rows, of which those after the last sample are
-   fillers. If `column.native` is set, the arrays are on a device or have a gradient: plan a native array, or
-   refuse. Raise errors with `column.field.error(...)`.
+   fillers. `resolve_fill(column, filling, padded=False)` gives their value, which may be `"edge"`. Handle or refuse
+   two kinds of column: with `column.native` the arrays are on a device or have a gradient, and with `column.levels`
+   they came from uneven nested lists. Raise errors with `column.field.error(...)`.
 3. Call it from `Batch.plan`. In the same file, `_check_shapes` lists the layouts that get the shape checks, and
    `_plan_sizes` gives every layout but `Stack` a table of the samples' shapes.
 4. Say which axes may vary in `Column.declared_axes`. The default is none. If the siblings need sizes of their own, or
@@ -35,15 +36,18 @@ To add a layout whose field becomes an array:
 5. Splitting works as it is if the array has one row a sample, with the data first. Otherwise teach `BatchNode` in
    `_split/_collated.py` to recognise the layout, and add a branch to `_Uncollator._split_field` and
    `BatchSlicer._classify`. `exact` assumes the same form, and refuses what the tables of step 4 contradict.
-6. Export the class here and in `anybatch/__init__.py` (the import, `__all__` and the lazy table). Add it to
-   `_patching/_layouts.py` if `anybatch run --layouts` should take it, and to `tests/product/public_api.txt`.
-7. Other packages branch on the class of a layout. `grep -rn "Nested" src` finds them all. Support it or refuse it in:
-   - `tensorflow/`, whose `tf.data` graph is a second implementation of step 4. It also predicts the signature of
-     the batches of a Python dataset.
+6. Export the class here and in `anybatch/__init__.py` (the import, `__all__` and the lazy table). Add its name to
+   `_LAYOUT_NAMES` in `_patching/_options.py`, for `anybatch run --layouts`. Then record the new API with
+   `python -m tests.product.test_public_api`.
+7. Other packages branch on the class of a layout. Search for `Pad`, `Pack` and `Stack`. Support it or refuse it in:
+   - `tensorflow/`, whose `tf.data` graph is a second implementation of padding and packing. `_check_layout` in
+     `tensorflow/_graph/_fields.py` refuses a layout. `tensorflow/_python/_spec.py` predicts a batch's signature.
    - `_sizes/`, which tells the planner which axes of a field are padded. `bucket=True` and `budget=` need this.
-   - `_loader/` and `jax/`, which give `Pad` and `Pack` the static shapes of a plan and leave other layouts alone.
-8. Add it to the table in `docs/layouts.md` and to `docs/reference.md`. Test it in `tests/collate/test_layouts.py`,
-   add it to the round trip in `tests/collate/test_laws.py` and to `CASES` in `tests/memory/test_splitting.py`.
+   - `_loader/` and `jax/`, which apply a plan's `max_shapes` and `multiple_of` only to `Pad` and `Pack`. If your
+     layout pads, apply them to it too in `_loader/_fitting.py`, or refuse those options there.
+8. Add it to the table in `docs/layouts.md`, to `docs/reference.md` and to `CHANGELOG.md`. Test it in
+   `tests/collate/test_layouts.py`. In `tests/collate/test_laws.py`, add it to `fields` and to the names in the test
+   of `repr`. Add a case to `CASES` in `tests/memory/test_splitting.py`.
 """
 
 from anybatch._collate._batch import Batch, assemble_batch

@@ -23,7 +23,7 @@ from anybatch._backends import NativeArray
 from anybatch._collate import _shape_rules as rules
 from anybatch._collate._field import Column
 from anybatch._collate._fixes import pad_fix
-from anybatch._collate._layouts import Keep, Pad, Stack
+from anybatch._collate._layouts import Keep, Pad
 from anybatch._collate._names import key_matches, role_from_key
 from anybatch._collate._shape_rules import (
     MAX_CHANNELS,
@@ -260,7 +260,7 @@ def _find_padded_alike(column: Column, other: Column, ops: SizeOps, sizes: Sizes
 
 def _undeclared_axis_error(column: Column, axis: int, flags: Sequence[bool]) -> BatchError:
     field = column.field
-    layout = Pad() if isinstance(field.layout, Stack) else field.own_layout
+    layout = field.own_layout if isinstance(field.layout, Pad) else Pad()
     declared = column.declared_axes() or ()
     axes = sorted({*declared, *column.ragged_axes(), axis})
     multiples = None

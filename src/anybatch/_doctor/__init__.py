@@ -24,16 +24,22 @@ To add a check:
 2. Types and shapes are in the log already. If the check needs a sample's *values*, look at them during the scan:
    in `SampleInspector._array` (`_scanning/_inspect.py`) for arrays, and in `_picture` for PIL images and files.
    Call `self.log.mark(self._row, ("my-mark", path, ""), "what the sample holds")`, and add the mark to the list
-   in `_scanning/_log.py`. `_values` gets only floats, masks, and integers that have a fill, so that other arrays
-   are not copied from their device; `_on_host` makes that copy. This code runs for every sample.
+   in `_scanning/_log.py`. `SampleInspector._values` gets only floats, masks, and integers that have a fill, so that
+   other arrays are not copied from their device; `_on_host` makes that copy. This code runs for every sample.
+   A mark's detail, which is `""` above, must have few distinct values: each costs memory and one of the few samples
+   that are kept from a stream. To compare samples with one another, add a flat array to `ScanLog`, extend it in
+   `ScanLog.merge`, and ignore its rows from `count` on.
 3. Write `check_something(context)` in the module of `_checks` for its topic, as below. To find a mark's samples, use
    `for path, detail, rows, examples in context.log.marked("my-mark")`, and pass `seen=examples` to `report`.
    Skip a path that is not among `context.fields`.
-4. Add the function to `_CHECKS` in `_checks/_run.py`. The order matters: see there.
+4. Add the function to `_CHECKS` in `_checks/_run.py`. The order matters: see there. If the check reads values, name
+   it in `list_checked` in `_coverage.py`, so that the report says that it ran.
 5. If code can correct the samples, generate it in `_fixes/_snippets.py`, export it from `_fixes/__init__.py`, and
    pass it as `fix=`. Without one, the fix is the loader call, which skips the samples if you pass `leave_out=True`.
 6. Test it in `tests/doctor`, with the helpers of `tests/doctor/support.py`: it finds the planted samples, and
-   its fix works when it is run. `test_healthy.py` must still pass, since healthy data may get only notes.
+   its fix works when it is run. `test_healthy.py` must still pass. Healthy data gets no warning or error, and
+   some of those tests also fix the list of notes. Most of their samples are constant arrays.
+7. Add a new kind to `CHANGELOG.md`, since it can change the command's exit status.
 
     >>> def check_single_rows(context):
     ...     for field in context.arrays:

@@ -10,7 +10,8 @@ An operation without a rule is still exact, but runs one sample at a time. First
 
 - A function of single elements needs none. Add its name to the framework's list in `_exact/_operations/_pointwise.py`.
   If it or its derivative is not finite everywhere, also add it to `SAFE_AT` here.
-- A function that others can express needs none. In PyTorch, write it as model code under `@rewrite`:
+- A function that others can express needs none. In PyTorch, write it as model code under `@rewrite`, as
+  `torch/_exact/_operations/__init__.py` explains:
 
       @rewrite(torch.fliplr, Tensor.fliplr)
       def fliplr(input: Tensor) -> Tensor:

@@ -26,14 +26,16 @@ First see that it is missing. With `strict=True`, a fallback raises:
       mode has no rule
     ...
 
-Then take the first of these ways that fits. Put the code in the module of the function's family. A new module must be
-imported below.
+"Has no rule for these arguments" means that the function has an entry or a rewrite already, which you can extend.
+Otherwise take the first of these ways that fits. Put the code in the module of the function's family. A new module
+must be imported below.
 
 a. The function works on single elements. Add its name to a set in `_pointwise.py`. If it or its derivative is not
    finite everywhere, as for `log`, add it to `SAFE_AT` in the shared pointwise rules instead.
 
 b. It can be written with other functions. Write a rewrite, and return `NotImplemented` for arguments that it does not
-   cover. List each spelling, since the function and the method are different objects. Compute with `x.shape` freely,
+   cover; its return type is then `Rewritten`. For named results, return `torch.return_types.NAME((values, indices))`.
+   List each spelling, since the function and the method are different objects. Compute with `x.shape` freely,
    but do not call `int` or `range` on a length, which would split the batch.
 
        @rewrite(torch.fliplr, Tensor.fliplr)
@@ -45,7 +47,7 @@ c. A shared rule does the job. Write an entry. Use PyTorch's own parameter names
    helpers that normalise arguments. `call.tape.require` declines a call, which then falls back.
 
        @rule(torch.gather, Tensor.gather)
-       def gather(call: Call, input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
+       def gather(call: OpCall, input: Value, dim: int, index: Value, *, sparse_grad: bool = False) -> Value:
            call.tape.require(not sparse_grad)
            return rules.gather(call, input, input.axis(dim), index)
 
@@ -65,7 +67,8 @@ Last, test it against a loop over the samples:
   the padding and `strict=True`. Run `python -m pytest tests/exact/test_rules.py -k NAME`.
 - Add a template to `tests/exact/programs/_recipes.py`. A test fails for a rule that no template reaches. Run
   `python -m tests.programs --framework torch --count 300` to compare random programs with the loop.
-- Add the function to the table of supported operations in `docs/exact-torch.md`.
+- Search `tests` for the function's name. A test that uses it as an example of a missing rule needs another example.
+- Add the function to the table of supported operations in `docs/exact-torch.md`, and to `CHANGELOG.md`.
 """
 
 from anybatch.torch._exact._operations import (  # noqa: F401

@@ -15,7 +15,7 @@ from anybatch._core import Tree
 from anybatch.torch._exact._batch_axis import BatchAxes
 from anybatch.torch._exact._kernels import crop
 from anybatch.torch._exact._nested import flatten, with_leaves
-from anybatch.torch._exact._operations import RULES
+from anybatch.torch._exact._operations import REWRITES, RULES
 from anybatch.torch._exact._reader._function_info import SHAPED_BY_DATA, FunctionRole
 from anybatch.torch._exact._reader._intercepted import InterceptedCall
 from anybatch.torch._exact._reader._per_sample import PerSampleCalls
@@ -58,7 +58,7 @@ def run_without_rule(
         if not _try_vmap(call, calls, trace):
             calls.loop(info.function)
             if reason is None:
-                has_rule = RULES.get(info.function) is not None
+                has_rule = RULES.get(info.function) is not None or info.function in REWRITES
                 reason = "has no rule for these arguments" if has_rule else "has no rule"
             trace.report_per_sample(info.name, reason)
     calls.narrow_to_compatible(f"gets results of different kinds from {info.name}", integers_are_sizes=True)
