@@ -1,6 +1,7 @@
 """People store records beside cached samples and predictions, so records_v1.json must be read for ever."""
 
 import json
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -35,3 +36,17 @@ def test_a_newer_version_is_refused():
 def test_a_damaged_record_is_refused(damage):
     with pytest.raises(BatchError, match="not a geometry record"):
         restore([1, damage, *STORED[0]["record"][2:]], boxes=[])
+
+
+def test_a_resize_that_the_first_release_pickled_still_runs():
+    stored = pickle.loads(Path(__file__).with_name("resize-0.1.0.pickle").read_bytes())
+    fields = {"boxes": "objects.*.box", "masks": "label", "record": "geometry"}
+    built = Resize(canvas=(8, 12), fill=(1, 2, 3), mask_fill={"label": 255}, **fields)
+    sample = {
+        "image": np.arange(243, dtype=np.uint8).reshape(9, 9, 3),
+        "label": np.eye(9, dtype=np.uint8),
+        "objects": [{"box": np.array([0.0, 1.0, 2.0, 3.0])}],
+    }
+    assert vars(stored) == vars(built)
+    np.testing.assert_equal(stored(sample), built(sample))
+    np.testing.assert_equal(pickle.loads(pickle.dumps(stored))(sample), built(sample))

@@ -1,6 +1,7 @@
 """Stored formats. The files in stored/ are never rewritten: every later version must open them."""
 
 import json
+import pickle
 from itertools import islice
 from pathlib import Path
 
@@ -78,3 +79,13 @@ def test_other_files_are_refused_with_the_way_to_read_them(tmp_path):
             ab.load_sizes(tmp_path / name)
     with pytest.raises(ValueError, match=r"(?s)version 2.*git pull && pip install"):
         ab.load_sizes(tmp_path / "newer.npz")
+
+
+def test_static_shapes_that_the_first_release_pickled_still_pad():
+    layout = pickle.loads((STORED / "pad-0.1.0.pickle").read_bytes())
+    assert (layout.shapes, layout.shapes.rows) == (((10,), (20,)), (4, 2))
+    assert ab.Collate({"": layout})([np.ones(3)] * 4).shape == (4, 10)
+
+
+def test_static_shapes_are_pickled_under_their_public_name():
+    assert b"anybatch._" not in pickle.dumps(ab.Shapes([(10,)]))

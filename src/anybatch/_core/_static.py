@@ -16,6 +16,8 @@ class Shapes(tuple[tuple[int, ...], ...]):
         rows: The fixed batch size that goes with each shape, or None if any batch size will do.
     """
 
+    __module__ = "anybatch"
+
     rows: tuple[int, ...] | None
 
     def __new__(cls, shapes: Iterable[Iterable[int]], rows: Iterable[int] | None = None) -> Shapes:

@@ -12,6 +12,7 @@ Modules, in the order that data flows:
     _record: The stored record that says where the original image lies on the resized one.
     _renormalize, _restore: The functions of those names, which read that record.
     _arguments: Checks of the options that several of these functions share.
+    _rule: A name that old pickles of `Resize` hold.
 """
 
 from anybatch.geometry._coco import from_coco

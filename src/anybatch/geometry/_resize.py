@@ -200,6 +200,13 @@ class Resize:
             if not any(_overlap(parse_path(name), pattern) for pattern in parse_paths(self.masks)):
                 raise ValueError(f"mask_fill names {name!r}, which is not among masks={self.masks!r}.")
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        if "_rule" in state:
+            # Release 0.1.0 pickled the derived fields under other names.
+            del vars(self)["_rule"], vars(self)["_paths"]
+            Resize.__post_init__(self)
+
     def __repr__(self) -> str:
         arguments = []
         for option in fields(self):
