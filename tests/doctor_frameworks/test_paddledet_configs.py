@@ -191,6 +191,7 @@ def test_boxes_are_padded_before_the_targets_with_room_for_mixup():
     )
     finding = ab.doctor(config(train, "YOLOv3: {yolo_head: YOLOv3Head}")).findings[0]
     assert "{PadBox: {num_max_boxes: 4}}, {Gt2YoloTarget" in finding.fix
+    assert "drops boxes beyond num_max_boxes" in finding.advice
 
 
 def test_images_are_not_padded_where_that_changes_boxes_or_scores():

@@ -1,6 +1,7 @@
 """State and side effects that are not plain attributes of a layer. None may be frozen, or be left with a stand-in."""
 
 import array
+import builtins
 import contextvars
 import datetime
 import functools
@@ -306,6 +307,7 @@ FILE_READERS = {
     "open": read_with_open,
     "pathlib": lambda path: float(path.read_text()),
     "NumPy": lambda path: float(np.loadtxt(path)),
+    "NumPy's bytes": lambda path: float(np.fromfile(path, "uint8")[0]),
     "its size": lambda path: os.path.getsize(path),
 }
 
@@ -320,6 +322,25 @@ def test_a_file_is_read_in_each_call(function, tmp_path):
         fast(*pad(SEQUENCES))
     path.write_text("3.5")
     assert_exact(model, SEQUENCES, fast=fast)
+
+
+def test_a_stored_array_is_loaded_in_each_call(tmp_path):
+    path = tmp_path / "gain.npy"
+    np.save(path, 2.0)
+    with pytest.raises(BatchError, match="uses a file"):
+        exact(Module(lambda self, x: x * float(np.load(path))), strict=True)(*pad(SEQUENCES))
+
+
+def test_a_trace_changes_no_builtin(capsys):
+    before = dict(vars(builtins))
+
+    def forward(self, x):
+        print([name for name, value in before.items() if vars(builtins)[name] is not value])
+        return x * 2 if type(x.shape[1]) is int else x
+
+    exact(Module(forward), strict=True)(*pad(SEQUENCES))
+    assert set(capsys.readouterr().out.split()) == {"[]"}
+    assert "type" not in globals()
 
 
 def test_logging_and_an_unused_clock_cost_nothing():

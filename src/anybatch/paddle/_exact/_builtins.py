@@ -4,7 +4,8 @@
 
 An object can change what `isinstance` says of it through `__class__`, but it cannot hide its real class. So while the
 trace runs, the modules whose functions make such tests get globals that shadow the two builtins. In other threads,
-and for all other objects, these answer as the builtins do.
+and for all other objects, these answer as the builtins do. `open` is shadowed in the same way, to notice that the model
+uses a file. The `builtins` module itself is never changed.
 """
 
 from collections.abc import Iterator
@@ -53,13 +54,20 @@ def _isinstance(item: object, classes: Any, /) -> bool:
     return isinstance(item, classes)
 
 
+def _open(*args: Any, **kwargs: Any) -> object:
+    trace = current_trace()
+    if trace is not None and not trace.recorder.is_paused:
+        trace.recorder.stop("uses a file")
+    return open(*args, **kwargs)
+
+
 @contextmanager
 def shadowing_builtins(reachable: Reachable) -> Iterator[None]:
-    shadows: dict[str, object] = {"type": _Type}
+    shadows: dict[str, object] = {"type": _Type, "open": _open}
     if "Value" in reachable.names or id(Value) in reachable.objects:
         shadows["isinstance"] = _isinstance
     with ExitStack() as undo:
-        for namespace, name in reachable.type_tests:
+        for namespace, name in reachable.builtin_uses:
             if name in shadows and name not in namespace:
                 namespace[name] = shadows[name]
                 undo.callback(namespace.pop, name, None)

@@ -4,7 +4,8 @@ A trace replaces each of them, and gives up if the model calls one. Comparing th
 generators would not show a draw, because a loader's thread draws from them too.
 """
 
-import builtins
+import codecs
+import gzip
 import io
 import os
 import pathlib
@@ -14,6 +15,7 @@ from collections.abc import Collection
 from types import ModuleType
 
 import numpy as np
+import paddle
 
 NEW_NUMPY_GENERATOR = np.random, "default_rng"
 PYTHON_SEEDING = random.Random, "seed"
@@ -35,8 +37,13 @@ def _random_functions() -> list[tuple[ModuleType, str]]:
 
 RANDOM_FUNCTIONS = _random_functions()
 CLOCK_FUNCTIONS = [(time, name) for name in _CLOCK_NAMES.split()]
+# `_builtins` watches the model's own calls of `open`. These functions open files for it.
 FILE_FUNCTIONS: list[tuple[ModuleType | type, str]] = [
-    (builtins, "open"),
+    (codecs, "open"),
+    (gzip, "open"),
+    (np, "load"),
+    (np, "fromfile"),
+    (paddle, "load"),
     (io, "open"),
     (pathlib.Path, "stat"),
 ]

@@ -95,8 +95,8 @@ class Reachable:
     """Arrays, raw memory, random generators and the environment."""
     names: set[str] = field(default_factory=lambda: {"forward", *_CALLED_BY_PYTHON})
     """The names that the model's functions use."""
-    type_tests: list[tuple[Globals, str]] = field(default_factory=list)
-    """The namespace of each function that uses the builtin `type` or `isinstance`, with that name."""
+    builtin_uses: list[tuple[Globals, str]] = field(default_factory=list)
+    """The namespace of each function that uses the builtin `type`, `isinstance` or `open`, with that name."""
     obstacle: str | None = None
     """Why no trace could stand for a call."""
 
@@ -269,8 +269,8 @@ class _StateSearch:
         for name in names:
             for value in self._unnamed.pop(name, ()):
                 self._queue.append((value, _DEEPEST, None))
-            if name in ("type", "isinstance"):
-                found.type_tests.append((function.__globals__, name))
+            if name in ("type", "isinstance", "open"):
+                found.builtin_uses.append((function.__globals__, name))
         if _impure.may_read_the_date(names):
             found.obstacle = f"{function.__qualname__} reads the clock"
         if vars(function):

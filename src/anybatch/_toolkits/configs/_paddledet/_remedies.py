@@ -76,6 +76,9 @@ def _describe_edit(
     if as_lists and not new_steps:
         return to_lists
     addition = add_steps(sections.config, sections.reader_name, BATCH_STEPS, position, *new_steps)
+    if any(BoxFormat.ZERO_BOXES.value in step for step in new_steps):
+        limit = "PadBox drops boxes beyond num_max_boxes, so raise that if you add images with more"
+        addition = ConfigEdit(f"{addition.instruction} ({limit})", addition.yaml)
     if not as_lists:
         return addition
     return ConfigEdit(
