@@ -95,7 +95,7 @@ def run(scale: int = 1) -> str:
         "Work",
         "Worker",
         "anybatch loader",
-        "Stock loader with `Collate`",
+        "PyTorch's loader with `Collate`",
         "`tuple(zip(*batch))`",
         "Hand-written padding",
     ]
