@@ -193,12 +193,15 @@ def test_a_batch_of_filler_rows_alone_leaves_the_statistics_as_they_were():
     assert_close(layer.moving_variance.value, np.ones(3))
 
 
-def test_a_batch_of_filler_rows_alone_leaves_the_statistics_of_equinox_as_they_were():
-    norm, state = equinox.nn.make_with_state(equinox.nn.BatchNorm)(3, "batch", momentum=0.5, mode="ema")
+@pytest.mark.parametrize("mode", ["ema", "batch"])
+def test_a_batch_of_filler_rows_alone_leaves_the_statistics_of_equinox_as_they_were(mode):
+    norm, state = equinox.nn.make_with_state(equinox.nn.BatchNorm)(3, "batch", momentum=0.5, mode=mode)
 
     def step(state, batch, sizes):
         on_batch = jax.vmap(lambda x: norm(x.T, state), out_axes=(0, None), axis_name="batch")
         return exact(on_batch)(batch, sizes)[1]
 
+    assert_close(step(state, BATCH, 0 * SIZES), state)
     state = step(state, BATCH, SIZES)
     assert_close(step(state, BATCH, 0 * SIZES), state)
+    assert_close(jax.jit(step)(state, BATCH, 0 * SIZES), state)

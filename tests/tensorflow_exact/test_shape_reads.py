@@ -1,5 +1,7 @@
 """Python that branches on `x.shape[1]`, which is None in a trace, is right or refused."""
 
+import math
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -43,6 +45,11 @@ BRANCHES = {
     "a later tensor": lambda x: pooled(x) * (2 if x[:, ::STRIDE].shape.as_list()[1] == STRIDE else 1),
     "a long sample": lambda x: pooled(x) * (2 if (x.shape[1] or 0) > LONG else 1),
     "a remainder": by_remainder,
+    "int": lambda x: pooled(x) * (2 if int(x.shape[1] or 0) > LONG else 1),
+    "a rounded length": lambda x: pooled(x) * (2 if math.ceil((x.shape[1] or 0) / STRIDE) > LONG else 1),
+    "a NumPy function": lambda x: pooled(x) * (2 if np.maximum(x.shape[1] or 0, 1) > LONG else 1),
+    "a NumPy array": lambda x: pooled(x) * (2 if np.array(x.shape[1] or 0) > LONG else 1),
+    "a NumPy scalar": lambda x: pooled(x) * (2 if np.int64(x.shape[1] or 0) > LONG else 1),
 }
 
 

@@ -80,3 +80,19 @@ def without_cardinality(dataset: tf.data.Dataset) -> tf.data.Dataset:
     is_tuple = type(dataset.element_spec) is tuple
     identity = tf.autograph.experimental.do_not_convert(lambda *parts: parts if is_tuple else parts[0])
     return import_module(_MAP_MODULE)._MapDataset(dataset, identity, preserve_cardinality=False)
+
+
+def marked_without_fillers(batches: tf.data.Dataset) -> tf.data.Dataset:
+    """Note that no row of these batches is a filler. The note is no part of the graph."""
+    batches._anybatch_has_no_fillers = True
+    return batches
+
+
+def has_no_fillers(dataset: object) -> bool:
+    """Whether a dataset is made only from batches that are so marked."""
+    if not isinstance(dataset, tf.data.Dataset):
+        return False
+    if getattr(dataset, "_anybatch_has_no_fillers", False):
+        return True
+    sources = dataset._inputs()
+    return bool(sources) and all(map(has_no_fillers, sources))

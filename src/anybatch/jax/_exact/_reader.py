@@ -11,12 +11,13 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
 
-from anybatch._core import BatchError, Path, Tree
+from anybatch._core import Array, BatchError, Path, Tree
 from anybatch._exact import BATCH, arguments, traced
 from anybatch.jax._exact import _operations  # noqa: F401
 from anybatch.jax._exact._arrays import KERNELS
+from anybatch.jax._exact._empty import run_on_empty
 from anybatch.jax._exact._lengths import SymbolicLength, TraceLengths
-from anybatch.jax._exact._state import StateWrites
+from anybatch.jax._exact._state import StateWrites, is_output_array
 from anybatch.jax._exact._walk import JaxprWalk
 
 _CUSTOM_DERIVATIVE_ORDER = 2
@@ -62,15 +63,19 @@ class JaxReader(traced.TraceReader):
         if self._keeps_traces and writes.has_statistics:
             raise BatchError("The model would move its running statistics. Put it in evaluation mode first.")
         derivatives = None if self._keeps_traces else _CUSTOM_DERIVATIVE_ORDER
-        results = JaxprWalk(builder, lengths, derivatives).read_jaxpr(jaxpr, [*batches, *shared])
+        walk = JaxprWalk(builder, lengths, derivatives)
+        results = list(walk.read_jaxpr(jaxpr, [*batches, *shared]))
         count = len(structure.paths)
         writers = writes.writers
+        end = count + len(writers)
+        for position, old in zip(writes.earlier, results[end:]):
+            results[position] = walk.running_averages.kept(builder, results[position], old)
 
         def write_state(values: Sequence[jax.Array]) -> None:
             for write, value in zip(writers, values):
                 write(self.before_write(value))
 
-        return traced.LoweredTrace(results[:count], structure, results[count:], write_state)
+        return traced.LoweredTrace(results[:count], structure, results[count:end], write_state)
 
     def _trace(
         self, given: arguments.Arguments, types: list[jax.ShapeDtypeStruct], writes: StateWrites
@@ -81,7 +86,7 @@ class JaxReader(traced.TraceReader):
         def model(batches: list[jax.Array], shared: list[jax.Array]) -> list[jax.Array]:
             tensors, structure = self.flatten(writes.call(self.function, *given.holding(batches, shared)))
             structures.append(structure)
-            return tensors + writes.values
+            return [*tensors, *writes.values, *writes.earlier.values()]
 
         with writes.around_trace():
             jaxpr = jax.make_jaxpr(model)(types, [jax.typeof(tensor) for tensor in given.shared])
@@ -89,6 +94,22 @@ class JaxReader(traced.TraceReader):
 
     def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Tree:
         return self.function(*args, **kwargs)
+
+    def call_on_empty(
+        self, given: arguments.Arguments, is_empty: Array | jax.Array
+    ) -> traced.EmptyResults | None:
+        types = []
+        for tensor, table in zip(given.batches, given.tables):
+            if table is None:
+                types.append(jax.typeof(tensor).update(shape=(1, *tensor.shape[1:])))
+            else:
+                types.append(jax.ShapeDtypeStruct((1, 0), tensor.dtype))
+        try:
+            closed, structure = self._trace(given, types, StateWrites())
+        except Exception:
+            return None
+        tensors, rows = run_on_empty(closed, len(structure.paths), given, is_empty)
+        return traced.EmptyResults(tensors, structure, rows)
 
     def takes_batch_statistics(self, given: arguments.Arguments) -> bool:
         """A sum that keeps some axes is a statistic if it takes more elements from three samples than from two."""
@@ -147,7 +168,7 @@ class JaxReader(traced.TraceReader):
         paths = []
         template = []
         for keys, leaf in entries:
-            if not isinstance(leaf, (jax.Array, np.ndarray, SymbolicLength)):
+            if not is_output_array(leaf):
                 template.append(leaf)
                 continue
             template.append(_ARRAY)

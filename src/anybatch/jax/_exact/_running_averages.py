@@ -7,6 +7,7 @@ In a jaxpr, BatchNorm updates them by plain arithmetic:
 The mean of no samples is 0, which would pull `new` towards zero, while a loop over no samples changes nothing. Flax
 linen and Equinox return `new` as an ordinary output, so the update is recognised by its form: a scaled
 statistic of the batch, plus a tensor that is no such statistic. Where the batch has no real row, its result is `old`.
+An Equinox `State` also holds a first-step flag or a counter, so all of it is kept.
 """
 
 from collections.abc import Sequence
@@ -55,6 +56,15 @@ class RunningAverages:
                 (kept,) = builder.step(_unless_batch_is_empty, [result, old], [result.spec])
                 return replace(kept, pooled=True)
         return result
+
+    def kept(self, builder: traced.Builder, new: traced.Operand, old: traced.Operand) -> traced.Operand:
+        """For a part of the state of a model with batch statistics: `new`, or `old` if the batch has no real row."""
+        is_alike = new.shared and old.shared and new.shape == old.shape
+        if self._spans_devices or not builder.pooled_places or not is_alike or new is old:
+            return new
+        new = builder.tensor(new)
+        (result,) = builder.step(_unless_batch_is_empty, [new, builder.tensor(old)], [new.spec])
+        return replace(result, pooled=new.pooled)
 
     def _old_value(
         self, builder: traced.Builder, terms: Sequence[traced.Operand], new: traced.Computed

@@ -7,14 +7,19 @@ has written becomes further results of the batch. Neither library is imported un
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from anybatch._core import BatchError, Tree
 from anybatch._exact import traced
 from anybatch.jax._exact._bound_models import with_models_replaced
+from anybatch.jax._exact._lengths import SymbolicLength
+
+
+def is_output_array(leaf: object) -> bool:
+    return isinstance(leaf, (jax.Array, np.ndarray, SymbolicLength))
 
 
 def _is_nnx(value: object) -> bool:
@@ -52,9 +57,13 @@ class StateWrites:
         self.values: list[jax.Array] = []
         self.writers: list[Callable[[jax.Array], object]] = []
         """For each value, the function that writes it into the user's model."""
+        self.earlier: dict[int, jax.Array] = {}
+        """For each output that is part of an Equinox `State`, by position, its value before the call."""
         self.has_statistics = False
         """Whether running statistics are among the values."""
         self._scope: Any = None
+        self._equinox_states: list[tuple[list[jax.Array], object]] = []
+        """The leaves and the structure of each `State` that the model gets."""
         self._copies: list[object] = []
         self._structure: object = None
         self._leaves: list[tuple[Any, Any, Any]] = []
@@ -79,7 +88,7 @@ class StateWrites:
             )
         call = (function, args, kwargs)
         # Equinox lets each `State` be used only once, so every trace gets a copy.
-        call = with_models_replaced(call, _is_equinox_state, partial(jax.tree.map, lambda array: array))
+        call = with_models_replaced(call, _is_equinox_state, self._copy_equinox)
         function, args, kwargs = with_models_replaced(call, _is_nnx, self._copy_nnx)
         try:
             output = function(*args, **kwargs)
@@ -90,11 +99,32 @@ class StateWrites:
                 "The function writes to an NNX module that exact cannot see, such as a global one. Pass the module "
                 "itself, or bind it:\n  exact(model)\n  exact(functools.partial(function, model))"
             ) from error
+        self.earlier = self._earlier_state(output)
         if self._copies:
             self._collect_nnx()
         if self._scope is not None:
             self._collect_keras(is_training=bool(kwargs.get("training")))
         return output
+
+    def _earlier_state(self, output: Tree) -> dict[int, jax.Array]:
+        """For the arrays of each Equinox `State` in the output, by position: their values before the call."""
+        earlier: dict[int, jax.Array] = {}
+        if not self._equinox_states:
+            return earlier
+        position = 0
+        for node in jax.tree.leaves(output, is_leaf=_is_equinox_state):
+            leaves, structure = jax.tree.flatten(node)
+            alike = [old for old, own in self._equinox_states if own == structure]
+            for index, leaf in enumerate(leaves):
+                if is_output_array(leaf):
+                    if len(alike) == 1:
+                        earlier[position] = alike[0][index]
+                    position += 1
+        return earlier
+
+    def _copy_equinox(self, states: list[object]) -> list[object]:
+        self._equinox_states = [jax.tree.flatten(state) for state in states]
+        return [jax.tree.unflatten(structure, leaves) for leaves, structure in self._equinox_states]
 
     def _copy_nnx(self, modules: list[object]) -> list[object]:
         nnx = sys.modules["flax.nnx"]

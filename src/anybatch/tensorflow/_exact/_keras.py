@@ -20,6 +20,7 @@ from anybatch.tensorflow._exact._training import (
     unflatten_predictions,
 )
 from anybatch.tensorflow._exact._wrapper import ModelProxy
+from anybatch.tensorflow._tf_data import has_no_fillers
 
 keras = tf.keras
 
@@ -141,8 +142,9 @@ class ExactModel(ModelProxy, keras.Model):  # type: ignore[misc,name-defined]
         """Under a strategy, Keras 3 makes the variables of the loss, the metrics and the optimizer before any step."""
         build_symbolically(self._model, batch_and_sizes(data_batch)[0])
 
-    def _prepare_step(self, step: str, options: dict[str, object]) -> None:
+    def _prepare_step(self, step: str, options: dict[str, object], args: tuple[object, ...] = ()) -> None:
         self._follow_compilation()
+        self._follow_dataset(step.removesuffix("_step"), args[0] if args else options.get("x"))
         if getattr(type(self._model), step) is not getattr(keras.Model, step):
             raise BatchError(
                 f"{type(self._model).__name__} has its own {step}, which exact cannot run for it. Override "
@@ -153,8 +155,15 @@ class ExactModel(ModelProxy, keras.Model):  # type: ignore[misc,name-defined]
                 "class_weight would take the sizes for labels. Make each sample (x, y, weight) instead."
             )
 
+    def _follow_dataset(self, step: str, dataset: object) -> None:
+        """A step's graph depends on whether its dataset can have filler rows."""
+        if has_no_fillers(dataset) != (step in self._steps.without_fillers):
+            self._steps.without_fillers ^= {step}
+            self.__dict__[f"{step}_function"] = None
+            self.__dict__.pop("_predict_on_batch", None)
+
     def fit(self, *args: object, **kwargs: object) -> Tree:
-        self._prepare_step("train_step", kwargs)
+        self._prepare_step("train_step", kwargs, args)
         return super().fit(*args, **kwargs)
 
     def train_on_batch(self, *args: object, **kwargs: object) -> Tree:
@@ -162,7 +171,7 @@ class ExactModel(ModelProxy, keras.Model):  # type: ignore[misc,name-defined]
         return super().train_on_batch(*args, **kwargs)
 
     def evaluate(self, *args: object, **kwargs: object) -> Tree:
-        self._prepare_step("test_step", kwargs)
+        self._prepare_step("test_step", kwargs, args)
         return super().evaluate(*args, **kwargs)
 
     def test_on_batch(self, *args: object, **kwargs: object) -> Tree:
@@ -171,7 +180,7 @@ class ExactModel(ModelProxy, keras.Model):  # type: ignore[misc,name-defined]
 
     def predict(self, *args: object, **kwargs: object) -> Tree:
         """A row for each real sample. An output whose shape differs between samples is a `tf.RaggedTensor`."""
-        self._prepare_step("predict_step", kwargs)
+        self._prepare_step("predict_step", kwargs, args)
         return self._join_predictions(super().predict(*args, **kwargs))
 
     def predict_on_batch(self, batch: Tree, sizes: Tree = None) -> Tree:

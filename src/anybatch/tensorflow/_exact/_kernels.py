@@ -32,7 +32,8 @@ class TensorFlowKernels(traced.Kernels):
             return super().with_copies(x, real, is_source, otherwise)
         source_row = self.arrays.argmax(tf.cast(is_source, tf.int32), 0, True)
         source = tf.stop_gradient(x)[source_row]
-        positions = tf.where(~real)
+        # A scatter into a tensor without elements raises, unless it has no positions.
+        positions = tf.where(~real & (tf.size(x, tf.int64) > 0))
         copies = self.arrays.broadcast_to(
             source, [self.arrays.shape(positions)[0], *self.arrays.shape(source)]
         )

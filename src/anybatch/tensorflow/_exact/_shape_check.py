@@ -8,8 +8,9 @@ the plain calls also record each comparison of a length, and the trace is accept
     has had both answers, in calls that agreed with the trace, or
     only validates the input: given the other answer, the model raises `AssertionError` or `ValueError`.
 
-Where results cannot be compared, as with random numbers, only the second kind is accepted. A length that has
-gone through `int()` or NumPy is no longer watched, so only the made-up samples test a comparison of it.
+Where results cannot be compared, as with random numbers, only the second kind is accepted. A length that goes
+through `int()` or NumPy can be watched no further, so that counts as a comparison of neither kind. Only where NumPy
+reads it out of a list, as in `np.prod([h, w])`, does nothing report it, and the made-up samples are the only test.
 """
 
 from __future__ import annotations
@@ -159,8 +160,8 @@ class TraceCheck:
 
 def _may_branch(comparison: Comparison) -> str:
     return (
-        f"{comparison.place} reads x.shape, which holds None in a trace, and compares that length, so a sample "
-        "may take another path than alone. Use tf.shape(x)"
+        f"{comparison.place} reads x.shape, which holds None in a trace, and compares or converts that length, "
+        "so a sample may take another path than alone. Use tf.shape(x)"
     )
 
 

@@ -14,6 +14,7 @@ watch ends, and other threads get their usual answers meanwhile.
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 import threading
@@ -24,6 +25,7 @@ from functools import wraps
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from anybatch.tensorflow._exact._internals import called_graphs
@@ -149,9 +151,9 @@ class LengthComparisons:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, _WatchedInt):
-        return int(value)
+        return int.__int__(value)
     if isinstance(value, _WatchedFloat):
-        return float(value)
+        return float.__float__(value)
     return value
 
 
@@ -187,6 +189,16 @@ def _watched_arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..
     return method, reflected
 
 
+def _watched_conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
+    """For a function whose result is no longer watched. It counts as a comparison that has had only one answer."""
+
+    def method(self: _WatchedNumber, *args: object, **kwargs: object) -> Any:
+        self.comparisons.record(sys._getframe(1), True)
+        return convert(_plain(self), *map(_plain, args), **kwargs)
+
+    return method
+
+
 class _WatchedNumber:
     """A length, or a number computed from one, that reports each comparison."""
 
@@ -212,6 +224,16 @@ class _WatchedNumber:
     __mod__, __rmod__ = _watched_arithmetic(operator.mod)
     __floordiv__, __rfloordiv__ = _watched_arithmetic(operator.floordiv)
     __truediv__, __rtruediv__ = _watched_arithmetic(operator.truediv)
+    __pow__, __rpow__ = _watched_arithmetic(operator.pow)
+    __int__ = _watched_conversion(int)
+    __float__ = _watched_conversion(float)
+    __abs__ = _watched_conversion(abs)
+    __neg__ = _watched_conversion(operator.neg)
+    __round__ = _watched_conversion(round)
+    __ceil__ = _watched_conversion(math.ceil)
+    __floor__ = _watched_conversion(math.floor)
+    __divmod__ = _watched_conversion(divmod)
+    __array__ = _watched_conversion(np.array)
 
     def __bool__(self) -> bool:
         """`if h % 2:` is a comparison. `h or tf.shape(x)[1]` only asks whether the length is known."""

@@ -6,18 +6,22 @@ loss does with padded targets, masks and weights. The step's loss is their mean 
     sizes     (5, 3)   (9, 3)   (0, 0)
     losses     0.25     0.75     0          ->  0.5, since the last row is a filler
 
+A row whose sizes are all 0 counts as a filler. Where the dataset shows that it is an empty sample, the step raises.
+
 Metrics keep arbitrary state, so a loop in the graph gives them one cropped sample at a time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import reduce
 from inspect import signature
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from anybatch._collate import LEFT_PADDING
 from anybatch._core import Array, BatchError, Path, Tree
 from anybatch._exact import traced
 from anybatch.tensorflow._exact._caller import Attachments, attach, attachments_of
@@ -37,6 +41,10 @@ SizeTables = Mapping[str | Path, tf.Tensor]
 _REFUSED = (
     "exact cannot run some samples of this batch: their sizes do not fit the tensor or the model's trace. "
     "Compile with jit_compile=False to see which."
+)
+_EMPTY = (
+    "exact cannot run an empty sample in fit, evaluate or predict, and this batch holds one. Leave such samples "
+    "out of the dataset, or call exact(model)(x, sizes) in a loop of your own."
 )
 
 
@@ -75,12 +83,30 @@ class KerasSteps:
         self._model = model
         self._with_loss = self._driver(self._call_with_loss, strict)
         self._without_loss = self._driver(self._call_without_loss, strict)
+        self.without_fillers: set[str] = set()
+        """The steps, such as "train", whose present dataset has no filler rows."""
         self._static_shapes: list[tf.TensorShape] = []
         """Those of the tensors in the last trace. A cropped sample gets them, as it has them at batch size 1."""
 
     def _driver(self, function: Callable[..., Tree], strict: bool) -> traced.TracedExact:
         reader = TensorFlowReader(function, owner=self._model, model_inputs=_inputs_of)
-        return traced.TracedExact(reader, strict=strict, with_sizes=True)
+        driver = traced.TracedExact(reader, strict=strict, with_sizes=True)
+        driver.runs_empty_samples = False
+        return driver
+
+    def _refuse_empty_samples(self, step: str, element: object) -> None:
+        """Raise for a row that the step would take for a filler, though it holds a sample."""
+        batch, sizes = batch_and_sizes(element)
+        used = _sizes_of_inputs(batch, sizes) if step == "predict" else sizes
+        has_size = _rows_with_a_size(used)
+        signs = _flags_of(batch)
+        if len(used) < len(sizes):
+            signs += _rows_with_a_size(sizes)
+        if step in self.without_fillers:
+            signs = [tf.constant(True)]
+        if has_size and signs:
+            is_left_out = reduce(tf.logical_or, signs) & ~reduce(tf.logical_or, has_size)
+            tf.raw_ops.Assert(condition=~tf.reduce_any(is_left_out), data=[_EMPTY])
 
     def _call_without_loss(self, batch: Tree, training: bool) -> tuple[tf.Tensor, Tree]:
         return tf.ones(()), self._model(_inputs_of(batch), training=training)
@@ -121,6 +147,7 @@ class KerasSteps:
         return result
 
     def train(self, element: object) -> Tree:
+        self._refuse_empty_samples("train", element)
         model = self._model
 
         def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
@@ -142,6 +169,8 @@ class KerasSteps:
         return self._update_metrics(self._run(step, element))
 
     def test(self, element: object) -> Tree:
+        self._refuse_empty_samples("test", element)
+
         def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
             return self._with_loss.run((batch,), {"training": False, "sizes": sizes})
 
@@ -149,11 +178,12 @@ class KerasSteps:
 
     def predict(self, element: object) -> tuple[tf.Tensor, traced.BatchOutputs]:
         """Which rows are real, and the outputs."""
+        self._refuse_empty_samples("predict", element)
 
         def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
-            if isinstance(batch, tuple) and len(batch) > 1:
+            sizes = _sizes_of_inputs(batch, sizes)
+            if isinstance(batch, tuple):
                 batch = batch[:1]
-                sizes = {path: table for path, table in sizes.items() if _belongs_to_inputs(path)}
             return self._without_loss.run((batch,), {"training": False, "sizes": sizes})
 
         outputs = self._run(step, element)
@@ -210,6 +240,36 @@ class KerasSteps:
             lambda index: index < tf.size(real_rows), update, [tf.constant(0)], parallel_iterations=1
         )
         return model.get_metrics_result()
+
+
+def _sizes_of_inputs(batch: Tree, sizes: SizeTables) -> SizeTables:
+    if isinstance(batch, tuple) and len(batch) > 1:
+        return {path: table for path, table in sizes.items() if _belongs_to_inputs(path)}
+    return sizes
+
+
+def _rows_with_a_size(sizes: SizeTables) -> list[tf.Tensor]:
+    """For each table of shapes, the rows that are not all 0."""
+    found = []
+    for path, table in sizes.items():
+        last = path[-1] if isinstance(path, tuple) and path else str(path).rpartition(".")[2]
+        if last != LEFT_PADDING and (tf.is_tensor(table) or isinstance(table, np.ndarray)):
+            is_set = tf.not_equal(table, 0)
+            if is_set.shape.rank == 1:
+                found.append(is_set)
+            elif is_set.shape.rank == 2 and is_set.shape[1] != 0:
+                found.append(tf.reduce_any(is_set, 1))
+    return found
+
+
+def _flags_of(batch: Tree) -> list[tf.Tensor]:
+    """The booleans, one for each row, in the places where `real` can be. Filler rows have False in them."""
+    places = []
+    if isinstance(batch, Mapping):
+        places = list(batch.values())
+    elif isinstance(batch, (tuple, list)):
+        places = list(batch[-1:])
+    return [x for x in places if isinstance(x, tf.Tensor) and x.dtype == tf.bool and x.shape.rank == 1]
 
 
 def _belongs_to_inputs(path: str | Path) -> bool:

@@ -41,7 +41,7 @@ from anybatch.tensorflow._graph._pad import find_fill, finish_pad, shapes_that_f
 from anybatch.tensorflow._graph._pipeline import Finiteness, finiteness
 from anybatch.tensorflow._graph._tensors import pad_to, shape_of
 from anybatch.tensorflow._signature import common_length, output_shapes, round_up, sampler_rows
-from anybatch.tensorflow._tf_data import map_elements
+from anybatch.tensorflow._tf_data import map_elements, marked_without_fillers
 
 if TYPE_CHECKING:
     from anybatch._plan import Sizes
@@ -102,6 +102,7 @@ class GraphBatcher:
             field.path: find_fill(field, collator, columns, fillers=fillers) for field in self._fields
         }
         self._fill_numbers = {path: fill.number for path, fill in self._fills.items()}
+        self._has_fillers = fillers
         if fillers:
             self._warn_if_fillers_are_unmarked()
 
@@ -136,7 +137,10 @@ class GraphBatcher:
         if self._short_batches is not None:
             # A checkpoint of batches with filler rows has other buckets. It lacks this step, and so fails to load.
             batches = batches.take(np.iinfo(np.int64).max)
-        return map_elements(batches, self._finish_batch)
+        finished = map_elements(batches, self._finish_batch)
+        if self._has_fillers:
+            return finished
+        return marked_without_fillers(finished)
 
     def _finish_batch(self, flat_batch: FlatSample) -> Tree:
         """The user's batch, from an element of `padded_batch`."""

@@ -20,7 +20,12 @@ from anybatch._core import Tree
 from anybatch._loader import Collate, LoaderRequest
 from anybatch.tensorflow._python._loading import BatchLoader
 from anybatch.tensorflow._python._plan import plan_steps
-from anybatch.tensorflow._tf_data import map_until_stopped, without_autograph, without_cardinality
+from anybatch.tensorflow._tf_data import (
+    map_until_stopped,
+    marked_without_fillers,
+    without_autograph,
+    without_cardinality,
+)
 
 
 def batch_in_python(
@@ -62,9 +67,11 @@ def batch_in_python(
         # `len` raises if the number of batches is not known beforehand.
         with suppress(TypeError):
             batches = batches.apply(tf.data.experimental.assert_cardinality(len(steps)))
-    if steps.world_size == 1:
+    if steps.world_size > 1:
+        return _WorkerShard(batches)
+    if loader.has_static_rows:
         return batches
-    return _WorkerShard(batches)
+    return marked_without_fillers(batches)
 
 
 def _epoch_number(seed: int) -> tf.data.Dataset:

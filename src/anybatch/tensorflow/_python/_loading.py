@@ -47,6 +47,7 @@ from anybatch._core import (
 from anybatch._loader import RESUME_WITH_FILLERS, BatchSource, Fetched
 from anybatch.tensorflow._python._spec import infer_spec
 from anybatch.tensorflow._python._text import batch_text, holds_lists_of_text
+from anybatch.tensorflow._signature import sampler_rows
 
 _STEP_BITS = 32
 _FINGERPRINT_BITS = 30
@@ -57,6 +58,7 @@ class BatchLoader:
 
     Attributes:
         element_spec: The structure of a batch, with a spec for each array.
+        has_static_rows: Whether short batches are completed with filler rows.
         first_position: The position of the first batch of a pass.
     """
 
@@ -78,6 +80,7 @@ class BatchLoader:
             warnings.simplefilter("ignore", BatchWarning)
             example = self._collate(steps.example)
         self.element_spec = infer_spec(steps, samples, example, self._is_ragged_text)
+        self.has_static_rows = bool(samples.fillers) and any(map(sampler_rows, samples.columns))
         self._specs = self._leaves_by_name(self.element_spec)
 
         identity = steps.identity()

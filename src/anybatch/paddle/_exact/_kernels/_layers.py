@@ -177,6 +177,8 @@ class PaddleLayerKernels(CopyingKernels):
 
         if frame.real is None and (where is None or not where.padding):
             return [train(x)]
+        if frame.real is not None and not frame.real.any():
+            return [x * 0]
         blocks = self.real_blocks(x, where, frame)
         return [self.unpacked(train(self.packed(x, *blocks)), *blocks)]
 
