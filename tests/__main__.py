@@ -50,12 +50,12 @@ OLDEST = {
 
 # The main tests of each part, with PyTorch as the only framework. Together they must stay under a minute on two cores.
 QUICK = {
-    "exact": ("test_inputs.py", "test_paths.py", "test_rules.py", "test_routes.py", "test_wrapper.py"),
+    "exact": ("test_inputs.py", "test_rules.py", "test_wrapper.py"),
     "collate": ("test_defaults.py", "test_faults.py", "test_laws.py", "test_layouts.py", "test_uncollate.py"),
     "plan": ("test_loader.py", "test_sampler.py", "test_stored.py", "test_stored_loaders.py"),
     "doctor": ("test_boxes.py", "test_fixes.py", "test_masks.py", "test_odd_samples.py"),
     "geometry": ("test_record_format.py", "test_resize.py", "test_restore.py"),
-    "loader": ("test_context.py", "test_stock_arguments.py"),
+    "loader": ("test_stock_arguments.py",),
     "product": ("test_source.py",),
 }
 
