@@ -12,8 +12,8 @@ again, as in a k-d tree:
 
 These four images have the same area, and the wide ones end up together:
 
-    >>> from anybatch._plan import read_table
-    >>> schema, columns = read_table([(10, 90), (90, 10), (12, 75), (75, 12)])
+    >>> from anybatch._plan import read_size_table
+    >>> schema, columns = read_size_table([(10, 90), (90, 10), (12, 75), (75, 12)])
     >>> batches = group_similar(columns, np.arange(4), BatchLimits(schema, batch_size=2, budget=None), mixing=1)
     >>> sorted(sorted(batch.tolist()) for batch in batches)
     [[0, 2], [1, 3]]

@@ -3,8 +3,8 @@
 By default a batch costs its number of padded elements. Here, a budget of 1,000 holds five samples of 10 x 20, and
 none of 40 x 50:
 
-    >>> from anybatch._plan import read_table
-    >>> schema, shapes = read_table([(10, 20), (40, 50)])
+    >>> from anybatch._plan import read_size_table
+    >>> schema, shapes = read_size_table([(10, 20), (40, 50)])
     >>> limits = BatchLimits(schema, batch_size=None, budget=1000)
     >>> limits.cost(3, shapes).tolist(), limits.capacity(shapes).tolist()
     ([600.0, 6000.0], [5, 0])

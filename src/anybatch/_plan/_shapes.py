@@ -4,8 +4,8 @@ A `point` is a size that occurs, and its weight is the number of samples that ha
 one order in which every axis grows, as lengths can, dynamic programming finds the best shapes. Otherwise
 `_shape_search` looks for good ones.
 
-    >>> from anybatch._plan import read_table
-    >>> schema, columns = read_table([3, 4, 5, 48, 50])
+    >>> from anybatch._plan import read_size_table
+    >>> schema, columns = read_size_table([3, 4, 5, 48, 50])
     >>> shapes = choose_shapes(columns, 2, BatchLimits(schema, batch_size=8, budget=None))
     >>> shapes.tolist(), first_fitting_shape(columns, shapes).tolist()
     ([[5, 50]], [0, 0, 0, 1, 1])

@@ -3,7 +3,7 @@
 Users give `[N]` lengths, `[N, D]` shapes, or a mapping of either. The planner wants one array, so the fields' axes
 are stacked, and a `SizeSchema` remembers which rows are whose:
 
-    >>> schema, columns = read_table({"image": [(40, 50), (30, 20)], "boxes": [7, 2]})
+    >>> schema, columns = read_size_table({"image": [(40, 50), (30, 20)], "boxes": [7, 2]})
     >>> columns.tolist()
     [[40, 30], [50, 20], [7, 2]]
     >>> schema.as_given(columns[:, 0].tolist())
