@@ -1,16 +1,18 @@
-"""Rows whose only size is 0: empty samples, which fillers look like."""
+"""Rows whose only size is 0 are fillers, unless `real_rows` says that they are empty samples."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
+import anybatch as ab
 from anybatch.jax import exact
 from tests.jax_exact.comparing import assert_close
 
 TOKENS = np.array([[1, 2, 3], [0, 0, 0], [4, 1, 0], [0, 0, 0]], np.int32)
 SIZES = np.array([[3], [0], [2], [0]], np.int32)
+REAL = np.array([True, True, True, False])
 WEIGHTS = {"table": np.arange(10, dtype="float32").reshape(5, 2) / 7, "bias": np.array([1, -2], "float32")}
 EACH_WAY = pytest.mark.parametrize("transform", [jax.jit, lambda f: f], ids=["traced", "on the host"])
 
@@ -19,7 +21,7 @@ def embedded(weights, x):
     return jnp.take(weights["table"], x, axis=0)
 
 
-def bag(weights, x):
+def bag(x, weights=WEIGHTS):
     return jnp.tanh(embedded(weights, x).sum(1) + weights["bias"])
 
 
@@ -27,104 +29,83 @@ def sample(row):
     return TOKENS[row : row + 1, : SIZES[row, 0]]
 
 
-@EACH_WAY
-def test_an_empty_sample_gets_its_own_result_and_gradient(transform):
-    def batched(weights, sizes):
-        output = exact(lambda x: bag(weights, x))(TOKENS, sizes)
-        return output.sum(), output
-
-    def alone(weights):
-        output = jnp.concatenate([bag(weights, sample(row)) for row in range(4)])
-        return output.sum(), output
-
-    found = transform(jax.grad(batched, has_aux=True))(WEIGHTS, SIZES)
-    assert_close(found, jax.grad(alone, has_aux=True)(WEIGHTS))
-    slope = jax.jvp(lambda weights: transform(batched)(weights, SIZES)[0], [WEIGHTS], [WEIGHTS])
-    assert_close(slope, jax.jvp(lambda weights: alone(weights)[0], [WEIGHTS], [WEIGHTS]))
+def alone(model, rows):
+    return jnp.concatenate([model(sample(row)) for row in rows])
 
 
 @EACH_WAY
-def test_an_empty_sample_meets_its_own_label_beside_a_filler_that_holds_nan(transform):
+def test_an_empty_sample_gets_its_own_loss_and_gradient_beside_a_filler_that_holds_nan(transform):
     labels = np.array([1, 2, 3, np.nan], "float32")
 
     def loss(weights, x, y):
-        return ((bag(weights, x).sum(1) - y) ** 2).mean()
+        return ((bag(x, weights).sum(1) - y) ** 2).mean()
 
-    def batched(weights, sizes):
-        return exact(loss)(weights, TOKENS, labels, ("shared", sizes, None)).sum()
+    def batched(weights, sizes, real):
+        return exact(loss)(weights, TOKENS, labels, ("shared", sizes, None), real_rows=real).sum()
 
-    def alone(weights):
+    def looped(weights):
         return sum(loss(weights, sample(row), labels[row : row + 1]) for row in range(3))
 
-    assert_close(transform(jax.value_and_grad(batched))(WEIGHTS, SIZES), jax.value_and_grad(alone)(WEIGHTS))
-
-
-HOSTILE = {
-    "NaN": lambda weights, x: embedded(weights, x).mean(1) * weights["bias"],
-    "an error": lambda weights, x: embedded(weights, x).max(1) * weights["bias"],
-    "a gradient of NaN": lambda weights, x: jnp.sqrt(
-        ((embedded(weights, x).sum(1) * weights["bias"]) ** 2).sum(1)
-    ),
-}
+    found = transform(jax.value_and_grad(batched))(WEIGHTS, SIZES, REAL)
+    assert_close(found, jax.jit(jax.value_and_grad(looped))(WEIGHTS))
 
 
 @EACH_WAY
-@pytest.mark.parametrize("name", HOSTILE)
-def test_a_filler_is_harmless_where_an_empty_sample_would_give(name, transform):
-    model = HOSTILE[name]
+def test_without_flags_such_a_row_is_a_filler_in_a_second_model_too(transform):
+    def run(sizes):
+        features, feature_sizes = exact(lambda x: embedded(WEIGHTS, x), with_sizes=True)(TOKENS, sizes)
+        return exact(lambda x: x.mean(1))(features, feature_sizes[""])
 
-    def batched(weights, sizes):
-        return exact(lambda x: model(weights, x))(TOKENS, sizes).sum()
-
-    def alone(weights):
-        return model(weights, sample(0)).sum() + model(weights, sample(2)).sum()
-
-    assert_close(transform(jax.value_and_grad(batched))(WEIGHTS, SIZES), jax.value_and_grad(alone)(WEIGHTS))
+    found = transform(run)(SIZES)
+    assert_close(found[::2], alone(lambda x: embedded(WEIGHTS, x).mean(1), [0, 2]))
+    assert not found[1::2].any()
 
 
-def test_an_empty_sample_has_its_own_shapes_and_a_batch_may_hold_no_other():
-    def model(x):
-        return jnp.pad(embedded(WEIGHTS, x), ((0, 0), (1, 0), (0, 0)), constant_values=5), embedded(
-            WEIGHTS, x
-        )
-
-    (padded, _), sizes = jax.jit(exact(model, with_sizes=True))(TOKENS, SIZES)
-    assert [table[1].tolist() for table in sizes.values()] == [[1, 2], [0, 2]]
-    assert padded[1, :, 0].tolist() == [5, 0, 0, 0]
-    assert_close(exact(model).per_sample(TOKENS, SIZES)[1], model(sample(1)))
-    assert_close(exact(model).per_sample(TOKENS, 0 * SIZES)[0], model(sample(1)))
-    assert exact(model)(TOKENS, 0 * SIZES)[0][:, 0, 0].tolist() == [5] * 4
-    assert exact(lambda x: x.mean(1)).per_sample(TOKENS, SIZES)[1] is None
+def test_the_flags_of_a_loader_tell_its_fillers_from_empty_samples():
+    samples = [{"ids": sample(row)[0]} for row in range(3)]
+    options = {"layouts": {"ids": ab.Pad(fill=0)}, "max_shapes": 1, "real": "real", "with_sizes": True}
+    ((batch, sizes),) = ab.jax.batch(samples, 4, **options)
+    found = jax.jit(exact(bag))(batch["ids"], sizes["ids"], real_rows=batch["real"])
+    assert_close(found[:3], alone(bag, range(3)))
+    assert not found[3].any()
 
 
-def test_a_possible_filler_counts_in_no_statistic():
+def test_true_stands_for_every_row_and_a_batch_may_hold_only_empty_samples():
+    assert_close(exact(bag).per_sample(TOKENS, SIZES, real_rows=True)[1], bag(sample(1)))
+    assert exact(bag).per_sample(TOKENS, SIZES, real_rows=REAL)[3] is None
+    assert_close(exact(bag)(sample(1), SIZES[1:2], real_rows=True), bag(sample(1)))
+    assert_close(jax.jit(exact(bag))(sample(1), SIZES[1:2], real_rows=True), bag(sample(1)))
+
+
+def test_statistics_count_an_empty_sample_and_no_row_that_is_flagged_as_a_filler():
     def centred(x):
-        features = bag(WEIGHTS, x)
+        features = bag(x)
         return features - features.mean(0)
 
-    found = jax.jit(exact(centred))(TOKENS, SIZES)
-    assert_close(found[::2], exact(centred)(TOKENS[::2], SIZES[::2]))
+    flags = np.array([True, True, False, False])
+    features = alone(bag, [0, 1])
+    found = jax.jit(lambda flags: exact(centred)(TOKENS, SIZES, real_rows=flags))(flags)
+    assert_close(found[:2], features - features.mean(0))
+    assert not found[2:].any()
+    assert not exact(centred)(TOKENS, SIZES, real_rows=np.zeros(4, bool)).any()
 
 
-def test_an_empty_sample_runs_in_a_shard_map():
-    labels = np.arange(4, dtype="float32")
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ["rows"])
+def test_an_empty_sample_that_the_model_rejects_is_named():
+    fast = jax.jit(exact(lambda x: embedded(WEIGHTS, x).max(1)))
+    with pytest.raises(Exception, match=r"batch item 1, of sizes \(0,\)") as raised:
+        fast(TOKENS, SIZES, real_rows=REAL).block_until_ready()
+    assert "batch item 3" not in str(raised.value)
 
-    def model(weights, x, y):
-        return bag(weights, x).sum(1) * y
 
-    def on_shard(weights, x, y, sizes):
-        return exact(lambda x, y: model(weights, x, y))(x, y, (sizes, None))
-
-    rows = PartitionSpec("rows")
-    sharded = jax.shard_map(on_shard, mesh=mesh, in_specs=(PartitionSpec(), rows, rows, rows), out_specs=rows)
-    found = jax.jit(jax.grad(lambda weights: sharded(weights, TOKENS, labels, SIZES).sum()))(WEIGHTS)
-    expected = jax.grad(lambda weights: sum(model(weights, sample(row), row).sum() for row in range(4)))(
-        WEIGHTS
-    )
-    assert_close(found, expected)
+def test_the_flags_may_be_sharded():
+    rows = NamedSharding(jax.make_mesh((2,), ("rows",)), PartitionSpec("rows"))
+    tokens, sizes, real = jax.device_put((TOKENS, SIZES, REAL), rows)
+    found = np.asarray(jax.jit(exact(bag))(tokens, sizes, real_rows=real))
+    assert_close(found[:3], alone(bag, range(3)))
 
 
 @EACH_WAY
-def test_a_batch_may_be_padded_to_no_length(transform):
-    assert_close(transform(exact(lambda x: bag(WEIGHTS, x)))(sample(1), SIZES[1:2]), bag(WEIGHTS, sample(1)))
+@pytest.mark.parametrize("flags", [REAL[:3], REAL[:, None], np.arange(4)], ids=["short", "table", "indices"])
+def test_other_things_than_a_flag_for_each_row_are_refused(flags, transform):
+    with pytest.raises(ab.BatchError, match="one boolean for each row"):
+        transform(exact(bag))(TOKENS, SIZES, real_rows=flags)

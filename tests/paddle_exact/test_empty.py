@@ -1,4 +1,4 @@
-"""Rows whose only size is 0: empty samples, which fillers look like."""
+"""Rows whose only size is 0 are fillers, unless `real_rows` says that they are empty samples."""
 
 import numpy as np
 import paddle
@@ -8,6 +8,8 @@ from anybatch.paddle import exact
 
 WAVES = paddle.to_tensor([[1.0, 2, 3], [0, 0, 0], [4, 1, 0], [0, 0, 0]])
 SIZES = np.array([[3], [0], [2], [0]])
+REAL = paddle.to_tensor([True, True, True, False])
+RUNS_ALONE = pytest.mark.filterwarnings("ignore:exact runs samples one at a time.* is empty")
 
 
 class Model(paddle.nn.Layer):
@@ -34,36 +36,33 @@ def assert_same(model, found, expected):
     np.testing.assert_allclose(*gradients, rtol=1e-5, equal_nan=False)
 
 
+@RUNS_ALONE
 def test_an_empty_sample_gets_its_own_result_and_gradient():
     model = Model(bag)
-    assert_same(model, exact(model)(WAVES, SIZES), paddle.concat([model(sample(row)) for row in range(4)]))
-    assert_same(model, exact(model).per_sample(WAVES, SIZES)[1], model(sample(1)))
-    assert_same(model, exact(model)(WAVES, 0 * SIZES)[:1], model(sample(1)))
+    fast = exact(model)
+    expected = paddle.concat([model(sample(row)) for row in range(4)])
+    assert_same(model, fast(WAVES, SIZES, real_rows=True), expected)
+    assert_same(model, fast.per_sample(WAVES, SIZES, real_rows=REAL)[1], model(sample(1)))
+    assert_same(model, fast(WAVES, 0 * SIZES, real_rows=True)[:1], model(sample(1)))
 
 
+@RUNS_ALONE
 def test_an_empty_sample_meets_its_own_label_beside_a_filler_that_holds_nan():
     labels = paddle.to_tensor([1, 2, 3, np.nan])
     model = Model(lambda x, bias, y: ((bag(x, bias).sum(1) - y) ** 2).mean())
     expected = sum(model(sample(row), labels[row : row + 1]) for row in range(3))
-    assert_same(model, exact(model)(WAVES, labels, (SIZES, None)).sum(), expected)
+    assert_same(model, exact(model)(WAVES, labels, (SIZES, None), real_rows=REAL).sum(), expected)
 
 
-HOSTILE = {
-    "NaN": lambda x, bias: x.sum(1, keepdim=True) / x.abs().sum(1, keepdim=True) * bias,
-    "an error": lambda x, bias: x[:, 1].unsqueeze(1) * bias,
-    "a gradient of NaN": lambda x, bias: ((x.sum(1, keepdim=True) * bias) ** 2).sum(1).sqrt(),
-}
-
-
-@pytest.mark.parametrize("name", HOSTILE)
-def test_a_filler_is_harmless_where_an_empty_sample_would_give(name):
-    model = Model(HOSTILE[name])
+def test_a_filler_reaches_no_kernel_that_crashes_on_an_empty_input():
+    lstm = paddle.nn.LSTM(1, 2)
+    model = Model(lambda x, bias: lstm(x.unsqueeze(2))[0].sum(1) * bias)
     assert_same(model, exact(model)(WAVES, SIZES).sum(), (model(sample(0)) + model(sample(2))).sum())
 
 
 def test_a_batch_may_be_padded_to_no_length():
     model = Model(bag)
-    assert_same(model, exact(model)(sample(1), SIZES[1:2]), model(sample(1)))
+    assert_same(model, exact(model)(sample(1), SIZES[1:2], real_rows=True), model(sample(1)))
 
 
 def test_a_batch_of_fillers_alone_leaves_batch_norm_as_it_was():

@@ -203,9 +203,6 @@ def _random_batch(rng, fields, kind):
     if rng.random() < 0.3:
         count = rng.randint(1, 2)
         fillers = tuple(sorted(rng.sample(range(len(samples) + count), count)))
-    if all(len(field.axes) == 1 for field in fields):
-        # Such a row could be an empty sample, and gets that sample's result. Each framework's test_empty.py checks it.
-        fillers = ()
     grad, joined, only_weights = rng.random() < 0.85, rng.random() < 0.75, rng.random() < 0.2
     return Batch(samples, rng.choice([0, 0, 1, 2]), grad, joined, only_weights, fillers)
 

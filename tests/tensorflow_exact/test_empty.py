@@ -1,6 +1,4 @@
-"""Rows whose only size is 0: empty samples, which fillers look like."""
-
-from functools import partial
+"""Rows whose only size is 0 are fillers, unless `real_rows` or the dataset says that they are empty samples."""
 
 import keras
 import numpy as np
@@ -13,13 +11,16 @@ from tests.tensorflow_exact.checks import assert_close
 
 TOKENS = tf.constant([[1, 2, 3], [0, 0, 0], [4, 1, 0], [0, 0, 0]])
 SIZES = tf.constant([[3], [0], [2], [0]])
+REAL = tf.constant([True, True, True, False])
 TABLE = tf.Variable(np.arange(10, dtype="float32").reshape(5, 2) / 7)
 BIAS = tf.Variable([1.0, -2.0])
-WAYS = {"eager": lambda f: f, "graph": tf.function, "XLA": partial(tf.function, jit_compile=True)}
+REFUSED = r"\[has the sizes\] \[0"
+
+pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")
 
 
-def bag(x, bias=BIAS):
-    return tf.tanh(tf.reduce_sum(tf.gather(TABLE, x), 1) + bias)
+def bag(x):
+    return tf.tanh(tf.reduce_sum(tf.gather(TABLE, x), 1) + BIAS)
 
 
 def sample(row):
@@ -32,105 +33,52 @@ def with_gradients(function, *args):
     return [output, *map(tf.convert_to_tensor, tape.gradient(output, [TABLE, BIAS]))]
 
 
-def assert_same(way, batched, alone):
-    found = WAYS[way](lambda sizes: with_gradients(batched, sizes))(SIZES)
-    for ours, theirs in zip(found, with_gradients(alone)):
-        assert_close(ours, theirs)
-
-
-@pytest.mark.parametrize("way", WAYS)
-def test_an_empty_sample_gets_its_own_result_and_gradient(way):
-    assert_same(
-        way, partial(exact(bag), TOKENS), lambda: tf.concat([bag(sample(row)) for row in range(4)], 0)
-    )
-
-
-@pytest.mark.parametrize("way", ["eager", "graph"])
-def test_the_gradient_of_an_empty_sample_reaches_a_captured_tensor(way):
-    assert_same(
-        way,
-        lambda sizes: exact(partial(bag, bias=BIAS * 0.5))(TOKENS, sizes),
-        lambda: tf.concat([bag(sample(row), BIAS * 0.5) for row in range(4)], 0),
-    )
-
-
-@pytest.mark.parametrize("way", ["eager", "graph"])
-def test_an_empty_sample_meets_its_own_label_beside_a_filler_that_holds_nan(way):
+def test_an_empty_sample_gets_its_own_loss_and_gradient_beside_a_filler_that_holds_nan():
     labels = tf.constant([1, 2, 3, np.nan])
 
     def loss(x, y):
         return tf.reduce_mean((tf.reduce_sum(bag(x), 1) - y) ** 2)
 
-    assert_same(
-        way,
-        lambda sizes: tf.reduce_sum(exact(loss)(TOKENS, labels, (sizes, None))),
-        lambda: sum(loss(sample(row), labels[row : row + 1]) for row in range(3)),
-    )
+    def batched(sizes, real):
+        return tf.reduce_sum(exact(loss)(TOKENS, labels, (sizes, None), real_rows=real))
+
+    with pytest.warns(ab.BatchWarning, match="is empty"):
+        found = with_gradients(batched, SIZES, REAL)
+    expected = with_gradients(lambda: sum(loss(sample(row), labels[row : row + 1]) for row in range(3)))
+    for ours, theirs in zip(found, expected):
+        assert_close(ours, theirs)
 
 
-HOSTILE = {
-    "NaN": lambda x: tf.reduce_mean(tf.gather(TABLE, x), 1) * BIAS,
-    "an error": lambda x: tf.gather(TABLE, x)[:, 0] * BIAS,
-    "a gradient of NaN": lambda x: tf.sqrt(
-        tf.reduce_sum((tf.reduce_sum(tf.gather(TABLE, x), 1) * BIAS) ** 2, 1)
-    ),
-}
+def test_a_graph_refuses_an_empty_sample_and_leaves_out_a_row_that_is_flagged_as_a_filler():
+    fast = tf.function(exact(bag))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=REFUSED):
+        fast(TOKENS, SIZES, real_rows=REAL)
+    found = fast(TOKENS, SIZES, real_rows=tf.constant([False, False, True, False]))
+    assert_close(found, tf.pad(bag(sample(2)), [[2, 1], [0, 0]]))
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", HOSTILE)
-def test_a_filler_is_harmless_where_an_empty_sample_would_give(name, way):
-    model = HOSTILE[name]
-    assert_same(
-        way,
-        lambda sizes: tf.reduce_sum(exact(model)(TOKENS, sizes)),
-        lambda: tf.reduce_sum(model(sample(0)) + model(sample(2))),
-    )
+@pytest.mark.parametrize("transform", [lambda f: f, tf.function], ids=["eager", "graph"])
+def test_a_batch_may_be_padded_to_no_length(transform):
+    assert_close(transform(exact(bag))(sample(1), SIZES[1:2], real_rows=True), bag(sample(1)))
 
 
-def test_a_filler_is_harmless_where_xla_cannot_differentiate_an_empty_sample():
+def test_the_model_is_never_run_on_an_empty_tensor_for_a_filler():
+    # The kernel of this product ends the process if its input is empty.
     def model(x):
-        kernel = TABLE[:3, :, None] * BIAS
-        return tf.reduce_sum(tf.nn.conv1d(tf.gather(TABLE, x), kernel, 1, "SAME"), 1)
+        return tf.reduce_sum(x[..., None] * tf.range(16.0), 1)
 
-    assert_same(
-        "XLA",
-        lambda sizes: tf.reduce_sum(exact(model)(TOKENS, sizes)),
-        lambda: tf.reduce_sum(model(sample(0)) + model(sample(2))),
-    )
+    waves = tf.cast(TOKENS, tf.float32)
+    found = tf.function(exact(model))(waves, SIZES)
+    assert_close(found, model(waves))
 
 
-def test_per_sample_gives_an_empty_sample_its_result():
-    assert_close(exact(bag).per_sample(TOKENS, SIZES)[1], bag(sample(1)))
-    assert exact(HOSTILE["NaN"]).per_sample(TOKENS, SIZES)[1] is None
-
-
-def test_a_possible_filler_changes_no_state():
-    calls = tf.Variable(0, trainable=False)
-
-    def counted(x):
-        calls.assign_add(1)
-        return bag(x)
-
-    tf.function(exact(counted))(TOKENS, SIZES)
-    assert calls == 1
-
-
-def classifier(**options):
+def classifier():
     keras.utils.set_random_seed(0)
     tokens = keras.Input((None,), dtype="int32")
     total = keras.layers.Lambda(lambda x: tf.reduce_sum(x, 1))(keras.layers.Embedding(5, 2)(tokens))
-    model = keras.Model(tokens, keras.layers.Dense(1, bias_initializer="ones", **options)(total))
-    model.compile("sgd", "mse")
+    model = keras.Model(tokens, keras.layers.Dense(1, bias_initializer="ones")(total))
+    model.compile("sgd", "mse", metrics=["mae"])
     return model
-
-
-def test_a_possible_filler_adds_no_loss():
-    fast = exact(classifier(activity_regularizer="l2"))
-    assert fast(TOKENS, SIZES)[1] == 1
-    with_fillers = sum(fast.losses)
-    fast(TOKENS[::2], SIZES[::2])
-    assert_close(with_fillers, sum(fast.losses))
 
 
 def batches(samples, **options):
@@ -141,35 +89,26 @@ def labelled(*lengths):
     return [(np.ones(length, "int32"), np.float32(length)) for length in lengths]
 
 
-@pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")
 @pytest.mark.parametrize("step", ["fit", "evaluate", "predict"])
 def test_keras_refuses_an_empty_sample_rather_than_leave_it_out(step):
     dataset = batches(labelled(3, 2, 0)).prefetch(1)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="empty sample"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=REFUSED):
         getattr(exact(classifier()), step)(dataset, verbose=0)
 
 
 def test_keras_refuses_an_empty_sample_of_a_tf_data_dataset():
     samples = tf.data.Dataset.range(3).map(lambda length: (tf.ones([length], tf.int32), 1.0))
-    with pytest.raises(tf.errors.InvalidArgumentError, match="empty sample"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=REFUSED):
         exact(classifier()).evaluate(batches(samples), verbose=0)
 
 
-def test_keras_tells_an_empty_sample_from_a_filler_by_the_flag():
+def test_keras_leaves_fillers_out_after_a_dataset_without_any():
     fast = exact(classifier())
     expected = fast.evaluate(batches(labelled(3, 2)), verbose=0)
-    assert_close(fast.evaluate(batches(labelled(3, 2), max_shapes=1), verbose=0), expected)
-    assert_close(fast.evaluate(batches(labelled(3, 2), max_shapes=1, real="real"), verbose=0), expected)
-    with pytest.raises(tf.errors.InvalidArgumentError, match="empty sample"):
-        fast.evaluate(batches(labelled(3, 2, 0), max_shapes=1, real="real"), verbose=0)
+    assert_close(fast.evaluate(batches(labelled(3, 2), max_shapes=1, fillers=True), verbose=0), expected)
 
 
 def test_keras_tells_an_empty_input_from_a_filler_by_the_sizes_of_its_target():
     samples = [(x, np.ones(1, "float32")) for x, _ in labelled(3, 0)]
-    with pytest.raises(tf.errors.InvalidArgumentError, match="empty sample"):
-        exact(classifier()).predict(batches(samples, max_shapes=1), verbose=0)
-
-
-@pytest.mark.parametrize("way", ["eager", "graph"])
-def test_a_batch_may_be_padded_to_no_length(way):
-    assert_close(WAYS[way](exact(bag))(sample(1), SIZES[1:2]), bag(sample(1)))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=REFUSED):
+        exact(classifier()).predict(batches(samples, max_shapes=1, fillers=True), verbose=0)

@@ -106,6 +106,13 @@ def branching_in_the_graph(x):
     return y
 
 
-@pytest.mark.parametrize("model", [validating, branching_in_the_graph, lambda x: tf.function(validating)(x)])
+def negating_a_length(x):
+    steps = x.shape[1] or tf.shape(x)[1]
+    return pooled(tf.pad(x[:, -(steps // 2 + 1) :], [[0, 0], [0, -steps % 4], [0, 0]]))
+
+
+@pytest.mark.parametrize(
+    "model", [validating, branching_in_the_graph, negating_a_length, lambda x: tf.function(validating)(x)]
+)
 def test_a_comparison_that_changes_no_result_is_accepted_in_a_graph(model):
     assert_close(in_a_graph(model), alone(model))

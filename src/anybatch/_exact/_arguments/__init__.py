@@ -11,6 +11,7 @@ The rest is for JAX, TensorFlow and Paddle. PyTorch has its own in `anybatch.tor
 
     _containers     their `Conventions`
     _left_padding   moving left padding to the end
+    _real_rows      the flags that tell filler rows from empty samples
     _call           all of the above for one call, which gives batches, shared arrays and a template of the rest
 """
 

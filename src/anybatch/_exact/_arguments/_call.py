@@ -23,6 +23,7 @@ from anybatch._exact._arguments._left_padding import (
     moved_by_traced_starts,
 )
 from anybatch._exact._arguments._misreading import refuse_misread
+from anybatch._exact._arguments._real_rows import REAL_ROWS, checked_real_rows
 from anybatch._exact._arguments._tables import (
     checked_shapes,
     is_table_for,
@@ -77,6 +78,8 @@ class Arguments:
     """The arguments of one call of `exact`, sizes included, checked against each other."""
 
     def __init__(self, args: tuple[Tree, ...], kwargs: dict[str, Tree], arrays: Arrays) -> None:
+        kwargs = dict(kwargs)
+        real_rows = kwargs.pop(REAL_ROWS, None)
         args, kwargs, given = take_sizes(args, kwargs)
         self.batches: list[Tensor] = []
         """The framework's arrays with a row for each sample, padded at the end of their axes."""
@@ -99,6 +102,10 @@ class Arguments:
         """The batches whose left padding is traced, so that their contents cannot be checked against it."""
         self.rows: int | None = self._count_rows()
         """The number of samples, filler rows included. None where a trace leaves it open."""
+        self.real_rows: Array | Tensor | None = None
+        """Which rows hold a sample, if the caller has said so."""
+        if real_rows is not None:
+            self.real_rows = checked_real_rows(real_rows, self.rows, self._conventions)
         self._args = [self._template(value, (position,)) for position, value in enumerate(args)]
         self._kwargs = {name: self._template(value, (name,)) for name, value in kwargs.items()}
         if not self.batches:

@@ -199,6 +199,6 @@ class Arrays(ABC):
     ) -> Tensor:
         """`passes`, a traced boolean for each sample. Computing it raises unless all are true.
 
-        The error has the text `explain(*tables)`, which needs NumPy arrays, or else `message` and the tables.
+        The error has the text `explain(passes, *tables)`, which needs NumPy arrays, or else `message` and the tables.
         """
         raise NotImplementedError("This framework's sizes are always on the host.")

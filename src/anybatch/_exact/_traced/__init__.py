@@ -17,7 +17,6 @@ A call goes through these modules, from the top:
     _routine      the steps as a function
     _kernels      what each step does, written once for all three frameworks
     _alone        plain calls, for samples that have no plan
-    _empty        rows that may be fillers or empty samples
     _outputs      padded outputs, and each sample's part of them
 
 A framework supplies a subclass of `TraceReader` (in `_reader`) and one of `Arrays`. Its reader uses these:
@@ -34,7 +33,6 @@ from anybatch._exact._ir import Arrays, DType, Length, LoopBody, Tensor
 from anybatch._exact._traced._branches import switch
 from anybatch._exact._traced._builder import Builder
 from anybatch._exact._traced._driver import TracedExact
-from anybatch._exact._traced._empty import rows_without_nan
 from anybatch._exact._traced._guards import Guards, NeedsConstants
 from anybatch._exact._traced._kernels import Kernels, RegionMask
 from anybatch._exact._traced._loops import scan, while_loop
@@ -51,7 +49,6 @@ from anybatch._exact._traced._operands import (
 from anybatch._exact._traced._outputs import BatchOutput, BatchOutputs
 from anybatch._exact._traced._reader import (
     BatchFunction,
-    EmptyResults,
     InputAxis,
     LoweredTrace,
     NoRule,
@@ -72,7 +69,6 @@ __all__ = [
     "Computed",
     "DType",
     "Dependency",
-    "EmptyResults",
     "Guards",
     "InputAxis",
     "Kernels",
@@ -95,7 +91,6 @@ __all__ = [
     "for_one_sample",
     "read_operation",
     "reduce_axes",
-    "rows_without_nan",
     "scan",
     "shape_numbers",
     "spans_batch",

@@ -38,16 +38,24 @@ class BatchSizes:
     """The symbols that come from a table. The others are for lengths that only a graph does not know."""
     rows: Length
     on_host: bool
+    flags: Array | Tensor | None
+    """The caller's `real_rows`, if there is one."""
 
     @classmethod
     def of(
-        cls, arrays: Arrays, batches: Sequence[Tensor], tables: Sequence[Array | Tensor | None]
+        cls,
+        arrays: Arrays,
+        batches: Sequence[Tensor],
+        tables: Sequence[Array | Tensor | None],
+        flags: Array | Tensor | None = None,
     ) -> "BatchSizes":
         shapes = [arrays.shape(batch) for batch in batches]
         rows = shapes[0][0]
         is_static = all(isinstance(length, int) for length in chain(*shapes))
-        on_host = is_static and all(table is None or isinstance(table, np.ndarray) for table in tables)
-        sizes = cls(symbols={}, columns={}, limits={}, given=[], rows=rows, on_host=on_host)
+        on_host = is_static and all(
+            table is None or isinstance(table, np.ndarray) for table in [*tables, flags]
+        )
+        sizes = cls(symbols={}, columns={}, limits={}, given=[], rows=rows, on_host=on_host, flags=flags)
         for index, (shape, table) in enumerate(zip(shapes, tables)):
             if table is not None and not on_host:
                 table = arrays.cast(arrays.asarray(table), arrays.index_dtype)
@@ -80,7 +88,9 @@ class BatchSizes:
         return sample
 
     def real_rows(self) -> Array:
-        """On the host. A filler row has only zeros for sizes."""
+        """On the host. Unless the caller has flagged the rows, a filler is one with only zeros for sizes."""
+        if self.flags is not None:
+            return np.full(self.rows, self.flags)
         if not self.given:
             return np.ones(self.rows, bool)
         real: Array = np.any([self.columns[size] != 0 for size in self.given], axis=0)

@@ -10,6 +10,7 @@ Plans are kept for the last few kinds of call, if the reader gives a `key` for t
 
 import warnings
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -18,7 +19,6 @@ from anybatch._exact._arguments import Arguments
 from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._alone import run_alone
 from anybatch._exact._traced._batch_sizes import BatchSizes
-from anybatch._exact._traced._empty import ambiguous_rows, empty_samples, with_empty_samples
 from anybatch._exact._traced._grouping import PlanCache, PlanGroup, group_by_plan, with_own_shapes
 from anybatch._exact._traced._guards import first_failed_guard
 from anybatch._exact._traced._kernels import Kernels
@@ -28,7 +28,7 @@ from anybatch._exact._traced._reader import BatchFunction, TraceReader
 from anybatch._exact._traced._runs import outputs_on_host, run_on_host, run_traced, traced_outputs
 
 _KEPT_CALLS = 16
-_USER_FRAME = 7
+_USER_FRAME = 6
 """How far up the stack a warning finds the caller of a framework's wrapper."""
 
 
@@ -46,10 +46,6 @@ class TracedExact:
         """Whether samples that run one at a time give a `BatchWarning`."""
         self.fallbacks: list[str] = []
         """Why samples of the last call did not run as one batch."""
-        self.runs_empty_samples = True
-        """Whether a row that may be a filler or an empty sample gets the result of the latter, and not zeros."""
-        self._has_pooled = False
-        """Whether the last call took statistics of the batch."""
         self._caches: dict[Hashable, PlanCache] = {}
         self._warned: set[str] = set()
 
@@ -73,27 +69,11 @@ class TracedExact:
             for position, row in enumerate(rows.tolist()):
                 if real[row]:
                     results[row] = outputs.of_sample(position)
-        is_empty = ambiguous_rows(self.reader.kernels, arguments, sizes)
-        if is_empty is not None and not real.any():
-            self._has_pooled = self.pools and self.reader.takes_batch_statistics(arguments)
-        if is_empty is not None and not self._has_pooled:
-            for row, outputs in empty_samples(self.reader, arguments, is_empty).items():
-                results[row] = outputs.whole()
         return results
 
     def run(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> BatchOutputs:
         """Traced sizes give outputs with tables of shapes only under `with_sizes`."""
         arguments, sizes = self._read_arguments(args, kwargs)
-        outputs = self._run_real_rows(arguments, sizes)
-        # A plain call of an empty sample would not have the statistics of the batch.
-        if self._has_pooled or not self.runs_empty_samples:
-            return outputs
-        is_empty = ambiguous_rows(self.reader.kernels, arguments, sizes)
-        if is_empty is None:
-            return outputs
-        return with_empty_samples(self.reader, arguments, outputs, is_empty)
-
-    def _run_real_rows(self, arguments: Arguments, sizes: BatchSizes) -> BatchOutputs:
         if not sizes.on_host:
             return self._run_traced(arguments, sizes)
         real = sizes.real_rows()
@@ -117,14 +97,13 @@ class TracedExact:
             if 0 not in shape:
                 batch = kernels.with_copies(batch, no_row, no_row, arrays.asarray(1, batch.dtype))
             batches.append(batch)
-            tables.append(None if table is None else table + np.array(shape[1:], table.dtype))
+            tables.append(None if table is None else np.full_like(table, shape[1:]))
         sizes = BatchSizes.of(arrays, batches, tables)
         plan = TracePlanner(self.reader, arguments, sizes, pools=self.pools).for_any_sizes()
         if isinstance(plan, TraceFailure):
             raise BatchError(
-                f"exact cannot run this model on a batch whose sizes are all 0: {plan.reason}."
+                f"exact cannot run this model on a batch of filler rows alone: {plan.reason}."
             ) from plan.error
-        self._has_pooled = plan.pooled_place is not None
         with self.reader.running():
             results = run_on_host(kernels, plan, batches, arguments.shared, sizes, real)
         return outputs_on_host(plan, results, sizes, real)
@@ -139,10 +118,9 @@ class TracedExact:
         self, args: tuple[Tree, ...], kwargs: dict[str, Tree]
     ) -> tuple[Arguments, BatchSizes]:
         self.fallbacks = []
-        self._has_pooled = False
         arrays = self.reader.kernels.arrays
         arguments = Arguments(args, kwargs, arrays)
-        return arguments, BatchSizes.of(arrays, arguments.batches, arguments.tables)
+        return arguments, BatchSizes.of(arrays, arguments.batches, arguments.tables, arguments.real_rows)
 
     def _cache_for(self, arguments: Arguments, sizes: BatchSizes) -> PlanCache | None:
         """The plans of earlier calls like this one. None if the reader keeps no trace."""
@@ -176,7 +154,6 @@ class TracedExact:
                 f"exact cannot run this model with traced sizes: {plan.reason}.\n"
                 "With the sizes on the host, outside of a compiled function, it runs such a model one sample at a time."
             ) from plan.error
-        self._has_pooled = plan.pooled_place is not None
         kernels = self.reader.kernels
         with self.reader.running():
             results, run_sizes = run_traced(
@@ -205,7 +182,6 @@ class TracedExact:
 
         _, plan = groups[0]
         if len(groups) == 1 and isinstance(plan, TracePlan):
-            self._has_pooled = plan.pooled_place is not None
             is_kept = cache is not None and plan in cache.plans
             outputs = self._run_plan(
                 plan, arguments.batches, arguments.tables, arguments.shared, sizes, real, is_kept
@@ -270,8 +246,9 @@ class TracedExact:
         if is_kept and plan.compiled is None:
             has_tables = [table is not None for table in tables]
             plan.compiled = self.reader.compiled(_with_traced_sizes(kernels, plan, has_tables))
-        # Traced sizes cannot tell an empty sample from a filler.
-        if plan.compiled is None or not sizes.given or (real != sizes.real_rows()).any():
+        # The compiled function gets only the sizes, which cannot tell an empty sample from a filler.
+        by_sizes = replace(sizes, flags=None).real_rows()
+        if plan.compiled is None or not sizes.given or (real != by_sizes).any():
             with self.reader.running():
                 results = run_on_host(kernels, plan, batches, shared, sizes, real)
         else:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-from anybatch._core import Array, Path, Tree, TreeWalker
+from anybatch._core import Path, Tree, TreeWalker
 from anybatch._exact._arguments import Arguments
 from anybatch._exact._ir import Tensor
 from anybatch._exact._traced._builder import Builder
@@ -44,17 +44,6 @@ class LoweredTrace:
     write_state: Callable[[Sequence[Tensor]], None] | None = None
 
 
-@dataclass(frozen=True)
-class EmptyResults:
-    """What the model gives for empty samples, each as a batch of one."""
-
-    tensors: Sequence[Tensor]
-    """Stacked along a new first axis, which has an entry for each row of the batch, or one for all."""
-    structure: OutputStructure
-    rows: Array | Tensor | None = None
-    """The rows for which they hold, if not for all that are empty."""
-
-
 class TraceReader(ABC):
     """One model of one framework."""
 
@@ -86,17 +75,6 @@ class TraceReader(ABC):
     def probe(self, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
         """A plain call that only finds the outputs' batch axes. It should leave no side effect."""
         return self.call(args, kwargs)
-
-    def call_on_empty(self, arguments: Arguments, is_empty: Array | Tensor) -> EmptyResults | None:
-        """Plain calls for these rows, with `[1, 0]` for each padded input. None if the model rejects that.
-
-        The rows may be fillers. So it must not raise, change the model's state, or put NaN into a gradient.
-        """
-        return None
-
-    def is_for_loss(self, path: Path) -> bool:
-        """Whether the wrapper itself adds up this output over the rows, so that a possible filler must keep its 0."""
-        return False
 
     @abstractmethod
     def takes_batch_statistics(self, arguments: Arguments) -> bool:

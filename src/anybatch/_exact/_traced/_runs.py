@@ -65,9 +65,7 @@ def run_traced(
 ) -> tuple[list[Tensor], TracedSizes]:
     """The outputs and then the state. With `checks`, the run raises for a sample that does not pass the guards."""
     arrays = kernels.arrays
-    real = arrays.broadcast_to(arrays.asarray(not sizes.given), [sizes.rows])
-    for size in sizes.given:
-        real = real | arrays.elementwise("not_equal", sizes.columns[size], kernels.integers(0))
+    real = _traced_real_rows(kernels, sizes)
     refused = None
     if checks:
         passes = _check_guards(kernels, plan, sizes, real)
@@ -91,6 +89,17 @@ def run_traced(
     return outputs, run_sizes
 
 
+def _traced_real_rows(kernels: Kernels, sizes: BatchSizes) -> Tensor:
+    """What `BatchSizes.real_rows` gives on the host."""
+    arrays = kernels.arrays
+    if sizes.flags is not None:
+        return arrays.broadcast_to(arrays.asarray(sizes.flags), [sizes.rows])
+    real = arrays.broadcast_to(arrays.asarray(not sizes.given), [sizes.rows])
+    for size in sizes.given:
+        real = real | arrays.elementwise("not_equal", sizes.columns[size], kernels.integers(0))
+    return real
+
+
 def _check_guards(kernels: Kernels, plan: TracePlan, sizes: BatchSizes, real: Tensor) -> Tensor:
     """For each row, whether it passes the guards or is a filler. Computing this raises unless all are true."""
     arrays = kernels.arrays
@@ -102,9 +111,7 @@ def _check_guards(kernels: Kernels, plan: TracePlan, sizes: BatchSizes, real: Te
         answer = evaluate(condition, memo).tensor
         passes = passes & (answer if guard.expected else ~answer)
     tables = [kernels.integers(value) for value in sizes.values().values()]
-    explain = partial(
-        _refusal_message, plan.conditions, list(sizes.values()), len(sizes.symbols), sizes.given
-    )
+    explain = partial(_refusal_message, plan.conditions, list(sizes.values()), len(sizes.symbols))
     return arrays.checked(passes | ~real, f"{_REFUSED}\n{_ADVICE}", explain, tables)
 
 
@@ -112,7 +119,7 @@ def _refusal_message(
     conditions: dict[Expr, Guard],
     order: list[Expr],
     count: int,
-    given: list[Expr],
+    passes: Array,
     *tables: Array,
 ) -> str:
     """`tables` hold the values of the symbols in `order`: first `count` lengths, and then their limits."""
@@ -120,7 +127,7 @@ def _refusal_message(
     lines = []
     for row, lengths in enumerate(np.stack(tables[:count], axis=-1).reshape(-1, count).tolist()):
         values = dict(zip(order, lengths))
-        if not any(values[size] for size in given):
+        if np.ravel(passes)[row]:
             continue
         place = first_failed_guard(conditions, values | limits)
         if any(length > limit for length, limit in zip(lengths, limits.values())):

@@ -8,7 +8,6 @@ A call goes through these modules in order:
     _state         collects what NNX and Keras models write; `_bound_models` finds those behind a function
     _walk          goes through the jaxpr
     _operations    says which rules each primitive is
-    _empty         calls the model on an empty sample, for rows that may be fillers too
     _arrays        JAX's array functions, and the kernels that are faster or different here
 
 `_internals` holds every use of a private interface.

@@ -168,7 +168,7 @@ class JaxArrays(traced.Arrays):
         def raise_on_host(passed: Array, *values: Array) -> Array:
             # Under `vmap` both branches run.
             if not np.all(passed):
-                raise BatchError(explain(*map(np.asarray, values)))
+                raise BatchError(explain(*map(np.asarray, (passed, *values))))
             return passed
 
         def call_host() -> Tensor:

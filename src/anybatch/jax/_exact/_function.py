@@ -42,8 +42,8 @@ def exact(apply: Callable[..., Tree], *, strict: bool = False, with_sizes: bool 
 
     Call the result with the function's arguments, and then `[B, ndim]` tables of the samples' shapes. It works under
     `jit`, `grad` and sharding over the batch axis. The sizes may be traced, so only the padded shape decides what is
-    compiled. Outputs have zeros in their padding, and in filler rows, whose sizes are 0. If every padded input has
-    one axis, such a row may be an empty sample, and gets that sample's result wherever the model gives a finite one.
+    compiled. Outputs have zeros in their padding, and in filler rows. Those are the rows whose sizes are all 0,
+    unless the call has `real_rows`: the batch's `real` flags, or True if no row is a filler.
 
     Args:
         apply: A function of a batch, such as `partial(model.apply, variables)` or `jax.vmap(model)`, or an NNX

@@ -11,11 +11,10 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
 
-from anybatch._core import Array, BatchError, Path, Tree
+from anybatch._core import BatchError, Path, Tree
 from anybatch._exact import BATCH, arguments, traced
 from anybatch.jax._exact import _operations  # noqa: F401
 from anybatch.jax._exact._arrays import KERNELS
-from anybatch.jax._exact._empty import run_on_empty
 from anybatch.jax._exact._lengths import SymbolicLength, TraceLengths
 from anybatch.jax._exact._state import StateWrites, is_output_array
 from anybatch.jax._exact._walk import JaxprWalk
@@ -94,22 +93,6 @@ class JaxReader(traced.TraceReader):
 
     def call(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Tree:
         return self.function(*args, **kwargs)
-
-    def call_on_empty(
-        self, given: arguments.Arguments, is_empty: Array | jax.Array
-    ) -> traced.EmptyResults | None:
-        types = []
-        for tensor, table in zip(given.batches, given.tables):
-            if table is None:
-                types.append(jax.typeof(tensor).update(shape=(1, *tensor.shape[1:])))
-            else:
-                types.append(jax.ShapeDtypeStruct((1, 0), tensor.dtype))
-        try:
-            closed, structure = self._trace(given, types, StateWrites())
-        except Exception:
-            return None
-        tensors, rows = run_on_empty(closed, len(structure.paths), given, is_empty)
-        return traced.EmptyResults(tensors, structure, rows)
 
     def takes_batch_statistics(self, given: arguments.Arguments) -> bool:
         """A sum that keeps some axes is a statistic if it takes more elements from three samples than from two."""

@@ -22,7 +22,6 @@ The modules, in the order of a call:
     _recorder         reads the program's operations as they are built
     _operations       maps each operation to a rule; it says how to add one
     _kernels          what the lowered steps do at run time, with the array functions of `_arrays`
-    _empty            calls the model on an empty sample, for rows that may be fillers too
     _pir              every private interface of Paddle that we use
 """
 

@@ -9,12 +9,11 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from anybatch._core import BATCH_WALKER, Array, BatchWarning, Tree, owner_of
+from anybatch._core import BATCH_WALKER, BatchWarning, Tree, owner_of
 from anybatch._exact import arguments, traced
 from anybatch.paddle._exact import _functions, _pir  # noqa: F401  `_functions` registers its replacements.
 from anybatch.paddle._exact._arrays import PaddleArrays
 from anybatch.paddle._exact._builtins import shadowing_builtins
-from anybatch.paddle._exact._empty import run_on_empty
 from anybatch.paddle._exact._kernels import PaddleKernels
 from anybatch.paddle._exact._layers import set_attributes_in_each_run
 from anybatch.paddle._exact._search import TensorAttributes
@@ -101,9 +100,6 @@ class PaddleReader(traced.TraceReader):
             return self.model(*args, **kwargs)
         finally:
             snapshot.restore()
-
-    def call_on_empty(self, arguments: Arguments, is_empty: Array) -> traced.EmptyResults | None:
-        return run_on_empty(self, arguments, is_empty, self._state_for(arguments).reachable.tensors)
 
     def running(self) -> AbstractContextManager[object]:
         """The traced program holds autocast's conversions already."""

@@ -11,7 +11,6 @@ A call goes through these modules in order:
     _walk         goes through the graph's operations
     _folding      works out the operations on shapes as formulas
     _operations   says which rules each other operation is
-    _empty        calls the model on an empty sample, for rows that may be fillers too
     _raw_ops      runs an operation of the trace again, on the batch
     _arrays       TensorFlow's array functions; `_kernels` has those that are faster or different here
 

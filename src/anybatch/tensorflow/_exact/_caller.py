@@ -57,7 +57,7 @@ class ExactCaller:
         self.model = model
         self.strict = strict
         self._with_sizes = with_sizes
-        reader = TensorFlowReader(model, finish=self._with_extras, loss_outputs=("added_loss", "is_real"))
+        reader = TensorFlowReader(model, finish=self._with_extras)
         self.driver = traced.TracedExact(reader, strict=strict, with_sizes=with_sizes)
         # The user's call is further up the stack than the driver would look, so the warnings come from here.
         self.driver.warns = False

@@ -14,15 +14,13 @@ from functools import partial
 
 import tensorflow as tf
 
-from anybatch._core import Array, Path, Tree, owner_of
+from anybatch._core import Tree, owner_of
 from anybatch._exact import BATCH, Expr, arguments, traced
 from anybatch.tensorflow._exact import _operations  # noqa: F401
 from anybatch.tensorflow._exact._arrays import ARRAYS
-from anybatch.tensorflow._exact._empty import can_run_on_empty, run_on_empty
 from anybatch.tensorflow._exact._folding import is_knowable, known
 from anybatch.tensorflow._exact._internals import (
     call_with_autograph,
-    is_compiling,
     layers_of,
     mark_as_read,
     take_added_losses,
@@ -52,7 +50,6 @@ class TensorFlowReader(traced.TraceReader):
         owner: The layer or module whose variables `model` uses, if `model` is a function.
         finish: Applied to the model's output, inside the trace.
         model_inputs: Picks the owner's inputs out of the first argument of `model`.
-        loss_outputs: The first steps of the paths that `finish` adds for a loss.
         keeps_traces: For `predict`, during which the model does not change.
     """
 
@@ -65,14 +62,12 @@ class TensorFlowReader(traced.TraceReader):
         owner: object = None,
         finish: Callable[[Tree], Tree] = lambda output: output,
         model_inputs: Callable[[Tree], Tree] = lambda argument: argument,
-        loss_outputs: Sequence[str] = (),
         keeps_traces: bool = False,
     ) -> None:
         self._model = model
         self._owner = owner_of(model) if owner is None else owner
         self._finish = finish
         self._model_inputs = model_inputs
-        self._loss_outputs = loss_outputs
         self._keeps_traces = keeps_traces
         self._has_seen_statistics = False
 
@@ -87,25 +82,6 @@ class TensorFlowReader(traced.TraceReader):
             preserved = variables_of(self._owner) + metric_variables_of(self._owner)
         with preserving_state(preserved):
             return self._finish(self._model(*args, **kwargs))
-
-    def call_on_empty(self, arguments: Arguments, is_empty: Array | tf.Tensor) -> traced.EmptyResults | None:
-        if is_compiling() and any(table is None for table in arguments.tables):
-            # XLA cannot differentiate the loop over the rows inside its conditional.
-            return None
-        specs = []
-        for x, table in zip(arguments.batches, arguments.tables):
-            specs.append(tf.TensorSpec([1, *x.shape[1:]] if table is None else [1, 0], x.dtype))
-        specs += [tf.TensorSpec(x.shape, x.dtype) for x in arguments.shared]
-        try:
-            model = self._trace(arguments, specs)
-        except (TracingError, traced.NoRule):
-            return None
-        if not can_run_on_empty(model.function):
-            return None
-        return traced.EmptyResults(run_on_empty(model.function, arguments, is_empty), model.structure)
-
-    def is_for_loss(self, path: Path) -> bool:
-        return bool(path) and path[0] in self._loss_outputs
 
     def takes_batch_statistics(self, arguments: Arguments) -> bool:
         training = _training_argument(arguments)

@@ -170,23 +170,30 @@ def _watched_comparison(compare: Callable[[Any, Any], Any]) -> Callable[[_Watche
     return method
 
 
+def _derived(result: Any, comparisons: LengthComparisons) -> Any:
+    if type(result) is int:
+        return _WatchedInt.of(result, comparisons, is_derived=True)
+    if type(result) is float:
+        return _WatchedFloat.of(result, comparisons, is_derived=True)
+    if type(result) is tuple:
+        return tuple(_derived(part, comparisons) for part in result)
+    return result
+
+
+def _watched_function(compute: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: _WatchedNumber, *args: object) -> Any:
+        return _derived(compute(_plain(self), *map(_plain, args)), self.comparisons)
+
+    return method
+
+
 def _watched_arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """An operator's method, and its reflected one."""
 
-    def watched(result: Any, comparisons: LengthComparisons) -> Any:
-        if type(result) is int:
-            return _WatchedInt.of(result, comparisons, is_derived=True)
-        if type(result) is float:
-            return _WatchedFloat.of(result, comparisons, is_derived=True)
-        return result
-
-    def method(self: _WatchedNumber, other: object) -> Any:
-        return watched(compute(_plain(self), _plain(other)), self.comparisons)
-
     def reflected(self: _WatchedNumber, other: object) -> Any:
-        return watched(compute(_plain(other), _plain(self)), self.comparisons)
+        return _derived(compute(_plain(other), _plain(self)), self.comparisons)
 
-    return method, reflected
+    return _watched_function(compute), reflected
 
 
 def _watched_conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
@@ -225,14 +232,14 @@ class _WatchedNumber:
     __floordiv__, __rfloordiv__ = _watched_arithmetic(operator.floordiv)
     __truediv__, __rtruediv__ = _watched_arithmetic(operator.truediv)
     __pow__, __rpow__ = _watched_arithmetic(operator.pow)
+    __divmod__, __rdivmod__ = _watched_arithmetic(divmod)
+    __abs__ = _watched_function(abs)
+    __neg__ = _watched_function(operator.neg)
+    __round__ = _watched_function(round)
+    __ceil__ = _watched_function(math.ceil)
+    __floor__ = _watched_function(math.floor)
     __int__ = _watched_conversion(int)
     __float__ = _watched_conversion(float)
-    __abs__ = _watched_conversion(abs)
-    __neg__ = _watched_conversion(operator.neg)
-    __round__ = _watched_conversion(round)
-    __ceil__ = _watched_conversion(math.ceil)
-    __floor__ = _watched_conversion(math.floor)
-    __divmod__ = _watched_conversion(divmod)
     __array__ = _watched_conversion(np.array)
 
     def __bool__(self) -> bool:

@@ -6,7 +6,7 @@ loss does with padded targets, masks and weights. The step's loss is their mean 
     sizes     (5, 3)   (9, 3)   (0, 0)
     losses     0.25     0.75     0          ->  0.5, since the last row is a filler
 
-A row whose sizes are all 0 counts as a filler. Where the dataset shows that it is an empty sample, the step raises.
+A row whose sizes are all 0 counts as a filler, unless the dataset is known to have none. Then the step raises.
 
 Metrics keep arbitrary state, so a loop in the graph gives them one cropped sample at a time.
 """
@@ -41,10 +41,6 @@ SizeTables = Mapping[str | Path, tf.Tensor]
 _REFUSED = (
     "exact cannot run some samples of this batch: their sizes do not fit the tensor or the model's trace. "
     "Compile with jit_compile=False to see which."
-)
-_EMPTY = (
-    "exact cannot run an empty sample in fit, evaluate or predict, and this batch holds one. Leave such samples "
-    "out of the dataset, or call exact(model)(x, sizes) in a loop of your own."
 )
 
 
@@ -90,23 +86,16 @@ class KerasSteps:
 
     def _driver(self, function: Callable[..., Tree], strict: bool) -> traced.TracedExact:
         reader = TensorFlowReader(function, owner=self._model, model_inputs=_inputs_of)
-        driver = traced.TracedExact(reader, strict=strict, with_sizes=True)
-        driver.runs_empty_samples = False
-        return driver
+        return traced.TracedExact(reader, strict=strict, with_sizes=True)
 
-    def _refuse_empty_samples(self, step: str, element: object) -> None:
-        """Raise for a row that the step would take for a filler, though it holds a sample."""
-        batch, sizes = batch_and_sizes(element)
-        used = _sizes_of_inputs(batch, sizes) if step == "predict" else sizes
-        has_size = _rows_with_a_size(used)
-        signs = _flags_of(batch)
-        if len(used) < len(sizes):
-            signs += _rows_with_a_size(sizes)
+    def _real_rows(self, step: str, sizes: SizeTables) -> tf.Tensor | bool | None:
+        """The rows that hold a sample: all, or else those with a size in any field. None if no field has sizes."""
         if step in self.without_fillers:
-            signs = [tf.constant(True)]
-        if has_size and signs:
-            is_left_out = reduce(tf.logical_or, signs) & ~reduce(tf.logical_or, has_size)
-            tf.raw_ops.Assert(condition=~tf.reduce_any(is_left_out), data=[_EMPTY])
+            return True
+        has_size = _rows_with_a_size(sizes)
+        if not has_size:
+            return None
+        return reduce(tf.logical_or, has_size)
 
     def _call_without_loss(self, batch: Tree, training: bool) -> tuple[tf.Tensor, Tree]:
         return tf.ones(()), self._model(_inputs_of(batch), training=training)
@@ -147,12 +136,12 @@ class KerasSteps:
         return result
 
     def train(self, element: object) -> Tree:
-        self._refuse_empty_samples("train", element)
         model = self._model
 
         def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
+            options = {"training": True, "sizes": sizes, "real_rows": self._real_rows("train", sizes)}
             with tf.GradientTape() as tape:
-                outputs = self._with_loss.run((batch,), {"training": True, "sizes": sizes})
+                outputs = self._with_loss.run((batch,), options)
                 result = outputs.whole()
                 weight = tf.cast(_weight_of_a_sample(result.is_real), result.loss.dtype)
                 loss = tf.reduce_sum(result.loss) * weight
@@ -169,22 +158,23 @@ class KerasSteps:
         return self._update_metrics(self._run(step, element))
 
     def test(self, element: object) -> Tree:
-        self._refuse_empty_samples("test", element)
-
         def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
-            return self._with_loss.run((batch,), {"training": False, "sizes": sizes})
+            options = {"training": False, "sizes": sizes, "real_rows": self._real_rows("test", sizes)}
+            return self._with_loss.run((batch,), options)
 
         return self._update_metrics(self._run(step, element))
 
     def predict(self, element: object) -> tuple[tf.Tensor, traced.BatchOutputs]:
         """Which rows are real, and the outputs."""
-        self._refuse_empty_samples("predict", element)
 
         def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
-            sizes = _sizes_of_inputs(batch, sizes)
-            if isinstance(batch, tuple):
+            real_rows = self._real_rows("predict", sizes)
+            if isinstance(batch, tuple) and len(batch) > 1:
                 batch = batch[:1]
-            return self._without_loss.run((batch,), {"training": False, "sizes": sizes})
+                sizes = {path: table for path, table in sizes.items() if _belongs_to_inputs(path)}
+            return self._without_loss.run(
+                (batch,), {"training": False, "sizes": sizes, "real_rows": real_rows}
+            )
 
         outputs = self._run(step, element)
         return outputs.leaves[0].tensor > 0, outputs
@@ -242,34 +232,18 @@ class KerasSteps:
         return model.get_metrics_result()
 
 
-def _sizes_of_inputs(batch: Tree, sizes: SizeTables) -> SizeTables:
-    if isinstance(batch, tuple) and len(batch) > 1:
-        return {path: table for path, table in sizes.items() if _belongs_to_inputs(path)}
-    return sizes
-
-
 def _rows_with_a_size(sizes: SizeTables) -> list[tf.Tensor]:
-    """For each table of shapes, the rows that are not all 0."""
+    """For each table of shapes, the rows with a length above 0."""
     found = []
     for path, table in sizes.items():
         last = path[-1] if isinstance(path, tuple) and path else str(path).rpartition(".")[2]
         if last != LEFT_PADDING and (tf.is_tensor(table) or isinstance(table, np.ndarray)):
-            is_set = tf.not_equal(table, 0)
+            is_set = tf.greater(table, 0)
             if is_set.shape.rank == 1:
                 found.append(is_set)
             elif is_set.shape.rank == 2 and is_set.shape[1] != 0:
                 found.append(tf.reduce_any(is_set, 1))
     return found
-
-
-def _flags_of(batch: Tree) -> list[tf.Tensor]:
-    """The booleans, one for each row, in the places where `real` can be. Filler rows have False in them."""
-    places = []
-    if isinstance(batch, Mapping):
-        places = list(batch.values())
-    elif isinstance(batch, (tuple, list)):
-        places = list(batch[-1:])
-    return [x for x in places if isinstance(x, tf.Tensor) and x.dtype == tf.bool and x.shape.rank == 1]
 
 
 def _belongs_to_inputs(path: str | Path) -> bool:
