@@ -77,17 +77,21 @@ def test_true_stands_for_every_row_and_a_batch_may_hold_only_empty_samples():
     assert_close(jax.jit(exact(bag))(sample(1), SIZES[1:2], real_rows=True), bag(sample(1)))
 
 
-def test_statistics_count_an_empty_sample_and_no_row_that_is_flagged_as_a_filler():
+def test_statistics_count_an_empty_sample_and_no_filler():
     def centred(x):
         features = bag(x)
         return features - features.mean(0)
 
-    flags = np.array([True, True, False, False])
-    features = alone(bag, [0, 1])
-    found = jax.jit(lambda flags: exact(centred)(TOKENS, SIZES, real_rows=flags))(flags)
-    assert_close(found[:2], features - features.mean(0))
-    assert not found[2:].any()
-    assert not exact(centred)(TOKENS, SIZES, real_rows=np.zeros(4, bool)).any()
+    features = alone(bag, range(3))
+    found = jax.jit(lambda flags: exact(centred)(TOKENS, SIZES, real_rows=flags))(REAL)
+    assert_close(found[:3], features - features.mean(0))
+    assert not found[3].any()
+
+
+@EACH_WAY
+def test_a_sample_that_a_rank_repeats_runs_though_it_is_not_flagged(transform):
+    found = transform(exact(bag))(sample(0), SIZES[:1], real_rows=np.array([False]))
+    assert_close(found, bag(sample(0)))
 
 
 def test_an_empty_sample_that_the_model_rejects_is_named():

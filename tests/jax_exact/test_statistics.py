@@ -205,3 +205,17 @@ def test_a_batch_of_filler_rows_alone_leaves_the_statistics_of_equinox_as_they_w
     state = step(state, BATCH, SIZES)
     assert_close(step(state, BATCH, 0 * SIZES), state)
     assert_close(jax.jit(step)(state, BATCH, 0 * SIZES), state)
+
+
+def test_an_equinox_state_may_hold_a_random_key_beside_its_statistics():
+    norm = equinox.nn.BatchNorm(3, "batch", mode="ema")
+    key = equinox.nn.StateIndex(jax.random.key(0))
+
+    def model(x, state):
+        output, new = norm(x.T, state)
+        return output, new.set(key, jax.random.fold_in(new.get(key), 1))
+
+    fast = exact(jax.vmap(model, in_axes=(0, None), out_axes=(0, None), axis_name="batch"))
+    sizes = SIZES * (np.arange(len(SIZES)) == 0)[:, None]
+    _, new = fast(BATCH, equinox.nn.State((norm, key)), (sizes, "shared"))
+    assert new.get(key) == jax.random.fold_in(jax.random.key(0), 1)

@@ -70,3 +70,5 @@ def test_a_batch_of_fillers_alone_leaves_batch_norm_as_it_was():
     output = exact(norm)(paddle.full([2, 3, 4], np.nan), np.zeros((2, 2), int))
     assert not output.numpy().any()
     assert norm._variance.numpy().tolist() == [1, 1, 1]
+    output.sum().backward()
+    assert norm.weight.grad.tolist() == norm.bias.grad.tolist() == [0, 0, 0]

@@ -26,6 +26,16 @@ assert_close(history["loss"], [cases.step_on_the_mean_loss(twin, cases.PIXELS)])
 for ours, theirs in zip(model.get_weights(), twin.get_weights()):
     assert_close(ours, theirs)
 assert fast.predict(dataset, verbose=0).shape[0] == 5
+
+# The last batch has one sample, so one replica gets no row.
+dataset = cases.batches(cases.PIXELS, 4)
+expected = exact(twin).evaluate(cases.batches(cases.PIXELS, 4), verbose=0)
+assert_close(fast.evaluate(dataset, verbose=0), expected)
+assert fast.predict(dataset, verbose=0).shape[0] == 5
+fast.fit(dataset, verbose=0, shuffle=False)
+exact(twin).fit(dataset, verbose=0, shuffle=False)
+for ours, theirs in zip(model.get_weights(), twin.get_weights()):
+    assert_close(ours, theirs)
 """
 
 

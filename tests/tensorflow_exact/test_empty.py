@@ -49,12 +49,12 @@ def test_an_empty_sample_gets_its_own_loss_and_gradient_beside_a_filler_that_hol
         assert_close(ours, theirs)
 
 
-def test_a_graph_refuses_an_empty_sample_and_leaves_out_a_row_that_is_flagged_as_a_filler():
+def test_a_graph_refuses_an_empty_sample_and_skips_a_filler():
     fast = tf.function(exact(bag))
     with pytest.raises(tf.errors.InvalidArgumentError, match=REFUSED):
         fast(TOKENS, SIZES, real_rows=REAL)
-    found = fast(TOKENS, SIZES, real_rows=tf.constant([False, False, True, False]))
-    assert_close(found, tf.pad(bag(sample(2)), [[2, 1], [0, 0]]))
+    found = fast(TOKENS, SIZES, real_rows=tf.constant([True, False, True, False]))
+    assert_close(found, bag(TOKENS[:1]) * [[1], [0], [0], [0]] + bag(sample(2)) * [[0], [0], [1], [0]])
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, tf.function], ids=["eager", "graph"])
@@ -106,6 +106,22 @@ def test_keras_leaves_fillers_out_after_a_dataset_without_any():
     fast = exact(classifier())
     expected = fast.evaluate(batches(labelled(3, 2)), verbose=0)
     assert_close(fast.evaluate(batches(labelled(3, 2), max_shapes=1, fillers=True), verbose=0), expected)
+
+    def filled(x):
+        return tf.ensure_shape(tf.concat([x, tf.zeros_like(x)], 0), [4, *x.shape[1:]])
+
+    by_hand = batches(labelled(3, 2)).map(lambda *element: tf.nest.map_structure(filled, element))
+    assert_close(fast.evaluate(by_hand, verbose=0), expected)
+    fast.evaluate(batches(labelled(3, 2)), verbose=0)
+    fast.reset_metrics()
+    assert_close(fast.test_step(next(iter(by_hand)))["loss"], expected[0])
+
+
+def test_the_position_of_a_field_after_a_dropped_one_is_no_size():
+    samples = [(x, "name", np.ones(1, "float32")) for x, _ in labelled(3, 2)]
+    layouts = {"0": ab.Pad(fill=0), "1": ab.Drop()}
+    dataset = ab.tensorflow.batch(samples, 4, layouts=layouts, with_sizes=True, max_shapes=1, fillers=True)
+    assert len(exact(classifier()).predict(dataset, verbose=0)) == 2
 
 
 def test_keras_tells_an_empty_input_from_a_filler_by_the_sizes_of_its_target():

@@ -106,13 +106,26 @@ def branching_in_the_graph(x):
     return y
 
 
+def converting_its_channels(x):
+    scores = tf.matmul(x, x, transpose_b=True) / math.sqrt(x.shape[-1])
+    steps = scores.shape[-1] or tf.shape(scores)[-1]
+    return pooled(scores @ x) / tf.cast(steps, x.dtype)
+
+
 def negating_a_length(x):
     steps = x.shape[1] or tf.shape(x)[1]
     return pooled(tf.pad(x[:, -(steps // 2 + 1) :], [[0, 0], [0, -steps % 4], [0, 0]]))
 
 
 @pytest.mark.parametrize(
-    "model", [validating, branching_in_the_graph, negating_a_length, lambda x: tf.function(validating)(x)]
+    "model",
+    [
+        validating,
+        branching_in_the_graph,
+        converting_its_channels,
+        negating_a_length,
+        lambda x: tf.function(validating)(x),
+    ],
 )
 def test_a_comparison_that_changes_no_result_is_accepted_in_a_graph(model):
     assert_close(in_a_graph(model), alone(model))

@@ -112,6 +112,7 @@ from anybatch._collate._size_tables import (
     DROPPED_BEFORE,
     LEFT_PADDING,
     PACKED_ROW,
+    PLACEMENTS,
     SampleAxes,
     extra_size_tables,
 )
@@ -174,6 +175,7 @@ __all__ = [  # noqa: RUF022 (grouped by who uses them)
     "DROPPED_BEFORE",
     "LEFT_PADDING",
     "PACKED_ROW",
+    "PLACEMENTS",
     "BatchSlicer",
     "CannotSlice",
     # For any package that words an error about a field, or a fix.

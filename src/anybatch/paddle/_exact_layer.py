@@ -29,8 +29,8 @@ def exact(model: Callable[..., Tree], *, strict: bool = False, with_sizes: bool 
     Call the result with the model's arguments and then `sizes`. Each tensor is `[B, ...]`, padded at the end of
     its axes with anything, and its sizes are `[B, ndim]`: the shape of each sample before padding. For several
     inputs give a tuple of sizes, or the mapping that `Collate` makes. The outputs are padded with zeros.
-    A row whose sizes are all 0 is a filler, unless the call has `real_rows`: the batch's `real` flags, or True if
-    no row is a filler.
+    A row whose sizes are all 0 is a filler. If samples can be empty, pass `real_rows` too: the batch's `real`
+    flags, or True if no row is a filler.
 
     In training, BatchNorm takes its statistics over the real elements of the whole batch, and dropout draws
     other random numbers than a loop would. It needs Paddle 3.

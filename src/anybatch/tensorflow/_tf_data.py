@@ -89,10 +89,18 @@ def marked_without_fillers(batches: tf.data.Dataset) -> tf.data.Dataset:
 
 
 def has_no_fillers(dataset: object) -> bool:
-    """Whether a dataset is made only from batches that are so marked."""
+    """Whether a dataset is made only from batches that are so marked, and keeps their batch size."""
     if not isinstance(dataset, tf.data.Dataset):
         return False
     if getattr(dataset, "_anybatch_has_no_fillers", False):
         return True
     sources = dataset._inputs()
-    return bool(sources) and all(map(has_no_fillers, sources))
+    if not sources or not all(map(has_no_fillers, sources)):
+        return False
+    # A step that fixes the batch size may do so with filler rows of its own.
+    return _batch_sizes(dataset) <= set().union(*map(_batch_sizes, sources))
+
+
+def _batch_sizes(dataset: tf.data.Dataset) -> set[int | None]:
+    specs = tf.nest.flatten(dataset.element_spec)
+    return {spec.shape[0] for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank}

@@ -103,7 +103,7 @@ class Arguments:
         self.rows: int | None = self._count_rows()
         """The number of samples, filler rows included. None where a trace leaves it open."""
         self.real_rows: Array | Tensor | None = None
-        """Which rows hold a sample, if the caller has said so."""
+        """Which rows of size 0 hold a sample, if the caller has said so."""
         if real_rows is not None:
             self.real_rows = checked_real_rows(real_rows, self.rows, self._conventions)
         self._args = [self._template(value, (position,)) for position, value in enumerate(args)]

@@ -1,9 +1,11 @@
-"""The keyword `real_rows`, which says which rows hold a sample.
+"""The keyword `real_rows`, which says which rows of size 0 hold a sample.
 
 Sizes alone cannot always say that. A filler row has 0 for all its sizes, and so has an empty list of tokens:
 
     sizes        [3]      [0]      [0]
     real_rows    True     True     False      a sample, an empty sample and a filler
+
+A row that has a size always runs, whatever its flag. A rank that has no sample left repeats one in such a row.
 """
 
 import numpy as np

@@ -88,10 +88,10 @@ class BatchSizes:
         return sample
 
     def real_rows(self) -> Array:
-        """On the host. Unless the caller has flagged the rows, a filler is one with only zeros for sizes."""
-        if self.flags is not None:
-            return np.full(self.rows, self.flags)
+        """On the host. A filler row has only zeros for sizes, and no flag."""
         if not self.given:
             return np.ones(self.rows, bool)
         real: Array = np.any([self.columns[size] != 0 for size in self.given], axis=0)
+        if self.flags is not None:
+            real |= self.flags
         return real

@@ -92,11 +92,11 @@ def run_traced(
 def _traced_real_rows(kernels: Kernels, sizes: BatchSizes) -> Tensor:
     """What `BatchSizes.real_rows` gives on the host."""
     arrays = kernels.arrays
-    if sizes.flags is not None:
-        return arrays.broadcast_to(arrays.asarray(sizes.flags), [sizes.rows])
     real = arrays.broadcast_to(arrays.asarray(not sizes.given), [sizes.rows])
     for size in sizes.given:
         real = real | arrays.elementwise("not_equal", sizes.columns[size], kernels.integers(0))
+    if sizes.flags is not None:
+        real = real | arrays.asarray(sizes.flags)
     return real
 
 

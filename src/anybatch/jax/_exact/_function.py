@@ -42,8 +42,8 @@ def exact(apply: Callable[..., Tree], *, strict: bool = False, with_sizes: bool 
 
     Call the result with the function's arguments, and then `[B, ndim]` tables of the samples' shapes. It works under
     `jit`, `grad` and sharding over the batch axis. The sizes may be traced, so only the padded shape decides what is
-    compiled. Outputs have zeros in their padding, and in filler rows. Those are the rows whose sizes are all 0,
-    unless the call has `real_rows`: the batch's `real` flags, or True if no row is a filler.
+    compiled. Outputs have zeros in their padding, and in filler rows. Those are the rows whose sizes are all 0.
+    If samples can be empty, pass `real_rows` too: the batch's `real` flags, or True if no row is a filler.
 
     Args:
         apply: A function of a batch, such as `partial(model.apply, variables)` or `jax.vmap(model)`, or an NNX

@@ -90,4 +90,7 @@ def _unless_batch_is_empty(frame: traced.RunFrame, tensors: list[jax.Array]) -> 
     new, old = tensors
     if frame.real is None:
         return [new]
-    return [jnp.where(jnp.any(frame.real), new, old.astype(new.dtype))]
+    if old.dtype != new.dtype:
+        # A random key has no `astype`, and needs none.
+        old = old.astype(new.dtype)
+    return [jnp.where(jnp.any(frame.real), new, old)]

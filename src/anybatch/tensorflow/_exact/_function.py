@@ -22,8 +22,8 @@ def exact(
 
     Call the result with the model's arguments, and then `[B, ndim]` tables of the samples' shapes. It works eagerly,
     under a `GradientTape`, and in a `tf.function`, which is much faster: an eager call traces the model each time.
-    Outputs have zeros in their padding, and in filler rows. Those are the rows whose sizes are all 0, unless the call
-    has `real_rows`: the batch's `real` flags, or True if no row is a filler.
+    Outputs have zeros in their padding, and in filler rows. Those are the rows whose sizes are all 0. If samples can be
+    empty, pass `real_rows` too: the batch's `real` flags, or True if no row is a filler.
 
     For a Keras model the result is one too. Its `fit`, `evaluate` and `predict` take the datasets that
     `anybatch.tensorflow.batch(..., with_sizes=True)` makes. It shares the model's weights, optimizer and metrics.

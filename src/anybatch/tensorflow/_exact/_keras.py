@@ -6,6 +6,9 @@ and saving either saves the same file.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import tensorflow as tf
 
@@ -65,7 +68,13 @@ class ExactModel(ModelProxy, keras.Model):  # type: ignore[misc,name-defined]
         self._added_loss.built = self.built = True
         self._steps = KerasSteps(caller.model, strict=caller.strict)
         # Writing to `__dict__` keeps Keras from tracking these as state.
-        self.__dict__.update(_caller=caller, _compilation=(), _is_compiling=False, _prediction_structure=None)
+        self.__dict__.update(
+            _caller=caller,
+            _compilation=(),
+            _is_compiling=False,
+            _prediction_structure=None,
+            _traced_without_fillers={},
+        )
 
     export = _forwarded("export")
     get_layer = _forwarded("get_layer")
@@ -142,9 +151,8 @@ class ExactModel(ModelProxy, keras.Model):  # type: ignore[misc,name-defined]
         """Under a strategy, Keras 3 makes the variables of the loss, the metrics and the optimizer before any step."""
         build_symbolically(self._model, batch_and_sizes(data_batch)[0])
 
-    def _prepare_step(self, step: str, options: dict[str, object], args: tuple[object, ...] = ()) -> None:
+    def _prepare_step(self, step: str, options: dict[str, object]) -> None:
         self._follow_compilation()
-        self._follow_dataset(step.removesuffix("_step"), args[0] if args else options.get("x"))
         if getattr(type(self._model), step) is not getattr(keras.Model, step):
             raise BatchError(
                 f"{type(self._model).__name__} has its own {step}, which exact cannot run for it. Override "
@@ -155,33 +163,41 @@ class ExactModel(ModelProxy, keras.Model):  # type: ignore[misc,name-defined]
                 "class_weight would take the sizes for labels. Make each sample (x, y, weight) instead."
             )
 
-    def _follow_dataset(self, step: str, dataset: object) -> None:
-        """A step's graph depends on whether its dataset can have filler rows."""
-        if has_no_fillers(dataset) != (step in self._steps.without_fillers):
-            self._steps.without_fillers ^= {step}
+    @contextmanager
+    def _running(self, step: str, args: tuple[object, ...], options: dict[str, object]) -> Iterator[None]:
+        """Around a call of Keras that runs `step`. Its graph depends on whether the data can have filler rows."""
+        self._prepare_step(f"{step}_step", options)
+        is_without_fillers = has_no_fillers(args[0] if args else options.get("x"))
+        if self._traced_without_fillers.get(step, False) != is_without_fillers:
+            self._traced_without_fillers[step] = is_without_fillers
             self.__dict__[f"{step}_function"] = None
-            self.__dict__.pop("_predict_on_batch", None)
+        if is_without_fillers:
+            self._steps.without_fillers.add(step)
+        try:
+            yield
+        finally:
+            self._steps.without_fillers.discard(step)
 
     def fit(self, *args: object, **kwargs: object) -> Tree:
-        self._prepare_step("train_step", kwargs, args)
-        return super().fit(*args, **kwargs)
+        with self._running("train", args, kwargs):
+            return super().fit(*args, **kwargs)
 
     def train_on_batch(self, *args: object, **kwargs: object) -> Tree:
-        self._prepare_step("train_step", kwargs)
-        return super().train_on_batch(*args, **kwargs)
+        with self._running("train", args, kwargs):
+            return super().train_on_batch(*args, **kwargs)
 
     def evaluate(self, *args: object, **kwargs: object) -> Tree:
-        self._prepare_step("test_step", kwargs, args)
-        return super().evaluate(*args, **kwargs)
+        with self._running("test", args, kwargs):
+            return super().evaluate(*args, **kwargs)
 
     def test_on_batch(self, *args: object, **kwargs: object) -> Tree:
-        self._prepare_step("test_step", kwargs)
-        return super().test_on_batch(*args, **kwargs)
+        with self._running("test", args, kwargs):
+            return super().test_on_batch(*args, **kwargs)
 
     def predict(self, *args: object, **kwargs: object) -> Tree:
         """A row for each real sample. An output whose shape differs between samples is a `tf.RaggedTensor`."""
-        self._prepare_step("predict_step", kwargs, args)
-        return self._join_predictions(super().predict(*args, **kwargs))
+        with self._running("predict", args, kwargs):
+            return self._join_predictions(super().predict(*args, **kwargs))
 
     def predict_on_batch(self, batch: Tree, sizes: Tree = None) -> Tree:
         """`predict` for one element of a dataset, given whole or as its two parts."""

@@ -9,8 +9,9 @@ the plain calls also record each comparison of a length, and the trace is accept
     only validates the input: given the other answer, the model raises `AssertionError` or `ValueError`.
 
 Where results cannot be compared, as with random numbers, only the second kind is accepted. A length that goes
-through `int()` or NumPy can be watched no further, so that counts as a comparison of neither kind. Only where NumPy
-reads it out of a list, as in `np.prod([h, w])`, does nothing report it, and the made-up samples are the only test.
+through `int()` or NumPy can be watched no further, so it is refused unless it is the same in every call, as a number
+of channels is. Only where NumPy reads it out of a list, as in `np.prod([h, w])`, does nothing report it, and the
+made-up samples are the only test.
 """
 
 from __future__ import annotations
@@ -58,6 +59,7 @@ class TraceCheck:
         self._sample_of: dict[Comparison, list[tf.Tensor]] = {}
         """For each comparison, a batch of one that reaches it."""
         self._compared_constants: set[int] = set()
+        self._converted: dict[Comparison, list[float]] = {}
         self._has_run = False
 
     def run(self, given: Arguments, builder: traced.Builder, batches: list[traced.Computed]) -> None:
@@ -107,6 +109,9 @@ class TraceCheck:
             for comparison, answers in comparisons.answers.items():
                 self._answers.setdefault(comparison, set()).update(answers)
                 self._sample_of.setdefault(comparison, sample)
+            for instruction, numbers in comparisons.converted.items():
+                if self._converted.setdefault(instruction, numbers) != numbers:
+                    raise self._error(_may_branch(instruction))
 
     def _call(self, sample: list[tf.Tensor], comparisons: LengthComparisons | None) -> list[tf.Tensor]:
         watching = nullcontext() if comparisons is None else watching_shapes(comparisons)

@@ -105,6 +105,8 @@ class LengthComparisons:
         self.answers: dict[Comparison, set[bool]] = {}
         self.constants: set[int] = set()
         """The numbers that lengths were compared with."""
+        self.converted: dict[Comparison, list[float]] = {}
+        """The numbers that each instruction has passed to `int`, `float` or NumPy, where the watch ends."""
 
     def observe(self, method: str, shape: tf.TensorShape, args: tuple[Any, ...], answer: Any) -> Any:
         frame = _users_frame(sys._getframe(2))
@@ -133,6 +135,12 @@ class LengthComparisons:
         if shape[0] == 1:
             axes.discard(0)
         return axes
+
+    def record_conversion(self, caller: FrameType, number: float) -> None:
+        frame = _users_frame(caller)
+        if frame is not None:
+            instruction = Comparison(frame.f_code, frame.f_lasti, _place_of(frame))
+            self.converted.setdefault(instruction, []).append(number)
 
     def record(self, caller: FrameType, answer: bool, other: object = None) -> bool:
         frame = _users_frame(caller)
@@ -197,10 +205,10 @@ def _watched_arithmetic(compute: Callable[[Any, Any], Any]) -> tuple[Callable[..
 
 
 def _watched_conversion(convert: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function whose result is no longer watched. It counts as a comparison that has had only one answer."""
+    """For a function whose result is no longer watched."""
 
     def method(self: _WatchedNumber, *args: object, **kwargs: object) -> Any:
-        self.comparisons.record(sys._getframe(1), True)
+        self.comparisons.record_conversion(sys._getframe(1), _plain(self))
         return convert(_plain(self), *map(_plain, args), **kwargs)
 
     return method

@@ -21,7 +21,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from anybatch._collate import LEFT_PADDING
+from anybatch._collate import PLACEMENTS
 from anybatch._core import Array, BatchError, Path, Tree
 from anybatch._exact import traced
 from anybatch.tensorflow._exact._caller import Attachments, attach, attachments_of
@@ -88,15 +88,6 @@ class KerasSteps:
         reader = TensorFlowReader(function, owner=self._model, model_inputs=_inputs_of)
         return traced.TracedExact(reader, strict=strict, with_sizes=True)
 
-    def _real_rows(self, step: str, sizes: SizeTables) -> tf.Tensor | bool | None:
-        """The rows that hold a sample: all, or else those with a size in any field. None if no field has sizes."""
-        if step in self.without_fillers:
-            return True
-        has_size = _rows_with_a_size(sizes)
-        if not has_size:
-            return None
-        return reduce(tf.logical_or, has_size)
-
     def _call_without_loss(self, batch: Tree, training: bool) -> tuple[tf.Tensor, Tree]:
         return tf.ones(()), self._model(_inputs_of(batch), training=training)
 
@@ -138,8 +129,8 @@ class KerasSteps:
     def train(self, element: object) -> Tree:
         model = self._model
 
-        def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
-            options = {"training": True, "sizes": sizes, "real_rows": self._real_rows("train", sizes)}
+        def step(batch: Tree, sizes: SizeTables, real_rows: tf.Tensor | None) -> traced.BatchOutputs:
+            options = {"training": True, "sizes": sizes, "real_rows": real_rows}
             with tf.GradientTape() as tape:
                 outputs = self._with_loss.run((batch,), options)
                 result = outputs.whole()
@@ -155,20 +146,18 @@ class KerasSteps:
                 model.optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
             return outputs
 
-        return self._update_metrics(self._run(step, element))
+        return self._update_metrics(self._run("train", step, element))
 
     def test(self, element: object) -> Tree:
-        def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
-            options = {"training": False, "sizes": sizes, "real_rows": self._real_rows("test", sizes)}
-            return self._with_loss.run((batch,), options)
+        def step(batch: Tree, sizes: SizeTables, real_rows: tf.Tensor | None) -> traced.BatchOutputs:
+            return self._with_loss.run((batch,), {"training": False, "sizes": sizes, "real_rows": real_rows})
 
-        return self._update_metrics(self._run(step, element))
+        return self._update_metrics(self._run("test", step, element))
 
     def predict(self, element: object) -> tuple[tf.Tensor, traced.BatchOutputs]:
         """Which rows are real, and the outputs."""
 
-        def step(batch: Tree, sizes: SizeTables) -> traced.BatchOutputs:
-            real_rows = self._real_rows("predict", sizes)
+        def step(batch: Tree, sizes: SizeTables, real_rows: tf.Tensor | None) -> traced.BatchOutputs:
             if isinstance(batch, tuple) and len(batch) > 1:
                 batch = batch[:1]
                 sizes = {path: table for path, table in sizes.items() if _belongs_to_inputs(path)}
@@ -176,28 +165,31 @@ class KerasSteps:
                 (batch,), {"training": False, "sizes": sizes, "real_rows": real_rows}
             )
 
-        outputs = self._run(step, element)
+        outputs = self._run("predict", step, element)
         return outputs.leaves[0].tensor > 0, outputs
 
     def _run(
-        self, step: Callable[[Tree, SizeTables], traced.BatchOutputs], element: object
+        self, name: str, step: Callable[..., traced.BatchOutputs], element: object
     ) -> traced.BatchOutputs:
         """The outputs, with the samples on their first axis. Only this part of a step goes through XLA."""
         batch, sizes = batch_and_sizes(element)
+        inputs = batch, sizes, _real_rows(sizes, has_fillers=name not in self.without_fillers)
+        if _replica_count() > 1:
+            inputs = tf.nest.map_structure(_with_a_row, inputs)
         # A `tf.function` can return only tensors, so the rest of the outputs leaves it through this list.
         traced_outputs = []
 
-        def run(batch: Tree, sizes: SizeTables) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
-            traced_outputs.append(step(batch, sizes))
+        def run(*inputs: Tree) -> list[tuple[tf.Tensor, tf.Tensor | None]]:
+            traced_outputs.append(step(*inputs))
             return list(map(_tensor_and_shapes, traced_outputs[-1].leaves))
 
         if self._model.jit_compile and not tf.executing_eagerly():
-            pairs = tf.function(run, jit_compile=True, autograph=False)(batch, sizes)
+            pairs = tf.function(run, jit_compile=True, autograph=False)(*inputs)
             # XLA drops assertions, so a refused sample is found by its NaN out here.
             is_real, _ = pairs[0]
             tf.raw_ops.Assert(condition=~tf.reduce_any(tf.math.is_nan(is_real)), data=[_REFUSED])
         else:
-            pairs = run(batch, sizes)
+            pairs = run(*inputs)
         outputs = traced_outputs[-1]
         leaves = []
         for leaf, (tensor, shapes) in zip(outputs.leaves, pairs):
@@ -232,12 +224,31 @@ class KerasSteps:
         return model.get_metrics_result()
 
 
+def _real_rows(sizes: SizeTables, *, has_fillers: bool) -> tf.Tensor | None:
+    """The rows that hold a sample: all, or else those with a size in any field. None if no field has sizes."""
+    has_size = _rows_with_a_size(sizes)
+    if not has_size:
+        return None
+    if not has_fillers:
+        return tf.ones_like(has_size[0])
+    return reduce(tf.logical_or, has_size)
+
+
+def _with_a_row(x: object) -> object:
+    """A short last batch may leave a replica without rows. It gets one filler."""
+    if not isinstance(x, tf.Tensor) or not x.shape.rank or x.shape[0]:
+        return x
+    missing = tf.maximum(1 - tf.shape(x)[0], 0)
+    padded = tf.concat([x, tf.zeros(tf.concat([[missing], tf.shape(x)[1:]], 0), x.dtype)], 0)
+    return tf.ensure_shape(padded, [None, *x.shape[1:]])
+
+
 def _rows_with_a_size(sizes: SizeTables) -> list[tf.Tensor]:
     """For each table of shapes, the rows with a length above 0."""
     found = []
     for path, table in sizes.items():
         last = path[-1] if isinstance(path, tuple) and path else str(path).rpartition(".")[2]
-        if last != LEFT_PADDING and (tf.is_tensor(table) or isinstance(table, np.ndarray)):
+        if last not in PLACEMENTS and (tf.is_tensor(table) or isinstance(table, np.ndarray)):
             is_set = tf.greater(table, 0)
             if is_set.shape.rank == 1:
                 found.append(is_set)

@@ -178,7 +178,11 @@ class PaddleLayerKernels(CopyingKernels):
         if frame.real is None and (where is None or not where.padding):
             return [train(x)]
         if frame.real is not None and not frame.real.any():
-            return [x * 0]
+            # The weights get a gradient of zero, since `DataParallel` waits for one from every rank.
+            zero = sum(
+                (parameter.sum() * 0).astype(x.dtype) for parameter in (weight, bias) if parameter is not None
+            )
+            return [x * 0 + zero]
         blocks = self.real_blocks(x, where, frame)
         return [self.unpacked(train(self.packed(x, *blocks)), *blocks)]
 
