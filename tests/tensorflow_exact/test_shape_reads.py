@@ -38,6 +38,12 @@ def by_remainder(x):
     return pooled(x) * (2 if steps is not None and steps % STRIDE else 1)
 
 
+def steps_of(x):
+    """It holds no number that would suggest a length to try."""
+    _, steps, _ = x.shape
+    return steps
+
+
 BRANCHES = {
     "a global": by_window,
     "a set": lambda x: pooled(x) * (2 if x.shape[1] in SPECIAL else 1),
@@ -46,6 +52,7 @@ BRANCHES = {
     "a long sample": lambda x: pooled(x) * (2 if (x.shape[1] or 0) > LONG else 1),
     "a remainder": by_remainder,
     "int": lambda x: pooled(x) * (2 if int(x.shape[1] or 0) > LONG else 1),
+    "int of a length from a helper": lambda x: pooled(x) * (2 if int(steps_of(x) or 0) > LONG else 1),
     "a rounded length": lambda x: pooled(x) * (2 if math.ceil((x.shape[1] or 0) / STRIDE) > LONG else 1),
     "a NumPy function": lambda x: pooled(x) * (2 if np.maximum(x.shape[1] or 0, 1) > LONG else 1),
     "a NumPy array": lambda x: pooled(x) * (2 if np.array(x.shape[1] or 0) > LONG else 1),
@@ -112,6 +119,14 @@ def converting_its_channels(x):
     return pooled(scores @ x) / tf.cast(steps, x.dtype)
 
 
+def padding_to_a_multiple(x):
+    steps = steps_of(x) or tf.shape(x)[1]
+    missing = -steps % 5
+    if missing > 0:
+        x = tf.pad(x, [[0, 0], [0, missing], [0, 0]])
+    return pooled(x)
+
+
 def negating_a_length(x):
     steps = x.shape[1] or tf.shape(x)[1]
     return pooled(tf.pad(x[:, -(steps // 2 + 1) :], [[0, 0], [0, -steps % 4], [0, 0]]))
@@ -123,6 +138,7 @@ def negating_a_length(x):
         validating,
         branching_in_the_graph,
         converting_its_channels,
+        padding_to_a_multiple,
         negating_a_length,
         lambda x: tf.function(validating)(x),
     ],

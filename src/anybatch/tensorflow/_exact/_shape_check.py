@@ -83,6 +83,12 @@ class TraceCheck:
         example = [_made_up(shape, x.dtype) for shape, x in zip(shapes, batches)]
         self._compare([example], watches=True)
         self._compare(_with_other_lengths(batches, shapes, self._reads.constants), watches=True)
+        if self._converted:
+            # Only a second length shows whether a converted number depends on it.
+            longest = max(max(shape) for shape in shapes)
+            self._compare(
+                _with_other_lengths(batches, shapes, {longest // 2, longest - 1} - {0}), watches=True
+            )
         if self._unverified() and not self._is_random:
             lengths: set[int] = set()
             for constant in self._compared_constants:

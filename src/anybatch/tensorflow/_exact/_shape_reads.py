@@ -104,7 +104,7 @@ class LengthComparisons:
         self._inverted = inverted
         self.answers: dict[Comparison, set[bool]] = {}
         self.constants: set[int] = set()
-        """The numbers that lengths were compared with."""
+        """The numbers that lengths were compared with, or divided by for a remainder."""
         self.converted: dict[Comparison, list[float]] = {}
         """The numbers that each instruction has passed to `int`, `float` or NumPy, where the watch ends."""
 
@@ -236,7 +236,7 @@ class _WatchedNumber:
     __add__, __radd__ = _watched_arithmetic(operator.add)
     __sub__, __rsub__ = _watched_arithmetic(operator.sub)
     __mul__, __rmul__ = _watched_arithmetic(operator.mul)
-    __mod__, __rmod__ = _watched_arithmetic(operator.mod)
+    _remainder, __rmod__ = _watched_arithmetic(operator.mod)
     __floordiv__, __rfloordiv__ = _watched_arithmetic(operator.floordiv)
     __truediv__, __rtruediv__ = _watched_arithmetic(operator.truediv)
     __pow__, __rpow__ = _watched_arithmetic(operator.pow)
@@ -249,6 +249,12 @@ class _WatchedNumber:
     __int__ = _watched_conversion(int)
     __float__ = _watched_conversion(float)
     __array__ = _watched_conversion(np.array)
+
+    def __mod__(self, other: Any) -> Any:
+        """A comparison of a remainder takes both answers for the lengths around the divisor."""
+        if _is_likely_length(other):
+            self.comparisons.constants.add(other)
+        return self._remainder(other)
 
     def __bool__(self) -> bool:
         """`if h % 2:` is a comparison. `h or tf.shape(x)[1]` only asks whether the length is known."""
