@@ -87,11 +87,16 @@ class BatchSizes:
             sample[size] = int(value)
         return sample
 
+    def rows_with_a_size(self) -> Array:
+        """On the host, and only if some batch has a table."""
+        has_size: Array = np.any([self.columns[size] != 0 for size in self.given], axis=0)
+        return has_size
+
     def real_rows(self) -> Array:
         """On the host. A filler row has only zeros for sizes, and no flag."""
         if not self.given:
             return np.ones(self.rows, bool)
-        real: Array = np.any([self.columns[size] != 0 for size in self.given], axis=0)
+        real = self.rows_with_a_size()
         if self.flags is not None:
             real |= self.flags
         return real

@@ -10,7 +10,6 @@ Plans are kept for the last few kinds of call, if the reader gives a `key` for t
 
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -247,8 +246,7 @@ class TracedExact:
             has_tables = [table is not None for table in tables]
             plan.compiled = self.reader.compiled(_with_traced_sizes(kernels, plan, has_tables))
         # The compiled function gets only the sizes, which cannot tell an empty sample from a filler.
-        by_sizes = replace(sizes, flags=None).real_rows()
-        if plan.compiled is None or not sizes.given or (real != by_sizes).any():
+        if plan.compiled is None or not sizes.given or (real != sizes.rows_with_a_size()).any():
             with self.reader.running():
                 results = run_on_host(kernels, plan, batches, shared, sizes, real)
         else:
